@@ -1,0 +1,46 @@
+"""The errors that nbtrain explains itself."""
+
+from __future__ import annotations
+
+
+class NbtrainError(Exception):
+    """A failure whose message names the cause and the fix."""
+
+    def _render_traceback_(self) -> list[str]:
+        # IPython shows these lines in place of a traceback.
+        return str(self).splitlines()
+
+
+class UserError(NbtrainError, ValueError):
+    """Something in the job, its files or the account has to change."""
+
+
+class TrainingError(NbtrainError, RuntimeError):
+    """The worker failed, and no other plan could save the job. `details` holds its traceback."""
+
+    def __init__(self, message: str, details: str = "") -> None:
+        super().__init__(message)
+        self.details = details
+
+
+class OutOfMemoryError(TrainingError):
+    pass
+
+
+class FeatureError(NbtrainError):
+    """An optional package does not work here, so the job needs a plan without it."""
+
+    def __init__(self, package: str, reason: str) -> None:
+        super().__init__(f"{package} does not work here ({reason})")
+        self.package = package
+
+
+def summary(error: BaseException) -> str:
+    """The first line of an error's message, for quoting inside another."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:300] if lines else type(error).__name__
+
+
+def listing(heading: str, lines: list[str], most: int = 200) -> str:
+    rest = [f"and {len(lines) - most} more"] if len(lines) > most else []
+    return "\n  ".join([heading, *lines[:most], *rest])

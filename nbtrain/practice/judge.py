@@ -1,0 +1,75 @@
+"""Judge the practice model's pictures from their pixels, by laying the true drawings over them."""
+
+from __future__ import annotations
+
+import functools
+import random
+from dataclasses import replace
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from PIL import Image, ImageFilter
+
+from nbtrain.practice import world
+from nbtrain.practice.world import Toy
+
+_WIDTHS = range(26, 47, 2)
+_LARGEST_ERROR = 40.0  # root mean square, of 255
+_MOST_SPILL = 0.35
+
+
+def shows(image: Image.Image, toy: Toy) -> bool:
+    """Whether the toy is there: close to its drawing, closer than to any other marking or colour, and of its shape."""
+    pixels = np.asarray(image.convert("RGB"), dtype=np.float32)
+    error, width, top, left = min(_best_place(pixels, toy, width) for width in _WIDTHS)
+    patch = pixels[top : top + width, left : left + width]
+    rivals = [replace(toy, marking=marking) for marking in world.MARKINGS]
+    rivals += [replace(toy, **{part: colour}) for part in ("colour", "marking_colour") for colour in world.COLOURS]
+    closest = min(rivals, key=lambda rival: _best_place(patch, rival, width)[0])
+    return error < _LARGEST_ERROR and closest == toy and _spill(patch, toy, width) < _MOST_SPILL
+
+
+def scene_of(image: Image.Image) -> str:
+    """The scene whose sky and ground are nearest."""
+    return min(world.SCENES, key=lambda scene: float(np.abs(_edges(image) - _typical_edges(scene)).mean()))
+
+
+@functools.cache
+def _template(toy: Toy, width: int) -> tuple[np.ndarray, np.ndarray]:
+    figure = np.asarray(world.sprite(toy, width * world.OVERSAMPLE).reduce(world.OVERSAMPLE), dtype=np.float32)
+    return figure[..., :3], (figure[..., 3] == 255).astype(np.float32)
+
+
+def _best_place(pixels: np.ndarray, toy: Toy, width: int) -> tuple[float, int, int, int]:
+    colours, inside = _template(toy, width)
+    squares = np.einsum("yxhw,hw->yx", sliding_window_view((pixels**2).sum(-1), (width, width)), inside)
+    products = np.einsum(
+        "cyxhw,chw->yx",
+        sliding_window_view(pixels.transpose(2, 0, 1).copy(), (width, width), (1, 2)),
+        colours.transpose(2, 0, 1).copy() * inside,
+    )
+    errors = (squares - 2 * products + ((colours**2).sum(-1) * inside).sum()) / (3 * inside.sum())
+    top, left = np.unravel_index(errors.argmin(), errors.shape)
+    return float(np.sqrt(max(0, errors[top, left]))), width, int(top), int(left)
+
+
+def _spill(patch: np.ndarray, toy: Toy, width: int) -> float:
+    """How much of the square outside the toy's outline has the toy's colour, as it has when a ball is really a box."""
+    inside = Image.fromarray((_template(toy, width)[1] * 255).astype(np.uint8))
+    outside = patch[np.asarray(inside.filter(ImageFilter.MaxFilter(5))) == 0]
+    if len(outside) < width:
+        return 0.0
+    shades = np.array(world.COLOURS[toy.colour]) * np.array([[0.6], [0.8], [1.0]])
+    return float((np.abs(outside[:, None] - shades).max(-1).min(-1) < 30).mean())
+
+
+def _edges(image: Image.Image) -> np.ndarray:
+    pixels = np.asarray(image.convert("RGB"), dtype=np.float32)
+    return np.array([np.median(rows.reshape(-1, 3), axis=0) for rows in (pixels[:3], pixels[-2:])])
+
+
+@functools.cache
+def _typical_edges(scene: str) -> np.ndarray:
+    return np.asarray(
+        np.mean([_edges(world.draw(world.SUBJECTS[0], scene, random.Random(seed))) for seed in range(8)], axis=0)
+    )
