@@ -1,0 +1,1 @@
+"""Photos and captions: finding, decoding and checking them. Imports no torch."""

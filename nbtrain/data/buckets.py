@@ -1,0 +1,37 @@
+"""Choose each photo's training size, and crop it to that."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+from PIL import Image, ImageOps
+
+Size = tuple[int, int]
+WIDEST = 2.5
+
+
+@functools.cache
+def buckets(resolution: int) -> list[Size]:
+    """Sizes of at most the square's area, so that a plan for the square holds for them all."""
+    step = min(64, max(8, 2 ** int(math.log2(resolution // 8))))
+    sizes = [(resolution, resolution)]
+    for short in range((resolution - 1) // step * step, 0, -step):
+        long = resolution**2 // short // step * step
+        if short < long <= WIDEST * short:
+            sizes += [(long, short), (short, long)]
+    return sizes
+
+
+def nearest_bucket(size: Size, resolution: int) -> Size:
+    return min(buckets(resolution), key=lambda bucket: abs(math.log(size[0] * bucket[1] / (size[1] * bucket[0]))))
+
+
+def crop(image: Image.Image, bucket: Size) -> Image.Image:
+    return ImageOps.fit(image, bucket, Image.Resampling.LANCZOS)
+
+
+def crop_corner(size: Size, bucket: Size) -> Size:
+    """The top and left of the centred crop, in pixels of the scaled photo."""
+    scale = max(bucket[0] / size[0], bucket[1] / size[1])
+    return round((size[1] * scale - bucket[1]) / 2), round((size[0] * scale - bucket[0]) / 2)

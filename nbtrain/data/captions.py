@@ -1,0 +1,85 @@
+"""What can be wrong with a caption: no trigger word, or more tokens than the model reads."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from nbtrain.data.photos import Photo
+from nbtrain.job import Concept
+
+TOKEN_LIMIT = 75
+_FILLER = frozenset(
+    [
+        "a",
+        "an",
+        "the",
+        "of",
+        "in",
+        "on",
+        "with",
+        "by",
+        "photo",
+        "photograph",
+        "picture",
+        "image",
+        "portrait",
+        "painting",
+        "drawing",
+        "style",
+        "close-up",
+    ]
+)
+_CLIP_WORD = r"'s|'t|'re|'ve|'m|'ll|'d|\p{L}+|\p{N}|[^\s\p{L}\p{N}]+"
+
+
+def trigger_word(concept: Concept) -> str | None:
+    """The given trigger, or the first word of the prompt that is neither filler nor in the class prompt."""
+    common = _FILLER | set(_words((concept.class_prompt or "").casefold()))
+    return concept.trigger or next(
+        (word for word in _words(concept.prompt or "") if word.casefold() not in common), None
+    )
+
+
+def has_word(caption: str, word: str) -> bool:
+    return re.search(rf"(?<![a-z0-9]){re.escape(word.casefold())}(?![a-z0-9])", caption.casefold()) is not None
+
+
+def cut_off_warnings(photos: list[Photo], tokenizer_folder: Path | None) -> list[tuple[str, str]]:
+    """Without the model's tokenizer, each word and sign counts as one token, which can only be too few."""
+    token_starts = _tokenizer(tokenizer_folder)
+    warnings = []
+    for photo in photos:
+        starts = token_starts(photo.caption)
+        if len(starts) > TOKEN_LIMIT:
+            lost = photo.caption[starts[TOKEN_LIMIT] :]
+            shown = lost if len(lost) <= 80 else f"{lost[:40]} ... {lost[-35:]}"
+            warnings.append(
+                (photo.file, f'its caption is cut off after {TOKEN_LIMIT} tokens; the model will not see "{shown}"')
+            )
+    return warnings
+
+
+def _words(text: str) -> list[str]:
+    return re.findall(r"[\w-]+", text)
+
+
+def _tokenizer(folder: Path | None) -> Callable[[str], list[int]]:
+    # The tokenizers package alone, since transformers would import torch.
+    from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
+
+    split = pre_tokenizers.Split(Regex(_CLIP_WORD), behavior="removed", invert=True)
+    if folder and (folder / "tokenizer.json").is_file():
+        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+    elif folder and (folder / "vocab.json").is_file() and (folder / "merges.txt").is_file():
+        tokenizer = Tokenizer(
+            models.BPE.from_file(str(folder / "vocab.json"), str(folder / "merges.txt"), end_of_word_suffix="</w>")
+        )
+        tokenizer.normalizer = normalizers.Lowercase()
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([split, pre_tokenizers.ByteLevel(add_prefix_space=False)])
+    else:
+        return lambda text: [start for _, (start, _) in split.pre_tokenize_str(text)]
+    return lambda text: [start for start, _ in tokenizer.encode(text, add_special_tokens=False).offsets]

@@ -1,0 +1,141 @@
+"""Decode every photo and caption before any model loads, and say everything that is wrong at once."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from PIL import Image
+
+from nbtrain.data import buckets, decode
+from nbtrain.data.captions import cut_off_warnings, has_word, trigger_word
+from nbtrain.data.duplicates import find_duplicates, signature
+from nbtrain.data.photos import Entry, Findings, Photo
+from nbtrain.data.report import Report
+from nbtrain.data.sources import PhotoReader, content_digest
+from nbtrain.errors import UserError, listing
+from nbtrain.job import Concept, Job
+from nbtrain.text import tidy
+
+OnProgress = Callable[[int, int], None]
+
+
+def check_photos(job: Job, resolution: int, tokenizer: Path | None, on_progress: OnProgress | None = None) -> Report:
+    """`job` has absolute paths. Raises `UserError` if any file cannot be used."""
+    reader, findings = PhotoReader(job, resolution), Findings()
+    photos: list[Photo] = []
+    signatures: list[bytes] = []
+    own_class_images: dict[str, list[Photo]] = {}
+    for concept in job.all_concepts:
+        listed = _list(reader, concept.images, concept.prompt, findings)
+        edited = [replace(entry, caption=tidy(job.captions.get(entry.file, "")) or entry.caption) for entry in listed]
+        entries = _captioned(edited, concept, findings, warn_of_gaps=any(entry.caption for entry in listed))
+        for done, (photo, image) in enumerate(_decode_all(reader, concept.images, entries, concept, findings), 1):
+            photos.append(photo)
+            signatures.append(signature(image))
+            if photo.size[0] < photo.bucket[0] or photo.size[1] < photo.bucket[1]:
+                remark = (
+                    f"{photo.size[0]}x{photo.size[1]} is smaller than the resolution, {resolution}; it is scaled up and"
+                    " will look soft"
+                )
+                findings.warnings.append((photo.file, remark))
+            if on_progress:
+                on_progress(done, len(entries))
+        if concept.class_prompt and concept.class_prompt not in own_class_images:
+            own_class_images[concept.class_prompt] = _own_class_images(reader, concept, findings)
+    if findings.errors:
+        lines = [f"{file}: {remark}." for file, remark in sorted(findings.errors)]
+        raise UserError(listing(f"{len(lines)} problem{'s' * (len(lines) > 1)} with the photos:", lines))
+    findings.warnings += [
+        (photos[copy].file, f"is a duplicate of {photos[first].file}") for copy, first in find_duplicates(signatures)
+    ]
+    findings.warnings += cut_off_warnings(photos, tokenizer)
+    return Report(photos, own_class_images, sorted(findings.warnings), findings.skipped, reader)
+
+
+def _list(reader: PhotoReader, location: str, prompt: str | None, findings: Findings) -> list[Entry]:
+    already_skipped = len(findings.skipped)
+    entries = list(reader.source(location).entries(findings, prompt))
+    if not entries:
+        seen = [f"{file}: {reason}" for file, reason in findings.skipped[already_skipped:]]
+        heading = (
+            f"There are no photos in {location}. Add JPEG, PNG, HEIC or WebP images."
+            f" {'It holds:' if seen else 'It is empty.'}"
+        )
+        raise UserError(listing(heading, seen, most=20))
+    return entries
+
+
+def _captioned(entries: list[Entry], concept: Concept, findings: Findings, warn_of_gaps: bool) -> list[Entry]:
+    """Give each entry its final caption and repeats."""
+    some_have_captions, trigger = any(entry.caption for entry in entries), trigger_word(concept)
+    if not some_have_captions and not concept.prompt:
+        findings.errors.append(
+            (concept.images, 'has no captions, so the job needs a prompt, such as prompt = "a photo of sks dog"')
+        )
+    for entry in entries:
+        word = entry.trigger or trigger
+        if entry.caption and word and not has_word(entry.caption, word):
+            findings.warnings.append((entry.file, f'its caption lacks the trigger word "{word}"'))
+        elif not entry.caption and warn_of_gaps and concept.prompt:
+            findings.warnings.append((entry.file, "has no caption, so the prompt is used"))
+        elif not entry.caption and some_have_captions and not concept.prompt:
+            findings.errors.append((entry.file, "has no caption. Write one, or give the job a prompt"))
+    return [
+        Entry(entry.file, entry.caption or concept.prompt or "", entry.repeats * concept.repeats) for entry in entries
+    ]
+
+
+def _decode_all(
+    reader: PhotoReader, location: str, entries: Iterable[Entry], concept: Concept, findings: Findings
+) -> Iterator[tuple[Photo, Image.Image]]:
+    side = reader.resolution
+    for entry in entries:
+        try:
+            data = reader.source(location).read(entry.file)
+            decoded = decode.decode(data, side)
+        except OSError as error:
+            findings.errors.append(
+                (entry.file, f"cannot be read ({error.strerror or error}). Copy it again, or remove it")
+            )
+        except decode.PhotoError as error:
+            findings.errors.append((entry.file, str(error)))
+        else:
+            bucket = buckets.nearest_bucket(decoded.size, side) if reader.job.buckets else (side, side)
+            digest = content_digest(data)
+            yield (
+                Photo(
+                    location,
+                    entry.file,
+                    entry.caption,
+                    digest,
+                    decoded.size,
+                    bucket,
+                    entry.repeats,
+                    concept.class_prompt,
+                ),
+                decoded.image,
+            )
+
+
+def _own_class_images(reader: PhotoReader, concept: Concept, findings: Findings) -> list[Photo]:
+    job, location = reader.job, concept.class_images
+    if not location:
+        if not job.generate_class_images:
+            raise UserError("generate_class_images is off, so the job needs class_images: a folder of your own.")
+        return []
+    if location == concept.images:
+        raise UserError("class_images and images are the same folder. Class images show other members of the class.")
+    own = Findings()
+    found = list(reader.source(location).entries(own, concept.class_prompt))
+    entries = (Entry(entry.file, concept.class_prompt or "") for entry in found)
+    usable = (photo for photo, _ in _decode_all(reader, location, entries, concept, own))
+    photos = list(itertools.islice(usable, job.num_class_images))
+    findings.errors += [(f"{location}/{file}", remark) for file, remark in own.errors]
+    if not photos and not job.generate_class_images:
+        findings.errors.append((location, "has no usable class images. Add some, or turn generate_class_images on"))
+    missing = job.num_class_images - len(photos) if job.generate_class_images else 0
+    findings.warnings.append((location, f"{len(found)} class images found, {len(photos)} used, {missing} to generate"))
+    return photos

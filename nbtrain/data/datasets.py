@@ -1,0 +1,126 @@
+"""Captioned data sets, through the `datasets` package: on the Hub, as parquet files, or saved to disk."""
+
+from __future__ import annotations
+
+import glob
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from nbtrain.data.photos import Entry, Findings
+from nbtrain.data.tables import CAPTION_COLUMNS, FILE_COLUMNS, caption_text, pick_column
+from nbtrain.errors import NbtrainError, UserError, summary
+from nbtrain.files import cache_folder
+from nbtrain.job import Job
+from nbtrain.models.downloads import explained
+
+SAVED_MARKS = ("dataset_dict.json", "dataset_info.json")
+_ROWS_AT_A_TIME = 64
+
+
+class DatasetSource:
+    def __init__(self, location: str, job: Job, parquet_files: list[Path] | None = None) -> None:
+        try:
+            import datasets
+        except ImportError:
+            what = "a data set" if os.path.exists(location) else "not a folder here. As a Hub data set, it is one"
+            raise UserError(
+                f"{location} is {what} that needs the datasets package: run `pip install datasets`."
+            ) from None
+        rows = _choose_split(_load(datasets, location, job.split, parquet_files or []), location, job.split)
+        kinds = rows.features
+        pictures = [name for name, kind in kinds.items() if isinstance(kind, datasets.Image) or _holds_bytes(kind)]
+        texts = [name for name, kind in kinds.items() if "string" in repr(kind) and name not in pictures]
+        self.pictures = _column(kinds, job.image_column, FILE_COLUMNS, pictures, "image_column", location)
+        if self.pictures is None:
+            raise UserError(f"{location} has no column of pictures among {list(kinds)}. Set image_column.")
+        texts = [name for name in texts if name != self.pictures and not pick_column([name], None, FILE_COLUMNS)]
+        self.captions = _column(kinds, job.caption_column, CAPTION_COLUMNS, texts, "caption_column", location)
+        # Left undecoded, the pictures go through the same decoder as any other photo.
+        if isinstance(kinds[self.pictures], datasets.Image):
+            rows = rows.cast_column(self.pictures, datasets.Image(decode=False))
+        self.rows, self.picture_rows = rows, rows.select_columns([self.pictures])
+        self.folder = Path(location) if os.path.isdir(location) else Path(location).parent
+
+    def entries(self, findings: Findings, prompt: str | None) -> Iterator[Entry]:
+        for index, caption in enumerate(self._all_captions()):
+            yield Entry(f"row {index}", caption)
+
+    def _all_captions(self) -> Iterator[str]:
+        if self.captions is None:
+            yield from [""] * len(self.rows)
+            return
+        label_names = getattr(self.rows.features[self.captions], "names", None)
+        for batch in self.rows.select_columns([self.captions]).iter(_ROWS_AT_A_TIME):
+            for value in batch[self.captions]:
+                yield caption_text(label_names[value] if label_names and value is not None else value)
+
+    def read(self, file: str) -> bytes:
+        cell = self.picture_rows[int(file.removeprefix("row "))][self.pictures]
+        if isinstance(cell, dict):
+            cell = cell.get("bytes") or cell.get("path")
+        if isinstance(cell, str) and cell.startswith(("hf://", "zip://")):
+            from datasets.utils.file_utils import xopen
+
+            with xopen(cell, "rb") as stream:
+                return bytes(stream.read())
+        if isinstance(cell, str):
+            return (self.folder / cell).read_bytes()
+        return cell if isinstance(cell, bytes) else b""
+
+
+def _load(datasets: Any, location: str, split: str, parquet_files: list[Path]) -> Any:
+    path, cache = Path(location), str(cache_folder() / "datasets")
+    try:
+        if not path.is_absolute():
+            name = location.removeprefix("https://huggingface.co/datasets/").strip("/")
+            with explained(name, "data set"):
+                return _load_from_hub(datasets, name)
+        if any((path / mark).is_file() for mark in SAVED_MARKS) and not parquet_files:
+            return datasets.load_from_disk(location)
+        if any(file.name == "metadata.parquet" for file in parquet_files):
+            return datasets.load_dataset("imagefolder", data_dir=location, cache_dir=cache)
+        in_split = [file for file in parquet_files if file.name.startswith(split) or file.parent.name == split]
+        files = [glob.escape(str(file)) for file in in_split or parquet_files]
+        return datasets.load_dataset(
+            "parquet", data_files=files, split="train", cache_dir=cache, batch_size=_ROWS_AT_A_TIME
+        )
+    except NbtrainError:
+        raise
+    except Exception as error:
+        raise UserError(f"The data set {location} cannot be read: {summary(error.__cause__ or error)}") from None
+
+
+def _load_from_hub(datasets: Any, name: str) -> Any:
+    try:
+        return datasets.load_dataset(name)
+    except datasets.exceptions.DatasetNotFoundError as error:
+        if error.__cause__:
+            raise
+        raise UserError(f"{name} is not a folder here, and the Hub says: {summary(error)}") from None
+
+
+def _choose_split(loaded: Any, location: str, split: str) -> Any:
+    if not isinstance(loaded, dict):
+        return loaded
+    if split not in loaded and (len(loaded) > 1 or split != "train"):
+        raise UserError(f"{location} has no split called {split}. Set split to one of {list(loaded)}.")
+    return loaded[split] if split in loaded else next(iter(loaded.values()))
+
+
+def _holds_bytes(kind: Any) -> bool:
+    return "binary" in repr(kind)
+
+
+def _column(
+    kinds: Any, given: str | None, usual: tuple[str, ...], fitting: list[str], setting: str, location: str
+) -> str | None:
+    if given:
+        if column := pick_column(kinds, given, ()):
+            return column
+        raise UserError(f"{location} has no column called {given}. Set {setting} to one of {list(kinds)}.")
+    column = pick_column(fitting or kinds, None, usual)
+    if column is None and len(fitting) > 1:
+        raise UserError(f"{location} has several columns that could be meant. Set {setting} to one of {fitting}.")
+    return column or next(iter(fitting), None)

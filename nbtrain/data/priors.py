@@ -1,0 +1,20 @@
+"""Where generated class images are kept. Every job that would make the same pictures shares them."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from nbtrain.files import cache_folder, digest
+from nbtrain.job import Job
+from nbtrain.models.base import Base
+
+
+def prior_folder(base: Base, job: Job, prompt: str, resolution: int) -> Path:
+    scheduler = {key: value for key, value in base.configs["scheduler"].items() if not key.startswith("_")}
+    screened = base.has_safety_checker and job.safety_checker
+    sampler = ("dpmsolver++", job.sample_steps, job.guidance, scheduler)
+    return cache_folder() / "class-images" / digest(base.identity, prompt, resolution, sampler, screened)
+
+
+def prior_file(folder: Path, index: int) -> Path:
+    return folder / f"{index:05}.png"

@@ -1,0 +1,75 @@
+"""`Report`: what the model will see, and what was noticed on the way."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from PIL import Image
+
+from nbtrain import pictures
+from nbtrain.data.photos import Photo
+from nbtrain.data.sources import PhotoReader
+from nbtrain.errors import listing
+from nbtrain.text import as_html
+
+SHOWN = 48
+
+
+@dataclass
+class Report:
+    photos: list[Photo]
+    own_class_images: dict[str, list[Photo]]
+    """By class prompt."""
+    warnings: list[tuple[str, str]]
+    skipped: list[tuple[str, str]]
+    reader: PhotoReader = field(repr=False)
+
+    def crop(self, photo: Photo) -> Image.Image:
+        return self.reader.crop(photo)
+
+    def sheet(self) -> Image.Image:
+        """A contact sheet of the first crops, with their captions."""
+        shown = self.photos[:SHOWN]
+        return pictures.contact_sheet([(self.crop(photo), [photo.file, photo.caption]) for photo in shown])
+
+    def save(self, folder: str | os.PathLike[str]) -> list[Path]:
+        """Write every crop as a PNG. A file that is already there with other pixels is never replaced."""
+        names = [re.sub(r"[^\w-]+", "_", Path(photo.file).stem)[:40] for photo in self.photos]
+        return [
+            pictures.save_new(self.crop(photo), Path(folder).absolute() / f"{index:04}-{name}.png")
+            for index, (photo, name) in enumerate(zip(self.photos, names, strict=True))
+        ]
+
+    def remarks(self) -> list[str]:
+        return [f"{file}: {remark}" for file, remark in self.warnings] + [
+            f"{file}: skipped, {reason}" for file, reason in self.skipped
+        ]
+
+    def __repr__(self) -> str:
+        rows = [
+            f"{photo.file}  {photo.bucket[0]}x{photo.bucket[1]}{_times(photo)}  {photo.caption}"
+            for photo in self.photos
+        ]
+        remarks = [listing("Worth a look:", self.remarks())] if self.remarks() else []
+        return "\n".join([listing(f"{self._count()} ready:", rows, most=SHOWN), *remarks])
+
+    def _repr_html_(self) -> str:
+        shown = self.photos[:SHOWN]
+        tiles = [(self.crop(photo), f"{photo.file}{_times(photo)}\n{photo.caption}") for photo in shown]
+        heading = f"{self._count()} ready" + f"; the first {SHOWN} are shown" * (len(self.photos) > SHOWN)
+        return f"<p>{heading}.</p>{_html_list(self.remarks()[:200])}{pictures.html_grid(tiles)}"
+
+    def _count(self) -> str:
+        return "1 photo is" if len(self.photos) == 1 else f"{len(self.photos)} photos are"
+
+
+def _times(photo: Photo) -> str:
+    return f" (x{photo.repeats})" if photo.repeats > 1 else ""
+
+
+def _html_list(lines: Sequence[str]) -> str:
+    return "<ul>" + "".join(f"<li>{as_html(line)}</li>" for line in lines) + "</ul>" if lines else ""

@@ -1,0 +1,1 @@
+"""Where a base model comes from, and what it is. Imports no torch."""
