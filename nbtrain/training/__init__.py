@@ -1,0 +1,1 @@
+"""What runs inside the worker, from class images to the last step."""

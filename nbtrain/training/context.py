@@ -1,0 +1,67 @@
+"""`Context`: what every stage of a job has at hand."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+
+from nbtrain.families.loading import DTYPES
+from nbtrain.families.protocol import Family, Sampler
+from nbtrain.job import Job
+from nbtrain.launch import events
+from nbtrain.launch.tasks import Line, Stopped
+from nbtrain.memory.setup import Setup
+from nbtrain.training.team import Team
+
+Item = TypeVar("Item")
+
+
+@dataclass(frozen=True)
+class Context:
+    job: Job
+    setup: Setup
+    family: Family
+    team: Team
+    line: Line
+
+    @property
+    def device(self) -> torch.device:
+        return self.team.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return DTYPES[self.setup.precision]
+
+    @property
+    def sampler(self) -> Sampler:
+        return Sampler(self.setup.resolution, self.setup.resolution, self.job.sample_steps, self.job.guidance)
+
+    def emit(self, event: events.Event) -> None:
+        self.line.emit(event)
+
+    def load(self, part: str, dtype: torch.dtype | None = None) -> Any:
+        module = self.family.load(part, dtype or self.dtype, self.device)
+        if part == self.family.base.spec.denoiser and self.setup.attention == "xformers":
+            module.enable_xformers_memory_efficient_attention()
+        return module
+
+    def work_through(self, stage: str, items: Sequence[Item], units: int = 0) -> Iterator[Item]:
+        """This process's share of the items, with progress out of `units`. Ends for all processes together."""
+        mine, total = self.team.share(items), units or len(items)
+        for done, item in enumerate(mine):
+            self.emit(events.Progress(stage, total * done // len(mine), total))
+            if self.line.stop_requested():
+                break
+            yield item
+        if any(self.team.gather([self.line.stop_requested()])):
+            raise Stopped
+        self.emit(events.Progress(stage, total, total))
+
+    def release_memory(self) -> None:
+        gc.collect()
+        if self.device.type != "cpu":
+            torch.get_device_module(self.device).empty_cache()
