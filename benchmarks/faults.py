@@ -1,0 +1,147 @@
+"""Break a run at seeded random moments, run it again, and compare its weights with an unbroken run's.
+
+The worker or its parent is killed in every stage and in the middle of saves. Some cases also lose the local disk, fill
+it, or lose the mirror for a while. Needs Linux.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import random
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+from safetensors.numpy import load_file
+
+import nbtrain
+from nbtrain import events
+from nbtrain.results import mirror
+
+STEPS = 12
+MOMENTS = ("checking the installation", "encoding text", "class images", "encoding photos", "loading the model")
+MOMENTS += ("training", "saving", "saving", "previews", "exporting")
+FAULTS = (
+    "kill worker",
+    "kill parent",
+    "kill both and wipe the disk",
+    "fill the disk, then kill",
+    "drop the mirror, then kill",
+)
+
+
+def make_job(home: Path, mirrored: bool) -> nbtrain.Job:
+    brief = {"steps": STEPS, "batch_size": 1, "num_class_images": 3, "sample_steps": 2, "rank": 4}
+    state = {"gradient_accumulation": 2, "ema": True, "train_text_encoder": True, "lr_schedule": "cosine"}
+    return nbtrain.practice_job(home).replace(
+        output=home / "drive/run", mirror=mirrored, checkpoint_every=2, preview_every=5, **brief, **state
+    )
+
+
+def victim(home: Path, moment: str, occurrence: int, delay: float, fault: str) -> None:
+    """The notebook's kernel: it trains, and brings the fault on itself."""
+    seen = Counter[str]()
+    mirror.RETRY_SECONDS = 0.05
+
+    def listen(event: events.Event) -> None:
+        stage = "training" if isinstance(event, events.Step) else getattr(event, "stage", None)
+        if stage is None:
+            return
+        seen[stage] += 1
+        [worker] = psutil.Process().children() or [None]
+        if stage == "loading the model" and fault.startswith("drop"):
+            (home / "drive").rename(home / "unmounted")
+        if stage == "loading the model" and fault.startswith("fill") and worker:
+            # The system then fails every write past this size, as a full disk does.
+            worker.rlimit(resource.RLIMIT_FSIZE, (20_000, resource.RLIM_INFINITY))
+        last_save = fault.startswith("fill") and seen["training"] > STEPS
+        if worker and ((stage == moment and seen[stage] == occurrence) or last_save):
+            time.sleep(delay)
+            (home / "struck").write_text(stage)
+            if fault != "kill parent":
+                worker.kill()
+            if fault != "kill worker":
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    with suppress(nbtrain.TrainingError):
+        nbtrain.train(home / "job.toml", listen)
+
+
+def finish(home: Path) -> dict[str, object]:
+    done = subprocess.run(
+        [sys.executable, "-m", "nbtrain", "train", home / "job.toml", "--json"],
+        env=environment(home),
+        capture_output=True,
+        text=True,
+    )
+    if done.returncode:
+        raise SystemExit(f"{home} could not be finished:\n{done.stderr}")
+    return dict(json.loads(done.stdout))
+
+
+def environment(home: Path) -> dict[str, str]:
+    return os.environ | {"NBTRAIN_CACHE": str(home / "cache"), "OMP_NUM_THREADS": "1"}
+
+
+def weights(result: dict[str, object]) -> dict[str, bytes]:
+    return {name: value.tobytes() for name, value in load_file(str(result["weights"])).items()}
+
+
+def run_case(home: Path, seed: int, index: int, expected: dict[str, bytes]) -> bool:
+    rng, moment, fault = random.Random(f"{seed} {index}"), MOMENTS[index % 10], FAULTS[(index + index // 10) % 5]
+    if fault.startswith(("fill", "drop")) and moment in MOMENTS[:5]:
+        moment = rng.choice(["training", "saving"])
+    occurrence = rng.randint(1, {"training": STEPS, "saving": STEPS // 2, "previews": 3}.get(moment, 1))
+    delay = rng.uniform(0, 0.015 if moment in ("saving", "exporting") else 0.08)
+    make_job(home, mirrored="wipe" in fault or "mirror" in fault).save(home / "job.toml")
+    arguments = json.dumps([moment, occurrence, delay, fault])
+    subprocess.run([sys.executable, __file__, "--victim", home, arguments], env=environment(home), check=False)
+    if (home / "unmounted").exists():
+        (home / "unmounted").rename(home / "drive")
+    for lost in ("cache", "photos") * ("wipe" in fault):
+        shutil.rmtree(home / lost, ignore_errors=True)
+    result = finish(home)
+    same = weights(result) == expected
+    print(
+        f"{index:3} {'same' if same else 'DIFFERENT'}: {fault} in {(home / 'struck').read_text()}; resumed from"
+        f" {result['resumed_from']}",
+        flush=True,
+    )
+    shutil.rmtree(home)
+    return same
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cases", type=int, nargs="+", default=range(50))
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--parallel", type=int, default=2)
+    parser.add_argument("--victim", nargs=2, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.victim:
+        victim(Path(options.victim[0]), *json.loads(options.victim[1]))
+        return
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(options.parallel) as pool:
+        unbroken = Path(scratch, "unbroken")
+        make_job(unbroken, mirrored=False).save(unbroken / "job.toml")
+        expected = weights(finish(unbroken))
+        results = list(
+            pool.map(lambda index: run_case(Path(scratch, str(index)), options.seed, index, expected), options.cases)
+        )
+    print(f"{sum(results)} of {len(results)} runs ended with the unbroken run's weights")
+    raise SystemExit(not all(results))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,65 @@
+"""Shared by the benchmarks: full-size models with random weights, and a meter for a command's RAM."""
+
+from __future__ import annotations
+
+import subprocess
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+import nbtrain
+from nbtrain.files import GIB, publishing, write_json
+from nbtrain.models.describe import describe
+
+
+def random_model(preset: str, home: Path) -> Path:
+    """A diffusers folder with the preset's architecture and fp16 weights. It is built once."""
+    folder = home.absolute() / preset
+    if folder.exists():
+        return folder
+    import torch
+    from accelerate import init_empty_weights
+
+    from nbtrain.families import open_family
+    from nbtrain.practice.architecture import build_tokenizer
+
+    base = describe(nbtrain.Job(model=preset, images="none", output="none"))
+    index = {
+        "_class_name": base.spec.pipeline,
+        **base.spec.pipeline_defaults,
+        "scheduler": ["diffusers", "DDIMScheduler"],
+    }
+    torch.manual_seed(0)
+    with publishing(folder, durable=False) as aside:
+        for part in base.spec.weighted_parts:
+            with init_empty_weights():
+                module = open_family(base).build(part)
+            weights = {}
+            for name, empty in module.named_parameters():
+                weight = torch.full(empty.shape, float(name.endswith("weight")), dtype=torch.float16)
+                bound = empty[0].numel() ** -0.5
+                weights[name] = weight.uniform_(-bound, bound) if empty.ndim > 1 else weight
+            module.load_state_dict(weights, assign=True)
+            module.save_pretrained(aside / part)
+            index[part] = [type(module).__module__.partition(".")[0], type(module).__name__]
+        for part in base.spec.tokenizers:
+            build_tokenizer().save_pretrained(aside / part)
+            index[part] = ["transformers", "CLIPTokenizer"]
+        write_json(aside / "scheduler/scheduler_config.json", base.configs["scheduler"])
+        write_json(aside / "model_index.json", index)
+    return folder
+
+
+def measure(command: list[str]) -> tuple[float, float]:
+    """Run a command. Returns its seconds, and the peak GiB resident in it and its children together."""
+    began, peak = time.monotonic(), 0
+    process = psutil.Popen(command, stdout=subprocess.DEVNULL)
+    while process.poll() is None:
+        with suppress(psutil.Error):
+            peak = max(peak, sum(one.memory_info().rss for one in [process, *process.children(recursive=True)]))
+        time.sleep(0.05)
+    if process.returncode:
+        raise SystemExit(f"{command} failed")
+    return time.monotonic() - began, peak / GIB

@@ -1,0 +1,71 @@
+"""Peak RAM for loading and exporting a full-size model with random fp16 weights, all on the CPU."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+import tempfile
+from pathlib import Path
+
+from full_size import measure, random_model
+
+import nbtrain
+
+
+def work(what: str, model: str, folder: str, target: str) -> None:
+    import torch
+
+    from nbtrain.families import open_family
+    from nbtrain.launch.tasks import Line
+    from nbtrain.memory.setup import Setup
+    from nbtrain.models.describe import describe
+    from nbtrain.models.fetch import fetch
+    from nbtrain.results import whole_model
+    from nbtrain.training.context import Context
+    from nbtrain.training.team import Team
+
+    job = nbtrain.Job(model=model, images="none", output="none", config_from=folder if model != folder else None)
+    family, setup = open_family(fetch(describe(job), job)), Setup(1024, precision="fp16")
+    if what == "load":
+        # More than a job ever holds: every part at once, with every page touched.
+        parts = [family.load(part, torch.float16, torch.device("cpu")) for part in family.base.spec.weighted_parts]
+        assert all(weight.max().isfinite() for part in parts for weight in part.parameters())
+        return
+    denoiser = family.base.spec.denoiser
+    with torch.device("meta"):
+        shapes = family.build(denoiser)
+    lora = {}
+    for path in family.adapter_targets(denoiser, shapes, "attention"):
+        rows, columns = shapes.get_submodule(path).weight.shape
+        lora |= {
+            f"{denoiser}.{path}.lora_A.weight": torch.randn(4, columns) / 99,
+            f"{denoiser}.{path}.lora_B.weight": torch.randn(rows, 4) / 99,
+        }
+    write = whole_model.write_single_file if what == "file" else whole_model.write_folder
+    write(Context(job, setup, family, Team(setup), Line(print)), lora, Path(target))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", type=Path, default=Path("runs/models"), help="where random models are kept")
+    parser.add_argument("--model", default="sdxl")
+    parser.add_argument("--work", nargs=4, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.work:
+        work(*options.work)
+        return
+    folder = str(random_model(options.model, options.models))
+    with tempfile.TemporaryDirectory(dir=Path(folder).parent) as scratch:
+        file = f"{scratch}/model.safetensors"
+        for label, arguments in {
+            "load a folder": ["load", folder, folder, ""],
+            "merge a LoRA into a single file": ["file", folder, folder, file],
+            "load that single file": ["load", file, folder, ""],
+            "merge a LoRA into a folder": ["folder", folder, folder, f"{scratch}/merged"],
+        }.items():
+            seconds, peak = measure([sys.executable, __file__, "--work", *arguments])
+            print(f"{label}: peak {peak:.1f} GiB, {seconds:.0f} s", flush=True)
+
+
+if __name__ == "__main__":
+    main()

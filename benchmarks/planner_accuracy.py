@@ -1,0 +1,65 @@
+"""The planner's predicted peaks beside traces of the product's own step, for random configurations.
+
+The profiles are fitted at batch sizes, resolutions and ranks that are primes of 13 or more, so none of these was used.
+"""
+
+from __future__ import annotations
+
+import argparse
+import random
+from typing import Any
+
+import nbtrain
+from nbtrain.memory.trace import trace_step
+from nbtrain.models.describe import describe
+
+SIDES = {"sd15": (384, 512, 640, 768), "sd21": (512, 768), "sdxl": (768, 1024)}
+
+
+def configuration(rng: random.Random, model: str) -> dict[str, Any]:
+    settings = {
+        "model": model,
+        "method": rng.choice(["lora", "lora", "full"]),
+        "resolution": rng.choice(SIDES[model]),
+        "class_prompt": rng.choice([None, "a dog"]),
+        "batch_size": rng.choice([1, 1, 2, 4]),
+        "gradient_accumulation": rng.choice([1, 1, 4]),
+        "micro_batch": rng.choice([1, 2, 4]),
+        "gradient_checkpointing": rng.choice([False, True, round(rng.random(), 2)]),
+        "precision": rng.choice(["fp16", "fp16", "bf16", "fp32"]),
+        "optimizer": rng.choice(["adamw", "adamw8bit"]),
+        "train_text_encoder": rng.random() < 0.3,
+        "ema": rng.random() < 0.3,
+        "offload_ema": rng.random() < 0.5,
+        "offload_optimizer": rng.random() < 0.25,
+    }
+    adapter = {
+        "rank": rng.choice([4, 16, 64, 128]),
+        "targets": rng.choice(["attention", "attention_ff", "all"]),
+        "dora": rng.random() < 0.15,
+    }
+    return settings | (adapter if settings["method"] == "lora" else {})
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--count", type=int, default=40)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--models", nargs="+", default=["sd15", "sd21", "sdxl", "sd15"])
+    options = parser.parse_args()
+    rng, errors = random.Random(options.seed), []
+    for index in range(options.count):
+        settings = configuration(rng, options.models[index % len(options.models)])
+        job = nbtrain.Job(images="none", output="none", **settings)
+        plan = nbtrain.plan(job, gpu="H100")
+        traced = trace_step(job, describe(job), plan.setup)
+        errors.append(plan.peak_gib / traced - 1)
+        shown = " ".join(name if value is True else f"{name}={value}" for name, value in settings.items() if value)
+        print(f"{errors[-1]:+6.1%}  predicted {plan.peak_gib:6.2f}  traced {traced:6.2f} GiB  {shown}", flush=True)
+    mean = sum(map(abs, errors)) / len(errors)
+    print(f"{len(errors)} configurations: from {min(errors):+.1%} to {max(errors):+.1%}, {mean:.1%} off on average")
+    raise SystemExit(min(errors) < -0.03 or max(errors) > 0.1)
+
+
+if __name__ == "__main__":
+    main()

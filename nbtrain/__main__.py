@@ -1,0 +1,3 @@
+from nbtrain.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,182 @@
+"""The `nbtrain` command: a thin shell over the package's functions."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import nbtrain
+from nbtrain import pictures
+from nbtrain.launch import hosts
+
+FAILED, MISTAKE, STOPPED = 1, 2, 130
+
+
+@dataclass(frozen=True)
+class Result:
+    text: str
+    data: dict[str, Any]
+    code: int = 0
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    try:
+        with redirect_stdout(sys.stderr):
+            result: Result = options.command(options)
+    except (nbtrain.NbtrainError, OSError) as error:
+        print(f"nbtrain: {error}", file=sys.stderr)
+        if os.environ.get("NBTRAIN_DEBUG"):
+            print(getattr(error, "details", ""), file=sys.stderr)
+        return FAILED if isinstance(error, nbtrain.TrainingError) else MISTAKE
+    except KeyboardInterrupt:
+        print("nbtrain: stopped.", file=sys.stderr)
+        return STOPPED
+    if hosts.is_main_process():
+        encoding = sys.stdout.encoding or "utf-8"
+        print(json.dumps(result.data) if options.json else result.text.encode(encoding, "replace").decode(encoding))
+    return result.code
+
+
+def _demo(options: argparse.Namespace) -> Result:
+    run, sheet = nbtrain.demo(options.output)
+    return Result(f"{run}\nLook at {sheet}", run.to_json() | {"sheet": str(sheet)})
+
+
+def _train(options: argparse.Namespace) -> Result:
+    # A scheduler's request to end is answered like the stop button: with a save.
+    before = signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    try:
+        run = nbtrain.train(options.job)
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    return Result(repr(run), run.to_json(), 0 if run.finished or not hosts.is_main_process() else STOPPED)
+
+
+def _check(options: argparse.Namespace) -> Result:
+    report = nbtrain.check(options.job)
+    saved = report.save(options.save) if options.save else [None] * len(report.photos)
+    sheet = (
+        pictures.save_new(report.sheet(), Path(options.save).absolute() / "contact-sheet.png") if options.save else None
+    )
+    images = [
+        {
+            "file": photo.file,
+            "caption": photo.caption,
+            "saved": path and str(path),
+            "size": photo.bucket,
+            "repeats": photo.repeats,
+        }
+        for photo, path in zip(report.photos, saved, strict=True)
+    ]
+    data = {
+        "images": images,
+        "skipped": [{"file": file, "reason": reason} for file, reason in report.skipped],
+        "warnings": [f"{file}: {remark}" for file, remark in report.warnings],
+        "sheet": sheet and str(sheet),
+    }
+    if options.json:
+        print(*data["warnings"] or (), sep="\n", end="\n" * bool(report.warnings))
+    return Result(f"{report!r}\n" + (f"Look at {sheet}" if sheet else "Add --save FOLDER to see the crops."), data)
+
+
+def _plan(options: argparse.Namespace) -> Result:
+    plan = nbtrain.plan(options.job, options.gpu)
+    return Result(repr(plan), plan.to_json())
+
+
+def _sample(options: argparse.Namespace) -> Result:
+    given = {
+        name: getattr(options, name)
+        for name in ("base", "step", "strength", "negative_prompt", "size", "steps", "guidance")
+    }
+    paths = [str(path) for path in _open(options).sample(options.prompt, options.count, options.seed, **given).paths]
+    return Result("\n".join(paths), {"images": paths})
+
+
+def _export(options: argparse.Namespace) -> Result:
+    path = str(_open(options).export(options.step, options.layout))
+    return Result(path, {"weights": path})
+
+
+def _score(options: argparse.Namespace) -> Result:
+    run = _open(options)
+    scores, grid = run.score(), pictures.save_new(run.compare(), run.path / "samples" / "compare.png")
+    return Result(f"{scores!r}\nLook at {grid}", scores.to_json() | {"grid": str(grid)})
+
+
+def _push(options: argparse.Namespace) -> Result:
+    pushed = _open(options).push(options.repo_id, options.public, step=options.step, dry_run=options.dry_run)
+    return Result(pushed.describe(), {"url": pushed.url, "files": list(pushed.files)})
+
+
+def _doctor(options: argparse.Namespace) -> Result:
+    checkup = nbtrain.doctor()
+    return Result(repr(checkup), checkup.to_json(), 0 if checkup.ok else FAILED)
+
+
+def _open(options: argparse.Namespace) -> nbtrain.Run:
+    return nbtrain.Run(options.run, options.model, options.device)
+
+
+def _size(text: str) -> tuple[int, int]:
+    width, _, height = text.lower().partition("x")
+    return int(width), int(height or width)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="nbtrain", description=nbtrain.__doc__)
+    parser.add_argument("--version", action="version", version=version("nbtrain"))
+    parser.add_argument("--json", action="store_true", help="print one JSON object, and progress on standard error")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(function: Any, purpose: str, takes: str = "") -> argparse.ArgumentParser:
+        sub = commands.add_parser(function.__name__.lstrip("_"), help=purpose, description=purpose)
+        sub.set_defaults(command=function)
+        sub.add_argument("--json", action="store_true", default=argparse.SUPPRESS, help="print one JSON object")
+        if takes == "job":
+            sub.add_argument("job", metavar="JOB.toml")
+        elif takes == "run":
+            sub.add_argument("run", metavar="RUN", help="the job's output folder")
+            sub.add_argument("--model", help="where the base model is, if it has moved")
+            sub.add_argument("--device", choices=["cuda", "mps", "cpu"])
+        return sub
+
+    command(_demo, "teach the practice model a subject, on any CPU").add_argument(
+        "--output", default="nbtrain-demo", metavar="DIR"
+    )
+    command(_check, "decode the photos and captions, and show what the model will see", "job").add_argument(
+        "--save", metavar="DIR"
+    )
+    command(_plan, "choose the fastest settings that fit", "job").add_argument("--gpu", metavar="NAME_OR_GIB")
+    command(_train, "train a job, or continue it", "job")
+    sample = command(_sample, "draw pictures from a run", "run")
+    sample.add_argument("--prompt", required=True)
+    sample.add_argument("--count", type=int, default=4)
+    sample.add_argument("--seed", type=int, default=0)
+    sample.add_argument("--base", action="store_true", help="use the model as it was before training")
+    sample.add_argument("--negative-prompt")
+    sample.add_argument("--size", type=_size, metavar="WIDTHxHEIGHT")
+    sample.add_argument("--steps", type=int, help="denoising steps")
+    sample.add_argument("--guidance", type=float)
+    sample.add_argument("--strength", type=float, default=1.0, help="scales a LoRA")
+    command(_score, "rate the kept checkpoints, draw them side by side, and recommend one", "run")
+    export = command(_export, "write a step's weights, or merge a LoRA into its base", "run")
+    export.add_argument("--layout", choices=["lora", "folder", "single_file"])
+    push = command(_push, "upload a run to the Hub, privately", "run")
+    push.add_argument("repo_id", metavar="REPO_ID", nargs="?", help="owner/name; default: the job's hub_repo")
+    push.add_argument("--public", action="store_true")
+    push.add_argument("--dry-run", action="store_true", help="list the files, and send nothing")
+    for sub in (sample, export, push):
+        sub.add_argument("--step", type=int, help="a kept checkpoint; default: the latest")
+    command(_doctor, "check this installation")
+    return parser

@@ -1,0 +1,133 @@
+"""What a job reports while it runs. Pass `on_event` to `train` to receive these."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Event:
+    def to_json(self) -> str:
+        return json.dumps({"event": type(self).__name__, **dataclasses.asdict(self)})
+
+    @staticmethod
+    def from_json(line: str | bytes) -> Event:
+        fields = json.loads(line)
+        return {kind.__name__: kind for kind in Event.__subclasses__()}[fields.pop("event")](**fields)
+
+
+Listener = Callable[[Event], object]
+
+
+@dataclass(frozen=True)
+class Progress(Event):
+    """Sent when a stage begins, and as it goes on. `total` is 0 where there is nothing to count."""
+
+    stage: str
+    done: int = 0
+    total: int = 0
+
+
+@dataclass(frozen=True)
+class Notice(Event):
+    """One line that the user should read."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Planned(Event):
+    summary: str
+    peak_gib: float
+
+
+@dataclass(frozen=True)
+class ClassImages(Event):
+    generated: int
+    reused: int
+    paths: list[str]
+
+
+@dataclass(frozen=True)
+class Started(Event):
+    """Training begins, at `step` if it was resumed."""
+
+    step: int
+    processes: int
+    exact: bool = True
+
+
+@dataclass(frozen=True)
+class Step(Event):
+    step: int
+    total: int
+    loss: float
+    learning_rate: float
+    seconds: float
+    peak_gib: float | None = None
+
+
+@dataclass(frozen=True)
+class Validation(Event):
+    step: int
+    loss: float
+
+
+@dataclass(frozen=True)
+class Preview(Event):
+    step: int
+    paths: list[str]
+
+
+@dataclass(frozen=True)
+class Saved(Event):
+    step: int
+    path: str
+
+
+@dataclass(frozen=True)
+class Mirrored(Event):
+    step: int
+
+
+@dataclass(frozen=True)
+class Recovered(Event):
+    text: str
+
+
+@dataclass(frozen=True)
+class Exported(Event):
+    step: int
+    path: str
+
+
+@dataclass(frozen=True)
+class Sampled(Event):
+    paths: list[str]
+    held_gib: float = 0.0
+    """GPU memory that the idle worker keeps."""
+
+
+@dataclass(frozen=True)
+class Diagnosis(Event):
+    name: str
+    status: Literal["ok", "warning", "failed"]
+    detail: str
+
+
+@dataclass(frozen=True)
+class Failed(Event):
+    kind: Literal["user", "memory", "library", "feature", "killed", "crash"]
+    """`library` is a cuDNN or cuBLAS error, which may be a lack of memory in disguise."""
+    message: str
+    details: str = ""
+    package: str = ""
+
+
+@dataclass(frozen=True)
+class Finished(Event):
+    stopped: bool = False

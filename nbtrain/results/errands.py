@@ -1,0 +1,135 @@
+"""What a `Run` sends to the standby worker: exports and samples. Imports no torch."""
+
+from __future__ import annotations
+
+import functools
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from nbtrain.errors import OutOfMemoryError, UserError
+from nbtrain.job import Concept, Job
+from nbtrain.launch import events, standby
+from nbtrain.launch.tasks import Task
+from nbtrain.memory import planning
+from nbtrain.memory.plan import SWITCHES
+from nbtrain.memory.planner import starting_setup
+from nbtrain.memory.setup import Setup
+from nbtrain.models.base import Base
+from nbtrain.models.describe import describe
+from nbtrain.models.fetch import fetch
+from nbtrain.results.record import Layout, Record
+from nbtrain.validation import explain
+
+Side = Annotated[int, Field(ge=16, le=4096, multiple_of=8)]
+
+
+class SampleOrder(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    prompt: str
+    count: int = Field(ge=1, le=1000)
+    seed: int = Field(ge=0, lt=2**63)
+    step: int
+    """0 for the base model."""
+    strength: float
+    negative_prompt: str | None
+    width: Side
+    height: Side
+    steps: int = Field(ge=1, le=999)
+    guidance: float = Field(ge=0)
+
+    @classmethod
+    def checked(cls, **settings: Any) -> Self:
+        try:
+            return cls(**settings)
+        except ValidationError as error:
+            raise UserError(explain(error, cls, Concept)) from None
+
+
+@dataclass(frozen=True)
+class Errand:
+    """What every task about a finished run is told."""
+
+    job: Job
+    base: Base
+    setup: Setup
+    run: Path
+
+
+class Errands:
+    def __init__(self, run: Path, record: Record, model: str | os.PathLike[str] | None, device: str | None) -> None:
+        self.run, self.record = run, record
+        trained = Job(**record.job)
+        # The run may be on another machine by now, so its memory switches no longer apply.
+        self.job = trained.replace(
+            **dict.fromkeys((*SWITCHES, "processes", "attention", "memory_limit"), "auto"),
+            device=device or ("cpu" if trained.device == "cpu" else "auto"),
+            model=Job(model=model, images="none", output="none").anchored().model if model else trained.model,
+            revision=None if model else record.base.revision,
+            prediction_type=record.base.prediction_type,
+            init_lora=None,
+        )
+
+    def export(self, step: int, layout: Layout, listener: events.Listener) -> None:
+        errand = Errand(
+            self.job, self.base, Setup(self.record.resolution, precision=self.record.plan["precision"]), self.run
+        )
+        if layout != "lora":
+            standby.release()  # a whole model needs the RAM
+        standby.run(Task("nbtrain.results.export:export_step", (errand, step, layout)), listener)
+
+    def sample(self, order: SampleOrder, weights: Path | None, listener: events.Listener) -> list[str]:
+        """`weights` is an exported file or folder, or None for the base model."""
+        paths: list[str] = []
+
+        def collect(event: events.Event) -> None:
+            paths.extend(event.paths if isinstance(event, events.Sampled) else [])
+            listener(event)
+
+        self.paint("nbtrain.results.sampling:sample", max(order.width, order.height), weights, (order,), collect)
+        return paths
+
+    def paint(
+        self, function: str, side: int, weights: Path | None, more: tuple[Any, ...], listener: events.Listener
+    ) -> None:
+        """Run a task that draws pictures, with a leaner setup if memory runs out."""
+        job = self.job.replace(resolution=side)
+        if weights and job.method == "full":
+            job = job.replace(model=weights)
+        base = fetch(describe(job), job) if weights and job.method == "full" else self.base
+        machine = planning.this_machine(job, base)
+        planning.require_gpu(job, base, machine)
+        planned = planning.needs_plan(job, base, machine)
+        setup = (
+            planning.make_plan(job, base, machine, listener).setup if planned else starting_setup(job, base, machine)
+        )
+
+        def attempt(setup: Setup) -> None:
+            lora = weights if job.method == "lora" else None
+            standby.run(Task(function, (Errand(job, base, setup, self.run), lora, *more)), listener)
+
+        try:
+            attempt(setup)
+        except OutOfMemoryError:
+            listener(events.Recovered("Memory ran out while sampling; going on one picture at a time, in tiles."))
+            attempt(replace(setup, sample_batch=1, decode_tile=max(32, side // 32 * 8)))
+
+    @functools.cached_property
+    def base(self) -> Base:
+        model = self.job.model
+        if os.path.isabs(model) and not os.path.exists(model):
+            raise UserError(
+                f"This run's base model is no longer at {model}. Say where it is: nbtrain.Run(run, model=...), or"
+                " --model."
+            )
+        base = fetch(describe(self.job), self.job)
+        if base.family != self.record.base.family:
+            raise UserError(
+                f"This run was trained on an {self.record.base.family} model, and {model} is {base.family}. Give its"
+                " own base."
+            )
+        return base

@@ -1,0 +1,109 @@
+import gc
+import importlib
+import os
+import shutil
+import tempfile
+
+import pytest
+from support import hub_server
+
+# The Hub client reads these once, at import. No test can then reach the real Hub, or the user's own token.
+HUB = hub_server.Hub()
+OUTSIDE_ENVIRONMENT = dict(os.environ)
+os.environ.update(
+    HF_ENDPOINT=HUB.url,
+    HF_HOME=tempfile.mkdtemp(prefix="nbtrain-tests-"),
+    HF_HUB_DISABLE_XET="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    NO_PROXY="127.0.0.1,localhost",
+)
+for name in ("HF_TOKEN", "HF_HUB_CACHE", "HF_HUB_OFFLINE"):
+    os.environ.pop(name, None)
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ["OMP_NUM_THREADS"] = "1"
+
+from hypothesis import settings  # noqa: E402
+from support import helpers, tiny  # noqa: E402
+
+import nbtrain  # noqa: E402
+from nbtrain.launch import process  # noqa: E402
+from nbtrain.memory import hardware  # noqa: E402
+
+settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+def pytest_sessionfinish():
+    shutil.rmtree(os.environ["HF_HOME"], ignore_errors=True)
+
+
+@pytest.fixture(autouse=True)
+def isolated(request, tmp_path, monkeypatch):
+    """Each test has its own cache and working directory, and sees no GPU unless it is marked."""
+    monkeypatch.setenv("NBTRAIN_CACHE", str(tmp_path / "cache"))
+    monkeypatch.chdir(tmp_path)
+    hardware.forget_readings()
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+        monkeypatch.setattr(hardware, "has_apple_gpu", lambda: False)
+    elif not hardware.nvidia_cards():
+        pytest.skip("needs an NVIDIA card")
+    yield
+    nbtrain.release()
+
+
+@pytest.fixture
+def inline(monkeypatch):
+    """Run the worker's functions in this process, which saves its imports."""
+    monkeypatch.setattr(process, "Worker", helpers.InlineWorker)
+    if not gc.get_freeze_count():
+        importlib.import_module("nbtrain.families.sdxl")
+        gc.freeze()  # as the worker does
+
+
+@pytest.fixture
+def job(tmp_path):
+    """A short job on the practice model, without class images or previews."""
+    short = {"steps": 4, "num_class_images": 3, "sample_steps": 2, "batch_size": 1, "preview_every": 0, "rank": 4}
+    return nbtrain.practice_job(tmp_path).replace(class_prompt=None, **short)
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """Folders of tiny random models, by family."""
+    return tiny.Models(tmp_path_factory.mktemp("models"))
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    HUB.reset()
+    monkeypatch.setenv("HF_TOKEN", hub_server.WRITE_TOKEN)
+    yield HUB
+    HUB.reset()
+
+
+@pytest.fixture
+def outside_environment():
+    return dict(OUTSIDE_ENVIRONMENT)
+
+
+@pytest.fixture
+def fake_card(tmp_path, monkeypatch):
+    """Make nvidia-smi report cards, each as (name, free MiB, compute capability)."""
+
+    def install(*cards):
+        rows = [
+            [str(index), f"GPU-{index}", name, str(free), str(capability)]
+            for index, (name, free, capability) in enumerate(cards)
+        ]
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+        if os.name == "nt":
+            pytest.skip("the stand-in is a shell script")
+        program = tmp_path / "bin" / "nvidia-smi"
+        program.parent.mkdir(exist_ok=True)
+        program.write_text("#!/bin/sh\n" + "".join(f"echo '{', '.join(row)}'\n" for row in rows))
+        program.chmod(0o755)
+        monkeypatch.setenv("PATH", f"{program.parent}{os.pathsep}{os.environ['PATH']}")
+        hardware.forget_readings()
+
+    return install

@@ -1,0 +1,152 @@
+"""Tiny random models of each family, saved by stock diffusers."""
+
+import functools
+import re
+
+
+class Models:
+    def __init__(self, home):
+        self.home = home
+        self.folder = functools.cache(self._save)
+
+    def __getitem__(self, family):
+        return self.folder(family)
+
+    def with_checker(self, threshold):
+        """An SD1 model whose safety checker flags every picture at a threshold of -2, and none at 2."""
+        return self.folder("sd15", threshold)
+
+    def _save(self, family, threshold=None):
+        folder = self.home / f"{family}-{threshold}"
+        pipeline(family, threshold).save_pretrained(folder)
+        return folder
+
+
+def pipeline(family, threshold=None):
+    import diffusers
+    import torch
+    import transformers
+
+    from nbtrain.practice.architecture import build_tokenizer
+
+    torch.manual_seed(0)
+    tokenizer = build_tokenizer()
+    ids = {
+        "bos_token_id": tokenizer.bos_token_id,
+        "eos_token_id": tokenizer.eos_token_id,
+        "pad_token_id": tokenizer.pad_token_id,
+    }
+
+    def text_config(width):
+        sizes = {"hidden_size": width, "projection_dim": width, "intermediate_size": 2 * width}
+        return transformers.CLIPTextConfig(
+            vocab_size=len(tokenizer), num_hidden_layers=3, num_attention_heads=2, **sizes, **ids
+        )
+
+    unet = {
+        "sd15": {"cross_attention_dim": 16},
+        "sd21": {"cross_attention_dim": 16, "use_linear_projection": True, "upcast_attention": True},
+        "sdxl": {
+            "cross_attention_dim": 40,
+            "use_linear_projection": True,
+            "transformer_layers_per_block": (1, 2),
+            "addition_embed_type": "text_time",
+            "addition_time_embed_dim": 4,
+            "projection_class_embeddings_input_dim": 48,
+        },
+    }[family]
+    schedule = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear", "steps_offset": 1}
+    parts = {
+        "unet": diffusers.UNet2DConditionModel(
+            sample_size=8,
+            block_out_channels=(16, 32),
+            down_block_types=("DownBlock2D", "CrossAttnDownBlock2D"),
+            up_block_types=("CrossAttnUpBlock2D", "UpBlock2D"),
+            layers_per_block=1,
+            attention_head_dim=2,
+            norm_num_groups=4,
+            **unet,
+        ),
+        "vae": diffusers.AutoencoderKL(
+            block_out_channels=(8, 8, 16),
+            down_block_types=("DownEncoderBlock2D",) * 3,
+            up_block_types=("UpDecoderBlock2D",) * 3,
+            norm_num_groups=4,
+            sample_size=32,
+            scaling_factor=0.5,
+        ),
+        "text_encoder": transformers.CLIPTextModel(text_config(16)),
+        "tokenizer": tokenizer,
+        "scheduler": {
+            "sd15": lambda: diffusers.PNDMScheduler(skip_prk_steps=True, **schedule),
+            "sd21": lambda: diffusers.DDIMScheduler(prediction_type="v_prediction", clip_sample=False, **schedule),
+            "sdxl": lambda: diffusers.EulerDiscreteScheduler(timestep_spacing="leading", **schedule),
+        }[family](),
+    }
+    if family == "sdxl":
+        second = build_tokenizer()
+        second.pad_token = "!"
+        return diffusers.StableDiffusionXLPipeline(
+            **parts, text_encoder_2=transformers.CLIPTextModelWithProjection(text_config(24)), tokenizer_2=second
+        )
+    checker = extractor = None
+    if threshold is not None:
+        from diffusers.pipelines.stable_diffusion.safety_checker import StableDiffusionSafetyChecker
+
+        vision = {
+            "hidden_size": 16,
+            "intermediate_size": 16,
+            "num_hidden_layers": 1,
+            "num_attention_heads": 2,
+            "image_size": 32,
+            "patch_size": 8,
+        }
+        checker = StableDiffusionSafetyChecker(
+            transformers.CLIPConfig(vision_config=vision, text_config=text_config(16).to_dict(), projection_dim=8)
+        )
+        checker.concept_embeds_weights.data.fill_(threshold)
+        extractor = transformers.CLIPImageProcessorPil(
+            size={"shortest_edge": 32}, crop_size={"height": 32, "width": 32}
+        )
+    return diffusers.StableDiffusionPipeline(
+        **parts, safety_checker=checker, feature_extractor=extractor, requires_safety_checker=False
+    )
+
+
+def stock(folder, lora=None):
+    """The stock pipeline with nbtrain's sampler."""
+    import diffusers
+
+    pipe = diffusers.DiffusionPipeline.from_pretrained(folder)
+    pipe.scheduler = diffusers.DPMSolverMultistepScheduler.from_config(pipe.scheduler.config)
+    pipe.set_progress_bar_config(disable=True)
+    if lora:
+        pipe.load_lora_weights(lora)
+    return pipe
+
+
+def stock_picture(pipe, prompt, seed, job, **options):
+    import torch
+
+    generator = torch.Generator().manual_seed(seed)
+    return pipe(
+        prompt,
+        **{"num_inference_steps": job.sample_steps, "guidance_scale": job.guidance, "generator": generator} | options,
+    ).images[0]
+
+
+def overflow_vae(folder, target):
+    """Copy a model, with a VAE whose inner activations are fine in fp32 and too large for fp16."""
+    import shutil
+
+    from safetensors.torch import load_file, save_file
+
+    shutil.copytree(folder, target)
+    file = target / "vae" / "diffusion_pytorch_model.safetensors"
+    weights = load_file(file)
+    for name in weights:
+        if re.fullmatch(r"(en|de)coder\.conv_in\.weight", name):
+            weights[name] = weights[name].sign() * 60000
+    save_file(weights, file.with_suffix(".new"))
+    file.with_suffix(".new").replace(file)
+    return target

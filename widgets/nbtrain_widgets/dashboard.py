@@ -1,0 +1,151 @@
+"""`Dashboard`: a listener for `train` that draws the run as it goes."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from pathlib import Path
+from typing import Any
+
+from nbtrain import events, pictures
+from nbtrain.launch import hosts
+from nbtrain.launch.progress import ProgressBar
+from nbtrain_widgets import parts
+from nbtrain_widgets.chart import loss_chart
+
+REDRAW_SECONDS = 0.5
+MOST_PREVIEWS = 12
+
+
+class Dashboard:
+    """It is plain output that the running cell rewrites, so its last state stays in a saved or shared notebook.
+
+    Outside a notebook it is a progress bar.
+    """
+
+    def __init__(self) -> None:
+        self._reset()
+
+    def _reset(self) -> None:
+        self.progress = events.Progress("starting")
+        self.plan = events.Planned("", 0.0)
+        self.last_step: events.Step | None = None
+        self.training: list[tuple[int, float]] = []
+        self.validation: list[tuple[int, float]] = []
+        self.previews: list[tuple[int, str]] = []
+        self.remarks: list[tuple[str, str]] = []
+        self.kept: dict[str, str] = {}
+        self.ending = ""
+        self.peak_gib = 0.0
+        self._pace: deque[tuple[float, int]] = deque(maxlen=50)
+        self._outputs: list[Any] = []
+        self._drawn_at, self._drawn_previews = -REDRAW_SECONDS, 0
+        self._fallback = None if hosts.in_notebook() else ProgressBar()
+
+    def __call__(self, event: events.Event) -> None:
+        if self.ending:
+            self._reset()
+        self._note(event)
+        if self._fallback:
+            self._fallback(event)
+        # Anything but a count may be followed by a long silence, so it is drawn at once.
+        elif not self._is_a_count(event) or time.monotonic() - self._drawn_at >= REDRAW_SECONDS:
+            self._draw()
+
+    def _repr_html_(self) -> str:
+        return self._figures() + self._gallery()
+
+    def _note(self, event: events.Event) -> None:
+        match event:
+            case events.Progress(stage) if stage not in ("previews", "saving"):
+                self._advance(event)
+            case events.Step(step, total, loss):
+                self._advance(events.Progress("training", step, total))
+                self.training.append((step, loss))
+                self.last_step, self.peak_gib = event, max(self.peak_gib, event.peak_gib or 0)
+            case events.Validation(step, loss):
+                self.validation.append((step, loss))
+            case events.Preview(step, paths):
+                self.previews += [
+                    (step, pictures.html_figure(pictures.load(Path(path)), f"step {step}", 128)) for path in paths
+                ]
+            case events.Planned():
+                self.plan = event
+            case events.Saved(step) | events.Mirrored(step):
+                self.kept[type(event).__name__] = f"step {step} at {time.strftime('%H:%M')}"
+            case events.Notice(text):
+                self.remarks.append((text, parts.GREY))
+            case events.Recovered(text):
+                self.remarks.append((text, parts.AMBER))
+            case events.Finished(stopped):
+                self.ending = "Stopped" if stopped else "Finished"
+            case events.Failed():
+                self.ending = "Failed"
+
+    def _advance(self, progress: events.Progress) -> None:
+        if progress.stage != self.progress.stage:
+            self._pace.clear()
+        self.progress = progress
+        self._pace.append((time.monotonic(), progress.done))
+
+    def _is_a_count(self, event: events.Event) -> bool:
+        return (
+            isinstance(
+                event,
+                events.Step | events.Progress | events.Saved | events.Mirrored | events.Validation | events.Preview,
+            )
+            and len(self._pace) > 1
+        )
+
+    def _headline(self) -> tuple[str, float]:
+        step, progress = self.last_step, self.progress
+        if self.ending:
+            return self.ending + (f" at step {step.step} of {step.total}" if step else ""), (
+                step.step / step.total if step else 1.0
+            )
+        if not progress.total:
+            return f"{progress.stage.capitalize()}...", 0.0
+        (began, first), (now, done) = self._pace[0], self._pace[-1]
+        left = (now - began) / (done - first) * (progress.total - done) if done > first else None
+        wait = (
+            "" if left is None else f", about {left / 60:.0f} min left" if left >= 90 else f", about {left:.0f} s left"
+        )
+        return f"{progress.stage.capitalize()}: {done} of {progress.total}{wait}", done / progress.total
+
+    def _figures(self) -> str:
+        headline, share = self._headline()
+        colour = {"Finished": parts.GREEN, "Stopped": parts.AMBER, "Failed": parts.RED}.get(self.ending, parts.BLUE)
+        memory = f"Memory: {self.plan.peak_gib:.2f} GiB planned" + f", {self.peak_gib:.2f} used" * bool(self.peak_gib)
+        facts = [
+            self.plan.summary,
+            memory * bool(self.plan.peak_gib),
+            *(f"{what}: {when}" for what, when in self.kept.items()),
+        ]
+        return (
+            '<div class="nbtrain-dashboard"'
+            f' style="max-width:820px"><b>{parts.text(headline)}</b>{parts.bar(share, colour)}'
+            + parts.text("  ·  ".join(filter(None, facts)), small=True)
+            + loss_chart(self.training, self.validation, self.last_step.total if self.last_step else 1)
+            + "".join(parts.text(text, tone, small=True) for text, tone in self.remarks[-8:])
+            + "</div>"
+        )
+
+    def _gallery(self) -> str:
+        """Previews from the whole run, thinned out by steps."""
+        steps = list(dict.fromkeys(step for step, _ in self.previews))
+        shown = steps[:: -max(1, -(-len(self.previews) // MOST_PREVIEWS))]
+        return pictures.html_row([figure for step, figure in self.previews if step in shown])
+
+    def _draw(self) -> None:
+        from IPython.display import display
+
+        def bundle(page: str, plain: str) -> dict[str, str]:
+            return {"text/html": page, "text/plain": plain}
+
+        self._drawn_at, figures = time.monotonic(), bundle(self._figures(), self._headline()[0])
+        # The previews are an output of their own, so that they are sent only when they change.
+        self._outputs = self._outputs or [display(bundle("", ""), raw=True, display_id=True) for _ in range(2)]
+        self._outputs[0].update(figures, raw=True)
+        if self._drawn_previews != len(self.previews):
+            self._drawn_previews = len(self.previews)
+            self._outputs[1].update(bundle(self._gallery(), f"{len(self.previews)} previews"), raw=True)

@@ -1,0 +1,127 @@
+"""One control for each of the `Job`'s fields, chosen from its type."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Literal, get_args, get_origin
+
+import ipywidgets as widgets
+
+from nbtrain import Job
+from nbtrain_widgets import parts
+
+GROUPS = {
+    "Prompts and class images": (
+        "prompt",
+        "class_prompt",
+        "num_class_images",
+        "class_images",
+        "generate_class_images",
+        "prior_weight",
+        "trigger",
+    ),
+    "Training": (
+        *(
+            "method",
+            "steps",
+            "learning_rate",
+            "batch_size",
+            "gradient_accumulation",
+            "rank",
+            "alpha",
+            "targets",
+            "dora",
+        ),
+        *("train_text_encoder", "text_encoder_learning_rate", "init_lora", "optimizer", "lr_schedule", "warmup_steps"),
+        *("weight_decay", "max_grad_norm", "min_snr_gamma", "noise_offset", "ema", "ema_decay", "seed"),
+    ),
+    "Crops and captions": (
+        "resolution",
+        "buckets",
+        "flip",
+        "caption_dropout",
+        "repeats",
+        "image_column",
+        "caption_column",
+        "split",
+    ),
+    "Previews and saving": (
+        *("output", "preview_every", "preview_prompts", "sample_steps", "guidance", "safety_checker"),
+        *("checkpoint_every", "checkpoint_minutes", "mirror", "hub_repo", "trackers"),
+    ),
+    "Base model": ("revision", "family", "prediction_type", "config_from"),
+    "Memory and hardware": (
+        *("device", "processes", "memory_limit", "precision", "attention", "gradient_checkpointing", "micro_batch"),
+        *("offload_optimizer", "offload_ema", "shard_optimizer", "vae_tiling", "quantize"),
+    ),
+}
+_LISTS = ("preview_prompts", "trackers")
+
+
+class Labelled(widgets.VBox):
+    """A label and a control, above its help and its error."""
+
+    def __init__(self, label: str, control: Any, help_text: str, *beside: Any) -> None:
+        self.control, self.error = control, widgets.HTML()
+        control.layout.width = "300px"
+        name = widgets.Label(label, layout={"width": "190px"})
+        help_line = widgets.HTML(parts.text(help_text, parts.GREY, small=True), layout={"margin": "0 0 4px 2px"})
+        super().__init__([parts.row(name, control, *beside), self.error, help_line])
+        self.complain("")
+
+    def complain(self, message: str) -> None:
+        self.error.value = parts.text(message, parts.RED)
+        parts.show(self.error, message)
+
+
+class Field(Labelled):
+    """Blank means the default. Numbers are typed as text, since number boxes clamp in silence."""
+
+    def __init__(self, name: str, on_change: Callable[[str, Any], None]) -> None:
+        field = Job.model_fields[name]
+        self.name, self.choices = name, _choices(field.annotation)
+        if self.choices:
+            control = widgets.Dropdown(
+                options=[("default", None), *((_shown(choice), choice) for choice in self.choices)], value=None
+            )
+        else:
+            control = (widgets.Textarea if name in _LISTS else widgets.Text)(continuous_update=False)
+        super().__init__(
+            name, control, (field.description or "").replace("`", "") + " One on each line." * (name in _LISTS)
+        )
+        control.observe(lambda _: on_change(name, self.setting), "value")
+
+    @property
+    def setting(self) -> Any:
+        value = self.control.value
+        if self.choices:
+            return value
+        return ([line for line in value.splitlines() if line.strip()] if self.name in _LISTS else value.strip()) or None
+
+    def display(self, given: Any, default: Any) -> None:
+        if self.choices:
+            options = (
+                (f"default ({_shown(default)})" if given is None else "default", None),
+                *self.control.options[1:],
+            )
+            if options != tuple(self.control.options):
+                self.control.options = options
+            self.control.value = given if given in self.choices else None
+        else:
+            self.control.value, self.control.placeholder = _shown(given), _shown(default) or "\u200b"
+
+
+def _choices(annotation: Any) -> list[Any] | None:
+    """Every value of a type that has only a few; None if it has more."""
+    if annotation is bool:
+        return [True, False]
+    if get_origin(annotation) is Literal:
+        return list(get_args(annotation))
+    members = [_choices(member) for member in get_args(annotation)]
+    return [choice for member in members if member for choice in member] if members and all(members) else None
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return "\n".join(value)
+    return "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)

@@ -1,0 +1,63 @@
+"""The form's memory bar: the planner's answer, in plain words."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import ipywidgets as widgets
+
+import nbtrain
+from nbtrain.memory.hardware import CARDS
+from nbtrain_widgets import parts
+
+
+class MemoryBar(widgets.VBox):
+    def __init__(self, refresh: Callable[[], None], apply: Callable[[dict[str, Any]], None]) -> None:
+        sizes = [(f"{size} GiB card", size) for size in (4, 6, 8, 12, 16, 24)]
+        self.card = widgets.Dropdown(
+            options=[("this machine", None), *((name, name) for name in CARDS), *sizes],
+            value=None,
+            layout={"width": "160px"},
+        )
+        self.card.observe(lambda _: refresh(), "value")
+        self.view = widgets.HTML()
+        self.nearest: dict[str, Any] = {}
+        self.offer = parts.button("Use the nearest job that fits", lambda: apply(self.nearest), primary=True)
+        self.offer.layout.align_self = "flex-start"
+        super().__init__(
+            [parts.row(widgets.Label("Plan for", layout={"width": "190px"}), self.card), self.view, self.offer]
+        )
+        self.add_class("nbtrain-memory")
+
+    def display(self, job: nbtrain.Job | None, photos: int) -> None:
+        self.nearest, self.view.value = {}, ""
+        try:
+            if job:
+                plan = nbtrain.plan(job, self.card.value)
+                self.nearest, self.view.value = plan.nearest or {}, _describe(plan, photos)
+        finally:
+            parts.show(self.offer, self.nearest)
+
+
+def _describe(plan: nbtrain.Plan, photos: int) -> str:
+    job, peak = plan.job, max(plan.stages.values())
+    each = job.batch_size * job.gradient_accumulation
+    seen = f"{job.steps} steps x {each} photo{'s' * (each > 1)}"
+    seen += f" = each of your {photos} about {job.steps * each / photos:.3g} times" if photos else ""
+    facts = [
+        seen,
+        f"roughly {max(1, round(plan.minutes))} min",
+        *[f"a download of {plan.download_gib:.1f} GiB"] * bool(plan.download_gib),
+    ]
+    choices = [f"{name.replace('_', ' ')} {value}: {why}" for name, value, why in plan.rows() if name in plan.reasons]
+    colour = parts.GREEN if plan.fits else parts.RED
+    return (
+        parts.text(
+            " ".join([*plan.notes, plan.advice, f"It needs {peak:.2f} of {plan.budget_gib:.1f} GiB." * plan.fits]),
+            colour,
+        )
+        + parts.bar(peak / max(plan.budget_gib, 1e-9), colour)
+        + parts.text("; ".join(facts) + ".")
+        + parts.text("\n".join(choices), parts.GREY, small=True)
+    )

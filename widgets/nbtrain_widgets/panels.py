@@ -1,0 +1,146 @@
+"""Panels for a trained run. Each is a thin layer over one of `Run`'s methods, and does nothing until it is clicked."""
+
+from __future__ import annotations
+
+import base64
+import html
+from typing import Any
+
+import ipywidgets as widgets
+
+from nbtrain import Run, events, pictures
+from nbtrain.launch import hosts
+from nbtrain_widgets import parts
+
+_LARGEST_LINK = 25 * 2**20
+
+
+class _Panel(widgets.VBox):
+    def __init__(self, run: Run) -> None:
+        super().__init__(layout={"max_width": "960px"})
+        self.run, self.status, self.result = run, widgets.HTML(), widgets.HTML()
+        steps = [(f"step {step}", step) for step in reversed(run.steps)]
+        self.step = widgets.Dropdown(options=steps or [("no step yet", None)], layout={"width": "120px"})
+        self.add_class(f"nbtrain-{type(self).__name__.lower()}")
+
+    def lay_out(self, *rows: Any) -> None:
+        self.children = (*rows, self.status, self.result)
+
+    def action(self, label: str, work: Any, primary: bool = True) -> Any:
+        def run() -> None:
+            self.status.value = parts.text("Working...", parts.GREY)
+            self.result.value = work()
+            self.status.value = ""
+
+        return parts.button(label, run, self.status, primary)
+
+    def listen(self, event: events.Event) -> None:
+        if isinstance(event, events.Progress):
+            count = f": {event.done} of {event.total}" if event.total else "..."
+            self.status.value = parts.text(event.stage.capitalize() + count, parts.GREY)
+        elif isinstance(event, events.Notice | events.Recovered):
+            self.result.value = parts.text(event.text, parts.GREY)
+
+
+def _labelled(label: str, control: Any, width: str = "70px") -> Any:
+    control.layout.width = width
+    return widgets.HBox([widgets.Label(label), control], layout={"margin": "0 12px 0 0"})
+
+
+class SamplePanel(_Panel):
+    """Try prompts on any kept step."""
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self.prompt, self.negative = widgets.Text(run.job.prompt or ""), widgets.Text(placeholder="optional")
+        numbers = {"count": 4, "seed": 0, "steps": run.job.sample_steps, "guidance": run.job.guidance, "strength": 1.0}
+        self.numbers = {
+            name: (widgets.IntText if isinstance(value, int) else widgets.FloatText)(value)
+            for name, value in numbers.items()
+        }
+        self.size = widgets.IntText(run.record.resolution, step=8)
+        self.base = widgets.Checkbox(False, description="base model", indent=False, layout={"width": "120px"})
+        self.draw = self.action("Draw", self._draw)
+        self.lay_out(
+            parts.row(_labelled("Prompt", self.prompt, "380px"), _labelled("Without", self.negative, "160px")),
+            parts.row(*(_labelled(name, control) for name, control in (self.numbers | {"size": self.size}).items())),
+            parts.row(self.draw, self.step, self.base),
+        )
+
+    def _draw(self) -> str:
+        numbers = {name: control.value for name, control in self.numbers.items()}
+        choices = {
+            "step": self.step.value,
+            "base": self.base.value,
+            "negative_prompt": self.negative.value or None,
+            "size": self.size.value,
+        }
+        return self.run.sample(self.prompt.value, **numbers, **choices, on_event=self.listen)._repr_html_()
+
+
+class CheckpointPanel(_Panel):
+    """The base model and each kept step side by side, with the recommended one marked."""
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self.prompts = widgets.Textarea(
+            placeholder="Prompts, one on each line; default: the job's", layout={"width": "380px"}
+        )
+        self.compare, self.recommend = (
+            self.action("Compare", self._compare, primary=False),
+            self.action("Score and recommend", self._recommend),
+        )
+        self.lay_out(parts.row(self.prompts, self.recommend, self.compare))
+
+    def _compare(self) -> str:
+        grid = self.run.compare(
+            [line for line in self.prompts.value.splitlines() if line.strip()], on_event=self.listen
+        )
+        return f'<img alt="checkpoints side by side" style="max-width:100%" src="{pictures.data_url(grid)}">'
+
+    def _recommend(self) -> str:
+        return self.run.score(on_event=self.listen)._repr_html_() + self._compare()
+
+
+class DownloadPanel(_Panel):
+    """Save the LoRA, or a full model as one file, on the computer that runs the browser."""
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self.download = self.action("Download", self._download)
+        self.lay_out(parts.row(self.download, self.step))
+
+    def _download(self) -> str:
+        file = self.run.export(self.step.value, "lora" if self.run.job.method == "lora" else "single_file", self.listen)
+        where = parts.text(f"The file is {file} ({file.stat().st_size / 1e6:.1f} MB).", small=True)
+        if hosts.on_colab():
+            hosts.download_in_colab(file)
+            return where
+        if file.stat().st_size > _LARGEST_LINK:
+            return where + parts.text(
+                "It is too large for a link: right-click it in the file browser, and choose Download.", small=True
+            )
+        content, name = base64.b64encode(file.read_bytes()).decode(), html.escape(file.name)
+        return (
+            f'<a style="color:{parts.BLUE}" download="{name}"'
+            f' href="data:application/octet-stream;base64,{content}">Save {name}</a>{where}'
+        )
+
+
+class PushPanel(_Panel):
+    """Upload to the Hub. There is no field for a token, since a widget's state can be saved with the notebook."""
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self.repo = widgets.Text(run.job.hub_repo or "", placeholder="your-name/my-lora")
+        self.public = widgets.Checkbox(False, description="public", indent=False, layout={"width": "80px"})
+        self.preview, self.push = (
+            self.action("Show what would go", lambda: self._push(True), primary=False),
+            self.action("Push", lambda: self._push(False)),
+        )
+        self.lay_out(
+            parts.row(_labelled("Repo", self.repo, "240px"), self.step, self.public), parts.row(self.preview, self.push)
+        )
+
+    def _push(self, dry_run: bool) -> str:
+        return self.run.push(self.repo.value, self.public.value, step=self.step.value, dry_run=dry_run)._repr_html_()

@@ -1,0 +1,97 @@
+"""Small pieces that every widget uses, and all that differs between ipywidgets 7 and 8.
+
+Only plain boxes are used for layout: on Colab, other libraries can stop tabs and accordions from showing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import ipywidgets as widgets
+
+from nbtrain import NbtrainError
+from nbtrain.text import as_html
+
+# Mid tones, which read on both the light and the dark theme.
+RED, AMBER, GREEN, BLUE, GREY = "#e5484d", "#c77700", "#30a46c", "#3e8bff", "#8b8d98"
+
+
+def text(content: str, colour: str = "inherit", small: bool = False) -> str:
+    """HTML that shows `content` as it is."""
+    style = f"color:{colour};line-height:1.4;white-space:pre-wrap;overflow-wrap:anywhere" + ";font-size:12px" * small
+    return f'<div style="{style}">{as_html(content)}</div>' if content else ""
+
+
+def bar(share: float, colour: str) -> str:
+    filled = f'<div style="width:{100 * min(1, max(0, share)):.1f}%;height:100%;background:{colour}"></div>'
+    return f'<div style="height:10px;margin:4px 0;border-radius:5px;overflow:hidden;background:{GREY}44">{filled}</div>'
+
+
+def row(*children: Any) -> Any:
+    return widgets.Box(children, layout={"flex_flow": "row wrap", "align_items": "center"})
+
+
+def button(label: str, action: Callable[[], object], status: Any = None, primary: bool = False) -> Any:
+    """With a `status` widget, an error that nbtrain explains is shown there; the kernel would swallow it."""
+    made = widgets.Button(description=label, button_style="primary" if primary else "", layout={"width": "auto"})
+
+    def clicked(_: Any) -> None:
+        made.disabled = True
+        try:
+            action()
+        except (NbtrainError, OSError) as error:
+            if status is None:
+                raise
+            status.value = text(str(error), RED)
+        finally:
+            made.disabled = False
+
+    made.on_click(clicked)
+    return made
+
+
+def show(widget: Any, visible: object) -> None:
+    widget.layout.display = None if visible else "none"
+
+
+class Fold(widgets.VBox):
+    """A heading that opens and closes what is under it. The contents are built when it is first opened."""
+
+    def __init__(self, title: str, build: Callable[[], Sequence[Any]]) -> None:
+        self.title, self.build, self.is_open = title, build, False
+        self.heading, self.body = button(f"▸ {title}", self.toggle), widgets.VBox(layout={"display": "none"})
+        self.heading.layout.align_self = "flex-start"
+        super().__init__([self.heading, self.body])
+
+    def toggle(self) -> None:
+        self.is_open = not self.is_open
+        self.body.children = self.body.children or tuple(self.build())
+        self.heading.description = f"{'▾' if self.is_open else '▸'} {self.title}"
+        show(self.body, self.is_open)
+
+
+class Upload(widgets.Box):
+    """An upload button that hands over {name: bytes}, and is then replaced, since version 7 cannot be emptied."""
+
+    def __init__(self, label: str, receive: Callable[[dict[str, bytes]], object], multiple: bool = True) -> None:
+        super().__init__()
+        self.label, self.receive, self.multiple = label, receive, multiple
+        self._renew()
+
+    def _renew(self) -> None:
+        fresh = widgets.FileUpload(description=self.label, multiple=self.multiple, layout={"width": "auto"})
+        fresh.observe(self._arrived, "value")
+        self.children = (fresh,)
+
+    def _arrived(self, change: dict[str, Any]) -> None:
+        used = self.children[0]
+        self._renew()
+        self.receive(uploaded_files(change["new"]))
+        used.unobserve(self._arrived, "value")
+
+
+def uploaded_files(value: Any) -> dict[str, bytes]:
+    if isinstance(value, dict):
+        return {name: bytes(file["content"]) for name, file in value.items()}
+    return {file["name"]: bytes(file["content"]) for file in value}

@@ -1,0 +1,121 @@
+"""The form's thumbnail grid: the real crops, their warnings, and captions that can be edited."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import ipywidgets as widgets
+
+import nbtrain
+from nbtrain import pictures
+from nbtrain.data.photos import Photo
+from nbtrain.data.report import Report
+from nbtrain.errors import listing
+from nbtrain.files import publishing
+from nbtrain_widgets import parts
+
+PAGE = 12
+# The settings that decide what the grid shows.
+_SHOWN = {
+    "model",
+    "images",
+    "prompt",
+    "class_prompt",
+    "trigger",
+    "resolution",
+    "buckets",
+    "concepts",
+    "captions",
+    "image_column",
+    "caption_column",
+    "split",
+}
+
+
+class PhotoGrid(widgets.VBox):
+    def __init__(self, edit_caption: Callable[[str, str], None]) -> None:
+        self.edit_caption = edit_caption
+        self.report: Report | None = None
+        self.checked: dict[str, Any] | None = None
+        self.problem, self.start = "", 0
+        self.status, self.tiles = widgets.HTML(), widgets.Box(layout={"flex_flow": "row wrap"})
+        self.more = parts.button("Next photos", self._turn_page)
+        super().__init__([self.status, self.tiles, parts.row(self.more)])
+        self._render()
+
+    @property
+    def count(self) -> int:
+        return len(self.report.photos) if self.report else 0
+
+    def display(self, job: nbtrain.Job, force: bool = False) -> None:
+        shown = job.model_dump(include=_SHOWN)
+        if shown == self.checked and not force:
+            return
+        self.checked, self.report, self.problem = shown, None, ""
+        self.status.value = parts.text("Reading the photos...", parts.GREY)
+        try:
+            self.report = nbtrain.check(job)
+        except nbtrain.UserError as error:
+            self.problem = str(error)
+        self._render()
+
+    def clear(self) -> None:
+        self.checked, self.report, self.problem = None, None, ""
+        self._render()
+
+    def _turn_page(self) -> None:
+        self.start += PAGE
+        self._render()
+
+    def _render(self) -> None:
+        self.start = self.start if self.start < self.count else 0
+        old, report = self.tiles.children, self.report
+        photos = report.photos[self.start : self.start + PAGE] if report else []
+        remarks = defaultdict(list)
+        for file, remark in report.warnings if report else []:
+            remarks[file].append(remark)
+        self.tiles.children = tuple(
+            self._tile(report, photo, remarks.pop(photo.file, [])) for photo in photos if report
+        )
+        for tile in old:
+            for widget in (*tile.children, tile):
+                widget.close()
+        others = [f"{file}: {remark}" for file in remarks for remark in remarks[file]]
+        others += [f"{file}: skipped, {reason}" for file, reason in (report.skipped if report else [])]
+        heading = f"{self.count} photo{'s' * (self.count != 1)}, as the model will see them." * bool(report)
+        self.status.value = parts.text(heading) + parts.text(
+            listing("Also:", others, most=6) * bool(others), parts.AMBER, small=True
+        )
+        parts.show(self.more, self.count > PAGE)
+
+    def _tile(self, report: Report, photo: Photo, remarks: list[str]) -> Any:
+        picture = widgets.HTML(pictures.html_grid([(report.crop(photo), photo.file)], 140))
+        caption = widgets.Textarea(photo.caption, rows=2, continuous_update=False, layout={"width": "140px"})
+        caption.observe(lambda change: self.edit_caption(photo.file, change["new"]), "value")
+        warning = widgets.HTML(parts.text("; ".join(remarks), parts.AMBER, small=True))
+        return widgets.VBox([picture, caption, warning], layout={"width": "150px"})
+
+
+def store_uploads(files: dict[str, bytes], folder: Path) -> list[Path]:
+    """Write uploads into `folder`, beside and never over what is there."""
+    if not files or not all(files.values()):
+        raise nbtrain.UserError(
+            "The upload arrived empty, as happens in Jupyter above about 10 MB. Upload fewer at a time, or type a"
+            " folder's or a zip's path."
+        )
+    stored = []
+    for name, content in files.items():
+        wanted = folder / (re.sub(r'[<>:"|?*\x00-\x1f]', "_", re.split(r"[/\\]", name)[-1]).lstrip(".") or "upload")
+        names = itertools.chain(
+            [wanted], (wanted.with_stem(f"{wanted.stem}-{number}") for number in itertools.count(2))
+        )
+        path = next(path for path in names if not path.exists() or path.read_bytes() == content)
+        with publishing(path) as aside:
+            aside.write_bytes(content)
+        stored.append(path)
+    return stored
