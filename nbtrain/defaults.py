@@ -28,7 +28,7 @@ _BY_METHOD: dict[str, dict[str, float]] = {
 _SHARED: dict[str, float] = {"rank": 4, "batch_size": 1, "guidance": 7.5, "sample_steps": 20}
 _STEPS_WITH_PRIOR = 800
 # The practice model is a two-hundredth of the size, and learns at other rates.
-_PRACTICE: dict[str, float] = {"rank": 8, "steps": 300, "num_class_images": 64, "guidance": 2.0, "sample_steps": 12}
+_PRACTICE: dict[str, float] = {"rank": 8, "steps": 400, "num_class_images": 64, "guidance": 3.0, "sample_steps": 12}
 _PRACTICE_RATES = {"lora": 3e-3, "full": 2e-4}
 
 

@@ -64,8 +64,9 @@ def inline(monkeypatch):
 @pytest.fixture
 def job(tmp_path):
     """A short job on the practice model, without class images or previews."""
-    short = {"steps": 4, "num_class_images": 3, "sample_steps": 2, "batch_size": 1, "preview_every": 0, "rank": 4}
-    return nbtrain.practice_job(tmp_path).replace(class_prompt=None, **short)
+    short = {"steps": 4, "num_class_images": 3, "sample_steps": 2, "preview_every": 0, "rank": 4}
+    demo = nbtrain.practice_job(tmp_path)
+    return nbtrain.Job(model="practice", images=demo.images, prompt=demo.prompt, output=demo.output, **short)
 
 
 @pytest.fixture(scope="session")

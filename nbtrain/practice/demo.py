@@ -14,6 +14,7 @@ from nbtrain.results.run import Run
 from nbtrain.text import clean_location
 
 PHOTO_SCENES = ("grass", "beach", "room", "forest", "desert", "night")
+CAPTIONED_SCENES = ("beach", "room", "night")
 NEW_SCENES = ("snow", "moon")
 
 
@@ -24,8 +25,20 @@ def practice_job(folder: str | os.PathLike[str] = "nbtrain-demo", subject: int =
         file = home / "photos" / f"{scene}.png"
         if not file.exists():
             pictures.save_png(world.draw(toy, scene, random.Random(index)), file)
-    prompts = {"prompt": f"a photo of sks {toy.shape}", "class_prompt": f"a photo of {toy.shape}"}
-    return Job(model="practice", images=home / "photos", output=home / "run", **prompts)
+    prompt = f"a photo of sks {toy.shape}"
+    return Job(
+        model="practice",
+        images=home / "photos",
+        prompt=prompt,
+        class_prompt=f"a photo of {toy.shape}",
+        # Captions that name the place teach that it is no part of the subject.
+        captions={f"{scene}.png": f"{prompt} {world.SCENES[scene][0]}" for scene in CAPTIONED_SCENES},
+        output=home / "run",
+        train_text_encoder=True,
+        batch_size=2,
+        learning_rate=5e-3,
+        lr_schedule="linear",
+    )
 
 
 def demo(output: str | os.PathLike[str] = "nbtrain-demo", on_event: Listener | None = None) -> tuple[Run, Path]:
