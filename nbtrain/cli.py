@@ -84,8 +84,8 @@ def _check(options: argparse.Namespace) -> Result:
         "warnings": [f"{file}: {remark}" for file, remark in report.warnings],
         "sheet": sheet and str(sheet),
     }
-    if options.json:
-        print(*data["warnings"] or (), sep="\n", end="\n" * bool(report.warnings))
+    for file, remark in report.warnings if options.json else []:
+        print(f"{file}: {remark}")
     return Result(f"{report!r}\n" + (f"Look at {sheet}" if sheet else "Add --save FOLDER to see the crops."), data)
 
 

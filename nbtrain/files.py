@@ -68,7 +68,7 @@ def read_json(path: Path) -> Any:
 
 
 def remove(path: Path) -> None:
-    if path.is_dir():
+    if os.path.isdir(path):
         shutil.rmtree(path, ignore_errors=True)
     else:
         with suppress(OSError):

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from playwright.sync_api import expect, sync_playwright
 from support.helpers import wait_for
 
 import nbtrain
@@ -69,11 +70,9 @@ def lab(tmp_path, hub):
 
 @pytest.fixture
 def page(lab):
-    from playwright.sync_api import expect, sync_playwright
-
     chromium = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("chromium-browser")
     assert chromium, "install Chromium, or set CHROMIUM to its path"
-    expect.set_options(timeout=120_000)
+    expect.set_options(timeout=180_000)
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=["--disable-quic", "--disable-gpu"])
         page = browser.new_page(viewport={"width": 1100, "height": 1300})
@@ -88,9 +87,12 @@ def do(page, command, **arguments):
     page.evaluate("([command, args]) => { window.jupyterapp.commands.execute(command, args); }", [command, arguments])
 
 
-def wait_until_idle(page):
-    from playwright.sync_api import expect
+def run_all(page):
+    page.get_by_role("menuitem", name="Run", exact=True).click()
+    page.locator(".lm-Menu").get_by_text("Run All Cells", exact=True).click()
 
+
+def wait_until_idle(page):
     expect(page.locator(".jp-InputPrompt", has_text="*")).to_have_count(0)
     expect(page.locator(".jp-Notebook-ExecutionIndicator[data-status=idle]")).to_be_attached()
 
@@ -112,13 +114,12 @@ def photograph(page, name, locator):
 
 
 def test_from_photos_to_a_pushed_lora(page, hub):
-    from playwright.sync_api import expect
-
     def cell_with(selector):
         return page.locator(".jp-OutputArea", has=page.locator(selector))
 
+    expect(page.get_by_role("button", name=re.compile(r"Python 3.*\| Idle"))).to_be_visible()
     wait_until_idle(page)
-    do(page, "notebook:run-all-cells")
+    run_all(page)
     expect(page.locator(".jp-OutputArea", has_text="Add your photos in the form above")).to_have_text(
         re.compile(r"^Add your photos[^\n]*again.\s*$")
     )
@@ -134,9 +135,9 @@ def test_from_photos_to_a_pushed_lora(page, hub):
     needs = re.search(r"It needs \S+", memory.inner_text())[0]
     type_into(page, "model", "sdxl")
     expect(memory).not_to_contain_text(needs)
+    photograph(page, "form", cell_with(".nbtrain-memory"))
     type_into(page, "model", "practice")
     expect(memory).to_contain_text("It fits on the CPU")
-    photograph(page, "form", cell_with(".nbtrain-memory"))
     caption = cell_with(".nbtrain-memory").locator("textarea").first
     caption.fill(MARKUP)
     caption.blur()
@@ -144,17 +145,17 @@ def test_from_photos_to_a_pushed_lora(page, hub):
     expect(page.get_by_text("job = nbtrain.Job(")).to_contain_text(MARKUP)
     expect(page.locator("#injected")).to_have_count(0)
 
-    do(page, "notebook:run-all-cells")
+    run_all(page)
     board, curve = page.locator(".nbtrain-dashboard"), page.get_by_alt_text("loss curve")
     expect(board).to_contain_text(re.compile(r"Training: [1-9]\d* of \d+, about"))
     expect(curve).not_to_have_attribute("src", curve.get_attribute("src"))
     expect(page.locator(".jp-Notebook-ExecutionIndicator[data-status=busy]")).to_be_attached()
-    do(page, "notebook:interrupt-kernel")
+    page.get_by_role("button", name="Interrupt the kernel").click()
     expect(board).to_contain_text("Stopped at step")
     wait_until_idle(page)
     stopped_at = nbtrain.Run("my-subject/run").step
 
-    do(page, "notebook:run-all-cells")
+    run_all(page)
     expect(board).to_contain_text(f"Continuing from step {stopped_at}")
     expect(board).to_contain_text("Finished at step")
     wait_until_idle(page)

@@ -82,6 +82,25 @@ def test_a_dropped_mount_is_shown_and_leaves_no_lookalike(job):
     assert identical(run, train(job, output="unbroken", mirror=False))
 
 
+def test_a_mount_that_answers_with_errors_does_not_end_training(job, monkeypatch):
+    def disconnected(call):
+        def guarded(path=".", *arguments, **options):
+            if "/drive" in str(path):
+                raise OSError(errno.ENOTCONN, "Transport endpoint is not connected")
+            return call(path, *arguments, **options)
+
+        return guarded
+
+    def drop():
+        for name in ("stat", "listdir", "scandir", "mkdir", "unlink"):
+            monkeypatch.setattr(os, name, disconnected(getattr(os, name)))
+
+    log = Log(1, drop)
+    run = train(job, log)
+    assert (run.finished, run.weights.is_file()) == (True, True)
+    assert "not connected" in log.text
+
+
 def test_a_mirror_that_stays_full_leaves_the_run_on_the_local_disk_until_it_is_back(job, monkeypatch):
     def full(*arguments):
         raise OSError(errno.ENOSPC, "No space left on device")

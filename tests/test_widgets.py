@@ -258,5 +258,6 @@ def test_the_panels_act_only_when_clicked(job, inline, hub):
     assert ("Nothing was sent" in push.result.value, hub.repos) == (True, {})
     push.push.click()
     assert hub.repos["me/ball"].private
+    assert all(repr(panel) for panel in panels)
     state = json.dumps([part.get_state() for panel in panels for part in everything_in(panel)], default=str)
     assert hub_server.WRITE_TOKEN not in state

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms, ImageFile
+from PIL import ExifTags, Image, ImageCms, ImageFile, UnidentifiedImageError
 
 from nbtrain.errors import summary
 
@@ -76,7 +76,7 @@ def decode(data: bytes, resolution: int) -> Decoded:
     try:
         with _pillow_settings():
             return _decode(data, 2 * resolution)
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise PhotoError("not a picture that can be read. Export it again as JPEG or PNG, or remove it") from None
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise PhotoError(f"larger than the limit of {MAX_PIXELS // 10**6} megapixels. Scale it down") from None

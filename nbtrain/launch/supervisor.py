@@ -74,6 +74,8 @@ class Supervisor:
                         )
                     )
                     self.handle(events.Notice(f"Continuing from step {step}.{how}"))
+                elif self.record and self.record.exports:
+                    self.handle(events.Notice("No checkpoint of this run is left, so it starts again from step 0."))
             case events.Exported(step, path) if self.record:
                 self._update(exports=self.record.exports | {step: Path(path).name})
         if self.mirror and (

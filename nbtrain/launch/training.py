@@ -87,8 +87,11 @@ def _supervise(launch: Launch, record: Record, listener: events.Listener, is_new
         sweep_partials(place)
     mirror = Mirror(job, folder, record.id, _class_folders(launch)) if mirrored else None
     if mirror:
-        if is_new:
-            keep_photos(job, launch.report.skipped)
+        try:
+            if is_new:
+                keep_photos(job, launch.report.skipped)
+        except OSError as error:
+            listener(events.Notice(f"The photos could not be copied to {output} ({error}). Keep them yourself."))
         record.save(folder)
         mirror.start()
     supervisor = Supervisor(launch, listener, folder, record, mirror)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
@@ -20,18 +20,16 @@ _REINSTALL = "Install a build for this card from pytorch.org/get-started"
 
 def require_working_setup(line: Line, setup: Setup, device: torch.device) -> None:
     """The quick part of the doctor, which runs before every job."""
-    for package, reason in line.broken.items():
+    for package, trouble in line.broken.items():
         if package not in _needed(setup):
-            line.emit(events.Notice(f"{package} is installed but does not import ({reason}), so it is left out."))
+            line.emit(events.Notice(f"{package} is installed but does not import ({trouble}), so it is left out."))
     require_usable_card(device)
-    plain = replace(setup, optimizer="adamw" if "8bit" in setup.optimizer else setup.optimizer, attention="sdpa")
-    if (reason := _failure(lambda: tiny_step(setup, device))) is None:
+    if (reason := _failure(setup, device)) is None:
         return
-    if plain_reason := reason if plain == setup else _failure(lambda: tiny_step(plain, device)):
+    plain = replace(setup, optimizer="adamw" if "8bit" in setup.optimizer else setup.optimizer, attention="sdpa")
+    if plain_reason := _failure(plain, device):
         raise UserError(f"A tiny trial step failed: {plain_reason}\n{_advice(plain_reason)}")
-    xformers_alone = setup.attention == "xformers" and _failure(
-        lambda: tiny_step(replace(plain, attention="xformers"), device)
-    )
+    xformers_alone = setup.attention == "xformers" and _failure(replace(plain, attention="xformers"), device)
     package = "xformers" if xformers_alone else "bitsandbytes"
     raise FeatureError(package, line.broken.get(package, xformers_alone or reason))
 
@@ -113,9 +111,9 @@ def _needed(setup: Setup) -> set[str]:
     return {*["bitsandbytes"] * ("8bit" in setup.optimizer), *["xformers"] * (setup.attention == "xformers")}
 
 
-def _failure(attempt: Callable[[], object]) -> str | None:
+def _failure(setup: Setup, device: torch.device) -> str | None:
     try:
-        attempt()
+        tiny_step(setup, device)
     except Exception as error:
         if is_out_of_memory(error):
             raise
@@ -141,14 +139,14 @@ def _diagnoses(line: Line, setup: Setup, installed: list[str]) -> Iterator[event
     )
     if problem:
         return
-    reason = _failure(lambda: tiny_step(setup, device))
+    reason = _failure(setup, device)
     detail = (
         f"{reason} {_advice(reason)}" if reason else f"LoRA, batch 2, SDPA, AdamW, {setup.precision} on {setup.device}"
     )
     yield events.Diagnosis("training step", "failed" if reason else "ok", detail)
     trials = {"bitsandbytes": replace(setup, optimizer="adamw8bit"), "xformers": replace(setup, attention="xformers")}
     for package in sorted({*line.broken, *(trials.keys() & installed if not reason else ())}):
-        trouble = line.broken.get(package) or _failure(lambda: tiny_step(trials[package], device))  # noqa: B023
+        trouble = line.broken.get(package) or _failure(trials[package], device)
         fix = "Jobs run without it; reinstall it to match torch, or uninstall it."
         yield events.Diagnosis(
             package, "warning" if trouble else "ok", f"{trouble}. {fix}" if trouble else "passed a trial step"

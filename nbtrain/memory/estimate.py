@@ -22,6 +22,7 @@ _SAFETY_CHECKER_PARAMETERS = 304e6
 _PROCESS_RAM = {"cuda": 3.5 * GIB, "mps": 1.2 * GIB, "cpu": 0.8 * GIB}
 _ALLOCATOR_SLACK = 1.3  # what the C allocator keeps beyond the live tensors, on a CPU
 _LAUNCH_SECONDS_PER_BLOCK = 0.002
+_INFERENCE_SPEED = 2  # in FLOPs a second, beside training
 _BUS_BYTES_PER_SECOND = 4e9
 
 
@@ -144,14 +145,13 @@ class Estimate:
         moved += 4 * self.trainable * (setup.offload_ema + setup.shard_optimizer / 4 + 2 * (setup.processes > 1))
         return compute + launches + moved / _BUS_BYTES_PER_SECOND
 
+    def picture_seconds(self, setup: Setup, hardware: Hardware) -> float:
+        denoise, decode = (self._at(self.profile[stage]["flops"], 1) for stage in ("denoise", "decode"))
+        return (2 * self.job.sample_steps * denoise + decode) / self.flop_rate(setup, hardware) / _INFERENCE_SPEED
+
     def class_image_seconds(self, setup: Setup, hardware: Hardware) -> float:
-        flops = 2 * self.job.sample_steps * self._at(self.profile["denoise"]["flops"], 1) + self._at(
-            self.profile["decode"]["flops"], 1
-        )
         count = self.job.num_class_images * (self.job.images_per_batch > self.job.batch_size)
-        return (
-            count * flops / self.flop_rate(setup, hardware) / 2 / setup.processes
-        )  # inference runs at about twice the rate
+        return count * self.picture_seconds(setup, hardware) / setup.processes
 
     def recomputed_share(self, setup: Setup) -> float:
         """Of the forward pass, in FLOPs."""

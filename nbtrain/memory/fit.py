@@ -169,7 +169,7 @@ class _PassTrace:
         self.entered[-1], self.block_flops[index] = self.timeline.now, self.timeline.flops - self.block_flops[index]
         tensor = output[-1] if isinstance(output, tuple) else output
         if tensor.requires_grad:
-            tensor.register_hook(lambda _: self.starts.append((index, self.timeline.now, self.gradients)))  # type: ignore[no-untyped-call]
+            tensor.register_hook(lambda _: self.starts.append((index, self.timeline.now, self.gradients)))
 
     def _add_gradient(self, weight: Tensor) -> None:
         self.gradients = self.gradients + self.timeline.vector(weight.nbytes)

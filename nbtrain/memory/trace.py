@@ -116,7 +116,7 @@ def _without_8_bit_kernels(setup: Setup) -> Iterator[None]:
 @contextmanager
 def _cuda_autocast_rules() -> Iterator[None]:
     """CUDA's autocast runs these operators in fp32 and the CPU's does not, which is a third of the activations."""
-    library = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
+    library = torch.library.Library("aten", "IMPL")
 
     def in_fp32(operator: Any) -> Any:
         def run(*args: Any) -> Any:
@@ -126,8 +126,8 @@ def _cuda_autocast_rules() -> Iterator[None]:
         return run
 
     for name in _FP32_ON_CUDA:
-        library.impl(name, in_fp32(getattr(torch.ops.aten, name).default), "AutocastCPU")  # type: ignore[no-untyped-call]
+        library.impl(name, in_fp32(getattr(torch.ops.aten, name).default), "AutocastCPU")
     try:
         yield
     finally:
-        library._destroy()  # type: ignore[no-untyped-call]
+        library._destroy()

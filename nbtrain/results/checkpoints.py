@@ -54,11 +54,15 @@ class Checkpoint:
 
 
 def list_checkpoints(run: Path) -> list[Checkpoint]:
-    """Oldest first."""
-    matches = ((path, re.fullmatch(r"step-([1-9]\d*)", path.name)) for path in (run / "checkpoints").glob("step-*"))
-    return sorted(
-        (Checkpoint(path, int(match[1])) for path, match in matches if match and path.is_dir()), key=lambda c: c.step
-    )
+    """Oldest first. A mount that has dropped has none."""
+    try:
+        folders = [path for path in (run / "checkpoints").iterdir() if path.is_dir()]
+    except OSError:
+        return []
+    found = [
+        Checkpoint(path, int(match[1])) for path in folders if (match := re.fullmatch(r"step-([1-9]\d*)", path.name))
+    ]
+    return sorted(found, key=lambda checkpoint: checkpoint.step)
 
 
 def newest_intact(runs: Iterable[Path], say: Callable[[str], object] = lambda text: None) -> Checkpoint | None:

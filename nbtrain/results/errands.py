@@ -118,6 +118,16 @@ class Errands:
             listener(events.Recovered("Memory ran out while sampling; going on one picture at a time, in tiles."))
             attempt(replace(setup, sample_batch=1, decode_tile=max(32, side // 32 * 8)))
 
+    def duration(self, pictures: int) -> str:
+        """Roughly how long drawing takes on this machine, in words."""
+        machine = planning.this_machine(self.job, self.base)
+        if not planning.needs_plan(self.job, self.base, machine):
+            return "a moment"
+        plan = planning.make_plan(
+            self.job.replace(resolution=self.record.resolution), self.base, machine, lambda event: None
+        )
+        return f"roughly {max(1, round(pictures * plan.estimate.picture_seconds(plan.setup, machine) / 60))} min"
+
     @functools.cached_property
     def base(self) -> Base:
         model = self.job.model

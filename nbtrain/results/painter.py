@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from nbtrain.families import loading
 from nbtrain.families.protocol import Sampler, Tensors
+from nbtrain.launch.tasks import Stopped
 from nbtrain.memory import meter
 from nbtrain.training.context import Context
 
@@ -55,7 +56,7 @@ class Painter:
         def for_each_seed(one: Tensors) -> Tensors:
             return {name: value.to(device).expand(len(seeds), *value.shape[1:]) for name, value in one.items()}
 
-        with autocast or nullcontext():
+        with autocast or nullcontext(), denoiser.register_forward_pre_hook(self._heed_stop):
             latents = family.sample(denoiser, noise.to(device), for_each_seed(text), for_each_seed(negative), sampler)
         images = [self._decode(one[None]) for one in latents]
         faults = self._screen(images)
@@ -64,6 +65,11 @@ class Painter:
             Painting(image) if image and not fault else _placeholder(size, fault)
             for image, fault in zip(images, faults, strict=True)
         ]
+
+    def _heed_stop(self, *_: object) -> None:
+        # Several processes have to stop at the same point, so they finish their pictures first.
+        if self.context.team.size == 1 and self.context.line.stop_requested():
+            raise Stopped
 
     @functools.cached_property
     def _vae(self) -> Any:

@@ -20,6 +20,7 @@ from nbtrain.results import hub, scoring
 from nbtrain.results.checkpoints import list_checkpoints, newest_intact
 from nbtrain.results.errands import Errands, SampleOrder
 from nbtrain.results.record import Layout, read_record, usual_layout, weights_name
+from nbtrain.results.scores import Best, Scores
 from nbtrain.text import clean_location, tidy
 
 
@@ -68,7 +69,7 @@ class Run:
         return Pictures(files, "Previews, in order of steps")
 
     @property
-    def best(self) -> scoring.Best:
+    def best(self) -> Best:
         """The step to keep, with the reason. Scores the run first if that has not been done."""
         return (scoring.stored(self.path, self.steps) or self.score()).best
 
@@ -85,7 +86,7 @@ class Run:
             self._errands.export(step, layout, or_progress_bar(on_event))
         return self._export_path(step, layout)
 
-    def score(self, count: int = 12, on_event: Listener | None = None) -> scoring.Scores:
+    def score(self, count: int = 12, on_event: Listener | None = None) -> Scores:
         """Rate each kept step from `count` subject pictures and half as many of its class, with DINOv2."""
         listener = or_progress_bar(on_event)
         self._chosen(None)

@@ -37,7 +37,7 @@ class Learner(nn.Module):
         blocks = family.blocks(self.denoiser)
         # The earliest blocks' activations are the ones that are held longest.
         for block in blocks[: round(context.setup.gradient_checkpointing * len(blocks))]:
-            block.forward = functools.partial(_recomputed, block.forward)  # type: ignore[method-assign]
+            block.forward = functools.partial(_recomputed, block.forward)
 
     @property
     def denoiser(self) -> nn.Module:

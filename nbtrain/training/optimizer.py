@@ -26,7 +26,7 @@ def optimizer_class(name: str) -> Callable[..., Any]:
         return functools.partial(Prodigy, betas=(0.9, 0.99), use_bias_correction=True, safeguard_warmup=True)
     import bitsandbytes
 
-    return {"adamw8bit": bitsandbytes.optim.AdamW8bit, "paged_adamw8bit": bitsandbytes.optim.PagedAdamW8bit}[name]  # type: ignore[no-any-return]
+    return {"adamw8bit": bitsandbytes.optim.AdamW8bit, "paged_adamw8bit": bitsandbytes.optim.PagedAdamW8bit}[name]
 
 
 class Optimizer:

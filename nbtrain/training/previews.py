@@ -10,7 +10,7 @@ from nbtrain.errors import summary
 from nbtrain.families.protocol import Tensors
 from nbtrain.launch import events
 from nbtrain.launch.failures import is_out_of_memory
-from nbtrain.launch.tasks import Assignment
+from nbtrain.launch.tasks import Assignment, Stopped
 from nbtrain.pictures import save_png
 from nbtrain.results.painter import Painter
 from nbtrain.training.batches import Batches
@@ -38,6 +38,8 @@ class Previews:
                     for index, prompt in enumerate(self.prompts)
                     if not context.line.stop_requested()
                 ]
+        except Stopped:
+            pass  # the loop sees the request too, and saves
         except Exception as error:
             context.emit(events.Notice(f"The preview at step {step} failed ({summary(error)}). Training goes on."))
             if is_out_of_memory(error):

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from nbtrain_widgets.parts import AMBER, BLUE, GREY
 
 Points = Sequence[tuple[int, float]]
-_WIDTH, _HEIGHT, _LEFT, _TOP, _BOTTOM = 640, 170, 46, 22, 18
+_WIDTH, _HEIGHT, _SIDE, _TOP, _BOTTOM = 640, 170, 46, 22, 18
 _MOST_POINTS = 200
 
 
@@ -22,46 +22,35 @@ def smoothed(points: Points, weight: float = 0.95) -> list[tuple[int, float]]:
 
 
 def loss_chart(training: Points, validation: Points, steps: int) -> str:
+    """Each curve has its own scale, since the validation loss moves far less."""
     if not training:
         return ""
     curve = smoothed(training)[:: -max(1, len(training) // _MOST_POINTS)]
-    losses = [loss for _, loss in (*curve, *validation)]
-    low, high = min(losses), max(losses) + 1e-9
-
-    def places(points: Points) -> list[tuple[str, str]]:
-        across, down = _WIDTH - _LEFT - 6, _HEIGHT - _TOP - _BOTTOM
-        return [
-            (f"{_LEFT + across * step / steps:.1f}", f"{_TOP + down * (high - loss) / (high - low):.1f}")
-            for step, loss in points
-        ]
-
-    def line(points: Points, colour: str) -> str:
-        return (
-            f'<polyline fill="none" stroke="{colour}" stroke-width="2"'
-            f' points="{" ".join(map(",".join, places(points)))}"/>'
-        )
-
-    labels = [
-        (_LEFT - 4, _TOP + 4, "end", GREY, f"{high:.3f}"),
-        (_LEFT - 4, _HEIGHT - _BOTTOM, "end", GREY, f"{low:.3f}"),
-        (_WIDTH - 4, _HEIGHT - 3, "end", GREY, f"step {steps}"),
-        (_LEFT, 12, "start", BLUE, "training loss, smoothed"),
-        (_LEFT + 170, 12, "start", AMBER, "validation loss" * bool(validation)),
+    right, bottom = _WIDTH - _SIDE, _HEIGHT - _BOTTOM
+    shapes = [
+        f'<path d="M{_SIDE} {_TOP}V{bottom}H{right}V{_TOP}" fill="none" stroke="{GREY}"/>',
+        _label(right, _HEIGHT - 3, "end", GREY, f"step {steps}"),
+        _label(_SIDE, 12, "start", BLUE, "training loss, smoothed"),
+        _curve(curve, steps, BLUE, on_left=True),
     ]
-    drawing = (
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{_HEIGHT}" viewBox="0 0 {_WIDTH} {_HEIGHT}"'
-        f' font-family="sans-serif" font-size="12"><path d="M{_LEFT} {_TOP}V{_HEIGHT - _BOTTOM}H{_WIDTH}" fill="none"'
-        f' stroke="{GREY}"/>'
-        + line(curve, BLUE)
-        + line(validation, AMBER)
-        + "".join(f'<circle cx="{x}" cy="{y}" r="3" fill="{AMBER}"/>' for x, y in places(validation))
-        + "".join(
-            f'<text x="{x}" y="{y}" text-anchor="{anchor}" fill="{colour}">{label}</text>'
-            for x, y, anchor, colour, label in labels
-        )
-        + "</svg>"
-    )
-    return (
-        '<img alt="loss curve" style="max-width:100%"'
-        f' src="data:image/svg+xml;base64,{base64.b64encode(drawing.encode()).decode()}">'
-    )
+    if validation:
+        shapes += [_label(right, 12, "end", AMBER, "validation loss"), _curve(validation, steps, AMBER, on_left=False)]
+    frame = f'xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{_HEIGHT}" viewBox="0 0 {_WIDTH} {_HEIGHT}"'
+    drawing = f'<svg {frame} font-family="sans-serif" font-size="12">{"".join(shapes)}</svg>'
+    source = "data:image/svg+xml;base64," + base64.b64encode(drawing.encode()).decode()
+    return f'<img alt="loss curve" style="max-width:100%" src="{source}">'
+
+
+def _curve(points: Points, steps: int, colour: str, on_left: bool) -> str:
+    low, high = min(loss for _, loss in points), max(loss for _, loss in points) + 1e-9
+    across, down = _WIDTH - 2 * _SIDE, _HEIGHT - _TOP - _BOTTOM
+    places = [(_SIDE + across * step / steps, _TOP + down * (high - loss) / (high - low)) for step, loss in points]
+    path = " ".join(f"{x:.1f},{y:.1f}" for x, y in places)
+    dots = [] if on_left else [f'<circle cx="{x:.1f}" cy="{y:.1f}" r="3" fill="{colour}"/>' for x, y in places]
+    x, anchor = (_SIDE - 5, "end") if on_left else (_WIDTH - _SIDE + 5, "start")
+    scale = [_label(x, y, anchor, colour, f"{loss:.3f}") for y, loss in ((_TOP + 8, high), (_TOP + down, low))]
+    return "".join([f'<polyline fill="none" stroke="{colour}" stroke-width="2" points="{path}"/>', *dots, *scale])
+
+
+def _label(x: int, y: int, anchor: str, colour: str, words: str) -> str:
+    return f'<text x="{x}" y="{y}" text-anchor="{anchor}" fill="{colour}">{words}</text>'

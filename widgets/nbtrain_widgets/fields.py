@@ -82,7 +82,7 @@ class Field(Labelled):
         self.name, self.choices = name, _choices(field.annotation)
         if self.choices:
             control = widgets.Dropdown(
-                options=[("default", None), *((_shown(choice), choice) for choice in self.choices)], value=None
+                options=[("default", ""), *((_shown(choice), choice) for choice in self.choices)], value=""
             )
         else:
             control = (widgets.Textarea if name in _LISTS else widgets.Text)(continuous_update=False)
@@ -95,18 +95,18 @@ class Field(Labelled):
     def setting(self) -> Any:
         value = self.control.value
         if self.choices:
-            return value
+            return None if value == "" else value
         return ([line for line in value.splitlines() if line.strip()] if self.name in _LISTS else value.strip()) or None
 
     def display(self, given: Any, default: Any) -> None:
         if self.choices:
             options = (
-                (f"default ({_shown(default)})" if given is None else "default", None),
+                (f"default ({_shown(default)})" if given is None else "default", ""),
                 *self.control.options[1:],
             )
             if options != tuple(self.control.options):
                 self.control.options = options
-            self.control.value = given if given in self.choices else None
+            self.control.value = given if given in self.choices else ""
         else:
             self.control.value, self.control.placeholder = _shown(given), _shown(default) or "\u200b"
 

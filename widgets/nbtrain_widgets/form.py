@@ -6,13 +6,13 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import ipywidgets as widgets
 
 from nbtrain import Job, NbtrainError, UserError
-from nbtrain.data.trees import Zip
 from nbtrain.families.catalog import PRESETS
 from nbtrain.launch import hosts
 from nbtrain.text import clean_location
@@ -20,7 +20,8 @@ from nbtrain_widgets import parts
 from nbtrain_widgets.draft import KINDS, Draft, as_python
 from nbtrain_widgets.fields import GROUPS, Field, Labelled
 from nbtrain_widgets.memory import MemoryBar
-from nbtrain_widgets.photos import PhotoGrid, store_uploads
+from nbtrain_widgets.photos import PhotoGrid
+from nbtrain_widgets.uploads import store_uploads
 
 
 class NotReady(UserError):
@@ -57,9 +58,7 @@ class JobForm(widgets.VBox):
             MemoryBar(self._refresh, lambda changes: self.update(**changes)),
         )
         self.questions = self._first_screen()
-        self.folds = {
-            title: parts.Fold(title, lambda names=names: self._build_fields(names)) for title, names in GROUPS.items()
-        }  # type: ignore[misc]
+        self.folds = {title: parts.Fold(title, partial(self._build_fields, names)) for title, names in GROUPS.items()}
         files = parts.Fold("Job file and Python", self._build_files)
         first = list(self.questions.values())
         super().__init__(
@@ -97,11 +96,7 @@ class JobForm(widgets.VBox):
     def receive(self, files: dict[str, bytes]) -> None:
         """Add uploaded photos, captions or zips to the project's own photo folder."""
         try:
-            home = self.folder / "photos"
-            others = {name: content for name, content in files.items() if not name.lower().endswith(".zip")}
-            stored = store_uploads(others, home) if others or not files else []
-            for name in files.keys() - others.keys():
-                stored += self._unpack(store_uploads({name: files[name]}, self.folder / "uploads")[0], home)
+            stored = store_uploads(files, self.folder)
         except (NbtrainError, OSError) as error:
             self.questions["images"].complain(str(error))
             return
@@ -111,24 +106,15 @@ class JobForm(widgets.VBox):
             f"Received {len(stored)} file(s), {sum(map(len, files.values())) / 1e6:.2f} MB.", parts.GREEN
         )
 
-    @staticmethod
-    def _unpack(archive: Path, home: Path) -> list[Path]:
-        tree, stored = Zip(archive), []
-        for name in tree.names:
-            folders = [re.sub(r'[<>:"|?*]', "_", part) for part in name.split("/")[:-1] if part.strip(".")]
-            if content := tree.read(name):
-                stored += store_uploads({name: content}, home.joinpath(archive.stem, *folders))
-        return stored
-
     def _first_screen(self) -> dict[str, Labelled]:
         def typed(**options: Any) -> Any:
             return widgets.Text(continuous_update=False, **options)
 
         presets = widgets.Dropdown(
-            options=[("presets", None), *((name, name) for name in PRESETS)], value=None, layout={"width": "110px"}
+            options=[("presets", ""), *((name, name) for name in PRESETS)], value="", layout={"width": "110px"}
         )
         presets.observe(
-            lambda change: change["new"] and (self.update(model=change["new"]), setattr(presets, "value", None)),
+            lambda change: change["new"] and (self.update(model=change["new"]), setattr(presets, "value", "")),
             "value",
         )
         kinds = widgets.Dropdown(options=[(label, kind) for kind, label in KINDS.items()])

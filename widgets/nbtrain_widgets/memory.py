@@ -16,8 +16,8 @@ class MemoryBar(widgets.VBox):
     def __init__(self, refresh: Callable[[], None], apply: Callable[[dict[str, Any]], None]) -> None:
         sizes = [(f"{size} GiB card", size) for size in (4, 6, 8, 12, 16, 24)]
         self.card = widgets.Dropdown(
-            options=[("this machine", None), *((name, name) for name in CARDS), *sizes],
-            value=None,
+            options=[("this machine", ""), *((name, name) for name in CARDS), *sizes],
+            value="",
             layout={"width": "160px"},
         )
         self.card.observe(lambda _: refresh(), "value")
@@ -34,7 +34,7 @@ class MemoryBar(widgets.VBox):
         self.nearest, self.view.value = {}, ""
         try:
             if job:
-                plan = nbtrain.plan(job, self.card.value)
+                plan = nbtrain.plan(job, self.card.value or None)
                 self.nearest, self.view.value = plan.nearest or {}, _describe(plan, photos)
         finally:
             parts.show(self.offer, self.nearest)

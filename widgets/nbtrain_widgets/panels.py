@@ -19,7 +19,7 @@ class _Panel(widgets.VBox):
     def __init__(self, run: Run) -> None:
         super().__init__(layout={"max_width": "960px"})
         self.run, self.status, self.result = run, widgets.HTML(), widgets.HTML()
-        steps = [(f"step {step}", step) for step in reversed(run.steps)]
+        steps: list[tuple[str, int | None]] = [(f"step {step}", step) for step in reversed(run.steps)]
         self.step = widgets.Dropdown(options=steps or [("no step yet", None)], layout={"width": "120px"})
         self.add_class(f"nbtrain-{type(self).__name__.lower()}")
 
@@ -87,19 +87,19 @@ class CheckpointPanel(_Panel):
             placeholder="Prompts, one on each line; default: the job's", layout={"width": "380px"}
         )
         self.compare, self.recommend = (
-            self.action("Compare", self._compare, primary=False),
+            self.action("Compare", self._draw_grid, primary=False),
             self.action("Score and recommend", self._recommend),
         )
         self.lay_out(parts.row(self.prompts, self.recommend, self.compare))
 
-    def _compare(self) -> str:
+    def _draw_grid(self) -> str:
         grid = self.run.compare(
             [line for line in self.prompts.value.splitlines() if line.strip()], on_event=self.listen
         )
         return f'<img alt="checkpoints side by side" style="max-width:100%" src="{pictures.data_url(grid)}">'
 
     def _recommend(self) -> str:
-        return self.run.score(on_event=self.listen)._repr_html_() + self._compare()
+        return self.run.score(on_event=self.listen)._repr_html_() + self._draw_grid()
 
 
 class DownloadPanel(_Panel):

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
-import re
 from collections import defaultdict
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import ipywidgets as widgets
@@ -16,7 +13,6 @@ from nbtrain import pictures
 from nbtrain.data.photos import Photo
 from nbtrain.data.report import Report
 from nbtrain.errors import listing
-from nbtrain.files import publishing
 from nbtrain_widgets import parts
 
 PAGE = 12
@@ -99,23 +95,3 @@ class PhotoGrid(widgets.VBox):
         caption.observe(lambda change: self.edit_caption(photo.file, change["new"]), "value")
         warning = widgets.HTML(parts.text("; ".join(remarks), parts.AMBER, small=True))
         return widgets.VBox([picture, caption, warning], layout={"width": "150px"})
-
-
-def store_uploads(files: dict[str, bytes], folder: Path) -> list[Path]:
-    """Write uploads into `folder`, beside and never over what is there."""
-    if not files or not all(files.values()):
-        raise nbtrain.UserError(
-            "The upload arrived empty, as happens in Jupyter above about 10 MB. Upload fewer at a time, or type a"
-            " folder's or a zip's path."
-        )
-    stored = []
-    for name, content in files.items():
-        wanted = folder / (re.sub(r'[<>:"|?*\x00-\x1f]', "_", re.split(r"[/\\]", name)[-1]).lstrip(".") or "upload")
-        names = itertools.chain(
-            [wanted], (wanted.with_stem(f"{wanted.stem}-{number}") for number in itertools.count(2))
-        )
-        path = next(path for path in names if not path.exists() or path.read_bytes() == content)
-        with publishing(path) as aside:
-            aside.write_bytes(content)
-        stored.append(path)
-    return stored
