@@ -69,3 +69,8 @@ class ProgressBar:
 
 def or_progress_bar(listener: events.Listener | None) -> events.Listener:
     return ProgressBar() if listener is None else listener
+
+
+def without_progress(listener: events.Listener) -> events.Listener:
+    """For the parts of a task that reports its progress as a whole."""
+    return lambda event: None if isinstance(event, events.Progress | events.Finished) else listener(event)

@@ -18,7 +18,7 @@ from nbtrain.results import sampling
 from nbtrain.results.errands import Errand, SampleOrder
 from nbtrain.results.painter import visiting
 
-_THUMBNAIL = (16, 16)
+_THUMBNAIL = (32, 32)
 
 
 def describe_step(

@@ -13,8 +13,8 @@ from PIL import Image
 from nbtrain import pictures
 from nbtrain.errors import UserError
 from nbtrain.job import Job
-from nbtrain.launch.events import Listener
-from nbtrain.launch.progress import or_progress_bar
+from nbtrain.launch.events import Listener, Progress
+from nbtrain.launch.progress import or_progress_bar, without_progress
 from nbtrain.pictures import Pictures
 from nbtrain.results import hub, scoring
 from nbtrain.results.checkpoints import list_checkpoints, newest_intact
@@ -154,17 +154,13 @@ class Run:
             raise UserError(
                 'This job has captions but no prompt, so say what to draw: run.compare(["a photo of ..."]).'
             )
-        rows = [
-            (
-                labels.get(step, f"Step {step}"),
-                [
-                    image
-                    for prompt in chosen
-                    for image in self.sample(prompt, count, seed, base=not step, step=step, on_event=on_event)
-                ],
-            )
-            for step in [0, *self.steps]
-        ]
+        listener, steps, rows = or_progress_bar(on_event), [0, *self.steps], []
+        for done, step in enumerate(steps):
+            listener(Progress("comparing", done, len(steps)))
+            options: dict[str, Any] = {"base": not step, "step": step, "on_event": without_progress(listener)}
+            images = [image for prompt in chosen for image in self.sample(prompt, count, seed, **options)]
+            rows.append((labels.get(step, f"Step {step}"), images))
+        listener(Progress("comparing", len(steps), len(steps)))
         return pictures.labelled_rows(rows, 128 if self.record.resolution <= 128 else 256, chosen)
 
     def push(
