@@ -8,14 +8,14 @@ from dataclasses import replace
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
-from PIL import Image, ImageFilter
+from PIL import Image
 
 from nbtrain.practice import world
 from nbtrain.practice.world import Toy
 
 _WIDTHS = range(26, 47, 2)
 _LARGEST_ERROR = 40.0  # root mean square, of 255
-_MOST_SPILL = 0.35
+_SAME_COLOUR = 20
 
 
 def shows(image: Image.Image, toy: Toy) -> bool:
@@ -23,10 +23,12 @@ def shows(image: Image.Image, toy: Toy) -> bool:
     pixels = np.asarray(image.convert("RGB"), dtype=np.float32)
     error, width, top, left = min(_best_place(pixels, toy, width) for width in _WIDTHS)
     patch = pixels[top : top + width, left : left + width]
+    found = np.zeros(pixels.shape[:2], dtype=bool)
+    found[top : top + width, left : left + width] = _template(toy, width)[1]
     rivals = [replace(toy, marking=marking) for marking in world.MARKINGS]
     rivals += [replace(toy, **{part: colour}) for part in ("colour", "marking_colour") for colour in world.COLOURS]
     closest = min(rivals, key=lambda rival: _best_place(patch, rival, width)[0])
-    return error < _LARGEST_ERROR and closest == toy and _spill(patch, toy, width) < _MOST_SPILL
+    return error < _LARGEST_ERROR and closest == toy and _shape(pixels, toy, found) == toy.shape
 
 
 def scene_of(image: Image.Image) -> str:
@@ -53,14 +55,17 @@ def _best_place(pixels: np.ndarray, toy: Toy, width: int) -> tuple[float, int, i
     return float(np.sqrt(max(0, errors[top, left]))), width, int(top), int(left)
 
 
-def _spill(patch: np.ndarray, toy: Toy, width: int) -> float:
-    """How much of the square outside the toy's outline has the toy's colour, as it has when a ball is really a box."""
-    inside = Image.fromarray((_template(toy, width)[1] * 255).astype(np.uint8))
-    outside = patch[np.asarray(inside.filter(ImageFilter.MaxFilter(5))) == 0]
-    if len(outside) < width:
-        return 0.0
-    shades = np.array(world.COLOURS[toy.colour]) * np.array([[0.6], [0.8], [1.0]])
-    return float((np.abs(outside[:, None] - shades).max(-1).min(-1) < 30).mean())
+def _shape(pixels: np.ndarray, toy: Toy, found: np.ndarray) -> str:
+    """The outline that best covers what was `found` and the toy's colour around it. A ball also fits inside a box."""
+    shades = np.array(world.COLOURS[toy.colour]) * np.linspace(0.65, 1.1, 6)[:, None]
+    covered = found | (np.abs(pixels[..., None, :] - shades).max(-1).min(-1) < _SAME_COLOUR)
+    votes = np.where(covered, 1, -1).astype(np.float32)
+
+    def fit(shape: str, width: int) -> float:
+        inside = _template(replace(toy, shape=shape), width)[1]
+        return float(np.einsum("yxhw,hw->yx", sliding_window_view(votes, inside.shape), inside).max())
+
+    return max(world.SHAPES, key=lambda shape: max(fit(shape, width) for width in _WIDTHS))
 
 
 def _edges(image: Image.Image) -> np.ndarray:
