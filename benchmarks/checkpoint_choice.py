@@ -43,7 +43,7 @@ def main() -> None:
     if options.photos:
         real_photos(options.photos)
         return
-    too_long = {"steps": 1200, "learning_rate": 5e-3, "lr_schedule": "constant", "checkpoint_every": 150, "seed": 1}
+    too_long = {"steps": 1200, "learning_rate": 5e-3, "lr_schedule": "constant", "checkpoint_every": 150, "seed": 2}
     for subject in options.subjects:
         with tempfile.TemporaryDirectory() as scratch:
             job = nbtrain.practice_job(scratch, subject).replace(

@@ -132,12 +132,15 @@ def test_from_photos_to_a_pushed_lora(page, hub):
     memory = page.locator(".nbtrain-memory")
     expect(memory).to_contain_text("800 steps")
     expect(memory).to_contain_text("It fits on the T4")
+    photograph(page, "form", cell_with(".nbtrain-memory"))
     needs = re.search(r"It needs \S+", memory.inner_text())[0]
     type_into(page, "model", "sdxl")
     expect(memory).not_to_contain_text(needs)
-    photograph(page, "form", cell_with(".nbtrain-memory"))
     type_into(page, "model", "practice")
     expect(memory).to_contain_text("It fits on the CPU")
+    page.get_by_role("button", name="Training").click()
+    page.locator(".nbtrain-train_text_encoder select").select_option(label="true")
+    page.get_by_role("button", name="Training").click()
     caption = cell_with(".nbtrain-memory").locator("textarea").first
     caption.fill(MARKUP)
     caption.blur()
@@ -170,6 +173,11 @@ def test_from_photos_to_a_pushed_lora(page, hub):
     with page.expect_download() as download:
         page.get_by_role("link", name=re.compile("Save run-")).click()
     assert Path(download.value.path()).read_bytes() == nbtrain.Run("my-subject/run").weights.read_bytes()
+
+    chooser = page.locator(".nbtrain-checkpointpanel")
+    chooser.get_by_role("button", name="Compare").click()
+    expect(chooser.get_by_alt_text("checkpoints side by side")).to_be_visible()
+    photograph(page, "checkpoints", chooser)
 
     pusher = page.locator(".nbtrain-pushpanel")
     assert hub.repos == {}

@@ -69,7 +69,7 @@ def test_a_gpu_notebook_waits_for_photos_and_then_runs_with_a_small_model(name, 
     form.source += f"\nform.questions['category'].control.value = 'ball'\nform.update(**{small!r})"
     assert "Finished at step 3 of 3" in run_all(notebook)
     run = nbtrain.Run(f"{project}/run")
-    assert (run.job.method == "full", run.class_images["generated"], hub.repos) == (
+    assert (run.job.method == "full", run.class_images["reused"], hub.repos) == (
         "full" in name,
         0 if files else 2,
         {},

@@ -117,7 +117,9 @@ class Mirror:
 
     def _sync_checkpoints(self, final: bool) -> None:
         local, whole = checkpoints.list_checkpoints(self.work), self.job.method == "lora"
-        due = final or time.monotonic() - self.last_checkpoint >= 60 * FULL_MIRROR_MINUTES - 1
+        began = time.monotonic()
+        # A minute's grace, so that a save which comes just on time is not left for the next one.
+        due = final or began - self.last_checkpoint >= 60 * (FULL_MIRROR_MINUTES - 1)
         for checkpoint in reversed(local if whole else local[-1:] * due):
             copy = Checkpoint(self.output / "checkpoints" / checkpoint.folder.name, checkpoint.step)
             if copy.folder.exists() and (checkpoint != local[-1] or copy.is_intact()):
@@ -129,7 +131,7 @@ class Mirror:
                     raise
                 continue  # pruned while it was being copied
             if checkpoint == local[-1]:
-                self.last_checkpoint = time.monotonic()
+                self.last_checkpoint = began
                 self.news.put(events.Mirrored(checkpoint.step))
                 checkpoints.prune(self.output, self.job, checkpoint.step)
 

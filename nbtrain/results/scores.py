@@ -134,8 +134,8 @@ def _row(step: int, drawn: Drawn, base: Drawn, photos: Looks, measure: Likeness)
     copies = cosines.max(axis=1) > COPY_COSINE
     has_class = len(drawn.of_class.embeddings) > 0
     drift = float(np.clip((measure(drawn.of_class) - measure(base.of_class)).mean(), 0, 1)) if has_class else 0.0
-    # A picture is worth its likeness, if it is new and in the place that was asked for.
-    worth = alike * follows * ~copies * (1 - drift / 2)
+    # A picture counts if it is new and in the place that was asked for. Half alike is far from half as good.
+    worth = alike**2 * follows * ~copies * (1 - drift / 2)
     means = (cosines.mean(), alike.mean(), follows.mean(), drift, copies.mean(), worth.mean())
     # One imagined failure keeps a few lucky pictures from looking like certainty.
     error = np.append(worth, 0).std(ddof=1) / len(worth) ** 0.5

@@ -8,6 +8,7 @@ from typing import Any
 import ipywidgets as widgets
 
 import nbtrain
+from nbtrain.memory import explanation
 from nbtrain.memory.hardware import CARDS
 from nbtrain_widgets import parts
 
@@ -50,7 +51,7 @@ def _describe(plan: nbtrain.Plan, photos: int) -> str:
         f"roughly {max(1, round(plan.minutes))} min",
         *[f"a download of {plan.download_gib:.1f} GiB"] * bool(plan.download_gib),
     ]
-    choices = [f"{name.replace('_', ' ')} {value}: {why}" for name, value, why in plan.rows() if name in plan.reasons]
+    choices = [f"{name.replace('_', ' ')} {value}: {why}" for name, value, why in explanation.choices(plan)]
     colour = parts.GREEN if plan.fits else parts.RED
     return (
         parts.text(

@@ -1,0 +1,53 @@
+"""The planner's answers for the promised jobs, its predictions beside published GPU figures, and its speed."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+from gpu_memory import JOBS
+
+import nbtrain
+
+_ADAPTER = {"rank": 16, "precision": "bf16"}
+_FULL = {"method": "full", "class_prompt": "a dog", "precision": "fp16", "optimizer": "adamw8bit", "micro_batch": 2}
+# SimpleTuner's are tensor peaks on an L40S, and its SDXL adapter is a LoKr. ShivamShrirao's T4 figures name no meter.
+PUBLISHED: list[tuple[str, dict[str, Any], float]] = [
+    ("sd15", _ADAPTER | {"gradient_checkpointing": False}, 2.83),
+    ("sd15", _ADAPTER | {"gradient_checkpointing": True}, 1.93),
+    ("sdxl", _ADAPTER | {"gradient_checkpointing": False}, 12.98),
+    ("sdxl", _ADAPTER | {"gradient_checkpointing": True}, 6.48),
+    ("sd15", _FULL | {"gradient_checkpointing": False}, 11.17),
+    ("sd15", _FULL | {"gradient_checkpointing": True}, 9.92),
+]
+
+
+def main() -> None:
+    seconds = []
+
+    def plan(gpu: str, **settings: Any) -> nbtrain.Plan:
+        began = time.perf_counter()
+        planned = nbtrain.plan(nbtrain.Job(images="none", output="none", **settings), gpu)
+        assert planned.advice
+        seconds.append(time.perf_counter() - began)
+        return planned
+
+    for card, model, settings in JOBS:
+        planned = plan(card, model=model, **{"class_prompt": "a dog"} | settings)
+        recomputed = planned.estimate.recomputed_share(planned.setup)
+        print(f"{model} {settings}: {planned.summary}")
+        print(
+            f"  fits {planned.fits}; step {planned.peak_gib:.2f}, any stage {max(planned.stages.values()):.2f} GiB",
+            end="",
+        )
+        print(f"; RAM {planned.ram_gib:.1f} GiB; {recomputed:.0%} recomputed")
+    for model, settings, published in PUBLISHED:
+        print(
+            f"{model} {settings}: predicted {plan('L40S', model=model, **settings).peak_gib:.2f}, published {published}"
+        )
+    plan("4", model="sdxl", method="full", ema=True, batch_size=4)  # nothing near it fits, so the search is long
+    print("milliseconds:", *(f"{1000 * each:.0f}" for each in seconds))
+
+
+if __name__ == "__main__":
+    main()
