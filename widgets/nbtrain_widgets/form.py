@@ -113,10 +113,13 @@ class JobForm(widgets.VBox):
         presets = widgets.Dropdown(
             options=[("presets", ""), *((name, name) for name in PRESETS)], value="", layout={"width": "110px"}
         )
-        presets.observe(
-            lambda change: change["new"] and (self.update(model=change["new"]), setattr(presets, "value", "")),
-            "value",
-        )
+
+        def choose_preset(change: dict[str, Any]) -> None:
+            if change["new"]:
+                presets.value = ""
+                self.update(model=change["new"])
+
+        presets.observe(choose_preset, "value")
         kinds = widgets.Dropdown(options=[(label, kind) for kind, label in KINDS.items()])
         questions = {
             "kind": Labelled("What to teach", kinds, ""),
