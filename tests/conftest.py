@@ -1,5 +1,6 @@
 import gc
 import importlib
+import json
 import os
 import shutil
 import tempfile
@@ -9,7 +10,9 @@ from support import hub_server
 
 # The Hub client reads these once, at import. No test can then reach the real Hub, or the user's own token.
 HUB = hub_server.Hub()
-OUTSIDE_ENVIRONMENT = dict(os.environ)
+# Parallel workers inherit this process's environment, so the user's own values are passed down to them.
+_own = {name: os.environ.get(name) for name in ("HF_ENDPOINT", "HF_HOME")}
+OUTSIDE = json.loads(os.environ.setdefault("NBTRAIN_TESTS_OUTSIDE", json.dumps(_own)))
 os.environ.update(
     HF_ENDPOINT=HUB.url,
     HF_HOME=tempfile.mkdtemp(prefix="nbtrain-tests-"),
@@ -85,7 +88,8 @@ def hub(monkeypatch):
 
 @pytest.fixture
 def outside_environment():
-    return dict(OUTSIDE_ENVIRONMENT)
+    """For a subprocess that has to download a real model."""
+    return {name: value for name, value in (os.environ | OUTSIDE).items() if value is not None}
 
 
 @pytest.fixture
