@@ -1,6 +1,7 @@
 # Shared by the scripts beside this one.
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
+unset PYTHONDONTWRITEBYTECODE # or every worker compiles torch again
 
 new_environment() { # NAME PYTHON
     "$2" -m venv "$scratch/$1"
