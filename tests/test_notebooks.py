@@ -42,6 +42,18 @@ def test_notebooks_are_clean_and_share_one_install_cell(name):
     assert notebook.metadata.get("colab", {}).get("gpuType") == (None if name == "quickstart" else "T4")
 
 
+def test_the_install_cell_takes_a_wheel_then_a_checkout_then_the_git_url(monkeypatch):
+    cell, installed = read("quickstart").cells[1].source, []
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
+    monkeypatch.setattr("subprocess.run", lambda command, check: installed.append(str(command[-1])))
+    with pytest.raises(SystemExit, match="Upload nbtrain's wheel"):
+        exec(cell, {})
+    for files in ({}, {"nbtrain/job.py": ""}, {"nbtrain-0.1.0-py3-none-any.whl": ""}):
+        write_files(".", files)
+        exec(cell.replace('GIT_URL = ""', 'GIT_URL = "file:///clone"').partition("import nbtrain\n")[0], {})
+    assert installed == ["git+file:///clone", str(Path.cwd()), str(Path.cwd() / "nbtrain-0.1.0-py3-none-any.whl")]
+
+
 @pytest.mark.slow
 def test_the_quickstart_runs_straight_through_and_pushes_only_when_asked(hub):
     notebook = read("quickstart")
