@@ -301,10 +301,13 @@ class Job(_Settings):
         ]
 
     @property
+    def preserves_prior(self) -> bool:
+        return bool(self.class_prompt or any(concept.class_prompt for concept in self.concepts))
+
+    @property
     def images_per_batch(self) -> int:
         """The most pictures in one batch, class images included."""
-        with_prior = self.class_prompt or any(concept.class_prompt for concept in self.concepts)
-        return self.batch_size * (2 if with_prior else 1)
+        return self.batch_size * (2 if self.preserves_prior else 1)
 
 
 def _anchor(key: str, value: str, folder: Path) -> str:

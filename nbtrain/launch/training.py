@@ -50,7 +50,7 @@ def train(job: Job, listener: events.Listener) -> Run:
 
 
 def cache_priors(job: Job, listener: events.Listener) -> Pictures:
-    if job.images_per_batch == job.batch_size:
+    if not job.preserves_prior:
         return Pictures([], "The job has no class_prompt, so it needs no class images.")
     launch = Preflight(job, listener).launch()
     output = Path(launch.job.output)

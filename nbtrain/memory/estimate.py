@@ -55,7 +55,7 @@ class Estimate:
     def peaks(self, setup: Setup) -> dict[str, float]:
         """Tensor memory on the device in each stage that the job has."""
         peaks = {"encoding text": self.text * self.width * 1.05}
-        if self.job.images_per_batch > self.job.batch_size:
+        if self.job.preserves_prior:
             peaks["class images"] = self.sampling(setup)
         peaks |= {"encoding photos": self.encoding(setup), "training": self.step(setup)}
         if self.job.preview_every:
@@ -129,7 +129,7 @@ class Estimate:
         )
 
     def class_images(self, setup: Setup) -> float:
-        return self.job.num_class_images * setup.resolution**2 * 1.8 * (self.job.images_per_batch > self.job.batch_size)
+        return self.job.num_class_images * setup.resolution**2 * 1.8 * self.job.preserves_prior
 
     def disk(self, setup: Setup) -> float:
         job = self.job
@@ -150,7 +150,7 @@ class Estimate:
         return (2 * self.job.sample_steps * denoise + decode) / self.flop_rate(setup, hardware) / _INFERENCE_SPEED
 
     def class_image_seconds(self, setup: Setup, hardware: Hardware) -> float:
-        count = self.job.num_class_images * (self.job.images_per_batch > self.job.batch_size)
+        count = self.job.num_class_images * self.job.preserves_prior
         return count * self.picture_seconds(setup, hardware) / setup.processes
 
     def recomputed_share(self, setup: Setup) -> float:

@@ -100,7 +100,9 @@ class Errands:
         job = self.job.replace(resolution=side)
         if weights and job.method == "full":
             job = job.replace(model=weights)
-        base = fetch(describe(job), job) if weights and job.method == "full" else self.base
+            base, lora = fetch(describe(job), job), None
+        else:
+            base, lora = self.base, weights
         machine = planning.this_machine(job, base)
         planning.require_gpu(job, base, machine)
         planned = planning.needs_plan(job, base, machine)
@@ -109,7 +111,6 @@ class Errands:
         )
 
         def attempt(setup: Setup) -> None:
-            lora = weights if job.method == "lora" else None
             standby.run(Task(function, (Errand(job, base, setup, self.run), lora, *more)), listener)
 
         try:
