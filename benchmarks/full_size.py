@@ -15,47 +15,43 @@ from nbtrain.models.describe import describe
 
 
 def random_model(preset: str, home: Path) -> Path:
-    """A diffusers folder with the preset's architecture and fp16 weights. It is built once."""
+    """A diffusers folder with the preset's architecture and 16-bit weights. It is built once."""
     folder = home.absolute() / preset
     if folder.exists():
         return folder
     import torch
-    from accelerate import init_empty_weights
 
-    from nbtrain.families import open_family
+    from nbtrain.families import open_family, streaming
     from nbtrain.practice.architecture import build_tokenizer
 
     base = describe(nbtrain.Job(model=preset, images="none", output="none"))
-    index = {
-        "_class_name": base.spec.pipeline,
-        **base.spec.pipeline_defaults,
-        "scheduler": ["diffusers", "DDIMScheduler"],
-    }
+    scheduler = base.configs["scheduler"]
+    index = {"_class_name": base.spec.pipeline, **base.spec.pipeline_defaults}
+    dtype, tokenizer = torch.bfloat16 if base.spec.large_parts else torch.float16, build_tokenizer()
+    tokenizer.chat_template = "{{ messages[0].content }}"
     torch.manual_seed(0)
     with publishing(folder, durable=False) as aside:
         for part in base.spec.weighted_parts:
-            with init_empty_weights():
-                module = open_family(base).build(part)
-            weights = {}
+            module, weights = streaming.empty(open_family(base), part, dtype), {}
             for name, empty in module.named_parameters():
-                weight = torch.full(empty.shape, float(name.endswith("weight")), dtype=torch.float16)
+                weight = torch.full(empty.shape, float(name.endswith("weight")), dtype=dtype)
                 bound = empty[0].numel() ** -0.5
                 weights[name] = weight.uniform_(-bound, bound) if empty.ndim > 1 else weight
-            module.load_state_dict(weights, assign=True)
-            module.save_pretrained(aside / part)
+            module.load_state_dict(weights, assign=True, strict=False)
+            module.save_pretrained(aside / part, max_shard_size="6GB")
             index[part] = [type(module).__module__.partition(".")[0], type(module).__name__]
         for part in base.spec.tokenizers:
-            build_tokenizer().save_pretrained(aside / part)
+            tokenizer.save_pretrained(aside / part)
             index[part] = ["transformers", "CLIPTokenizer"]
-        write_json(aside / "scheduler/scheduler_config.json", base.configs["scheduler"])
-        write_json(aside / "model_index.json", index)
+        write_json(aside / "scheduler/scheduler_config.json", scheduler)
+        write_json(aside / "model_index.json", index | {"scheduler": ["diffusers", scheduler["_class_name"]]})
     return folder
 
 
-def measure(command: list[str]) -> tuple[float, float]:
+def measure(command: list[str], environment: dict[str, str] | None = None) -> tuple[float, float]:
     """Run a command. Returns its seconds, and the peak GiB resident in it and its children together."""
     began, peak = time.monotonic(), 0
-    process = psutil.Popen(command, stdout=subprocess.DEVNULL)
+    process = psutil.Popen(command, stdout=subprocess.DEVNULL, env=environment)
     while process.poll() is None:
         with suppress(psutil.Error):
             peak = max(peak, sum(one.memory_info().rss for one in [process, *process.children(recursive=True)]))

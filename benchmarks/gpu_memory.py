@@ -27,6 +27,15 @@ JOBS: list[tuple[str, str, dict[str, Any]]] = [
     ("T4", "sd15", {"method": "full", "ema": True, "gradient_accumulation": 4, "class_prompt": None}),
     ("8", "sdxl", {}),
     ("T4", "sdxl", {}),
+    *(
+        ("T4", model, settings | {"precision": precision})
+        for model, settings in (
+            ("flux2-klein", {}),
+            ("flux2-klein", {"resolution": 1024}),
+            ("flux1", {"quantize": "nf4"}),
+        )
+        for precision in ("fp16", "fp32")
+    ),
 ]
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from gpu_memory import JOBS
 
 import nbtrain
+from nbtrain.memory.trace import trace_stages, trace_step
 
 _ADAPTER = {"rank": 16, "precision": "bf16"}
 _FULL = {"method": "full", "class_prompt": "a dog", "precision": "fp16", "optimizer": "adamw8bit", "micro_batch": 2}
@@ -19,6 +20,9 @@ PUBLISHED: list[tuple[str, dict[str, Any], float]] = [
     ("sdxl", _ADAPTER | {"gradient_checkpointing": True}, 6.48),
     ("sd15", _FULL | {"gradient_checkpointing": False}, 11.17),
     ("sd15", _FULL | {"gradient_checkpointing": True}, 9.92),
+    # peft's comparison gives reserved memory on an L40S; FLUX.1's is from Hugging Face's QLoRA post, on a 4090.
+    ("flux2-klein", {"rank": 32, "targets": "all", "batch_size": 2, "gradient_checkpointing": True}, 9.97),
+    ("flux1", {"rank": 4, "quantize": "nf4", "resolution": 624, "gradient_checkpointing": True}, 9),
 ]
 
 
@@ -41,10 +45,14 @@ def main() -> None:
             end="",
         )
         print(f"; RAM {planned.ram_gib:.1f} GiB; {recomputed:.0%} recomputed")
+        if (base := planned.planner.base).spec.large_parts:
+            traces = {"training": trace_step(planned.job, base, planned.setup)}
+            traces |= trace_stages(planned.job, base, planned.setup)
+            print("  traced:", *(f"{name} {peak:.2f} ({planned.stages[name]:.2f})" for name, peak in traces.items()))
     for model, settings, published in PUBLISHED:
-        print(
-            f"{model} {settings}: predicted {plan('L40S', model=model, **settings).peak_gib:.2f}, published {published}"
-        )
+        planned = plan("L40S", model=model, **settings)
+        traced = trace_step(planned.job, planned.planner.base, planned.setup)
+        print(f"{model} {settings}: predicted {planned.peak_gib:.2f}, traced {traced:.2f}, published {published}")
     plan("4", model="sdxl", method="full", ema=True, batch_size=4)  # nothing near it fits, so the search is long
     print("milliseconds:", *(f"{1000 * each:.0f}" for each in seconds))
 

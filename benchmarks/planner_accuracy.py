@@ -13,7 +13,13 @@ import nbtrain
 from nbtrain.memory.trace import trace_step
 from nbtrain.models.describe import describe
 
-SIDES = {"sd15": (384, 512, 640, 768), "sd21": (512, 768), "sdxl": (768, 1024)}
+SIDES = {
+    "sd15": (384, 512, 640, 768),
+    "sd21": (512, 768),
+    "sdxl": (768, 1024),
+    "flux2-klein": (512, 1024),
+    "flux1": (512, 768),
+}
 
 
 def configuration(rng: random.Random, model: str) -> dict[str, Any]:
@@ -37,7 +43,10 @@ def configuration(rng: random.Random, model: str) -> dict[str, Any]:
         "rank": rng.choice([4, 16, 64, 128]),
         "targets": rng.choice(["attention", "attention_ff", "all"]),
         "dora": rng.random() < 0.15,
+        "quantize": rng.choice(["none", "none", "nf4"]),
     }
+    if model.startswith("flux"):
+        settings |= {"method": "lora", "train_text_encoder": False}
     return settings | (adapter if settings["method"] == "lora" else {})
 
 
@@ -45,7 +54,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--count", type=int, default=40)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--models", nargs="+", default=["sd15", "sd21", "sdxl", "sd15"])
+    parser.add_argument("--models", nargs="+", default=list(SIDES))
     options = parser.parse_args()
     rng, errors = random.Random(options.seed), []
     for index in range(options.count):

@@ -10,7 +10,6 @@ from nbtrain.errors import UserError
 from nbtrain.job import Job
 from nbtrain.launch import training
 from nbtrain.launch.events import Listener
-from nbtrain.launch.preflight import tokenizer_folder
 from nbtrain.launch.progress import ProgressBar, or_progress_bar
 from nbtrain.memory import hardware, planning
 from nbtrain.memory.plan import Plan
@@ -38,13 +37,14 @@ def check(job: JobOrFile) -> Report:
     """Decode every photo and caption, and show what the model will see. No weights are loaded."""
     job = _as_job(job)
     base = describe(job)
-    return check_photos(job, job.resolution or base.resolution, tokenizer_folder(base))
+    return check_photos(job, job.resolution or base.resolution, base)
 
 
 def plan(job: JobOrFile, gpu: str | float | None = None) -> Plan:
     """The fastest settings that fit this machine, or `gpu`: a card's name, or a size in GiB. It needs no photos."""
     job = _as_job(job)
     base = describe(job)
+    job = job.for_family(base.spec)
     if gpu is not None:
         return planning.make_plan(job, base, hardware.named(gpu), ProgressBar())
     machine = planning.this_machine(job.replace(device="auto") if job.device == "cuda" else job, base)

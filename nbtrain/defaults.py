@@ -6,6 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from nbtrain.families.catalog import FAMILIES
+from nbtrain.families.spec import FamilySpec
 from nbtrain.practice import PRACTICE_MARK
 
 # The recipes that diffusers publishes for Stable Diffusion.
@@ -27,6 +29,7 @@ _BY_METHOD: dict[str, dict[str, float]] = {
 }
 _SHARED: dict[str, float] = {"rank": 4, "batch_size": 1, "guidance": 7.5, "sample_steps": 20}
 _STEPS_WITH_PRIOR = 800
+_CLASS_IMAGES_WITH_TEACHER = 16
 # The practice model is a two-hundredth of the size, and learns at other rates.
 _PRACTICE: dict[str, float] = {"rank": 8, "steps": 400, "num_class_images": 64, "guidance": 3.0, "sample_steps": 12}
 _PRACTICE_RATES = {"lora": 3e-3, "full": 2e-4}
@@ -40,18 +43,20 @@ def is_practice(model: str) -> bool:
         return False
 
 
+def usual_values(job: dict[str, Any], family: FamilySpec | None) -> dict[str, Any]:
+    method = job.get("method", "lora")
+    values = _SHARED | _BY_METHOD[method] | (family.defaults if family else {})
+    if job.get("class_prompt"):
+        values["steps"] = _STEPS_WITH_PRIOR
+    if is_practice(job.get("model", "")):
+        values |= _PRACTICE | {"learning_rate": _PRACTICE_RATES[method]}
+    if job.get("prior_teacher"):
+        values["num_class_images"] = _CLASS_IMAGES_WITH_TEACHER
+    if job.get("optimizer") == "prodigy":
+        values["learning_rate"] = 1.0
+    return values
+
+
 def default(name: str) -> Callable[[dict[str, Any]], Any]:
-    """A pydantic default factory for the field `name`, given the fields above it."""
-
-    def choose(job: dict[str, Any]) -> Any:
-        method = job.get("method", "lora")
-        values = _SHARED | _BY_METHOD[method]
-        if job.get("class_prompt"):
-            values["steps"] = _STEPS_WITH_PRIOR
-        if is_practice(job.get("model", "")):
-            values |= _PRACTICE | {"learning_rate": _PRACTICE_RATES[method]}
-        if job.get("optimizer") == "prodigy":
-            values["learning_rate"] = 1.0
-        return values[name]
-
-    return choose
+    """A pydantic default factory for the field `name`, given the fields above it. It knows only a preset's family."""
+    return lambda job: usual_values(job, FAMILIES.get(job.get("model", "")))[name]

@@ -27,6 +27,13 @@ class OutOfMemoryError(TrainingError):
     pass
 
 
+class Fp16OverflowError(TrainingError):
+    """A large model's values left fp16's range, so it has to compute in fp32."""
+
+    def __init__(self, message: str = "The model overflows in fp16", details: str = "") -> None:
+        super().__init__(message, details)
+
+
 class FeatureError(NbtrainError):
     """An optional package does not work here, so the job needs a plan without it."""
 

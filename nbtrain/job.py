@@ -9,9 +9,10 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from nbtrain import jobfile
-from nbtrain.defaults import default
+from nbtrain.defaults import default, usual_values
 from nbtrain.errors import UserError
 from nbtrain.families.catalog import PRESETS
+from nbtrain.families.spec import FamilySpec
 from nbtrain.practice import practice_model
 from nbtrain.text import as_stored, clean_location, is_windows_path, looks_like_hub_id, tidy
 from nbtrain.validation import explain
@@ -84,7 +85,7 @@ class Job(_Settings):
 
     # What to teach
     model: Location
-    """A preset (`practice`, `sd15`, `sd21`, `sdxl`), a Hub id, a diffusers folder or a `.safetensors` file."""
+    """`practice`, `sd15`, `sd21`, `sdxl`, `flux2-klein`, `flux1`, a Hub id, a diffusers folder or a single file."""
     images: OptionalLocation = None
     """The photos: a folder, a zip, parquet files or a Hub data set. Required unless there are `concepts`."""
     prompt: OptionalText = None
@@ -97,18 +98,22 @@ class Job(_Settings):
     """The prompt without the trigger word: "a photo of dog". Turns prior preservation on."""
 
     # Prior preservation
+    prior_teacher: bool = False
+    """On class images, match the frozen base's prediction. That needs far fewer of them. For LoRA only."""
     num_class_images: Count = Field(default_factory=default("num_class_images"))
-    """Class images to train on. Default: 100 for LoRA, 200 for full."""
+    """Class images to train on. Default: 100 for LoRA, 200 for full, 24 for FLUX, 16 with `prior_teacher`."""
     class_images: OptionalLocation = None
     """Your own folder or zip of class images. It is never written to."""
     generate_class_images: bool = True
     """Make up a shortfall in `class_images` with the base model."""
     prior_weight: Amount = 1.0
     """The weight of the class images' loss."""
+    class_guided_share: Annotated[Share, Numeric] = 1.0
+    """The share of a class image's sampling steps, the first, that use guidance. The others cost half as much."""
 
     # Photos and captions
     resolution: Annotated[int, Field(ge=16, le=4096, multiple_of=8), Numeric] | None = None
-    """The side of a square training picture, in pixels. Default: the base model's own."""
+    """The side of a square training picture, in pixels. Default: the base model's own; 512 for FLUX."""
     buckets: bool = True
     """Keep each photo's shape, at about the same area. Off crops every photo to a square."""
     flip: bool = False
@@ -132,17 +137,17 @@ class Job(_Settings):
 
     # What is trained
     rank: Annotated[int, Field(ge=1, le=1024), Numeric] = Field(default_factory=default("rank"))
-    """The LoRA's rank. Default: 4."""
+    """The LoRA's rank. Default: 4; 16 for FLUX."""
     alpha: Positive = Field(default_factory=lambda job: float(job.get("rank", 1)))
     """The LoRA is scaled by alpha / rank. Default: the rank."""
     targets: Annotated[Targets, Choice] = "attention"
-    """The layers to adapt: `attention` (q, k, v, out), `attention_ff` (feed-forward too), `all` (convolutions too)."""
+    """The layers to adapt: `attention` (q, k, v, out), `attention_ff` (feed-forward too), or `all`."""
     dora: bool = False
     """Train a DoRA: a LoRA that also learns the length of each weight's rows."""
     train_text_encoder: bool = False
     """Train the text encoder too."""
     init_lora: OptionalLocation = None
-    """A kohya-layout LoRA file to start from."""
+    """A LoRA file to start from, in the layout that nbtrain exports for this family."""
     ema: bool = False
     """Export a moving average of the weights."""
     ema_decay: Annotated[float, Field(gt=0, lt=1)] = 0.9999
@@ -194,9 +199,9 @@ class Job(_Settings):
     preview_prompts: Annotated[tuple[str, ...], BeforeValidator(_one_or_more)] = ()
     """Default: the prompt."""
     sample_steps: Annotated[int, Field(ge=1, le=999), Numeric] = Field(default_factory=default("sample_steps"))
-    """DPM-Solver++ steps for class images, previews and samples. Default: 20."""
+    """Steps for class images, previews and samples. Default: 20 of DPM-Solver++; 28 of Euler for FLUX."""
     guidance: Amount = Field(default_factory=default("guidance"))
-    """Their guidance scale. Default: 7.5."""
+    """Their guidance scale. Default: 7.5; 4 for FLUX.2 klein; 3.5 for FLUX.1."""
     checkpoint_every: Natural = Field(default_factory=default("checkpoint_every"))
     """Steps between checkpoints; 0 saves by time alone. Default: 100 for LoRA, 0 for full."""
     checkpoint_minutes: Positive = Field(default_factory=default("checkpoint_minutes"))
@@ -217,10 +222,12 @@ class Job(_Settings):
     """GiB of tensors that one process may hold. `auto` is what the card has free."""
     precision: Annotated[Auto | Precision, Choice] = "auto"
     """`auto` is bf16 from compute capability 8, fp16 on older cards, and fp32 elsewhere."""
-    quantize: Annotated[Literal["none"], Choice] = "none"
-    """The frozen base is not quantised."""
+    quantize: Annotated[Literal["none", "nf4"], Choice] = "none"
+    """`nf4` keeps a LoRA's frozen base in 4 bits. It changes the result a little, so the planner only proposes it."""
     attention: Annotated[Literal["auto", "sdpa", "xformers"], Choice] = "auto"
     """`auto` is torch's SDPA."""
+    compile: bool = False
+    """Run the blocks through `torch.compile`, from compute capability 8. If that fails, the job goes on without."""
     gradient_checkpointing: Annotated[Auto | bool | Share, Choice] = "auto"
     """Recompute blocks in the backward pass: true for all, false, or the share of blocks."""
     micro_batch: Annotated[Auto | Count, Choice] = "auto"
@@ -250,6 +257,10 @@ class Job(_Settings):
             raise ValueError('class_prompt equals prompt. Put a trigger word in prompt only: "a photo of sks dog"')
         if self.init_lora and self.method != "lora":
             raise ValueError('init_lora needs method = "lora". To go on from a full model, give its folder as model')
+        if self.quantize != "none" and self.method != "lora":
+            raise ValueError('quantize needs method = "lora": quantised weights cannot be trained')
+        if self.prior_teacher and self.method != "lora":
+            raise ValueError('prior_teacher needs method = "lora": a full fine-tune keeps no frozen base')
         if self.optimizer == "prodigy":
             if self.method == "full" or self.offload_optimizer is True or self.shard_optimizer is True:
                 raise ValueError('prodigy is for method = "lora", with its state neither offloaded nor sharded')
@@ -278,6 +289,12 @@ class Job(_Settings):
     def replace(self, **changes: Any) -> Self:
         """A copy with some settings changed. Defaults that depend on them follow."""
         return type(self)(**(self.given() | changes))
+
+    def for_family(self, family: FamilySpec) -> Self:
+        """A copy with that family's defaults, for a model whose name did not tell its family."""
+        usual = usual_values(self.model_dump(), family)
+        unset = [name for name in family.defaults if name not in self.model_fields_set]
+        return self.replace(**{name: usual[name] for name in unset if usual[name] != getattr(self, name)})
 
     def anchored(self, folder: Path | None = None) -> Self:
         """A copy whose paths are absolute, taken from `folder` or the working directory."""

@@ -17,6 +17,7 @@ GPU_NOTEBOOKS = {
     "sd15_lora": ("my-subject", "sd15", {}),
     "sd15_full_dreambooth": ("my-full-model", "sd15", {}),
     "sdxl_lora": ("my-sdxl-subject", "sdxl", {}),
+    "flux_lora": ("my-flux-subject", "flux2-klein", {}),
     "captioned_dataset": ("my-data-set", "sd21", {"beach.txt": "a ball on the beach"}),
 }
 

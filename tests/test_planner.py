@@ -13,7 +13,7 @@ from nbtrain.launch import hosts, standby
 from nbtrain.memory import hardware, profile
 from nbtrain.memory.fit import Fitter
 from nbtrain.memory.plan import Plan
-from nbtrain.memory.trace import trace_step
+from nbtrain.memory.trace import trace_stages, trace_step
 from nbtrain.models.describe import describe
 
 PRIOR = {"class_prompt": "a photo of dog"}
@@ -32,6 +32,19 @@ MUST_FIT = {
         {"model": "sd15", "method": "full", "ema": True, "gradient_accumulation": 4, "precision": "fp16"},
         1,
     ),
+    **{
+        f"{model}-{side}-{precision}": (
+            "T4",
+            {"model": model, "resolution": side, "quantize": quantize, "precision": precision, **PRIOR},
+            1,
+        )
+        for model, side, quantize in (
+            ("flux2-klein", 512, "none"),
+            ("flux2-klein", 1024, "none"),
+            ("flux1", 512, "nf4"),
+        )
+        for precision in ("fp16", "fp32")
+    },
     "sd15-lora-ema-t4": ("T4", {"model": "sd15", "ema": True, "gradient_accumulation": 4, "precision": "fp16"}, 0),
 }
 
@@ -58,6 +71,9 @@ def test_the_promised_jobs_fit_by_trace(case):
     traced = trace_step(planned.job, describe(planned.job), planned.setup)
     assert traced <= planned.budget_gib
     assert -0.03 <= planned.peak_gib / traced - 1 <= 0.1
+    if "flux" in case:
+        for stage, peak in trace_stages(planned.job, describe(planned.job), planned.setup).items():
+            assert peak <= min(1.03 * planned.stages[stage], planned.budget_gib), stage
 
 
 @pytest.mark.parametrize(
@@ -159,6 +175,31 @@ def test_a_job_that_cannot_fit_is_told_so_with_the_nearest_that_does(job, fake_c
     code, result, _ = command(capsys, "plan", "job.toml", "--gpu", "T4")
     assert (code, result["fits"], result["nearest"]) == (0, False, {"method": "lora"})
     assert command(capsys, "plan", "job.toml", "--gpu", "T5")[0] == 2
+
+
+def test_nf4_is_proposed_and_never_chosen():
+    planned = plan(model="flux1")
+    assert (planned.fits, planned.nearest, planned.setup.quantize) == (False, {"quantize": "nf4"}, "none")
+    assert "changes the result a little" in planned.advice
+    assert "changes the result a little" in repr(plan(model="flux1", quantize="nf4"))
+    assert plan(model="sdxl", quantize="nf4").stages["saving"] < 0.5 * plan(model="sdxl").stages["saving"]
+
+
+def test_a_text_encoder_that_does_not_fit_the_card_stays_on_disk():
+    settings = {"model": "flux1", "quantize": "nf4"}
+    assert (plan(9.5, **settings).fits, plan(9.5, **settings).setup.text_from_disk) == (True, True)
+    assert not plan(**settings).setup.text_from_disk
+
+
+def test_the_duration_is_an_estimate_until_steps_are_timed(job, inline):
+    job, log = job.replace(steps=50), Log(at_step=6)
+    assert "an estimate" in repr(nbtrain.plan(job))
+    train(job, log)
+    assert "an estimate" in log.of(events.Planned)[0].duration
+    timed, seconds = nbtrain.plan(job), sorted(step.seconds for step in log.of(events.Step)[:5])
+    assert ("measured" in repr(timed), timed.minutes) == (True, pytest.approx(50 * seconds[2] / 60, rel=0.5))
+    assert "an estimate" in nbtrain.plan(job, "T4").duration
+    assert "an estimate" in nbtrain.plan(job.replace(batch_size=9)).duration
 
 
 def test_ram_and_disk_count_too(fake_card, monkeypatch):

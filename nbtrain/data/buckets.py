@@ -12,9 +12,9 @@ WIDEST = 2.5
 
 
 @functools.cache
-def buckets(resolution: int) -> list[Size]:
+def buckets(resolution: int, multiple: int = 8) -> list[Size]:
     """Sizes of at most the square's area, so that a plan for the square holds for them all."""
-    step = min(64, max(8, 2 ** int(math.log2(resolution // 8))))
+    step = min(64, max(multiple, 2 ** int(math.log2(resolution // 8))))
     sizes = [(resolution, resolution)]
     for short in range((resolution - 1) // step * step, 0, -step):
         long = resolution**2 // short // step * step
@@ -23,8 +23,10 @@ def buckets(resolution: int) -> list[Size]:
     return sizes
 
 
-def nearest_bucket(size: Size, resolution: int) -> Size:
-    return min(buckets(resolution), key=lambda bucket: abs(math.log(size[0] * bucket[1] / (size[1] * bucket[0]))))
+def nearest_bucket(size: Size, resolution: int, multiple: int = 8) -> Size:
+    return min(
+        buckets(resolution, multiple), key=lambda bucket: abs(math.log(size[0] * bucket[1] / (size[1] * bucket[0])))
+    )
 
 
 def crop(image: Image.Image, bucket: Size) -> Image.Image:

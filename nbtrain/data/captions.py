@@ -8,8 +8,9 @@ from pathlib import Path
 
 from nbtrain.data.photos import Photo
 from nbtrain.job import Concept
+from nbtrain.models.base import Base
+from nbtrain.models.fetch import caption_tokenizer
 
-TOKEN_LIMIT = 75
 _FILLER = frozenset(
     [
         "a",
@@ -46,17 +47,17 @@ def has_word(caption: str, word: str) -> bool:
     return re.search(rf"(?<![a-z0-9]){re.escape(word.casefold())}(?![a-z0-9])", caption.casefold()) is not None
 
 
-def cut_off_warnings(photos: list[Photo], tokenizer_folder: Path | None) -> list[tuple[str, str]]:
+def cut_off_warnings(photos: list[Photo], base: Base) -> list[tuple[str, str]]:
     """Without the model's tokenizer, each word and sign counts as one token, which can only be too few."""
-    token_starts = _tokenizer(tokenizer_folder)
+    token_starts, limit = _tokenizer(caption_tokenizer(base)), base.spec.caption_limit[1]
     warnings = []
     for photo in photos:
         starts = token_starts(photo.caption)
-        if len(starts) > TOKEN_LIMIT:
-            lost = photo.caption[starts[TOKEN_LIMIT] :]
+        if len(starts) > limit:
+            lost = photo.caption[starts[limit] :]
             shown = lost if len(lost) <= 80 else f"{lost[:40]} ... {lost[-35:]}"
             warnings.append(
-                (photo.file, f'its caption is cut off after {TOKEN_LIMIT} tokens; the model will not see "{shown}"')
+                (photo.file, f'its caption is cut off after {limit} tokens; the model will not see "{shown}"')
             )
     return warnings
 

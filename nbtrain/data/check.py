@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from pathlib import Path
 
 from PIL import Image
 
@@ -17,14 +16,15 @@ from nbtrain.data.report import Report
 from nbtrain.data.sources import PhotoReader, content_digest
 from nbtrain.errors import UserError, listing
 from nbtrain.job import Concept, Job
+from nbtrain.models.base import Base
 from nbtrain.text import tidy
 
 OnProgress = Callable[[int, int], None]
 
 
-def check_photos(job: Job, resolution: int, tokenizer: Path | None, on_progress: OnProgress | None = None) -> Report:
+def check_photos(job: Job, resolution: int, base: Base | None, on_progress: OnProgress | None = None) -> Report:
     """`job` has absolute paths. Raises `UserError` if any file cannot be used."""
-    reader, findings = PhotoReader(job, resolution), Findings()
+    reader, findings = PhotoReader(job, resolution, base.size_multiple if base else 8), Findings()
     photos: list[Photo] = []
     signatures: list[bytes] = []
     own_class_images: dict[str, list[Photo]] = {}
@@ -51,7 +51,7 @@ def check_photos(job: Job, resolution: int, tokenizer: Path | None, on_progress:
     findings.warnings += [
         (photos[copy].file, f"is a duplicate of {photos[first].file}") for copy, first in find_duplicates(signatures)
     ]
-    findings.warnings += cut_off_warnings(photos, tokenizer)
+    findings.warnings += cut_off_warnings(photos, base) if base else []
     return Report(photos, own_class_images, sorted(findings.warnings), findings.skipped, reader)
 
 
@@ -103,7 +103,9 @@ def _decode_all(
         except decode.PhotoError as error:
             findings.errors.append((entry.file, str(error)))
         else:
-            bucket = buckets.nearest_bucket(decoded.size, side) if reader.job.buckets else (side, side)
+            bucket = (
+                buckets.nearest_bucket(decoded.size, side, reader.size_multiple) if reader.job.buckets else (side, side)
+            )
             digest = content_digest(data)
             yield (
                 Photo(

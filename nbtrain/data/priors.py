@@ -12,8 +12,8 @@ from nbtrain.models.base import Base
 def prior_folder(base: Base, job: Job, prompt: str, resolution: int) -> Path:
     scheduler = {key: value for key, value in base.configs["scheduler"].items() if not key.startswith("_")}
     screened = base.has_safety_checker and job.safety_checker
-    sampler = ("dpmsolver++", job.sample_steps, job.guidance, scheduler)
-    return cache_folder() / "class-images" / digest(base.identity, prompt, resolution, sampler, screened)
+    sampler = (job.sample_steps, job.guidance, job.class_guided_share, scheduler)
+    return cache_folder() / "class-images" / digest(base.identity, prompt, resolution, sampler, screened, job.quantize)
 
 
 def prior_file(folder: Path, index: int) -> Path:

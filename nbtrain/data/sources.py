@@ -54,8 +54,8 @@ def content_digest(data: bytes) -> str:
 class PhotoReader:
     """Gives the crops that the model sees, opening each source once."""
 
-    def __init__(self, job: Job, resolution: int) -> None:
-        self.job, self.resolution = job, resolution
+    def __init__(self, job: Job, resolution: int, size_multiple: int = 8) -> None:
+        self.job, self.resolution, self.size_multiple = job, resolution, size_multiple
         self.sources: dict[str, Source] = {}
 
     def source(self, location: str) -> Source:

@@ -1,42 +1,8 @@
-"""What is known about each family without torch or a download: its shape, its home and its marks."""
+"""The families: their shapes, homes and marks."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any
-
-Config = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class FamilySpec:
-    name: str
-    implementation: str
-    pipeline: str
-    repo: str
-    licence: str
-    configs: dict[str, Config]
-    text_prefixes: dict[str, str]
-    """Where a single file keeps each text encoder."""
-    lora_metadata: dict[str, str]
-    """How image UIs recognise a LoRA of this family."""
-    pipeline_defaults: Config
-    """What model_index.json holds besides the components, for a model that came without one."""
-    denoiser: str = "unet"
-    vae_overflows_in_fp16: bool = False
-    has_safety_checker: bool = False
-
-    @property
-    def text_encoders(self) -> list[str]:
-        return list(self.text_prefixes)
-
-    @property
-    def weighted_parts(self) -> list[str]:
-        return [self.denoiser, "vae", *self.text_encoders]
-
-    @property
-    def tokenizers(self) -> list[str]:
-        return [name.replace("text_encoder", "tokenizer") for name in self.text_prefixes]
+from nbtrain.families.spec import Config, FamilySpec
 
 
 def _clip(width: int, layers: int, activation: str) -> Config:
@@ -53,14 +19,13 @@ def _clip(width: int, layers: int, activation: str) -> Config:
     }
 
 
-def _vae(resolution: int, scaling_factor: float) -> Config:
+def _vae(resolution: int) -> Config:
     return {
         "block_out_channels": [128, 256, 512, 512],
         "down_block_types": ["DownEncoderBlock2D"] * 4,
         "up_block_types": ["UpDecoderBlock2D"] * 4,
         "layers_per_block": 2,
         "sample_size": resolution,
-        "scaling_factor": scaling_factor,
     }
 
 
@@ -99,7 +64,7 @@ SD15 = FamilySpec(
     licence="creativeml-openrail-m",
     configs={
         "unet": _unet(512, [True, True, True, False], 768, 8),
-        "vae": _vae(512, 0.18215),
+        "vae": _vae(512) | {"scaling_factor": 0.18215},
         "text_encoder": _clip(768, 12, "quick_gelu"),
         "scheduler": _scheduler("epsilon"),
     },
@@ -117,7 +82,7 @@ SD21 = FamilySpec(
     configs={
         "unet": _unet(768, [True, True, True, False], 1024, [5, 10, 20, 20])
         | {"use_linear_projection": True, "upcast_attention": True},
-        "vae": _vae(768, 0.18215),
+        "vae": _vae(768) | {"scaling_factor": 0.18215},
         "text_encoder": _clip(1024, 23, "gelu"),
         "scheduler": _scheduler("v_prediction"),
     },
@@ -140,7 +105,7 @@ SDXL = FamilySpec(
             "addition_time_embed_dim": 256,
             "projection_class_embeddings_input_dim": 2816,
         },
-        "vae": _vae(1024, 0.13025),
+        "vae": _vae(1024) | {"scaling_factor": 0.13025},
         "text_encoder": _clip(768, 12, "quick_gelu"),
         "text_encoder_2": _clip(1280, 32, "gelu"),
         "scheduler": _scheduler("epsilon"),
@@ -153,7 +118,79 @@ SDXL = FamilySpec(
     pipeline_defaults={"force_zeros_for_empty_prompt": True},
     vae_overflows_in_fp16=True,
 )
-FAMILIES = {spec.name: spec for spec in (SD15, SD21, SDXL)}
+_FLOW_SCHEDULER = {"_class_name": "FlowMatchEulerDiscreteScheduler", "shift": 3.0, "use_dynamic_shifting": True}
+_FLOW_HEADS = {"num_attention_heads": 24, "attention_head_dim": 128}
+_FLOW: Config = {
+    "denoiser": "transformer",
+    "vae_overflows_in_fp16": True,
+    "lora_layout": "peft",
+    "prediction_type": "flow",
+    "patch": 2,
+}
+_FLOW_DEFAULTS = {"rank": 16, "sample_steps": 28, "num_class_images": 24}
+
+KLEIN = FamilySpec(
+    name="flux2-klein",
+    implementation="nbtrain.families.klein:Klein",
+    pipeline="Flux2KleinPipeline",
+    repo="black-forest-labs/FLUX.2-klein-base-4B",
+    licence="apache-2.0",
+    configs={
+        "transformer": _FLOW_HEADS
+        | {"num_layers": 5, "num_single_layers": 20, "joint_attention_dim": 7680, "guidance_embeds": False},
+        "vae": _vae(1024) | {"latent_channels": 32},
+        "text_encoder": {
+            "vocab_size": 151936,
+            "hidden_size": 2560,
+            "intermediate_size": 9728,
+            "num_hidden_layers": 36,
+            "num_attention_heads": 32,
+            "num_key_value_heads": 8,
+            "head_dim": 128,
+            "max_position_embeddings": 40960,
+        },
+        "scheduler": _FLOW_SCHEDULER,
+    },
+    lora_metadata={"ss_base_model_version": "flux2_klein"},
+    large_parts=("transformer", "text_encoder"),
+    token_lengths={"text_encoder": 512},
+    caption_limit=("tokenizer", 500),  # its chat template takes the rest
+    defaults=_FLOW_DEFAULTS | {"guidance": 4.0},
+    **_FLOW,
+)
+FLUX1 = FamilySpec(
+    name="flux1",
+    implementation="nbtrain.families.flux1:Flux1",
+    pipeline="FluxPipeline",
+    repo="black-forest-labs/FLUX.1-dev",
+    licence="flux-1-dev-non-commercial-license",
+    licence_link="https://huggingface.co/black-forest-labs/FLUX.1-dev/blob/main/LICENSE.md",
+    configs={
+        "transformer": _FLOW_HEADS
+        | {"num_layers": 19, "num_single_layers": 38, "joint_attention_dim": 4096, "guidance_embeds": True},
+        "vae": _vae(1024)
+        | {"latent_channels": 16, "scaling_factor": 0.3611, "shift_factor": 0.1159}
+        | {"use_quant_conv": False, "use_post_quant_conv": False},
+        "text_encoder": _clip(768, 12, "quick_gelu"),
+        "text_encoder_2": {
+            "vocab_size": 32128,
+            "d_model": 4096,
+            "d_ff": 10240,
+            "num_layers": 24,
+            "num_heads": 64,
+            "feed_forward_proj": "gated-gelu",
+        },
+        "scheduler": _FLOW_SCHEDULER,
+    },
+    lora_metadata={"ss_base_model_version": "flux1"},
+    large_parts=("transformer", "text_encoder_2"),
+    token_lengths={"text_encoder_2": 512},
+    caption_limit=("tokenizer_2", 511),
+    takes_negative_prompt=False,
+    defaults=_FLOW_DEFAULTS | {"guidance": 3.5},
+    **_FLOW,
+)
+FAMILIES = {spec.name: spec for spec in (SD15, SD21, SDXL, KLEIN, FLUX1)}
 PRESETS = ("practice", *FAMILIES)
 
 
@@ -161,12 +198,13 @@ def family_of_folder(pipeline: str, unet: Config) -> FamilySpec | None:
     """The family of a diffusers folder, from its pipeline's class and its UNet."""
     if pipeline == SD15.pipeline:
         return SD21 if unet.get("use_linear_projection") or unet.get("cross_attention_dim") == 1024 else SD15
-    return SDXL if pipeline == SDXL.pipeline else None
+    return next((spec for spec in FAMILIES.values() if spec.pipeline == pipeline), None)
 
 
 def family_of_file(tensor_names: list[str]) -> FamilySpec | None:
     """The family of a single file, from where it keeps its text encoders."""
     for spec in FAMILIES.values():
-        if all(any(name.startswith(prefix) for name in tensor_names) for prefix in spec.text_prefixes.values()):
+        prefixes = spec.text_prefixes.values()
+        if prefixes and all(any(name.startswith(prefix) for name in tensor_names) for prefix in prefixes):
             return spec
     return None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,8 @@ from nbtrain.models.base import Base
 
 Tensors = dict[str, Tensor]
 """Tokens or text conditioning, by name, with the batch first."""
+Storage = Literal["plain", "nf4", "disk"]
+"""How frozen weights are kept. `nf4` is for the denoiser, and `disk` for a large text encoder."""
 
 
 @dataclass(frozen=True)
@@ -28,18 +30,23 @@ class Sampler:
     height: int
     steps: int
     guidance: float
+    guided_share: float = 1.0
+    """Only this share of the steps, the first, is guided. The others cost half as much."""
+
+    def is_guided(self, step: int) -> bool:
+        return self.guidance > 1 and step < self.guided_share * self.steps
 
 
 class Family(Protocol):
-    """A part is a component's name in the diffusers layout: `unet`, `vae`, `text_encoder`."""
+    """A part is a component's name in the diffusers layout: `unet`, `transformer`, `vae`, `text_encoder`."""
 
     base: Base
 
     def build(self, part: str) -> Any:
         """The part with untrained weights."""
 
-    def load(self, part: str, dtype: torch.dtype, device: torch.device) -> Any:
-        """The part, frozen, read straight into `dtype` on `device`."""
+    def load(self, part: str, dtype: torch.dtype, device: torch.device, storage: Storage = "plain") -> Any:
+        """The part, frozen, on `device`, computing in `dtype`."""
 
     def tokenize(self, captions: list[str]) -> Tensors:
         """Token ids for each text encoder, always padded to one length."""
@@ -65,7 +72,10 @@ class Family(Protocol):
         """`geometry` is each picture's original height and width, its crop's top and left, and its height and width."""
 
     def sample(self, denoiser: nn.Module, noise: Tensor, text: Tensors, negative: Tensors, sampler: Sampler) -> Tensor:
-        """Denoise `noise` into latents."""
+        """Denoise `noise` into latents. The conditioning's dtype is the one to compute in."""
+
+    def streamline(self, denoiser: nn.Module) -> None:
+        """Make a frozen denoiser cheaper to run, with the same results. Its adapters are attached first."""
 
     def blocks(self, denoiser: Any) -> list[nn.Module]:
         """The units of gradient checkpointing, in the order in which they run."""

@@ -8,14 +8,15 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from diffusers import AutoencoderKL, DDIMScheduler, DPMSolverMultistepScheduler, UNet2DConditionModel
 from torch import Tensor, nn
-from transformers import CLIPTextModel, CLIPTokenizer
+from transformers import CLIPTextModel
 
 from nbtrain.errors import UserError
-from nbtrain.families import loading
+from nbtrain.families.guidance import guided_prediction
+from nbtrain.families.loading import Parts
 from nbtrain.families.protocol import Noised, Sampler, Tensors
+from nbtrain.families.upsampling import fold_upsamplers
 from nbtrain.models.base import Base
 
 _NOISE_SETTINGS = (
@@ -36,7 +37,7 @@ _TARGETS = {
 }
 
 
-class StableDiffusion:
+class StableDiffusion(Parts):
     classes: Mapping[str, Any] = {"unet": UNet2DConditionModel, "vae": AutoencoderKL, "text_encoder": CLIPTextModel}
     adapter_prefixes: Mapping[str, str] = {"unet": "lora_unet", "text_encoder": "lora_te_text_model"}
 
@@ -45,38 +46,14 @@ class StableDiffusion:
             raise UserError(
                 f'The model predicts "{base.prediction_type}". Set prediction_type to epsilon or v_prediction.'
             )
-        self.base = base
+        super().__init__(base)
         self.predicts_velocity = base.prediction_type == "v_prediction"
         noise_settings = {key: value for key, value in base.configs["scheduler"].items() if key in _NOISE_SETTINGS}
         signal_power = DDIMScheduler(**noise_settings).alphas_cumprod
         self._signal_power = functools.cache(signal_power.to)
 
-    def build(self, part: str) -> Any:
-        return loading.build(self.classes[part], self.base.configs[part])
-
-    def load(self, part: str, dtype: torch.dtype, device: torch.device) -> Any:
-        return loading.load(self.classes[part], self.base, part, dtype, device)
-
-    @functools.cached_property
-    def tokenizers(self) -> dict[str, Any]:
-        assert self.base.folder
-        names = zip(self.base.spec.text_encoders, self.base.spec.tokenizers, strict=True)
-        return {encoder: CLIPTokenizer.from_pretrained(self.base.folder / name) for encoder, name in names}
-
-    def tokenize(self, captions: list[str]) -> Tensors:
-        tokens = {}
-        for part, tokenizer in self.tokenizers.items():
-            length = min(tokenizer.model_max_length, self.base.token_length(part))
-            tokens[part] = tokenizer(
-                captions, padding="max_length", max_length=length, truncation=True, return_tensors="pt"
-            ).input_ids
-        return tokens
-
     def encode_text(self, encoders: Mapping[str, nn.Module], tokens: Tensors) -> Tensors:
         return {"states": encoders["text_encoder"](tokens["text_encoder"]).last_hidden_state}
-
-    def unconditional(self, empty: Tensors) -> Tensors:
-        return empty
 
     def encode_images(self, vae: Any, pixels: Tensor) -> tuple[Tensor, Tensor]:
         posterior = vae.encode(pixels.to(vae.dtype)).latent_dist
@@ -110,21 +87,15 @@ class StableDiffusion:
             self.base.configs["scheduler"], algorithm_type="dpmsolver++", solver_type="midpoint", solver_order=2
         )
         scheduler.set_timesteps(sampler.steps, device=noise.device)
-        copies = 2 if sampler.guidance > 1 else 1
-        dtype = next(denoiser.parameters()).dtype
-        text = {name: torch.cat([negative[name], value][-copies:]).to(dtype) for name, value in text.items()}
-        size = [sampler.height, sampler.width]
-        geometry = noise.new_tensor([*size, 0, 0, *size]).expand(copies * len(noise), -1)
         latents = noise * scheduler.init_noise_sigma
-        for timestep in scheduler.timesteps:
-            prediction = self.predict(
-                denoiser, torch.cat([latents] * copies).to(dtype), timestep, text, geometry
-            ).float()
-            if copies == 2:
-                away, toward = prediction.chunk(2)
-                prediction = away + sampler.guidance * (toward - away)
+        for step, timestep in enumerate(scheduler.timesteps):
+            scale = sampler.guidance if sampler.is_guided(step) else 1.0
+            prediction = guided_prediction(self, denoiser, latents, timestep, text, negative, scale)
             latents = scheduler.step(prediction, timestep, latents).prev_sample
         return latents
+
+    def streamline(self, denoiser: nn.Module) -> None:
+        fold_upsamplers(denoiser)
 
     def blocks(self, denoiser: Any) -> list[nn.Module]:
         found: list[nn.Module] = []

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from nbtrain.errors import UserError
-from nbtrain.families.catalog import Config
+from nbtrain.families.spec import Config
 from nbtrain.models.base import Base
 from nbtrain.models.header import read_header
 from nbtrain.tensorfiles import read_tensor
@@ -44,12 +44,13 @@ class Place:
     transposed: bool = False
 
 
-def fill(module: Any, base: Base, part: str, dtype: torch.dtype, device: torch.device) -> None:
-    """Give an empty `module` its weights."""
+def source(base: Base, part: str) -> Callable[[str, torch.Size], Tensor]:
+    """Reads one of the part's weights, given its diffusers name and shape."""
     file = base.single_file
     assert file
-    header, weights = read_header(file), {}
-    for name, empty in module.named_parameters():
+    header = read_header(file)
+
+    def read(name: str, shape: torch.Size) -> Tensor:
         usual = place_of(base, part, name)
         # Some tools keep the text encoders under transformers' own names.
         others = [Place(usual.name.replace("text_model.", "")), Place(usual.name + ".weight")]
@@ -59,10 +60,11 @@ def fill(module: Any, base: Base, part: str, dtype: torch.dtype, device: torch.d
         tensor = read_tensor(file, header, place.name)
         if place.third is not None:
             tensor = tensor.chunk(3)[place.third].clone()
-        if tensor.numel() != empty.numel():
+        if tensor.numel() != shape.numel():
             raise UserError(f"{file} is not the shape of {base.family} at {place.name}. Set family or config_from.")
-        weights[name] = (tensor.T if place.transposed else tensor).reshape(empty.shape).to(device, dtype).contiguous()
-    module.load_state_dict(weights, assign=True)
+        return (tensor.T if place.transposed else tensor).reshape(shape).contiguous()
+
+    return read
 
 
 def original_tensors(module: Any, base: Base, part: str) -> Iterator[tuple[str, Tensor]]:

@@ -43,6 +43,8 @@ class Notice(Event):
 class Planned(Event):
     summary: str
     peak_gib: float
+    duration: str = ""
+    """In words, which say whether it is an estimate."""
 
 
 @dataclass(frozen=True)
@@ -121,7 +123,7 @@ class Diagnosis(Event):
 
 @dataclass(frozen=True)
 class Failed(Event):
-    kind: Literal["user", "memory", "library", "feature", "killed", "crash"]
+    kind: Literal["user", "memory", "library", "feature", "overflow", "killed", "crash"]
     """`library` is a cuDNN or cuBLAS error, which may be a lack of memory in disguise."""
     message: str
     details: str = ""

@@ -6,7 +6,7 @@ import errno
 import re
 import traceback
 
-from nbtrain.errors import FeatureError, NbtrainError, UserError, summary
+from nbtrain.errors import FeatureError, Fp16OverflowError, NbtrainError, UserError, summary
 from nbtrain.launch.events import Failed
 
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory|STATUS_ALLOC_FAILED", re.IGNORECASE)
@@ -18,10 +18,14 @@ def classify(error: BaseException) -> Failed:
     text = str(error)
     if isinstance(error, FeatureError):
         return Failed("feature", text, details, error.package)
+    if isinstance(error, Fp16OverflowError):
+        return Failed("overflow", text, details)
     if isinstance(error, NbtrainError):
         return Failed("user" if isinstance(error, UserError) else "crash", text, details)
     if is_out_of_memory(error):
         return Failed("memory", summary(error), details)
+    if type(error).__module__.startswith(("torch._dynamo", "torch._inductor", "triton")):
+        return classify(FeatureError("torch.compile", summary(error)))
     if _LIBRARY.search(text):
         return Failed("library", summary(error), details)
     if "no kernel image is available" in text:

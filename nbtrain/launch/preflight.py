@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,7 +18,6 @@ from nbtrain.memory import hardware, planning
 from nbtrain.memory.plan import Plan
 from nbtrain.memory.planner import starting_setup
 from nbtrain.memory.setup import Setup
-from nbtrain.models import downloads
 from nbtrain.models.base import Base
 from nbtrain.models.describe import describe
 from nbtrain.models.fetch import fetch
@@ -60,9 +60,10 @@ class Preflight:
         # A run stays on the commit that it began with.
         self.source = job.replace(revision=job.revision or self.old.base.revision) if self.old and repo else job
         self.base = describe(self.source)
+        self.job = self.job.for_family(self.base.spec)
         self.resolution = job.resolution or self.base.resolution
 
-    @property
+    @functools.cached_property
     def step(self) -> int:
         """How far the folder's earlier run has come."""
         if not self.old:
@@ -91,9 +92,9 @@ class Preflight:
     def launch(self) -> Launch:
         job, say = self.job, self.say
         versions.require_supported()
-        machine = planning.this_machine(job, self.base)
+        machine = planning.this_machine(job, self.base, self.old)
         planning.require_gpu(job, self.base, machine)
-        report = check_photos(job, self.resolution, tokenizer_folder(self.base), self._on_photo)
+        report = check_photos(job, self.resolution, self.base, self._on_photo)
         changes.init_lora_mark(job, self.old)
         if job.hub_repo:
             say(hub.check_write_access(job.hub_repo))
@@ -103,13 +104,16 @@ class Preflight:
         if self.base.hub:
             self.listener(events.Progress("downloading the model"))
         base = fetch(self.base, self.source)
-        report.warnings[:] = sorted({*report.warnings, *cut_off_warnings(report.photos, tokenizer_folder(base))})
+        if base.folder != self.base.folder:  # the tokenizer may have only just arrived
+            report.warnings[:] = sorted({*report.warnings, *cut_off_warnings(report.photos, base)})
         if report.remarks():
             say(listing("About the photos:", report.remarks(), most=12))
         launch = Launch(job, base, report, machine, plan)
         for package, wanted in (("xformers", job.attention == "xformers"), ("bitsandbytes", "8bit" in job.optimizer)):
             if wanted and package in machine.broken:
                 say(f"{package} is not available here, so the job runs without it.")
+        if job.compile and not launch.setup.compile:
+            say(f"torch.compile gains nothing on the {machine.name}, so the job runs without it.")
         if job.processes not in ("auto", launch.setup.processes):
             say(
                 f"A step has only {launch.setup.processes} image(s), so only that many of the {job.processes} processes"
@@ -159,14 +163,6 @@ class Preflight:
     def _on_photo(self, done: int, total: int) -> None:
         if total >= 50:
             self.listener(events.Progress("checking photos", done, total))
-
-
-def tokenizer_folder(base: Base) -> Path | None:
-    """The model's tokenizer, if it is on this machine already."""
-    if base.folder:
-        return base.folder / "tokenizer"
-    cached = downloads.cached_file(base.hub, "tokenizer/tokenizer_config.json") if base.hub else None
-    return cached.parent if cached else None
 
 
 def _check_output(job: Job) -> None:

@@ -18,7 +18,7 @@ from typing import Self
 
 import psutil
 
-from nbtrain.errors import OutOfMemoryError, TrainingError, UserError
+from nbtrain.errors import Fp16OverflowError, OutOfMemoryError, TrainingError, UserError
 from nbtrain.launch import events
 from nbtrain.launch.failures import killed
 from nbtrain.launch.tasks import Task
@@ -140,7 +140,8 @@ def conclude(outcome: Outcome, listener: events.Listener) -> None:
     if isinstance(outcome, events.Failed):
         if outcome.kind == "user":
             raise UserError(outcome.message)
-        raise (OutOfMemoryError if outcome.kind == "memory" else TrainingError)(outcome.message, outcome.details)
+        kinds = {"memory": OutOfMemoryError, "overflow": Fp16OverflowError}
+        raise kinds.get(outcome.kind, TrainingError)(outcome.message, outcome.details)
     if outcome.stopped:
         raise KeyboardInterrupt
 

@@ -29,8 +29,10 @@ class ProgressBar:
                 self._advance("training", step, total, f"loss {self.loss:.3f}")
             case events.Preview(step, paths) if self.notebook:
                 self._show(Pictures(paths, f"Preview at step {step}"))
-            case events.Notice(text) | events.Recovered(text) | events.Planned(text):
+            case events.Notice(text) | events.Recovered(text):
                 self._say(text)
+            case events.Planned(summary, _, duration):
+                self._say(f"{summary}. It takes {duration}." if duration else summary)
             case events.Finished() | events.Failed():
                 self._close()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import statistics
 import time
 from contextlib import suppress
 from dataclasses import replace
@@ -11,11 +12,13 @@ from nbtrain.errors import TrainingError, UserError
 from nbtrain.launch import events, hosts, process
 from nbtrain.launch.preflight import Launch
 from nbtrain.launch.tasks import Assignment, Task
-from nbtrain.memory.plan import Plan
+from nbtrain.memory import planning
+from nbtrain.memory.planner import starting_setup
 from nbtrain.results.mirror import Mirror
 from nbtrain.results.record import Record
 
 MOST_LIBRARY_RETRIES = 2
+TIMED_STEPS = 5
 
 
 class Supervisor:
@@ -33,6 +36,7 @@ class Supervisor:
         self.stage = "starting"
         self.library_retries = 0
         self.has_started = False
+        self.step_seconds: list[float] = []
         self.class_images = events.ClassImages(0, 0, [])
 
     def run(self, function: str) -> events.Finished:
@@ -52,8 +56,11 @@ class Supervisor:
         match event:
             case events.Progress(stage):
                 self.stage = stage
-            case events.Step():
+            case events.Step(seconds=seconds):
                 self.stage = "training"
+                self.step_seconds.append(seconds)
+                if len(self.step_seconds) == TIMED_STEPS:
+                    self._update(plan=self._plan_json())
             case events.ClassImages(generated, reused, paths):
                 # What an earlier attempt made still counts as generated.
                 earlier = self.class_images.generated
@@ -105,13 +112,10 @@ class Supervisor:
         # Under torchrun, each process has its own supervisor, and they could not agree on a new plan.
         if hosts.launched_processes():
             return False
-        if failure.kind == "feature" and failure.package not in launch.machine.broken:
-            launch.machine = replace(launch.machine, broken=launch.machine.broken | {failure.package})
-            launch.plan = launch.plan and Plan(replace(launch.plan.planner, hardware=launch.machine))
-            if launch.plan and not launch.plan.fits:
-                self._set_status("failed")
-                raise UserError(f"{failure.message}. Reinstall it, for without it: {launch.plan.advice}")
-            cause = failure.message
+        lost = {"feature": failure.package, "overflow": "fp16"}.get(failure.kind)
+        if lost and lost not in launch.machine.broken:
+            self._plan_without(lost, failure)
+            cause = failure.message + ", so it computes in fp32 from its stored weights" * (lost == "fp16")
         elif failure.kind == "memory" or (failure.kind == "library" and self.library_retries < MOST_LIBRARY_RETRIES):
             following = launch.plan and launch.plan.after_running_out(self.stage)
             if following is None:
@@ -125,9 +129,25 @@ class Supervisor:
             )
         else:
             return False
+        self.step_seconds.clear()
         self._update(plan=self._plan_json())
         self.handle(events.Recovered(f"{cause}; going on with a new plan. {self._summary()}."))
         return True
+
+    def _plan_without(self, lost: str, failure: events.Failed) -> None:
+        launch = self.launch
+        launch.machine = machine = replace(launch.machine, broken=launch.machine.broken | {lost})
+        try:
+            starting_setup(launch.job, launch.base, machine)
+            if launch.plan:
+                mixed = launch.plan.planner.mixed_shapes
+                launch.plan = planning.make_plan(launch.job, launch.base, machine, self.listener, mixed)
+                if not launch.plan.fits:
+                    raise UserError(launch.plan.advice)
+        except UserError as error:
+            self._set_status("failed")
+            without = "In fp32" if lost == "fp16" else "Reinstall it, for without it"
+            raise UserError(f"{failure.message}. {without}: {error}") from None
 
     def _error(self, failure: events.Failed) -> Exception:
         doing = _doing(self.stage)
@@ -146,13 +166,16 @@ class Supervisor:
                     " That points to the driver or the torch build: update the NVIDIA driver (for WSL, the Windows"
                     " one), and run `nbtrain doctor`."
                 )
+            case "overflow":
+                text = f'{failure.message}. Set precision = "fp32", and run the job again.'
             case _:
                 text = f"The job failed while {doing}. {failure.message}"
         return TrainingError(text, failure.details)
 
     def _announce(self) -> None:
         self._update(plan=self._plan_json())
-        self.handle(events.Planned(self._summary(), self.launch.plan.peak_gib if self.launch.plan else 0.0))
+        plan = self.launch.plan
+        self.handle(events.Planned(self._summary(), plan.peak_gib if plan else 0.0, plan.duration if plan else ""))
 
     def _summary(self) -> str:
         return (
@@ -162,7 +185,14 @@ class Supervisor:
         )
 
     def _plan_json(self) -> dict[str, object]:
-        return {"hardware": self.launch.machine.name, **vars(self.launch.setup)}
+        launch, seconds = self.launch, self.step_seconds
+        timed = launch.plan.timed_seconds if launch.plan else None
+        return {
+            "hardware": launch.machine.name,
+            **vars(launch.setup),
+            "overflowed": "fp16" in launch.machine.broken,
+            "step_seconds": statistics.median(seconds) if len(seconds) >= TIMED_STEPS else timed,
+        }
 
     def _set_status(self, status: str) -> None:
         self._update(status=status)

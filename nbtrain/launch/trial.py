@@ -27,6 +27,7 @@ def require_working_setup(line: Line, setup: Setup, device: torch.device) -> Non
     if (reason := _failure(setup, device)) is None:
         return
     plain = replace(setup, optimizer="adamw" if "8bit" in setup.optimizer else setup.optimizer, attention="sdpa")
+    plain = replace(plain, quantize="none")
     if plain_reason := _failure(plain, device):
         raise UserError(f"A tiny trial step failed: {plain_reason}\n{_advice(plain_reason)}")
     xformers_alone = setup.attention == "xformers" and _failure(replace(plain, attention="xformers"), device)
@@ -83,13 +84,18 @@ def tiny_step(setup: Setup, device: torch.device) -> None:
     from diffusers.models.attention import BasicTransformerBlock
 
     from nbtrain.families.loading import DTYPES
+    from nbtrain.families.storage import Nf4Linear
     from nbtrain.training import adapters
+    from nbtrain.training.lora import Lora
     from nbtrain.training.optimizer import optimizer_class
 
     dtype = DTYPES[setup.precision]
     block = BasicTransformerBlock(dim=64, num_attention_heads=2, attention_head_dim=32, cross_attention_dim=64)
     convolution = torch.nn.Conv2d(64, 64, 3, padding=1)
     model = torch.nn.ModuleList([block, convolution]).requires_grad_(False).to(device, dtype)
+    if setup.quantize == "nf4":
+        plain, block.attn1.to_q = block.attn1.to_q, Nf4Linear(block.attn1.to_q, dtype)
+        block.attn1.to_q.take(lambda: plain.weight, device)
     # At this rank the weights are large enough for 8-bit state.
     adapters.attach(model, ["to_q", "to_v"], Job(model="practice", images="none", output="none", rank=64))
     if setup.attention == "xformers":
@@ -97,9 +103,9 @@ def tiny_step(setup: Setup, device: torch.device) -> None:
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     before = torch.nn.utils.parameters_to_vector(weights).detach()
     optimizer = optimizer_class(setup.optimizer)(weights, lr=1e-3)
-    with torch.autocast(device.type, dtype if dtype != torch.float32 else None, enabled=dtype != torch.float32):
-        tokens, text = torch.randn(2, 2, 64, 64, device=device, dtype=dtype)
-        output = convolution(block(tokens, encoder_hidden_states=text).view(2, 64, 8, 8))
+    Lora(model, dtype).switch_on()
+    tokens, text = torch.randn(2, 2, 64, 64, device=device, dtype=dtype)
+    output = convolution(block(tokens, encoder_hidden_states=text).view(2, 64, 8, 8))
     output.float().square().sum().backward()
     optimizer.step()
     change = torch.nn.utils.parameters_to_vector(weights).detach() - before
@@ -108,7 +114,8 @@ def tiny_step(setup: Setup, device: torch.device) -> None:
 
 
 def _needed(setup: Setup) -> set[str]:
-    return {*["bitsandbytes"] * ("8bit" in setup.optimizer), *["xformers"] * (setup.attention == "xformers")}
+    few_bits = "8bit" in setup.optimizer or setup.quantize != "none"
+    return {*["bitsandbytes"] * few_bits, *["xformers"] * (setup.attention == "xformers")}
 
 
 def _failure(setup: Setup, device: torch.device) -> str | None:
@@ -144,7 +151,10 @@ def _diagnoses(line: Line, setup: Setup, installed: list[str]) -> Iterator[event
         f"{reason} {_advice(reason)}" if reason else f"LoRA, batch 2, SDPA, AdamW, {setup.precision} on {setup.device}"
     )
     yield events.Diagnosis("training step", "failed" if reason else "ok", detail)
-    trials = {"bitsandbytes": replace(setup, optimizer="adamw8bit"), "xformers": replace(setup, attention="xformers")}
+    trials = {
+        "bitsandbytes": replace(setup, optimizer="adamw8bit", quantize="nf4"),
+        "xformers": replace(setup, attention="xformers"),
+    }
     for package in sorted({*line.broken, *(trials.keys() & installed if not reason else ())}):
         trouble = line.broken.get(package) or _failure(trials[package], device)
         fix = "Jobs run without it; reinstall it to match torch, or uninstall it."

@@ -6,12 +6,13 @@ import bisect
 import functools
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from nbtrain.files import GIB
 from nbtrain.job import Job
 from nbtrain.memory.hardware import Hardware
-from nbtrain.memory.profile import Formula, Profile, evaluate, variant
+from nbtrain.memory.profile import Formula, Profile, evaluate, variant, width
 from nbtrain.memory.setup import OFFLOAD_CHUNK, Setup
 from nbtrain.models.base import Base
 
@@ -46,21 +47,36 @@ class Estimate:
         )
         self.text_trainable = evaluate(self.training["text"]["trainable"], r=job.rank) * job.train_text_encoder
         self.trainable = evaluate(self.training["trainable"], r=job.rank) + self.text_trainable
-        frozen = (self.denoiser + self.text * job.train_text_encoder) * (job.method == "lora")
-        self.weights = frozen * self.width + 4 * self.trainable
+        stored = profile["stored"][base.spec.denoiser][f"{width(setup.precision)} {setup.quantize}"]
+        self.frozen_denoiser: float = stored["bytes"] + profile["streamlining"] * self.width
+        # The traces are of an unquantised base. NF4 also expands one layer at a time.
+        self.expanding: float = stored["expanding"] * (setup.quantize != "none")
+        frozen = stored["bytes"] + (self.training["streamlining"] + self.text * job.train_text_encoder) * self.width
+        self.weights = frozen * (job.method == "lora") + 4 * self.trainable
+        self.predictions = 1 + base.takes_negative_prompt
+        """For one picture in one sampling step."""
         self._pass_peak = functools.cache(self._find_pass_peak)
         self.recomputed_flops = functools.cache(self._find_recomputed_flops)
         self.pass_flops = self._at(self.training["flops"], 1)
 
     def peaks(self, setup: Setup) -> dict[str, float]:
         """Tensor memory on the device in each stage that the job has."""
-        peaks = {"encoding text": self.text * self.width * 1.05}
+        peaks = {"encoding text": self.text_encoding(setup)}
         if self.job.preserves_prior:
             peaks["class images"] = self.sampling(setup)
         peaks |= {"encoding photos": self.encoding(setup), "training": self.step(setup)}
         if self.job.preview_every:
             peaks["previews"] = self.previews(setup)
-        return peaks | {"saving": self.resident(setup)}
+        peaks["saving"] = self.resident(setup)
+        if self.base.spec.large_parts:
+            beside_denoiser = self.frozen_denoiser + self.text_encoding(replace(setup, text_from_disk=True))
+            peaks["sampling"] = max(self.sampling(setup), beside_denoiser) + (4 + self.width) * self.trainable
+        return peaks
+
+    def text_encoding(self, setup: Setup) -> float:
+        form = f"{width(setup.text_precision)} {'disk' if setup.text_from_disk else 'none'}"
+        weights = sum(self.profile["stored"][part][form]["bytes"] for part in self.base.spec.text_encoders)
+        return float(weights + self.profile["text_work"])
 
     def step(self, setup: Setup) -> float:
         share, gradients = setup.gradient_checkpointing, 4 * self.trainable
@@ -73,7 +89,7 @@ class Estimate:
         if later:
             moving.append(self._pass_peak("later", later, share) + 4 * self.text_trainable)
         # With several processes, torch keeps a buffer for the gradients that they exchange.
-        return self.resident(setup) + max(moving) + gradients * (setup.processes > 1)
+        return self.resident(setup) + self.expanding + max(moving) + gradients * (setup.processes > 1)
 
     def resident(self, setup: Setup) -> float:
         """What stays on the device between steps. Paged state makes way when room is needed."""
@@ -97,13 +113,14 @@ class Estimate:
         return self._vae_peak("encode", setup, setup.encode_tile)
 
     def sampling(self, setup: Setup) -> float:
-        denoising = self._stage_peak("denoise", 2 * setup.sample_batch, self.pixels) * self.width / 4
-        return self.denoiser * self.width + max(denoising, self._finishing(setup, setup.decode_tile))
+        denoising = self._denoising(setup.sample_batch, self.width)
+        return self.frozen_denoiser + max(denoising, self._finishing(setup, setup.decode_tile))
 
     def previews(self, setup: Setup) -> float:
-        return self.resident(setup) + max(
-            self._stage_peak("denoise", 2, self.pixels), self._finishing(setup, setup.preview_tile)
-        )
+        # Autocast keeps much of a full fine-tune's pass in fp32. A LoRA draws with a cast copy of its weights.
+        is_lora = self.job.method == "lora"
+        work = max(self._denoising(1, self.width if is_lora else 4), self._finishing(setup, setup.preview_tile))
+        return self.resident(setup) + self.trainable * self.width * is_lora + work
 
     def ram(self, setup: Setup) -> float:
         parked = self.vae * _BYTES[setup.vae_precision] + self.checker * self.width
@@ -139,19 +156,24 @@ class Estimate:
     def step_seconds(self, setup: Setup, hardware: Hardware, overflow: float = 0.0) -> float:
         """Rough, but good for ranking setups. `overflow` is the paged state that does not fit on the card."""
         passes, share = math.ceil(self.images / setup.micro_batch), setup.gradient_checkpointing
-        compute = self.images * (self.pass_flops + self.recomputed_flops(share)) / self.flop_rate(setup, hardware)
+        teaching = (
+            self._at(self.profile["denoise"]["flops"], 1) / 2 * (self.job.prior_teacher and self.job.preserves_prior)
+        )
+        flops = self.images * (self.pass_flops + self.recomputed_flops(share) + teaching)
+        compute = flops / self.flop_rate(setup, hardware)
         launches = passes * self.blocks * (1 + share / 2) * _LAUNCH_SECONDS_PER_BLOCK
         moved = 2 * self.optimizer_state(setup) * setup.offload_optimizer + 6 * overflow
         moved += 4 * self.trainable * (setup.offload_ema + setup.shard_optimizer / 4 + 2 * (setup.processes > 1))
         return compute + launches + moved / _BUS_BYTES_PER_SECOND
 
-    def picture_seconds(self, setup: Setup, hardware: Hardware) -> float:
+    def picture_seconds(self, setup: Setup, hardware: Hardware, guided_share: float = 1.0) -> float:
         denoise, decode = (self._at(self.profile[stage]["flops"], 1) for stage in ("denoise", "decode"))
-        return (2 * self.job.sample_steps * denoise + decode) / self.flop_rate(setup, hardware) / _INFERENCE_SPEED
+        predictions = self.job.sample_steps * (1 + (self.predictions - 1) * guided_share)
+        return (predictions * denoise + decode) / self.flop_rate(setup, hardware) / _INFERENCE_SPEED
 
     def class_image_seconds(self, setup: Setup, hardware: Hardware) -> float:
         count = self.job.num_class_images * self.job.preserves_prior
-        return count * self.picture_seconds(setup, hardware) / setup.processes
+        return count * self.picture_seconds(setup, hardware, self.job.class_guided_share) / setup.processes
 
     def recomputed_share(self, setup: Setup) -> float:
         """Of the forward pass, in FLOPs."""
@@ -167,7 +189,8 @@ class Estimate:
             return peak
         # The encoder's activations outlast the denoiser's, and meet all of its gradients.
         gradients = 4 * (self.trainable - self.text_trainable * (which == "later"))
-        return max(peak, gradients) + self._at(self.training["text"]["kept"], images)
+        cast = self.text_trainable * self.width * (self.job.method == "lora" and self.width < 4)
+        return max(peak, gradients) + cast + self._at(self.training["text"]["kept"], images)
 
     def _find_recomputed_flops(self, share: float) -> float:
         return self._between_rows(share, lambda row: self._at(row["recomputed"], 1))
@@ -180,6 +203,11 @@ class Estimate:
         below, above = rows[index - 1], rows[index]
         along: float = (blocks - below["blocks"]) / (above["blocks"] - below["blocks"])
         return measure(below) * (1 - along) + measure(above) * along
+
+    def _denoising(self, pictures: int, bytes_each: int) -> float:
+        # Rotary positions and norms work in fp32, whatever the weights are.
+        share = max(bytes_each / 4, 0.75 * bool(self.base.spec.large_parts))
+        return self._stage_peak("denoise", self.predictions * pictures, self.pixels) * share + self.expanding
 
     def _finishing(self, setup: Setup, tile: int) -> float:
         return max(self._vae_peak("decode", setup, tile), self.checker * self.width * 1.1)

@@ -19,6 +19,7 @@ _WHY = {
     "paged_adamw8bit": "8-bit state that makes way when memory is short",
     "prodigy": "it finds its own learning rate",
 }
+_QUANTISED = "keeps the frozen base in 4 bits, which changes the result a little"
 _ONLY_TO_FIT = ("offload_optimizer", "offload_ema", "shard_optimizer", "vae_tiling")
 
 
@@ -35,7 +36,18 @@ def reasons(plan: Plan) -> dict[str, str]:
         "micro_batch": "1 pass for each update" if passes == 1 else f"{passes} passes for each update",
         **{name: "to fit" for name in _ONLY_TO_FIT if plan.settings[name]},
     }
-    return {name: reason if getattr(plan.job, name) == "auto" else "set in the job" for name, reason in why.items()}
+    why = {name: reason if getattr(plan.job, name) == "auto" else "set in the job" for name, reason in why.items()}
+    if "fp16" in plan.hardware.broken and setup.precision == "fp32":
+        why["precision"] = "the model overflowed in fp16"
+    return why | ({"quantize": _QUANTISED} if setup.quantize != "none" else {})
+
+
+def duration(plan: Plan) -> tuple[str, str]:
+    minutes = max(1, round(plan.minutes))
+    time = f"about {minutes} min" if minutes < 120 else f"about {minutes / 60:.1f} h"
+    if plan.timed_seconds:
+        return time, f"at a measured {plan.timed_seconds:.2g} s a step"
+    return time, "an estimate until the first steps are timed"
 
 
 def advice(plan: Plan) -> str:
@@ -43,6 +55,7 @@ def advice(plan: Plan) -> str:
         return f"It fits on the {plan.hardware.name}."
     changes = ", ".join(f"{name} = {_toml(value)}" for name, value in (plan.nearest or {}).items())
     way_out = f"The nearest job that fits has {changes}." if changes else "Free some room, or take a smaller model."
+    way_out += f" NF4 {_QUANTISED}." * ("quantize" in (plan.nearest or {}))
     return f"This job does not fit on the {plan.hardware.name}: {plan.shortage}. {way_out}"
 
 
@@ -51,7 +64,8 @@ def summary(plan: Plan) -> str:
     where = f"{setup.processes} x {plan.hardware.name}" if setup.processes > 1 else plan.hardware.name
     used = [name for name in ("gradient_checkpointing", "micro_batch", *_ONLY_TO_FIT) if settings[name]]
     switches = ", ".join(f"{name} = {_toml(settings[name])}" for name in used)
-    return f"{where}: {setup.precision}, {setup.optimizer}, {switches}"
+    base = ", NF4 base" * (setup.quantize != "none")
+    return f"{where}: {setup.precision}{base}, {setup.optimizer}, {switches}"
 
 
 def choices(plan: Plan) -> list[tuple[str, str, str]]:
@@ -76,7 +90,7 @@ def _rows(plan: Plan) -> list[tuple[str, str, str]]:
         *((stage, f"{peak:.2f} GiB", f"of {plan.budget_gib:.2f}") for stage, peak in plan.stages.items()),
         ("host RAM", f"{plan.ram_gib:.1f} GiB", f"of {plan.hardware.ram_gib:.1f}"),
         ("disk", f"{plan.disk_gib:.1f} GiB", download),
-        ("time", f"{max(1, round(plan.minutes))} min", "a rough estimate, until the first steps are timed"),
+        ("time", *duration(plan)),
         ("a disconnect loses", f"{plan.minutes_at_risk:g} min", "at most, if the output folder outlives the machine"),
     ]
     if plan.mirrored_gib:

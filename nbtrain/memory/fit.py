@@ -17,12 +17,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from nbtrain.families import streaming
 from nbtrain.families.catalog import PRESETS
+from nbtrain.families.loading import DTYPES
+from nbtrain.families.protocol import Storage
+from nbtrain.families.storage import StoredLinear
 from nbtrain.files import read_json, write_text
 from nbtrain.job import Job, Targets
 from nbtrain.launch import events
 from nbtrain.launch.tasks import Line
-from nbtrain.memory import profile
+from nbtrain.memory import meter, profile
 from nbtrain.memory.setup import Setup
 from nbtrain.memory.timeline import Timeline, formula, highest, unused_primes
 from nbtrain.memory.trace import Stage
@@ -63,16 +67,48 @@ class Fitter:
             "decode": lambda: family.decode(vae, torch.empty(count, *latents)),
             "denoise": denoise,
         }
-        found: dict[str, Any] = {"parameters": {name: _count(part) for name, part in self.parts.items()}}
+        found = self._weights()
         for name, run in stages.items():
             with self.stage.running(), torch.no_grad(), self._timeline(*self.parts.values()) as timeline:
                 run()
             found[name] = {"peaks": highest(timeline.history(), self.pixels), "flops": formula(timeline.flops)}
+            if name == "encode":  # its padded pictures have sizes that the primes do not explain
+                found[name]["peaks"] = [{"mp": round(np.cumsum(timeline.changes).max() / count / self.latent_side**2)}]
         return found
+
+    def _weights(self) -> dict[str, Any]:
+        family, spec = self.stage.context.family, self.base.spec
+        with self.stage.running(), torch.no_grad(), meter.Meter() as text_work:
+            for weight in itertools.chain(*(part.parameters() for part in self.parts.values())):
+                text_work.count(weight, on_device=False)
+            family.encode_text(self.parts, self.stage.tokens(1))
+        parameters = {part: _count(streaming.empty(family, part, torch.float16)) for part in spec.weighted_parts}
+        streamlined = streaming.empty(family, spec.denoiser, torch.float16)
+        family.streamline(streamlined)
+        return {
+            "parameters": parameters,
+            "streamlining": _count(streamlined) - parameters[spec.denoiser],
+            "text_work": text_work.peak,
+            "stored": {part: self._forms(part) for part in (spec.denoiser, *spec.text_encoders)},
+        }
+
+    def _forms(self, part: str) -> dict[str, dict[str, int]]:
+        """The part's bytes in each form that it can be kept in, and those of its largest layer while that is in use."""
+        forms = {}
+        other: Storage = "nf4" if part == self.base.spec.denoiser else "disk"
+        for precision, (name, storage) in itertools.product(("fp16", "fp32"), (("none", "plain"), (other, other))):
+            module = streaming.empty(self.stage.context.family, part, DTYPES[precision], storage)
+            stored = [layer for layer in module.modules() if isinstance(layer, StoredLinear)]
+            largest = max((layer.in_features * layer.out_features for layer in stored), default=0)
+            forms[f"{profile.width(precision)} {name}"] = {
+                "bytes": sum(weight.nbytes for weight in module.parameters()),
+                "expanding": largest * DTYPES[precision].itemsize,
+            }
+        return forms
 
     def training(self, job: Job, precision: str) -> dict[str, Any]:
         """What a pass holds beside the weights, as more and more of the first blocks are checkpointed."""
-        job = job.replace(rank=self.rank, train_text_encoder=False)
+        job = job.replace(rank=self.rank, train_text_encoder=False, prior_teacher=False)
         setup = Setup(self.latent_side * self.base.pixels_per_latent, precision=precision)
         plain, lean = (self._pass(job, replace(setup, gradient_checkpointing=share)) for share in (0.0, 1.0))
         count, rows = len(plain.entered) - 1, []
@@ -102,7 +138,7 @@ class Fitter:
                 }
             )
         flops = {"flops": formula(plain.timeline.flops), "trainable": formula(plain.gradients / 4)}
-        return flops | {"checkpointing": rows, "text": self._text(job, setup)}
+        return flops | {"checkpointing": rows, "text": self._text(job, setup), "streamlining": plain.streamlining}
 
     def _pass(self, job: Job, setup: Setup) -> _PassTrace:
         stage = Stage(job, self.base, setup)
@@ -113,14 +149,20 @@ class Fitter:
             )
             learner(stage.batch(self.batch, self.text_shapes)).backward()
             trace.finish()
+        frozen = sum(weight.numel() for weight in learner.parameters() if not weight.requires_grad)
+        trace.streamlining = frozen - _count(self.parts[self.base.spec.denoiser]) if job.method == "lora" else 0
         return trace
 
     def _text(self, job: Job, setup: Setup) -> dict[str, Any]:
+        if self.base.spec.large_parts:
+            return {"kept": {}, "trainable": {}}
         stage = Stage(job.replace(train_text_encoder=True), self.base, setup)
         learner = stage.learner()
         with stage.running(), self._timeline(learner) as timeline, learner.autocast():
+            learner.lora.switch_on()
+            before = timeline.history()[-1]
             kept = learner.encode_text(stage.tokens(self.batch))
-            held = timeline.history()[-1]
+            held = timeline.history()[-1] - before
             del kept
         weights = [weight for name, weight in learner.trainable.items() if name.startswith("text_encoder")]
         return {
@@ -129,7 +171,9 @@ class Fitter:
         }
 
     def _timeline(self, *modules: nn.Module) -> Timeline:
-        timeline = Timeline(self.batch, self.side_prime, self.latent_side, self.rank)
+        patch = self.base.spec.patch
+        joint = (self.text_shapes["states"][0], patch**2) if patch > 1 else None
+        timeline = Timeline(self.batch, self.side_prime, self.latent_side, self.rank, joint)
         for weight in itertools.chain(*(module.parameters() for module in modules)):
             timeline.count(weight, on_device=False)
         return timeline
@@ -139,7 +183,7 @@ class _PassTrace:
     """One pass, cut at its blocks. The stretch before any block's backward counts as one more block."""
 
     def __init__(self, timeline: Timeline, blocks: list[nn.Module], weights: list[nn.Parameter]) -> None:
-        self.timeline, self.count = timeline, len(blocks)
+        self.timeline, self.count, self.streamlining = timeline, len(blocks), 0
         self.entered = [0] * (len(blocks) + 1)
         self.block_flops = [timeline.flops] * len(blocks)
         self.gradients = 0 * timeline.flops
@@ -198,7 +242,7 @@ def main() -> None:
         fitter = Fitter(job, describe(job))
         sections = {"architecture": profile.architecture(fitter.base), **fitter.common()}
         kinds = [
-            job.replace(method="full"),
+            *[job.replace(method="full")] * (not fitter.base.spec.large_parts),
             *(job.replace(targets=targets, dora=dora) for dora in (False, True) for targets in get_args(Targets)),
         ]
         for kind, precision in itertools.product(kinds, ("fp16", "fp32")):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
@@ -12,6 +13,7 @@ from nbtrain.files import GIB
 from nbtrain.job import Job
 from nbtrain.memory import explanation, profile
 from nbtrain.memory.planner import Planner, starting_setup
+from nbtrain.models.base import Base
 from nbtrain.models.describe import describe
 from nbtrain.results.mirror import FULL_MIRROR_MINUTES, is_mirrored
 
@@ -43,10 +45,22 @@ class Plan:
         self.ram_gib = self.estimate.ram(self.setup) / GIB
         self.disk_gib = self.estimate.disk(self.setup) / GIB
         self.download_gib = self.estimate.download() / GIB
-        self.step_seconds = self.estimate.step_seconds(self.setup, self.hardware)
-        self.minutes = (
-            self.job.steps * self.step_seconds + self.estimate.class_image_seconds(self.setup, self.hardware)
-        ) / 60
+        self.timed_seconds: float | None = None
+        """Of a step, once the job has taken a few."""
+
+    @property
+    def step_seconds(self) -> float:
+        return self.timed_seconds or self.estimate.step_seconds(self.setup, self.hardware)
+
+    @property
+    def minutes(self) -> float:
+        """For all steps, and for the class images if training has yet to begin."""
+        before = 0 if self.timed_seconds else self.estimate.class_image_seconds(self.setup, self.hardware)
+        return (before + self.job.steps * self.step_seconds) / 60
+
+    @property
+    def duration(self) -> str:
+        return "{}, {}".format(*explanation.duration(self))
 
     @property
     def fits(self) -> bool:
@@ -68,7 +82,7 @@ class Plan:
         """The job's `auto` fields, resolved. They can be given back to a `Job`."""
         setup, share = self.setup, self.setup.gradient_checkpointing
         tiles = (setup.encode_tile, setup.decode_tile, setup.preview_tile)
-        plain = ("device", "processes", "attention", *(name for name in SWITCHES if hasattr(setup, name)))
+        plain = ("device", "processes", "attention", "quantize", *(name for name in SWITCHES if hasattr(setup, name)))
         return {name: getattr(setup, name) for name in plain} | {
             "gradient_checkpointing": bool(share) if share in (0, 1) else round(share, 3),
             "vae_tiling": any(tiles),
@@ -82,7 +96,7 @@ class Plan:
     @functools.cached_property
     def nearest(self) -> dict[str, Any] | None:
         """For a job that does not fit: the smallest change to its settings that would."""
-        retreats = () if self.fits else _retreats(self.job, self.setup.resolution, self.planner.base.is_full_size)
+        retreats = () if self.fits else _retreats(self.job, self.setup.resolution, self.planner.base)
         return next(filter(self._fits_with, retreats), None)
 
     @property
@@ -136,6 +150,7 @@ class Plan:
             "disk_gib",
             "download_gib",
             "minutes",
+            "duration",
             "mirrored_gib",
             "minutes_at_risk",
             "nearest",
@@ -150,13 +165,15 @@ class Plan:
         return explanation.as_table(self)
 
     def _fits_with(self, changes: dict[str, Any]) -> bool:
+        if changes.get("quantize") == "nf4" and "bitsandbytes" in self.hardware.broken:
+            return False
         job = self.job.replace(**changes)
         base = describe(job) if "model" in changes else self.planner.base
         found = profile.find(job, base, starting_setup(job, base, self.hardware).precision)
         return found is not None and Plan(Planner(job, base, self.hardware, found, self.planner.mixed_shapes)).fits
 
 
-def _retreats(job: Job, resolution: int, is_full_size: bool) -> Iterator[dict[str, Any]]:
+def _retreats(job: Job, resolution: int, base: Base) -> Iterator[dict[str, Any]]:
     """Changes to the job, mildest first: each alone, then all together, then a smaller size or model."""
     pinned = [name for name in (*SWITCHES, "memory_limit") if getattr(job, name) not in ("auto", "prodigy")]
     yield from ({name: "auto"} for name in pinned)
@@ -166,10 +183,12 @@ def _retreats(job: Job, resolution: int, is_full_size: bool) -> Iterator[dict[st
         steps.append({"method": "lora"})
     elif job.rank > 16:
         steps.append({"rank": 16})
-    yield from filter(None, steps)
+    quantised = [{}, *[{"quantize": "nf4"}] * (job.quantize == "none")]
+    yield from filter(None, [*steps, *quantised * (job.method == "lora")])
     together = {name: value for changes in steps for name, value in changes.items()}
-    yield together
-    if resolution >= 32:
-        yield from (together | {"resolution": resolution * eighths // 64 * 8} for eighths in (7, 6, 5, 4))
-    if is_full_size and job.model != "sd15":
+    multiple = base.size_multiple
+    sides = [resolution * eighths // 8 // multiple * multiple for eighths in (7, 6, 5, 4) if resolution >= 32]
+    for size, storage in itertools.product([{}, *({"resolution": side} for side in sides)], quantised):
+        yield together | size | storage
+    if base.is_full_size and job.model != "sd15":
         yield together | {"model": "sd15", "resolution": 512}

@@ -27,9 +27,18 @@ def usual_precision(hardware: Hardware) -> str:
     return ("bf16" if hardware.capability >= 8 else "fp16") if hardware.device == "cuda" else "fp32"
 
 
+def can_compile(hardware: Hardware) -> bool:
+    # Below capability 8, Triton uses no tensor cores.
+    return "torch.compile" not in hardware.broken and (hardware.device == "cpu" or hardware.capability >= 8)
+
+
 def starting_setup(job: Job, base: Base, hardware: Hardware) -> Setup:
     """Everything that does not depend on how much memory there is."""
     precision = usual_precision(hardware) if job.precision == "auto" else job.precision
+    if precision == "fp16" and "fp16" in hardware.broken:
+        precision = "fp32"
+    if job.quantize != "none" and "bitsandbytes" in hardware.broken:
+        raise UserError('quantize needs bitsandbytes, which does not work here. Install it, or set quantize = "none".')
     processes = 1 if job.processes == "auto" else job.processes
     if processes > hardware.count:
         raise UserError(f"processes is {processes}, but this machine has {hardware.count} {hardware.name}. Lower it.")
@@ -45,7 +54,10 @@ def starting_setup(job: Job, base: Base, hardware: Hardware) -> Setup:
         processes=min(processes, images),
         precision=precision,
         vae_precision="fp32" if precision == "fp16" and base.spec.vae_overflows_in_fp16 else precision,
+        text_precision="fp32" if precision == "fp16" and base.spec.large_parts else precision,
+        quantize=job.quantize,
         attention="xformers" if job.attention == "xformers" and "xformers" not in hardware.broken else "sdpa",
+        compile=job.compile and can_compile(hardware),
         memory_limit=limit,
         optimizer=optimizer if eight_bit or "8bit" not in optimizer else "adamw",
         micro_batch=math.ceil(job.images_per_batch / min(processes, images))
@@ -83,9 +95,9 @@ class Planner:
         estimate, side = self.estimate, self.first.resolution
         tiles = [0, *(side // part // 8 * 8 for part in (2, 4) if side // part >= 32)]
         tiles = {"auto": tiles, True: tiles[1:] or [0], False: [0]}[self.job.vae_tiling]
-        setup = self._for_training(
-            replace(self.first, encode_tile=tiles[-1], decode_tile=tiles[-1], preview_tile=tiles[-1])
-        )
+        start = replace(self.first, encode_tile=tiles[-1], decode_tile=tiles[-1], preview_tile=tiles[-1])
+        from_disk = bool(self.base.spec.large_parts) and not self._text_fits(start)
+        setup = self._for_training(replace(start, text_from_disk=from_disk))
         batches = [size for size in (8, 4, 2, 1) if size <= setup.sample_batch]
         sampling = [replace(setup, sample_batch=size, decode_tile=tile) for tile in tiles for size in batches]
         setup = self._first_fit("class images", estimate.sampling, sampling)
@@ -96,6 +108,11 @@ class Planner:
 
     def room(self, stage: str) -> float:
         return min(self.budget, self.ceilings.get(stage, math.inf))
+
+    def _text_fits(self, setup: Setup) -> bool:
+        # Without a card, the encoder shares the RAM with the allocator's slack.
+        slack = 1 if setup.device == "cuda" else 1.5
+        return self.estimate.text_encoding(setup) * slack <= self.room("encoding text")
 
     def _first_fit(self, stage: str, peak: Callable[[Setup], float], options: Sequence[Setup]) -> Setup:
         fitting = (one for one in options if peak(one) <= self.room(stage) and self._fits_ram(one))

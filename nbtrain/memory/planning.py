@@ -20,11 +20,17 @@ from nbtrain.memory.plan import Plan
 from nbtrain.memory.planner import Planner, starting_setup
 from nbtrain.models.base import Base
 from nbtrain.results.mirror import is_mirrored
+from nbtrain.results.record import Record, read_record
+
+_SETUP_THAT_SETS_THE_PACE = ("resolution", "precision", "processes", "micro_batch", "gradient_checkpointing")
+_JOB_THAT_SETS_THE_PACE = {"model", "method", "batch_size", "gradient_accumulation", "class_prompt", "prior_teacher"}
 
 
-def this_machine(job: Job, base: Base) -> Hardware:
+def this_machine(job: Job, base: Base, run: Record | None = None) -> Hardware:
+    """A `run` that has once overflowed in fp16 does not try it again."""
     found = hardware.probe(job.device, 1 if job.processes == "auto" else job.processes)
     missing = {package for package in ("bitsandbytes", "xformers") if not _is_installed(package)}
+    missing |= {"fp16"} if run and run.plan.get("overflowed") else set()
     return replace(
         found,
         # An idle sampling worker is released before anything else starts.
@@ -75,7 +81,20 @@ def make_plan(
                 ' precision = "auto".'
             ),
         )
-    return Plan(Planner(job, base, machine, found, mixed_shapes), notes)
+    plan = Plan(Planner(job, base, machine, found, mixed_shapes), notes)
+    plan.timed_seconds = _timed_seconds(plan)
+    return plan
+
+
+def _timed_seconds(plan: Plan) -> float | None:
+    """What a step took in the job's own folder, if that was on such a card with the same work to do."""
+    try:
+        run = read_record(Path(plan.job.output))
+    except (UserError, OSError):
+        return None
+    now = {"hardware": plan.hardware.name} | {name: getattr(plan.setup, name) for name in _SETUP_THAT_SETS_THE_PACE}
+    now |= plan.job.model_dump(mode="json", include=_JOB_THAT_SETS_THE_PACE)
+    return run.plan.get("step_seconds") if run and now.items() <= (run.job | run.plan).items() else None
 
 
 def _is_installed(package: str) -> bool:

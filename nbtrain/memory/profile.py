@@ -34,6 +34,12 @@ _SHAPE_SETTINGS = {
     "num_hidden_layers": None,
     "vocab_size": None,
     "max_position_embeddings": 77,
+    "num_layers": None,
+    "num_single_layers": None,
+    "num_attention_heads": None,
+    "joint_attention_dim": None,
+    "d_model": None,
+    "d_ff": None,
 }
 
 
@@ -49,7 +55,11 @@ def architecture(base: Base) -> str:
 
 def variant(job: Job, precision: str) -> str:
     trained = "full" if job.method == "full" else job.targets + " dora" * job.dora
-    return f"{trained} {'fp32' if precision == 'fp32' else 'half'}"
+    return f"{trained} {width(precision)}"
+
+
+def width(precision: str) -> str:
+    return "fp32" if precision == "fp32" else "half"
 
 
 def cached_file(base: Base) -> Path:

@@ -15,7 +15,12 @@ class Setup:
     processes: int = 1
     precision: str = "fp32"
     vae_precision: str = "fp32"
+    text_precision: str = "fp32"
+    quantize: str = "none"
+    text_from_disk: bool = False
+    """A large text encoder reads each layer from its file when it runs."""
     attention: str = "sdpa"
+    compile: bool = False
     memory_limit: float | None = None
     """GiB; enforced if set."""
     optimizer: str = "adamw"

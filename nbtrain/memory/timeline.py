@@ -12,18 +12,20 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-import torch
-from torch.utils.flop_counter import flop_registry, sdpa_backward_flop_count, sdpa_flop_count
 
 from nbtrain.memory.meter import Meter
+from nbtrain.memory.operators import operator_flops
 from nbtrain.memory.profile import Formula
 
 TERMS = ["m" * m + "p" * p + "r" * r for m, p, r in itertools.product(range(2), range(3), range(2))]
+_TIMES_PIXELS = np.array([[sorted(term + "p") == sorted(product) for term in TERMS] for product in TERMS], dtype=float)
 
 
 class Timeline(Meter):
-    def __init__(self, batch: int, side_prime: int, latent_side: int, rank: int) -> None:
+    def __init__(self, batch: int, side_prime: int, latent_side: int, rank: int, joint: tuple[int, int] | None) -> None:
+        """`joint` is the text's tokens and the latent pixels in a picture's token, where the two share a sequence."""
         super().__init__()
+        self.joint, self.sequence = joint, joint[0] + latent_side**2 // joint[1] if joint else 0
         self.marks = {"m": (batch, batch), "p": (side_prime**2, latent_side**2), "r": (rank, rank)}
         self.changes: list[int] = [0]
         self.flops = np.zeros(len(TERMS))
@@ -42,6 +44,9 @@ class Timeline(Meter):
         self.changes.append(size)
 
     def vector(self, amount: int) -> np.ndarray:
+        if self.joint and amount and amount % self.sequence == 0:
+            each = self.vector(amount // self.sequence)
+            return each * self.joint[0] + _TIMES_PIXELS @ each / self.joint[1]
         term, coefficient = "", float(amount)
         for letter, (prime, value) in self.marks.items():
             while amount and amount % prime == 0 and term + letter in TERMS:
@@ -52,16 +57,6 @@ class Timeline(Meter):
         """Live bytes after each change, one row of coefficients for each."""
         vectors = {size: self.vector(size) for size in set(self.changes)}
         return np.cumsum([vectors[size] for size in self.changes], axis=0)
-
-
-def operator_flops(func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> int:
-    # torch's counter does not know the CPU's attention kernels.
-    if func is torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default:
-        return int(sdpa_flop_count(*(tensor.shape for tensor in args[:3])))
-    if func is torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default:
-        return int(sdpa_backward_flop_count(*(tensor.shape for tensor in args[:4])))
-    count = flop_registry.get(func.overloadpacket)
-    return int(count(*args, **kwargs, out_val=result)) if count else 0
 
 
 def unused_primes(dimensions: Iterable[int]) -> list[int]:

@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 from unittest.mock import patch
 
 import torch
-from accelerate import init_empty_weights
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from nbtrain.families import open_family
+from nbtrain.families import open_family, streaming
+from nbtrain.families.loading import DTYPES
 from nbtrain.families.protocol import Tensors
 from nbtrain.files import GIB
 from nbtrain.job import Job
 from nbtrain.launch.tasks import Line
 from nbtrain.memory import meter
+from nbtrain.memory.operators import OperatorCount
 from nbtrain.memory.setup import Setup
 from nbtrain.models.base import Base
+from nbtrain.results.painter import set_tile
 from nbtrain.training.batches import Batch
 from nbtrain.training.context import Context
 from nbtrain.training.learner import Learner
@@ -35,17 +37,17 @@ class Stage:
 
     def __init__(self, job: Job, base: Base, setup: Setup) -> None:
         # Fake CUDA tensors abort in backward on a CPU build of torch, so these are CPU tensors under CUDA's rules.
-        setup = replace(setup, device="cpu", processes=1, shard_optimizer=False)
+        setup = replace(setup, device="cpu", processes=1, shard_optimizer=False, compile=False)
         self.context = Context(
             job.replace(init_lora=None), setup, open_family(base), Team(setup), Line(lambda event: None)
         )
         self.mode = FakeTensorMode(allow_non_fake_inputs=True)
 
     def part(self, part: str, dtype: torch.dtype) -> Any:
-        return self._faked(self._empty(part, dtype))
+        return self.faked(self.empty(part, dtype))
 
     def learner(self) -> Learner:
-        learner: Learner = self._faked(Learner(self.context, self._empty))
+        learner: Learner = self.faked(Learner(self.context, self.empty))
         return learner
 
     @contextmanager
@@ -69,15 +71,14 @@ class Stage:
         shape = (count, *context.family.base.latent_shape(context.setup.resolution, context.setup.resolution))
         cached = {name: torch.empty(count, *size, dtype=context.dtype) for name, size in text_shapes.items()}
         text = self.tokens(count) if context.job.train_text_encoder else cached
-        return Batch(
-            torch.empty(shape), torch.empty(shape), torch.empty(count), torch.empty(count), torch.empty(count, 6), text
-        )
+        taught = torch.zeros(count // 2, dtype=torch.long) if context.job.prior_teacher and count > 1 else None
+        levels, weights, geometry = torch.empty(count), torch.empty(count), torch.empty(count, 6)
+        return Batch(torch.empty(shape), torch.empty(shape), levels, weights, geometry, text, taught)
 
-    def _empty(self, part: str, dtype: torch.dtype) -> Any:
-        with init_empty_weights():
-            return nn.Module.to(self.context.family.build(part), dtype).requires_grad_(False)
+    def empty(self, part: str, dtype: torch.dtype) -> Any:
+        return streaming.empty(self.context.family, part, dtype, self.context.storage(part))
 
-    def _faked(self, module: Any) -> Any:
+    def faked(self, module: Any) -> Any:
         with self.mode:
             for layer in module.modules():
                 for name, weight in list(layer.named_parameters(recurse=False)):
@@ -89,6 +90,11 @@ class Stage:
 
 def trace_step(job: Job, base: Base, setup: Setup) -> float:
     """The peak GiB of tensors in one update of square pictures, in one process."""
+    return trace_update(job, base, setup)[0] / GIB
+
+
+def trace_update(job: Job, base: Base, setup: Setup) -> tuple[int, OperatorCount]:
+    """The peak bytes, and the operators of at most two passes and the optimizer."""
     stage = Stage(job, base, setup)
     learner, text_shapes = stage.learner(), stage.text_shapes()
     images = job.images_per_batch * job.gradient_accumulation
@@ -97,10 +103,55 @@ def trace_step(job: Job, base: Base, setup: Setup) -> float:
     with stage.running(), _without_8_bit_kernels(setup), meter.Meter() as counter:
         trainer = Trainer(meter.counted(learner))
         trainer.scaler = torch.amp.GradScaler("cpu", enabled=False)  # it reads values, and works in place
-        trainer.accumulate(passes, lambda count: stage.batch(count, text_shapes))
-        trainer.clip()
-        trainer.update()
-    return counter.peak / GIB
+        with OperatorCount() as operators:
+            trainer.accumulate(passes, lambda count: stage.batch(count, text_shapes))
+            trainer.clip()
+            trainer.update()
+    return counter.peak, operators
+
+
+def trace_stages(job: Job, base: Base, setup: Setup) -> dict[str, float]:
+    """The peak GiB in the stages that take no gradients, for a LoRA on a model with large parts."""
+    stage, from_disk = Stage(job, base, setup), Stage(job, base, replace(setup, text_from_disk=True))
+    family, side, text_shapes = stage.context.family, setup.resolution, stage.text_shapes()
+    dtype, vae_dtype = stage.context.dtype, DTYPES[setup.vae_precision]
+    denoiser, vae, learner = stage.part(base.spec.denoiser, dtype), stage.part("vae", vae_dtype), stage.learner()
+    encoders, streamed = (
+        nn.ModuleDict(
+            {part: stage.faked(one.empty(part, DTYPES[setup.text_precision])) for part in base.spec.text_encoders}
+        )
+        for one in (stage, from_disk)
+    )
+
+    def peak(held: list[nn.Module], work: Callable[[], object]) -> float:
+        with stage.running(), torch.no_grad(), meter.Meter() as counter:
+            for module in held:
+                meter.counted(module)
+            work()
+        return counter.peak / GIB
+
+    def paint(model: nn.Module, pictures: int, tile: int) -> None:
+        batch = stage.batch(pictures * (1 + base.takes_negative_prompt), text_shapes)
+        family.predict(model, batch.latents.to(dtype), batch.levels, batch.text, batch.geometry)
+        del batch
+        family.decode(meter.counted(set_tile(vae, tile)), stage.batch(1, {}).latents)
+
+    def preview() -> None:
+        with _without_8_bit_kernels(setup):
+            trainer = Trainer(learner)
+        with trainer.learner.predicting():
+            paint(learner.denoiser, 1, setup.preview_tile)
+
+    def encode_photo() -> None:
+        family.encode_images(set_tile(vae, setup.encode_tile), torch.empty(1, 3, side, side))
+
+    return {
+        "encoding text": peak([encoders], lambda: family.encode_text(dict(encoders.items()), stage.tokens(1))),
+        "class images": peak([denoiser], lambda: paint(denoiser, setup.sample_batch, setup.decode_tile)),
+        "encoding photos": peak([vae], encode_photo),
+        "previews": peak([learner], preview),
+        "sampling": peak([learner, streamed], lambda: family.encode_text(dict(streamed.items()), stage.tokens(1))),
+    }
 
 
 @contextmanager

@@ -8,7 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from nbtrain.errors import UserError
-from nbtrain.families.catalog import FAMILIES, PRESETS, Config, family_of_file, family_of_folder
+from nbtrain.families.catalog import FAMILIES, PRESETS, family_of_file, family_of_folder
+from nbtrain.families.spec import Config
 from nbtrain.files import read_json
 from nbtrain.job import Job
 from nbtrain.models import downloads
@@ -17,16 +18,33 @@ from nbtrain.models.header import Header, read_header
 from nbtrain.practice import practice_model
 from nbtrain.validation import did_you_mean
 
-_SUPPORTED = "nbtrain trains text-to-image models of the SD1.x, SD2.x and SDXL families."
+_SUPPORTED = "nbtrain trains text-to-image models of the SD1.x, SD2.x, SDXL, FLUX.1 and FLUX.2 klein families."
 _CONFIG_FILES = {"scheduler": "scheduler_config.json"}
 
 
 def describe(job: Job) -> Base:
     """For a preset or a local model, this touches no network. `job` has absolute paths."""
     base = describe_named(job.model, job)
+    _require_suitable(job, base)
     if job.prediction_type != "auto":
         base = replace(_with_scheduler(base, prediction_type=job.prediction_type), notes=())
     return base
+
+
+def require_side(side: int, base: Base, name: str) -> None:
+    if side % base.size_multiple:
+        nearest = max(1, round(side / base.size_multiple)) * base.size_multiple
+        raise UserError(f"{name} is {side}, and {base.family} needs a multiple of {base.size_multiple}. Try {nearest}.")
+
+
+def _require_suitable(job: Job, base: Base) -> None:
+    require_side(job.resolution or base.size_multiple, base, "resolution")
+    if base.spec.large_parts and job.method == "full":
+        raise UserError(f'{base.family} is too large to train whole. Use method = "lora".')
+    if base.spec.large_parts and job.train_text_encoder:
+        raise UserError(f"The text encoder of {base.family} is too large to train. Leave train_text_encoder out.")
+    if base.spec.prediction_type and job.prediction_type != "auto":
+        raise UserError(f"{base.family} always predicts its {base.spec.prediction_type}. Leave prediction_type out.")
 
 
 def describe_named(name: str, job: Job) -> Base:
@@ -57,7 +75,8 @@ def describe_folder(folder: Path) -> Base:
     if spec is None:
         raise UserError(f"{folder} holds a {pipeline}. {_SUPPORTED}")
     configs = {part: _config(folder / part / _CONFIG_FILES.get(part, "config.json")) for part in spec.configs}
-    if configs["unet"].get("in_channels", 4) != configs["vae"].get("latent_channels", 4):
+    channels = configs["vae"].get("latent_channels", 4) * spec.patch**2
+    if configs[spec.denoiser].get("in_channels", channels) != channels:
         raise UserError(f"{folder} is an inpainting or image-to-image model. {_SUPPORTED}")
     has_checker = (index.get("safety_checker") or [None])[0] is not None
     return Base(spec.name, configs | {"pipeline": index}, has_checker, folder=folder)
@@ -86,6 +105,8 @@ def _describe_file(header: Header, label: str, job: Job, marked_v: bool = False)
     names = list(header.shapes)
     if any("lora_" in name for name in names):
         raise UserError(f"{label} is a LoRA, not a base model. Give its base as model, and this file as init_lora.")
+    if any("double_blocks." in name for name in names):
+        raise UserError(f"{label} is a FLUX single file. Give a preset (flux1, flux2-klein) or a diffusers folder.")
     spec = FAMILIES.get(job.family) or family_of_file(names)
     first_layer = header.shapes.get("model.diffusion_model.input_blocks.0.0.weight")
     if spec is None or first_layer is None:

@@ -42,7 +42,7 @@ def weight_files(names: list[str]) -> tuple[list[str], str | None]:
 
 def component_files(names: list[str], with_weights: bool) -> list[str]:
     """Those of one component's `names` that loading it needs."""
-    small = [name for name in names if name.endswith((".json", ".txt")) and ".index." not in name]
+    small = [name for name in names if name.endswith((".json", ".txt", ".jinja")) and ".index." not in name]
     return small + (weight_files(names)[0] if with_weights else [])
 
 

@@ -34,6 +34,15 @@ def fetch(base: Base, job: Job) -> Base:
     return replace(base, identity=base.folder.name if base.hub else digest(prints, tokenizers, _settings(base)))
 
 
+def caption_tokenizer(base: Base) -> Path | None:
+    """The folder of the tokenizer that decides where captions are cut off, if it is on this machine already."""
+    name = base.spec.caption_limit[0]
+    if base.folder:
+        return base.folder / name
+    cached = downloads.cached_file(base.hub, f"{name}/tokenizer_config.json") if base.hub else None
+    return cached.parent if cached else None
+
+
 def _fetch_single_file(base: Base, job: Job) -> Base:
     # A single file holds no tokenizer, so one is borrowed before the long download.
     lender = describe_named(job.config_from or base.family, job.replace(config_from=None))

@@ -26,7 +26,7 @@ def model_card(record: Record, repo_id: str, weight_name: str | None, step: int,
     metadata = {
         "base_model": record.base.repo,
         "library_name": "diffusers",
-        "license": record.base.licence,
+        **_licence(record),
         "pipeline_tag": "text-to-image",
         "instance_prompt": next(iter(prompts), None),
         "tags": [
@@ -54,8 +54,9 @@ def model_card(record: Record, repo_id: str, weight_name: str | None, step: int,
         sections += ["## Trigger words", f"Put **{_plain(', '.join(triggers))}** in your prompt: {_plain(example)}"]
     sections += ["## Use it in diffusers", f"```python\n{_snippet(record, repo_id, weight_name, example)}\n```"]
     if weight_name:
-        sections.append("## Use it in ComfyUI or A1111")
-        sections.append(f"Put `{weight_name}` in `models/loras` (ComfyUI) or `models/Lora` (A1111).")
+        in_a1111 = FAMILIES[record.base.family].lora_layout == "kohya"
+        sections.append("## Use it in ComfyUI" + " or A1111" * in_a1111)
+        sections.append(f"Put `{weight_name}` in `models/loras` (ComfyUI){' or `models/Lora` (A1111)' * in_a1111}.")
     return f"---\n{header}---\n\n" + "\n\n".join(sections) + "\n"
 
 
@@ -80,6 +81,11 @@ def shared_job(record: Record) -> str:
     )
 
 
+def _licence(record: Record) -> dict[str, str | None]:
+    name, link = record.base.licence, FAMILIES[record.base.family].licence_link
+    return {"license": "other", "license_name": name, "license_link": link} if name and link else {"license": name}
+
+
 def _snippet(record: Record, repo_id: str, weight_name: str | None, prompt: str) -> str:
     job, base = Job(**record.job), record.base
     imports, kind, load = ["import torch"], "DiffusionPipeline", "from_pretrained"
@@ -92,12 +98,13 @@ def _snippet(record: Record, repo_id: str, weight_name: str | None, prompt: str)
         source = repr(f"https://huggingface.co/{base.repo}/blob/main/{base.file}" if base.repo else base.file)
     else:
         source = repr(base.repo or "path/to/the/base/model")
+    is_large = bool(FAMILIES[base.family].large_parts)
     lines = [
         "# Needs diffusers>=0.43 and peft>=0.22",
         *imports,
         f"from diffusers import {kind}",
         "",
-        f"pipe = {kind}.{load}({source})",
+        f"pipe = {kind}.{load}({source}{', dtype=torch.bfloat16' * is_large})",
     ]
     if weight_name and (base.file or job.prediction_type != "auto"):
         lines.append(
@@ -107,10 +114,11 @@ def _snippet(record: Record, repo_id: str, weight_name: str | None, prompt: str)
     if weight_name:
         weight_name = diffusers_twin(Path(weight_name)).name if job.dora else weight_name
         lines.append(f"pipe.load_lora_weights({repo_id!r}, weight_name={weight_name!r})")
-    lines += ["if torch.cuda.is_available():", '    pipe.to("cuda", torch.float16)']
+    to_card = "pipe.enable_model_cpu_offload()" if is_large else 'pipe.to("cuda", torch.float16)'
+    lines += ["if torch.cuda.is_available():", f"    {to_card}"]
     # A backtick is written as an escape, so that no prompt can end the code block.
     literal = repr(prompt).replace("`", r"\x60")
-    return "\n".join([*lines, f"image = pipe({literal}, guidance_scale={job.guidance}).images[0]"])
+    return "\n".join([*lines, f"image = pipe(prompt={literal}, guidance_scale={job.guidance}).images[0]"])
 
 
 def _plain(text: str) -> str:

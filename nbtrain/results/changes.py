@@ -22,7 +22,7 @@ _FIXED = (
 _ADJUSTABLE = (
     *("steps", "learning_rate", "text_encoder_learning_rate", "lr_schedule", "warmup_steps", "weight_decay"),
     *("max_grad_norm", "prior_weight", "caption_dropout", "min_snr_gamma", "noise_offset", "ema_decay"),
-    *("sample_steps", "guidance"),
+    *("sample_steps", "guidance", "prior_teacher", "class_guided_share"),
 )
 
 

@@ -10,16 +10,18 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from nbtrain.errors import OutOfMemoryError, UserError
+from nbtrain.errors import Fp16OverflowError, OutOfMemoryError, UserError
+from nbtrain.families.catalog import FAMILIES
 from nbtrain.job import Concept, Job
 from nbtrain.launch import events, standby
 from nbtrain.launch.tasks import Task
 from nbtrain.memory import planning
+from nbtrain.memory.hardware import Hardware
 from nbtrain.memory.plan import SWITCHES
 from nbtrain.memory.planner import starting_setup
 from nbtrain.memory.setup import Setup
 from nbtrain.models.base import Base
-from nbtrain.models.describe import describe
+from nbtrain.models.describe import describe, require_side
 from nbtrain.models.fetch import fetch
 from nbtrain.results.record import Layout, Record
 from nbtrain.validation import explain
@@ -70,7 +72,7 @@ class Errands:
             device=device or ("cpu" if trained.device == "cpu" else "auto"),
             model=Job(model=model, images="none", output="none").anchored().model if model else trained.model,
             revision=None if model else record.base.revision,
-            prediction_type=record.base.prediction_type,
+            prediction_type="auto" if FAMILIES[record.base.family].prediction_type else record.base.prediction_type,
             init_lora=None,
         )
 
@@ -85,6 +87,11 @@ class Errands:
     def sample(self, order: SampleOrder, weights: Path | None, listener: events.Listener) -> list[str]:
         """`weights` is an exported file or folder, or None for the base model."""
         paths: list[str] = []
+        if self.job.method == "lora":
+            for side in (order.width, order.height):
+                require_side(side, self.base, "size")
+            if order.negative_prompt and not self.base.takes_negative_prompt:
+                raise UserError("This model's guidance is distilled, so it takes no negative prompt. Leave it out.")
 
         def collect(event: events.Event) -> None:
             paths.extend(event.paths if isinstance(event, events.Sampled) else [])
@@ -103,21 +110,24 @@ class Errands:
             base, lora = fetch(describe(job), job), None
         else:
             base, lora = self.base, weights
-        machine = planning.this_machine(job, base)
+        machine = planning.this_machine(job, base, self.record)
         planning.require_gpu(job, base, machine)
-        planned = planning.needs_plan(job, base, machine)
-        setup = (
-            planning.make_plan(job, base, machine, listener).setup if planned else starting_setup(job, base, machine)
-        )
 
-        def attempt(setup: Setup) -> None:
+        def attempt(machine: Hardware, **leaner: Any) -> None:
+            planned = planning.needs_plan(job, base, machine)
+            plan = planning.make_plan(job, base, machine, listener) if planned else None
+            setup = replace(plan.setup if plan else starting_setup(job, base, machine), **leaner)
             standby.run(Task(function, (Errand(job, base, setup, self.run), lora, *more)), listener)
 
         try:
-            attempt(setup)
+            attempt(machine)
         except OutOfMemoryError:
             listener(events.Recovered("Memory ran out while sampling; going on one picture at a time, in tiles."))
-            attempt(replace(setup, sample_batch=1, decode_tile=max(32, side // 32 * 8)))
+            attempt(machine, sample_batch=1, decode_tile=max(32, side // 32 * 8))
+        except Fp16OverflowError as error:
+            listener(events.Recovered(f"{error}; going on in fp32."))
+            self.record.plan["overflowed"] = True
+            attempt(replace(machine, broken=machine.broken | {"fp16"}))
 
     def duration(self, pictures: int) -> str:
         """Roughly how long drawing takes on this machine, in words."""
@@ -140,7 +150,7 @@ class Errands:
         base = fetch(describe(self.job), self.job)
         if base.family != self.record.base.family:
             raise UserError(
-                f"This run was trained on an {self.record.base.family} model, and {model} is {base.family}. Give its"
-                " own base."
+                f"This run was trained on the {self.record.base.family} family, and {model} is {base.family}."
+                " Give its own base."
             )
         return base

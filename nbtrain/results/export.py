@@ -39,9 +39,9 @@ def export_checkpoint(context: Context, checkpoint: Checkpoint, run: Path, layou
     path = run / weights_name(context.job, step, layout)
     weights = TensorFiles(checkpoint.files("ema") or checkpoint.files("weights"))
     if layout == "lora" and context.job.dora:
-        _publish(diffusers_twin(path), lambda file: _write_peft_layout(context, weights, file))
+        _publish(diffusers_twin(path), lambda file: _write_diffusers_twin(context, weights, file))
     writers: dict[Layout, Callable[[Path], None]] = {
-        "lora": lambda file: _write_kohya_layout(context, weights, step, file),
+        "lora": lambda file: _write_lora(context, weights, step, file),
         "folder": lambda folder: whole_model.write_folder(context, weights, folder),
         "single_file": lambda file: whole_model.write_single_file(context, weights, file),
     }
@@ -57,28 +57,33 @@ def _publish(path: Path, write: Callable[[Path], None]) -> None:
                 raise TrainingError(f"{name} is not finite, so {path.name} was not written. Try a lower learning_rate.")
 
 
-def _write_kohya_layout(context: Context, weights: Mapping[str, Tensor], step: int, file: Path) -> None:
+def _write_lora(context: Context, weights: Mapping[str, Tensor], step: int, file: Path) -> None:
     job, base = context.job, context.family.base
     tensors = {adapters.file_key(context.family, name): weight for name, weight in weights.items()}
     for key, weight in tensors.items():
         if key.endswith(".dora_scale"):  # one length for each row of the layer's weight
             tensors[key] = weight.reshape(-1, *[1] * max(1, weight.ndim - 1))
-    tensors |= {key.partition(".")[0] + ".alpha": torch.tensor(job.alpha) for key in tensors}
+        elif key.endswith(".lora_B.weight"):  # this layout has no place for alpha that every program reads
+            tensors[key] = weight * (job.alpha / job.rank)
     metadata = base.spec.lora_metadata | {
         "format": "pt",
-        "ss_network_module": "networks.lora",
         "ss_network_dim": str(job.rank),
-        "ss_network_alpha": str(job.alpha),
         "ss_steps": str(step),
         "ss_resolution": str((context.setup.resolution,) * 2),
-        "ss_v_parameterization": str(base.prediction_type == "v_prediction"),
         "modelspec.trigger_phrase": ", ".join(filter(None, map(trigger_word, job.all_concepts))),
     }
+    if base.spec.lora_layout == "kohya":
+        tensors |= {key.partition(".")[0] + ".alpha": torch.tensor(job.alpha) for key in tensors}
+        metadata |= {
+            "ss_network_module": "networks.lora",
+            "ss_network_alpha": str(job.alpha),
+            "ss_v_parameterization": str(base.prediction_type == "v_prediction"),
+        }
     write_tensors(tensors, file, metadata)
 
 
-def _write_peft_layout(context: Context, weights: Mapping[str, Tensor], file: Path) -> None:
-    """diffusers drops a DoRA's lengths from a kohya file, so it gets a file of its own, with alpha folded in."""
+def _write_diffusers_twin(context: Context, weights: Mapping[str, Tensor], file: Path) -> None:
+    """diffusers drops a DoRA's lengths from the usual file, so it gets a file of its own, with alpha folded in."""
     scale = context.job.alpha / context.job.rank
     tensors = {}
     for name, weight in weights.items():

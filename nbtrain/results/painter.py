@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 from PIL import Image, ImageDraw
 from torch import Tensor, nn
 
+from nbtrain.errors import Fp16OverflowError
 from nbtrain.families import loading
 from nbtrain.families.protocol import Sampler, Tensors
 from nbtrain.launch.tasks import Stopped
@@ -41,25 +42,21 @@ class Painter:
 
     @torch.no_grad()
     def paint(
-        self,
-        denoiser: nn.Module,
-        text: Tensors,
-        negative: Tensors,
-        seeds: Sequence[int],
-        sampler: Sampler,
-        autocast: AbstractContextManager[Any] | None = None,
+        self, denoiser: nn.Module, text: Tensors, negative: Tensors, seeds: Sequence[int], sampler: Sampler
     ) -> list[Painting]:
         family, device = self.context.family, self.context.device
         shape = family.base.latent_shape(sampler.width, sampler.height)
         noise = torch.stack([torch.randn(shape, generator=torch.Generator().manual_seed(seed)) for seed in seeds])
 
         def for_each_seed(one: Tensors) -> Tensors:
-            return {name: value.to(device).expand(len(seeds), *value.shape[1:]) for name, value in one.items()}
+            dtype = self.context.dtype
+            return {name: value.to(device, dtype).expand(len(seeds), *value.shape[1:]) for name, value in one.items()}
 
-        with autocast or nullcontext(), denoiser.register_forward_pre_hook(self._heed_stop):
+        with denoiser.register_forward_pre_hook(self._heed_stop), denoiser.register_forward_hook(self._heed_overflow):
             latents = family.sample(denoiser, noise.to(device), for_each_seed(text), for_each_seed(negative), sampler)
-        images = [self._decode(one[None]) for one in latents]
-        faults = self._screen(images)
+        with torch.autocast(device.type, enabled=False):  # the VAE has a precision of its own
+            images = [self._decode(one[None]) for one in latents]
+            faults = self._screen(images)
         size = (sampler.width, sampler.height)
         return [
             Painting(image) if image and not fault else _placeholder(size, fault)
@@ -70,6 +67,10 @@ class Painter:
         # Several processes have to stop at the same point, so they finish their pictures first.
         if self.context.team.size == 1 and self.context.line.stop_requested():
             raise Stopped
+
+    def _heed_overflow(self, _denoiser: nn.Module, _inputs: object, output: Any) -> None:
+        if self.context.may_overflow and not output.sample.isfinite().all():
+            raise Fp16OverflowError
 
     @functools.cached_property
     def _vae(self) -> Any:

@@ -32,7 +32,7 @@ class BaseRecord(BaseModel):
 
     @classmethod
     def of(cls, base: Base, job: Job) -> Self:
-        licence = "apache-2.0" if job.model == "practice" else base.spec.licence if base.is_full_size else None
+        licence = "apache-2.0" if job.model == "practice" else base.licence
         known = {
             "family": base.family,
             "identity": base.identity,

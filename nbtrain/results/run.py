@@ -12,6 +12,7 @@ from PIL import Image
 
 from nbtrain import pictures
 from nbtrain.errors import UserError
+from nbtrain.families.catalog import FAMILIES
 from nbtrain.job import Job
 from nbtrain.launch.events import Listener, Progress
 from nbtrain.launch.progress import or_progress_bar, without_progress
@@ -59,6 +60,13 @@ class Run:
         return self.record.status == "finished"
 
     @property
+    def layouts(self) -> tuple[Layout, ...]:
+        """What `export` can write."""
+        if FAMILIES[self.record.base.family].large_parts:
+            return ("lora",)
+        return get_args(Layout)[self.job.method == "full" :]
+
+    @property
     def weights(self) -> Path:
         """The latest LoRA file or model folder."""
         return self.export()
@@ -78,7 +86,7 @@ class Run:
 
         `layout` is "lora", "folder" (diffusers) or "single_file". For a LoRA, the last two merge it into its base.
         """
-        step, layouts = self._chosen(step), get_args(Layout)[self.job.method == "full" :]
+        step, layouts = self._chosen(step), self.layouts
         if layout not in (None, *layouts):
             raise UserError(f"This run cannot be exported as {layout!r}. Choose one of {', '.join(layouts)}.")
         layout = layout or usual_layout(self.job)

@@ -19,39 +19,57 @@ from nbtrain.pictures import save_new
 from nbtrain.results.errands import Errand, SampleOrder
 from nbtrain.results.painter import Painter, Painting, visiting
 from nbtrain.training import adapters
+from nbtrain.training.cache import TextCache
 from nbtrain.training.context import Context
+from nbtrain.training.lora import Lora
 from nbtrain.training.team import Team
 
 _studios: dict[str, Studio] = {}
 
 
 class Studio:
-    """The denoiser stays on the device; the text encoders wait in host RAM."""
+    """The denoiser stays on the device. The text encoders wait in host RAM, or on disk if they are large."""
 
     def __init__(self, context: Context) -> None:
         job, family, spec = context.job, context.family, context.family.base.spec
         context.emit(events.Progress("loading the model"))
         self.context, self.painter = context, Painter(context, 0)
-        self.encoders = nn.ModuleDict({part: family.load(part, context.dtype, HOST) for part in spec.text_encoders})
+        waiting = [] if spec.large_parts else spec.text_encoders
+        self.encoders = nn.ModuleDict({part: family.load(part, context.dtype, HOST) for part in waiting})
         self.denoiser = context.load(spec.denoiser)
         self.adapted = nn.ModuleDict(
             {spec.denoiser: self.denoiser, **(self.encoders if job.train_text_encoder else {})}
         )
         for part, module in self.adapted.items() if job.method == "lora" else []:
-            adapters.attach(module, family.adapter_targets(part, module, job.targets), job, context.dtype)
+            adapters.attach(module, family.adapter_targets(part, module, job.targets), job)
+        family.streamline(self.denoiser)
         self.weights = adapters.trainable(self.adapted)
+        self.lora, self.text_lora = Lora(self.denoiser, context.dtype), Lora(self.encoders, context.dtype)
+        self.strength: float | None = None
 
+    @torch.no_grad()
     def use(self, lora: Path | None, strength: float) -> None:
+        self.lora.switch_off()
+        self.strength = strength if lora else None
         if lora:
             adapters.load_file(lora, self.weights, self.context.family, self.context.job)
-        adapters.set_strength(self.adapted, strength if lora else None)
+            self.lora.switch_on(strength)
 
     @torch.no_grad()
     def text(self, prompt: str) -> Tensors:
         context = self.context
+        if not self.encoders:
+            texts = TextCache(replace(context, setup=replace(context.setup, text_from_disk=True)))
+            texts.fill([prompt])
+            return texts[prompt]
         tokens = {part: ids.to(context.device) for part, ids in context.family.tokenize([prompt]).items()}
         with visiting(self.encoders, context.device):
-            return context.family.encode_text(dict(self.encoders.items()), tokens)
+            if self.strength is not None:
+                self.text_lora.switch_on(self.strength)
+            try:
+                return context.family.encode_text(dict(self.encoders.items()), tokens)
+            finally:
+                self.text_lora.switch_off()
 
     def paint(self, order: SampleOrder) -> list[Painting]:
         context, text = self.context, self.text(order.prompt)
@@ -70,7 +88,7 @@ class Studio:
 def open_studio(line: Line, errand: Errand) -> Studio:
     job, base, setup = errand.job, errand.base, errand.setup
     shape = job.model_dump(include={"method", "rank", "alpha", "targets", "dora", "train_text_encoder"})
-    key = digest(base.identity, base.configs["scheduler"], setup.device, setup.precision, shape)
+    key = digest(base.identity, base.configs["scheduler"], setup.device, setup.precision, setup.quantize, shape)
     if key not in _studios:
         _studios.clear()
         context = Context(job, setup, open_family(base), Team(setup), line)

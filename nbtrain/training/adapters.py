@@ -8,7 +8,6 @@ from pathlib import Path
 
 import torch
 from peft import LoraConfig, inject_adapter_in_model
-from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
 from nbtrain.errors import UserError
@@ -18,34 +17,21 @@ from nbtrain.tensorfiles import TensorFiles
 from nbtrain.training.draws import generator_for
 
 _FILE_SUFFIXES = {
-    "lora_A.weight": "lora_down.weight",
-    "lora_B.weight": "lora_up.weight",
-    "lora_magnitude_vector.weight": "dora_scale",
+    "kohya": {"A.weight": "lora_down.weight", "B.weight": "lora_up.weight", "magnitude_vector.weight": "dora_scale"},
+    "peft": {"A.weight": "lora_A.weight", "B.weight": "lora_B.weight", "magnitude_vector.weight": "dora_scale"},
 }
 
 
-def attach(module: nn.Module, paths: list[str], job: Job, dtype: torch.dtype = torch.float32) -> None:
-    """The adapter's weights get `dtype`, whatever the base's is. Only autocast or an equal dtype can then run it."""
-    inject_adapter_in_model(
-        LoraConfig(r=job.rank, lora_alpha=job.alpha, target_modules=paths, use_dora=job.dora), module
-    )  # type: ignore[arg-type]
-    for layer in module.modules():
-        if isinstance(layer, LoraLayer):
-            layer.cast_input_dtype_enabled = False  # autocast would only cast the input back again
+def attach(module: nn.Module, paths: list[str], job: Job) -> None:
+    """The adapter's weights are fp32, whatever the base's are. `Lora` runs them."""
+    config = LoraConfig(r=job.rank, lora_alpha=job.alpha, target_modules=paths, use_dora=job.dora)  # type: ignore[arg-type]
+    inject_adapter_in_model(config, module)
     for weight in trainable(module).values():
-        weight.data = weight.data.to(dtype)
+        weight.data = weight.data.float()
 
 
 def trainable(module: nn.Module) -> dict[str, nn.Parameter]:
     return {stable_name(name): weight for name, weight in module.named_parameters() if weight.requires_grad}
-
-
-def set_strength(module: nn.Module, strength: float | None) -> None:
-    """None turns the adapters off."""
-    for layer in module.modules():
-        if isinstance(layer, LoraLayer):
-            layer.enable_adapters(strength is not None)
-            layer.set_scale("default", strength or 0.0)
 
 
 def stable_name(name: str) -> str:
@@ -54,10 +40,10 @@ def stable_name(name: str) -> str:
 
 
 def file_key(family: Family, name: str) -> str:
-    """The key in a kohya-layout file for a weight's stable name."""
+    """The key in an exported file for a weight's stable name."""
     part, _, rest = name.partition(".")
     path, _, suffix = rest.rpartition(".lora_")
-    return f"{family.adapter_name(part, path)}.{_FILE_SUFFIXES['lora_' + suffix]}"
+    return f"{family.adapter_name(part, path)}.{_FILE_SUFFIXES[family.base.spec.lora_layout][suffix]}"
 
 
 @torch.no_grad()
@@ -71,7 +57,7 @@ def initialise(weights: Mapping[str, Tensor], family: Family, job: Job) -> None:
 
 @torch.no_grad()
 def load_file(file: Path, named_weights: Mapping[str, Tensor], family: Family, job: Job) -> None:
-    """Fill adapters from a kohya-layout file, keeping its strength whatever the job's alpha."""
+    """Fill adapters from a file in the family's layout, keeping its strength whatever the job's alpha."""
     stored = TensorFiles([file])
     weights = {file_key(family, name): weight for name, weight in named_weights.items()}
     if unmatched := [key for key in stored if key not in weights and not key.endswith(".alpha")]:
@@ -88,7 +74,7 @@ def load_file(file: Path, named_weights: Mapping[str, Tensor], family: Family, j
                 f"{file.name}'s {key} is {list(tensor.shape)}, not {list(weight.shape)}. Match the job's model and rank"
                 " to the file."
             )
-        if key.endswith("lora_up.weight"):
-            alpha = key.replace("lora_up.weight", "alpha")
+        if key.endswith(("lora_up.weight", "lora_B.weight")):
+            alpha = key.rpartition(".lora_")[0] + ".alpha"
             tensor = tensor * ((stored[alpha].item() if alpha in stored else job.rank) / job.alpha)
         weight.copy_(tensor)

@@ -23,6 +23,8 @@ class Batch:
     geometry: Tensor
     text: Tensors
     """Token ids if the text encoder is trained, and else its cached output."""
+    taught: Tensor | None = None
+    """The rows whose target is the frozen base's prediction."""
 
 
 class Batches:
@@ -42,14 +44,9 @@ class Batches:
         latents, noise, levels, weights, geometry = (
             joined(list(column)) for column in zip(*map(self._row, draws), strict=True)
         )
-        return Batch(
-            latents,
-            noise,
-            levels,
-            weights,
-            geometry,
-            {name: joined([text[name] for text in texts]) for name in texts[0]},
-        )
+        text = {name: joined([text[name] for text in texts]) for name in texts[0]}
+        rows = [row for row, draw in enumerate(draws) if draw.is_class_image and context.job.prior_teacher]
+        return Batch(latents, noise, levels, weights, geometry, text, joined([torch.tensor(rows)]) if rows else None)
 
     def _row(self, draw: Draw) -> tuple[Tensor, ...]:
         # Drawn on the CPU, so that every device sees the same numbers.

@@ -28,16 +28,17 @@ from nbtrain.tensorfiles import TensorFiles, write_tensors
 from nbtrain.training.context import Context
 
 _KEPT_IN_RAM = 256
+_LARGE_TEXTS_KEPT_IN_RAM = 16  # up to 7.5 MiB each
 _VERSION = 1  # raise it when decoding, cropping or encoding changes
 
 
 class _Store:
-    def __init__(self, context: Context, kind: str, *settings: object) -> None:
+    def __init__(self, context: Context, kind: str, *settings: object, kept: int = _KEPT_IN_RAM) -> None:
         self.context = context
         self.folder = (
             cache_folder() / kind / digest(_VERSION, context.family.base.identity, context.setup.device, *settings)
         )
-        self.read = functools.lru_cache(_KEPT_IN_RAM)(lambda key: dict(TensorFiles([self.file(key)])))
+        self.read = functools.lru_cache(kept)(lambda key: dict(TensorFiles([self.file(key)])))
 
     def file(self, key: str) -> Path:
         # Subfolders, since some file systems crawl with thousands of files in one.
@@ -60,7 +61,10 @@ class _Store:
 
 class TextCache:
     def __init__(self, context: Context) -> None:
-        self.context, self.store = context, _Store(context, "text", context.setup.precision)
+        base = context.family.base
+        self.is_large = bool(base.spec.large_parts) and base.is_full_size
+        kept = _LARGE_TEXTS_KEPT_IN_RAM if self.is_large else _KEPT_IN_RAM
+        self.context, self.store = context, _Store(context, "text", context.setup.text_precision, kept=kept)
 
     def __getitem__(self, caption: str) -> Tensors:
         return self.store.read(digest(caption))
@@ -72,7 +76,9 @@ class TextCache:
         if not (missing := self.store.missing(wanted)):
             return
         context.emit(events.Progress("encoding text", 0, len(missing)))
-        encoders = {part: context.load(part) for part in family.base.spec.text_encoders}
+        encoders = {
+            part: context.load(part, DTYPES[context.setup.text_precision]) for part in family.base.spec.text_encoders
+        }
         for key in context.work_through("encoding text", missing):
             tokens = {part: ids.to(context.device) for part, ids in family.tokenize([wanted[key]]).items()}
             text = family.encode_text(encoders, tokens)
@@ -81,7 +87,7 @@ class TextCache:
                     "The text encoder gave values that are not finite. The model may be damaged; else try precision ="
                     ' "fp32".'
                 )
-            self.store.write(key, text)
+            self.store.write(key, {name: value.bfloat16() for name, value in text.items()} if self.is_large else text)
 
 
 class LatentCache:

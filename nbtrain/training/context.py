@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 
 from nbtrain.families.loading import DTYPES
-from nbtrain.families.protocol import Family, Sampler
+from nbtrain.families.protocol import Family, Sampler, Storage
 from nbtrain.job import Job
 from nbtrain.launch import events
 from nbtrain.launch.tasks import Line, Stopped
@@ -43,8 +43,18 @@ class Context:
     def emit(self, event: events.Event) -> None:
         self.line.emit(event)
 
+    @property
+    def may_overflow(self) -> bool:
+        """Whether a value that is not finite calls for the safer mode: 16-bit weights, computing in fp32."""
+        return self.setup.precision == "fp16" and bool(self.family.base.spec.large_parts)
+
+    def storage(self, part: str) -> Storage:
+        if part == self.family.base.spec.denoiser:
+            return "nf4" if self.setup.quantize == "nf4" else "plain"
+        return "disk" if self.setup.text_from_disk else "plain"
+
     def load(self, part: str, dtype: torch.dtype | None = None) -> Any:
-        module = self.family.load(part, dtype or self.dtype, self.device)
+        module = self.family.load(part, dtype or self.dtype, self.device, self.storage(part))
         if part == self.family.base.spec.denoiser and self.setup.attention == "xformers":
             module.enable_xformers_memory_efficient_attention()
         return module

@@ -33,6 +33,7 @@ class Draw:
     """Its share of the step's loss."""
     seed: int
     """Of its latent sample, noise and timestep."""
+    is_class_image: bool = False
 
 
 class Draws:
@@ -54,9 +55,8 @@ class Draws:
             )
             if photo.class_prompt:
                 image = self._pick(photo.class_prompt, index)
-                draws.append(
-                    Draw(image, image.caption, False, job.prior_weight / count, seed_for(job.seed, "class", index))
-                )
+                seed = seed_for(job.seed, "class", index)
+                draws.append(Draw(image, image.caption, False, job.prior_weight / count, seed, is_class_image=True))
         return draws
 
     def _pick(self, pool: str | None, index: int) -> Photo:

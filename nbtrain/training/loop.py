@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import torch
 
-from nbtrain.errors import TrainingError
+from nbtrain.errors import Fp16OverflowError, TrainingError
 from nbtrain.launch import events
 from nbtrain.launch.tasks import Stopped
 from nbtrain.memory import meter
@@ -18,6 +18,7 @@ from nbtrain.training.previews import Previews
 from nbtrain.training.saver import Saver
 from nbtrain.training.schedule import rate_factor
 from nbtrain.training.trainer import Trainer
+from nbtrain.training.validation import validation_loss
 
 MOST_BAD_LOSSES = 5
 MOST_OVERFLOWS = 24
@@ -31,6 +32,7 @@ class Loop:
 
     def run(self) -> None:
         trainer, job = self.trainer, self.context.job
+        self._try_every_noise_level()
         self._try_hardest_step()
         while trainer.step < job.steps and not self.stop:
             began, rate = time.perf_counter(), job.learning_rate * rate_factor(job, trainer.step)
@@ -61,12 +63,17 @@ class Loop:
             if math.isfinite(loss) and math.isfinite(norm):
                 return loss
             trainer.drop_gradients()
+            if self.context.may_overflow and not math.isfinite(loss):
+                break
             # After an overflow the same pictures are tried at a lower loss scale; otherwise they are passed over.
             if not (math.isfinite(loss) and trainer.scaler.is_enabled()):
                 trainer.passed_over += 1
                 bad_losses += 1
                 if bad_losses == MOST_BAD_LOSSES:
                     break
+        if self.context.may_overflow:
+            self.saver.rescue()
+            raise Fp16OverflowError
         precision = ' or precision = "fp32"' * (self.context.setup.precision != "fp32")
         raise TrainingError(
             f"The loss or its gradients were not finite (NaN) several times in a row at step {trainer.step + 1}, so"
@@ -90,6 +97,12 @@ class Loop:
         total_loss, total_norm, stop, due = context.team.sum(torch.cat([loss[None], norm[None], wishes])).tolist()
         self.stop, self.save_due = stop > 0, due > 0
         return total_loss, total_norm
+
+    def _try_every_noise_level(self) -> None:
+        """Meet an overflow now, and not at the first step that happens to draw its noise level."""
+        learner, photos = self.trainer.learner, self.draws.pools[None]
+        if self.context.may_overflow and not math.isfinite(validation_loss(learner, self.batches, photos)):
+            raise Fp16OverflowError
 
     def _try_hardest_step(self) -> None:
         """Meet a lack of memory now, and not an hour in. Where all steps are alike, the first one is the trial."""

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from contextlib import nullcontext
 
-import torch
-
 from nbtrain.errors import summary
 from nbtrain.families.protocol import Tensors
 from nbtrain.launch import events
@@ -47,13 +45,11 @@ class Previews:
         else:
             context.emit(events.Preview(step, paths))
 
-    @torch.no_grad()
     def _paint(self, step: int, index: int, prompt: str) -> str:
-        context, learner = self.context, self.trainer.learner
-        negative, seed = context.family.unconditional(self._text("")), context.job.seed + index
-        [painting] = self.painter.paint(
-            learner.denoiser, self._text(prompt), negative, [seed], context.sampler, learner.autocast()
-        )
+        context, learner, seed = self.context, self.trainer.learner, self.context.job.seed + index
+        with learner.predicting():
+            negative = context.family.unconditional(self._text(""))
+            [painting] = self.painter.paint(learner.denoiser, self._text(prompt), negative, [seed], context.sampler)
         path = self.folder / "previews" / f"step-{step}-{index}.png"
         save_png(painting.image, path, painting.notes(prompt, seed, context.sampler) | {"step": step})
         return str(path)
@@ -62,5 +58,4 @@ class Previews:
         if not self.context.job.train_text_encoder:
             return self.texts[prompt]
         tokens = {part: ids.to(self.context.device) for part, ids in self.context.family.tokenize([prompt]).items()}
-        with self.trainer.learner.autocast():
-            return self.trainer.learner.encode_text(tokens)
+        return self.trainer.learner.encode_text(tokens)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -50,11 +51,13 @@ def _generate(context: Context, texts: TextCache, prompt: str, folder: Path, mis
     groups = sorted({index // size for index in missing})
     context.emit(events.Progress("class images", 0, len(missing)))
     denoiser: Any = context.load(context.family.base.spec.denoiser)
+    context.family.streamline(denoiser)
     painter, negative = Painter(context, context.setup.decode_tile), context.family.unconditional(texts[""])
+    sampler = replace(context.sampler, guided_share=context.job.class_guided_share)
 
     def paint(indices: range, attempt: int) -> list[Image.Image | str]:
         seeds = [seed_for("class image", index, attempt) for index in indices]
-        paintings = painter.paint(denoiser, texts[prompt], negative, seeds, context.sampler)
+        paintings = painter.paint(denoiser, texts[prompt], negative, seeds, sampler)
         return [one.fault or ("blank" if decode.is_blank(one.image) else one.image) for one in paintings]
 
     # A whole group is painted even for one missing image: a picture's last bits depend on its batch.

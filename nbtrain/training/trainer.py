@@ -53,6 +53,7 @@ class Trainer:
                 # Processes' gradients are averaged, while their parts of the loss add up.
                 self.scaler.scale(loss * self.context.team.size).backward()
             total += loss.detach()
+            self.learner.lora.switch_off()
         return total
 
     def clip(self) -> Tensor:

@@ -22,4 +22,5 @@ def validation_loss(learner: Learner, batches: Batches, photos: list[Photo]) -> 
         photo = photos[index * max(1, len(photos) // DRAWS) % len(photos)]
         batch = batches([Draw(photo, photo.caption, False, 1 / DRAWS, seed_for("validation", index))])
         total += learner(replace(batch, levels=torch.full_like(batch.levels, (index + 0.5) / DRAWS)))
+    learner.lora.switch_off()
     return total.item()

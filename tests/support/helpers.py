@@ -107,7 +107,7 @@ def learned(run):
     if run.job.method == "full":
         start = tensors(nbtrain.practice_model() if run.job.model == "practice" else Path(run.job.model))
         return torch.cat([(weights[name] - start[name]).flatten() for name in sorted(start) if name.startswith("unet")])
-    return torch.cat([weights[name].flatten() for name in sorted(weights) if "lora_up" in name])
+    return torch.cat([weights[name].flatten() for name in sorted(weights) if "lora_up" in name or "lora_B" in name])
 
 
 def distance(first, second):

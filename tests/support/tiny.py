@@ -3,6 +3,8 @@
 import functools
 import re
 
+from support import tiny_flux
+
 
 class Models:
     def __init__(self, home):
@@ -23,6 +25,10 @@ class Models:
 
 
 def pipeline(family, threshold=None):
+    return tiny_flux.pipeline(family) if family.startswith("flux") else stable_diffusion(family, threshold)
+
+
+def stable_diffusion(family, threshold):
     import diffusers
     import torch
     import transformers
@@ -118,7 +124,8 @@ def stock(folder, lora=None):
     import diffusers
 
     pipe = diffusers.DiffusionPipeline.from_pretrained(folder)
-    pipe.scheduler = diffusers.DPMSolverMultistepScheduler.from_config(pipe.scheduler.config)
+    if hasattr(pipe, "unet"):
+        pipe.scheduler = diffusers.DPMSolverMultistepScheduler.from_config(pipe.scheduler.config)
     pipe.set_progress_bar_config(disable=True)
     if lora:
         pipe.load_lora_weights(lora)
@@ -130,7 +137,7 @@ def stock_picture(pipe, prompt, seed, job, **options):
 
     generator = torch.Generator().manual_seed(seed)
     return pipe(
-        prompt,
+        prompt=prompt,
         **{"num_inference_steps": job.sample_steps, "guidance_scale": job.guidance, "generator": generator} | options,
     ).images[0]
 

@@ -118,6 +118,7 @@ class Dashboard:
         memory = f"Memory: {self.plan.peak_gib:.2f} GiB planned" + f", {self.peak_gib:.2f} used" * bool(self.peak_gib)
         facts = [
             self.plan.summary,
+            f"Time: {self.plan.duration}" * bool(self.plan.duration and len(self.training) < 2 and not self.ending),
             memory * bool(self.plan.peak_gib),
             *(f"{what}: {when}" for what, when in self.kept.items()),
         ]

@@ -18,6 +18,8 @@ GROUPS = {
         "class_images",
         "generate_class_images",
         "prior_weight",
+        "prior_teacher",
+        "class_guided_share",
         "trigger",
     ),
     "Training": (
@@ -52,7 +54,7 @@ GROUPS = {
     "Base model": ("revision", "family", "prediction_type", "config_from"),
     "Memory and hardware": (
         *("device", "processes", "memory_limit", "precision", "attention", "gradient_checkpointing", "micro_batch"),
-        *("offload_optimizer", "offload_ema", "shard_optimizer", "vae_tiling", "quantize"),
+        *("offload_optimizer", "offload_ema", "shard_optimizer", "vae_tiling", "quantize", "compile"),
     ),
 }
 _LISTS = ("preview_prompts", "trackers")

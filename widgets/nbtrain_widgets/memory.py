@@ -48,7 +48,7 @@ def _describe(plan: nbtrain.Plan, photos: int) -> str:
     seen += f" = each of your {photos} about {job.steps * each / photos:.3g} times" if photos else ""
     facts = [
         seen,
-        f"roughly {max(1, round(plan.minutes))} min",
+        plan.duration,
         *[f"a download of {plan.download_gib:.1f} GiB"] * bool(plan.download_gib),
     ]
     choices = [f"{name.replace('_', ' ')} {value}: {why}" for name, value, why in explanation.choices(plan)]

@@ -1,0 +1,108 @@
+"""FLOPs and operator launches with a T4's settings, counted at full size on fake tensors. It needs no GPU."""
+
+from __future__ import annotations
+
+import torch
+from peft import LoraConfig
+from torch.nn.functional import mse_loss
+
+import nbtrain
+from nbtrain.families.protocol import Sampler
+from nbtrain.memory.operators import OperatorCount
+from nbtrain.memory.trace import Stage, trace_update
+from nbtrain.models.describe import describe
+
+TERA, STEPS, CLASS_IMAGES, STOCK_SAMPLER_STEPS = 1e12, 800, 200, 50
+
+
+def usual_job(model: str, **settings: object) -> nbtrain.Job:
+    return nbtrain.Job(model=model, images="none", output="none", class_prompt="a dog", steps=STEPS, **settings)
+
+
+def our_step(job: nbtrain.Job) -> OperatorCount:
+    return trace_update(job, describe(job), nbtrain.plan(job, gpu="T4").setup)[1]
+
+
+def plain_step(job: nbtrain.Job, checkpointing: bool = False) -> OperatorCount:
+    """peft as it comes, under fp16 autocast, on cached latents and text. Like ours, without the loss scaler."""
+    stage = Stage(job, describe(job), nbtrain.plan(job, gpu="T4").setup)
+    family, text_shapes, unet = stage.context.family, stage.text_shapes(), stage.empty("unet", torch.float16)
+    unet.add_adapter(LoraConfig(r=job.rank, lora_alpha=job.rank, target_modules=["to_q", "to_k", "to_v", "to_out.0"]))
+    for weight in unet.parameters():
+        weight.data = weight.data.float() if weight.requires_grad else weight.data
+    if checkpointing:
+        unet.enable_gradient_checkpointing()
+    weights = [weight for weight in stage.faked(unet).parameters() if weight.requires_grad]
+    with stage.running():
+        optimizer = torch.optim.AdamW(weights, fused=True)
+        for _ in range(2):  # the first step also makes the optimizer's state
+            optimizer.zero_grad()
+            with OperatorCount() as count:
+                batch = stage.batch(2, text_shapes)
+                noised = family.add_noise(batch.latents, batch.noise, batch.levels)
+                with torch.autocast("cpu", torch.float16):
+                    prediction = family.predict(unet, noised.latents, noised.timesteps, batch.text, batch.geometry)
+                mse_loss(prediction.float(), noised.target).backward()
+                torch.nn.utils.clip_grad_norm_(weights, 1.0, foreach=True)
+                optimizer.step()
+    return count
+
+
+def stage_flops(job: nbtrain.Job) -> dict[str, int]:
+    """For one picture or caption."""
+    stage = Stage(job, base := describe(job), nbtrain.plan(job, gpu="T4").setup)
+    family, text_shapes, side = stage.context.family, stage.text_shapes(), base.resolution
+    parts = {part: stage.part(part, torch.float16) for part in base.spec.weighted_parts}
+    with stage.running(), torch.no_grad():
+        batch = stage.batch(1, text_shapes)
+        stages = {
+            "text": lambda: family.encode_text(parts, stage.tokens(1)),
+            "encode": lambda: family.encode_images(parts["vae"], torch.empty(1, 3, side, side)),
+            "decode": lambda: family.decode(parts["vae"], batch.latents),
+            "denoise": lambda: family.predict(
+                parts["unet"], batch.latents.half(), batch.levels, batch.text, batch.geometry
+            ),
+        }
+        flops = {}
+        for name, run in stages.items():
+            with OperatorCount() as count:
+                run()
+            flops[name] = count.flops
+    return flops
+
+
+def class_image_flops(job: nbtrain.Job, each: dict[str, int]) -> int:
+    sampler = Sampler(512, 512, job.sample_steps, job.guidance, job.class_guided_share)
+    passes = sum(1 + sampler.is_guided(step) for step in range(sampler.steps))
+    return job.num_class_images * (passes * each["denoise"] + each["decode"] + each["encode"])
+
+
+def compare(label: str, ours: float, theirs: float) -> None:
+    print(f"{label}: {ours / TERA:,.2f} against {theirs / TERA:,.2f} TFLOP, {theirs / ours:.3f}x fewer", flush=True)
+
+
+def main() -> None:
+    job = usual_job("sd15", num_class_images=CLASS_IMAGES)
+    ours, plain, each = our_step(job), plain_step(job), stage_flops(job)
+    launches = ours.launches.total(), plain.launches.total()
+    print(f"SD1.5 launches: {launches[0]:,} against peft's {launches[1]:,}, {1 - launches[0] / launches[1]:.0%} fewer")
+    print(f"Waits for the device, beside the one for the loss scaler: {ours.waits}")
+    # The diffusers scripts encode both pictures in every step, and the SD1.5 one both captions too.
+    stock_step = plain.flops + 2 * (each["encode"] + each["text"])
+    stock_job = STEPS * stock_step + CLASS_IMAGES * (2 * STOCK_SAMPLER_STEPS * each["denoise"] + each["decode"])
+    compare("SD1.5 step, the diffusers recipe", ours.flops, stock_step)
+    compare("Whole job, class images cached", STEPS * ours.flops, stock_job)
+    for label, variant in {
+        "default": job,
+        "class_guided_share = 0.5": job.replace(class_guided_share=0.5),
+        "prior_teacher = true": usual_job("sd15", prior_teacher=True),
+    }.items():
+        compare(f"Whole job, {label}", STEPS * our_step(variant).flops + class_image_flops(variant, each), stock_job)
+    job = usual_job("sdxl")
+    ours, always = our_step(job), plain_step(job, checkpointing=True)
+    compare("SDXL step, the diffusers recipe", ours.flops, always.flops + 2 * stage_flops(job)["encode"])
+    compare("SDXL step, always checkpointing", ours.flops, always.flops)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,52 @@
+"""Python runs this at start-up in every process of a contender. It logs each optimizer step."""
+
+from __future__ import annotations
+
+import json
+import os
+import runpy
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+FEWEST_WEIGHTS = 16  # an optimizer with fewer is a trial of the installation
+
+
+class Probe:
+    def __init__(self) -> None:
+        import torch
+        from torch.optim.optimizer import register_optimizer_step_post_hook
+
+        self.cuda, self.steps, self.count = torch.cuda, 0, None
+        self.kind = runpy.run_path(str(Path(__file__).parents[2] / "nbtrain/memory/operators.py"))["OperatorCount"]
+        register_optimizer_step_post_hook(self.after_step)
+
+    def after_step(self, optimizer: Any, *_: object) -> None:
+        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+        if len(weights) < FEWEST_WEIGHTS:
+            return
+        self.steps += 1
+        row = {"trained": sum(weight.numel() for weight in weights)}
+        if self.count:
+            self.count.__exit__(None, None, None)
+            row |= {"flops": self.count.flops, "launches": self.count.launches.total()}
+            self.count = None
+        if weights[0].is_cuda:
+            self.cuda.synchronize()
+            row["card_bytes"] = self.cuda.max_memory_allocated()
+        with open(os.environ["PROBE_LOG"], "a") as log:
+            log.write(json.dumps(row | {"time": time.perf_counter()}) + "\n")
+        if self.steps == 1 and os.environ.get("PROBE_COUNT"):
+            self.count = self.kind().__enter__()
+
+
+def on_audit(event: str, arguments: tuple[Any, ...]) -> None:
+    # A process that never imports diffusers, such as a notebook's kernel, is not made to import torch.
+    if event == "import" and arguments[0].partition(".")[0] == "diffusers" and not started:
+        started.append(True)
+        Probe()
+
+
+started: list[bool] = []
+sys.addaudithook(on_audit)

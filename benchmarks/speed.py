@@ -1,0 +1,153 @@
+"""A LoRA step with prior preservation, beside other trainers: seconds, peak memory, FLOPs and operator launches.
+
+Models have their full size and random weights. The contenders take turns, and one probe measures them all.
+A peer's command may hold {model} {photos} {class_images} {output} {steps} {resolution} {rank} and {precision}, which is
+no, fp16 or bf16. Both picture folders are named as kohya wants them, inside a parent of their own.
+"""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import json
+import os
+import shlex
+import statistics
+import sys
+import tempfile
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from full_size import measure, random_model
+from PIL import ImageOps
+
+import nbtrain
+from nbtrain.files import GIB
+from nbtrain.memory import hardware
+from nbtrain.memory.planner import usual_precision
+
+PROMPT, CLASS_PROMPT = "a photo of sks dog", "a photo of dog"
+
+
+@dataclass
+class Contender:
+    name: str
+    command: str
+    seconds: list[float] = field(default_factory=list)
+    peak_gib: float = 0.0
+    counts: dict[str, int] = field(default_factory=dict)
+
+    def take_turn(self, values: dict[str, Any], timed: int, scratch: Path) -> None:
+        """The first step warms up. In the first turn the second is counted, which slows it, so it is not timed."""
+        untimed, home = 1 if self.counts else 2, Path(tempfile.mkdtemp(dir=scratch))
+        values = values | {"output": home / "run", "steps": untimed + timed}
+        _job(values).save(home / "job.toml")
+        probe = {
+            "PYTHONPATH": os.pathsep.join([str(Path(__file__).with_name("probe")), os.environ.get("PYTHONPATH", "")]),
+            "PROBE_LOG": str(home / "steps.jsonl"),
+            "PROBE_COUNT": "" if self.counts else "1",
+            "NBTRAIN_CACHE": str(scratch / "cache"),
+        }
+        command = [word.format(job=home / "job.toml", **values) for word in shlex.split(self.command)]
+        _, resident = measure(command, os.environ | probe)
+        rows = [json.loads(line) for line in (home / "steps.jsonl").read_text().splitlines()]
+        self.counts = self.counts or rows[1]
+        self.seconds += [after["time"] - before["time"] for before, after in itertools.pairwise(rows[untimed - 1 :])]
+        self.peak_gib = max(self.peak_gib, rows[-1].get("card_bytes", 0) / GIB or resident)
+
+    def row(self, ours: Contender, best_rate: float) -> str:
+        median, flops = statistics.median(self.seconds), self.counts["flops"]
+        cells = [
+            self.name,
+            f"{median:.3g} ({min(self.seconds):.3g} to {max(self.seconds):.3g})",
+            f"{median / statistics.median(ours.seconds):.2f}",
+            f"{flops / 1e12:.3g}",
+            f"{flops / ours.counts['flops']:.3f}",
+            f"{flops / median / best_rate:.0%}",
+            f"{self.counts['launches']:,}",
+            f"{self.peak_gib:.2f}",
+            f"{self.counts['trained']:,}",
+        ]
+        return f"| {' | '.join(cells)} |"
+
+
+def _job(values: dict[str, Any]) -> nbtrain.Job:
+    shared = {name: values[name] for name in ("model", "class_images", "output", "steps", "resolution", "rank")}
+    return nbtrain.Job(
+        images=values["photos"],
+        prompt=PROMPT,
+        class_prompt=CLASS_PROMPT,
+        generate_class_images=False,
+        buckets=False,
+        preview_every=0,
+        device=values["device"],
+        precision=values["precision"].replace("no", "fp32"),
+        **shared,
+    )
+
+
+def lay_out(photos: Path, resolution: int, scratch: Path) -> dict[str, Path]:
+    """The photos' square crops, and their mirror images as class images: what they show has no bearing on the cost."""
+    folders = {"photos": scratch / "photos/1_sks dog", "class_images": scratch / "class/1_dog"}
+    job = nbtrain.Job(model="sd15", images=photos, prompt=PROMPT, output="none", resolution=resolution, buckets=False)
+    report = nbtrain.check(job)
+    for folder in folders.values():
+        folder.mkdir(parents=True)
+    # An even number, so that a trainer which mixes both kinds never has half a batch.
+    for index, photo in enumerate((report.photos * 2)[: len(report.photos) + len(report.photos) % 2]):
+        report.crop(photo).save(folders["photos"] / f"{index}.png")
+        ImageOps.mirror(report.crop(photo)).save(folders["class_images"] / f"{index}.png")
+    return folders
+
+
+def product_rate(device: str, precision: str) -> float:
+    """FLOPs a second in the best of five large matrix products."""
+    import torch
+
+    dtype = {"fp16": torch.float16, "bf16": torch.bfloat16}.get(precision, torch.float32)
+    matrix, seconds = torch.randn(4096, 4096, device=device, dtype=dtype), []
+    for _ in range(5):
+        began = time.perf_counter()
+        (matrix @ matrix)[0, 0].item()
+        seconds.append(time.perf_counter() - began)
+    return 2 * 4096**3 / min(seconds)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("photos", type=Path)
+    parser.add_argument("--peer", nargs=2, action="append", default=[], metavar=("NAME", "COMMAND"))
+    parser.add_argument("--model", default="sd15", choices=["sd15", "sd21", "sdxl"])
+    parser.add_argument("--models", type=Path, default=Path("runs/models"), help="where random models are kept")
+    parser.add_argument("--resolution", type=int, default=512)
+    parser.add_argument("--rank", type=int, default=4)
+    parser.add_argument("--precision", choices=["fp32", "fp16", "bf16"], help="default: nbtrain's choice here")
+    parser.add_argument("--turns", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=3, help="timed steps in each turn")
+    options = parser.parse_args()
+    machine = hardware.probe()
+    precision = options.precision or usual_precision(machine)
+    ours = Contender("nbtrain", f"{shlex.quote(sys.executable)} -m nbtrain train {{job}}")
+    contenders = [ours, *(Contender(*peer) for peer in options.peer)]
+    with tempfile.TemporaryDirectory() as scratch:
+        values = lay_out(options.photos, options.resolution, Path(scratch)) | {
+            "model": random_model(options.model, options.models),
+            "resolution": options.resolution,
+            "rank": options.rank,
+            "precision": precision.replace("fp32", "no"),
+            "device": machine.device,
+        }
+        for _, contender in itertools.product(range(options.turns), contenders):
+            contender.take_turn(values, options.steps, Path(scratch))
+    rate = product_rate(machine.device, precision)
+    print(f"{options.model}, {options.resolution} px, {precision}, {machine.name}: {rate / 1e12:.3g} TFLOP/s at best")
+    print("| Trainer | Seconds | Ratio | TFLOP | Ratio | Of the best rate | Launches | Peak GiB | Trained weights |")
+    print("|---" * 9 + "|", *(contender.row(ours, rate) for contender in contenders), sep="\n")
+    if len({contender.counts["trained"] for contender in contenders}) > 1:
+        raise SystemExit("The contenders train different numbers of weights. Give them the same rank and targets.")
+
+
+if __name__ == "__main__":
+    main()

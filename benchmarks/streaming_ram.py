@@ -1,0 +1,54 @@
+"""Peak RAM, beside the size of the result, for loading FLUX.2 klein's sharded parts with random weights on the CPU."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+import tempfile
+from pathlib import Path
+
+from full_size import measure, random_model
+
+import nbtrain
+from nbtrain.files import GIB
+
+CASES = [
+    ("transformer", "fp16", "plain"),
+    ("transformer", "fp32", "plain"),
+    ("transformer", "fp16", "nf4"),
+    ("text_encoder", "fp32", "plain"),
+]
+ALLOWANCE_GIB = 2
+
+
+def work(model: str, part: str, precision: str, storage: str, answer: str) -> None:
+    from nbtrain.families import open_family
+    from nbtrain.families.loading import DTYPES, HOST
+    from nbtrain.models.describe import describe
+
+    family = open_family(describe(nbtrain.Job(model=model, images="none", output="none")))
+    module = family.load(part, DTYPES[precision], HOST, storage)
+    Path(answer).write_text(str(sum(weight.nbytes for weight in module.parameters()) / GIB))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", type=Path, default=Path("runs/models"), help="where random models are kept")
+    parser.add_argument("--work", nargs=5, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.work:
+        work(*options.work)
+        return
+    model, extras = str(random_model("flux2-klein", options.models)), []
+    with tempfile.TemporaryDirectory() as scratch:
+        answer = Path(scratch, "size")
+        for case in CASES:
+            seconds, peak = measure([sys.executable, __file__, "--work", model, *case, str(answer)])
+            size = float(answer.read_text())
+            extras.append(peak - size)
+            print(*case, f"is {size:.2f} GiB; peak {peak:.2f}, {seconds:.0f} s", flush=True)
+    raise SystemExit(max(extras) > ALLOWANCE_GIB)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,30 @@
+"""Doubling a picture and then convolving it by 3x3 is one transposed 4x4 convolution, with four ninths of the FLOPs."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from diffusers.models.upsampling import Upsample2D
+from torch import Tensor, nn
+from torch.nn import functional
+
+
+def fold_upsamplers(frozen: nn.Module) -> None:
+    """A convolution that has an adapter is left as it is."""
+    for layer in frozen.modules():
+        if isinstance(layer, Upsample2D) and type(layer.conv) is nn.Conv2d:
+            # Neighbouring taps fall on copies of one pixel, so their weights add up.
+            taps = functional.pad(layer.conv.weight.float(), (1, 1, 1, 1))
+            taps = taps[:, :, 1:] + taps[:, :, :-1]
+            taps = taps[..., 1:] + taps[..., :-1]
+            folded = taps.flip(2, 3).transpose(0, 1).to(layer.conv.weight.dtype).contiguous()
+            layer.folded = nn.Parameter(folded, requires_grad=False)
+            layer.forward = functools.partial(_forward, layer)
+
+
+def _forward(layer: Any, states: Tensor, output_size: Sequence[int] | None = None) -> Tensor:
+    if output_size is None or list(output_size) == [2 * side for side in states.shape[2:]]:
+        return functional.conv_transpose2d(states, layer.folded, layer.conv.bias, stride=2, padding=1)
+    return Upsample2D.forward(layer, states, output_size)
