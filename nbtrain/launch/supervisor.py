@@ -104,7 +104,8 @@ class Supervisor:
             launch.job, launch.base, setup, launch.report.photos, launch.report.own_class_images, self.folder, lasting
         )
         with process.Worker(setup.device, setup.processes) as worker:
-            task = Task(f"nbtrain.training.stages:{function}", (work,), setup.processes, setup.device)
+            unneeded = () if setup.needs_bitsandbytes else ("bitsandbytes",)
+            task = Task(f"nbtrain.training.stages:{function}", (work,), setup.processes, setup.device, unneeded)
             return worker.run(task, self.handle, self.pass_on_mirror_news)
 
     def _recover(self, failure: events.Failed) -> bool:

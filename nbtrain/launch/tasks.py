@@ -21,6 +21,8 @@ class Task:
     arguments: tuple[Any, ...] = ()
     processes: int = 1
     device: str = "auto"
+    unneeded: tuple[str, ...] = ()
+    """Packages that the worker hides, since other libraries would spend time importing them."""
 
 
 @dataclass(frozen=True)

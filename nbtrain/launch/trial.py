@@ -114,8 +114,7 @@ def tiny_step(setup: Setup, device: torch.device) -> None:
 
 
 def _needed(setup: Setup) -> set[str]:
-    few_bits = "8bit" in setup.optimizer or setup.quantize != "none"
-    return {*["bitsandbytes"] * few_bits, *["xformers"] * (setup.attention == "xformers")}
+    return {*["bitsandbytes"] * setup.needs_bitsandbytes, *["xformers"] * (setup.attention == "xformers")}
 
 
 def _failure(setup: Setup, device: torch.device) -> str | None:

@@ -111,6 +111,7 @@ class Server:
         forked = os.getpid() != self.pid
         if forked:
             threading.Thread(target=self._exit_with_parent, daemon=True).start()
+        sys.modules.update(dict.fromkeys(task.unneeded))  # type: ignore[arg-type]
         speaks = not forked or os.environ["RANK"] == "0"
         line = Line(self._send if speaks else lambda event: None, lambda: bool(self.stop[0]), hide_broken_packages())
         outcome = execute(task, line)

@@ -36,3 +36,7 @@ class Setup:
     decode_tile: int = 0
     preview_tile: int = 0
     """The side of a VAE tile in pixels; 0 for the whole picture."""
+
+    @property
+    def needs_bitsandbytes(self) -> bool:
+        return "8bit" in self.optimizer or self.quantize != "none"
