@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from transformers import CLIPTextModel
 
 from nbtrain.errors import UserError
+from nbtrain.families.gating import gate_in_place
 from nbtrain.families.guidance import guided_prediction
 from nbtrain.families.loading import Parts
 from nbtrain.families.protocol import Noised, Sampler, Tensors
@@ -96,6 +97,7 @@ class StableDiffusion(Parts):
 
     def streamline(self, denoiser: nn.Module) -> None:
         fold_upsamplers(denoiser)
+        gate_in_place(denoiser)
 
     def blocks(self, denoiser: Any) -> list[nn.Module]:
         found: list[nn.Module] = []
