@@ -55,7 +55,7 @@ def measure(command: list[str], environment: dict[str, str] | None = None) -> tu
     while process.poll() is None:
         with suppress(psutil.Error):
             peak = max(peak, sum(one.memory_info().rss for one in [process, *process.children(recursive=True)]))
-        time.sleep(0.05)
+        time.sleep(0.1)
     if process.returncode:
         raise SystemExit(f"{command} failed")
     return time.monotonic() - began, peak / GIB

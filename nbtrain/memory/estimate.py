@@ -48,7 +48,9 @@ class Estimate:
         self.text_trainable = evaluate(self.training["text"]["trainable"], r=job.rank) * job.train_text_encoder
         self.trainable = evaluate(self.training["trainable"], r=job.rank) + self.text_trainable
         stored = profile["stored"][base.spec.denoiser][f"{width(setup.precision)} {setup.quantize}"]
-        self.frozen_denoiser: float = stored["bytes"] + profile["streamlining"] * self.width
+        adapters = (4 + self.width) * self.trainable * (job.method == "lora")
+        self.drawing: float = stored["bytes"] + profile["streamlining"] * self.width + adapters
+        """The weights that class images and samples are drawn with."""
         # The traces are of an unquantised base. NF4 also expands one layer at a time.
         self.expanding: float = stored["expanding"] * (setup.quantize != "none")
         frozen = stored["bytes"] + (self.training["streamlining"] + self.text * job.train_text_encoder) * self.width
@@ -69,8 +71,8 @@ class Estimate:
             peaks["previews"] = self.previews(setup)
         peaks["saving"] = self.resident(setup)
         if self.base.spec.large_parts:
-            beside_denoiser = self.frozen_denoiser + self.text_encoding(replace(setup, text_from_disk=True))
-            peaks["sampling"] = max(self.sampling(setup), beside_denoiser) + (4 + self.width) * self.trainable
+            beside_denoiser = self.drawing + self.text_encoding(replace(setup, text_from_disk=True))
+            peaks["sampling"] = max(self.sampling(setup), beside_denoiser)
         return peaks
 
     def text_encoding(self, setup: Setup) -> float:
@@ -114,7 +116,7 @@ class Estimate:
 
     def sampling(self, setup: Setup) -> float:
         denoising = self._denoising(setup.sample_batch, self.width)
-        return self.frozen_denoiser + max(denoising, self._finishing(setup, setup.decode_tile))
+        return self.drawing + max(denoising, self._finishing(setup, setup.decode_tile))
 
     def previews(self, setup: Setup) -> float:
         # Autocast keeps much of a full fine-tune's pass in fp32. A LoRA draws with a cast copy of its weights.

@@ -80,11 +80,13 @@ class Stage:
 
     def faked(self, module: Any) -> Any:
         with self.mode:
-            for layer in module.modules():
-                for name, weight in list(layer.named_parameters(recurse=False)):
-                    setattr(
-                        layer, name, nn.Parameter(torch.empty(weight.shape, dtype=weight.dtype), weight.requires_grad)
-                    )
+            fakes = {
+                weight: nn.Parameter(torch.empty(weight.shape, dtype=weight.dtype), weight.requires_grad)
+                for weight in module.parameters()
+            }
+        for layer in module.modules():
+            for name, weight in list(layer.named_parameters(recurse=False)):
+                setattr(layer, name, fakes[weight])
         return module
 
 

@@ -63,7 +63,7 @@ class Loop:
             if math.isfinite(loss) and math.isfinite(norm):
                 return loss
             trainer.drop_gradients()
-            if self.context.may_overflow and not math.isfinite(loss):
+            if self.context.may_overflow and not (math.isfinite(loss) and trainer.scaler.get_scale() >= 1):
                 break
             # After an overflow the same pictures are tried at a lower loss scale; otherwise they are passed over.
             if not (math.isfinite(loss) and trainer.scaler.is_enabled()):
