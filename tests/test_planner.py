@@ -154,7 +154,7 @@ def test_pins_hold_more_memory_is_never_slower_and_the_nearest_job_fits(settings
 
 
 def test_only_as_many_blocks_as_needed_are_checkpointed():
-    shares = [plan(size, model="sdxl").setup.gradient_checkpointing for size in (7.5, 10, 12, 24)]
+    shares = [plan(size, model="sdxl").setup.gradient_checkpointing for size in (7.5, 9, 10, 24)]
     assert 1 > shares[0] > shares[1] > shares[2] > shares[3] == 0
 
 
