@@ -17,6 +17,7 @@ import nbtrain
 from nbtrain import Job, UserError, events
 from nbtrain.families import flow, open_family, streaming
 from nbtrain.families.loading import HOST, Parts
+from nbtrain.memory import planner
 from nbtrain.models.describe import describe
 from nbtrain.results.card import model_card
 from nbtrain.results.record import BaseRecord, diffusers_twin
@@ -172,6 +173,14 @@ def test_an_overflow_in_fp16_moves_to_the_safer_mode_before_any_work(job, tmp_pa
     assert (train(job, later, steps=3).step, later.of(events.Recovered)) == (3, [])
 
 
+def test_sampling_moves_to_the_safer_mode_too(job, tmp_path, monkeypatch):
+    hot = tiny_flux.scaled(job.model, tmp_path / "hot", "transformer", {"x_embedder.weight": 2e5})
+    run, log = train(job, model=hot, steps=1), Log()
+    monkeypatch.setattr(planner, "usual_precision", lambda hardware: "fp16")
+    [picture] = run.sample("a new prompt", 1, on_event=log)
+    assert ("overflows in fp16" in log.text, "fault" in picture.info) == (True, False)
+
+
 def test_the_safer_mode_keeps_16_bit_weights(name, models, tmp_path):
     torch.nn.Module.to(pipe := tiny.stock(models[name]).transformer, torch.bfloat16)
     folder = tiny_flux.scaled(models[name], tmp_path / "half", "transformer", {})
@@ -213,6 +222,10 @@ def test_what_these_families_cannot_do_is_refused_first(job, name):
     ):
         with pytest.raises(UserError, match=words):
             train(job, **settings)
+    config = tiny_flux.scaled(job.model, Path("small"), "vae", {}) / "transformer/config.json"
+    config.write_text(config.read_text().replace("{", '{"quantization_config": {"load_in_4bit": true},', 1))
+    with pytest.raises(UserError, match="already quantised"):
+        train(job, model="./small")
     assert not Path(job.output).exists()
     run = train(job, steps=1)
     with pytest.raises(UserError, match="multiple of 16"):

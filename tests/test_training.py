@@ -168,6 +168,15 @@ def test_encoders_are_gone_before_the_first_step_and_not_loaded_when_caches_are_
     assert [part for part, _ in loads] == ["unet"]
 
 
+def test_one_class_prompts_denoiser_is_gone_before_the_next_ones_is_loaded(job, monkeypatch):
+    def note(self, module, part, *_):
+        return part, weakref.ref(module), sum(name == "unet" and bool(earlier()) for name, earlier, _ in loads)
+
+    loads = spy(monkeypatch, StableDiffusion, "load", note)
+    train(job, concepts=[{"images": job.images, "prompt": "a sks box", "class_prompt": "a box"}], steps=1, **PRIOR)
+    assert [others for part, _, others in loads if part == "unet"] == [0, 0, 0]
+
+
 def test_repeats_flips_and_caption_dropout(job):
     photos = [Photo("", name, "text", name, (8, 8), (8, 8), repeats) for name, repeats in (("a", 3), ("b", 1))]
     draws = Draws(job.replace(flip=True, caption_dropout=0.2, batch_size=4), photos, {})

@@ -75,6 +75,8 @@ def describe_folder(folder: Path) -> Base:
     if spec is None:
         raise UserError(f"{folder} holds a {pipeline}. {_SUPPORTED}")
     configs = {part: _config(folder / part / _CONFIG_FILES.get(part, "config.json")) for part in spec.configs}
+    if any(config.get("quantization_config") for config in configs.values()):
+        raise UserError(f'{folder} is already quantised. Give the original model, with quantize = "nf4" if need be.')
     channels = configs["vae"].get("latent_channels", 4) * spec.patch**2
     if configs[spec.denoiser].get("in_channels", channels) != channels:
         raise UserError(f"{folder} is an inpainting or image-to-image model. {_SUPPORTED}")

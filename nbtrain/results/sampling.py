@@ -61,6 +61,7 @@ class Studio:
         if not self.encoders:
             texts = TextCache(replace(context, setup=replace(context.setup, text_from_disk=True)))
             texts.fill([prompt])
+            context.release_memory()
             return texts[prompt]
         tokens = {part: ids.to(context.device) for part, ids in context.family.tokenize([prompt]).items()}
         with visiting(self.encoders, context.device):

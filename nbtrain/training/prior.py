@@ -35,6 +35,7 @@ def gather_class_images(context: Context, own: dict[str, list[Photo]], texts: Te
         missing = set(context.team.gather([index for index, file in enumerate(files) if not _is_valid(file, side)]))
         if missing:
             _generate(context, texts, prompt, folder, missing)
+            context.release_memory()
         generated += len(missing)
         gathered[prompt] = own_photos + [
             Photo(str(folder), file.name, prompt, content_digest(file.read_bytes()), (side, side), (side, side))
