@@ -82,7 +82,7 @@ class Fitter:
             for weight in itertools.chain(*(part.parameters() for part in self.parts.values())):
                 text_work.count(weight, on_device=False)
             family.encode_text(self.parts, self.stage.tokens(1))
-        parameters = {part: _count(streaming.empty(family, part, torch.float16)) for part in spec.weighted_parts}
+        parameters = {name: _count(part) for name, part in self.parts.items()}
         streamlined = streaming.empty(family, spec.denoiser, torch.float16)
         family.streamline(streamlined)
         return {
