@@ -79,10 +79,12 @@ def real_photos(folders: list[Path]) -> None:
     import torch
     from huggingface_hub import snapshot_download
 
-    from nbtrain import pictures
-    from nbtrain.results import embedding, likeness, scoring
+    from nbtrain.core import pictures
+    from nbtrain.kernel import evaluate
+    from nbtrain.runs import likeness
+    from nbtrain.worker.inference import embedding
 
-    dino = Path(snapshot_download(scoring.DINO.repo, allow_patterns=["*.json", "*.safetensors"]))
+    dino = Path(snapshot_download(evaluate.DINO.repo, allow_patterns=["*.json", "*.safetensors"]))
     looks = {
         folder.name: embedding.embed(
             [pictures.load(file) for file in sorted(folder.iterdir())], dino, torch.device("cpu")

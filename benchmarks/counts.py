@@ -7,10 +7,10 @@ from peft import LoraConfig
 from torch.nn.functional import mse_loss
 
 import nbtrain
-from nbtrain.families.protocol import Sampler
-from nbtrain.memory.operators import OperatorCount
-from nbtrain.memory.trace import Stage, trace_update
 from nbtrain.models.describe import describe
+from nbtrain.worker.families.family import Sampler
+from nbtrain.worker.profiling.operators import OperatorCount
+from nbtrain.worker.profiling.trace import Stage, trace_update
 
 TERA, STEPS, CLASS_IMAGES, STOCK_SAMPLER_STEPS = 1e12, 800, 200, 50
 

@@ -27,7 +27,7 @@ from safetensors.numpy import load_file
 
 import nbtrain
 from nbtrain import events
-from nbtrain.results import mirror
+from nbtrain.runs import mirror
 
 STEPS = 12
 MOMENTS = ("checking the installation", "encoding text", "class images", "encoding photos", "loading the model")

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 import nbtrain
-from nbtrain.files import GIB, publishing, write_json
+from nbtrain.core.files import GIB, publishing, write_json
 from nbtrain.models.describe import describe
 
 
@@ -21,8 +21,8 @@ def random_model(preset: str, home: Path) -> Path:
         return folder
     import torch
 
-    from nbtrain.families import open_family, streaming
-    from nbtrain.practice.architecture import build_tokenizer
+    from nbtrain.worker.families import open_family, streaming
+    from nbtrain.worker.practice.architecture import build_tokenizer
 
     base = describe(nbtrain.Job(model=preset, images="none", output="none"))
     scheduler = base.configs["scheduler"]

@@ -15,8 +15,8 @@ from full_size import random_model
 
 import nbtrain
 from nbtrain import events
-from nbtrain.memory import hardware
-from nbtrain.memory.planner import CUDA_CONTEXT_GIB
+from nbtrain.planning import hardware
+from nbtrain.planning.search import CUDA_CONTEXT_GIB
 
 JOBS: list[tuple[str, str, dict[str, Any]]] = [
     ("4", "sd15", {}),

@@ -15,14 +15,14 @@ import nbtrain
 def work(what: str, model: str, folder: str, target: str) -> None:
     import torch
 
-    from nbtrain.families import open_family
-    from nbtrain.launch.tasks import Line
-    from nbtrain.memory.setup import Setup
     from nbtrain.models.describe import describe
     from nbtrain.models.fetch import fetch
-    from nbtrain.results import whole_model
-    from nbtrain.training.context import Context
-    from nbtrain.training.team import Team
+    from nbtrain.planning.setup import Setup
+    from nbtrain.tasks import Channel
+    from nbtrain.worker.context import Context
+    from nbtrain.worker.export import whole_model
+    from nbtrain.worker.families import open_family
+    from nbtrain.worker.processes import Processes
 
     job = nbtrain.Job(model=model, images="none", output="none", config_from=folder if model != folder else None)
     family, setup = open_family(fetch(describe(job), job)), Setup(1024, precision="fp16")
@@ -42,7 +42,7 @@ def work(what: str, model: str, folder: str, target: str) -> None:
             f"{denoiser}.{path}.lora_B.weight": torch.randn(rows, 4) / 99,
         }
     write = whole_model.write_single_file if what == "file" else whole_model.write_folder
-    write(Context(job, setup, family, Team(setup), Line(print)), lora, Path(target))
+    write(Context(job, setup, family, Processes(setup), Channel(print)), lora, Path(target))
 
 
 def main() -> None:

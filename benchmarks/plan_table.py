@@ -8,7 +8,7 @@ from typing import Any
 from gpu_memory import JOBS
 
 import nbtrain
-from nbtrain.memory.trace import trace_stages, trace_step
+from nbtrain.worker.profiling.trace import trace_stages, trace_step
 
 _ADAPTER = {"rank": 16, "precision": "bf16"}
 _FULL = {"method": "full", "class_prompt": "a dog", "precision": "fp16", "optimizer": "adamw8bit", "micro_batch": 2}

@@ -10,8 +10,8 @@ import random
 from typing import Any
 
 import nbtrain
-from nbtrain.memory.trace import trace_step
 from nbtrain.models.describe import describe
+from nbtrain.worker.profiling.trace import trace_step
 
 SIDES = {
     "sd15": (384, 512, 640, 768),

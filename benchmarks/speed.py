@@ -24,9 +24,9 @@ from full_size import measure, random_model
 from PIL import ImageOps
 
 import nbtrain
-from nbtrain.files import GIB
-from nbtrain.memory import hardware
-from nbtrain.memory.planner import usual_precision
+from nbtrain.core.files import GIB
+from nbtrain.planning import hardware
+from nbtrain.planning.search import usual_precision
 
 PROMPT, CLASS_PROMPT = "a photo of sks dog", "a photo of dog"
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from full_size import measure, random_model
 
 import nbtrain
-from nbtrain.files import GIB
+from nbtrain.core.files import GIB
 
 CASES = [
     ("transformer", "fp16", "plain"),
@@ -22,9 +22,9 @@ ALLOWANCE_GIB = 2
 
 
 def work(model: str, part: str, precision: str, storage: str, answer: str) -> None:
-    from nbtrain.families import open_family
-    from nbtrain.families.loading import DTYPES, HOST
     from nbtrain.models.describe import describe
+    from nbtrain.worker.families import open_family
+    from nbtrain.worker.families.loading import DTYPES, HOST
 
     family = open_family(describe(nbtrain.Job(model=model, images="none", output="none")))
     module = family.load(part, DTYPES[precision], HOST, storage)

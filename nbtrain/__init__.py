@@ -1,16 +1,16 @@
 """Fine-tune an image model from a notebook."""
 
-from nbtrain.api import cache_priors, check, plan, train
-from nbtrain.errors import NbtrainError, TrainingError, UserError
-from nbtrain.job import Concept, Job
-from nbtrain.launch import events
-from nbtrain.launch.doctor import doctor
-from nbtrain.launch.hosts import flush_drive, project
-from nbtrain.launch.standby import release
-from nbtrain.memory.plan import Plan
-from nbtrain.practice import practice_model
-from nbtrain.practice.demo import demo, practice_job
-from nbtrain.results.run import Run
+from nbtrain import events
+from nbtrain.api import cache_priors, check, demo, plan, train
+from nbtrain.core.errors import NbtrainError, TrainingError, UserError
+from nbtrain.core.hosts import flush_drive, project
+from nbtrain.core.job import Concept, Job
+from nbtrain.core.practice import practice_model
+from nbtrain.kernel.doctor import doctor
+from nbtrain.kernel.run import Run
+from nbtrain.kernel.warm_worker import release
+from nbtrain.planning.plan import Plan
+from nbtrain.practice.demo import practice_job
 
 __all__ = [
     "Concept",

@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import os
+from pathlib import Path
 
+from nbtrain.core import pictures
+from nbtrain.core.errors import UserError
+from nbtrain.core.job import Job
+from nbtrain.core.pictures import Pictures
 from nbtrain.data.check import check_photos
 from nbtrain.data.report import Report
-from nbtrain.errors import UserError
-from nbtrain.job import Job
-from nbtrain.launch import training
-from nbtrain.launch.events import Listener
-from nbtrain.launch.progress import ProgressBar, or_progress_bar
-from nbtrain.memory import hardware, planning
-from nbtrain.memory.plan import Plan
+from nbtrain.events import Listener
+from nbtrain.kernel import local, training
+from nbtrain.kernel.progress import ProgressBar, or_progress_bar
+from nbtrain.kernel.run import Run
 from nbtrain.models.describe import describe
-from nbtrain.pictures import Pictures
-from nbtrain.results.run import Run
+from nbtrain.planning import hardware
+from nbtrain.planning.plan import Plan
+from nbtrain.practice import world
+from nbtrain.practice.demo import NEW_SCENES, PHOTO_SCENES, practice_job
 
 JobOrFile = Job | str | os.PathLike[str]
 
@@ -46,13 +50,42 @@ def plan(job: JobOrFile, gpu: str | float | None = None) -> Plan:
     base = describe(job)
     job = job.for_family(base.spec)
     if gpu is not None:
-        return planning.make_plan(job, base, hardware.named(gpu), ProgressBar())
-    machine = planning.this_machine(job.replace(device="auto") if job.device == "cuda" else job, base)
-    if planning.lacks_gpu(job, base, machine) or (job.device == "cuda" and machine.device != "cuda"):
-        return planning.make_plan(
+        return local.make_plan(job, base, hardware.named(gpu), ProgressBar())
+    machine = local.this_machine(job.replace(device="auto") if job.device == "cuda" else job, base)
+    if local.lacks_gpu(job, base, machine) or (job.device == "cuda" and machine.device != "cuda"):
+        return local.make_plan(
             job, base, hardware.T4, ProgressBar(), notes=("There is no GPU here, so this plan is for a T4.",)
         )
-    return planning.make_plan(job, base, machine, ProgressBar())
+    return local.make_plan(job, base, machine, ProgressBar())
+
+
+def demo(output: str | os.PathLike[str] = "nbtrain-demo", on_event: Listener | None = None) -> tuple[Run, Path]:
+    """Train on the practice subject, and return the run and a sheet that shows what it learned."""
+    job = practice_job(output).replace(preview_every=0)
+    run = train(job, on_event)
+    if not run.finished:
+        raise KeyboardInterrupt
+    assert job.prompt and job.class_prompt
+    report, count = check(job), len(PHOTO_SCENES)
+    places = [world.SCENES[scene][0] for scene in NEW_SCENES]
+    rows = [
+        ("The photos", [report.crop(photo) for photo in report.photos]),
+        (f'Before: "{job.prompt}"', run.sample(job.prompt, count, base=True, on_event=on_event)),
+        (f'After: "{job.prompt}"', run.sample(job.prompt, count, on_event=on_event)),
+        (
+            f'After, in places that no photo shows: "... {places[0]}", "... {places[1]}"',
+            [
+                image
+                for index, place in enumerate(places)
+                for image in run.sample(f"{job.prompt} {place}", count // 2, index * count, on_event=on_event)
+            ],
+        ),
+        (
+            f'After, other balls are still themselves: "{job.class_prompt}"',
+            run.sample(job.class_prompt, count, on_event=on_event),
+        ),
+    ]
+    return run, pictures.save_new(pictures.labelled_rows(rows), run.path.parent / "sheet.png")
 
 
 def _as_job(job: JobOrFile) -> Job:

@@ -15,8 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import nbtrain
-from nbtrain import pictures
-from nbtrain.launch import hosts
+from nbtrain.core import hosts, pictures
 
 FAILED, MISTAKE, STOPPED = 1, 2, 130
 

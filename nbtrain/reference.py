@@ -6,7 +6,7 @@ import json
 import re
 from typing import Any
 
-from nbtrain.job import Job
+from nbtrain.core.job import Job
 
 _INTRODUCTION = """\
 # Settings

@@ -29,8 +29,8 @@ from hypothesis import settings  # noqa: E402
 from support import helpers, tiny  # noqa: E402
 
 import nbtrain  # noqa: E402
-from nbtrain.launch import process  # noqa: E402
-from nbtrain.memory import hardware  # noqa: E402
+from nbtrain.kernel import process  # noqa: E402
+from nbtrain.planning import hardware  # noqa: E402
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")

@@ -19,7 +19,9 @@ class Probe:
         from torch.optim.optimizer import register_optimizer_step_post_hook
 
         self.cuda, self.steps, self.count = torch.cuda, 0, None
-        self.kind = runpy.run_path(str(Path(__file__).parents[2] / "nbtrain/memory/operators.py"))["OperatorCount"]
+        self.kind = runpy.run_path(str(Path(__file__).parents[2] / "nbtrain/worker/profiling/operators.py"))[
+            "OperatorCount"
+        ]
         register_optimizer_step_post_hook(self.after_step)
 
     def after_step(self, optimizer: Any, *_: object) -> None:

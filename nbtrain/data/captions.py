@@ -6,8 +6,8 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
+from nbtrain.core.job import Concept
 from nbtrain.data.photos import Photo
-from nbtrain.job import Concept
 from nbtrain.models.base import Base
 from nbtrain.models.fetch import caption_tokenizer
 

@@ -8,16 +8,16 @@ from dataclasses import replace
 
 from PIL import Image
 
+from nbtrain.core.errors import UserError, listing
+from nbtrain.core.job import Concept, Job
+from nbtrain.core.text import tidy
 from nbtrain.data import buckets, decode
 from nbtrain.data.captions import cut_off_warnings, has_word, trigger_word
 from nbtrain.data.duplicates import find_duplicates, signature
 from nbtrain.data.photos import Entry, Findings, Photo
 from nbtrain.data.report import Report
 from nbtrain.data.sources import PhotoReader, content_digest
-from nbtrain.errors import UserError, listing
-from nbtrain.job import Concept, Job
 from nbtrain.models.base import Base
-from nbtrain.text import tidy
 
 OnProgress = Callable[[int, int], None]
 

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from nbtrain.core.errors import NbtrainError, UserError, summary
+from nbtrain.core.files import cache_folder
+from nbtrain.core.job import Job
 from nbtrain.data.photos import Entry, Findings
 from nbtrain.data.tables import CAPTION_COLUMNS, FILE_COLUMNS, caption_text, pick_column
-from nbtrain.errors import NbtrainError, UserError, summary
-from nbtrain.files import cache_folder
-from nbtrain.job import Job
 from nbtrain.models.downloads import explained
 
 SAVED_MARKS = ("dataset_dict.json", "dataset_info.json")

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, ImageFile, UnidentifiedImageError
 
-from nbtrain.errors import summary
+from nbtrain.core.errors import summary
 
 MAX_PIXELS = 300_000_000
 BACKGROUND = (255, 255, 255)

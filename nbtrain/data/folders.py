@@ -7,12 +7,12 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
+from nbtrain.core.job import Job
+from nbtrain.core.text import decode_text, fold, tidy
 from nbtrain.data import decode
 from nbtrain.data.photos import Entry, Findings
 from nbtrain.data.tables import TABLE_NAME, TableError, read_table
 from nbtrain.data.trees import Tree
-from nbtrain.job import Job
-from nbtrain.text import decode_text, fold, tidy
 
 _CAPTION_SUFFIXES = (".txt", ".caption")
 # At most three digits, so that 2024_holiday is a name and not a count.

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from nbtrain.files import cache_folder, digest
-from nbtrain.job import Job
+from nbtrain.core.files import cache_folder, digest
+from nbtrain.core.job import Job
 from nbtrain.models.base import Base
 
 

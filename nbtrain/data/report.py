@@ -10,11 +10,11 @@ from pathlib import Path
 
 from PIL import Image
 
-from nbtrain import pictures
+from nbtrain.core import pictures
+from nbtrain.core.errors import listing
+from nbtrain.core.text import as_html
 from nbtrain.data.photos import Photo
 from nbtrain.data.sources import PhotoReader
-from nbtrain.errors import listing
-from nbtrain.text import as_html
 
 SHOWN = 48
 

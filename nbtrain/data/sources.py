@@ -9,15 +9,15 @@ from pathlib import Path
 
 from PIL import Image
 
+from nbtrain.core.errors import UserError
+from nbtrain.core.files import cache_folder, nearest_existing
+from nbtrain.core.job import Job
+from nbtrain.core.validation import did_you_mean
 from nbtrain.data import buckets, decode
 from nbtrain.data.datasets import SAVED_MARKS, DatasetSource
 from nbtrain.data.folders import FileSource
 from nbtrain.data.photos import Photo, Source
 from nbtrain.data.trees import Folder, Zip
-from nbtrain.errors import UserError
-from nbtrain.files import cache_folder, nearest_existing
-from nbtrain.job import Job
-from nbtrain.validation import did_you_mean
 
 
 def open_source(location: str, job: Job) -> Source:

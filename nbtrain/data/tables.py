@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from nbtrain.text import tidy, unfenced
+from nbtrain.core.text import tidy, unfenced
 
 TABLE_NAME = re.compile(r"metadata\.(jsonl|json|csv|tsv)(\.txt|\.csv)?", re.IGNORECASE)
 FILE_COLUMNS = (

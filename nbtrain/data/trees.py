@@ -11,8 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
-from nbtrain.errors import UserError, summary
-from nbtrain.files import GIB
+from nbtrain.core.errors import UserError, summary
+from nbtrain.core.files import GIB
 
 MAX_FILES = 200_000
 MAX_FILE_BYTES = 2 * GIB

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
-from nbtrain.families.catalog import FAMILIES
-from nbtrain.families.spec import Config, FamilySpec
+from nbtrain.core.families.catalog import FAMILIES
+from nbtrain.core.families.spec import Config, FamilySpec
 
 _LARGE_MODELS_RESOLUTION = 512  # the published recipes' size; 1024 px is over three times the work
 

@@ -7,16 +7,16 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from nbtrain.errors import UserError
-from nbtrain.families.catalog import FAMILIES, PRESETS, family_of_file, family_of_folder
-from nbtrain.families.spec import Config
-from nbtrain.files import read_json
-from nbtrain.job import Job
+from nbtrain.core.errors import UserError
+from nbtrain.core.families.catalog import FAMILIES, PRESETS, family_of_file, family_of_folder
+from nbtrain.core.families.spec import Config
+from nbtrain.core.files import read_json
+from nbtrain.core.job import Job
+from nbtrain.core.practice import practice_model
+from nbtrain.core.validation import did_you_mean
 from nbtrain.models import downloads
 from nbtrain.models.base import Base, HubLocation
 from nbtrain.models.header import Header, read_header
-from nbtrain.practice import practice_model
-from nbtrain.validation import did_you_mean
 
 _SUPPORTED = "nbtrain trains text-to-image models of the SD1.x, SD2.x, SDXL, FLUX.1 and FLUX.2 klein families."
 _CONFIG_FILES = {"scheduler": "scheduler_config.json"}

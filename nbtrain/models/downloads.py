@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from urllib.parse import unquote
 
-from nbtrain.errors import NbtrainError, UserError, summary
+from nbtrain.core.errors import NbtrainError, UserError, summary
 from nbtrain.models.base import HubLocation
 from nbtrain.models.header import Header
 

@@ -6,9 +6,9 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from nbtrain.errors import UserError
-from nbtrain.files import digest
-from nbtrain.job import Job
+from nbtrain.core.errors import UserError
+from nbtrain.core.files import digest
+from nbtrain.core.job import Job
 from nbtrain.models import downloads
 from nbtrain.models.base import Base
 from nbtrain.models.describe import describe, describe_named

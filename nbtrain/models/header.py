@@ -7,8 +7,8 @@ import json
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from nbtrain.errors import UserError
-from nbtrain.files import file_digest
+from nbtrain.core.errors import UserError
+from nbtrain.core.files import file_digest
 
 _LARGEST_HEADER = 100 * 2**20
 _HASHED_WHOLE = 64 * 2**20

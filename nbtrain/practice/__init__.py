@@ -1,11 +1,1 @@
-"""The practice model: a small latent diffusion model that ships in the package."""
-
-from pathlib import Path
-
-PRACTICE_MARK = "_nbtrain_practice"
-"""A key in its model_index.json, which diffusers ignores."""
-
-
-def practice_model() -> Path:
-    """The practice model's folder, in the ordinary diffusers layout."""
-    return Path(__file__).with_name("model")
+"""The practice model, a small latent diffusion model that ships in the package, and the world that it draws."""

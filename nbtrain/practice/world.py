@@ -214,7 +214,7 @@ _OUTLINES: dict[str, tuple[Points, float, float]] = {
     "kite": ([(0, -1), (1, 0), (0, 1), (-1, 0)], 0.8, 0.0),
     "cone": ([(0, -1), (1, 0.9), (0, 1), (-1, 0.9)], 0.68, 0.34),
 }
-# Polygons in painting order; False paints the body's colour again.
+# Polygons in result order; False paints the body's colour again.
 _MARKS: dict[str, list[tuple[Points, bool]]] = {
     "plain": [],
     "stripes": [(_bar(x - 0.15, -2, x + 0.15, 2), True) for x in (-0.6, 0, 0.6)],

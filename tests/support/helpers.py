@@ -11,8 +11,8 @@ from PIL import Image
 
 import nbtrain
 from nbtrain import cli, events
-from nbtrain.launch.tasks import Line
-from nbtrain.launch.worker import execute
+from nbtrain.tasks import Channel
+from nbtrain.worker.server import execute
 
 COLOURS = [(220, 40, 40), (40, 170, 60), (40, 80, 220), (240, 210, 40)]
 
@@ -39,7 +39,7 @@ class InlineWorker:
             except KeyboardInterrupt:
                 stops.append(True)
 
-        return execute(pickle.loads(pickle.dumps(task)), Line(emit, lambda: bool(stops)))
+        return execute(pickle.loads(pickle.dumps(task)), Channel(emit, lambda: bool(stops)))
 
     def is_alive(self):
         return True

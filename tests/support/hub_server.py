@@ -108,7 +108,7 @@ class _Handler(BaseHTTPRequestHandler):
         role = {WRITE_TOKEN: "write", READ_TOKEN: "read"}.get(self.token)
         account = {
             "name": "me",
-            "orgs": [{"name": "team", "roleInOrg": "write"}],
+            "orgs": [{"name": "processes", "roleInOrg": "write"}],
             "auth": {"accessToken": {"role": role}},
         }
         self.answer(account if role else {"error": "Invalid credentials"}, 200 if role else 401)
@@ -116,7 +116,7 @@ class _Handler(BaseHTTPRequestHandler):
     def create(self):
         wish = json.loads(self.body)
         owner = wish.get("organization") or "me"
-        if self.token != WRITE_TOKEN or owner not in ("me", "team"):
+        if self.token != WRITE_TOKEN or owner not in ("me", "processes"):
             return self.refuse(403 if self.token in (READ_TOKEN, WRITE_TOKEN) else 401, "Forbidden")
         name = f"{owner}/{wish['name']}"
         status = 409 if name in self.hub.repos else 200

@@ -33,7 +33,7 @@ def stable_diffusion(family, threshold):
     import torch
     import transformers
 
-    from nbtrain.practice.architecture import build_tokenizer
+    from nbtrain.worker.practice.architecture import build_tokenizer
 
     torch.manual_seed(0)
     tokenizer = build_tokenizer()

@@ -67,7 +67,7 @@ def flux1(scheduler):
     import diffusers
     import transformers
 
-    from nbtrain.practice.architecture import build_tokenizer
+    from nbtrain.worker.practice.architecture import build_tokenizer
 
     tokenizer = build_tokenizer()
     pieces = ["<pad>", "</s>", "<unk>", "▁", *string.ascii_letters, *string.punctuation]

@@ -7,9 +7,9 @@ from collections import deque
 from pathlib import Path
 from typing import Any
 
-from nbtrain import events, pictures
-from nbtrain.launch import hosts
-from nbtrain.launch.progress import ProgressBar
+from nbtrain import events
+from nbtrain.core import hosts, pictures
+from nbtrain.kernel.progress import ProgressBar
 from nbtrain_widgets import parts
 from nbtrain_widgets.chart import loss_chart
 

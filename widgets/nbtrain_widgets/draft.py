@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from nbtrain import Job, UserError
-from nbtrain.files import digest, read_json, write_json
+from nbtrain.core.files import digest, read_json, write_json
 
 KINDS = {"subject": "A subject: a person, pet or thing", "style": "A style", "captioned": "A captioned set"}
 DRAFT_FILE, JOB_FILE = "form.json", "job.toml"

@@ -13,9 +13,9 @@ from typing import Any
 import ipywidgets as widgets
 
 from nbtrain import Job, NbtrainError, UserError
-from nbtrain.families.catalog import PRESETS
-from nbtrain.launch import hosts
-from nbtrain.text import clean_location
+from nbtrain.core import hosts
+from nbtrain.core.families.catalog import PRESETS
+from nbtrain.core.text import clean_location
 from nbtrain_widgets import parts
 from nbtrain_widgets.draft import KINDS, Draft, as_python
 from nbtrain_widgets.fields import GROUPS, Field, Labelled

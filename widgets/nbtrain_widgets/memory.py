@@ -8,8 +8,8 @@ from typing import Any
 import ipywidgets as widgets
 
 import nbtrain
-from nbtrain.memory import explanation
-from nbtrain.memory.hardware import CARDS
+from nbtrain.planning import explanation
+from nbtrain.planning.hardware import CARDS
 from nbtrain_widgets import parts
 
 

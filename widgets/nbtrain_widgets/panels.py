@@ -8,8 +8,8 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from nbtrain import Run, events, pictures
-from nbtrain.launch import hosts
+from nbtrain import Run, events
+from nbtrain.core import hosts, pictures
 from nbtrain_widgets import parts
 
 _LARGEST_LINK = 25 * 2**20

@@ -11,7 +11,7 @@ from typing import Any
 import ipywidgets as widgets
 
 from nbtrain import NbtrainError
-from nbtrain.text import as_html
+from nbtrain.core.text import as_html
 
 # Mid tones, which read on both the light and the dark theme.
 RED, AMBER, GREEN, BLUE, GREY = "#e5484d", "#c77700", "#30a46c", "#3e8bff", "#8b8d98"

@@ -9,10 +9,10 @@ from typing import Any
 import ipywidgets as widgets
 
 import nbtrain
-from nbtrain import pictures
+from nbtrain.core import pictures
+from nbtrain.core.errors import listing
 from nbtrain.data.photos import Photo
 from nbtrain.data.report import Report
-from nbtrain.errors import listing
 from nbtrain_widgets import parts
 
 PAGE = 12

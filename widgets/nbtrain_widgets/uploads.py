@@ -8,8 +8,8 @@ import tempfile
 from pathlib import Path
 
 from nbtrain import UserError
+from nbtrain.core.files import publishing
 from nbtrain.data.trees import Zip
-from nbtrain.files import publishing
 
 
 def store_uploads(files: dict[str, bytes], project: Path) -> list[Path]:

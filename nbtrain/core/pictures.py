@@ -1,0 +1,160 @@
+"""Showing and saving pictures: grids for notebooks, sheets for files."""
+
+from __future__ import annotations
+
+import base64
+import io
+import itertools
+import textwrap
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+from PIL import Image, ImageDraw, ImageFont, ImageOps
+
+from nbtrain.core.files import publishing
+from nbtrain.core.text import as_html
+
+TILE, GAP, LINE = 192, 8, 16
+_INK = (32, 32, 40)
+
+
+class Pictures(list[Image.Image]):
+    """PIL images that show as a grid in a notebook. `paths` are their files."""
+
+    def __init__(
+        self,
+        paths: Iterable[str | Path],
+        heading: str = "",
+        read: Callable[[Path], Image.Image | None] = lambda path: None,
+    ) -> None:
+        self.paths, self.heading = [Path(path) for path in paths], heading
+        super().__init__(read(path) or load(path) for path in self.paths)
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} pictures: {self.heading}>"
+
+    def _repr_html_(self) -> str:
+        return f"<p>{as_html(self.heading)}</p>" + html_grid(
+            [(image, "") for image in self[:64]], 96 if len(self) > 8 else min(256, 2 * self[0].width) if self else 0
+        )
+
+
+def load(path: Path) -> Image.Image:
+    with Image.open(path) as image:
+        image.load()
+        return image
+
+
+def notes(path: Path) -> dict[str, str]:
+    """The settings that `save_png` wrote into a file."""
+    try:
+        with Image.open(path) as image:
+            return {str(key): str(value) for key, value in image.info.items()}
+    except OSError:
+        return {}
+
+
+def save_png(image: Image.Image, path: Path, settings: dict[str, object] | None = None) -> None:
+    from PIL.PngImagePlugin import PngInfo
+
+    info = PngInfo()
+    for key, value in (settings or {}).items():
+        info.add_text(key, str(value))
+    with publishing(path, durable=False) as aside:
+        image.save(aside, "PNG", pnginfo=info)
+
+
+def save_new(image: Image.Image, path: Path, settings: dict[str, object] | None = None) -> Path:
+    """Save under `path`, or under the next free name if that holds anything but this very picture."""
+    for number in itertools.count(1):
+        candidate = path if number == 1 else path.with_stem(f"{path.stem}-{number}")
+        if not candidate.exists():
+            save_png(image, candidate, settings)
+            break
+        if _holds(candidate, image):
+            break
+    return candidate
+
+
+def _holds(path: Path, image: Image.Image) -> bool:
+    try:
+        return load(path).tobytes() == image.tobytes()
+    except OSError:
+        return False
+
+
+def data_url(image: Image.Image) -> str:
+    buffer = io.BytesIO()
+    image.save(buffer, "JPEG", quality=90, subsampling=0)
+    return "data:image/jpeg;base64," + base64.b64encode(buffer.getvalue()).decode()
+
+
+def html_figure(image: Image.Image, label: str, side: int) -> str:
+    style = "font-size:12px;line-height:1.3;text-align:left;white-space:pre-wrap;overflow-wrap:anywhere"
+    return (
+        f'<figure style="margin:0;width:{side}px"><img alt="" style="display:block"'
+        f' src="{data_url(_fitted(image, side))}"><figcaption style="{style}">{as_html(label)}</figcaption></figure>'
+    )
+
+
+def html_row(figures: Iterable[str]) -> str:
+    return f'<div style="display:flex;flex-wrap:wrap;gap:{GAP}px">{"".join(figures)}</div>'
+
+
+def html_grid(tiles: Sequence[tuple[Image.Image, str]], side: int = 160) -> str:
+    return html_row(html_figure(image, label, side) for image, label in tiles)
+
+
+def contact_sheet(tiles: Sequence[tuple[Image.Image, list[str]]], columns: int = 6) -> Image.Image:
+    """Pictures in a grid, each above a few lines of text."""
+    columns, lines = min(columns, len(tiles)), 5
+    height = TILE + lines * LINE + GAP
+    sheet = Image.new("RGB", (columns * (TILE + GAP) + GAP, -(-len(tiles) // columns) * height + GAP), "white")
+    pen, font = ImageDraw.Draw(sheet), _font(12)
+    for index, (image, labels) in enumerate(tiles):
+        left, top = GAP + index % columns * (TILE + GAP), GAP + index // columns * height
+        fitted = _fitted(image, TILE)
+        sheet.paste(fitted, (left + (TILE - fitted.width) // 2, top + (TILE - fitted.height) // 2))
+        wrapped = [line for label in labels for line in textwrap.wrap(_printable(label), 29, max_lines=lines - 1)]
+        pen.multiline_text((left, top + TILE + 2), "\n".join(wrapped[:lines]), _INK, font, spacing=3)
+    return sheet
+
+
+def labelled_rows(
+    rows: Sequence[tuple[str, Sequence[Image.Image]]], side: int = 128, footer: Sequence[str] = ()
+) -> Image.Image:
+    """Rows of pictures, each under its heading. `footer` labels equal groups of columns."""
+    height = side + 2 * LINE + GAP
+    columns = max(len(images) for _, images in rows)
+    sheet = Image.new(
+        "RGB", (columns * (side + GAP) + GAP, len(rows) * height + GAP + 4 * LINE * bool(footer)), "white"
+    )
+    for index, label in enumerate(footer):
+        width = sheet.width // len(footer)
+        lines = textwrap.wrap(_printable(label), width // 7 - 1, max_lines=4)
+        ImageDraw.Draw(sheet).multiline_text(
+            (GAP + index * width, len(rows) * height + GAP), "\n".join(lines), _INK, _font(12)
+        )
+    for row, (heading, images) in enumerate(rows):
+        ImageDraw.Draw(sheet).text((GAP, row * height + GAP + 4), _printable(heading), _INK, _font(16))
+        for column, image in enumerate(images):
+            sheet.paste(_fitted(image, side), (GAP + column * (side + GAP), row * height + 2 * LINE + GAP))
+    return sheet
+
+
+def _fitted(image: Image.Image, side: int) -> Image.Image:
+    return ImageOps.contain(image.convert("RGB"), (side, side), Image.Resampling.LANCZOS)
+
+
+def _font(size: int) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
+    # Pillow's own font has hardly more than ASCII.
+    for name in ("DejaVuSans.ttf", "Arial Unicode.ttf", "arial.ttf", "LiberationSans-Regular.ttf"):
+        try:
+            return ImageFont.truetype(name, size)
+        except OSError:
+            continue
+    return ImageFont.load_default(size)
+
+
+def _printable(text: str) -> str:
+    return text.encode("utf-8", "replace").decode()

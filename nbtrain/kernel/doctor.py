@@ -1,0 +1,79 @@
+"""`nbtrain doctor`: what to paste into a bug report. It holds no token, and no user or host name."""
+
+from __future__ import annotations
+
+import platform
+import re
+import shutil
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from nbtrain import events
+from nbtrain.core import hosts
+from nbtrain.core.files import GIB, cache_folder, nearest_existing
+from nbtrain.kernel import process, versions
+from nbtrain.planning import hardware
+from nbtrain.planning.search import usual_precision
+from nbtrain.planning.setup import Setup
+from nbtrain.tasks import Task
+
+
+@dataclass(frozen=True, repr=False)
+class Checkup:
+    checks: list[events.Diagnosis]
+
+    @property
+    def ok(self) -> bool:
+        return all(check.status != "failed" for check in self.checks)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"ok": self.ok, "checks": [asdict(check) | {"ok": check.status != "failed"} for check in self.checks]}
+
+    def __repr__(self) -> str:
+        return "\n".join(f"{check.status:<9}{check.name:<15}{check.detail}" for check in self.checks)
+
+
+def doctor() -> Checkup:
+    """Check the versions, the card and the torch build, and try a real training step."""
+    machine = hardware.probe()
+    found = {package: version for package in versions.REPORTED if (version := versions.installed(package))}
+    host = "Colab" if hosts.on_colab() else "Kaggle" if hosts.on_kaggle() else platform.machine()
+    disk = shutil.disk_usage(nearest_existing(cache_folder())).free / GIB
+    card = (
+        f"{machine.count} x {machine.name}, capability {machine.capability}, {machine.free_gib:.1f} GiB free"
+        if machine.device == "cuda"
+        else machine.name
+    )
+    checks = [
+        events.Diagnosis(
+            "system",
+            "ok",
+            f"Python {platform.python_version()} on {platform.system()} ({host}); {machine.ram_gib:.1f} GiB of RAM and"
+            f" {disk:.0f} GiB of disk free",
+        ),
+        events.Diagnosis("versions", "ok", ", ".join(f"{package} {version}" for package, version in found.items())),
+        *(events.Diagnosis("versions", "failed", clash) for clash in versions.clashes()),
+        (
+            events.Diagnosis(
+                "device",
+                "warning",
+                f"No GPU, so only the practice model trains at a useful speed. {hardware.NO_GPU_ADVICE}",
+            )
+            if machine.device == "cpu"
+            else events.Diagnosis("device", "ok", card)
+        ),
+    ]
+    setup = Setup(resolution=64, device=machine.device, precision=usual_precision(machine))
+    with process.Worker(machine.device) as worker:
+        outcome = worker.run(
+            Task("nbtrain.worker.startup_check:examine", (setup, list(found))),
+            lambda event: checks.append(event) if isinstance(event, events.Diagnosis) else None,
+        )
+    if isinstance(outcome, events.Failed):
+        checks.append(events.Diagnosis("worker", "failed", outcome.message.splitlines()[0]))
+    return Checkup([replace(check, detail=_without_secrets(check.detail)) for check in checks])
+
+
+def _without_secrets(text: str) -> str:
+    return re.sub(r"hf_\w{8,}|(?<=://)[^/\s@]+@", "", text.replace(str(Path.home()), "~"))

@@ -1,0 +1,116 @@
+"""Gather what the planner needs from this machine: its hardware, and a profile of the model."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+from nbtrain import events
+from nbtrain.core import hosts
+from nbtrain.core.errors import UserError
+from nbtrain.core.files import GIB, cache_folder, nearest_existing
+from nbtrain.core.job import Job
+from nbtrain.kernel import warm_worker
+from nbtrain.kernel.process import run_task
+from nbtrain.models.base import Base
+from nbtrain.planning import hardware, profile
+from nbtrain.planning.hardware import Hardware
+from nbtrain.planning.plan import Plan
+from nbtrain.planning.search import SetupSearch, starting_setup
+from nbtrain.runs.mirror import is_mirrored
+from nbtrain.runs.record import Record, read_record
+from nbtrain.tasks import Task
+
+_SETUP_THAT_SETS_THE_PACE = ("resolution", "precision", "processes", "micro_batch", "gradient_checkpointing")
+_JOB_THAT_SETS_THE_PACE = {"model", "method", "batch_size", "gradient_accumulation", "class_prompt", "prior_teacher"}
+
+
+def this_machine(job: Job, base: Base, run: Record | None = None) -> Hardware:
+    """A `run` that has once overflowed in fp16 does not try it again."""
+    found = hardware.probe(job.device, 1 if job.processes == "auto" else job.processes)
+    missing = {package for package in ("bitsandbytes", "xformers") if not _is_installed(package)}
+    missing |= {"fp16"} if run and run.plan.get("overflowed") else set()
+    return replace(
+        found,
+        # An idle sampling worker is released before anything else starts.
+        free_gib=found.free_gib + warm_worker.held_gib(),
+        ram_gib=found.ram_gib + warm_worker.ram_gib(),
+        disk_gib=_disk_gib(job, base),
+        broken=found.broken | missing,
+        count=hosts.launched_processes() or found.count,
+    )
+
+
+def lacks_gpu(job: Job, base: Base, machine: Hardware) -> bool:
+    return base.is_full_size and machine.device == "cpu" and job.device != "cpu"
+
+
+def require_gpu(job: Job, base: Base, machine: Hardware) -> None:
+    if lacks_gpu(job, base, machine):
+        raise UserError(
+            f"{job.model} is a full-size model, and no GPU was found. {hardware.NO_GPU_ADVICE} To run on the CPU all"
+            ' the same, at about a minute a step, set device = "cpu". To try nbtrain out, use model = "practice".'
+        )
+
+
+def needs_plan(job: Job, base: Base, machine: Hardware) -> bool:
+    """A small model on a CPU without a limit fits as it is, so an unknown one is not worth a trace."""
+    at_risk = machine.device != "cpu" or job.memory_limit != "auto" or base.is_full_size
+    return at_risk or profile.find(job, base, starting_setup(job, base, machine).precision) is not None
+
+
+def make_plan(
+    job: Job,
+    base: Base,
+    machine: Hardware,
+    listener: events.Listener,
+    mixed_shapes: bool = False,
+    notes: tuple[str, ...] = (),
+) -> Plan:
+    precision = starting_setup(job, base, machine).precision
+    found = profile.find(job, base, precision)
+    if found is None:
+        run_task(Task("nbtrain.worker.profiling.fit:fit_unknown", (job, base, precision), device="cpu"), listener)
+        found = profile.find(job, base, precision)
+    assert found
+    if precision == "bf16" and machine.device == "cuda" and machine.capability < 8:
+        notes += (
+            (
+                "This card only emulates bf16: it is slow, and attention takes far more memory than planned. Use"
+                ' precision = "auto".'
+            ),
+        )
+    plan = Plan(SetupSearch(job, base, machine, found, mixed_shapes), notes)
+    plan.timed_seconds = _timed_seconds(plan)
+    return plan
+
+
+def _timed_seconds(plan: Plan) -> float | None:
+    """What a step took in the job's own folder, if that was on such a card with the same work to do."""
+    try:
+        run = read_record(Path(plan.job.output))
+    except (UserError, OSError):
+        return None
+    now = {"hardware": plan.hardware.name} | {name: getattr(plan.setup, name) for name in _SETUP_THAT_SETS_THE_PACE}
+    now |= plan.job.model_dump(mode="json", include=_JOB_THAT_SETS_THE_PACE)
+    return run.plan.get("step_seconds") if run and now.items() <= (run.job | run.plan).items() else None
+
+
+def _is_installed(package: str) -> bool:
+    return importlib.util.find_spec(package) is not None
+
+
+def _disk_gib(job: Job, base: Base) -> float:
+    """Free space, and what an earlier start of this job has already taken of its needs."""
+    output = Path(job.output)
+    taken = [output / "checkpoints"]
+    if base.hub:
+        home = Path(os.environ.get("HF_HOME", "~/.cache/huggingface")).expanduser()
+        taken.append(
+            Path(os.environ.get("HF_HUB_CACHE", home / "hub"), "models--" + base.hub.repo.replace("/", "--"), "blobs")
+        )
+    free = shutil.disk_usage(nearest_existing(cache_folder() if is_mirrored(job) else output)).free
+    return (free + sum(file.stat().st_size for folder in taken for file in folder.rglob("*") if file.is_file())) / GIB

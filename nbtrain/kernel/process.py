@@ -1,0 +1,186 @@
+"""`Worker`: the kernel's handle on a worker process."""
+
+from __future__ import annotations
+
+import json
+import os
+import pickle
+import queue
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Self
+
+import psutil
+
+from nbtrain import events
+from nbtrain.core.errors import Fp16OverflowError, OutOfMemoryError, TrainingError, UserError
+from nbtrain.tasks import Task, killed
+
+Outcome = events.Finished | events.Failed
+_BOOT = (
+    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); from nbtrain.worker.server import Server;"
+    " Server().serve()"
+)
+_KILLED_CODES = (-9, 137, 0xC0000017)
+
+
+class Worker:
+    def __init__(self, device: str = "auto", processes: int = 1) -> None:
+        self.log = tempfile.TemporaryFile()  # noqa: SIM115
+        self.process = subprocess.Popen(
+            [sys.executable, "-P", "-c", _BOOT, json.dumps(_import_path())],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self.log,
+            env=_environment(device, processes),
+            # In its own group, the worker never sees the interrupt that is meant for the cell.
+            start_new_session=os.name != "nt",
+            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+        )
+        self.events: queue.SimpleQueue[events.Event] = queue.SimpleQueue()
+        threading.Thread(target=self._read, daemon=True).start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def run(self, task: Task, listener: events.Listener, on_idle: Callable[[], object] = lambda: None) -> Outcome:
+        """Pass the task's events to `listener` on this thread. One interrupt stops in good order; two, at once."""
+        trouble: Exception | None = None
+        stopping = False
+        self._send(task)
+        with _deferred_interrupts() as interrupts:
+            while True:
+                try:
+                    if (interrupts or trouble) and not stopping:
+                        stopping = True
+                        self._send("stop")
+                        self.events.put(events.Notice("Stopping. Press stop again to end at once, without saving."))
+                    event = self._next_event()
+                    if isinstance(event, Outcome):
+                        break
+                    if trouble is None:
+                        on_idle()
+                        if event:
+                            listener(event)
+                except KeyboardInterrupt:
+                    if interrupts:
+                        raise
+                    interrupts.append(True)
+                except Exception as error:  # a faulty listener must not cost the run its unsaved steps
+                    trouble = error
+        if trouble:
+            raise trouble
+        return events.Finished(stopped=True) if stopping and isinstance(event, events.Failed) else event
+
+    def is_alive(self) -> bool:
+        return self.process.poll() is None
+
+    def resident_bytes(self) -> int:
+        return int(psutil.Process(self.process.pid).memory_info().rss)
+
+    def close(self) -> None:
+        with suppress(psutil.Error):
+            for process in psutil.Process(self.process.pid).children(recursive=True) if self.is_alive() else []:
+                process.kill()
+        self.process.kill()
+        self.process.wait()
+        for stream in (self.process.stdin, self.log):
+            with suppress(OSError):
+                assert stream
+                stream.close()
+
+    def _send(self, order: Task | str) -> None:
+        assert self.process.stdin
+        with suppress(OSError):  # a dead worker is reported by `_next_event`
+            self.process.stdin.write(pickle.dumps(order))
+            self.process.stdin.flush()
+
+    def _read(self) -> None:
+        assert self.process.stdout
+        with self.process.stdout as lines:
+            for line in lines:
+                with suppress(ValueError, KeyError, TypeError, AttributeError):  # half a line from a killed worker
+                    self.events.put(events.Event.from_json(line))
+
+    def _next_event(self) -> events.Event | None:
+        code = self.process.poll()
+        with suppress(queue.Empty):
+            return self.events.get(timeout=0.1 if code is None else 0.5)
+        if code is None:
+            return None
+        if code in _KILLED_CODES:
+            return killed()
+        self.log.seek(0)
+        output = self.log.read()[-3000:].decode(errors="replace")
+        last_words = "\n".join(output.strip().splitlines()[-3:])
+        return events.Failed(
+            "crash", f"The worker died with code {code}. Run `nbtrain doctor`. It last said:\n{last_words}", output
+        )
+
+
+def run_task(task: Task, listener: events.Listener) -> None:
+    """Run one task in a worker of its own."""
+    with Worker(task.device, task.processes) as worker:
+        conclude(worker.run(task, listener), listener)
+
+
+def conclude(outcome: Outcome, listener: events.Listener) -> None:
+    """For a task that is worth nothing unless it finishes."""
+    listener(outcome)
+    if isinstance(outcome, events.Failed):
+        if outcome.kind == "user":
+            raise UserError(outcome.message)
+        kinds = {"memory": OutOfMemoryError, "overflow": Fp16OverflowError}
+        raise kinds.get(outcome.kind, TrainingError)(outcome.message, outcome.details)
+    if outcome.stopped:
+        raise KeyboardInterrupt
+
+
+@contextmanager
+def _deferred_interrupts() -> Iterator[list[bool]]:
+    """Note the first interrupt instead of raising it, so that it cannot land between an event and its handling."""
+    seen: list[bool] = []
+
+    def note(*_: object) -> None:
+        if seen:
+            raise KeyboardInterrupt
+        seen.append(True)
+
+    if threading.current_thread() is not threading.main_thread():
+        yield seen
+        return
+    before = signal.signal(signal.SIGINT, note)
+    try:
+        yield seen
+    finally:
+        signal.signal(signal.SIGINT, before or signal.default_int_handler)
+
+
+def _import_path() -> list[str]:
+    """The kernel's own, without the working directory, where a user's `datasets` or `peft.py` may lie."""
+    home = str(Path(__file__).parents[2])
+    entries = [os.path.abspath(entry) for entry in sys.path]
+    return [entry for entry in entries if entry != os.getcwd() or entry == home] + [home]
+
+
+def _environment(device: str, processes: int) -> dict[str, str]:
+    defaults = {
+        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
+        "TOKENIZERS_PARALLELISM": "false",
+        "PYTORCH_ENABLE_MPS_FALLBACK": "1",
+    }
+    if os.name != "nt" and "PYTORCH_ALLOC_CONF" not in os.environ:
+        defaults["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+    if processes > 1:
+        defaults["OMP_NUM_THREADS"] = str(max(1, (os.cpu_count() or 1) // processes))
+    on_cpu = {"CUDA_VISIBLE_DEVICES": "", "ACCELERATE_USE_CPU": "true"} if device == "cpu" else {}
+    return defaults | dict(os.environ) | on_cpu

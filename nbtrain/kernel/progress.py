@@ -1,0 +1,79 @@
+"""The default listener: a progress bar for each stage, in a notebook or a terminal."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from nbtrain import events
+from nbtrain.core import hosts
+from nbtrain.core.pictures import Pictures
+
+
+class ProgressBar:
+    def __init__(self) -> None:
+        self.notebook = hosts.in_notebook()
+        self.bar: Any = None
+        self.stage = ""
+        self.loss: float | None = None
+        self.preview: Any = None
+
+    def __call__(self, event: events.Event) -> None:
+        match event:
+            case events.Progress(stage, done, total) if total:
+                self._advance(stage, done, total)
+            case events.Progress(stage) if stage not in ("previews", "saving"):
+                self._close()
+                self._say(f"{stage.capitalize()}...")
+            case events.Step(step, total, loss):
+                self.loss = loss if self.loss is None else 0.95 * self.loss + 0.05 * loss
+                self._advance("training", step, total, f"loss {self.loss:.3f}")
+            case events.Preview(step, paths) if self.notebook:
+                self._show(Pictures(paths, f"Preview at step {step}"))
+            case events.Notice(text) | events.Recovered(text):
+                self._say(text)
+            case events.Planned(summary, _, duration):
+                self._say(f"{summary}. It takes {duration}." if duration else summary)
+            case events.Finished() | events.Failed():
+                self._close()
+
+    def _advance(self, stage: str, done: int, total: int, note: str = "") -> None:
+        from tqdm.auto import tqdm
+
+        if self.bar is None or stage != self.stage or total != self.bar.total or done < self.bar.n:
+            self._close()
+            # A log file gets a line now and then, not ten a second.
+            interval = 0.2 if self.notebook or sys.stderr.isatty() else 5.0
+            self.bar, self.stage = tqdm(desc=stage.capitalize(), total=total, initial=done, mininterval=interval), stage
+        if note:
+            self.bar.set_postfix_str(note, refresh=False)
+        self.bar.update(done - self.bar.n)
+        if done == total:
+            self._close()
+
+    def _say(self, text: str) -> None:
+        from tqdm import tqdm
+
+        tqdm.write(text, file=sys.stdout if self.notebook else sys.stderr)
+
+    def _show(self, pictures: Pictures) -> None:
+        from IPython.display import display
+
+        if self.preview is None:
+            self.preview = display(pictures, display_id=True)
+        else:
+            self.preview.update(pictures)
+
+    def _close(self) -> None:
+        if self.bar is not None:
+            self.bar.close()
+            self.bar = None
+
+
+def or_progress_bar(listener: events.Listener | None) -> events.Listener:
+    return ProgressBar() if listener is None else listener
+
+
+def without_progress(listener: events.Listener) -> events.Listener:
+    """For the parts of a task that reports its progress as a whole."""
+    return lambda event: None if isinstance(event, events.Progress | events.Finished) else listener(event)

@@ -1,0 +1,215 @@
+"""Run a job in a worker, keep its folder up to date, and take the next plan if memory runs out."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from nbtrain import events
+from nbtrain.core import hosts
+from nbtrain.core.errors import TrainingError, UserError
+from nbtrain.kernel import local, process
+from nbtrain.kernel.preflight import Launch
+from nbtrain.planning.search import starting_setup
+from nbtrain.runs.mirror import Mirror
+from nbtrain.runs.record import Record
+from nbtrain.tasks import Assignment, Task
+
+MOST_LIBRARY_RETRIES = 2
+TIMED_STEPS = 5
+
+
+class Supervisor:
+    """Without a `record`, nothing is written to `folder`."""
+
+    def __init__(
+        self,
+        launch: Launch,
+        listener: events.Listener,
+        folder: Path,
+        record: Record | None = None,
+        mirror: Mirror | None = None,
+    ) -> None:
+        self.launch, self.listener, self.folder, self.record, self.mirror = launch, listener, folder, record, mirror
+        self.stage = "starting"
+        self.library_retries = 0
+        self.has_started = False
+        self.step_seconds: list[float] = []
+        self.class_images = events.ClassImages(0, 0, [])
+
+    def run(self, function: str) -> events.Finished:
+        """Call a function of `training.stages` in one worker after another, until it ends or no plan is left."""
+        self._announce()
+        while True:
+            outcome = self._attempt(function)
+            if isinstance(outcome, events.Finished):
+                self._set_status("stopped" if outcome.stopped else "finished")
+                return outcome
+            if not self._recover(outcome):
+                self._set_status("failed")
+                self.handle(outcome)
+                raise self._error(outcome)
+
+    def handle(self, event: events.Event) -> None:
+        match event:
+            case events.Progress(stage):
+                self.stage = stage
+            case events.Step(seconds=seconds):
+                self.stage = "training"
+                self.step_seconds.append(seconds)
+                if len(self.step_seconds) == TIMED_STEPS:
+                    self._update(plan=self._plan_json())
+            case events.ClassImages(generated, reused, paths):
+                # What an earlier attempt made still counts as generated.
+                earlier = self.class_images.generated
+                self.class_images = events.ClassImages(generated + earlier, reused - earlier, paths)
+                self._update(class_images={"generated": generated + earlier, "reused": reused - earlier})
+            case events.Started(step, processes, exact) if not self.has_started:
+                self.has_started = True
+                self._update(
+                    resumed_from=step, processes=processes, exact=exact and bool(self.record and self.record.exact)
+                )
+                if step:
+                    how = (
+                        ""
+                        if exact
+                        else (
+                            " This resume is inexact: the mirror holds half-precision weights, and the optimizer starts"
+                            " afresh."
+                        )
+                    )
+                    self.handle(events.Notice(f"Continuing from step {step}.{how}"))
+                elif self.record and self.record.exports:
+                    self.handle(events.Notice("No checkpoint of this run is left, so it starts again from step 0."))
+            case events.Exported(step, path) if self.record:
+                self._update(exports=self.record.exports | {step: Path(path).name})
+        if self.mirror and (
+            isinstance(event, events.Saved | events.Preview | events.Exported) or self.stage == "class images"
+        ):
+            self.mirror.wanted.set()
+        self._log(event)
+        self.listener(event)
+
+    def pass_on_mirror_news(self) -> None:
+        while self.mirror and not self.mirror.news.empty():
+            self.handle(self.mirror.news.get())
+
+    def _attempt(self, function: str) -> process.Outcome:
+        launch = self.launch
+        setup = replace(launch.setup, processes=hosts.launched_processes() or launch.setup.processes)
+        lasting = Path(launch.job.output) if self.folder != Path(launch.job.output) else None
+        work = Assignment(
+            launch.job, launch.base, setup, launch.report.photos, launch.report.own_class_images, self.folder, lasting
+        )
+        with process.Worker(setup.device, setup.processes) as worker:
+            unneeded = () if setup.needs_bitsandbytes else ("bitsandbytes",)
+            task = Task(f"nbtrain.worker.training.stages:{function}", (work,), setup.processes, setup.device, unneeded)
+            return worker.run(task, self.handle, self.pass_on_mirror_news)
+
+    def _recover(self, failure: events.Failed) -> bool:
+        launch = self.launch
+        # Under torchrun, each process has its own supervisor, and they could not agree on a new plan.
+        if hosts.launched_processes():
+            return False
+        lost = {"feature": failure.package, "overflow": "fp16"}.get(failure.kind)
+        if lost and lost not in launch.machine.broken:
+            self._plan_without(lost, failure)
+            cause = failure.message + ", so it computes in fp32 from its stored weights" * (lost == "fp16")
+        elif failure.kind == "memory" or (failure.kind == "library" and self.library_retries < MOST_LIBRARY_RETRIES):
+            following = launch.plan and launch.plan.after_running_out(self.stage)
+            if following is None:
+                return False
+            launch.plan = following
+            self.library_retries += failure.kind == "library"
+            cause = (
+                f"Memory ran out while {_doing(self.stage)}"
+                if failure.kind == "memory"
+                else f"cuDNN or cuBLAS failed while {_doing(self.stage)}, perhaps for lack of memory"
+            )
+        else:
+            return False
+        self.step_seconds.clear()
+        self._update(plan=self._plan_json())
+        self.handle(events.Recovered(f"{cause}; going on with a new plan. {self._summary()}."))
+        return True
+
+    def _plan_without(self, lost: str, failure: events.Failed) -> None:
+        launch = self.launch
+        launch.machine = machine = replace(launch.machine, broken=launch.machine.broken | {lost})
+        try:
+            starting_setup(launch.job, launch.base, machine)
+            if launch.plan:
+                mixed = launch.plan.planner.mixed_shapes
+                launch.plan = local.make_plan(launch.job, launch.base, machine, self.listener, mixed)
+                if not launch.plan.fits:
+                    raise UserError(launch.plan.advice)
+        except UserError as error:
+            self._set_status("failed")
+            without = "In fp32" if lost == "fp16" else "Reinstall it, for without it"
+            raise UserError(f"{failure.message}. {without}: {error}") from None
+
+    def _error(self, failure: events.Failed) -> Exception:
+        doing = _doing(self.stage)
+        match failure.kind:
+            case "user":
+                return UserError(failure.message)
+            case "memory":
+                text = (
+                    f"Memory ran out while {doing}, and no leaner plan is left ({failure.message}). Close other"
+                    ' programs that use the GPU, set pinned memory switches back to "auto", or lower the resolution.'
+                    " Saved steps are kept."
+                )
+            case "library":
+                text = (
+                    f"cuDNN or cuBLAS failed while {doing} ({failure.message}), and using less memory did not help."
+                    " That points to the driver or the torch build: update the NVIDIA driver (for WSL, the Windows"
+                    " one), and run `nbtrain doctor`."
+                )
+            case "overflow":
+                text = f'{failure.message}. Set precision = "fp32", and run the job again.'
+            case _:
+                text = f"The job failed while {doing}. {failure.message}"
+        return TrainingError(text, failure.details)
+
+    def _announce(self) -> None:
+        self._update(plan=self._plan_json())
+        plan = self.launch.plan
+        self.handle(events.Planned(self._summary(), plan.peak_gib if plan else 0.0, plan.duration if plan else ""))
+
+    def _summary(self) -> str:
+        return (
+            self.launch.plan.summary
+            if self.launch.plan
+            else f"{self.launch.machine.name}: {self.launch.setup.precision}"
+        )
+
+    def _plan_json(self) -> dict[str, object]:
+        launch, seconds = self.launch, self.step_seconds
+        timed = launch.plan.timed_seconds if launch.plan else None
+        return {
+            "hardware": launch.machine.name,
+            **vars(launch.setup),
+            "overflowed": "fp16" in launch.machine.broken,
+            "step_seconds": statistics.median(seconds) if len(seconds) >= TIMED_STEPS else timed,
+        }
+
+    def _set_status(self, status: str) -> None:
+        self._update(status=status)
+
+    def _update(self, **changes: object) -> None:
+        if self.record:
+            self.record = self.record.model_copy(update=changes)
+            with suppress(OSError):  # a full disk must not end training, and a failed checkpoint already reports it
+                self.record.save(self.folder)
+
+    def _log(self, event: events.Event) -> None:
+        if self.record and not isinstance(event, events.Progress | events.ClassImages):
+            with suppress(OSError), (self.folder / "log.jsonl").open("a", encoding="utf-8") as log:
+                log.write(f'{{"time": {time.time():.1f}, {event.to_json()[1:]}\n')
+
+
+def _doing(stage: str) -> str:
+    return {"class images": "making class images", "previews": "making previews"}.get(stage, stage)

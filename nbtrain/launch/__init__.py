@@ -1,1 +1,0 @@
-"""The worker process, and the supervisor that watches it from the cell."""

@@ -1,0 +1,1 @@
+"""Hardware, estimates, and the search for a setup that fits."""

@@ -1,0 +1,225 @@
+"""What a job needs under a given setup: device memory in each stage, host RAM, disk and time. Imports no torch."""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from nbtrain.core.files import GIB
+from nbtrain.core.job import Job
+from nbtrain.models.base import Base
+from nbtrain.planning.hardware import Hardware
+from nbtrain.planning.profile import Formula, Profile, evaluate, variant, width
+from nbtrain.planning.setup import OFFLOAD_CHUNK, Setup
+
+_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2}
+_STATE_BYTES = {"adamw": 8.0, "adamw8bit": 2.04, "paged_adamw8bit": 2.04, "prodigy": 16.0}
+_SAFETY_CHECKER_PARAMETERS = 304e6
+# Python, torch and the libraries; with CUDA's, and with one tensor or shard on its way through.
+_PROCESS_RAM = {"cuda": 3.5 * GIB, "mps": 1.2 * GIB, "cpu": 0.8 * GIB}
+_ALLOCATOR_SLACK = 1.3  # what the C allocator keeps beyond the live tensors, on a CPU
+_LAUNCH_SECONDS_PER_BLOCK = 0.002
+_INFERENCE_SPEED = 2  # in FLOPs a second, beside training
+_BUS_BYTES_PER_SECOND = 4e9
+
+
+class Estimate:
+    """Sizes are in bytes. `mixed_shapes` says that buckets may split a batch into more passes."""
+
+    def __init__(self, job: Job, base: Base, profile: Profile, setup: Setup, mixed_shapes: bool = False) -> None:
+        self.job, self.base, self.profile, self.mixed_shapes = job, base, profile, mixed_shapes
+        self.training = profile[variant(job, setup.precision)]
+        self.pixels = math.prod(base.latent_shape(setup.resolution, setup.resolution)[1:])
+        self.width = _BYTES[setup.precision]
+        self.images = math.ceil(job.images_per_batch * job.gradient_accumulation / setup.processes)
+        self.blocks: int = self.training["checkpointing"][-1]["blocks"]
+        self.shares = [row["blocks"] / self.blocks for row in self.training["checkpointing"]]
+
+        parameters = profile["parameters"]
+        self.denoiser, self.vae = parameters[base.spec.denoiser], parameters["vae"]
+        self.text = sum(parameters[part] for part in base.spec.text_encoders)
+        self.checker = _SAFETY_CHECKER_PARAMETERS * (
+            base.has_safety_checker and job.safety_checker and base.is_full_size
+        )
+        self.text_trainable = evaluate(self.training["text"]["trainable"], r=job.rank) * job.train_text_encoder
+        self.trainable = evaluate(self.training["trainable"], r=job.rank) + self.text_trainable
+        stored = profile["stored"][base.spec.denoiser][f"{width(setup.precision)} {setup.quantize}"]
+        adapters = (4 + self.width) * self.trainable * (job.method == "lora")
+        self.drawing: float = stored["bytes"] + profile["streamlining"] * self.width + adapters
+        """The weights that class images and samples are drawn with."""
+        # The traces are of an unquantised base. NF4 also expands one layer at a time.
+        self.expanding: float = stored["expanding"] * (setup.quantize != "none")
+        frozen = stored["bytes"] + (self.training["streamlining"] + self.text * job.train_text_encoder) * self.width
+        self.weights = frozen * (job.method == "lora") + 4 * self.trainable
+        self.predictions = 1 + base.takes_negative_prompt
+        """For one picture in one sampling step."""
+        self._pass_peak = functools.cache(self._find_pass_peak)
+        self.recomputed_flops = functools.cache(self._find_recomputed_flops)
+        self.pass_flops = self._at(self.training["flops"], 1)
+
+    def peaks(self, setup: Setup) -> dict[str, float]:
+        """Tensor memory on the device in each stage that the job has."""
+        peaks = {"encoding text": self.text_encoding(setup)}
+        if self.job.preserves_prior:
+            peaks["class images"] = self.sampling(setup)
+        peaks |= {"encoding photos": self.encoding(setup), "training": self.step(setup)}
+        if self.job.preview_every:
+            peaks["previews"] = self.previews(setup)
+        peaks["saving"] = self.resident(setup)
+        if self.base.spec.large_parts:
+            beside_denoiser = self.drawing + self.text_encoding(replace(setup, text_from_disk=True))
+            peaks["sampling"] = max(self.sampling(setup), beside_denoiser)
+        return peaks
+
+    def text_encoding(self, setup: Setup) -> float:
+        form = f"{width(setup.text_precision)} {'disk' if setup.text_from_disk else 'none'}"
+        weights = sum(self.profile["stored"][part][form]["bytes"] for part in self.base.spec.text_encoders)
+        return float(weights + self.profile["text_work"])
+
+    def step(self, setup: Setup) -> float:
+        share, gradients = setup.gradient_checkpointing, 4 * self.trainable
+        first = min(setup.micro_batch, self.images)
+        later = min(setup.micro_batch, self.images - (1 if self.mixed_shapes else first))
+        moving = [
+            self._pass_peak("first", first, share),
+            gradients + self.optimizer_state(setup) * OFFLOAD_CHUNK * 1.5 * setup.offload_optimizer,
+        ]
+        if later:
+            moving.append(self._pass_peak("later", later, share) + 4 * self.text_trainable)
+        # With several processes, torch keeps a buffer for the gradients that they exchange.
+        return self.resident(setup) + self.expanding + max(moving) + gradients * (setup.processes > 1)
+
+    def resident(self, setup: Setup) -> float:
+        """What stays on the device between steps. Paged state makes way when room is needed."""
+        on_device = 0.0 if setup.offload_optimizer else 0.1 if setup.optimizer.startswith("paged") else 1.0
+        return (
+            self.weights
+            + self.optimizer_state(setup) * on_device
+            + 4 * self.trainable * (self.job.ema and not setup.offload_ema)
+        )
+
+    def optimizer_state(self, setup: Setup) -> float:
+        # bitsandbytes keeps small tensors' state in fp32, and a low-rank adapter is mostly small tensors.
+        small = self.job.method == "lora" and self.job.rank < 16 and "8bit" in setup.optimizer
+        return (
+            self.trainable
+            * (8.0 if small else _STATE_BYTES[setup.optimizer])
+            / (setup.processes if setup.shard_optimizer else 1)
+        )
+
+    def encoding(self, setup: Setup) -> float:
+        return self._vae_peak("encode", setup, setup.encode_tile)
+
+    def sampling(self, setup: Setup) -> float:
+        denoising = self._denoising(setup.sample_batch, self.width)
+        return self.drawing + max(denoising, self._finishing(setup, setup.decode_tile))
+
+    def previews(self, setup: Setup) -> float:
+        # Autocast keeps much of a full fine-tune's pass in fp32. A LoRA draws with a cast copy of its weights.
+        is_lora = self.job.method == "lora"
+        work = max(self._denoising(1, self.width if is_lora else 4), self._finishing(setup, setup.preview_tile))
+        return self.resident(setup) + self.trainable * self.width * is_lora + work
+
+    def ram(self, setup: Setup) -> float:
+        parked = self.vae * _BYTES[setup.vae_precision] + self.checker * self.width
+        off_device = setup.offload_optimizer or setup.optimizer.startswith("paged")
+        offloaded = self.optimizer_state(setup) * off_device + 4 * self.trainable * (self.job.ema and setup.offload_ema)
+        exporting = self.denoiser * self.width * 1.2 * (self.job.method == "full")
+        on_device = 0.0 if setup.device == "cuda" else max(self.peaks(setup).values()) * _ALLOCATOR_SLACK
+        return setup.processes * (_PROCESS_RAM[setup.device] + max(parked + offloaded + on_device, exporting))
+
+    def download(self) -> float:
+        return 2 * (self.denoiser + self.vae + self.text + self.checker) * (self.base.hub is not None)
+
+    def checkpoint(self, setup: Setup) -> float:
+        return self.trainable * (4 + 4 * self.job.ema) + self.optimizer_state(setup) * (
+            setup.processes if setup.shard_optimizer else 1
+        )
+
+    def export(self) -> float:
+        return (
+            4 * self.trainable
+            if self.job.method == "lora"
+            else (self.denoiser + self.vae + self.text + self.checker) * self.width
+        )
+
+    def class_images(self, setup: Setup) -> float:
+        return self.job.num_class_images * setup.resolution**2 * 1.8 * self.job.preserves_prior
+
+    def disk(self, setup: Setup) -> float:
+        job = self.job
+        scheduled = job.steps // job.checkpoint_every if job.method == "lora" and job.checkpoint_every else 0
+        return self.download() + self.class_images(setup) + self.checkpoint(setup) * (3 + scheduled) + self.export()
+
+    def step_seconds(self, setup: Setup, hardware: Hardware, overflow: float = 0.0) -> float:
+        """Rough, but good for ranking setups. `overflow` is the paged state that does not fit on the card."""
+        passes, share = math.ceil(self.images / setup.micro_batch), setup.gradient_checkpointing
+        teaching = (
+            self._at(self.profile["denoise"]["flops"], 1) / 2 * (self.job.prior_teacher and self.job.preserves_prior)
+        )
+        flops = self.images * (self.pass_flops + self.recomputed_flops(share) + teaching)
+        compute = flops / self.flop_rate(setup, hardware)
+        launches = passes * self.blocks * (1 + share / 2) * _LAUNCH_SECONDS_PER_BLOCK
+        moved = 2 * self.optimizer_state(setup) * setup.offload_optimizer + 6 * overflow
+        moved += 4 * self.trainable * (setup.offload_ema + setup.shard_optimizer / 4 + 2 * (setup.processes > 1))
+        return compute + launches + moved / _BUS_BYTES_PER_SECOND
+
+    def picture_seconds(self, setup: Setup, hardware: Hardware, guided_share: float = 1.0) -> float:
+        denoise, decode = (self._at(self.profile[stage]["flops"], 1) for stage in ("denoise", "decode"))
+        predictions = self.job.sample_steps * (1 + (self.predictions - 1) * guided_share)
+        return (predictions * denoise + decode) / self.flop_rate(setup, hardware) / _INFERENCE_SPEED
+
+    def class_image_seconds(self, setup: Setup, hardware: Hardware) -> float:
+        count = self.job.num_class_images * self.job.preserves_prior
+        return count * self.picture_seconds(setup, hardware, self.job.class_guided_share) / setup.processes
+
+    def recomputed_share(self, setup: Setup) -> float:
+        """Of the forward pass, in FLOPs."""
+        return self.recomputed_flops(setup.gradient_checkpointing) / self._at(self.profile["denoise"]["flops"], 1)
+
+    @staticmethod
+    def flop_rate(setup: Setup, hardware: Hardware) -> float:
+        return hardware.tflops * 1e12 / (2.2 if setup.precision == "fp32" and setup.device == "cuda" else 1)
+
+    def _find_pass_peak(self, which: str, images: int, share: float) -> float:
+        peak = self._between_rows(share, lambda row: max(self._at(formula, images) for formula in row[which]))
+        if not self.job.train_text_encoder:
+            return peak
+        # The encoder's activations outlast the denoiser's, and meet all of its gradients.
+        gradients = 4 * (self.trainable - self.text_trainable * (which == "later"))
+        cast = self.text_trainable * self.width * (self.job.method == "lora" and self.width < 4)
+        return max(peak, gradients) + cast + self._at(self.training["text"]["kept"], images)
+
+    def _find_recomputed_flops(self, share: float) -> float:
+        return self._between_rows(share, lambda row: self._at(row["recomputed"], 1))
+
+    def _between_rows(self, share: float, measure: Callable[[dict[str, Any]], float]) -> float:
+        rows, blocks = self.training["checkpointing"], round(share * self.blocks)
+        index = bisect.bisect_left(rows, blocks, key=lambda row: row["blocks"])
+        if rows[index]["blocks"] == blocks:
+            return measure(rows[index])
+        below, above = rows[index - 1], rows[index]
+        along: float = (blocks - below["blocks"]) / (above["blocks"] - below["blocks"])
+        return measure(below) * (1 - along) + measure(above) * along
+
+    def _denoising(self, pictures: int, bytes_each: int) -> float:
+        # Rotary positions and norms work in fp32, whatever the weights are.
+        share = max(bytes_each / 4, 0.75 * bool(self.base.spec.large_parts))
+        return self._stage_peak("denoise", self.predictions * pictures, self.pixels) * share + self.expanding
+
+    def _finishing(self, setup: Setup, tile: int) -> float:
+        return max(self._vae_peak("decode", setup, tile), self.checker * self.width * 1.1)
+
+    def _vae_peak(self, stage: str, setup: Setup, tile: int) -> float:
+        pixels = min(self.pixels, (tile / self.base.pixels_per_latent) ** 2 or self.pixels)
+        return float(self.vae + self._stage_peak(stage, 1, pixels) / 4) * _BYTES[setup.vae_precision]
+
+    def _stage_peak(self, stage: str, images: int, pixels: float) -> float:
+        return max(evaluate(formula, images, pixels) for formula in self.profile[stage]["peaks"])
+
+    def _at(self, formula: Formula, images: int) -> float:
+        return evaluate(formula, images, self.pixels, self.job.rank)

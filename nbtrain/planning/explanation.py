@@ -1,0 +1,102 @@
+"""A plan in words: its reasons, its verdict and its table."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+from nbtrain.core.text import as_html
+
+if TYPE_CHECKING:
+    from nbtrain.planning.plan import Plan
+
+_WHY = {
+    "fp16": "with loss scaling: the card has no bf16",
+    "bf16": "the card supports it",
+    "fp32": "half precision gains nothing here",
+    "adamw": "exact, with 32-bit state",
+    "adamw8bit": "a quarter of the state",
+    "paged_adamw8bit": "8-bit state that makes way when memory is short",
+    "prodigy": "it finds its own learning rate",
+}
+_QUANTISED = "keeps the frozen base in 4 bits, which changes the result a little"
+_ONLY_TO_FIT = ("offload_optimizer", "offload_ema", "shard_optimizer", "vae_tiling")
+
+
+def reasons(plan: Plan) -> dict[str, str]:
+    setup, blocks = plan.setup, plan.estimate.blocks
+    passes, recomputed = (
+        math.ceil(plan.estimate.images / setup.micro_batch),
+        round(setup.gradient_checkpointing * blocks),
+    )
+    why = {
+        "precision": _WHY[setup.precision],
+        "optimizer": _WHY[setup.optimizer],
+        "gradient_checkpointing": f"{recomputed} of {blocks} blocks, to fit" if recomputed else "faster without",
+        "micro_batch": "1 pass for each update" if passes == 1 else f"{passes} passes for each update",
+        **{name: "to fit" for name in _ONLY_TO_FIT if plan.settings[name]},
+    }
+    why = {name: reason if getattr(plan.job, name) == "auto" else "set in the job" for name, reason in why.items()}
+    if "fp16" in plan.hardware.broken and setup.precision == "fp32":
+        why["precision"] = "the model overflowed in fp16"
+    return why | ({"quantize": _QUANTISED} if setup.quantize != "none" else {})
+
+
+def duration(plan: Plan) -> tuple[str, str]:
+    minutes = max(1, round(plan.minutes))
+    time = f"about {minutes} min" if minutes < 120 else f"about {minutes / 60:.1f} h"
+    if plan.timed_seconds:
+        return time, f"at a measured {plan.timed_seconds:.2g} s a step"
+    return time, "an estimate until the first steps are timed"
+
+
+def advice(plan: Plan) -> str:
+    if plan.fits:
+        return f"It fits on the {plan.hardware.name}."
+    changes = ", ".join(f"{name} = {_toml(value)}" for name, value in (plan.nearest or {}).items())
+    way_out = f"The nearest job that fits has {changes}." if changes else "Free some room, or take a smaller model."
+    way_out += f" NF4 {_QUANTISED}." * ("quantize" in (plan.nearest or {}))
+    return f"This job does not fit on the {plan.hardware.name}: {plan.shortage}. {way_out}"
+
+
+def summary(plan: Plan) -> str:
+    setup, settings = plan.setup, plan.settings
+    where = f"{setup.processes} x {plan.hardware.name}" if setup.processes > 1 else plan.hardware.name
+    used = [name for name in ("gradient_checkpointing", "micro_batch", *_ONLY_TO_FIT) if settings[name]]
+    switches = ", ".join(f"{name} = {_toml(settings[name])}" for name in used)
+    base = ", NF4 base" * (setup.quantize != "none")
+    return f"{where}: {setup.precision}{base}, {setup.optimizer}, {switches}"
+
+
+def choices(plan: Plan) -> list[tuple[str, str, str]]:
+    return [(name, str(plan.settings[name]).lower(), reason) for name, reason in reasons(plan).items()]
+
+
+def as_text(plan: Plan) -> str:
+    rows = [f"  {name:<24}{value:<17}{why}".rstrip() for name, value, why in _rows(plan)]
+    return "\n".join([*plan.notes, advice(plan), *rows])
+
+
+def as_table(plan: Plan) -> str:
+    rows = ["".join(f'<td style="text-align:left">{as_html(cell)}</td>' for cell in row) for row in _rows(plan)]
+    heading = as_html(" ".join([*plan.notes, advice(plan)]))
+    return f"<p>{heading}</p><table><tr>{'</tr><tr>'.join(rows)}</tr></table>"
+
+
+def _rows(plan: Plan) -> list[tuple[str, str, str]]:
+    download = f"including a download of {plan.download_gib:.1f}" if plan.download_gib else ""
+    rows = [
+        *choices(plan),
+        *((stage, f"{peak:.2f} GiB", f"of {plan.budget_gib:.2f}") for stage, peak in plan.stages.items()),
+        ("host RAM", f"{plan.ram_gib:.1f} GiB", f"of {plan.hardware.ram_gib:.1f}"),
+        ("disk", f"{plan.disk_gib:.1f} GiB", download),
+        ("time", *duration(plan)),
+        ("a disconnect loses", f"{plan.minutes_at_risk:g} min", "at most, if the output folder outlives the machine"),
+    ]
+    if plan.mirrored_gib:
+        rows.append(("mirrored", f"{plan.mirrored_gib:.2f} GiB", "copied to the output folder in all"))
+    return rows
+
+
+def _toml(value: object) -> str:
+    return f'"{value}"' if isinstance(value, str) else str(value).lower()

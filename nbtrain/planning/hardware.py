@@ -1,0 +1,143 @@
+"""What this machine or a named card has to offer, found without starting CUDA in this process."""
+
+from __future__ import annotations
+
+import csv
+import functools
+import math
+import os
+import platform
+import re
+import shutil
+import subprocess
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import psutil
+
+from nbtrain.core import hosts
+from nbtrain.core.errors import UserError
+from nbtrain.core.files import GIB
+from nbtrain.core.validation import did_you_mean
+
+
+@dataclass(frozen=True)
+class Hardware:
+    name: str
+    device: str
+    free_gib: float
+    """Of one card, before our CUDA context; without a card, of the RAM."""
+    capability: float = 0.0
+    tflops: float = 0.1
+    """What a training step achieves, for estimates of time."""
+    count: int = 1
+    ram_gib: float = 32.0
+    disk_gib: float = math.inf
+    spills_to_ram: bool = False
+    broken: frozenset[str] = frozenset()
+    """Optional packages that are missing or failed their trial."""
+
+
+T4 = Hardware("T4", "cuda", 14.56, 7.5, 7.5, count=8, ram_gib=12.0)
+CARDS = {
+    card.name: card
+    for card in (
+        T4,
+        Hardware("P100", "cuda", 15.8, 6.0, 4, count=8),
+        Hardware("V100", "cuda", 15.7, 7.0, 22, count=8),
+        Hardware("L4", "cuda", 22.0, 8.9, 20, count=8),
+        Hardware("A10G", "cuda", 22.0, 8.6, 25, count=8),
+        Hardware("L40S", "cuda", 44.3, 8.9, 60, count=8),
+        Hardware("A100", "cuda", 39.4, 8.0, 70, count=8, ram_gib=80.0),
+        Hardware("H100", "cuda", 79.0, 9.0, 140, count=8, ram_gib=80.0),
+        Hardware("RTX3060", "cuda", 11.6, 8.6, 12, count=8),
+        Hardware("RTX3090", "cuda", 23.5, 8.6, 32, count=8),
+        Hardware("RTX4090", "cuda", 23.5, 8.9, 65, count=8),
+    )
+}
+
+
+def named(gpu: str | float) -> Hardware:
+    """A card by name, or a size in GiB for a card like the T4."""
+    text = re.sub(r"NVIDIA|GEFORCE|TESLA|[\s_]", "", str(gpu).upper())
+    for name in (text, f"RTX{text}"):
+        if name in CARDS:
+            return CARDS[name]
+    size = re.fullmatch(r"(\d+\.?\d*)(GI?B?)?", text)
+    if size and 0 < float(size[1]) < 1000:
+        return replace(T4, name=f"{float(size[1]):g} GiB card", free_gib=float(size[1]))
+    hint = did_you_mean(text, map(str.lower, CARDS))
+    raise UserError(
+        f'There is no card called "{gpu}" in the list.{hint} Give a size in GiB, or one of {", ".join(CARDS)}.'
+    )
+
+
+def probe(device: str = "auto", processes: int = 1) -> Hardware:
+    """The best that this machine has, or the kind of `device` that is asked for."""
+    ram = available_ram_gib()
+    if device in ("auto", "cuda") and (cards := nvidia_cards()):
+        weakest = min(cards[:processes], key=lambda card: (card.capability, card.free_gib))
+        free = min(card.free_gib for card in cards[:processes])
+        return replace(
+            weakest, free_gib=free, count=len(cards), ram_gib=ram, spills_to_ram=hosts.driver_spills_to_ram()
+        )
+    if device in ("auto", "mps") and has_apple_gpu():
+        # macOS frees memory on demand, and lets Metal use about three quarters of it.
+        total = psutil.virtual_memory().total / GIB
+        return Hardware("Apple GPU", "mps", 0.75 * total, tflops=2, ram_gib=total, broken=frozenset({"bitsandbytes"}))
+    if device not in ("auto", "cpu"):
+        raise UserError(f'device is "{device}", but no such GPU was found. {NO_GPU_ADVICE}')
+    return Hardware("CPU", "cpu", ram, count=64, ram_gib=ram)
+
+
+NO_GPU_ADVICE = "On Colab, choose Runtime > Change runtime type > T4 GPU. Elsewhere, check that `nvidia-smi` runs."
+
+
+def has_apple_gpu() -> bool:
+    return platform.system() == "Darwin" and platform.machine() == "arm64"
+
+
+def available_ram_gib() -> float:
+    available = psutil.virtual_memory().available
+    limit = Path("/sys/fs/cgroup/memory.max")  # a container's own
+    text = limit.read_text().strip() if os.access(limit, os.R_OK) else ""
+    return float(min(available, int(text)) if text.isdigit() else available) / GIB
+
+
+def nvidia_cards() -> list[Hardware]:
+    """The cards that CUDA will see, in its order."""
+    program = shutil.which("nvidia-smi")
+    rows = _query(program, int(time.monotonic() // 2)) if program else []
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        names = [name.strip() for name in visible.split(",") if name.strip()]
+        rows = [
+            row for name in names for row in rows if name == row[0] or (not name.isdigit() and row[1].startswith(name))
+        ]
+    return [_card(*row[2:]) for row in rows]
+
+
+def forget_readings() -> None:
+    _query.cache_clear()
+
+
+@functools.lru_cache(maxsize=1)
+def _query(program: str, moment: int) -> list[list[str]]:
+    """Kept for a moment, since a form asks at every change."""
+    command = [program, "--query-gpu=index,uuid,name,memory.free,compute_cap", "--format=csv,noheader,nounits"]
+    try:
+        output = subprocess.run(command, capture_output=True, text=True, timeout=20, check=True).stdout
+    except (OSError, subprocess.SubprocessError):
+        return []
+    return [row for row in csv.reader(output.splitlines(), skipinitialspace=True) if len(row) == 5]
+
+
+def _card(name: str, free_mib: str, capability: str) -> Hardware:
+    # Cards that share the host's memory report none of their own.
+    free = float(free_mib) / 1024 if free_mib.isdigit() else available_ram_gib()
+    alike = next(
+        (card for key, card in CARDS.items() if re.search(rf"{key}(?!\d)", name.upper().replace(" ", ""))), None
+    )
+    return Hardware(
+        name, "cuda", free, float(capability), alike.tflops if alike else 7.5 if float(capability) < 8 else 25
+    )

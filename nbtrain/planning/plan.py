@@ -1,0 +1,194 @@
+"""`Plan`: the planner's choice, with its predictions and reasons."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from nbtrain.core.files import GIB
+from nbtrain.core.job import Job
+from nbtrain.models.base import Base
+from nbtrain.models.describe import describe
+from nbtrain.planning import explanation, profile
+from nbtrain.planning.search import SetupSearch, starting_setup
+from nbtrain.runs.mirror import FULL_MIRROR_MINUTES, is_mirrored
+
+SWITCHES = (
+    "precision",
+    "optimizer",
+    "gradient_checkpointing",
+    "micro_batch",
+    "offload_optimizer",
+    "offload_ema",
+    "shard_optimizer",
+    "vae_tiling",
+)
+_RETREAT = 0.85
+
+
+class Plan:
+    """Shows itself as a table. Sizes are in GiB."""
+
+    def __init__(self, planner: SetupSearch, notes: tuple[str, ...] = ()) -> None:
+        self.planner, self.notes = planner, notes
+        self.job, self.hardware, self.estimate = planner.job, planner.hardware, planner.estimate
+        self.setup = planner.best()
+        self.stages = {stage: size / GIB for stage, size in self.estimate.peaks(self.setup).items()}
+        self.peak_gib = self.stages["training"]
+        """Tensor memory in a training step."""
+        self.budget_gib = planner.budget / GIB
+        """What tensors may take, once the CUDA context and fragmentation are allowed for."""
+        self.ram_gib = self.estimate.ram(self.setup) / GIB
+        self.disk_gib = self.estimate.disk(self.setup) / GIB
+        self.download_gib = self.estimate.download() / GIB
+        self.timed_seconds: float | None = None
+        """Of a step, once the job has taken a few."""
+
+    @property
+    def step_seconds(self) -> float:
+        return self.timed_seconds or self.estimate.step_seconds(self.setup, self.hardware)
+
+    @property
+    def minutes(self) -> float:
+        """For all steps, and for the class images if training has yet to begin."""
+        before = 0 if self.timed_seconds else self.estimate.class_image_seconds(self.setup, self.hardware)
+        return (before + self.job.steps * self.step_seconds) / 60
+
+    @property
+    def duration(self) -> str:
+        return "{}, {}".format(*explanation.duration(self))
+
+    @property
+    def fits(self) -> bool:
+        return self.shortage is None
+
+    @property
+    def shortage(self) -> str | None:
+        stage, peak = max(self.stages.items(), key=lambda item: item[1])
+        if peak > self.budget_gib and (self.hardware.device == "cuda" or self.setup.memory_limit):
+            return f"{stage} needs {peak:.3g} GiB, and there is room for {max(0, self.budget_gib):.3g}"
+        if self.ram_gib > self.hardware.ram_gib:
+            return f"it needs {self.ram_gib:.3g} GiB of RAM, and {self.hardware.ram_gib:.3g} are free"
+        if self.disk_gib > self.hardware.disk_gib:
+            return f"it needs {self.disk_gib:.3g} GiB of disk, and {self.hardware.disk_gib:.3g} are free"
+        return None
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The job's `auto` fields, resolved. They can be given back to a `Job`."""
+        setup, share = self.setup, self.setup.gradient_checkpointing
+        tiles = (setup.encode_tile, setup.decode_tile, setup.preview_tile)
+        plain = ("device", "processes", "attention", "quantize", *(name for name in SWITCHES if hasattr(setup, name)))
+        return {name: getattr(setup, name) for name in plain} | {
+            "gradient_checkpointing": bool(share) if share in (0, 1) else round(share, 3),
+            "vae_tiling": any(tiles),
+            "memory_limit": setup.memory_limit or max(0.01, round(self.hardware.free_gib, 2)),
+        }
+
+    @property
+    def reasons(self) -> dict[str, str]:
+        return explanation.reasons(self)
+
+    @functools.cached_property
+    def nearest(self) -> dict[str, Any] | None:
+        """For a job that does not fit: the smallest change to its settings that would."""
+        retreats = () if self.fits else _retreats(self.job, self.setup.resolution, self.planner.base)
+        return next(filter(self._fits_with, retreats), None)
+
+    @property
+    def nearest_job(self) -> Job | None:
+        return self.job.replace(**self.nearest) if self.nearest else None
+
+    @property
+    def advice(self) -> str:
+        return explanation.advice(self)
+
+    @property
+    def summary(self) -> str:
+        return explanation.summary(self)
+
+    @property
+    def mirrored_gib(self) -> float:
+        """What is copied to `output` in all, if the run is mirrored."""
+        job, estimate, minutes = self.job, self.estimate, self.job.steps * self.step_seconds / 60
+        if not is_mirrored(job):
+            return 0.0
+        if job.method == "lora":
+            scheduled = job.steps // job.checkpoint_every if job.checkpoint_every else 0
+            checkpoints = (1 + scheduled + minutes // job.checkpoint_minutes) * estimate.checkpoint(self.setup)
+        else:
+            checkpoints = (1 + minutes // FULL_MIRROR_MINUTES) * 2 * estimate.trainable * (1 + job.ema)
+        return (checkpoints + estimate.export() + estimate.class_images(self.setup)) / GIB
+
+    @property
+    def minutes_at_risk(self) -> float:
+        """How much training a disconnect can lose, if the run's folder outlives it."""
+        every = self.job.checkpoint_minutes
+        less_often = self.job.method == "full" and is_mirrored(self.job)
+        return every * math.ceil(FULL_MIRROR_MINUTES / every) if less_often else every
+
+    def after_running_out(self, stage: str) -> Plan | None:
+        """The fastest plan that needs clearly less in `stage`, or else the leanest one; None if this is it."""
+        stage = stage if stage in self.stages and stage not in ("previews", "saving") else "training"
+        ceilings = {**self.planner.ceilings, stage: _RETREAT * self.stages[stage] * GIB}
+        following = Plan(replace(self.planner, ceilings=ceilings))
+        return following if following.stages[stage] < self.stages[stage] else None
+
+    def to_json(self) -> dict[str, Any]:
+        names = (
+            "fits",
+            "peak_gib",
+            "ram_gib",
+            "settings",
+            "reasons",
+            "stages",
+            "budget_gib",
+            "disk_gib",
+            "download_gib",
+            "minutes",
+            "duration",
+            "mirrored_gib",
+            "minutes_at_risk",
+            "nearest",
+            "advice",
+        )
+        return {name: getattr(self, name) for name in names} | {"hardware": self.hardware.name}
+
+    def __repr__(self) -> str:
+        return explanation.as_text(self)
+
+    def _repr_html_(self) -> str:
+        return explanation.as_table(self)
+
+    def _fits_with(self, changes: dict[str, Any]) -> bool:
+        if changes.get("quantize") == "nf4" and "bitsandbytes" in self.hardware.broken:
+            return False
+        job = self.job.replace(**changes)
+        base = describe(job) if "model" in changes else self.planner.base
+        found = profile.find(job, base, starting_setup(job, base, self.hardware).precision)
+        return found is not None and Plan(SetupSearch(job, base, self.hardware, found, self.planner.mixed_shapes)).fits
+
+
+def _retreats(job: Job, resolution: int, base: Base) -> Iterator[dict[str, Any]]:
+    """Changes to the job, mildest first: each alone, then all together, then a smaller size or model."""
+    pinned = [name for name in (*SWITCHES, "memory_limit") if getattr(job, name) not in ("auto", "prodigy")]
+    yield from ({name: "auto"} for name in pinned)
+    steps: list[dict[str, Any]] = [dict.fromkeys(pinned, "auto")]
+    steps += [{name: False} for name in ("ema", "train_text_encoder") if getattr(job, name)]
+    if job.method == "full":
+        steps.append({"method": "lora"})
+    elif job.rank > 16:
+        steps.append({"rank": 16})
+    quantised = [{}, *[{"quantize": "nf4"}] * (job.quantize == "none")]
+    yield from filter(None, [*steps, *quantised * (job.method == "lora")])
+    together = {name: value for changes in steps for name, value in changes.items()}
+    multiple = base.size_multiple
+    sides = [resolution * eighths // 8 // multiple * multiple for eighths in (7, 6, 5, 4) if resolution >= 32]
+    for size, storage in itertools.product([{}, *({"resolution": side} for side in sides)], quantised):
+        yield together | size | storage
+    if base.is_full_size and job.model != "sd15":
+        yield together | {"model": "sd15", "resolution": 512}

@@ -1,0 +1,182 @@
+"""Choose the fastest setup that fits. A pure function of the job, the hardware and the profile."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
+
+from nbtrain.core.errors import UserError
+from nbtrain.core.files import GIB
+from nbtrain.core.job import Job
+from nbtrain.models.base import Base
+from nbtrain.planning.estimate import Estimate
+from nbtrain.planning.hardware import Hardware
+from nbtrain.planning.profile import Profile
+from nbtrain.planning.setup import Setup
+
+CUDA_CONTEXT_GIB = 0.5
+FRAGMENTATION = 1.06
+Value = TypeVar("Value")
+
+
+def usual_precision(hardware: Hardware) -> str:
+    # torch calls bf16 supported on a T4, but only emulates it there.
+    return ("bf16" if hardware.capability >= 8 else "fp16") if hardware.device == "cuda" else "fp32"
+
+
+def can_compile(hardware: Hardware) -> bool:
+    # Below capability 8, Triton uses no tensor cores.
+    return "torch.compile" not in hardware.broken and (hardware.device == "cpu" or hardware.capability >= 8)
+
+
+def starting_setup(job: Job, base: Base, hardware: Hardware) -> Setup:
+    """Everything that does not depend on how much memory there is."""
+    precision = usual_precision(hardware) if job.precision == "auto" else job.precision
+    if precision == "fp16" and "fp16" in hardware.broken:
+        precision = "fp32"
+    if job.quantize != "none" and "bitsandbytes" in hardware.broken:
+        raise UserError('quantize needs bitsandbytes, which does not work here. Install it, or set quantize = "none".')
+    processes = 1 if job.processes == "auto" else job.processes
+    if processes > hardware.count:
+        raise UserError(f"processes is {processes}, but this machine has {hardware.count} {hardware.name}. Lower it.")
+    limit = None if job.memory_limit == "auto" else job.memory_limit
+    if limit is None and hardware.spills_to_ram:
+        limit = hardware.free_gib - CUDA_CONTEXT_GIB
+    eight_bit = "bitsandbytes" not in hardware.broken
+    optimizer = job.optimizer if job.optimizer != "auto" else "adamw8bit" if job.method == "full" else "adamw"
+    images = job.images_per_batch * job.gradient_accumulation
+    return Setup(
+        resolution=job.resolution or base.resolution,
+        device=hardware.device,
+        processes=min(processes, images),
+        precision=precision,
+        vae_precision="fp32" if precision == "fp16" and base.spec.vae_overflows_in_fp16 else precision,
+        text_precision="fp32" if precision == "fp16" and base.spec.large_parts else precision,
+        quantize=job.quantize,
+        attention="xformers" if job.attention == "xformers" and "xformers" not in hardware.broken else "sdpa",
+        compile=job.compile and can_compile(hardware),
+        memory_limit=limit,
+        optimizer=optimizer if eight_bit or "8bit" not in optimizer else "adamw",
+        micro_batch=math.ceil(job.images_per_batch / min(processes, images))
+        if job.micro_batch == "auto"
+        else job.micro_batch,
+        gradient_checkpointing=0.0 if job.gradient_checkpointing == "auto" else float(job.gradient_checkpointing),
+        offload_optimizer=job.offload_optimizer is True,
+        offload_ema=job.ema and job.offload_ema is True,
+        shard_optimizer=job.shard_optimizer is True and min(processes, images) > 1,
+        sample_batch=(1 if hardware.device == "cpu" else 4) if base.is_full_size else 8,
+    )
+
+
+@dataclass
+class SetupSearch:
+    job: Job
+    base: Base
+    hardware: Hardware
+    profile: Profile
+    mixed_shapes: bool = False
+    ceilings: Mapping[str, float] = field(default_factory=dict)
+    """Lower budgets, in bytes, for stages that have already run out of memory."""
+
+    def __post_init__(self) -> None:
+        self.first = starting_setup(self.job, self.base, self.hardware)
+        self.estimate = Estimate(self.job, self.base, self.profile, self.first, self.mixed_shapes)
+        limit, free = self.first.memory_limit or math.inf, self.hardware.free_gib
+        on_card = self.hardware.device == "cuda"
+        self.budget = GIB * (
+            min(limit, free - CUDA_CONTEXT_GIB) / FRAGMENTATION if on_card else min(limit / 1.02, free)
+        )
+
+    def best(self) -> Setup:
+        """If nothing fits, the setup that comes nearest."""
+        estimate, side = self.estimate, self.first.resolution
+        tiles = [0, *(side // part // 8 * 8 for part in (2, 4) if side // part >= 32)]
+        tiles = {"auto": tiles, True: tiles[1:] or [0], False: [0]}[self.job.vae_tiling]
+        start = replace(self.first, encode_tile=tiles[-1], decode_tile=tiles[-1], preview_tile=tiles[-1])
+        from_disk = bool(self.base.spec.large_parts) and not self._text_fits(start)
+        setup = self._for_training(replace(start, text_from_disk=from_disk))
+        batches = [size for size in (8, 4, 2, 1) if size <= setup.sample_batch]
+        sampling = [replace(setup, sample_batch=size, decode_tile=tile) for tile in tiles for size in batches]
+        setup = self._first_fit("class images", estimate.sampling, sampling)
+        setup = self._first_fit(
+            "encoding photos", estimate.encoding, [replace(setup, encode_tile=tile) for tile in tiles]
+        )
+        return self._first_fit("previews", estimate.previews, [replace(setup, preview_tile=tile) for tile in tiles])
+
+    def room(self, stage: str) -> float:
+        return min(self.budget, self.ceilings.get(stage, math.inf))
+
+    def _text_fits(self, setup: Setup) -> bool:
+        # Without a card, the encoder shares the RAM with the allocator's slack.
+        slack = 1 if setup.device == "cuda" else 1.5
+        return self.estimate.text_encoding(setup) * slack <= self.room("encoding text")
+
+    def _first_fit(self, stage: str, peak: Callable[[Setup], float], options: Sequence[Setup]) -> Setup:
+        fitting = (one for one in options if peak(one) <= self.room(stage) and self._fits_ram(one))
+        return next(fitting, None) or min(options, key=peak)
+
+    def _fits_ram(self, setup: Setup) -> bool:
+        return self.estimate.ram(setup) <= self.hardware.ram_gib * GIB
+
+    def _for_training(self, start: Setup) -> Setup:
+        estimate, room = self.estimate, self.room("training")
+        shares = estimate.shares if self.job.gradient_checkpointing == "auto" else [start.gradient_checkpointing]
+        fitting, leanest = [], []
+        for option in self._options(start):
+            leanest.append(replace(option, gradient_checkpointing=shares[-1]))
+            if estimate.step(leanest[-1]) > room or (
+                self.job.preview_every and estimate.previews(option) > self.budget
+            ):
+                continue
+            # The fewest blocks that are enough.
+            for share in shares:
+                setup = replace(option, gradient_checkpointing=share)
+                if estimate.step(setup) <= room and (setup.device == "cuda" or self._fits_ram(setup)):
+                    fitting += [setup] * self._fits_ram(setup)
+                    break
+        if fitting:
+            return min(fitting, key=self._cost)
+        return min(leanest, key=lambda setup: (not self._fits_ram(setup), estimate.step(setup), self._cost(setup)))
+
+    def _options(self, start: Setup) -> Iterator[Setup]:
+        job, hardware = self.job, self.hardware
+
+        def levers(setting: object, pinned: Value, *others: Value) -> list[Value]:
+            return list(dict.fromkeys([pinned, *others] if setting == "auto" else [pinned]))
+
+        smaller = sorted(
+            {math.ceil(start.micro_batch / passes) for passes in (2, 3, 4, 6, 8, 16, 32, start.micro_batch)},
+            reverse=True,
+        )
+        # Paging needs unified memory, which Windows lacks and which a memory limit cannot see.
+        pages = hardware.device == "cuda" and start.memory_limit is None
+        thrifty = [] if "bitsandbytes" in hardware.broken else ["adamw8bit", *["paged_adamw8bit"] * pages]
+        offloads = hardware.device == "cuda" or start.memory_limit is not None
+        for micro_batch, optimizer, offload, offload_ema, shard in itertools.product(
+            levers(job.micro_batch, start.micro_batch, *smaller),
+            levers(job.optimizer, start.optimizer, *thrifty),
+            levers(job.offload_optimizer, start.offload_optimizer, offloads and start.optimizer != "prodigy"),
+            levers(job.offload_ema, start.offload_ema, offloads and job.ema),
+            levers(job.shard_optimizer, start.shard_optimizer, start.processes > 1 and job.method == "full"),
+        ):
+            if not (offload and optimizer.startswith("paged") and job.optimizer == "auto"):
+                yield replace(
+                    start,
+                    micro_batch=micro_batch,
+                    optimizer=optimizer,
+                    offload_optimizer=offload,
+                    offload_ema=offload_ema,
+                    shard_optimizer=shard,
+                )
+
+    def _cost(self, setup: Setup) -> float:
+        paged = setup.optimizer.startswith("paged")
+        state = self.estimate.optimizer_state(setup)
+        # Pages move slowly and unpredictably, so even a small overflow is charged as a quarter of the state.
+        overflow = max(state / 4, self.estimate.step(setup) + state - self.room("training")) if paged else 0.0
+        seconds = self.estimate.step_seconds(setup, self.hardware, overflow)
+        # 8-bit state changes an adapter's result a little for a small saving, so it is the last thing tried.
+        return seconds * (1.5 if self.first.optimizer == "adamw" != setup.optimizer else 1)

@@ -1,0 +1,97 @@
+"""Compare a job with the run that is already in its folder: each change is applied or refused, never ignored."""
+
+from __future__ import annotations
+
+from collections import Counter
+from pathlib import Path
+
+from nbtrain.core.errors import UserError, listing
+from nbtrain.core.files import digest
+from nbtrain.core.job import Job
+from nbtrain.data.report import Report
+from nbtrain.models.header import fingerprint
+from nbtrain.runs.record import Record
+
+# These decide the shape of what is stored, or which picture and noise each step gets.
+_FIXED = (
+    *("method", "rank", "alpha", "targets", "dora", "train_text_encoder", "ema", "quantize", "seed", "batch_size"),
+    *("gradient_accumulation", "prompt", "class_prompt", "num_class_images", "generate_class_images", "buckets"),
+    "flip",
+)
+# These change the steps still to come.
+_ADJUSTABLE = (
+    *("steps", "learning_rate", "text_encoder_learning_rate", "lr_schedule", "warmup_steps", "weight_decay"),
+    *("max_grad_norm", "prior_weight", "caption_dropout", "min_snr_gamma", "noise_offset", "ema_decay"),
+    *("sample_steps", "guidance", "prior_teacher", "class_guided_share"),
+)
+
+
+def photo_marks(report: Report) -> dict[str, str]:
+    """Names each photo in a way that survives moving its folder."""
+    marks, seen = {}, Counter[str]()
+    own = [("class image ", photo) for photos in report.own_class_images.values() for photo in photos]
+    for prefix, photo in [("", photo) for photo in report.photos] + own:
+        name = prefix + photo.file
+        seen[name] += 1
+        marks[name + f" ({seen[name]})" * (seen[name] > 1)] = (
+            f"{photo.digest[:12]} {digest(photo.caption, photo.repeats, photo.class_prompt)[:12]}"
+        )
+    return marks
+
+
+def accept_changes(old: Record, new: Record, job: Job, step: int) -> list[str]:
+    """Lines that say what changes from `step` on. Raises `UserError` if the run cannot go on as `new`."""
+    before = Job(**old.job).model_dump(mode="json")
+
+    def differences(names: tuple[str, ...]) -> list[str]:
+        return [f"{name}: {before[name]!r} -> {new.job[name]!r}" for name in names if before[name] != new.job[name]]
+
+    refused, applied = differences(_FIXED) + _photo_changes(old.photos, new.photos), differences(_ADJUSTABLE)
+    if (before["optimizer"] == "prodigy") != (job.optimizer == "prodigy"):
+        refused += differences(("optimizer",))
+    if old.resolution != new.resolution:
+        refused.append(f"resolution: {old.resolution} -> {new.resolution}")
+    if (old.base.identity, old.base.prediction_type) != (new.base.identity, new.base.prediction_type):
+        refused.append(
+            f"model: {job.model} is not the {before['model']} ({old.base.prediction_type}) that the run began with"
+        )
+    if old.init_lora != new.init_lora:
+        refused.append("init_lora: not the file that the run began with")
+    restart = "For a new run, choose another output" + (
+        "; init_lora starts it from this one's weights." if job.method == "lora" else "."
+    )
+    if refused:
+        heading = f"{job.output} holds a run at step {step} that cannot go on with these changes:"
+        raise UserError(f"{listing(heading, refused, most=20)}\nUndo them to continue it. {restart}")
+    if job.steps < step:
+        raise UserError(
+            f"{job.output} is already at step {step}, past steps = {job.steps}. Raise steps to continue it. {restart}"
+        )
+    if job.steps == step and (
+        idle := [line for line in applied if not line.startswith(("steps", "sample_steps", "guidance"))]
+    ):
+        heading = f"{job.output} has done all {step} steps, so these changes would have no effect:"
+        raise UserError(f"{listing(heading, idle)}\nRaise steps to train on with them. {restart}")
+    return applied
+
+
+def init_lora_mark(job: Job, old: Record | None) -> str | None:
+    """A run that has begun no longer needs the file."""
+    if not job.init_lora or (old and old.init_lora and not Path(job.init_lora).exists()):
+        return old.init_lora if job.init_lora and old else None
+    if not Path(job.init_lora).is_file() or Path(job.init_lora).suffix != ".safetensors":
+        raise UserError(f"init_lora is {job.init_lora}, which is not a .safetensors file here. Check its path.")
+    return fingerprint(Path(job.init_lora))
+
+
+def _photo_changes(old: dict[str, str], new: dict[str, str]) -> list[str]:
+    if list(old.values()) == list(new.values()):
+        return []
+    lines = [f"{name}: removed" for name in old if name not in new] + [
+        f"{name}: added" for name in new if name not in old
+    ]
+    for name in [name for name in old if new.get(name, old[name]) != old[name]]:
+        lines.append(
+            f"{name}: {'its caption or repeats changed' if old[name][:12] == new[name][:12] else 'the picture changed'}"
+        )
+    return lines or ["the photos come in another order"]

@@ -1,1 +1,0 @@
-"""What runs inside the worker, from class images to the last step."""

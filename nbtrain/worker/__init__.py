@@ -1,0 +1,1 @@
+"""All torch code. It runs in a process of its own, and never imports the kernel."""

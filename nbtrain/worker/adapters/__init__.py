@@ -1,0 +1,1 @@
+"""LoRA and DoRA: the layer, and its weights' names and files."""

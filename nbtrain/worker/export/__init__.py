@@ -1,0 +1,1 @@
+"""Checkpoints turned into the files that users take away."""

@@ -1,0 +1,94 @@
+"""Write a fine-tuned model, or a base with a LoRA merged in. Only one component is in RAM at a time."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nbtrain.core.files import read_json, write_json
+from nbtrain.models.downloads import component_files
+from nbtrain.worker.adapters import weights as adapters
+from nbtrain.worker.context import Context
+from nbtrain.worker.families import single_file
+from nbtrain.worker.families.loading import HOST
+from nbtrain.worker.tensorfiles import stream_tensors
+
+
+def write_folder(context: Context, weights: Mapping[str, Tensor], folder: Path) -> None:
+    base = context.family.base
+    assert base.folder
+    index: dict[str, Any] = {
+        "_class_name": base.spec.pipeline,
+        **base.spec.pipeline_defaults,
+        **base.configs.get("pipeline", {}),
+    }
+    index.pop("_name_or_path", None)
+    for part in base.spec.weighted_parts:
+        module = _trained(context, weights, part)
+        module.save_pretrained(folder / part)
+        index[part] = [type(module).__module__.partition(".")[0], type(module).__name__]
+        del module
+    for part in base.spec.tokenizers:
+        _copy_part(base.folder / part, folder / part)
+        index[part] = ["transformers", "CLIPTokenizer"]
+    # A LoRA job that ran without the checker has not downloaded it.
+    if base.has_safety_checker and (base.folder / "safety_checker").is_dir():
+        for part in ("safety_checker", "feature_extractor"):
+            _copy_part(base.folder / part, folder / part)
+    else:
+        index |= {key: value for key, value in base.spec.pipeline_defaults.items() if "force" not in key}
+    for file in folder.glob("*/config.json"):
+        _make_portable(file)
+    write_json(folder / "scheduler" / "scheduler_config.json", base.configs["scheduler"])
+    write_json(
+        folder / "model_index.json", index | {"scheduler": ["diffusers", base.configs["scheduler"]["_class_name"]]}
+    )
+
+
+def write_single_file(context: Context, weights: Mapping[str, Tensor], file: Path) -> None:
+    base = context.family.base
+    velocity = base.prediction_type == "v_prediction"
+
+    def tensors() -> Iterator[tuple[str, Tensor]]:
+        for part in base.spec.weighted_parts:
+            yield from single_file.original_tensors(_trained(context, weights, part), base, part)
+        # Image UIs look for these empty marks.
+        marks = {"v_pred": velocity, "ztsnr": base.configs["scheduler"].get("rescale_betas_zero_snr")}
+        yield from ((mark, torch.empty(0)) for mark, holds in marks.items() if holds)
+
+    stream_tensors(tensors(), file, {"format": "pt", "modelspec.prediction_type": "v" if velocity else "epsilon"})
+
+
+def _trained(context: Context, weights: Mapping[str, Tensor], part: str) -> Any:
+    job, exact = context.job, context.setup.precision == "fp32" and not context.family.base.is_full_size
+    module = context.family.load(part, torch.float32 if exact else torch.float16, HOST)
+    for name, parameter in module.named_parameters(prefix=part):
+        name = adapters.stable_name(name)
+        layer = name.removesuffix("weight")
+        if name in weights:
+            parameter.data = weights[name].to(parameter.dtype)
+        elif layer + "lora_A.weight" in weights:
+            change = weights[layer + "lora_B.weight"].flatten(1) @ weights[layer + "lora_A.weight"].flatten(1)
+            merged = parameter.flatten(1) + change * (job.alpha / job.rank)
+            if job.dora:
+                merged *= weights[layer + "lora_magnitude_vector.weight"].view(-1, 1) / merged.norm(dim=1, keepdim=True)
+            parameter.copy_(merged.view(parameter.shape))
+    return module
+
+
+def _copy_part(source: Path, target: Path) -> None:
+    target.mkdir()
+    for name in component_files([file.name for file in source.iterdir() if file.is_file()], with_weights=True):
+        # Without its variant's tag, a file is found by a plain from_pretrained.
+        shutil.copyfile(source / name, target / name.replace(".fp16.", "."))
+
+
+def _make_portable(file: Path) -> None:
+    """Drop this machine's paths, and the stored dtype, which transformers would follow and diffusers would not."""
+    config = {key: value for key, value in read_json(file).items() if key not in ("_name_or_path", "torch_dtype")}
+    write_json(file, config | ({"dtype": "float32"} if "model_type" in config else {}))

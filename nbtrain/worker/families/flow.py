@@ -1,0 +1,96 @@
+"""What the flow-matching families share: the straight path from picture to noise, patches, and Euler sampling."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from diffusers import FlowMatchEulerDiscreteScheduler
+from diffusers.pipelines.flux.pipeline_flux import calculate_shift
+from torch import Tensor, nn
+from torch.nn import functional
+
+from nbtrain.models.base import Base
+from nbtrain.worker.families.family import Noised, Sampler
+from nbtrain.worker.families.loading import Parts
+
+_SHIFT_SETTINGS = ("base_image_seq_len", "max_image_seq_len", "base_shift", "max_shift")
+
+
+class FlowTransformer(Parts):
+    """A timestep is the share of noise, from 0 to 1."""
+
+    adapted: Mapping[str, Sequence[str]]
+    """Patterns for the layers of a block that each choice of `targets` adds to those before it."""
+
+    def __init__(self, base: Base) -> None:
+        super().__init__(base)
+        self._schedule = FlowMatchEulerDiscreteScheduler.from_config(base.configs["scheduler"]).config
+
+    def add_noise(self, latents: Tensor, noise: Tensor, levels: Tensor) -> Noised:
+        # Logit-normal, moved toward more noise for larger pictures, as the model's scheduler says.
+        shares = torch.sigmoid(math.sqrt(2) * torch.erfinv(2 * levels - 1) + self.shift(latents))
+        return Noised(torch.lerp(latents, noise, shares.view(-1, 1, 1, 1)), shares, noise - latents)
+
+    def min_snr_weights(self, timesteps: Tensor, gamma: float) -> Tensor:
+        # An error in the velocity is the error in the picture divided by the timestep.
+        return torch.minimum((1 - timesteps).square(), gamma * timesteps.square())
+
+    def shift(self, latents: Tensor) -> float:
+        """The logarithm of the factor by which the odds of noise are raised."""
+        config = self._schedule
+        if not config.use_dynamic_shifting:
+            return math.log(config.shift)
+        return float(calculate_shift(patch_count(latents), *(config[name] for name in _SHIFT_SETTINGS)))
+
+    def integrate(
+        self, noise: Tensor, sampler: Sampler, shift: float, velocity: Callable[[int, Tensor, Tensor], Tensor]
+    ) -> Tensor:
+        """`velocity` is given the step's number, the latents and the timestep."""
+        scheduler = FlowMatchEulerDiscreteScheduler.from_config(self.base.configs["scheduler"])
+        scheduler.set_timesteps(sigmas=np.linspace(1, 1 / sampler.steps, sampler.steps), mu=shift, device=noise.device)
+        scheduler.set_begin_index(0)
+        latents = noise
+        for step, timestep in enumerate(scheduler.timesteps):
+            latents = scheduler.step(velocity(step, latents, timestep / 1000), timestep, latents).prev_sample
+        return latents
+
+    def streamline(self, denoiser: nn.Module) -> None:
+        """A transformer has nothing to fold."""
+
+    def blocks(self, denoiser: Any) -> list[nn.Module]:
+        return [*denoiser.transformer_blocks, *denoiser.single_transformer_blocks]
+
+    def adapter_targets(self, part: str, module: nn.Module, targets: str) -> list[str]:
+        choices = list(self.adapted)
+        layers = [layer for choice in choices[: choices.index(targets) + 1] for layer in self.adapted[choice]]
+        pattern = re.compile(rf"\w+_blocks\.\d+\.({'|'.join(layers)})")
+        return [
+            path for path, layer in module.named_modules() if isinstance(layer, nn.Linear) and pattern.fullmatch(path)
+        ]
+
+    def adapter_name(self, part: str, path: str) -> str:
+        return f"{part}.{path}"
+
+
+def patch_count(latents: Tensor) -> int:
+    return latents.shape[2] * latents.shape[3] // 4
+
+
+def to_patches(latents: Tensor) -> Tensor:
+    """One token for each 2x2 square, row by row."""
+    return functional.pixel_unshuffle(latents, 2).flatten(2).transpose(1, 2)
+
+
+def from_patches(tokens: Tensor, like: Tensor) -> Tensor:
+    return functional.pixel_shuffle(tokens.transpose(1, 2).unflatten(2, (like.shape[2] // 2, -1)), 2)
+
+
+def patch_places(latents: Tensor, axes: int) -> Tensor:
+    """Each token's row and column, on the second and third of the position axes."""
+    rows, columns = (torch.arange(side // 2, device=latents.device, dtype=torch.float32) for side in latents.shape[2:])
+    return functional.pad(torch.cartesian_prod(rows, columns), (1, axes - 3))

@@ -1,0 +1,70 @@
+"""FLUX.1: a flow transformer that reads T5's states and CLIP's summary, and takes its guidance scale as an input."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from diffusers import AutoencoderKL, FluxTransformer2DModel
+from torch import Tensor, nn
+from transformers import CLIPTextModel, T5EncoderModel
+
+from nbtrain.worker.families.family import Sampler, Tensors
+from nbtrain.worker.families.flow import FlowTransformer, from_patches, patch_places, to_patches
+
+
+class Flux1(FlowTransformer):
+    classes: Mapping[str, Any] = {
+        "transformer": FluxTransformer2DModel,
+        "vae": AutoencoderKL,
+        "text_encoder": CLIPTextModel,
+        "text_encoder_2": T5EncoderModel,
+    }
+    adapted: Mapping[str, Sequence[str]] = {
+        "attention": [r"attn\.to_[qkv]", r"attn\.to_out\.0"],
+        "attention_ff": [r"ff\.net\.(0\.proj|2)", "proj_mlp", "proj_out"],
+        "all": [r"attn\.add_[qkv]_proj", r"attn\.to_add_out", r"ff_context\.net\.(0\.proj|2)"],
+    }
+
+    def trim(self, part: str, module: Any) -> None:
+        if part == "text_encoder_2":
+            module.shared = None  # a second name for the encoder's embedding
+
+    def encode_text(self, encoders: Mapping[str, nn.Module], tokens: Tensors) -> Tensors:
+        return {
+            "states": encoders["text_encoder_2"](tokens["text_encoder_2"]).last_hidden_state,
+            "pooled": encoders["text_encoder"](tokens["text_encoder"]).pooler_output,
+        }
+
+    def encode_images(self, vae: Any, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        posterior, scale = vae.encode(pixels.to(vae.dtype)).latent_dist, vae.config.scaling_factor
+        return (posterior.mean.float() - vae.config.shift_factor) * scale, posterior.std.float() * scale
+
+    def decode(self, vae: Any, latents: Tensor) -> Tensor:
+        return vae.decode((latents / vae.config.scaling_factor + vae.config.shift_factor).to(vae.dtype)).sample
+
+    def predict(
+        self, denoiser: nn.Module, latents: Tensor, timesteps: Tensor, text: Tensors, geometry: Tensor
+    ) -> Tensor:
+        # The loss asks for the unguided velocity, so training says 1, and the distilled guidance is left alone.
+        return self._velocity(denoiser, latents, timesteps, text, guidance=1.0)
+
+    def sample(self, denoiser: nn.Module, noise: Tensor, text: Tensors, negative: Tensors, sampler: Sampler) -> Tensor:
+        def velocity(step: int, latents: Tensor, timestep: Tensor) -> Tensor:
+            latents = latents.to(text["states"].dtype)
+            return self._velocity(denoiser, latents, timestep.expand(len(latents)), text, sampler.guidance).float()
+
+        return self.integrate(noise, sampler, self.shift(noise), velocity)
+
+    def _velocity(self, denoiser: Any, latents: Tensor, timesteps: Tensor, text: Tensors, guidance: float) -> Tensor:
+        tokens = denoiser(
+            hidden_states=to_patches(latents),
+            encoder_hidden_states=text["states"],
+            pooled_projections=text["pooled"],
+            timestep=timesteps,
+            guidance=torch.full_like(timesteps, guidance) if denoiser.config.guidance_embeds else None,
+            img_ids=patch_places(latents, 3),
+            txt_ids=torch.zeros(text["states"].shape[1], 3, device=latents.device),
+        ).sample
+        return from_patches(tokens, latents)

@@ -1,0 +1,94 @@
+"""FLUX.2 klein: a flow transformer that reads three of Qwen3's layers, on latents that are normalised by patch."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from diffusers import AutoencoderKLFlux2, Flux2Transformer2DModel
+from diffusers.pipelines.flux2.pipeline_flux2_klein import compute_empirical_mu
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers import Qwen3Model
+
+from nbtrain.core.errors import UserError
+from nbtrain.worker.families.family import Sampler, Tensors
+from nbtrain.worker.families.flow import FlowTransformer, from_patches, patch_count, patch_places, to_patches
+from nbtrain.worker.families.guidance import guided_prediction
+
+READ_LAYERS = (9, 18, 27)
+
+
+class Klein(FlowTransformer):
+    classes: Mapping[str, Any] = {
+        "transformer": Flux2Transformer2DModel,
+        "vae": AutoencoderKLFlux2,
+        "text_encoder": Qwen3Model,
+    }
+    # A single-stream block has its attention and its feed-forward in the same two matrices.
+    adapted: Mapping[str, Sequence[str]] = {
+        "attention": [r"attn\.to_[qkv]", r"attn\.to_out(\.0)?", r"attn\.to_qkv_mlp_proj"],
+        "attention_ff": [r"ff\.linear_(in|out)"],
+        "all": [r"attn\.add_[qkv]_proj", r"attn\.to_add_out", r"ff_context\.linear_(in|out)"],
+    }
+
+    def trim(self, part: str, module: Any) -> None:
+        if part == "text_encoder" and len(module.layers) < READ_LAYERS[-1]:
+            raise UserError(f"The text encoder in {self.base.folder} has too few layers for klein. Use its own.")
+        if part == "text_encoder" and len(module.layers) > READ_LAYERS[-1]:
+            module.layers, module.norm = module.layers[: READ_LAYERS[-1]], nn.Identity()
+
+    def tokenize(self, captions: list[str]) -> Tensors:
+        tokenizer, length = self.tokenizers["text_encoder"], self.base.token_length("text_encoder")
+        if not tokenizer.chat_template:
+            raise UserError(f"The tokenizer in {self.base.folder} has no chat template. Download the model again.")
+        chats = [[{"role": "user", "content": caption}] for caption in captions]
+        texts = tokenizer.apply_chat_template(chats, tokenize=False, add_generation_prompt=True, enable_thinking=False)
+        tokens = tokenizer(texts, padding="max_length", max_length=length, truncation=True, return_tensors="pt")
+        return {"text_encoder": tokens.input_ids, "mask": tokens.attention_mask}
+
+    def encode_text(self, encoders: Mapping[str, nn.Module], tokens: Tensors) -> Tensors:
+        states = encoders["text_encoder"](
+            tokens["text_encoder"], attention_mask=tokens.get("mask"), output_hidden_states=True, use_cache=False
+        ).hidden_states
+        return {"states": torch.cat([states[layer] for layer in READ_LAYERS], dim=-1)}
+
+    def encode_images(self, vae: Any, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        posterior = vae.encode(pixels.to(vae.dtype)).latent_dist
+        centre, spread = _statistics(vae, posterior.mean)
+        return (posterior.mean.float() - centre) / spread, posterior.std.float() / spread
+
+    def decode(self, vae: Any, latents: Tensor) -> Tensor:
+        centre, spread = _statistics(vae, latents)
+        return vae.decode((latents * spread + centre).to(vae.dtype)).sample
+
+    def predict(
+        self, denoiser: nn.Module, latents: Tensor, timesteps: Tensor, text: Tensors, geometry: Tensor
+    ) -> Tensor:
+        words = torch.arange(text["states"].shape[1], device=latents.device, dtype=torch.float32)
+        tokens = denoiser(
+            hidden_states=to_patches(latents),
+            encoder_hidden_states=text["states"],
+            timestep=timesteps,
+            img_ids=patch_places(latents, 4),
+            txt_ids=functional.pad(words[:, None], (3, 0)),
+        ).sample
+        return from_patches(tokens, latents)
+
+    def sample(self, denoiser: nn.Module, noise: Tensor, text: Tensors, negative: Tensors, sampler: Sampler) -> Tensor:
+        def velocity(step: int, latents: Tensor, timestep: Tensor) -> Tensor:
+            scale = sampler.guidance if sampler.is_guided(step) and self.base.takes_negative_prompt else 1.0
+            return guided_prediction(self, denoiser, latents, timestep, text, negative, scale)
+
+        # The stock pipeline draws its noise by patch, and a seed is to give the same picture in both.
+        count, _, height, width = noise.shape
+        noise = functional.pixel_shuffle(noise.reshape(count, -1, height // 2, width // 2), 2)
+        return self.integrate(noise, sampler, compute_empirical_mu(patch_count(noise), sampler.steps), velocity)
+
+
+def _statistics(vae: Any, latents: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean and deviation at each place. The VAE keeps them for each channel and corner of a patch."""
+    by_corner = vae.bn.running_mean.float(), (vae.bn.running_var.float() + vae.config.batch_norm_eps).sqrt()
+    centre, spread = (one.view(-1, 2, 2).repeat(1, latents.shape[2] // 2, latents.shape[3] // 2) for one in by_corner)
+    return centre, spread

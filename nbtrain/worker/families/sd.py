@@ -1,0 +1,115 @@
+"""Stable Diffusion 1.x and 2.x: a UNet, a VAE and one CLIP text encoder."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from diffusers import AutoencoderKL, DDIMScheduler, DPMSolverMultistepScheduler, UNet2DConditionModel
+from torch import Tensor, nn
+from transformers import CLIPTextModel
+
+from nbtrain.core.errors import UserError
+from nbtrain.models.base import Base
+from nbtrain.worker.families.family import Noised, Sampler, Tensors
+from nbtrain.worker.families.gating import gate_in_place
+from nbtrain.worker.families.guidance import guided_prediction
+from nbtrain.worker.families.loading import Parts
+from nbtrain.worker.families.upsampling import fold_upsamplers
+
+_NOISE_SETTINGS = (
+    "num_train_timesteps",
+    "beta_start",
+    "beta_end",
+    "beta_schedule",
+    "trained_betas",
+    "rescale_betas_zero_snr",
+)
+_ATTENTION = r"attn\d\.(to_[qkv]|to_out\.0)|self_attn\.(q|k|v|out)_proj"
+_FEED_FORWARD = r"ff\.net\.(0\.proj|2)|mlp\.fc[12]"
+_CONVOLUTIONS = r"proj_(in|out)|resnets\.\d+\.(conv[12]|conv_shortcut)|(up|down)samplers\.0\.conv"
+_TARGETS = {
+    "attention": [_ATTENTION],
+    "attention_ff": [_ATTENTION, _FEED_FORWARD],
+    "all": [_ATTENTION, _FEED_FORWARD, _CONVOLUTIONS],
+}
+
+
+class StableDiffusion(Parts):
+    classes: Mapping[str, Any] = {"unet": UNet2DConditionModel, "vae": AutoencoderKL, "text_encoder": CLIPTextModel}
+    adapter_prefixes: Mapping[str, str] = {"unet": "lora_unet", "text_encoder": "lora_te_text_model"}
+
+    def __init__(self, base: Base) -> None:
+        if base.prediction_type not in ("epsilon", "v_prediction"):
+            raise UserError(
+                f'The model predicts "{base.prediction_type}". Set prediction_type to epsilon or v_prediction.'
+            )
+        super().__init__(base)
+        self.predicts_velocity = base.prediction_type == "v_prediction"
+        noise_settings = {key: value for key, value in base.configs["scheduler"].items() if key in _NOISE_SETTINGS}
+        signal_power = DDIMScheduler(**noise_settings).alphas_cumprod
+        self._signal_power = functools.cache(signal_power.to)
+
+    def encode_text(self, encoders: Mapping[str, nn.Module], tokens: Tensors) -> Tensors:
+        return {"states": encoders["text_encoder"](tokens["text_encoder"]).last_hidden_state}
+
+    def encode_images(self, vae: Any, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        posterior = vae.encode(pixels.to(vae.dtype)).latent_dist
+        return posterior.mean.float() * vae.config.scaling_factor, posterior.std.float() * vae.config.scaling_factor
+
+    def decode(self, vae: Any, latents: Tensor) -> Tensor:
+        pixels: Tensor = vae.decode((latents / vae.config.scaling_factor).to(vae.dtype)).sample
+        return pixels
+
+    def add_noise(self, latents: Tensor, noise: Tensor, levels: Tensor) -> Noised:
+        powers = self._signal_power(latents.device)
+        timesteps = (levels * len(powers)).long().clamp(max=len(powers) - 1)
+        power = powers[timesteps].view(-1, 1, 1, 1)
+        signal, spread = power.sqrt(), (1 - power).sqrt()
+        target = signal * noise - spread * latents if self.predicts_velocity else noise
+        return Noised(signal * latents + spread * noise, timesteps, target)
+
+    def min_snr_weights(self, timesteps: Tensor, gamma: float) -> Tensor:
+        power = self._signal_power(timesteps.device)[timesteps]
+        snr = power / (1 - power)
+        return snr.clamp(max=gamma) / (snr + 1) if self.predicts_velocity else (gamma / snr).clamp(max=1)
+
+    def predict(
+        self, denoiser: nn.Module, latents: Tensor, timesteps: Tensor, text: Tensors, geometry: Tensor
+    ) -> Tensor:
+        prediction: Tensor = denoiser(latents, timesteps, text["states"]).sample
+        return prediction
+
+    def sample(self, denoiser: nn.Module, noise: Tensor, text: Tensors, negative: Tensors, sampler: Sampler) -> Tensor:
+        scheduler = DPMSolverMultistepScheduler.from_config(
+            self.base.configs["scheduler"], algorithm_type="dpmsolver++", solver_type="midpoint", solver_order=2
+        )
+        scheduler.set_timesteps(sampler.steps, device=noise.device)
+        latents = noise * scheduler.init_noise_sigma
+        for step, timestep in enumerate(scheduler.timesteps):
+            scale = sampler.guidance if sampler.is_guided(step) else 1.0
+            prediction = guided_prediction(self, denoiser, latents, timestep, text, negative, scale)
+            latents = scheduler.step(prediction, timestep, latents).prev_sample
+        return latents
+
+    def streamline(self, denoiser: nn.Module) -> None:
+        fold_upsamplers(denoiser)
+        gate_in_place(denoiser)
+
+    def blocks(self, denoiser: Any) -> list[nn.Module]:
+        found: list[nn.Module] = []
+        for level in filter(None, [*denoiser.down_blocks, denoiser.mid_block, *denoiser.up_blocks]):
+            for resnet, attention in itertools.zip_longest(level.resnets, getattr(level, "attentions", [])):
+                found += [resnet, *getattr(attention, "transformer_blocks", [])]
+        return found
+
+    def adapter_targets(self, part: str, module: nn.Module, targets: str) -> list[str]:
+        pattern = re.compile(rf"\.({'|'.join(_TARGETS[targets])})$")
+        return [path for path, _ in module.named_modules() if pattern.search(path)]
+
+    def adapter_name(self, part: str, path: str) -> str:
+        # Some text encoders have a text_model level and some do not; the file always has it.
+        return f"{self.adapter_prefixes[part]}_{path.removeprefix('text_model.').replace('.', '_')}"

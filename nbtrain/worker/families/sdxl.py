@@ -1,0 +1,45 @@
+"""Stable Diffusion XL: Stable Diffusion with a second text encoder, and conditioning on size and crop."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import CLIPTextModelWithProjection
+
+from nbtrain.worker.families.family import Tensors
+from nbtrain.worker.families.sd import StableDiffusion
+from nbtrain.worker.families.single_file import unet_name
+
+
+class StableDiffusionXL(StableDiffusion):
+    classes: Mapping[str, Any] = {**StableDiffusion.classes, "text_encoder_2": CLIPTextModelWithProjection}
+    adapter_prefixes: Mapping[str, str] = {
+        "unet": "lora_unet",
+        "text_encoder": "lora_te1_text_model",
+        "text_encoder_2": "lora_te2_text_model",
+    }
+
+    def encode_text(self, encoders: Mapping[str, nn.Module], tokens: Tensors) -> Tensors:
+        first, second = (
+            encoders[part](tokens[part], output_hidden_states=True) for part in self.base.spec.text_encoders
+        )
+        states = torch.cat([first.hidden_states[-2], second.hidden_states[-2]], dim=-1)
+        return {"states": states, "pooled": second.text_embeds}
+
+    def unconditional(self, empty: Tensors) -> Tensors:
+        zeros = self.base.configs.get("pipeline", {}).get("force_zeros_for_empty_prompt", True)
+        return {name: torch.zeros_like(value) for name, value in empty.items()} if zeros else empty
+
+    def predict(
+        self, denoiser: nn.Module, latents: Tensor, timesteps: Tensor, text: Tensors, geometry: Tensor
+    ) -> Tensor:
+        added = {"text_embeds": text["pooled"], "time_ids": geometry}
+        prediction: Tensor = denoiser(latents, timesteps, text["states"], added_cond_kwargs=added).sample
+        return prediction
+
+    def adapter_name(self, part: str, path: str) -> str:
+        # For SDXL, kohya uses the original UNet's names.
+        return super().adapter_name(part, unet_name(path, self.base.configs[part]) if part == "unet" else path)

@@ -1,0 +1,143 @@
+"""Single-file checkpoints: Stable Diffusion's original names, read and written one tensor at a time."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nbtrain.core.errors import UserError
+from nbtrain.core.families.spec import Config
+from nbtrain.models.base import Base
+from nbtrain.models.header import read_header
+from nbtrain.worker.tensorfiles import read_tensor
+
+Rules = Mapping[str, str | Callable[[re.Match[str]], str]]
+_RESNET = {"norm1": "in_layers.0", "conv1": "in_layers.2", "norm2": "out_layers.0", "conv2": "out_layers.3"} | {
+    "time_emb_proj": "emb_layers.1",
+    "conv_shortcut": "skip_connection",
+}
+_OPEN_CLIP: Rules = {
+    r"embeddings\.position_embedding\.weight": "positional_embedding",
+    r"embeddings\.token_embedding": "token_embedding",
+    r"final_layer_norm": "ln_final",
+    r"encoder\.layers": "transformer.resblocks",
+    r"layer_norm(\d)": r"ln_\1",
+    r"mlp\.fc1": "mlp.c_fc",
+    r"mlp\.fc2": "mlp.c_proj",
+    r"self_attn\.[qkv]_proj\.": "attn.in_proj_",
+    r"self_attn": "attn",
+}
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a diffusers weight is in a single file."""
+
+    name: str
+    third: int | None = None
+    """OpenCLIP stacks q, k and v in one tensor."""
+    transposed: bool = False
+
+
+def source(base: Base, part: str) -> Callable[[str, torch.Size], Tensor]:
+    """Reads one of the part's weights, given its diffusers name and shape."""
+    file = base.single_file
+    assert file
+    header = read_header(file)
+
+    def read(name: str, shape: torch.Size) -> Tensor:
+        usual = place_of(base, part, name)
+        # Some tools keep the text encoders under transformers' own names.
+        others = [Place(usual.name.replace("text_model.", "")), Place(usual.name + ".weight")]
+        place = next((one for one in [usual, *others] if one.name in header.shapes), None)
+        if place is None:
+            raise UserError(f"{file} lacks {usual.name}. Use a whole checkpoint of the {base.family} family.")
+        tensor = read_tensor(file, header, place.name)
+        if place.third is not None:
+            tensor = tensor.chunk(3)[place.third].clone()
+        if tensor.numel() != shape.numel():
+            raise UserError(f"{file} is not the shape of {base.family} at {place.name}. Set family or config_from.")
+        return (tensor.T if place.transposed else tensor).reshape(shape).contiguous()
+
+    return read
+
+
+def original_tensors(module: Any, base: Base, part: str) -> Iterator[tuple[str, Tensor]]:
+    stacks: dict[str, dict[int, Tensor]] = {}
+    for name, weight in module.named_parameters():
+        place = place_of(base, part, name)
+        if place.third is not None:
+            stacks.setdefault(place.name, {})[place.third] = weight
+        elif "mid.attn_1" in place.name and weight.ndim == 2:
+            yield place.name, weight[..., None, None]  # the original VAE's attention is made of convolutions
+        else:
+            yield place.name, weight.T if place.transposed else weight
+    yield from ((name, torch.cat([thirds[0], thirds[1], thirds[2]])) for name, thirds in stacks.items())
+
+
+def place_of(base: Base, part: str, name: str) -> Place:
+    if part == "unet":
+        return Place("model.diffusion_model." + unet_name(name, base.configs[part]))
+    if part == "vae":
+        return Place("first_stage_model." + _vae_name(name, base.configs[part]))
+    prefix, name = base.spec.text_prefixes[part], name.removeprefix("text_model.")
+    if prefix.endswith("transformer."):
+        return Place(f"{prefix}text_model.{name}")
+    if name == "text_projection.weight":
+        return Place(prefix + "text_projection", transposed=True)
+    stacked = re.search(r"\.([qkv])_proj\.", name)
+    return Place(prefix + _renamed(name, _OPEN_CLIP), "qkv".index(stacked[1]) if stacked else None)
+
+
+def unet_name(name: str, config: Config) -> str:
+    """The original UNet counts its layers straight through, where diffusers groups them by level."""
+    per_level = config.get("layers_per_block", 2) + 1
+
+    def layer(match: re.Match[str]) -> str:
+        down, level, kind, index = match[1] == "down", int(match[2]), match[3], int(match[4])
+        if kind == "downsamplers":
+            return f"input_blocks.{per_level * (level + 1)}.0"
+        if kind == "upsamplers":
+            return f"output_blocks.{per_level * (level + 1) - 1}.{1 + ('Attn' in config['up_block_types'][level])}"
+        return f"{'input' if down else 'output'}_blocks.{per_level * level + index + down}.{int(kind == 'attentions')}"
+
+    rules: Rules = {
+        r"(resnets\.\d+\.)(\w+)": lambda match: match[1] + _RESNET[match[2]],
+        r"(downsamplers\.0)\.conv": r"\1.op",
+        r"^(down|up)_blocks\.(\d+)\.(\w+)\.(\d+)": layer,
+        r"^mid_block\.resnets\.(\d)": lambda match: f"middle_block.{2 * int(match[1])}",
+        r"^mid_block\.attentions\.0": "middle_block.1",
+        r"^time_embedding\.linear_(\d)": lambda match: f"time_embed.{2 * int(match[1]) - 2}",
+        r"^add_embedding\.linear_(\d)": lambda match: f"label_emb.0.{2 * int(match[1]) - 2}",
+        r"^conv_in": "input_blocks.0.0",
+        r"^conv_norm_out": "out.0",
+        r"^conv_out": "out.2",
+    }
+    return _renamed(name, rules)
+
+
+def _vae_name(name: str, config: Config) -> str:
+    rules: Rules = {
+        r"up_blocks\.(\d+)": lambda match: f"up.{len(config['block_out_channels']) - 1 - int(match[1])}",
+        r"down_blocks": "down",
+        r"mid_block\.resnets\.(\d)": lambda match: f"mid.block_{int(match[1]) + 1}",
+        r"mid_block\.attentions\.0": "mid.attn_1",
+        r"resnets": "block",
+        r"samplers\.0": "sample",
+        r"conv_shortcut": "nin_shortcut",
+        r"(group|conv)_norm": "norm",
+        r"to_out\.0": "proj_out",
+        r"to_([qkv])": r"\1",
+    }
+    return _renamed(name, rules)
+
+
+def _renamed(name: str, rules: Rules) -> str:
+    for pattern, replacement in rules.items():
+        name = re.sub(pattern, replacement, name)
+    return name

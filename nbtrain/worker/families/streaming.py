@@ -1,0 +1,85 @@
+"""Load a part one tensor at a time, straight into its stored form. One shard can be most of Colab's RAM."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from torch import Tensor, nn
+
+from nbtrain.core.errors import UserError
+from nbtrain.models.base import Base
+from nbtrain.models.downloads import weight_files
+from nbtrain.worker.families import single_file
+from nbtrain.worker.families.family import Family, Storage
+from nbtrain.worker.families.storage import NF4_BLOCK, DiskLinear, NarrowLinear, Nf4Linear, StoredLinear
+from nbtrain.worker.tensorfiles import TensorFiles
+
+Source = Callable[[str, torch.Size], Tensor]
+
+
+def empty(family: Family, part: str, dtype: torch.dtype, storage: Storage = "plain") -> Any:
+    """The part on the meta device, laid out to compute in `dtype`."""
+    with init_empty_weights():
+        module = family.build(part).requires_grad_(False)
+    if hasattr(module, "tie_weights"):
+        module.tie_weights()  # an empty model has lost its ties
+    for weight in module.parameters():  # not its buffers, where position tables need their precision
+        weight.data = weight.data.to(dtype)
+    base = family.base
+    large, widest = part in base.spec.large_parts, torch.bfloat16 if base.is_full_size else torch.float32
+    # The layers on the way in and out are few, and sensitive.
+    quantised = {layer for block in family.blocks(module) for layer in block.modules()} if storage == "nf4" else set()
+    for path, layer in list(module.named_modules()):
+        if isinstance(layer, nn.Linear):
+            if layer in quantised and layer.weight.numel() % NF4_BLOCK == 0:
+                module.set_submodule(path, Nf4Linear(layer, dtype))
+            elif large and storage == "disk":
+                module.set_submodule(path, DiskLinear(layer, dtype))
+            elif large and dtype == torch.float32:
+                module.set_submodule(path, NarrowLinear(layer, dtype, widest))
+        elif isinstance(layer, nn.Embedding) and large and dtype == torch.float32:
+            layer.weight.data = layer.weight.data.to(widest)
+            layer.register_forward_hook(lambda _layer, _inputs, output: output.to(dtype))
+    return module
+
+
+def fill(module: nn.Module, base: Base, part: str, device: torch.device) -> None:
+    """Give an `empty` part its weights."""
+    source = single_file.source(base, part) if base.single_file else _folder_source(base, part)
+    for path, layer in module.named_modules():
+        prefix = f"{path}." if path else ""
+        own = dict(layer.named_parameters(recurse=False))
+        if isinstance(layer, StoredLinear):
+            shape = torch.Size([layer.out_features, layer.in_features])
+            layer.take(functools.partial(source, f"{prefix}weight", shape), device)
+            own = {name: weight for name, weight in own.items() if name == "bias"}
+        for name, weight in own.items():
+            setattr(layer, name, nn.Parameter(source(prefix + name, weight.shape).to(device, weight.dtype), False))
+
+
+def _folder_source(base: Base, part: str) -> Source:
+    assert base.folder
+    folder = base.folder / part
+    files = [folder / name for name in weight_files(os.listdir(folder))[0] if not name.endswith(".json")]
+    tensors: Mapping[str, Tensor]
+    if all(file.suffix == ".safetensors" for file in files):
+        tensors = TensorFiles(files)
+    else:
+        loaded = (torch.load(file, "cpu", weights_only=True) for file in files)
+        tensors = {name: tensor for shard in loaded for name, tensor in shard.items()}
+
+    def read(name: str, shape: torch.Size) -> Tensor:
+        # A language model's file has one more level than its body, and T5's keeps its embedding under a shared name.
+        names = [name, f"model.{name}", name.replace("encoder.embed_tokens.", "shared.")]
+        tensor = next((tensors[one] for one in names if one in tensors), None)
+        if tensor is None or tensor.shape != shape:
+            fault = f"lacks {name}" if tensor is None else f"has a {name} that does not match its config"
+            raise UserError(f"{folder} {fault}. Download the model again, in its original, unquantised form.")
+        return tensor
+
+    return read

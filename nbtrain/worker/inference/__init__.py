@@ -1,0 +1,1 @@
+"""Drawing pictures: class images, previews and samples."""

@@ -1,0 +1,140 @@
+"""Turn conditioning and seeds into screened pictures. Class images, previews and samples all come from here."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+from PIL import Image, ImageDraw
+from torch import Tensor, nn
+
+from nbtrain.core.errors import Fp16OverflowError
+from nbtrain.tasks import Stopped
+from nbtrain.worker import meter
+from nbtrain.worker.context import Context
+from nbtrain.worker.families import loading
+from nbtrain.worker.families.family import Sampler, Tensors
+from nbtrain.worker.families.loading import set_tile
+
+
+@dataclass(frozen=True)
+class Generated:
+    image: Image.Image
+    fault: str | None = None
+    """Why `image` is only a placeholder."""
+
+    def notes(self, prompt: str, seed: int, sampler: Sampler) -> dict[str, object]:
+        """What its PNG file says about it."""
+        return {"prompt": prompt, "seed": seed, **asdict(sampler)} | ({"fault": self.fault} if self.fault else {})
+
+
+FLAGGED, NOT_FINITE = "hidden by the safety checker", "not finite"
+
+
+class ImageGenerator:
+    """The VAE and the safety checker wait in host RAM, and visit the device only while they work."""
+
+    def __init__(self, context: Context, tile: int) -> None:
+        self.context, self.tile = context, tile
+
+    @torch.no_grad()
+    def generate(
+        self, denoiser: nn.Module, text: Tensors, negative: Tensors, seeds: Sequence[int], sampler: Sampler
+    ) -> list[Generated]:
+        family, device = self.context.family, self.context.device
+        shape = family.base.latent_shape(sampler.width, sampler.height)
+        noise = torch.stack([torch.randn(shape, generator=torch.Generator().manual_seed(seed)) for seed in seeds])
+
+        def for_each_seed(one: Tensors) -> Tensors:
+            dtype = self.context.dtype
+            return {name: value.to(device, dtype).expand(len(seeds), *value.shape[1:]) for name, value in one.items()}
+
+        with denoiser.register_forward_pre_hook(self._heed_stop), denoiser.register_forward_hook(self._heed_overflow):
+            latents = family.sample(denoiser, noise.to(device), for_each_seed(text), for_each_seed(negative), sampler)
+        with torch.autocast(device.type, enabled=False):  # the VAE has a precision of its own
+            images = [self._decode(one[None]) for one in latents]
+            faults = self._screen(images)
+        size = (sampler.width, sampler.height)
+        return [
+            Generated(image) if image and not fault else _placeholder(size, fault)
+            for image, fault in zip(images, faults, strict=True)
+        ]
+
+    def _heed_stop(self, *_: object) -> None:
+        # Several processes have to stop at the same point, so they finish their pictures first.
+        if self.context.processes.size == 1 and self.context.channel.stop_requested():
+            raise Stopped
+
+    def _heed_overflow(self, _denoiser: nn.Module, _inputs: object, output: Any) -> None:
+        if self.context.may_overflow and not output.sample.isfinite().all():
+            raise Fp16OverflowError
+
+    @functools.cached_property
+    def _vae(self) -> Any:
+        with meter.uncounted():
+            vae = self.context.family.load("vae", loading.DTYPES[self.context.setup.vae_precision], loading.HOST)
+        vae.encoder = None
+        return vae
+
+    def _decode(self, latents: Tensor) -> Image.Image | None:
+        if not latents.isfinite().all():
+            return None
+        with visiting(set_tile(self._vae, self.tile), self.context.device) as vae:
+            pixels = self.context.family.decode(vae, latents)[0].float()
+        if pixels.isfinite().all():
+            return Image.fromarray(((pixels + 1) * 127.5).round().clamp(0, 255).byte().permute(1, 2, 0).cpu().numpy())
+        if self._vae.dtype == torch.float32:
+            return None
+        with meter.uncounted():
+            self._vae.float()
+        return self._decode(latents)
+
+    @functools.cached_property
+    def _checker(self) -> tuple[Any, Any]:
+        from diffusers.pipelines.stable_diffusion.safety_checker import StableDiffusionSafetyChecker
+        from transformers import CLIPImageProcessorPil
+
+        base = self.context.family.base
+        assert base.folder
+        with meter.uncounted():
+            checker = loading.load(
+                StableDiffusionSafetyChecker, base, "safety_checker", self.context.dtype, loading.HOST
+            )
+        return CLIPImageProcessorPil.from_pretrained(base.folder / "feature_extractor"), checker
+
+    def _screen(self, images: list[Image.Image | None]) -> list[str | None]:
+        if not (self.context.job.safety_checker and self.context.family.base.has_safety_checker):
+            return [None if image else NOT_FINITE for image in images]
+        prepare, checker = self._checker
+
+        def is_flagged(image: Image.Image) -> bool:
+            pixels = prepare(image, return_tensors="pt").pixel_values.to(self.context.device, self.context.dtype)
+            return bool(checker(clip_input=pixels, images=pixels)[1][0])
+
+        with visiting(checker, self.context.device):
+            return [NOT_FINITE if image is None else FLAGGED if is_flagged(image) else None for image in images]
+
+
+@contextmanager
+def visiting(module: Any, device: torch.device) -> Iterator[Any]:
+    at_home = [(tensor, tensor.data) for tensor in (*module.parameters(), *module.buffers())]
+    try:
+        for tensor, data in at_home:
+            tensor.data = meter.to_device(meter.on_host(data), device)
+        yield module
+    finally:
+        for tensor, data in at_home:
+            tensor.data = data
+
+
+def _placeholder(size: tuple[int, int], fault: str | None) -> Generated:
+    image = Image.new("RGB", size, (200, 200, 200))
+    text = (fault or "").replace(" ", "\n")
+    ImageDraw.Draw(image).multiline_text(
+        (size[0] / 2, size[1] / 2), text, "black", anchor="mm", font_size=max(8, size[0] // 16)
+    )
+    return Generated(image, fault)

@@ -1,0 +1,1 @@
+"""The code that builds and pretrains the practice model."""

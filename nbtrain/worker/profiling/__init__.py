@@ -1,0 +1,1 @@
+"""Traces of the real step, and the planner's profiles that come from them."""

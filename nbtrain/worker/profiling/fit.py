@@ -1,0 +1,256 @@
+"""Derive an architecture's profile from traces.
+
+`python -m nbtrain.memory.fit [PRESET ...]` rewrites the profiles that ship with nbtrain. Run it after any change
+to what a training step allocates.
+"""
+
+from __future__ import annotations
+
+import itertools
+import json
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, get_args
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from nbtrain import events
+from nbtrain.core.families.catalog import PRESETS
+from nbtrain.core.files import read_json, write_text
+from nbtrain.core.job import Job, Targets
+from nbtrain.models.base import Base
+from nbtrain.models.describe import describe
+from nbtrain.planning import profile
+from nbtrain.planning.setup import Setup
+from nbtrain.tasks import Channel
+from nbtrain.worker import meter
+from nbtrain.worker.families import streaming
+from nbtrain.worker.families.family import Storage
+from nbtrain.worker.families.loading import DTYPES
+from nbtrain.worker.families.storage import StoredLinear
+from nbtrain.worker.profiling.timeline import Timeline, formula, highest, unused_primes
+from nbtrain.worker.profiling.trace import Stage
+
+_SHARES = 16
+
+
+class Fitter:
+    def __init__(self, job: Job, base: Base) -> None:
+        self.job, self.base = job, base
+        self.stage = Stage(job, base, Setup(base.resolution))
+        self.parts = {part: self.stage.part(part, torch.float32) for part in base.spec.weighted_parts}
+        self.text_shapes = self.stage.text_shapes()
+        sizes = [size for part in self.parts.values() for weight in part.parameters() for size in weight.shape]
+        self.side_prime, self.rank, self.batch = unused_primes([*sizes, *itertools.chain(*self.text_shapes.values())])
+        self.latent_side = 16 * self.side_prime
+        self.pixels = (base.resolution // base.pixels_per_latent) ** 2
+
+    def common(self) -> dict[str, Any]:
+        """Sizes of the parts, and the stages without gradients, in fp32."""
+        family, side = self.stage.context.family, self.latent_side * self.base.pixels_per_latent
+        latents, vae, count = self.base.latent_shape(side, side), self.parts["vae"], self.batch
+
+        def denoise() -> object:
+            text = {name: torch.empty(count, *shape) for name, shape in self.text_shapes.items()}
+            return family.predict(
+                self.parts[self.base.spec.denoiser],
+                torch.empty(count, *latents),
+                torch.empty(count),
+                text,
+                torch.empty(count, 6),
+            )
+
+        stages = {
+            "encode": lambda: family.encode_images(vae, torch.empty(count, 3, side, side)),
+            "decode": lambda: family.decode(vae, torch.empty(count, *latents)),
+            "denoise": denoise,
+        }
+        found = self._weights()
+        for name, run in stages.items():
+            with self.stage.running(), torch.no_grad(), self._timeline(*self.parts.values()) as timeline:
+                run()
+            found[name] = {"peaks": highest(timeline.history(), self.pixels), "flops": formula(timeline.flops)}
+            if name == "encode":  # its padded pictures have sizes that the primes do not explain
+                found[name]["peaks"] = [{"mp": round(np.cumsum(timeline.changes).max() / count / self.latent_side**2)}]
+        return found
+
+    def _weights(self) -> dict[str, Any]:
+        family, spec = self.stage.context.family, self.base.spec
+        with self.stage.running(), torch.no_grad(), meter.Meter() as text_work:
+            for weight in itertools.chain(*(part.parameters() for part in self.parts.values())):
+                text_work.count(weight, on_device=False)
+            family.encode_text(self.parts, self.stage.tokens(1))
+        parameters = {name: _count(part) for name, part in self.parts.items()}
+        streamlined = streaming.empty(family, spec.denoiser, torch.float16)
+        family.streamline(streamlined)
+        return {
+            "parameters": parameters,
+            "streamlining": _count(streamlined) - parameters[spec.denoiser],
+            "text_work": text_work.peak,
+            "stored": {part: self._forms(part) for part in (spec.denoiser, *spec.text_encoders)},
+        }
+
+    def _forms(self, part: str) -> dict[str, dict[str, int]]:
+        """The part's bytes in each form that it can be kept in, and those of its largest layer while that is in use."""
+        forms = {}
+        other: Storage = "nf4" if part == self.base.spec.denoiser else "disk"
+        for precision, (name, storage) in itertools.product(("fp16", "fp32"), (("none", "plain"), (other, other))):
+            module = streaming.empty(self.stage.context.family, part, DTYPES[precision], storage)
+            stored = [layer for layer in module.modules() if isinstance(layer, StoredLinear)]
+            largest = max((layer.in_features * layer.out_features for layer in stored), default=0)
+            forms[f"{profile.width(precision)} {name}"] = {
+                "bytes": sum(weight.nbytes for weight in module.parameters()),
+                "expanding": largest * DTYPES[precision].itemsize,
+            }
+        return forms
+
+    def training(self, job: Job, precision: str) -> dict[str, Any]:
+        """What a pass holds beside the weights, as more and more of the first blocks are checkpointed."""
+        job = job.replace(rank=self.rank, train_text_encoder=False, prior_teacher=False)
+        setup = Setup(self.latent_side * self.base.pixels_per_latent, precision=precision)
+        plain, lean = (self._pass(job, replace(setup, gradient_checkpointing=share)) for share in (0.0, 1.0))
+        count, rows = len(plain.entered) - 1, []
+        for blocks in sorted({round(count * step / _SHARES) for step in range(_SHARES + 1)}):
+            # Each block's backward pass runs on top of what the blocks before it have kept.
+            saving = plain.history[plain.entered[blocks]] - lean.history[lean.entered[blocks]]
+            first, later = (
+                np.concatenate(
+                    [
+                        trace.moments(block, again) - less
+                        for trace, less, among in (
+                            (lean, 0, [*range(blocks), count]),
+                            (plain, saving, range(blocks, count + 1)),
+                        )
+                        for block in among
+                    ]
+                )
+                for again in (False, True)
+            )
+            recomputed = sum((plain.block_flops[block] for block in range(blocks) if block in plain.spans), 0 * saving)
+            rows.append(
+                {
+                    "blocks": blocks,
+                    "first": highest(first, self.pixels),
+                    "later": highest(later, self.pixels),
+                    "recomputed": formula(recomputed),
+                }
+            )
+        flops = {"flops": formula(plain.timeline.flops), "trainable": formula(plain.gradients / 4)}
+        return flops | {"checkpointing": rows, "text": self._text(job, setup), "streamlining": plain.streamlining}
+
+    def _pass(self, job: Job, setup: Setup) -> _PassTrace:
+        stage = Stage(job, self.base, setup)
+        learner = stage.learner()
+        with stage.running(), self._timeline(learner) as timeline:
+            trace = _PassTrace(
+                timeline, stage.context.family.blocks(learner.denoiser), list(learner.trainable.values())
+            )
+            learner(stage.batch(self.batch, self.text_shapes)).backward()
+            trace.finish()
+        frozen = sum(weight.numel() for weight in learner.parameters() if not weight.requires_grad)
+        trace.streamlining = frozen - _count(self.parts[self.base.spec.denoiser]) if job.method == "lora" else 0
+        return trace
+
+    def _text(self, job: Job, setup: Setup) -> dict[str, Any]:
+        if self.base.spec.large_parts:
+            return {"kept": {}, "trainable": {}}
+        stage = Stage(job.replace(train_text_encoder=True), self.base, setup)
+        learner = stage.learner()
+        with stage.running(), self._timeline(learner) as timeline, learner.autocast():
+            learner.lora.switch_on()
+            before = timeline.history()[-1]
+            kept = learner.encode_text(stage.tokens(self.batch))
+            held = timeline.history()[-1] - before
+            del kept
+        weights = [weight for name, weight in learner.trainable.items() if name.startswith("text_encoder")]
+        return {
+            "kept": formula(held),
+            "trainable": formula(np.sum([timeline.vector(weight.numel()) for weight in weights], axis=0)),
+        }
+
+    def _timeline(self, *modules: nn.Module) -> Timeline:
+        patch = self.base.spec.patch
+        joint = (self.text_shapes["states"][0], patch**2) if patch > 1 else None
+        timeline = Timeline(self.batch, self.side_prime, self.latent_side, self.rank, joint)
+        for weight in itertools.chain(*(module.parameters() for module in modules)):
+            timeline.count(weight, on_device=False)
+        return timeline
+
+
+class _PassTrace:
+    """One pass, cut at its blocks. The stretch before any block's backward counts as one more block."""
+
+    def __init__(self, timeline: Timeline, blocks: list[nn.Module], weights: list[nn.Parameter]) -> None:
+        self.timeline, self.count, self.streamlining = timeline, len(blocks), 0
+        self.entered = [0] * (len(blocks) + 1)
+        self.block_flops = [timeline.flops] * len(blocks)
+        self.gradients = 0 * timeline.flops
+        self.starts = [(len(blocks), 0, self.gradients)]
+        for index, block in enumerate(blocks):
+            block.register_forward_pre_hook(lambda *_, index=index: self._enter(index))
+            block.register_forward_hook(lambda _module, _inputs, output, index=index: self._leave(index, output))
+        for weight in weights:
+            weight.register_post_accumulate_grad_hook(self._add_gradient)
+
+    def finish(self) -> None:
+        self.history = self.timeline.history()
+        ends = [start for _, start, _ in self.starts[1:]] + [self.timeline.now]
+        self.spans = {block: (start, end, made) for (block, start, made), end in zip(self.starts, ends, strict=True)}
+
+    def moments(self, block: int, again: bool) -> np.ndarray:
+        """Live bytes through one block's backward pass; `again` if an earlier pass has left every gradient in place."""
+        if block not in self.spans:
+            return self.history[:0]
+        start, end, made = self.spans[block]
+        return np.asarray(self.history[start : end + 1] + (self.gradients - made) * again)
+
+    def _enter(self, index: int) -> None:
+        self.entered[index], self.block_flops[index] = self.timeline.now, self.timeline.flops
+
+    def _leave(self, index: int, output: Tensor | tuple[Tensor, ...]) -> None:
+        self.entered[-1], self.block_flops[index] = self.timeline.now, self.timeline.flops - self.block_flops[index]
+        tensor = output[-1] if isinstance(output, tuple) else output
+        if tensor.requires_grad:
+            tensor.register_hook(lambda _: self.starts.append((index, self.timeline.now, self.gradients)))
+
+    def _add_gradient(self, weight: Tensor) -> None:
+        self.gradients = self.gradients + self.timeline.vector(weight.nbytes)
+
+
+def _count(module: nn.Module) -> int:
+    return sum(weight.numel() for weight in module.parameters())
+
+
+def _write(file: Path, sections: dict[str, Any]) -> None:
+    lines = [f"{json.dumps(name)}: {json.dumps(section, separators=(',', ':'))}" for name, section in sections.items()]
+    write_text(file, "{\n" + ",\n".join(lines) + "\n}\n")
+
+
+def fit_unknown(channel: Channel, job: Job, base: Base, precision: str) -> None:
+    """The worker's task for an architecture that ships with no profile."""
+    channel.emit(events.Progress("measuring this architecture"))
+    file, fitter = profile.cached_file(base), Fitter(job, base)
+    known = read_json(file) if file.exists() else fitter.common()
+    _write(file, known | {profile.variant(job, precision): fitter.training(job, precision)})
+
+
+def main() -> None:
+    for preset in sys.argv[1:] or PRESETS:
+        job = Job(model=preset, images="none", output="none")
+        fitter = Fitter(job, describe(job))
+        sections = {"architecture": profile.architecture(fitter.base), **fitter.common()}
+        kinds = [
+            *[job.replace(method="full")] * (not fitter.base.spec.large_parts),
+            *(job.replace(targets=targets, dora=dora) for dora in (False, True) for targets in get_args(Targets)),
+        ]
+        for kind, precision in itertools.product(kinds, ("fp16", "fp32")):
+            sections[profile.variant(kind, precision)] = fitter.training(kind, precision)
+            print(preset, profile.variant(kind, precision), flush=True)
+            _write(profile.SHIPPED / f"{preset}.json", sections)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,139 @@
+"""The worker process: it takes tasks from one pipe, and sends events down another."""
+
+from __future__ import annotations
+
+import gc
+import importlib
+import importlib.util
+import mmap
+import os
+import pickle
+import pkgutil
+import queue
+import socket
+import sys
+import threading
+import time
+import traceback
+from contextlib import suppress
+from typing import BinaryIO
+
+import psutil
+
+from nbtrain import events
+from nbtrain.core import hosts
+from nbtrain.core.errors import summary
+from nbtrain.tasks import Channel, Stopped, Task, killed
+from nbtrain.worker.failures import classify
+
+# diffusers, transformers and peft import these if they are installed, and fall with them if they are broken.
+_OPTIONAL = {
+    "xformers": "xformers.ops",
+    "bitsandbytes": "bitsandbytes",
+    "torchvision": "torchvision",
+    "torchaudio": "torchaudio",
+}
+
+
+def execute(task: Task, channel: Channel) -> events.Finished | events.Failed:
+    """Run a task in this process."""
+    try:
+        function = pkgutil.resolve_name(task.function)
+        if not gc.isenabled():
+            # The libraries' own objects never become garbage, and searching them takes seconds.
+            gc.freeze()
+            gc.enable()
+        function(channel, *task.arguments)
+    except Stopped:
+        return events.Finished(stopped=True)
+    except Exception as error:
+        return classify(error)
+    return events.Finished()
+
+
+def hide_broken_packages() -> dict[str, str]:
+    broken = {}
+    for package, module in _OPTIONAL.items():
+        try:
+            if importlib.util.find_spec(package):
+                importlib.import_module(module)
+        except Exception as error:
+            broken[package] = summary(error)
+            for name in [name for name in sys.modules if name.startswith(f"{package}.")]:
+                del sys.modules[name]
+            sys.modules[package] = None  # type: ignore[assignment]  # Python's way to say "not installed"
+    return broken
+
+
+class Server:
+    def __init__(self) -> None:
+        # The pipes move off the standard streams, so that no library can read from or print into them.
+        self.orders: BinaryIO = os.fdopen(os.dup(0), "rb")
+        self.answers: BinaryIO = os.fdopen(os.dup(1), "wb")
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        os.dup2(2, 1)
+        self.pid = os.getpid()
+        self.tasks: queue.SimpleQueue[Task] = queue.SimpleQueue()
+        self.stop = mmap.mmap(-1, 1)  # shared with forked processes
+
+    def serve(self) -> None:
+        gc.disable()  # until the first task's imports are done
+        threading.Thread(target=self._listen, daemon=True).start()
+        while True:
+            task = self.tasks.get()
+            try:
+                self._launch(task)
+            except Exception as error:
+                traceback.print_exc()
+                signalled = any(failure.exitcode == -9 for failure in getattr(error, "failures", {}).values())
+                self._send(killed() if signalled else classify(error))
+
+    def _listen(self) -> None:
+        try:
+            while True:
+                order = pickle.load(self.orders)
+                self.stop[0] = order == "stop"
+                if isinstance(order, Task):
+                    self.tasks.put(order)
+        finally:
+            # The pipe closes when the kernel dies. Every write is atomic, so there is nothing to wind down.
+            for child in psutil.Process().children(recursive=True):
+                with suppress(psutil.Error):
+                    child.kill()
+            os._exit(0)
+
+    def _launch(self, task: Task) -> None:
+        from accelerate import notebook_launcher
+
+        count = 1 if hosts.launched_processes() else task.processes
+        notebook_launcher(self._run, (task,), num_processes=count, use_port=_free_port() if count > 1 else "29500")
+
+    def _run(self, task: Task) -> None:
+        forked = os.getpid() != self.pid
+        if forked:
+            threading.Thread(target=self._exit_with_parent, daemon=True).start()
+        sys.modules.update(dict.fromkeys(task.unneeded))  # type: ignore[arg-type]
+        speaks = not forked or os.environ["RANK"] == "0"
+        channel = Channel(
+            self._send if speaks else lambda event: None, lambda: bool(self.stop[0]), hide_broken_packages()
+        )
+        outcome = execute(task, channel)
+        if speaks or isinstance(outcome, events.Failed):
+            self._send(outcome)
+        if forked and isinstance(outcome, events.Failed):
+            time.sleep(60)  # leaving now would fail the others, with errors that hide this one
+
+    def _exit_with_parent(self) -> None:
+        while os.getppid() == self.pid:
+            time.sleep(0.5)
+        os._exit(1)
+
+    def _send(self, event: events.Event) -> None:
+        self.answers.write(event.to_json().encode() + b"\n")
+        self.answers.flush()
+
+
+def _free_port() -> str:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return str(probe.getsockname()[1])

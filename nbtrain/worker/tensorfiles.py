@@ -1,0 +1,107 @@
+"""Safetensors files, read and written without holding more than a little of them in RAM."""
+
+from __future__ import annotations
+
+import errno
+import json
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from nbtrain.models.header import Header, read_header
+from nbtrain.worker import meter
+
+SHARD_BYTES = 256 * 2**20
+_HEADER_ROOM = 2**20
+_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "U8": torch.uint8,
+}
+
+
+def read_tensor(file: Path, header: Header, name: str) -> Tensor:
+    """A plain read, where safetensors would map the file and so keep every touched page resident."""
+    dtype, shape = _DTYPES[header.dtypes[name]], header.shapes[name]
+    with meter.uncounted():
+        data = torch.empty(math.prod(shape) * dtype.itemsize, dtype=torch.uint8)
+        with file.open("rb") as stream:
+            stream.seek(header.starts[name])
+            stream.readinto(data.numpy().data)
+        return meter.on_host(data.view(dtype).view(shape))
+
+
+class TensorFiles(Mapping[str, Tensor]):
+    """The tensors of several files by name, each read when it is asked for."""
+
+    def __init__(self, files: Iterable[Path]) -> None:
+        headers = {file: read_header(file) for file in files}
+        self.homes = {name: (file, header) for file, header in headers.items() for name in header.shapes}
+
+    def __getitem__(self, name: str) -> Tensor:
+        return read_tensor(*self.homes[name], name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.homes
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.homes)
+
+    def __len__(self) -> int:
+        return len(self.homes)
+
+
+def write_tensors(tensors: Mapping[str, Tensor], file: Path, metadata: dict[str, str] | None = None) -> None:
+    with meter.uncounted():
+        try:
+            save_file({name: tensor.detach().contiguous().cpu() for name, tensor in tensors.items()}, file, metadata)
+        except SafetensorError as error:  # its I/O errors are no OSError
+            raise OSError(errno.EIO, str(error)) from None
+    file.chmod(0o666 & file.parent.stat().st_mode)
+
+
+def stream_tensors(tensors: Iterable[tuple[str, Tensor]], file: Path, metadata: dict[str, str]) -> None:
+    """Write one file from tensors that are never all in RAM. Its header is filled in last, padded with spaces."""
+    table: dict[str, object] = {"__metadata__": metadata}
+    names, end = {dtype: name for name, dtype in _DTYPES.items()}, 0
+    with file.open("wb") as stream:
+        stream.seek(8 + _HEADER_ROOM)
+        for name, tensor in tensors:
+            table[name] = {
+                "dtype": names[tensor.dtype],
+                "shape": tensor.shape,
+                "data_offsets": [end, end + tensor.nbytes],
+            }
+            end += (
+                stream.write(tensor.detach().contiguous().flatten().view(torch.uint8).numpy().data)
+                if tensor.numel()
+                else 0
+            )
+        header = json.dumps(table).encode().ljust(_HEADER_ROOM)
+        assert len(header) == _HEADER_ROOM
+        stream.seek(0)
+        stream.write(_HEADER_ROOM.to_bytes(8, "little") + header)
+
+
+def write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path, stem: str) -> None:
+    shard: dict[str, Tensor] = {}
+    count = size = 0
+    for name, tensor in tensors:
+        shard[name] = tensor
+        size += tensor.nbytes
+        if size >= SHARD_BYTES:
+            write_tensors(shard, folder / f"{stem}-{count:03}.safetensors")
+            shard, count, size = {}, count + 1, 0
+    if shard:
+        write_tensors(shard, folder / f"{stem}-{count:03}.safetensors")

@@ -1,0 +1,1 @@
+"""A job's stages, and the loop."""

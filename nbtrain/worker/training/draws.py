@@ -1,0 +1,74 @@
+"""What each step trains on. Every draw follows from the seed and the sample's index, so nothing is ever replayed."""
+
+from __future__ import annotations
+
+import functools
+import random
+from collections import defaultdict
+from dataclasses import dataclass
+
+from nbtrain.core.job import Job
+from nbtrain.data.photos import Photo
+from nbtrain.worker.seeds import seed_for
+
+
+@dataclass(frozen=True)
+class Draw:
+    """One picture in one step."""
+
+    photo: Photo
+    caption: str
+    flipped: bool
+    weight: float
+    """Its share of the step's loss."""
+    seed: int
+    """Of its latent sample, noise and timestep."""
+    is_class_image: bool = False
+
+
+class Draws:
+    def __init__(self, job: Job, photos: list[Photo], class_images: dict[str, list[Photo]]) -> None:
+        self.job = job
+        self.pools: dict[str | None, list[Photo]] = {None: [photo for photo in photos for _ in range(photo.repeats)]}
+        self.pools.update(class_images.items())
+        self._epoch = functools.lru_cache(2 * len(self.pools))(self._shuffled)
+
+    def step(self, number: int) -> list[Draw]:
+        """The subject photos of the step with this number, counted from 0, each followed by its class image."""
+        job, draws = self.job, []
+        count = job.batch_size * job.gradient_accumulation
+        for index in range(number * count, (number + 1) * count):
+            photo, chance = self._pick(None, index), random.Random(seed_for(job.seed, "chance", index))
+            flipped, dropped = chance.random() < 0.5 and job.flip, chance.random() < job.caption_dropout
+            draws.append(
+                Draw(photo, "" if dropped else photo.caption, flipped, 1 / count, seed_for(job.seed, "subject", index))
+            )
+            if photo.class_prompt:
+                image = self._pick(photo.class_prompt, index)
+                seed = seed_for(job.seed, "class", index)
+                draws.append(Draw(image, image.caption, False, job.prior_weight / count, seed, is_class_image=True))
+        return draws
+
+    def _pick(self, pool: str | None, index: int) -> Photo:
+        epoch, place = divmod(index, len(self.pools[pool]))
+        return self._epoch(pool, epoch)[place]
+
+    def _shuffled(self, pool: str | None, epoch: int) -> list[Photo]:
+        """A random order, in which pictures of one shape come a step's worth at a time and so share a pass."""
+        chance = random.Random(seed_for(self.job.seed, "order", pool, epoch))
+        size = self.job.batch_size * self.job.gradient_accumulation
+        # Of Python's generator, only random() is promised to stay the same between versions.
+        by_shape = defaultdict(list)
+        for photo in sorted(self.pools[pool], key=lambda _: chance.random()):
+            by_shape[photo.bucket].append(photo)
+        runs = [photos[start : start + size] for photos in by_shape.values() for start in range(0, len(photos), size)]
+        return [photo for run in sorted(runs, key=lambda run: (len(run) < size, chance.random())) for photo in run]
+
+
+def into_passes(draws: list[Draw], micro_batch: int) -> list[list[Draw]]:
+    by_shape = defaultdict(list)
+    for draw in draws:
+        by_shape[draw.photo.bucket].append(draw)
+    return [
+        same[start : start + micro_batch] for same in by_shape.values() for start in range(0, len(same), micro_batch)
+    ]

@@ -1,0 +1,122 @@
+"""The training loop."""
+
+from __future__ import annotations
+
+import math
+import time
+from dataclasses import replace
+
+import torch
+
+from nbtrain import events
+from nbtrain.core.errors import Fp16OverflowError, TrainingError
+from nbtrain.tasks import Stopped
+from nbtrain.worker import meter
+from nbtrain.worker.training.batches import Batches
+from nbtrain.worker.training.draws import Draw, Draws, into_passes
+from nbtrain.worker.training.previews import Previews
+from nbtrain.worker.training.saver import Saver
+from nbtrain.worker.training.schedule import rate_factor
+from nbtrain.worker.training.trainer import Trainer
+from nbtrain.worker.training.validation import validation_loss
+
+MOST_BAD_LOSSES = 5
+MOST_OVERFLOWS = 24
+
+
+class Loop:
+    def __init__(self, trainer: Trainer, draws: Draws, batches: Batches, saver: Saver, previews: Previews) -> None:
+        self.trainer, self.draws, self.batches, self.saver, self.previews = trainer, draws, batches, saver, previews
+        self.context = trainer.context
+        self.stop = self.save_due = False
+
+    def run(self) -> None:
+        trainer, job = self.trainer, self.context.job
+        self._try_every_noise_level()
+        self._try_hardest_step()
+        while trainer.step < job.steps and not self.stop:
+            began, rate = time.perf_counter(), job.learning_rate * rate_factor(job, trainer.step)
+            loss = self._find_gradients()
+            trainer.update()
+            trainer.drop_gradients()
+            step, last = trainer.step, trainer.step == job.steps
+            self.context.emit(
+                events.Step(
+                    step, job.steps, loss, rate, time.perf_counter() - began, meter.peak_gib(self.context.device)
+                )
+            )
+            if last or self.stop:
+                self.saver.save_or_wait()
+            elif self.save_due or (job.checkpoint_every and step % job.checkpoint_every == 0):
+                self.saver.save()
+            if job.preview_every and (last or step % job.preview_every == 0) and not self.stop:
+                self.previews.show(step)
+        if trainer.step < job.steps:
+            raise Stopped
+
+    def _find_gradients(self) -> float:
+        """Run passes until the gradients are finite. Until then the step, the schedule and the average stand still."""
+        trainer, bad_losses = self.trainer, 0
+        for _ in range(MOST_OVERFLOWS):
+            loss, norm = self._measure(self.draws.step(trainer.step + trainer.passed_over))
+            trainer.scaler.update()
+            if math.isfinite(loss) and math.isfinite(norm):
+                return loss
+            trainer.drop_gradients()
+            if self.context.may_overflow and not (math.isfinite(loss) and trainer.scaler.get_scale() >= 1):
+                break
+            # After an overflow the same pictures are tried at a lower loss scale; otherwise they are passed over.
+            if not (math.isfinite(loss) and trainer.scaler.is_enabled()):
+                trainer.passed_over += 1
+                bad_losses += 1
+                if bad_losses == MOST_BAD_LOSSES:
+                    break
+        if self.context.may_overflow:
+            self.saver.rescue()
+            raise Fp16OverflowError
+        precision = ' or precision = "fp32"' * (self.context.setup.precision != "fp32")
+        raise TrainingError(
+            f"The loss or its gradients were not finite (NaN) several times in a row at step {trainer.step + 1}, so"
+            f" nothing was exported. Earlier checkpoints are kept. Try a lower learning_rate{precision}."
+        )
+
+    def _measure(self, draws: list[Draw]) -> tuple[float, float]:
+        context = self.context
+        # A process without a picture still has to take part in the exchange of gradients.
+        mine = list(context.processes.share(draws)) or [replace(draws[0], weight=0.0)]
+        try:
+            loss = self.trainer.accumulate(into_passes(mine, context.setup.micro_batch), self.batches)
+            norm = self.trainer.clip()
+        except Exception:
+            self.saver.rescue()
+            raise
+        # The step's one wait for the device. The wishes ride along, so that all processes act on them together.
+        wishes = torch.tensor([context.channel.stop_requested(), self.saver.is_due()], dtype=torch.float32).to(
+            context.device, non_blocking=True
+        )
+        total_loss, total_norm, stop, due = context.processes.sum(torch.cat([loss[None], norm[None], wishes])).tolist()
+        self.stop, self.save_due = stop > 0, due > 0
+        return total_loss, total_norm
+
+    def _try_every_noise_level(self) -> None:
+        """Meet an overflow now, and not at the first step that happens to draw its noise level."""
+        learner, photos = self.trainer.learner, self.draws.pools[None]
+        if self.context.may_overflow and not math.isfinite(validation_loss(learner, self.batches, photos)):
+            raise Fp16OverflowError
+
+    def _try_hardest_step(self) -> None:
+        """Meet a lack of memory now, and not an hour in. Where all steps are alike, the first one is the trial."""
+        photos = [photo for pool in self.draws.pools.values() for photo in pool]
+        job, setup = self.context.job, self.context.setup
+        if (
+            len({photo.bucket for photo in photos}) == 1
+            and len({bool(photo.class_prompt) for photo in self.draws.pools[None]}) == 1
+        ):
+            return
+        largest = max(photos, key=lambda photo: math.prod(photo.bucket))
+        draw = Draw(largest, largest.caption, False, 0.0, 0)
+        count = math.ceil(job.images_per_batch * job.gradient_accumulation / self.context.processes.size)
+        # A full pass alone, then the largest pass that can find gradients already there.
+        for sizes in ([min(setup.micro_batch, count)], [1, min(setup.micro_batch, count - 1)])[: 1 + (count > 1)]:
+            self.trainer.accumulate([[draw] * size for size in sizes], self.batches)
+            self.trainer.drop_gradients()

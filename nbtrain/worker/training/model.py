@@ -1,0 +1,113 @@
+"""`TrainingModel`: the modules that stay in memory during training, and the loss."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from nbtrain.worker.adapters import weights as adapters
+from nbtrain.worker.adapters.lora import Lora
+from nbtrain.worker.context import Context
+from nbtrain.worker.families.family import Noised, Tensors
+from nbtrain.worker.training.batches import Batch
+
+
+class TrainingModel(nn.Module):
+    """Its modules stay in eval mode: dropout would draw numbers that a resumed run could not repeat."""
+
+    def __init__(self, context: Context, load: Callable[[str, torch.dtype], nn.Module]) -> None:
+        super().__init__()
+        job, family, spec = context.job, context.family, context.family.base.spec
+        self.context = context
+        parts = [spec.denoiser, *spec.text_encoders * job.train_text_encoder]
+        self.parts = nn.ModuleDict(
+            {part: load(part, context.dtype if job.method == "lora" else torch.float32) for part in parts}
+        )
+        for part, module in self.parts.items():
+            if job.method == "lora":
+                adapters.attach(module, family.adapter_targets(part, module, job.targets), job)
+            else:
+                module.requires_grad_(True)
+        self.lora = Lora(self.parts, context.dtype)
+        if job.method == "lora":
+            family.streamline(self.denoiser)
+            self.lora.reset_lengths()
+            adapters.initialise(self.trainable, family, job)
+        blocks = family.blocks(self.denoiser)
+        for block in blocks if context.setup.compile else []:
+            block.forward = functools.partial(_compiled_for_training, torch.compile(block.forward), block.forward)
+        # The earliest blocks' activations are the ones that are held longest.
+        for block in blocks[: round(context.setup.gradient_checkpointing * len(blocks))]:
+            block.forward = functools.partial(_recomputed, block.forward)
+
+    @property
+    def denoiser(self) -> nn.Module:
+        return self.parts[self.context.family.base.spec.denoiser]
+
+    @property
+    def trainable(self) -> dict[str, nn.Parameter]:
+        return adapters.trainable(self.parts)
+
+    @contextmanager
+    def predicting(self) -> Iterator[None]:
+        """The model as it has been trained so far, without gradients."""
+        try:
+            with torch.no_grad(), self.autocast():
+                self.lora.switch_on()
+                yield
+        finally:
+            self.lora.switch_off()
+
+    def autocast(self) -> torch.autocast:
+        """For a full fine-tune, whose weights are fp32."""
+        dtype = self.context.dtype
+        mixed = dtype != torch.float32 and self.context.job.method == "full"
+        # The cache would hold a second copy of every trained weight, though each is used only once.
+        return torch.autocast(self.context.device.type, dtype if mixed else None, enabled=mixed, cache_enabled=False)
+
+    def encode_text(self, tokens: Tensors) -> Tensors:
+        return self.context.family.encode_text(dict(self.parts.items()), tokens)
+
+    def forward(self, batch: Batch) -> Tensor:
+        """The batch's part of the step's loss. The adapters stay on, since checkpointed blocks run again."""
+        job, family = self.context.job, self.context.family
+        noised = family.add_noise(batch.latents, batch.noise, batch.levels)
+        target = self._taught_target(batch, noised)
+        self.lora.switch_on()
+        errors = (self._predict(batch, noised) - target).square().flatten(1).mean(1)
+        if job.min_snr_gamma:
+            errors = errors * family.min_snr_weights(noised.timesteps, job.min_snr_gamma)
+        return (errors * batch.weights).sum()
+
+    def _predict(self, batch: Batch, noised: Noised, rows: Tensor | slice = slice(None)) -> Tensor:
+        context, text = self.context, {name: value[rows] for name, value in batch.text.items()}
+        with self.autocast():
+            text = self.encode_text(text) if context.job.train_text_encoder else text
+            text = {name: value.to(context.dtype) for name, value in text.items()}
+            latents, timesteps = noised.latents[rows].to(context.dtype), noised.timesteps[rows]
+            return context.family.predict(self.denoiser, latents, timesteps, text, batch.geometry[rows]).float()
+
+    @torch.no_grad()
+    def _taught_target(self, batch: Batch, noised: Noised) -> Tensor:
+        if batch.taught is None:
+            return noised.target
+        self.lora.switch_off()
+        return noised.target.index_copy(0, batch.taught, self._predict(batch, noised, batch.taught))
+
+
+def _compiled_for_training(compiled: Callable[..., Any], plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    # Previews have other shapes, and are too few to repay compiling again.
+    return (compiled if torch.is_grad_enabled() else plain)(*args, **kwargs)
+
+
+def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    # The reentrant kind gives no gradients inside a block whose inputs need none.
+    return checkpoint(forward, *args, use_reentrant=False, preserve_rng_state=False, **kwargs)

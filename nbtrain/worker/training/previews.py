@@ -1,0 +1,61 @@
+"""Previews and the validation loss, from the live modules. They change nothing, and a failure only warns."""
+
+from __future__ import annotations
+
+from contextlib import nullcontext
+
+from nbtrain import events
+from nbtrain.core.errors import summary
+from nbtrain.core.pictures import save_png
+from nbtrain.tasks import Assignment, Stopped
+from nbtrain.worker.failures import is_out_of_memory
+from nbtrain.worker.families.family import Tensors
+from nbtrain.worker.inference.generator import ImageGenerator
+from nbtrain.worker.training.batches import Batches
+from nbtrain.worker.training.trainer import Trainer
+from nbtrain.worker.training.validation import validation_loss
+
+
+class Previews:
+    def __init__(self, trainer: Trainer, batches: Batches, work: Assignment) -> None:
+        self.trainer, self.batches, self.texts = trainer, batches, batches.texts
+        self.prompts, self.photos, self.folder = work.preview_prompts, work.photos, work.folder
+        self.context = trainer.context
+        self.generator = ImageGenerator(self.context, self.context.setup.preview_tile)
+
+    def show(self, step: int) -> None:
+        context, average = self.context, self.trainer.average
+        if not context.processes.is_main:
+            return
+        context.emit(events.Progress("previews"))
+        try:
+            with average.applied() if average else nullcontext():
+                context.emit(events.Validation(step, validation_loss(self.trainer.learner, self.batches, self.photos)))
+                paths = [
+                    self._generate(step, index, prompt)
+                    for index, prompt in enumerate(self.prompts)
+                    if not context.channel.stop_requested()
+                ]
+        except Stopped:
+            pass  # the loop sees the request too, and saves
+        except Exception as error:
+            context.emit(events.Notice(f"The preview at step {step} failed ({summary(error)}). Training goes on."))
+            if is_out_of_memory(error):
+                self.generator.tile = max(32, (self.generator.tile or context.setup.resolution) // 16 * 8)
+        else:
+            context.emit(events.Preview(step, paths))
+
+    def _generate(self, step: int, index: int, prompt: str) -> str:
+        context, learner, seed = self.context, self.trainer.learner, self.context.job.seed + index
+        with learner.predicting():
+            negative = context.family.unconditional(self._text(""))
+            [result] = self.generator.generate(learner.denoiser, self._text(prompt), negative, [seed], context.sampler)
+        path = self.folder / "previews" / f"step-{step}-{index}.png"
+        save_png(result.image, path, result.notes(prompt, seed, context.sampler) | {"step": step})
+        return str(path)
+
+    def _text(self, prompt: str) -> Tensors:
+        if not self.context.job.train_text_encoder:
+            return self.texts[prompt]
+        tokens = {part: ids.to(self.context.device) for part, ids in self.context.family.tokenize([prompt]).items()}
+        return self.trainer.learner.encode_text(tokens)

@@ -1,0 +1,70 @@
+"""When and how the loop saves. A save that fails is reported, and training goes on."""
+
+from __future__ import annotations
+
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from nbtrain import events
+from nbtrain.core.errors import UserError, summary
+from nbtrain.runs import checkpoints
+from nbtrain.worker.training.trainer import Trainer
+
+PATIENCE_SECONDS = 30 * 60
+RETRY_SECONDS = 2.0
+
+
+class Saver:
+    def __init__(self, trainer: Trainer, folder: Path) -> None:
+        self.trainer, self.folder, self.context = trainer, folder, trainer.context
+        self.saved_step = trainer.step
+        self.last_try = time.monotonic()
+
+    def is_due(self) -> bool:
+        return time.monotonic() - self.last_try >= 60 * self.context.job.checkpoint_minutes
+
+    def save(self, consequence: str | None = "Training goes on, and the next save will try again.") -> bool:
+        context, step, problem = self.context, self.trainer.step, None
+        context.emit(events.Progress("saving"))
+        state = self.trainer.optimizer.state()
+        if context.processes.is_main:
+            try:
+                saved = checkpoints.publish(self.folder, step, lambda folder: self.trainer.write(folder, state))
+                checkpoints.prune(self.folder, context.job, step)
+                context.emit(events.Saved(step, str(saved.folder)))
+            except OSError as error:
+                problem = summary(error)
+        for _ in state:  # sharded state is handed over by all processes together, whether or not it was written
+            pass
+        problem = context.processes.gather([problem])[0]
+        self.last_try = time.monotonic()
+        if problem is None:
+            self.saved_step = step
+        elif consequence:
+            context.emit(events.Notice(f"Step {step} could not be saved ({problem}). {consequence}"))
+        return problem is None
+
+    def save_or_wait(self) -> None:
+        """For the last save, which has no later one to make up for it."""
+        if self.save("Free some disk space: the save is tried again for half an hour."):
+            return
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while not any(
+            self.context.processes.gather([self.context.channel.stop_requested() or time.monotonic() > deadline])
+        ):
+            time.sleep(RETRY_SECONDS)
+            if self.save(None):
+                return
+        raise UserError(
+            f"Step {self.trainer.step} could not be saved. Free some disk space, and run the job again to continue from"
+            f" step {self.saved_step}."
+        )
+
+    def rescue(self) -> None:
+        """Keep the steps since the last save, after a failure that left the weights untouched."""
+        if self.trainer.step > self.saved_step and self.context.processes.size == 1:
+            self.trainer.drop_gradients()
+            with suppress(Exception):  # the device may be beyond use
+                self.save(None)
+                self.context.emit(events.Progress("training", self.trainer.step, self.context.job.steps))

@@ -1,0 +1,97 @@
+"""`Trainer`: one optimizer update, and the state that updates change."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from nbtrain.runs.checkpoints import Checkpoint
+from nbtrain.worker.tensorfiles import TensorFiles, write_shards
+from nbtrain.worker.training.batches import Batch
+from nbtrain.worker.training.ema import Average
+from nbtrain.worker.training.model import TrainingModel
+from nbtrain.worker.training.optimizer import Optimizer
+from nbtrain.worker.training.schedule import rate_factor
+
+Pass = TypeVar("Pass")
+
+
+class Trainer:
+    def __init__(self, learner: TrainingModel) -> None:
+        self.learner, self.context = learner, learner.context
+        job, setup = self.context.job, self.context.setup
+        self.weights = learner.trainable
+        self.optimizer = Optimizer(self.weights, self.context)
+        self.average = Average(self.weights, job.ema_decay, setup.offload_ema) if job.ema else None
+        self.scaler = torch.amp.GradScaler(self.context.device.type, enabled=setup.precision == "fp16")
+        self.step = 0
+        self.passed_over = 0
+        """Steps' worth of data that were dropped for a loss that was not finite."""
+        self.model: nn.Module = learner
+        if self.context.processes.size > 1:
+            self.model = DistributedDataParallel(
+                learner,
+                broadcast_buffers=False,
+                init_sync=False,
+                gradient_as_bucket_view=True,
+                find_unused_parameters=job.train_text_encoder,
+            )
+
+    def accumulate(self, passes: Sequence[Pass], assemble: Callable[[Pass], Batch]) -> Tensor:
+        """Add up the gradients of this process's passes, and return its part of the loss."""
+        total = torch.zeros((), device=self.context.device)
+        for number, one in enumerate(passes, 1):
+            postpone = number < len(passes) and isinstance(self.model, DistributedDataParallel)
+            with self.model.no_sync() if postpone else nullcontext():  # type: ignore[operator]
+                loss = self.model(assemble(one))
+                # Processes' gradients are averaged, while their parts of the loss add up.
+                self.scaler.scale(loss * self.context.processes.size).backward()
+            total += loss.detach()
+            self.learner.lora.switch_off()
+        return total
+
+    def clip(self) -> Tensor:
+        """Undo the loss scale and clip the gradients. Returns their norm, which is not finite after an overflow."""
+        for part in self.optimizer.parts:
+            self.scaler.unscale_(part)
+        return nn.utils.clip_grad_norm_(self.weights.values(), self.context.job.max_grad_norm)
+
+    def update(self) -> None:
+        self.optimizer.step(rate_factor(self.context.job, self.step))
+        self.step += 1
+        if self.average:
+            self.average.update(self.step)
+
+    def drop_gradients(self) -> None:
+        for weight in self.weights.values():
+            weight.grad = None
+
+    def write(self, folder: Path, optimizer_state: Iterable[tuple[str, Tensor]]) -> dict[str, object]:
+        """Write the tensors into `folder`, and return the rest of the state."""
+        write_shards(self.weights.items(), folder, "weights")
+        write_shards(self.average.values.items() if self.average else [], folder, "ema")
+        write_shards(optimizer_state, folder, "optimizer")
+        return {
+            "passed_over": self.passed_over,
+            "optimizer": self.optimizer.numbers(),
+            "scaler": self.scaler.state_dict(),
+        }
+
+    @torch.no_grad()
+    def restore(self, checkpoint: Checkpoint) -> None:
+        state = checkpoint.state
+        for stem, tensors in (("weights", self.weights), ("ema", self.average.values if self.average else {})):
+            stored = TensorFiles(checkpoint.files(stem))
+            for name, tensor in tensors.items():
+                tensor.copy_(stored[name])
+        if checkpoint.is_exact:
+            self.optimizer.load(TensorFiles(checkpoint.files("optimizer")), state["optimizer"])
+        if state["scaler"]:
+            self.scaler.load_state_dict(state["scaler"])
+        self.step, self.passed_over = checkpoint.step, state["passed_over"]

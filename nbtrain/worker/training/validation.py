@@ -1,0 +1,27 @@
+"""A loss that can be read: the same pictures, noise and timesteps every time."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import torch
+
+from nbtrain.data.photos import Photo
+from nbtrain.worker.seeds import seed_for
+from nbtrain.worker.training.batches import Batches
+from nbtrain.worker.training.draws import Draw
+from nbtrain.worker.training.model import TrainingModel
+
+DRAWS = 8
+
+
+@torch.no_grad()
+def validation_loss(learner: TrainingModel, batches: Batches, photos: list[Photo]) -> float:
+    """Over photos spread through the set, at evenly spaced noise levels."""
+    total = torch.zeros((), device=learner.context.device)
+    for index in range(DRAWS):
+        photo = photos[index * max(1, len(photos) // DRAWS) % len(photos)]
+        batch = batches([Draw(photo, photo.caption, False, 1 / DRAWS, seed_for("validation", index))])
+        total += learner(replace(batch, levels=torch.full_like(batch.levels, (index + 0.5) / DRAWS)))
+    learner.lora.switch_off()
+    return total.item()

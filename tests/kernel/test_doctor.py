@@ -1,0 +1,153 @@
+import json
+import sys
+import types
+from pathlib import Path
+
+import pytest
+import torch
+from support.helpers import Log, command, distance, train, write_files
+
+import nbtrain
+from nbtrain import UserError, events
+from nbtrain.kernel import local, versions
+from nbtrain.worker import startup_check
+from nbtrain.worker.adapters import weights as adapters
+
+
+def stub(monkeypatch, package, version, files):
+    """Put a package first on the path, which workers inherit."""
+    metadata = {
+        f"{package}-{version}.dist-info/METADATA": f"Metadata-Version: 2.1\nName: {package}\nVersion: {version}\n"
+    }
+    monkeypatch.syspath_prepend(
+        write_files("stubs", metadata | {f"{package}/{name}": text for name, text in files.items()}).absolute()
+    )
+
+
+def pretend_card(monkeypatch, capability, built_for):
+    monkeypatch.setattr(torch.version, "cuda", "12.8")
+    answers = {
+        "is_available": True,
+        "get_device_capability": capability,
+        "get_arch_list": built_for,
+        "get_device_name": "card",
+    }
+    for name, answer in answers.items():
+        monkeypatch.setattr(torch.cuda, name, lambda *arguments, answer=answer: answer)
+    return startup_check.card_problem(torch.device("cuda"))
+
+
+def test_the_doctor_tries_a_real_step_and_holds_no_secrets(capsys, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_" + "s" * 30)
+    stub(
+        monkeypatch,
+        "torchvision",
+        "0.1",
+        {"__init__.py": f"import os; raise RuntimeError(os.environ['HF_TOKEN'] + {str(Path.home())!r})"},
+    )
+    code, result, _ = command(capsys, "doctor")
+    statuses = {check["name"]: check["status"] for check in result["checks"]}
+    assert (code, result["ok"], statuses["training step"], statuses["torchvision"]) == (0, True, "ok", "warning")
+    assert "hf_sss" not in json.dumps(result)
+    assert str(Path.home()) not in json.dumps(result)
+
+
+def test_an_outdated_diffusers_is_named_before_anything_starts(job, monkeypatch):
+    installed, log = versions.installed, Log()
+    monkeypatch.setattr(
+        versions, "installed", lambda package: "0.7.0" if package == "diffusers" else installed(package)
+    )
+    with pytest.raises(UserError, match=r'diffusers.*0\.7\.0 is installed. Run: pip install -U "diffusers'):
+        train(job, log)
+    assert log == []
+
+
+def test_a_step_that_fails_at_batch_2_is_met_before_any_model_loads(job, inline, monkeypatch):
+    def convolve(self, inputs):
+        assert len(inputs) == 2
+        raise RuntimeError("CUDA error: invalid argument")
+
+    monkeypatch.setattr(torch.nn.Conv2d, "forward", convolve)
+    log = Log()
+    with pytest.raises(UserError, match=r"(?s)invalid argument.*pip install -U diffusers"):
+        train(job, log, class_prompt="a ball")
+    assert log.stages == {"checking the installation"}
+
+
+def test_a_clash_between_peft_and_torchao_is_named(job, inline, monkeypatch):
+    def inject(*arguments):
+        raise ImportError("Found an incompatible version of torchao. Found version 0.10.0")
+
+    monkeypatch.setattr(adapters, "inject_adapter_in_model", inject)
+    with pytest.raises(UserError, match="peft and torchao"):
+        train(job)
+
+
+def test_a_torch_build_without_code_for_the_card_is_named_with_the_fix(monkeypatch):
+    builds = ["sm_75", "sm_80", "sm_86", "sm_90"]
+    assert "sm_60" in (problem := pretend_card(monkeypatch, (6, 0), builds))
+    assert "CUDA 12.6" in problem
+    assert "newest CUDA build" in pretend_card(monkeypatch, (12, 0), builds)
+    assert [pretend_card(monkeypatch, card, builds) for card in ((7, 5), (8, 9))] == [None, None]
+    assert pretend_card(monkeypatch, (12, 0), [*builds, "compute_90"]) is None
+
+
+def test_a_cpu_only_torch_beside_an_nvidia_card(job, inline, fake_card, monkeypatch):
+    fake_card(("Tesla T4", 14910, 7.5))
+    monkeypatch.setattr(torch.version, "cuda", None)
+    with pytest.raises(UserError, match="CPU-only build"):
+        train(job)
+    assert not nbtrain.doctor().ok
+
+
+@pytest.mark.skipif(sys.platform == "darwin", reason="bitsandbytes is not installed there")
+def test_an_optimizer_is_tried_before_use(job, inline, monkeypatch):
+    import bitsandbytes
+
+    def step(self):
+        raise RuntimeError("no kernel for this device")
+
+    monkeypatch.setattr(bitsandbytes.optim.AdamW8bit, "step", step)
+    log = Log()
+    run = train(job, log, method="full", class_prompt="a ball", steps=1)
+    [recovery] = log.of(events.Recovered)
+    assert "bitsandbytes does not work here" in recovery.text
+    assert log.index(recovery) < log.index(log.of(events.ClassImages)[0])
+    assert run.record.plan["optimizer"] == "adamw"
+
+
+def test_packages_that_break_at_import_are_left_out(job, monkeypatch):
+    stub(monkeypatch, "bitsandbytes", "0.50.0", {"__init__.py": "raise RuntimeError('CUDA setup failed')"})
+    stub(monkeypatch, "xformers", "0.0.36", {"__init__.py": "", "ops.py": "raise OSError('built for another torch')"})
+    log = Log()
+    run = train(job, log, optimizer="adamw8bit", attention="xformers", steps=1)
+    lines = [event.text for event in log.of(events.Recovered)]
+    assert ["built for another torch" in lines[0], "CUDA setup failed" in lines[1]] == [True, True]
+    assert (run.record.plan["optimizer"], run.record.plan["attention"]) == ("adamw", "sdpa")
+
+
+def test_xformers_is_used_when_it_passes_its_trial(job, inline, monkeypatch):
+    """Its kernel needs a card, so a stand-in with its signature does the arithmetic."""
+    from diffusers.models import attention_processor
+
+    calls = []
+
+    def kernel(query, key, value, attn_bias=None, op=None, scale=None):
+        calls.append(query.shape)
+        return torch.nn.functional.scaled_dot_product_attention(query, key, value, scale=scale)
+
+    def switch(self, on, attention_op=None):
+        self.set_processor(attention_processor.XFormersAttnProcessor())
+
+    plain = train(job, output="plain")
+    monkeypatch.setattr(
+        attention_processor,
+        "xformers",
+        types.SimpleNamespace(ops=types.SimpleNamespace(memory_efficient_attention=kernel)),
+    )
+    monkeypatch.setattr(attention_processor.Attention, "set_use_memory_efficient_attention_xformers", switch)
+    monkeypatch.setattr(local, "_is_installed", lambda package: True)
+    run = train(job, attention="xformers")
+    assert run.record.plan["attention"] == "xformers"
+    assert len(calls) > 4 * job.steps
+    assert distance(plain, run) < 0.01

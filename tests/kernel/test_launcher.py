@@ -1,0 +1,140 @@
+"""Real worker processes."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+from support.helpers import Log, command, identical, python, train, wait_for
+
+import nbtrain
+from nbtrain import TrainingError, events
+from nbtrain.kernel import warm_worker
+
+posix_only = pytest.mark.skipif(os.name == "nt", reason="sends POSIX signals")
+
+
+def workers(pid=None):
+    found = psutil.Process(pid).children(recursive=True)
+    return [child for child in found if "Server().serve()" in " ".join(command_line(child))]
+
+
+def command_line(process):
+    try:
+        return process.cmdline()
+    except psutil.Error:
+        return []
+
+
+def has_ended(process):
+    return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+
+
+def started(job):
+    job.replace(steps=10_000, checkpoint_every=2).save("job.toml")
+    parent = subprocess.Popen(
+        [sys.executable, "-m", "nbtrain", "train", "job.toml"], stderr=subprocess.DEVNULL, stdout=subprocess.DEVNULL
+    )
+    wait_for(Path("run/checkpoints/step-2").exists)
+    return parent
+
+
+def test_train_fail_change_precision_and_train_again_in_one_process(job):
+    job.replace(steps=2).save("job.toml")
+    Path("peft.py").write_text("raise SystemExit('a file of the user shadows a package')")
+    output = python("""
+import sys, psutil, nbtrain
+job = nbtrain.Job.load("job.toml")
+try:
+    nbtrain.train(job.replace(learning_rate=1, weight_decay=1e30, steps=9, output="wild"))
+except nbtrain.TrainingError as error:
+    print("failed:", "NaN" in str(error))
+run = nbtrain.train(job.replace(precision="bf16"))
+print(run.record.plan["precision"], "torch" in sys.modules, psutil.Process().children())
+""")
+    assert output.splitlines() == ["failed: True", "bf16 False []"]
+
+
+def test_the_worker_goes_through_notebook_launcher(job, monkeypatch):
+    Path("site").mkdir()
+    Path("site/sitecustomize.py").write_text(
+        "import accelerate, pathlib\n"
+        "launch = accelerate.notebook_launcher\n"
+        "def noting(*args, **options):\n"
+        "    pathlib.Path('launched').write_text(str(options['num_processes']))\n"
+        "    launch(*args, **options)\n"
+        "accelerate.notebook_launcher = noting\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(Path("site").absolute()))
+
+    def faulty(event):
+        if isinstance(event, events.Step):
+            raise KeyError("a bug in the listener")
+
+    with pytest.raises(KeyError):
+        train(job, faulty, steps=10_000)
+    assert Path("launched").read_text() == "1"
+    assert nbtrain.Run("run").step >= 1
+
+
+@posix_only
+def test_the_stop_button_saves_and_a_second_press_ends_at_once(job):
+    def press():
+        signal.raise_signal(signal.SIGINT)
+
+    stopped = train(job, Log(2, press), steps=10_000)
+    assert stopped.step >= 2
+    assert stopped.to_json()["weights"]
+    assert not stopped.finished
+    with pytest.raises(KeyboardInterrupt):
+        train(job, Log(stopped.step + 1, lambda: [press(), press()]), steps=10_000)
+    assert workers() == []
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+@posix_only
+def test_a_killed_worker_is_reported_as_ram_with_its_stage(job):
+    with pytest.raises(TrainingError, match=r"while training.*RAM"):
+        train(job, Log(1, lambda: workers()[0].kill()), steps=10_000)
+
+
+def test_a_dead_kernel_leaves_no_worker_and_loses_nothing_that_was_saved(job, request):
+    parent = started(job)
+    [worker] = workers(parent.pid)
+    parent.kill()
+    parent.wait()
+    wait_for(lambda: has_ended(worker), 20)
+    request.getfixturevalue("inline")
+    steps = nbtrain.Run("run").step + 2
+    resumed = train(job, steps=steps)
+    assert resumed.resumed_from == steps - 2
+    assert identical(resumed, train(job, steps=steps, output="unbroken"))
+
+
+@posix_only
+def test_the_command_saves_when_it_is_told_to_end(job):
+    parent = started(job)
+    parent.terminate()
+    assert parent.wait(60) == 130
+    assert nbtrain.Run("run").to_json()["weights"]
+
+
+def test_the_sampling_worker_stays_warm_until_it_is_idle_or_training_starts(job, monkeypatch, capsys):
+    job.replace(steps=1).save("job.toml")
+    code, result, progress = command(capsys, "train", "job.toml")
+    assert (code, result["step"], result["resumed_from"], result["processes"]) == (0, 1, 0, 1)
+    assert "Training" in progress
+    first, second, run = Log(), Log(), nbtrain.Run("run")
+    run.sample("a ball", 1, on_event=first)
+    run.sample("a box", 1, base=True, on_event=second)
+    assert ["loading the model" in log.stages for log in (first, second)] == [True, False]
+    [warm] = workers()
+    with pytest.raises(KeyError):
+        train(job, lambda event: isinstance(event, events.Planned) and {}["enough"], steps=2)
+    assert has_ended(warm)
+    monkeypatch.setattr(warm_worker, "IDLE_SECONDS", 0.1)
+    run.sample("a ball", 1, on_event=Log())
+    wait_for(lambda: workers() == [], 20)

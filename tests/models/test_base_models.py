@@ -1,0 +1,211 @@
+import pickle
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import save_file
+from support import tiny
+from support.helpers import Log, identical, tensors, train, write_files
+
+import nbtrain
+from nbtrain import UserError
+from nbtrain.core.families import catalog
+from nbtrain.models.describe import describe
+from nbtrain.worker.families import open_family
+
+pytestmark = pytest.mark.usefixtures("inline")
+FIRST_LAYER = "model.diffusion_model.input_blocks.0.0.weight"
+
+
+def single_file(job, folder):
+    """The model as one file: a LoRA of no strength, merged."""
+    run = train(job, model=folder, steps=1, learning_rate=1e-30, output="merging")
+    return run.export(layout="single_file", on_event=Log()).rename(Path("model.safetensors").absolute())
+
+
+def header_only(family, more=(), metadata=None, channels=4):
+    names = [prefix + "x" for prefix in catalog.FAMILIES[family].text_prefixes.values()]
+    save_file(
+        {FIRST_LAYER: torch.zeros(320, channels, 3, 3)} | {name: torch.zeros(1) for name in [*names, *more]},
+        "a.safetensors",
+        metadata,
+    )
+    return "a.safetensors"
+
+
+def described(job, model, **settings):
+    return describe(job.replace(model=model, **settings).anchored())
+
+
+@pytest.mark.parametrize(
+    ("family", "counts"),
+    [
+        ("sd15", [859_520_964, 83_653_863, 123_060_480]),
+        ("sd21", [865_910_724, 83_653_863, 340_387_840]),
+        ("sdxl", [2_567_463_684, 83_653_863, 123_060_480, 694_659_840]),
+    ],
+)
+def test_presets_have_the_published_sizes(job, family, counts):
+    base = described(job, family)
+    with torch.device("meta"):
+        parts = [open_family(base).build(part) for part in base.spec.weighted_parts]
+    assert [sum(weight.numel() for weight in part.parameters()) for part in parts] == counts
+
+
+@pytest.mark.parametrize("family", ["sd15", "sd21", "sdxl"])
+def test_a_single_file_trains_like_its_folder(job, models, family):
+    job = job.replace(steps=2, train_text_encoder=True, class_prompt="a ball")
+    file = single_file(job, models[family])
+    assert identical(
+        train(job, model=file, config_from=models[family]), train(job, model=models[family], output="folder")
+    )
+
+
+@pytest.mark.parametrize(
+    ("family", "more", "metadata", "prediction"),
+    [
+        ("sd15", [], None, "epsilon"),
+        ("sdxl", [], None, "epsilon"),
+        ("sdxl", ["v_pred"], None, "v_prediction"),
+        ("sdxl", [], {"modelspec.prediction_type": "v"}, "v_prediction"),
+        ("sd21", [], None, "v_prediction"),
+        ("sd21", [], {"modelspec.prediction_type": "epsilon"}, "epsilon"),
+    ],
+)
+def test_family_and_prediction_come_from_the_header(job, family, more, metadata, prediction):
+    base = described(job, header_only(family, more, metadata))
+    assert (base.family, base.prediction_type) == (family, prediction)
+    assert bool(base.notes) == (family == "sd21" and not metadata)
+
+
+def test_overrides_and_other_marks(job):
+    base = described(job, header_only("sdxl", ["v_pred", "ztsnr"]), prediction_type="epsilon", family="sd15")
+    assert (base.family, base.prediction_type, base.configs["scheduler"]["rescale_betas_zero_snr"]) == (
+        "sd15",
+        "epsilon",
+        True,
+    )
+    Path("a.yaml").write_text('model:\n  params:\n    parameterization: "v"\n')
+    assert described(job, header_only("sd15")).prediction_type == "v_prediction"
+
+
+class Trap:
+    def __reduce__(self):
+        return Path("sprung").touch, ()
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (lambda: b"<!DOCTYPE html><title>Sign in</title>", "login page"),
+        (lambda: b'{"error": "Unauthorized"}', "login page"),
+        (lambda: b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
+        (lambda: b"", "empty"),
+        (lambda: pickle.dumps(Trap()), "pickled"),
+        (lambda: Path(header_only("sd15")).read_bytes()[:-100], "incomplete"),
+        (lambda: Path(header_only("sd15")).read_bytes()[:40], "incomplete"),
+        (lambda: Path(header_only("sd15", channels=9)).read_bytes(), "inpainting"),
+        (lambda: Path(header_only("sd15", ["lora_unet_x.alpha"])).read_bytes(), "is a LoRA"),
+    ],
+)
+def test_a_file_that_is_no_model_is_named_for_what_it_is(job, content, message):
+    write_files(".", {"model.safetensors": content()})
+    with pytest.raises(UserError, match=message):
+        train(job, model="model.safetensors", device="cpu")
+    assert not any(Path(name).exists() for name in ("run", "cache", "sprung"))
+
+
+def test_pickled_weights_in_a_folder_load_only_as_tensors(job, models):
+    shutil.copytree(models["sd15"], "old")
+    file = Path("old/unet/diffusion_pytorch_model.safetensors")
+    torch.save(tensors(file), file.with_suffix(".bin"))
+    file.unlink()
+    assert identical(train(job, model="old"), train(job, model=models["sd15"], output="new"))
+    torch.save({"weight": Trap()}, file.with_suffix(".bin"))
+    with pytest.raises(nbtrain.NbtrainError):
+        train(job, model="old", output="trapped")
+    assert not Path("sprung").exists()
+
+
+@pytest.mark.parametrize(
+    ("gone", "message"),
+    [
+        ("tokenizer/tokenizer.json", "no tokenizer"),
+        ("vae/diffusion_pytorch_model.safetensors", "no weights"),
+        ("model_index.json", "not a diffusers model"),
+    ],
+)
+def test_an_incomplete_folder_is_refused_before_any_work(job, models, gone, message):
+    (shutil.copytree(models["sd15"], Path("part")) / gone).unlink()
+    with pytest.raises(UserError, match=message):
+        train(job, model="part")
+    assert not Path("run").exists()
+
+
+def test_only_the_needed_files_are_downloaded_in_half_precision(job, hub, tmp_path):
+    pipe = tiny.pipeline("sd15", threshold=2)
+    pipe.save_pretrained("repo")
+    pipe.to(torch.float16).save_pretrained("repo", variant="fp16")
+    write_files(
+        "repo",
+        {
+            "whole.ckpt": b"x",
+            "unet/diffusion_pytorch_model.bin": b"x",
+            "unet/diffusion_pytorch_model.non_ema.safetensors": b"x",
+        },
+    )
+    hub.publish("maker/half", tmp_path / "repo")
+    run = train(job, model="maker/half", safety_checker=False)
+    weights = [name for name in hub.downloads if not name.endswith(".json")]
+    assert sorted(name.split("/")[0] for name in weights) == ["text_encoder", "unet", "vae"]
+    assert all(name.endswith(".fp16.safetensors") for name in weights)
+    assert run.record.base.revision == hub.repos["maker/half"].sha(hub.repos["maker/half"].files)
+
+
+def test_a_run_stays_on_its_commit_and_works_offline(job, hub, models):
+    hub.publish("maker/moving", models["sd15"])
+    job = job.replace(model="maker/moving")
+    unbroken = train(job, output="unbroken")
+    train(job, steps=2)
+    hub.drop = "."
+    assert identical(train(job, output="offline"), unbroken)
+    hub.drop = None
+    hub.publish("maker/moving", models["sd21"])
+    assert identical(train(job), unbroken)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "maker/{}",
+        "maker/{}/model.safetensors",
+        "https://huggingface.co/maker/{}/blob/main/model.safetensors?download=true",
+    ],
+)
+def test_a_single_file_on_the_hub(job, hub, models, tmp_path, form):
+    name, job = f"one-{len(form)}", job.replace(steps=1)
+    hub.publish(
+        f"maker/{name}", write_files("repo", {"model.safetensors": single_file(job, models["sd15"]).read_bytes()})
+    )
+    hub.publish("maker/parts", models["sd15"])
+    assert identical(
+        train(job, model=form.format(name), config_from="maker/parts"), train(job, model=models["sd15"], output="local")
+    )
+    assert [file for file in hub.downloads if not file.endswith(".json")] == ["model.safetensors"]
+
+
+def test_missing_gated_and_offline_each_get_their_own_next_step(job, hub, models):
+    hub.publish("maker/gated", models["sd15"], gated=True)
+    for settings, message in (
+        ({"model": "maker/nothing"}, "was not found.*spelling"),
+        ({"model": "maker/gated"}, "gated. Accept its licence"),
+        ({"model": "maker/gated", "revision": "v9"}, "no such revision"),
+        ({"model": "https://models.example/12345"}, "Download the file"),
+    ):
+        with pytest.raises(UserError, match=message):
+            train(job, **settings)
+    hub.drop = "."
+    with pytest.raises(UserError, match="not in the cache, and the Hub cannot be reached"):
+        train(job, model="maker/far")
+    assert not Path("run").exists()

@@ -1,0 +1,132 @@
+"""The real Hub client, against a server on the loopback interface."""
+
+import re
+import sys
+import tomllib
+import types
+from pathlib import Path
+
+import pytest
+from huggingface_hub import ModelCard
+from support import hub_server, tiny
+from support.helpers import Log, command, pixel_gap, train
+
+from nbtrain import Job, UserError
+
+pytestmark = pytest.mark.usefixtures("inline")
+AWKWARD = 'sks ball: "quoted", it\'s <img src=x> ``` # [a](b) \\ 犬'
+
+
+@pytest.fixture
+def run(job):
+    run = train(job, steps=2, learning_rate=0.01)
+    run.sample(job.prompt, 2, on_event=Log())
+    return run
+
+
+def run_snippet(card):
+    space = {}
+    exec(re.search(r"```python\n(.*?)\n```", card, re.DOTALL)[1], space)
+    return space
+
+
+def test_a_push_is_one_private_commit_of_the_listed_files(run, hub, capsys, tmp_path):
+    run.sample("a box", 1, base=True, on_event=Log())
+    (run.path / "notes.txt").write_text("mine")
+    code, result, _ = command(capsys, "push", run.path, "me/ball")
+    repo = hub.repos["me/ball"]
+    assert (code, result["url"], repo.private, len(repo.commits)) == (0, f"{hub.url}/me/ball", True, 1)
+    assert sorted(repo.files) == ["README.md", "ball.safetensors", "images/0.png", "images/1.png", "job.toml"]
+    assert repo.files["ball.safetensors"] == run.weights.read_bytes()
+    assert Job(**tomllib.loads(repo.files["job.toml"].decode())).rank == run.job.rank
+    assert not any(str(tmp_path).encode() in content for content in repo.files.values())
+    written = [*repo.files.values(), *(file.read_bytes() for file in tmp_path.rglob("*") if file.is_file())]
+    assert not any(hub_server.WRITE_TOKEN.encode() in content for content in written)
+
+
+@pytest.mark.parametrize("settings", [{}, {"method": "full"}, {"dora": True}, {"model": "practice"}], ids=str)
+def test_the_cards_snippet_runs_on_what_was_pushed(job, hub, models, settings):
+    hub.publish("maker/base", models["sd15"])
+    run = train(
+        job, **{"model": "maker/base", "prompt": AWKWARD, "learning_rate": 0.003, "train_text_encoder": True} | settings
+    )
+    [ours], name = run.sample(AWKWARD, 1, on_event=Log()), "me/" + "-".join(["toy", *settings])
+    run.push(name)
+    text = hub.repos[name].files["README.md"].decode()
+    card = ModelCard(text)
+    assert card.data.instance_prompt == card.data.widget[0]["text"] == AWKWARD
+    assert card.data.base_model == (None if "model" in settings else "maker/base")
+    assert "<img" not in re.sub(r"(?s)```python.*\n```", "", card.text)
+    space = run_snippet(text)
+    assert space["image"].size == ours.size
+    pipe = space["pipe"]
+    pipe.scheduler = tiny.stock(models["sd15"]).scheduler.from_config(pipe.scheduler.config)
+    assert pixel_gap(tiny.stock_picture(pipe, AWKWARD, 0, run.job), ours) <= 1
+
+
+def test_a_dry_run_sends_nothing_and_needs_no_token(run, hub, monkeypatch):
+    monkeypatch.delenv("HF_TOKEN")
+    preview = run.push("me/ball", dry_run=True)
+    assert preview._repr_html_().count("<img") == 2
+    assert "ball.safetensors" in preview.files
+    assert hub.repos == {}
+    with pytest.raises(UserError, match="no Hugging Face token"):
+        run.push("me/ball")
+
+
+def test_a_dropped_connection_commits_nothing_and_the_push_can_be_repeated(run, hub):
+    hub.drop = "/commit/"
+    with pytest.raises(UserError, match="try again"):
+        run.push("me/ball")
+    assert hub.repos["me/ball"].commits == []
+    hub.drop = None
+    run.push("me/ball")
+    assert len(hub.repos["me/ball"].commits) == 1
+
+
+def test_an_existing_repo_is_never_more_public_than_was_asked(run, hub):
+    hub.repos["me/open"], hub.repos["me/shut"] = (
+        hub_server.Repo(),
+        hub_server.Repo(private=True, commits=[{"theirs.txt": b"x"}]),
+    )
+    with pytest.raises(UserError, match="exists and is public"):
+        run.push("me/open")
+    assert hub.repos["me/open"].commits == []
+    run.push("me/shut")
+    assert hub.repos["me/shut"].private
+    assert "theirs.txt" in hub.repos["me/shut"].files
+    run.push("shut", public=True)
+    assert not hub.repos["me/shut"].private
+
+
+@pytest.mark.parametrize(
+    ("token", "repo", "message"),
+    [
+        (hub_server.READ_TOKEN, "me/ball", "read-only"),
+        (hub_server.WRITE_TOKEN, "someone/ball", "cannot write to someone|owner is someone else"),
+        ("hf_expired", "me/ball", "does not accept this token"),
+        (hub_server.WRITE_TOKEN, "me/my ball", "not a repo's name"),
+    ],
+)
+def test_write_access_is_checked_before_training_and_at_the_push(run, job, hub, monkeypatch, token, repo, message):
+    monkeypatch.setenv("HF_TOKEN", token)
+    for attempt in (lambda: train(job, hub_repo=repo, output="next"), lambda: run.push(repo)):
+        with pytest.raises(UserError, match=message) as caught:
+            attempt()
+        assert token not in str(caught.value)
+    assert not Path("next").exists()
+
+
+def test_the_job_names_the_repo_and_kaggle_holds_the_token(job, hub, monkeypatch):
+    monkeypatch.delenv("HF_TOKEN")
+    monkeypatch.setenv("KAGGLE_KERNEL_RUN_TYPE", "Interactive")
+    secrets = types.SimpleNamespace(get_secret={"HF_TOKEN": hub_server.WRITE_TOKEN}.get)
+    monkeypatch.setitem(sys.modules, "kaggle_secrets", types.SimpleNamespace(UserSecretsClient=lambda: secrets))
+    log = Log()
+    run = train(job, log, hub_repo="processes/ball", checkpoint_every=2)
+    assert "as me" in log.text
+    assert hub.repos == {}
+    run.push(step=2)
+    assert (
+        hub.repos["processes/ball"].files["ball.safetensors"] == run.export(2).read_bytes() != run.weights.read_bytes()
+    )

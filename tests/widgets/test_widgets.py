@@ -1,0 +1,263 @@
+"""The widgets, driven through their controls. These run on ipywidgets 7 and 8."""
+
+import json
+import threading
+import zipfile
+from pathlib import Path
+
+import ipywidgets
+import pytest
+from nbtrain_widgets import CheckpointPanel, Dashboard, DownloadPanel, JobForm, PushPanel, SamplePanel, dashboard, parts
+from nbtrain_widgets.draft import as_python
+from nbtrain_widgets.fields import GROUPS
+from support import hub_server
+from support.helpers import Log, noise_png, python, train, write_files
+
+import nbtrain
+from nbtrain import Job, UserError, events
+from nbtrain.core import hosts
+
+MARKUP = "<img src=x onerror=alert(1)>"
+
+
+def everything_in(widget):
+    return [widget, *(inner for child in getattr(widget, "children", ()) for inner in everything_in(child))]
+
+
+def page(widget):
+    return "\n".join(part.value for part in everything_in(widget) if isinstance(part, ipywidgets.HTML))
+
+
+def fill(form, **values):
+    for name, value in values.items():
+        if name not in form.questions and name not in form.fields:
+            form.folds[next(title for title, names in GROUPS.items() if name in names)].heading.click()
+        (form.questions | form.fields)[name].control.value = value
+
+
+def upload(form, files):
+    """Set the upload's value as the browser does, in this version's shape."""
+    [button] = [part for part in everything_in(form) if isinstance(part, ipywidgets.FileUpload)]
+    if isinstance(button.value, dict):
+        button.set_trait(
+            "value", {name: {"metadata": {"name": name}, "content": content} for name, content in files.items()}
+        )
+    else:
+        about = {"type": "", "last_modified": 0}
+        button.set_state(
+            {
+                "value": [
+                    {"name": name, "size": len(content), "content": memoryview(content), **about}
+                    for name, content in files.items()
+                ]
+            }
+        )
+
+
+@pytest.fixture
+def form():
+    return JobForm("project", model="practice")
+
+
+def test_showing_the_form_imports_no_torch():
+    write_files("project/photos", {"a.png": noise_png()})
+    modules = python("import sys, nbtrain_widgets; repr(nbtrain_widgets.JobForm('project')); print(*sys.modules)")
+    assert not {"torch", "diffusers", "transformers"} & set(modules.split())
+
+
+def test_every_setting_has_a_place_and_only_plain_boxes_are_used(form):
+    for fold in form.folds.values():
+        assert fold.body.layout.display == "none"
+        fold.heading.click()
+    assert Job.model_fields.keys() - form.fields.keys() == {"model", "images", "concepts", "captions"}
+    assert not any(isinstance(part, ipywidgets.Tab | ipywidgets.Accordion) for part in everything_in(form))
+    assert form.draft.settings == {"model": "practice"}
+
+
+def test_the_first_screen_makes_a_job_for_each_kind(form):
+    fill(form, name="zwx", category="dog", model="sdxl")
+    assert (form.job.prompt, form.job.class_prompt, form.job.model) == ("a photo of zwx dog", "a photo of dog", "sdxl")
+    assert form.job.output == str(Path("project/run").absolute())
+    fill(form, kind="style")
+    assert (form.job.prompt, form.job.class_prompt, form.job.flip) == ("a picture in zwx style", None, True)
+    fill(form, kind="captioned")
+    assert (form.job.prompt, form.questions["name"].layout.display) == (None, "none")
+
+
+def test_a_mistake_shows_beside_its_field_and_is_not_clamped(form):
+    fill(form, steps="-5", flip=True, preview_prompts="one\n\ntwo")
+    assert "greater than or equal to 1" in form.fields["steps"].error.value
+    with pytest.raises(UserError, match="steps"):
+        form.job  # noqa: B018
+    fill(form, steps="50", model="sd51")
+    assert (form.fields["steps"].error.value, form.job.steps, form.job.flip, form.job.preview_prompts) == (
+        "",
+        50,
+        True,
+        ("one", "two"),
+    )
+    assert "Did you mean" in form.questions["model"].error.value
+    fill(form, model="practice", images="nowhere")
+    assert "does not exist" in form.questions["images"].error.value
+
+
+def test_the_memory_bar_follows_the_job_and_offers_the_nearest_that_fits(form):
+    fill(form, model="sd15")
+    form.memory.card.value = "T4"
+    small = form.memory.view.value
+    assert all(words in small for words in ("It fits on the T4", "500 steps", "a download of", "precision fp16"))
+    fill(form, model="sdxl", method="full")
+    assert "does not fit" in form.memory.view.value
+    assert form.memory.offer.layout.display is None
+    form.memory.offer.click()
+    assert (form.job.method, form.fields["method"].control.value, form.memory.offer.layout.display) == (
+        "lora",
+        "lora",
+        "none",
+    )
+    assert small != form.memory.view.value
+
+
+def test_run_all_waits_for_photos(form):
+    with pytest.raises(UserError, match="Add your photos") as caught:
+        form.ready_job()
+    assert len(caught.value._render_traceback_()) == 1
+    write_files("project/photos", {"a.png": noise_png(), "b.png": b""})
+    with pytest.raises(UserError, match=r"b\.png"):
+        form.ready_job()
+    Path("project/photos/b.png").unlink()
+    assert form.ready_job() == Job.load("project/job.toml")
+
+
+def test_uploads_are_kept_in_the_project_and_replace_nothing(form):
+    with zipfile.ZipFile("set.zip", "w") as archive:
+        archive.writestr("../../10_sks dog/c.png", noise_png(3))
+    upload(form, {"a.png": noise_png(1), "../b.png": noise_png(2), "set.zip": Path("set.zip").read_bytes()})
+    assert "Received 3 file(s)" in form.status.value
+    upload(form, {"a.png": noise_png(4), "b.png": noise_png(2)})
+    assert [photo.file for photo in form.grid.report.photos] == ["a-2.png", "a.png", "b.png", "set/10_sks dog/c.png"]
+    upload(form, {"big.png": b""})
+    assert "arrived empty" in form.questions["images"].error.value
+
+
+def test_both_shapes_of_an_upload_are_read():
+    assert (
+        parts.uploaded_files({"a": {"metadata": {}, "content": b"x"}})
+        == parts.uploaded_files(({"name": "a", "content": memoryview(b"x")},))
+        == {"a": b"x"}
+    )
+
+
+def test_a_caption_is_edited_without_touching_the_originals_and_markup_stays_text(form):
+    mine = write_files("mine", {"a&b.png": noise_png(0, (32, 32)), "a&b.txt": MARKUP})
+    fill(form, images=str(mine.absolute()), name=MARKUP)
+    [fold] = [part for part in form.children if isinstance(part, parts.Fold) and "Python" in part.title]
+    fold.toggle()
+    assert "<img src=x" not in page(form)
+    assert all(words in page(form) for words in ("a&amp;b.png", "smaller than the resolution", "&lt;img src=x"))
+    [caption] = [part for part in everything_in(form.grid) if isinstance(part, ipywidgets.Textarea)]
+    caption.value = "sks, edited"
+    assert [photo.caption for photo in nbtrain.check("project/job.toml").photos] == ["sks, edited"]
+    assert {file.name: file.read_bytes() for file in mine.iterdir()} == {
+        "a&b.png": noise_png(0, (32, 32)),
+        "a&b.txt": MARKUP.encode(),
+    }
+
+
+def test_the_form_comes_back_after_a_restart_even_half_filled(form):
+    fill(form, category="dog", rank="16", steps="many")
+    again = JobForm("project", model="sd15", category="cat")
+    assert (again.draft, again.questions["category"].control.value) == (form.draft, "dog")
+    fill(again, steps="")
+    assert (JobForm("project").job, again.job.rank) == (again.job, 16)
+
+
+def test_job_files_are_loaded_and_the_python_is_equal(form, job):
+    job = job.replace(prompt='it\'s "sks"', concepts=[{"images": "cats", "prompt": "zwx"}]).anchored()
+    fill(form, kind="style", category="dog")
+    job.save("other.toml")
+    form.load("other.toml")
+    assert form.job == job
+    space = {"nbtrain": nbtrain}
+    exec(as_python(form.job).rpartition("\n")[0], space)
+    assert space["job"] == job
+    job.replace(steps=77).save("project/job.toml")
+    assert JobForm("project").job.steps == 77
+
+
+class Screen:
+    """Stands in for the notebook's outputs."""
+
+    def __init__(self, monkeypatch):
+        self.updates = []
+        monkeypatch.setattr(hosts, "in_notebook", lambda: True)
+        monkeypatch.setattr("IPython.display.display", lambda *arguments, **options: self)
+
+    def update(self, bundle, raw):
+        self.updates.append((threading.current_thread(), bundle["text/html"]))
+
+
+def test_the_dashboard_draws_from_the_cell_at_a_bounded_rate(job, inline, monkeypatch):
+    monkeypatch.setattr(dashboard, "REDRAW_SECONDS", 3600)
+    screen, board = Screen(monkeypatch), Dashboard()
+    train(job, board, steps=40, preview_every=20, mirror=True, memory_limit=1)
+    assert {thread for thread, _ in screen.updates} == {threading.main_thread()}
+    assert len(screen.updates) < 15
+    summary = "".join(content for _, content in screen.updates[-3:])
+    assert all(
+        words in summary
+        for words in ("Finished at step 40 of 40", "GiB planned, ", "Saved: step 40", "Mirrored: step 40", "loss curve")
+    )
+    assert board._repr_html_().count("<figure") == 2
+    board(events.Recovered(MARKUP))
+    assert "&lt;img" in screen.updates[-1][1]
+    assert "Finished" not in screen.updates[-1][1]
+
+
+def test_outside_a_notebook_the_dashboard_is_a_progress_bar(job, inline, capsys):
+    train(job, Dashboard())
+    assert "Training: 100%" in capsys.readouterr().err
+
+
+def test_tensorboard(job, inline):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    log = Log()
+    train(job, log, trackers="tensorboard", preview_every=2)
+    stored = EventAccumulator("run/logs/run").Reload()
+    assert [point.value for point in stored.Scalars("loss")] == pytest.approx(
+        [step.loss for step in log.of(events.Step)]
+    )
+    assert [point.step for point in stored.Scalars("validation_loss")] == [2, 4]
+    with pytest.raises(UserError, match="pip install comet_ml"):
+        train(job, trackers="comet_ml", output="other")
+
+
+def test_the_panels_act_only_when_clicked(job, inline, hub):
+    run = train(job, checkpoint_every=2)
+    panels = sample, checkpoints, download, push = (
+        SamplePanel(run),
+        CheckpointPanel(run),
+        DownloadPanel(run),
+        PushPanel(run),
+    )
+    assert not (run.path / "samples").exists()
+    sample.prompt.value, sample.numbers["count"].value = MARKUP, 0
+    sample.draw.click()
+    assert "count: should be" in sample.status.value
+    sample.numbers["count"].value = 2
+    sample.draw.click()
+    assert (sample.result.value.count("<figure"), "<img src=x" in sample.result.value) == (2, False)
+    checkpoints.compare.click()
+    assert "side by side" in checkpoints.result.value
+    download.step.value = 2
+    download.download.click()
+    assert 'download="run-2.safetensors"' in download.result.value
+    push.repo.value = "me/ball"
+    push.preview.click()
+    assert ("Nothing was sent" in push.result.value, hub.repos) == (True, {})
+    push.push.click()
+    assert hub.repos["me/ball"].private
+    assert all(repr(panel) for panel in panels)
+    state = json.dumps([part.get_state() for panel in panels for part in everything_in(panel)], default=str)
+    assert hub_server.WRITE_TOKEN not in state
