@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import torch
-from peft import LoraConfig
-from torch.nn.functional import mse_loss
 
 import nbtrain
 from nbtrain.models.describe import describe
-from nbtrain.worker.families.family import Sampler
+from nbtrain.worker.families.values import Sampler
+from nbtrain.worker.profiling import stand_ins
 from nbtrain.worker.profiling.operators import OperatorCount
-from nbtrain.worker.profiling.trace import Stage, trace_update
+from nbtrain.worker.profiling.plain_peft import PlainPeft, with_peft_adapters
+from nbtrain.worker.profiling.trace import FakeJob, trace_update
 
 TERA, STEPS, CLASS_IMAGES, STOCK_SAMPLER_STEPS = 1e12, 800, 200, 50
 
@@ -25,43 +25,32 @@ def our_step(job: nbtrain.Job) -> OperatorCount:
 
 def plain_step(job: nbtrain.Job, checkpointing: bool = False) -> OperatorCount:
     """peft as it comes, under fp16 autocast, on cached latents and text. Like ours, without the loss scaler."""
-    stage = Stage(job, describe(job), nbtrain.plan(job, gpu="T4").setup)
-    family, text_shapes, unet = stage.context.family, stage.text_shapes(), stage.empty("unet", torch.float16)
-    unet.add_adapter(LoraConfig(r=job.rank, lora_alpha=job.rank, target_modules=["to_q", "to_k", "to_v", "to_out.0"]))
-    for weight in unet.parameters():
-        weight.data = weight.data.float() if weight.requires_grad else weight.data
+    fake = FakeJob(job, describe(job), nbtrain.plan(job, gpu="T4").setup)
+    unet = with_peft_adapters(fake.empty("unet", torch.float16), job.rank)
     if checkpointing:
         unet.enable_gradient_checkpointing()
-    weights = [weight for weight in stage.faked(unet).parameters() if weight.requires_grad]
-    with stage.running():
-        optimizer = torch.optim.AdamW(weights, fused=True)
+    unet = fake.faked(unet)
+    with fake.running():
+        plain, batch = PlainPeft(fake.context, unet), fake.batch(2)
+        plain.scaler = torch.amp.GradScaler("cpu", enabled=False)
         for _ in range(2):  # the first step also makes the optimizer's state
-            optimizer.zero_grad()
             with OperatorCount() as count:
-                batch = stage.batch(2, text_shapes)
-                noised = family.add_noise(batch.latents, batch.noise, batch.levels)
-                with torch.autocast("cpu", torch.float16):
-                    prediction = family.predict(unet, noised.latents, noised.timesteps, batch.text, batch.geometry)
-                mse_loss(prediction.float(), noised.target).backward()
-                torch.nn.utils.clip_grad_norm_(weights, 1.0, foreach=True)
-                optimizer.step()
+                plain.step([2], lambda _: batch)
     return count
 
 
 def stage_flops(job: nbtrain.Job) -> dict[str, int]:
     """For one picture or caption."""
-    stage = Stage(job, base := describe(job), nbtrain.plan(job, gpu="T4").setup)
-    family, text_shapes, side = stage.context.family, stage.text_shapes(), base.resolution
-    parts = {part: stage.part(part, torch.float16) for part in base.spec.weighted_parts}
-    with stage.running(), torch.no_grad():
-        batch = stage.batch(1, text_shapes)
+    fake = FakeJob(job, base := describe(job), nbtrain.plan(job, gpu="T4").setup)
+    family, side = fake.context.family, base.resolution
+    parts = {part: fake.part(part, torch.float16) for part in base.spec.weighted_parts}
+    with fake.running(), torch.no_grad():
+        batch = fake.batch(1)
         stages = {
-            "text": lambda: family.encode_text(parts, stage.tokens(1)),
+            "text": lambda: family.encode_text(parts, stand_ins.tokens(fake.context, 1)),
             "encode": lambda: family.encode_images(parts["vae"], torch.empty(1, 3, side, side)),
             "decode": lambda: family.decode(parts["vae"], batch.latents),
-            "denoise": lambda: family.predict(
-                parts["unet"], batch.latents.half(), batch.levels, batch.text, batch.geometry
-            ),
+            "denoise": lambda: family.predict(parts["unet"], batch.latents.half(), batch.levels, batch.given),
         }
         flops = {}
         for name, run in stages.items():

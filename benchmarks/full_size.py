@@ -21,18 +21,18 @@ def random_model(preset: str, home: Path) -> Path:
         return folder
     import torch
 
-    from nbtrain.worker.families import open_family, streaming
+    from nbtrain.worker.families import open_family
     from nbtrain.worker.practice.architecture import build_tokenizer
 
     base = describe(nbtrain.Job(model=preset, images="none", output="none"))
     scheduler = base.configs["scheduler"]
     index = {"_class_name": base.spec.pipeline, **base.spec.pipeline_defaults}
-    dtype, tokenizer = torch.bfloat16 if base.spec.large_parts else torch.float16, build_tokenizer()
+    dtype, tokenizer = torch.bfloat16 if base.spec.streamed_parts else torch.float16, build_tokenizer()
     tokenizer.chat_template = "{{ messages[0].content }}"
     torch.manual_seed(0)
     with publishing(folder, durable=False) as aside:
         for part in base.spec.weighted_parts:
-            module, weights = streaming.empty(open_family(base), part, dtype), {}
+            module, weights = open_family(base).empty(part, dtype), {}
             for name, empty in module.named_parameters():
                 weight = torch.full(empty.shape, float(name.endswith("weight")), dtype=dtype)
                 bound = empty[0].numel() ** -0.5

@@ -23,8 +23,8 @@ ALLOWANCE_GIB = 2
 
 def work(model: str, part: str, precision: str, storage: str, answer: str) -> None:
     from nbtrain.models.describe import describe
+    from nbtrain.worker.devices import DTYPES, HOST
     from nbtrain.worker.families import open_family
-    from nbtrain.worker.families.loading import DTYPES, HOST
 
     family = open_family(describe(nbtrain.Job(model=model, images="none", output="none")))
     module = family.load(part, DTYPES[precision], HOST, storage)

@@ -9,8 +9,11 @@ from nbtrain.core.practice import practice_model
 from nbtrain.kernel.doctor import doctor
 from nbtrain.kernel.run import Run
 from nbtrain.kernel.warm_worker import release
+from nbtrain.moved import forward_old_names
 from nbtrain.planning.plan import Plan
 from nbtrain.practice.demo import practice_job
+
+forward_old_names()
 
 __all__ = [
     "Concept",

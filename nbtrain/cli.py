@@ -119,12 +119,12 @@ def _push(options: argparse.Namespace) -> Result:
 
 
 def _doctor(options: argparse.Namespace) -> Result:
-    checkup = nbtrain.doctor()
+    checkup = nbtrain.doctor(options.full)
     return Result(repr(checkup), checkup.to_json(), 0 if checkup.ok else FAILED)
 
 
 def _open(options: argparse.Namespace) -> nbtrain.Run:
-    return nbtrain.Run(options.run, options.model, options.device)
+    return nbtrain.Run(options.run, options.model, options.device, options.memory_limit)
 
 
 def _size(text: str) -> tuple[int, int]:
@@ -148,6 +148,7 @@ def _parser() -> argparse.ArgumentParser:
             sub.add_argument("run", metavar="RUN", help="the job's output folder")
             sub.add_argument("--model", help="where the base model is, if it has moved")
             sub.add_argument("--device", choices=["cuda", "mps", "cpu"])
+            sub.add_argument("--memory-limit", metavar="GIB", help="or auto; default: the job's")
         return sub
 
     command(_demo, "teach the practice model a subject, on any CPU").add_argument(
@@ -177,5 +178,7 @@ def _parser() -> argparse.ArgumentParser:
     push.add_argument("--dry-run", action="store_true", help="list the files, and send nothing")
     for sub in (sample, export, push):
         sub.add_argument("--step", type=int, help="a kept checkpoint; default: the latest")
-    command(_doctor, "check this installation")
+    command(_doctor, "check this installation").add_argument(
+        "--full", action="store_true", help="also train, resume and time real jobs, and write a report; takes minutes"
+    )
     return parser

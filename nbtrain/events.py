@@ -5,8 +5,42 @@ from __future__ import annotations
 import dataclasses
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from enum import StrEnum
 from typing import Literal
+
+
+class Stage(StrEnum):
+    """What a job is busy with. Each equals its value, which logs and plans store, so a value never changes."""
+
+    STARTING = "starting"
+    CHECKING_PHOTOS = "checking photos"
+    PROFILING = "measuring this architecture"
+    DOWNLOADING = "downloading the model"
+    CHECKING_INSTALLATION = "checking the installation"
+    ENCODING_TEXT = "encoding text"
+    CLASS_IMAGES = "class images"
+    ENCODING_PHOTOS = "encoding photos"
+    LOADING = "loading the model"
+    TRAINING = "training"
+    PREVIEWS = "previews"
+    SAVING = "saving"
+    EXPORTING = "exporting"
+    MIRRORING = "copying to the output folder"
+    SAMPLING = "sampling"
+    COMPARING = "comparing"
+    SCORING = "scoring"
+    TIMING = "timing a full-size step"
+
+    @property
+    def activity(self) -> str:
+        """Words that can follow "while"."""
+        return f"making {self}" if self in (Stage.CLASS_IMAGES, Stage.PREVIEWS) else str(self)
+
+
+INTERLUDES = (Stage.PREVIEWS, Stage.SAVING)
+"""They come between training steps, and have no progress of their own."""
 
 
 @dataclass(frozen=True)
@@ -27,9 +61,14 @@ Listener = Callable[[Event], object]
 class Progress(Event):
     """Sent when a stage begins, and as it goes on. `total` is 0 where there is nothing to count."""
 
-    stage: str
+    stage: Stage
     done: int = 0
     total: int = 0
+
+    def __post_init__(self) -> None:
+        # JSON gives text. So may a program that reports stages of its own.
+        with suppress(ValueError):
+            object.__setattr__(self, "stage", Stage(self.stage))
 
 
 @dataclass(frozen=True)
@@ -117,7 +156,7 @@ class Sampled(Event):
 @dataclass(frozen=True)
 class Diagnosis(Event):
     name: str
-    status: Literal["ok", "warning", "failed"]
+    status: Literal["ok", "warning", "failed", "skipped"]
     detail: str
 
 

@@ -1,4 +1,4 @@
-"""What the supervisor sends to a worker, and the line on which the worker answers. Imports no torch."""
+"""All that kernel and worker share: typed requests, and the channel on which the worker answers."""
 
 from __future__ import annotations
 
@@ -7,26 +7,21 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Self
 
+from PIL import Image
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from nbtrain.core.errors import UserError
 from nbtrain.core.job import Concept, Job
+from nbtrain.core.methods import Layout
 from nbtrain.core.validation import explain
 from nbtrain.data.photos import Photo
 from nbtrain.events import Failed, Listener
 from nbtrain.models.base import Base
 from nbtrain.planning.setup import Setup
 
-
-@dataclass(frozen=True)
-class Task:
-    function: str
-    """As module:name. It is called with a `Channel` and then `arguments`."""
-    arguments: tuple[Any, ...] = ()
-    processes: int = 1
-    device: str = "auto"
-    unneeded: tuple[str, ...] = ()
-    """Packages that the worker hides, since other libraries would spend time importing them."""
+Side = Annotated[int, Field(ge=16, le=4096, multiple_of=8)]
+STOP = "stop"
+"""Sent in place of a request, to end the current one in good order."""
 
 
 @dataclass(frozen=True)
@@ -41,40 +36,12 @@ class Stopped(Exception):
     """The user asked to stop, and everything worth keeping is saved."""
 
 
-@dataclass(frozen=True)
-class Assignment:
-    """A checked and planned job."""
-
-    job: Job
-    base: Base
-    setup: Setup
-    photos: list[Photo]
-    own_class_images: dict[str, list[Photo]]
-    folder: Path
-    """Where the worker writes: the run's folder, or its working copy when the run is mirrored."""
-    mirror: Path | None = None
-
-    @property
-    def class_prompts(self) -> list[str]:
-        return list(self.own_class_images)
-
-    @property
-    def preview_prompts(self) -> list[str]:
-        if not self.job.preview_every:
-            return []
-        own = [concept.prompt for concept in self.job.all_concepts if concept.prompt]
-        return list(self.job.preview_prompts) or own or [self.photos[0].caption]
-
-
 def killed() -> Failed:
     return Failed(
         "killed",
         "The system killed the worker, most likely because RAM (not GPU memory) ran out. "
         "Close other notebooks and programs, or choose a smaller model, and run the job again to continue.",
     )
-
-
-Side = Annotated[int, Field(ge=16, le=4096, multiple_of=8)]
 
 
 class SampleOrder(BaseModel):
@@ -101,10 +68,100 @@ class SampleOrder(BaseModel):
 
 
 @dataclass(frozen=True)
-class Errand:
-    """What every task about a finished run is told."""
+class _Request:
+    setup: Setup
 
+    @property
+    def unneeded(self) -> tuple[str, ...]:
+        """Packages that the worker hides, since other libraries would spend time importing them."""
+        return ("peft",)
+
+
+@dataclass(frozen=True)
+class ModelRequest(_Request):
     job: Job
     base: Base
-    setup: Setup
+
+
+@dataclass(frozen=True)
+class JobRequest(ModelRequest):
+    """A checked and planned job."""
+
+    photos: list[Photo]
+    own_class_images: dict[str, list[Photo]]
+    folder: Path
+    """Where the worker writes: the run's folder, or its working copy when the run is mirrored."""
+    mirror: Path | None = None
+
+    @property
+    def unneeded(self) -> tuple[str, ...]:
+        return super().unneeded if self.setup.needs_bitsandbytes else (*super().unneeded, "bitsandbytes")
+
+    @property
+    def class_prompts(self) -> list[str]:
+        return list(self.own_class_images)
+
+    @property
+    def preview_prompts(self) -> list[str]:
+        if not self.job.preview_every:
+            return []
+        own = [concept.prompt for concept in self.job.all_concepts if concept.prompt]
+        return list(self.job.preview_prompts) or own or [self.photos[0].caption]
+
+
+class Train(JobRequest):
+    """Go through all of the job's stages, from its newest checkpoint."""
+
+
+class MakeClassImages(JobRequest):
+    """Only fill the cache of class images."""
+
+
+@dataclass(frozen=True)
+class Export(ModelRequest):
     run: Path
+    step: int
+    layout: Layout
+
+
+@dataclass(frozen=True)
+class Sample(ModelRequest):
+    """Draw pictures into the run's `samples` folder."""
+
+    lora: Path | None
+    order: SampleOrder
+    run: Path
+
+
+@dataclass(frozen=True)
+class Embed(ModelRequest):
+    """Draw the orders' pictures, and save their embeddings and thumbnails in `file`, followed by those of `photos`."""
+
+    lora: Path | None
+    orders: list[SampleOrder]
+    photos: list[Image.Image]
+    dino: Path
+    file: Path
+
+
+class FitProfile(ModelRequest):
+    """Trace an architecture that ships with no profile, in the setup's precision."""
+
+
+@dataclass(frozen=True)
+class CheckInstallation(_Request):
+    installed: list[str]
+
+
+@dataclass(frozen=True)
+class TimeStep(ModelRequest):
+    """Measure the job's step on random weights, beside the predicted peak and plain peft."""
+
+    predicted_gib: float
+
+    @property
+    def unneeded(self) -> tuple[str, ...]:
+        return ()
+
+
+Request = Train | MakeClassImages | Export | Sample | Embed | FitProfile | CheckInstallation | TimeStep

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import tempfile
+from contextlib import nullcontext
 
 import pytest
 from support import hub_server
@@ -30,7 +31,7 @@ from support import helpers, tiny  # noqa: E402
 
 import nbtrain  # noqa: E402
 from nbtrain.kernel import process  # noqa: E402
-from nbtrain.planning import hardware  # noqa: E402
+from nbtrain.planning import hardware, profile  # noqa: E402
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
@@ -60,7 +61,7 @@ def inline(monkeypatch):
     """Run the worker's functions in this process, which saves its imports."""
     monkeypatch.setattr(process, "Worker", helpers.InlineWorker)
     if not gc.get_freeze_count():
-        importlib.import_module("nbtrain.families.sdxl")
+        importlib.import_module("nbtrain.worker.families.sdxl")
         gc.freeze()  # as the worker does
 
 
@@ -112,3 +113,33 @@ def fake_card(tmp_path, monkeypatch):
         hardware.forget_readings()
 
     return install
+
+
+@pytest.fixture
+def plug_in(inline, fake_card, monkeypatch, tmp_path_factory):
+    """Give the worker a simulated card: "cuda" for a T4, or "mps"."""
+    from support.simulated_card import SimulatedCard
+
+    def plug(kind):
+        card = SimulatedCard(kind)
+
+        class Worker(helpers.InlineWorker):
+            def run(self, *arguments):
+                with nullcontext() if self.device == "cpu" else card.plugged_in():
+                    return super().run(*arguments)
+
+        monkeypatch.setattr(process, "Worker", Worker)
+        if kind == "cuda":
+            fake_card(("Tesla T4", 14910, 7.5))
+        else:
+            monkeypatch.setattr(hardware, "has_apple_gpu", lambda: True)
+        return card
+
+    # A card needs a plan, and so a trace of each tiny model. They are shared between tests.
+    monkeypatch.setattr(profile, "cache_folder", tmp_path_factory.getbasetemp)
+    return plug
+
+
+@pytest.fixture
+def card(plug_in):
+    return plug_in("cuda")

@@ -8,31 +8,14 @@ from typing import Any
 
 from nbtrain.core.families.catalog import FAMILIES
 from nbtrain.core.families.spec import FamilySpec
+from nbtrain.core.methods import METHODS
 from nbtrain.core.practice import PRACTICE_MARK
 
-# The recipes that diffusers publishes for Stable Diffusion.
-_BY_METHOD: dict[str, dict[str, float]] = {
-    "lora": {
-        "learning_rate": 1e-4,
-        "steps": 500,
-        "num_class_images": 100,
-        "checkpoint_every": 100,
-        "checkpoint_minutes": 4.0,
-    },
-    "full": {
-        "learning_rate": 5e-6,
-        "steps": 400,
-        "num_class_images": 200,
-        "checkpoint_every": 0,
-        "checkpoint_minutes": 15.0,
-    },
-}
 _SHARED: dict[str, float] = {"rank": 4, "batch_size": 1, "guidance": 7.5, "sample_steps": 20}
 _STEPS_WITH_PRIOR = 800
 _CLASS_IMAGES_WITH_TEACHER = 16
 # The practice model is a two-hundredth of the size, and learns at other rates.
 _PRACTICE: dict[str, float] = {"rank": 8, "steps": 400, "num_class_images": 64, "guidance": 3.0, "sample_steps": 12}
-_PRACTICE_RATES = {"lora": 3e-3, "full": 2e-4}
 
 
 def is_practice(model: str) -> bool:
@@ -44,12 +27,12 @@ def is_practice(model: str) -> bool:
 
 
 def usual_values(job: dict[str, Any], family: FamilySpec | None) -> dict[str, Any]:
-    method = job.get("method", "lora")
-    values = _SHARED | _BY_METHOD[method] | (family.defaults if family else {})
+    method = METHODS[job.get("method", "lora")]
+    values = _SHARED | method.defaults | (family.defaults if family else {})
     if job.get("class_prompt"):
         values["steps"] = _STEPS_WITH_PRIOR
     if is_practice(job.get("model", "")):
-        values |= _PRACTICE | {"learning_rate": _PRACTICE_RATES[method]}
+        values |= _PRACTICE | {"learning_rate": method.practice_rate}
     if job.get("prior_teacher"):
         values["num_class_images"] = _CLASS_IMAGES_WITH_TEACHER
     if job.get("optimizer") == "prodigy":

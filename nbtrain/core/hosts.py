@@ -32,9 +32,13 @@ def on_colab() -> bool:
     return not on_kaggle() and ("COLAB_RELEASE_TAG" in os.environ or "google.colab" in sys.modules)
 
 
-def driver_spills_to_ram() -> bool:
-    """On Windows and WSL, the driver pages a full card into RAM and crawls instead of failing."""
-    return os.name == "nt" or "microsoft" in platform.release().lower()
+def on_windows() -> bool:
+    return os.name == "nt"
+
+
+def has_windows_driver() -> bool:
+    """On Windows and WSL, a full card spills into RAM and crawls, and expandable segments can fail at once."""
+    return on_windows() or "microsoft" in platform.release().lower()
 
 
 def launched_processes() -> int:

@@ -10,7 +10,7 @@ from PIL import Image
 
 from nbtrain.core.errors import UserError, listing
 from nbtrain.core.job import Concept, Job
-from nbtrain.core.text import tidy
+from nbtrain.core.text import counted, tidy
 from nbtrain.data import buckets, decode
 from nbtrain.data.captions import cut_off_warnings, has_word, trigger_word
 from nbtrain.data.duplicates import find_duplicates, signature
@@ -47,7 +47,7 @@ def check_photos(job: Job, resolution: int, base: Base | None, on_progress: OnPr
             own_class_images[concept.class_prompt] = _own_class_images(reader, concept, findings)
     if findings.errors:
         lines = [f"{file}: {remark}." for file, remark in sorted(findings.errors)]
-        raise UserError(listing(f"{len(lines)} problem{'s' * (len(lines) > 1)} with the photos:", lines))
+        raise UserError(listing(f"{counted(len(lines), 'problem')} with the photos:", lines))
     findings.warnings += [
         (photos[copy].file, f"is a duplicate of {photos[first].file}") for copy, first in find_duplicates(signatures)
     ]

@@ -20,6 +20,15 @@ class Entry:
 
 
 @dataclass(frozen=True, slots=True)
+class Companion:
+    """A picture of a photo's shape, at any scale, that shares its crop and its flip."""
+
+    source: str
+    file: str
+    digest: str
+
+
+@dataclass(frozen=True, slots=True)
 class Photo:
     """A picture that decodes, with its final caption."""
 
@@ -32,6 +41,10 @@ class Photo:
     bucket: Size
     repeats: int = 1
     class_prompt: str | None = None
+    mask: Companion | None = None
+    """Its brightness weighs the loss at each place."""
+    source_picture: Companion | None = None
+    """What the model is given to make the photo from."""
 
 
 @dataclass

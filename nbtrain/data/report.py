@@ -60,7 +60,9 @@ class Report:
     def _repr_html_(self) -> str:
         shown = self.photos[:SHOWN]
         tiles = [(self.crop(photo), f"{photo.file}{_times(photo)}\n{photo.caption}") for photo in shown]
-        heading = f"{self._count()} ready" + f"; the first {SHOWN} are shown" * (len(self.photos) > SHOWN)
+        heading = f"{self._count()} ready"
+        if len(self.photos) > SHOWN:
+            heading += f"; the first {SHOWN} are shown"
         return f"<p>{heading}.</p>{_html_list(self.remarks()[:200])}{pictures.html_grid(tiles)}"
 
     def _count(self) -> str:

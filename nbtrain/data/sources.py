@@ -16,7 +16,7 @@ from nbtrain.core.validation import did_you_mean
 from nbtrain.data import buckets, decode
 from nbtrain.data.datasets import SAVED_MARKS, DatasetSource
 from nbtrain.data.folders import FileSource
-from nbtrain.data.photos import Photo, Source
+from nbtrain.data.photos import Companion, Photo, Source
 from nbtrain.data.trees import Folder, Zip
 
 
@@ -63,13 +63,15 @@ class PhotoReader:
             self.sources[location] = open_source(location, self.job)
         return self.sources[location]
 
-    def crop(self, photo: Photo) -> Image.Image:
+    def crop(self, photo: Photo, companion: Companion | None = None) -> Image.Image:
+        """The photo's crop, or the same part of its `companion`."""
+        picture = companion or photo
         try:
-            data = self.source(photo.source).read(photo.file)
+            data = self.source(picture.source).read(picture.file)
         except (OSError, KeyError):
             data = b""
-        if content_digest(data) != photo.digest:
+        if content_digest(data) != picture.digest:
             raise UserError(
-                f"{photo.file} in {photo.source} changed or vanished after it was checked. Run the job again."
+                f"{picture.file} in {picture.source} changed or vanished after it was checked. Run the job again."
             )
         return buckets.crop(decode.decode(data, self.resolution).image, photo.bucket)

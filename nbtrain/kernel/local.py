@@ -1,4 +1,4 @@
-"""Gather what the planner needs from this machine: its hardware, and a profile of the model."""
+"""What this machine has to offer a job: its hardware, a profile of the model, and the pace of earlier steps."""
 
 from __future__ import annotations
 
@@ -12,25 +12,28 @@ from nbtrain import events
 from nbtrain.core import hosts
 from nbtrain.core.errors import UserError
 from nbtrain.core.files import GIB, cache_folder, nearest_existing
-from nbtrain.core.job import Job
+from nbtrain.core.job import POLICIES, Job
 from nbtrain.kernel import warm_worker
-from nbtrain.kernel.process import run_task
+from nbtrain.kernel.process import run_alone
 from nbtrain.models.base import Base
 from nbtrain.planning import hardware, profile
 from nbtrain.planning.hardware import Hardware
 from nbtrain.planning.plan import Plan
-from nbtrain.planning.search import SetupSearch, starting_setup
+from nbtrain.planning.search import SetupSearch, emulates, starting_setup
+from nbtrain.planning.setup import Setup
 from nbtrain.runs.mirror import is_mirrored
 from nbtrain.runs.record import Record, read_record
-from nbtrain.tasks import Task
+from nbtrain.tasks import FitProfile
 
 _SETUP_THAT_SETS_THE_PACE = ("resolution", "precision", "processes", "micro_batch", "gradient_checkpointing")
-_JOB_THAT_SETS_THE_PACE = {"model", "method", "batch_size", "gradient_accumulation", "class_prompt", "prior_teacher"}
 
 
 def this_machine(job: Job, base: Base, run: Record | None = None) -> Hardware:
     """A `run` that has once overflowed in fp16 does not try it again."""
-    found = hardware.probe(job.device, 1 if job.processes == "auto" else job.processes)
+    processes = 1 if job.processes == "auto" else job.processes
+    if processes > 1 and hosts.on_windows() and not hosts.launched_processes():
+        raise UserError(f"processes is {processes}, but Windows can start only one. Leave processes out, or use WSL.")
+    found = hardware.probe(job.device, processes)
     missing = {package for package in ("bitsandbytes", "xformers") if not _is_installed(package)}
     missing |= {"fp16"} if run and run.plan.get("overflowed") else set()
     return replace(
@@ -73,16 +76,11 @@ def make_plan(
     precision = starting_setup(job, base, machine).precision
     found = profile.find(job, base, precision)
     if found is None:
-        run_task(Task("nbtrain.worker.profiling.fit:fit_unknown", (job, base, precision), device="cpu"), listener)
+        run_alone(FitProfile(Setup(base.resolution, precision=precision), job, base), listener)
         found = profile.find(job, base, precision)
     assert found
-    if precision == "bf16" and machine.device == "cuda" and machine.capability < 8:
-        notes += (
-            (
-                "This card only emulates bf16: it is slow, and attention takes far more memory than planned. Use"
-                ' precision = "auto".'
-            ),
-        )
+    if emulates(machine, precision):
+        notes += ('This card only emulates bf16, which is slow. Use precision = "auto".',)
     plan = Plan(SetupSearch(job, base, machine, found, mixed_shapes), notes)
     plan.timed_seconds = _timed_seconds(plan)
     return plan
@@ -95,7 +93,7 @@ def _timed_seconds(plan: Plan) -> float | None:
     except (UserError, OSError):
         return None
     now = {"hardware": plan.hardware.name} | {name: getattr(plan.setup, name) for name in _SETUP_THAT_SETS_THE_PACE}
-    now |= plan.job.model_dump(mode="json", include=_JOB_THAT_SETS_THE_PACE)
+    now |= plan.job.model_dump(mode="json", include=set(POLICIES.where(lambda policy: policy.pace)))
     return run.plan.get("step_seconds") if run and now.items() <= (run.job | run.plan).items() else None
 
 

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import functools
 import os
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from nbtrain import events
 from nbtrain.core import hosts
@@ -15,6 +17,7 @@ from nbtrain.core.job import Job
 from nbtrain.data.captions import cut_off_warnings
 from nbtrain.data.check import check_photos
 from nbtrain.data.report import Report
+from nbtrain.events import Stage
 from nbtrain.kernel import local, versions, warm_worker
 from nbtrain.models.base import Base
 from nbtrain.models.describe import describe
@@ -63,7 +66,12 @@ class Preflight:
         self.source = job.replace(revision=job.revision or self.old.base.revision) if self.old and repo else job
         self.base = describe(self.source)
         self.job = self.job.for_family(self.base.spec)
-        self.resolution = job.resolution or self.base.resolution
+        self.given = sorted(job.given())
+        self.kept: dict[str, Any] = {}
+        """What the run began with, where today's defaults differ."""
+        if self.old and self.step:
+            self._keep_earlier_defaults(self.old)
+        self.resolution = self.job.resolution or self.base.resolution
 
     @functools.cached_property
     def step(self) -> int:
@@ -104,7 +112,7 @@ class Preflight:
         for line in self.base.notes + (plan.notes if plan else ()):
             say(line)
         if self.base.hub:
-            self.listener(events.Progress("downloading the model"))
+            self.listener(events.Progress(Stage.DOWNLOADING))
         base = fetch(self.base, self.source)
         if base.folder != self.base.folder:  # the tokenizer may have only just arrived
             report.warnings[:] = sorted({*report.warnings, *cut_off_warnings(report.photos, base)})
@@ -128,6 +136,7 @@ class Preflight:
         origin = BaseRecord.of(base, self.job)
         new = Record(
             job=self.job.model_dump(mode="json"),
+            given=self.given,
             base=origin,
             resolution=self.resolution,
             photos=changes.photo_marks(report),
@@ -149,6 +158,11 @@ class Preflight:
         # The working copy may be ahead of a mirror that was failing.
         return (read_record(working_folder(old.id, self.output)) or old) if old and is_mirrored(self.job) else old
 
+    def _keep_earlier_defaults(self, old: Record) -> None:
+        kept = changes.earlier_defaults(old, self.job, self.given, self.base.resolution)
+        with suppress(UserError):  # they clash with a changed setting, which is refused in its own words
+            self.job, self.source, self.kept = self.job.replace(**kept), self.source.replace(**kept), kept
+
     def _plan(self, machine: hardware.Hardware, report: Report) -> Plan | None:
         job, base = self.job, self.base
         if not local.needs_plan(job, base, machine):
@@ -164,7 +178,7 @@ class Preflight:
 
     def _on_photo(self, done: int, total: int) -> None:
         if total >= 50:
-            self.listener(events.Progress("checking photos", done, total))
+            self.listener(events.Progress(Stage.CHECKING_PHOTOS, done, total))
 
 
 def _check_output(job: Job) -> None:

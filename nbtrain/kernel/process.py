@@ -19,8 +19,9 @@ from typing import Self
 import psutil
 
 from nbtrain import events
+from nbtrain.core import hosts
 from nbtrain.core.errors import Fp16OverflowError, OutOfMemoryError, TrainingError, UserError
-from nbtrain.tasks import Task, killed
+from nbtrain.tasks import STOP, Request, killed
 
 Outcome = events.Finished | events.Failed
 _BOOT = (
@@ -52,17 +53,17 @@ class Worker:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def run(self, task: Task, listener: events.Listener, on_idle: Callable[[], object] = lambda: None) -> Outcome:
-        """Pass the task's events to `listener` on this thread. One interrupt stops in good order; two, at once."""
+    def run(self, request: Request, listener: events.Listener, on_idle: Callable[[], object] = lambda: None) -> Outcome:
+        """Pass the request's events to `listener` on this thread. One interrupt stops in good order; two, at once."""
         trouble: Exception | None = None
         stopping = False
-        self._send(task)
+        self._send(request)
         with _deferred_interrupts() as interrupts:
             while True:
                 try:
                     if (interrupts or trouble) and not stopping:
                         stopping = True
-                        self._send("stop")
+                        self._send(STOP)
                         self.events.put(events.Notice("Stopping. Press stop again to end at once, without saving."))
                     event = self._next_event()
                     if isinstance(event, Outcome):
@@ -98,7 +99,7 @@ class Worker:
                 assert stream
                 stream.close()
 
-    def _send(self, order: Task | str) -> None:
+    def _send(self, order: Request | str) -> None:
         assert self.process.stdin
         with suppress(OSError):  # a dead worker is reported by `_next_event`
             self.process.stdin.write(pickle.dumps(order))
@@ -127,14 +128,14 @@ class Worker:
         )
 
 
-def run_task(task: Task, listener: events.Listener) -> None:
-    """Run one task in a worker of its own."""
-    with Worker(task.device, task.processes) as worker:
-        conclude(worker.run(task, listener), listener)
+def run_alone(request: Request, listener: events.Listener) -> None:
+    """Run one request in a worker of its own."""
+    with Worker(request.setup.device, request.setup.processes) as worker:
+        conclude(worker.run(request, listener), listener)
 
 
 def conclude(outcome: Outcome, listener: events.Listener) -> None:
-    """For a task that is worth nothing unless it finishes."""
+    """For a request that is worth nothing unless it finishes."""
     listener(outcome)
     if isinstance(outcome, events.Failed):
         if outcome.kind == "user":
@@ -178,7 +179,7 @@ def _environment(device: str, processes: int) -> dict[str, str]:
         "TOKENIZERS_PARALLELISM": "false",
         "PYTORCH_ENABLE_MPS_FALLBACK": "1",
     }
-    if os.name != "nt" and "PYTORCH_ALLOC_CONF" not in os.environ:
+    if not hosts.has_windows_driver() and "PYTORCH_ALLOC_CONF" not in os.environ:
         defaults["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
     if processes > 1:
         defaults["OMP_NUM_THREADS"] = str(max(1, (os.cpu_count() or 1) // processes))

@@ -8,13 +8,14 @@ from typing import Any
 from nbtrain import events
 from nbtrain.core import hosts
 from nbtrain.core.pictures import Pictures
+from nbtrain.events import Stage
 
 
 class ProgressBar:
     def __init__(self) -> None:
         self.notebook = hosts.in_notebook()
         self.bar: Any = None
-        self.stage = ""
+        self.stage = Stage.STARTING
         self.loss: float | None = None
         self.preview: Any = None
 
@@ -22,12 +23,12 @@ class ProgressBar:
         match event:
             case events.Progress(stage, done, total) if total:
                 self._advance(stage, done, total)
-            case events.Progress(stage) if stage not in ("previews", "saving"):
+            case events.Progress(stage) if stage not in events.INTERLUDES:
                 self._close()
                 self._say(f"{stage.capitalize()}...")
             case events.Step(step, total, loss):
                 self.loss = loss if self.loss is None else 0.95 * self.loss + 0.05 * loss
-                self._advance("training", step, total, f"loss {self.loss:.3f}")
+                self._advance(Stage.TRAINING, step, total, f"loss {self.loss:.3f}")
             case events.Preview(step, paths) if self.notebook:
                 self._show(Pictures(paths, f"Preview at step {step}"))
             case events.Notice(text) | events.Recovered(text):
@@ -37,7 +38,7 @@ class ProgressBar:
             case events.Finished() | events.Failed():
                 self._close()
 
-    def _advance(self, stage: str, done: int, total: int, note: str = "") -> None:
+    def _advance(self, stage: Stage, done: int, total: int, note: str = "") -> None:
         from tqdm.auto import tqdm
 
         if self.bar is None or stage != self.stage or total != self.bar.total or done < self.bar.n:

@@ -6,7 +6,7 @@ import html
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 from PIL import Image
 
@@ -14,24 +14,32 @@ from nbtrain.core import pictures
 from nbtrain.core.errors import UserError
 from nbtrain.core.families.catalog import FAMILIES
 from nbtrain.core.job import Job
+from nbtrain.core.methods import Layout
 from nbtrain.core.pictures import Pictures
 from nbtrain.core.text import clean_location, tidy
-from nbtrain.events import Listener, Progress
+from nbtrain.events import Listener, Progress, Stage
 from nbtrain.kernel import evaluate
 from nbtrain.kernel.progress import or_progress_bar, without_progress
 from nbtrain.kernel.run_tasks import RunTasks
 from nbtrain.runs import hub
 from nbtrain.runs.checkpoints import list_checkpoints, newest_intact
-from nbtrain.runs.record import Layout, read_record, usual_layout, weights_name
-from nbtrain.runs.scores import Best, Scores
+from nbtrain.runs.record import read_record, weights_name
+from nbtrain.runs.scores import Best, Scores, stored_scores
 from nbtrain.tasks import SampleOrder
 
 
 class Run:
-    """Open a run on any machine. `model` says where its base model is now, if that was a local file which has moved."""
+    """Open a run on any machine. `model` says where its base model is now, if that was a local file which has moved.
+
+    Sampling keeps to the job's `memory_limit`, unless another is given here.
+    """
 
     def __init__(
-        self, path: str | os.PathLike[str], model: str | os.PathLike[str] | None = None, device: str | None = None
+        self,
+        path: str | os.PathLike[str],
+        model: str | os.PathLike[str] | None = None,
+        device: str | None = None,
+        memory_limit: float | str | None = None,
     ) -> None:
         self.path = Path(clean_location(path)).absolute()
         record = read_record(self.path)
@@ -45,7 +53,7 @@ class Run:
             record.processes,
             record.class_images,
         )
-        self._tasks = RunTasks(self.path, record, model, device)
+        self._tasks = RunTasks(self.path, record, model, device, memory_limit)
 
     @property
     def steps(self) -> list[int]:
@@ -64,9 +72,8 @@ class Run:
     @property
     def layouts(self) -> tuple[Layout, ...]:
         """What `export` can write."""
-        if FAMILIES[self.record.base.family].large_parts:
-            return ("lora",)
-        return get_args(Layout)[self.job.method == "full" :]
+        method = self.job.training_method
+        return method.layouts if FAMILIES[self.record.base.family].exports_whole_model else (method.usual_layout,)
 
     @property
     def weights(self) -> Path:
@@ -81,7 +88,7 @@ class Run:
     @property
     def best(self) -> Best:
         """The step to keep, with the reason. Scores the run first if that has not been done."""
-        return (evaluate.stored(self.path, self.steps) or self.score()).best
+        return (stored_scores(self.path, self.steps) or self.score()).best
 
     def export(self, step: int | None = None, layout: Layout | None = None, on_event: Listener | None = None) -> Path:
         """The weights at a step, which are written if they are not there yet.
@@ -91,7 +98,7 @@ class Run:
         step, layouts = self._chosen(step), self.layouts
         if layout not in (None, *layouts):
             raise UserError(f"This run cannot be exported as {layout!r}. Choose one of {', '.join(layouts)}.")
-        layout = layout or usual_layout(self.job)
+        layout = layout or self.job.training_method.usual_layout
         if not self._export_path(step, layout).exists():
             self._tasks.export(step, layout, or_progress_bar(on_event))
         return self._export_path(step, layout)
@@ -138,10 +145,10 @@ class Run:
             steps=self.job.sample_steps if steps is None else steps,
             guidance=self.job.guidance if guidance is None else guidance,
         )
-        if strength != 1 and (self.job.method == "full" or self.job.dora):
+        if strength != 1 and (self.job.dora or not self.job.training_method.has_frozen_base):
             raise UserError("strength scales a plain LoRA, not a DoRA or a full model. Leave it out.")
         paths = self._tasks.sample(order, None if base else self.export(order.step, on_event=listener), listener)
-        return Pictures(paths, order.prompt + " (base model)" * base)
+        return Pictures(paths, f"{order.prompt} (base model)" if base else order.prompt)
 
     def compare(
         self,
@@ -154,7 +161,7 @@ class Run:
 
         If the run has been scored, the recommended step is marked.
         """
-        scores = evaluate.stored(self.path, self.steps)
+        scores = stored_scores(self.path, self.steps)
         labels = {0: "Base model"} | ({int(scores.best): f"Step {int(scores.best)}: recommended"} if scores else {})
         usual = [text for concept in self.job.all_concepts for text in (concept.prompt, concept.class_prompt) if text]
         chosen = (
@@ -166,11 +173,11 @@ class Run:
             )
         listener, steps, rows = or_progress_bar(on_event), [0, *self.steps], []
         for done, step in enumerate(steps):
-            listener(Progress("comparing", done, len(steps)))
+            listener(Progress(Stage.COMPARING, done, len(steps)))
             options: dict[str, Any] = {"base": not step, "step": step, "on_event": without_progress(listener)}
             images = [image for prompt in chosen for image in self.sample(prompt, count, seed, **options)]
             rows.append((labels.get(step, f"Step {step}"), images))
-        listener(Progress("comparing", len(steps), len(steps)))
+        listener(Progress(Stage.COMPARING, len(steps), len(steps)))
         return pictures.labelled_rows(rows, 128 if self.record.resolution <= 128 else 256, chosen)
 
     def push(
@@ -208,10 +215,12 @@ class Run:
 
     def _export_path(self, step: int, layout: Layout | None = None) -> Path:
         # The folder may have had another name when a step was exported.
-        recorded = self.record.exports.get(step) if layout in (None, usual_layout(self.job)) else None
+        recorded = self.record.exports.get(step) if layout in (None, self.job.training_method.usual_layout) else None
         kept = recorded and (self.path / recorded).exists()
         return self.path / (
-            recorded if recorded and kept else weights_name(self.job, step, layout or usual_layout(self.job))
+            recorded
+            if recorded and kept
+            else weights_name(self.job, step, layout or self.job.training_method.usual_layout)
         )
 
     def _chosen(self, step: int | None) -> int:

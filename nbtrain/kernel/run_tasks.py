@@ -1,9 +1,10 @@
-"""What a `Run` sends to the standby worker: exports and samples. Imports no torch."""
+"""What a `Run` asks of the warm worker: exports and samples."""
 
 from __future__ import annotations
 
 import functools
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,45 +12,55 @@ from typing import Any
 from nbtrain import events
 from nbtrain.core.errors import Fp16OverflowError, OutOfMemoryError, UserError
 from nbtrain.core.families.catalog import FAMILIES
-from nbtrain.core.job import Job
+from nbtrain.core.job import POLICIES, Job
+from nbtrain.core.methods import Layout
 from nbtrain.kernel import local, warm_worker
 from nbtrain.models.base import Base
 from nbtrain.models.describe import describe, require_side
 from nbtrain.models.fetch import fetch
 from nbtrain.planning.hardware import Hardware
-from nbtrain.planning.plan import SWITCHES
 from nbtrain.planning.search import starting_setup
 from nbtrain.planning.setup import Setup
-from nbtrain.runs.record import Layout, Record
-from nbtrain.tasks import Errand, SampleOrder, Task
+from nbtrain.runs.record import Record
+from nbtrain.tasks import Embed, Export, Sample, SampleOrder
+
+Drawing = Callable[[Setup, Job, Base, Path | None], Sample | Embed]
+"""Makes a request, given the model to draw with and its LoRA file."""
+_RAM_TO_SPARE_GIB = 1.5
 
 
 class RunTasks:
-    def __init__(self, run: Path, record: Record, model: str | os.PathLike[str] | None, device: str | None) -> None:
+    def __init__(
+        self,
+        run: Path,
+        record: Record,
+        model: str | os.PathLike[str] | None,
+        device: str | None,
+        memory_limit: float | str | None,
+    ) -> None:
         self.run, self.record = run, record
         trained = Job(**record.job)
-        # The run may be on another machine by now, so its memory switches no longer apply.
         self.job = trained.replace(
-            **dict.fromkeys((*SWITCHES, "processes", "attention", "memory_limit"), "auto"),
+            **dict.fromkeys(POLICIES.where(lambda policy: policy.switch or policy.per_machine), "auto"),
             device=device or ("cpu" if trained.device == "cpu" else "auto"),
+            memory_limit=trained.memory_limit if memory_limit is None else memory_limit,
             model=Job(model=model, images="none", output="none").anchored().model if model else trained.model,
             revision=None if model else record.base.revision,
-            prediction_type="auto" if FAMILIES[record.base.family].prediction_type else record.base.prediction_type,
+            prediction_type="auto" if FAMILIES[record.base.family].fixed_prediction else record.base.prediction_type,
             init_lora=None,
         )
 
     def export(self, step: int, layout: Layout, listener: events.Listener) -> None:
-        errand = Errand(
-            self.job, self.base, Setup(self.record.resolution, precision=self.record.plan["precision"]), self.run
-        )
+        setup = Setup(self.record.resolution, precision=self.record.plan["precision"])
+        request = Export(setup, self.job, self.base, self.run, step, layout)
         if layout != "lora":
             warm_worker.release()  # a whole model needs the RAM
-        warm_worker.run(Task("nbtrain.worker.export.checkpoint:export_step", (errand, step, layout)), listener)
+        warm_worker.run(request, listener)
 
     def sample(self, order: SampleOrder, weights: Path | None, listener: events.Listener) -> list[str]:
         """`weights` is an exported file or folder, or None for the base model."""
         paths: list[str] = []
-        if self.job.method == "lora":
+        if self.job.training_method.has_frozen_base:
             for side in (order.width, order.height):
                 require_side(side, self.base, "size")
             if order.negative_prompt and not self.base.takes_negative_prompt:
@@ -59,17 +70,14 @@ class RunTasks:
             paths.extend(event.paths if isinstance(event, events.Sampled) else [])
             listener(event)
 
-        self.generate(
-            "nbtrain.worker.inference.sampling:sample", max(order.width, order.height), weights, (order,), collect
-        )
+        request = functools.partial(Sample, order=order, run=self.run)
+        self.draw(request, max(order.width, order.height), weights, collect)
         return paths
 
-    def generate(
-        self, function: str, side: int, weights: Path | None, more: tuple[Any, ...], listener: events.Listener
-    ) -> None:
-        """Run a task that draws pictures, with a leaner setup if memory runs out."""
+    def draw(self, request: Drawing, side: int, weights: Path | None, listener: events.Listener) -> None:
+        """Send a request that draws pictures, and again with a leaner setup if memory runs out."""
         job = self.job.replace(resolution=side)
-        if weights and job.method == "full":
+        if weights and not job.training_method.has_frozen_base:
             job = job.replace(model=weights)
             base, lora = fetch(describe(job), job), None
         else:
@@ -78,16 +86,19 @@ class RunTasks:
         local.require_gpu(job, base, machine)
 
         def attempt(machine: Hardware, **leaner: Any) -> None:
-            planned = local.needs_plan(job, base, machine)
-            plan = local.make_plan(job, base, machine, listener) if planned else None
-            setup = replace(plan.setup if plan else starting_setup(job, base, machine), **leaner)
-            warm_worker.run(Task(function, (Errand(job, base, setup, self.run), lora, *more)), listener)
+            plan = local.make_plan(job, base, machine, listener) if local.needs_plan(job, base, machine) else None
+            setup = plan.setup if plan else starting_setup(job, base, machine)
+            spare = machine.ram_gib - (plan.ram_gib if plan else 0) - _RAM_TO_SPARE_GIB
+            warm_worker.run(request(replace(setup, text_ram_gib=max(0, spare), **leaner), job, base, lora), listener)
 
         try:
             attempt(machine)
         except OutOfMemoryError:
             listener(events.Recovered("Memory ran out while sampling; going on one picture at a time, in tiles."))
-            attempt(machine, sample_batch=1, decode_tile=max(32, side // 32 * 8))
+            try:
+                attempt(machine, sample_batch=1, decode_tile=max(32, side // 32 * 8))
+            except OutOfMemoryError as error:
+                raise OutOfMemoryError(_too_large(job, side), error.details) from None
         except Fp16OverflowError as error:
             listener(events.Recovered(f"{error}; going on in fp32."))
             self.record.plan["overflowed"] = True
@@ -118,3 +129,13 @@ class RunTasks:
                 " Give its own base."
             )
         return base
+
+
+def _too_large(job: Job, side: int) -> str:
+    start = f"Memory ran out while sampling at {side} px. Choose a smaller size, or"
+    if job.memory_limit == "auto":
+        return f"{start} close other programs that use the GPU."
+    return (
+        f"{start} lift the run's memory_limit of {job.memory_limit:g} GiB:"
+        ' nbtrain.Run(run, memory_limit="auto"), or --memory-limit auto.'
+    )

@@ -11,12 +11,13 @@ from pathlib import Path
 from nbtrain import events
 from nbtrain.core import hosts
 from nbtrain.core.errors import TrainingError, UserError
+from nbtrain.events import Stage
 from nbtrain.kernel import local, process
 from nbtrain.kernel.preflight import Launch
 from nbtrain.planning.search import starting_setup
 from nbtrain.runs.mirror import Mirror
 from nbtrain.runs.record import Record
-from nbtrain.tasks import Assignment, Task
+from nbtrain.tasks import MakeClassImages, Train
 
 MOST_LIBRARY_RETRIES = 2
 TIMED_STEPS = 5
@@ -34,17 +35,17 @@ class Supervisor:
         mirror: Mirror | None = None,
     ) -> None:
         self.launch, self.listener, self.folder, self.record, self.mirror = launch, listener, folder, record, mirror
-        self.stage = "starting"
+        self.stage = Stage.STARTING
         self.library_retries = 0
         self.has_started = False
         self.step_seconds: list[float] = []
         self.class_images = events.ClassImages(0, 0, [])
 
-    def run(self, function: str) -> events.Finished:
-        """Call a function of `training.stages` in one worker after another, until it ends or no plan is left."""
+    def run(self, kind: type[Train | MakeClassImages]) -> events.Finished:
+        """Send the request to one worker after another, until it ends or no plan is left."""
         self._announce()
         while True:
-            outcome = self._attempt(function)
+            outcome = self._attempt(kind)
             if isinstance(outcome, events.Finished):
                 self._set_status("stopped" if outcome.stopped else "finished")
                 return outcome
@@ -58,7 +59,7 @@ class Supervisor:
             case events.Progress(stage):
                 self.stage = stage
             case events.Step(seconds=seconds):
-                self.stage = "training"
+                self.stage = Stage.TRAINING
                 self.step_seconds.append(seconds)
                 if len(self.step_seconds) == TIMED_STEPS:
                     self._update(plan=self._plan_json())
@@ -87,7 +88,7 @@ class Supervisor:
             case events.Exported(step, path) if self.record:
                 self._update(exports=self.record.exports | {step: Path(path).name})
         if self.mirror and (
-            isinstance(event, events.Saved | events.Preview | events.Exported) or self.stage == "class images"
+            isinstance(event, events.Saved | events.Preview | events.Exported) or self.stage == Stage.CLASS_IMAGES
         ):
             self.mirror.wanted.set()
         self._log(event)
@@ -97,17 +98,14 @@ class Supervisor:
         while self.mirror and not self.mirror.news.empty():
             self.handle(self.mirror.news.get())
 
-    def _attempt(self, function: str) -> process.Outcome:
+    def _attempt(self, kind: type[Train | MakeClassImages]) -> process.Outcome:
         launch = self.launch
         setup = replace(launch.setup, processes=hosts.launched_processes() or launch.setup.processes)
         lasting = Path(launch.job.output) if self.folder != Path(launch.job.output) else None
-        work = Assignment(
-            launch.job, launch.base, setup, launch.report.photos, launch.report.own_class_images, self.folder, lasting
-        )
+        report = launch.report
+        request = kind(setup, launch.job, launch.base, report.photos, report.own_class_images, self.folder, lasting)
         with process.Worker(setup.device, setup.processes) as worker:
-            unneeded = () if setup.needs_bitsandbytes else ("bitsandbytes",)
-            task = Task(f"nbtrain.worker.training.stages:{function}", (work,), setup.processes, setup.device, unneeded)
-            return worker.run(task, self.handle, self.pass_on_mirror_news)
+            return worker.run(request, self.handle, self.pass_on_mirror_news)
 
     def _recover(self, failure: events.Failed) -> bool:
         launch = self.launch
@@ -117,7 +115,11 @@ class Supervisor:
         lost = {"feature": failure.package, "overflow": "fp16"}.get(failure.kind)
         if lost and lost not in launch.machine.broken:
             self._plan_without(lost, failure)
-            cause = failure.message + ", so it computes in fp32 from its stored weights" * (lost == "fp16")
+            cause = (
+                f"{failure.message}, so it computes in fp32 from its stored weights"
+                if lost == "fp16"
+                else failure.message
+            )
         elif failure.kind == "memory" or (failure.kind == "library" and self.library_retries < MOST_LIBRARY_RETRIES):
             following = launch.plan and launch.plan.after_running_out(self.stage)
             if following is None:
@@ -125,9 +127,9 @@ class Supervisor:
             launch.plan = following
             self.library_retries += failure.kind == "library"
             cause = (
-                f"Memory ran out while {_doing(self.stage)}"
+                f"Memory ran out while {self.stage.activity}"
                 if failure.kind == "memory"
-                else f"cuDNN or cuBLAS failed while {_doing(self.stage)}, perhaps for lack of memory"
+                else f"cuDNN or cuBLAS failed while {self.stage.activity}, perhaps for lack of memory"
             )
         else:
             return False
@@ -142,7 +144,7 @@ class Supervisor:
         try:
             starting_setup(launch.job, launch.base, machine)
             if launch.plan:
-                mixed = launch.plan.planner.mixed_shapes
+                mixed = launch.plan.search.mixed_shapes
                 launch.plan = local.make_plan(launch.job, launch.base, machine, self.listener, mixed)
                 if not launch.plan.fits:
                     raise UserError(launch.plan.advice)
@@ -152,7 +154,7 @@ class Supervisor:
             raise UserError(f"{failure.message}. {without}: {error}") from None
 
     def _error(self, failure: events.Failed) -> Exception:
-        doing = _doing(self.stage)
+        doing = self.stage.activity
         match failure.kind:
             case "user":
                 return UserError(failure.message)
@@ -209,7 +211,3 @@ class Supervisor:
         if self.record and not isinstance(event, events.Progress | events.ClassImages):
             with suppress(OSError), (self.folder / "log.jsonl").open("a", encoding="utf-8") as log:
                 log.write(f'{{"time": {time.time():.1f}, {event.to_json()[1:]}\n')
-
-
-def _doing(stage: str) -> str:
-    return {"class images": "making class images", "previews": "making previews"}.get(stage, stage)

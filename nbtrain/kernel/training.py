@@ -11,19 +11,21 @@ from nbtrain.core.files import remove, sweep_partials
 from nbtrain.core.job import Job
 from nbtrain.core.pictures import Pictures
 from nbtrain.data.priors import prior_folder
+from nbtrain.events import Stage
 from nbtrain.kernel.preflight import Launch, Preflight
 from nbtrain.kernel.run import Run
 from nbtrain.kernel.supervisor import Supervisor
 from nbtrain.runs import changes
 from nbtrain.runs.kept_photos import keep_photos
 from nbtrain.runs.lock import locked
-from nbtrain.runs.mirror import Mirror, copy_missing, is_mirrored, working_folder
+from nbtrain.runs.mirror import Mirror, copy_missing, is_mirrored, mirrored_class_folder, working_folder
 from nbtrain.runs.record import Record, read_record
+from nbtrain.tasks import MakeClassImages, Train
 
 
 def train(job: Job, listener: events.Listener) -> Run:
     preflight = Preflight(job, listener)
-    output = preflight.output
+    job, output = preflight.job, preflight.output
     if preflight.is_finished():
         preflight.say(f"{output} has already done its {job.steps} steps. Raise steps to train on.")
         listener(events.Finished())
@@ -38,8 +40,11 @@ def train(job: Job, listener: events.Listener) -> Run:
         and (applied := changes.accept_changes(preflight.old, record, job, preflight.step))
     ):
         preflight.say(listing(f"These changes apply from step {preflight.step} on:", applied))
+    if preflight.kept:
+        lines = [f"{name} = {value!r}" for name, value in preflight.kept.items()]
+        preflight.say(listing("The job leaves these out, so the run keeps what it began with:", lines))
     if not hosts.is_main_process():
-        Supervisor(launch, listener, output).run("train")
+        Supervisor(launch, listener, output).run(Train)
         return Run(output)
     if warning := hosts.loss_warning(output):
         preflight.say(warning)
@@ -56,13 +61,13 @@ def cache_priors(job: Job, listener: events.Listener) -> Pictures:
     launch = Preflight(job, listener).launch()
     output = Path(launch.job.output)
     kept = {
-        folder: output / "class-images" / folder.name for folder in _class_folders(launch) if is_mirrored(launch.job)
+        folder: mirrored_class_folder(output, folder) for folder in _class_folders(launch) if is_mirrored(launch.job)
     }
     for local, lasting in kept.items():
         copy_missing(lasting.glob("*.png"), local)
     supervisor = Supervisor(launch, listener, output)
     try:
-        outcome = supervisor.run("cache_priors")
+        outcome = supervisor.run(MakeClassImages)
     finally:
         for local, lasting in kept.items():
             hosts.require_mounted(output)
@@ -97,7 +102,7 @@ def _supervise(launch: Launch, record: Record, listener: events.Listener, is_new
         mirror.start()
     supervisor = Supervisor(launch, listener, folder, record, mirror)
     try:
-        outcome = supervisor.run("train")
+        outcome = supervisor.run(Train)
     except KeyboardInterrupt:
         if mirror:
             mirror.abandon()
@@ -110,7 +115,7 @@ def _supervise(launch: Launch, record: Record, listener: events.Listener, is_new
     if outcome.stopped:
         listener(events.Notice(f"Stopped at step {run.step} of {job.steps}. Run the job again to continue."))
     # A full model's exact checkpoints exist only in the working copy.
-    if home != folder and job.method == "lora":
+    if home != folder and job.training_method.has_small_state:
         remove(folder)
     listener(outcome)
     return run
@@ -120,7 +125,7 @@ def _finish_mirror(supervisor: Supervisor) -> bool:
     mirror = supervisor.mirror
     if mirror is None:
         return True
-    supervisor.handle(events.Progress("copying to the output folder"))
+    supervisor.handle(events.Progress(Stage.MIRRORING))
     done = mirror.finish()
     supervisor.pass_on_mirror_news()
     if not done:

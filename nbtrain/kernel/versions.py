@@ -30,7 +30,6 @@ _ESSENTIAL = (
     "torch",
     "diffusers",
     "transformers",
-    "peft",
     "accelerate",
     "huggingface-hub",
     "safetensors",
@@ -48,7 +47,7 @@ def installed(package: str) -> str | None:
 def clashes() -> list[str]:
     """Each line names a pair of packages that do not go together, and the command that mends it."""
     found = []
-    for owner in ("nbtrain", "diffusers", "transformers", "peft", "accelerate"):
+    for owner in ("nbtrain", "diffusers", "transformers", "accelerate"):
         for need in map(Requirement, (metadata.requires(owner) or []) if installed(owner) else []):
             name = need.name.lower().replace("_", "-")
             if name not in _ESSENTIAL or (need.marker and not need.marker.evaluate({"extra": ""})):

@@ -13,7 +13,7 @@ from nbtrain import events
 from nbtrain.core.files import GIB
 from nbtrain.kernel import process
 from nbtrain.planning import hardware
-from nbtrain.tasks import Task
+from nbtrain.tasks import Request
 
 IDLE_SECONDS = 300.0
 
@@ -21,7 +21,6 @@ IDLE_SECONDS = 300.0
 @dataclass
 class _WarmWorker:
     worker: process.Worker
-    device: str
     held_gib: float = 0.0
     timer: threading.Timer | None = None
 
@@ -30,12 +29,12 @@ _current: _WarmWorker | None = None
 _lock = threading.RLock()
 
 
-def run(task: Task, listener: events.Listener) -> None:
+def run(request: Request, listener: events.Listener) -> None:
     global _current
     with _lock:
-        if _current and not (_current.worker.is_alive() and _current.device == task.device):
+        if _current and not _current.worker.is_alive():
             release()
-        warm = _current = _current or _WarmWorker(process.Worker(task.device), task.device)
+        warm = _current = _current or _WarmWorker(process.Worker())
         if warm.timer:
             warm.timer.cancel()
 
@@ -45,7 +44,7 @@ def run(task: Task, listener: events.Listener) -> None:
             listener(event)
 
         try:
-            process.conclude(warm.worker.run(task, watch), listener)
+            process.conclude(warm.worker.run(request, watch), listener)
         except BaseException:
             release()
             raise

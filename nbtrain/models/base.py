@@ -8,7 +8,7 @@ from pathlib import Path
 from nbtrain.core.families.catalog import FAMILIES
 from nbtrain.core.families.spec import Config, FamilySpec
 
-_LARGE_MODELS_RESOLUTION = 512  # the published recipes' size; 1024 px is over three times the work
+_FULL_SIZE_WIDTH = 640
 
 
 @dataclass(frozen=True)
@@ -39,15 +39,15 @@ class Base:
 
     @property
     def prediction_type(self) -> str:
-        return self.spec.prediction_type or str(self.configs["scheduler"].get("prediction_type", "epsilon"))
+        return self.spec.prediction_type(self.configs)
 
     @property
     def pixels_per_latent(self) -> int:
-        return 1 << (len(self.configs["vae"]["block_out_channels"]) - 1)
+        return self.spec.pixels_per_latent(self.configs)
 
     def latent_shape(self, width: int, height: int) -> tuple[int, int, int]:
         scale = self.pixels_per_latent
-        return self.configs["vae"].get("latent_channels", 4), height // scale, width // scale
+        return self.spec.latent_channels(self.configs), height // scale, width // scale
 
     @property
     def size_multiple(self) -> int:
@@ -55,29 +55,20 @@ class Base:
         return max(8, self.pixels_per_latent * self.spec.patch)
 
     def token_length(self, encoder: str) -> int:
-        return self.spec.token_lengths.get(encoder) or int(self.configs[encoder].get("max_position_embeddings", 77))
+        return self.spec.token_length(self.configs, encoder)
 
     @property
     def resolution(self) -> int:
-        if self.spec.large_parts:
-            return min(_LARGE_MODELS_RESOLUTION, int(self.configs["vae"].get("sample_size", 32)))
-        side = self.configs[self.spec.denoiser].get("sample_size") or 64
-        return int(side if isinstance(side, int) else side[0]) * self.pixels_per_latent
+        return self.spec.resolution(self.configs)
 
     @property
     def is_full_size(self) -> bool:
-        config = self.configs[self.spec.denoiser]
-        widths = config.get("block_out_channels") or [config["num_attention_heads"] * config["attention_head_dim"]]
-        return bool(max(widths) >= 640)
+        return self.spec.width(self.configs) >= _FULL_SIZE_WIDTH
 
     @property
     def takes_negative_prompt(self) -> bool:
-        """A model with distilled guidance makes one prediction a step, and steers away from nothing."""
-        return self.spec.takes_negative_prompt and not self.configs.get("pipeline", {}).get("is_distilled")
+        return self.spec.takes_negative_prompt(self.configs)
 
     @property
     def licence(self) -> str | None:
-        """The family's, unless this is a sibling of another shape, which may have other terms."""
-        own, usual = self.configs[self.spec.denoiser], self.spec.configs[self.spec.denoiser]
-        is_sibling = self.spec.large_parts and any(own.get(name) != value for name, value in usual.items())
-        return self.spec.licence if self.is_full_size and not is_sibling else None
+        return self.spec.licence if self.is_full_size and self.spec.shares_licence(self.configs) else None

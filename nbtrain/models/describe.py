@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from nbtrain.core.errors import UserError
-from nbtrain.core.families.catalog import FAMILIES, PRESETS, family_of_file, family_of_folder
+from nbtrain.core.families.catalog import FAMILIES, PRESETS, families_of_pipeline, family_of_file
 from nbtrain.core.families.spec import Config
 from nbtrain.core.files import read_json
 from nbtrain.core.job import Job
@@ -39,12 +39,12 @@ def require_side(side: int, base: Base, name: str) -> None:
 
 def _require_suitable(job: Job, base: Base) -> None:
     require_side(job.resolution or base.size_multiple, base, "resolution")
-    if base.spec.large_parts and job.method == "full":
+    if not (base.spec.trains_whole or job.training_method.has_frozen_base):
         raise UserError(f'{base.family} is too large to train whole. Use method = "lora".')
-    if base.spec.large_parts and job.train_text_encoder:
+    if job.train_text_encoder and not base.spec.trains_text_encoders:
         raise UserError(f"The text encoder of {base.family} is too large to train. Leave train_text_encoder out.")
-    if base.spec.prediction_type and job.prediction_type != "auto":
-        raise UserError(f"{base.family} always predicts its {base.spec.prediction_type}. Leave prediction_type out.")
+    if base.spec.fixed_prediction and job.prediction_type != "auto":
+        raise UserError(f"{base.family} always predicts its {base.spec.fixed_prediction}. Leave prediction_type out.")
 
 
 def describe_named(name: str, job: Job) -> Base:
@@ -71,14 +71,15 @@ def describe_folder(folder: Path) -> Base:
         raise UserError(f"{folder} is not a diffusers model: it has no model_index.json. {hint}")
     index = _config(folder / "model_index.json")
     pipeline = str(index.get("_class_name"))
-    spec = family_of_folder(pipeline, _config(folder / "unet/config.json") if "unet" in index else {})
+    candidates = families_of_pipeline(pipeline)
+    parts = dict.fromkeys(part for spec in candidates for part in spec.configs)
+    configs = {part: _config(folder / part / _CONFIG_FILES.get(part, "config.json")) for part in parts}
+    spec = next((spec for spec in candidates if spec.recognises(configs)), None)
     if spec is None:
         raise UserError(f"{folder} holds a {pipeline}. {_SUPPORTED}")
-    configs = {part: _config(folder / part / _CONFIG_FILES.get(part, "config.json")) for part in spec.configs}
     if any(config.get("quantization_config") for config in configs.values()):
         raise UserError(f'{folder} is already quantised. Give the original model, with quantize = "nf4" if need be.')
-    channels = configs["vae"].get("latent_channels", 4) * spec.patch**2
-    if configs[spec.denoiser].get("in_channels", channels) != channels:
+    if not spec.takes_only_latents(configs):
         raise UserError(f"{folder} is an inpainting or image-to-image model. {_SUPPORTED}")
     has_checker = (index.get("safety_checker") or [None])[0] is not None
     return Base(spec.name, configs | {"pipeline": index}, has_checker, folder=folder)
@@ -121,7 +122,7 @@ def _describe_file(header: Header, label: str, job: Job, marked_v: bool = False)
         raise UserError(f"{label} is not the size of {spec.name}. Set config_from to a diffusers folder of its shape.")
     if "ztsnr" in header.shapes:
         base = _with_scheduler(base, rescale_betas_zero_snr=True, timestep_spacing="trailing")
-    stated = header.metadata.get("modelspec.prediction_type", "").lower()
+    stated = header.metadata.get("modelspec.fixed_prediction", "").lower()
     if (
         marked_v
         or "v_pred" in header.shapes

@@ -57,7 +57,7 @@ def explained(repo: str, kind: str = "model") -> Iterator[None]:
         raise
     except Exception as error:
         causes = _causes(error)
-        page = f"https://huggingface.co/{'datasets/' * (kind != 'model')}{repo}"
+        page = f"https://huggingface.co/{repo}" if kind == "model" else f"https://huggingface.co/datasets/{repo}"
         status = next((c.response.status_code for c in causes if isinstance(c, errors.HfHubHTTPError)), None)
 
         def saw(*kinds: type[BaseException]) -> bool:

@@ -20,9 +20,11 @@ def fetch(base: Base, job: Job) -> Base:
         return _fetch_single_file(base, job)
     weighted = base.spec.weighted_parts
     # A full model's export carries the checker along, even if this job does not run it.
-    checks = base.has_safety_checker and (job.safety_checker or job.method == "full")
+    checks = base.has_safety_checker and (job.safety_checker or not job.training_method.has_frozen_base)
     if base.hub:
-        parts = [*weighted, *base.spec.tokenizers, "scheduler", *["safety_checker", "feature_extractor"] * checks]
+        parts = [*weighted, *base.spec.tokenizers, "scheduler"]
+        if checks:
+            parts += ["safety_checker", "feature_extractor"]
         folder = downloads.download_parts(base.hub, parts, with_weights=True)
         # What was downloaded has the last word over a preset's built-in description.
         base = replace(describe(job.replace(model=folder)), hub=replace(base.hub, revision=folder.name))

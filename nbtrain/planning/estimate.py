@@ -11,10 +11,11 @@ from typing import Any
 
 from nbtrain.core.files import GIB
 from nbtrain.core.job import Job
+from nbtrain.events import Stage
 from nbtrain.models.base import Base
 from nbtrain.planning.hardware import Hardware
 from nbtrain.planning.profile import Formula, Profile, evaluate, variant, width
-from nbtrain.planning.setup import OFFLOAD_CHUNK, Setup
+from nbtrain.planning.setup import ATTENTION_SLICE, OFFLOAD_CHUNK, Setup
 
 _BYTES = {"fp32": 4, "fp16": 2, "bf16": 2}
 _STATE_BYTES = {"adamw": 8.0, "adamw8bit": 2.04, "paged_adamw8bit": 2.04, "prodigy": 16.0}
@@ -25,6 +26,7 @@ _ALLOCATOR_SLACK = 1.3  # what the C allocator keeps beyond the live tensors, on
 _LAUNCH_SECONDS_PER_BLOCK = 0.002
 _INFERENCE_SPEED = 2  # in FLOPs a second, beside training
 _BUS_BYTES_PER_SECOND = 4e9
+_SLICE_BYTES = 4 * 4 * ATTENTION_SLICE  # the backward pass has four fp32 tensors of a slice's size
 
 
 class Estimate:
@@ -32,6 +34,7 @@ class Estimate:
 
     def __init__(self, job: Job, base: Base, profile: Profile, setup: Setup, mixed_shapes: bool = False) -> None:
         self.job, self.base, self.profile, self.mixed_shapes = job, base, profile, mixed_shapes
+        self.method = job.training_method
         self.training = profile[variant(job, setup.precision)]
         self.pixels = math.prod(base.latent_shape(setup.resolution, setup.resolution)[1:])
         self.width = _BYTES[setup.precision]
@@ -48,31 +51,32 @@ class Estimate:
         self.text_trainable = evaluate(self.training["text"]["trainable"], r=job.rank) * job.train_text_encoder
         self.trainable = evaluate(self.training["trainable"], r=job.rank) + self.text_trainable
         stored = profile["stored"][base.spec.denoiser][f"{width(setup.precision)} {setup.quantize}"]
-        adapters = (4 + self.width) * self.trainable * (job.method == "lora")
+        adapters = (4 + self.width) * self.trainable if self.method.has_frozen_base else 0
         self.drawing: float = stored["bytes"] + profile["streamlining"] * self.width + adapters
         """The weights that class images and samples are drawn with."""
         # The traces are of an unquantised base. NF4 also expands one layer at a time.
         self.expanding: float = stored["expanding"] * (setup.quantize != "none")
+        self.slicing = _SLICE_BYTES if setup.sliced_attention and base.is_full_size else 0
         frozen = stored["bytes"] + (self.training["streamlining"] + self.text * job.train_text_encoder) * self.width
-        self.weights = frozen * (job.method == "lora") + 4 * self.trainable
+        self.weights = (frozen if self.method.has_frozen_base else 0) + 4 * self.trainable
         self.predictions = 1 + base.takes_negative_prompt
         """For one picture in one sampling step."""
         self._pass_peak = functools.cache(self._find_pass_peak)
         self.recomputed_flops = functools.cache(self._find_recomputed_flops)
         self.pass_flops = self._at(self.training["flops"], 1)
 
-    def peaks(self, setup: Setup) -> dict[str, float]:
+    def peaks(self, setup: Setup) -> dict[Stage, float]:
         """Tensor memory on the device in each stage that the job has."""
-        peaks = {"encoding text": self.text_encoding(setup)}
+        peaks = {Stage.ENCODING_TEXT: self.text_encoding(setup)}
         if self.job.preserves_prior:
-            peaks["class images"] = self.sampling(setup)
-        peaks |= {"encoding photos": self.encoding(setup), "training": self.step(setup)}
+            peaks[Stage.CLASS_IMAGES] = self.sampling(setup)
+        peaks |= {Stage.ENCODING_PHOTOS: self.encoding(setup), Stage.TRAINING: self.step(setup)}
         if self.job.preview_every:
-            peaks["previews"] = self.previews(setup)
-        peaks["saving"] = self.resident(setup)
-        if self.base.spec.large_parts:
+            peaks[Stage.PREVIEWS] = self.previews(setup)
+        peaks[Stage.SAVING] = self.resident(setup)
+        if self.base.spec.has_large_text_encoder:
             beside_denoiser = self.drawing + self.text_encoding(replace(setup, text_from_disk=True))
-            peaks["sampling"] = max(self.sampling(setup), beside_denoiser)
+            peaks[Stage.SAMPLING] = max(self.sampling(setup), beside_denoiser)
         return peaks
 
     def text_encoding(self, setup: Setup) -> float:
@@ -91,7 +95,7 @@ class Estimate:
         if later:
             moving.append(self._pass_peak("later", later, share) + 4 * self.text_trainable)
         # With several processes, torch keeps a buffer for the gradients that they exchange.
-        return self.resident(setup) + self.expanding + max(moving) + gradients * (setup.processes > 1)
+        return self.resident(setup) + self.expanding + self.slicing + max(moving) + gradients * (setup.processes > 1)
 
     def resident(self, setup: Setup) -> float:
         """What stays on the device between steps. Paged state makes way when room is needed."""
@@ -104,7 +108,7 @@ class Estimate:
 
     def optimizer_state(self, setup: Setup) -> float:
         # bitsandbytes keeps small tensors' state in fp32, and a low-rank adapter is mostly small tensors.
-        small = self.job.method == "lora" and self.job.rank < 16 and "8bit" in setup.optimizer
+        small = self.method.has_frozen_base and self.job.rank < 16 and "8bit" in setup.optimizer
         return (
             self.trainable
             * (8.0 if small else _STATE_BYTES[setup.optimizer])
@@ -120,15 +124,14 @@ class Estimate:
 
     def previews(self, setup: Setup) -> float:
         # Autocast keeps much of a full fine-tune's pass in fp32. A LoRA draws with a cast copy of its weights.
-        is_lora = self.job.method == "lora"
-        work = max(self._denoising(1, self.width if is_lora else 4), self._finishing(setup, setup.preview_tile))
-        return self.resident(setup) + self.trainable * self.width * is_lora + work
+        width, cast = (self.width, self.trainable * self.width) if self.method.has_frozen_base else (4, 0)
+        return self.resident(setup) + cast + max(self._denoising(1, width), self._finishing(setup, setup.preview_tile))
 
     def ram(self, setup: Setup) -> float:
         parked = self.vae * _BYTES[setup.vae_precision] + self.checker * self.width
         off_device = setup.offload_optimizer or setup.optimizer.startswith("paged")
         offloaded = self.optimizer_state(setup) * off_device + 4 * self.trainable * (self.job.ema and setup.offload_ema)
-        exporting = self.denoiser * self.width * 1.2 * (self.job.method == "full")
+        exporting = 0 if self.method.has_frozen_base else self.denoiser * self.width * 1.2
         on_device = 0.0 if setup.device == "cuda" else max(self.peaks(setup).values()) * _ALLOCATOR_SLACK
         return setup.processes * (_PROCESS_RAM[setup.device] + max(parked + offloaded + on_device, exporting))
 
@@ -143,7 +146,7 @@ class Estimate:
     def export(self) -> float:
         return (
             4 * self.trainable
-            if self.job.method == "lora"
+            if self.method.has_frozen_base
             else (self.denoiser + self.vae + self.text + self.checker) * self.width
         )
 
@@ -152,7 +155,7 @@ class Estimate:
 
     def disk(self, setup: Setup) -> float:
         job = self.job
-        scheduled = job.steps // job.checkpoint_every if job.method == "lora" and job.checkpoint_every else 0
+        scheduled = job.steps // job.checkpoint_every if self.method.has_small_state and job.checkpoint_every else 0
         return self.download() + self.class_images(setup) + self.checkpoint(setup) * (3 + scheduled) + self.export()
 
     def step_seconds(self, setup: Setup, hardware: Hardware, overflow: float = 0.0) -> float:
@@ -165,7 +168,7 @@ class Estimate:
         compute = flops / self.flop_rate(setup, hardware)
         launches = passes * self.blocks * (1 + share / 2) * _LAUNCH_SECONDS_PER_BLOCK
         moved = 2 * self.optimizer_state(setup) * setup.offload_optimizer + 6 * overflow
-        moved += 4 * self.trainable * (setup.offload_ema + setup.shard_optimizer / 4 + 2 * (setup.processes > 1))
+        moved += 4 * self.trainable * (2 * setup.offload_ema + setup.shard_optimizer / 4 + 2 * (setup.processes > 1))
         return compute + launches + moved / _BUS_BYTES_PER_SECOND
 
     def picture_seconds(self, setup: Setup, hardware: Hardware, guided_share: float = 1.0) -> float:
@@ -191,7 +194,7 @@ class Estimate:
             return peak
         # The encoder's activations outlast the denoiser's, and meet all of its gradients.
         gradients = 4 * (self.trainable - self.text_trainable * (which == "later"))
-        cast = self.text_trainable * self.width * (self.job.method == "lora" and self.width < 4)
+        cast = self.text_trainable * self.width * (self.method.has_frozen_base and self.width < 4)
         return max(peak, gradients) + cast + self._at(self.training["text"]["kept"], images)
 
     def _find_recomputed_flops(self, share: float) -> float:
@@ -207,16 +210,19 @@ class Estimate:
         return measure(below) * (1 - along) + measure(above) * along
 
     def _denoising(self, pictures: int, bytes_each: int) -> float:
-        # Rotary positions and norms work in fp32, whatever the weights are.
-        share = max(bytes_each / 4, 0.75 * bool(self.base.spec.large_parts))
-        return self._stage_peak("denoise", self.predictions * pictures, self.pixels) * share + self.expanding
+        share = max(bytes_each / 4, self.base.spec.least_activation_share)
+        return (
+            self._stage_peak("denoise", self.predictions * pictures, self.pixels) * share
+            + self.expanding
+            + self.slicing
+        )
 
     def _finishing(self, setup: Setup, tile: int) -> float:
         return max(self._vae_peak("decode", setup, tile), self.checker * self.width * 1.1)
 
     def _vae_peak(self, stage: str, setup: Setup, tile: int) -> float:
         pixels = min(self.pixels, (tile / self.base.pixels_per_latent) ** 2 or self.pixels)
-        return float(self.vae + self._stage_peak(stage, 1, pixels) / 4) * _BYTES[setup.vae_precision]
+        return float(self.vae + self._stage_peak(stage, 1, pixels) / 4) * _BYTES[setup.vae_precision] + self.slicing
 
     def _stage_peak(self, stage: str, images: int, pixels: float) -> float:
         return max(evaluate(formula, images, pixels) for formula in self.profile[stage]["peaks"])

@@ -55,7 +55,8 @@ def advice(plan: Plan) -> str:
         return f"It fits on the {plan.hardware.name}."
     changes = ", ".join(f"{name} = {_toml(value)}" for name, value in (plan.nearest or {}).items())
     way_out = f"The nearest job that fits has {changes}." if changes else "Free some room, or take a smaller model."
-    way_out += f" NF4 {_QUANTISED}." * ("quantize" in (plan.nearest or {}))
+    if "quantize" in (plan.nearest or {}):
+        way_out += f" NF4 {_QUANTISED}."
     return f"This job does not fit on the {plan.hardware.name}: {plan.shortage}. {way_out}"
 
 
@@ -64,7 +65,7 @@ def summary(plan: Plan) -> str:
     where = f"{setup.processes} x {plan.hardware.name}" if setup.processes > 1 else plan.hardware.name
     used = [name for name in ("gradient_checkpointing", "micro_batch", *_ONLY_TO_FIT) if settings[name]]
     switches = ", ".join(f"{name} = {_toml(settings[name])}" for name in used)
-    base = ", NF4 base" * (setup.quantize != "none")
+    base = "" if setup.quantize == "none" else ", NF4 base"
     return f"{where}: {setup.precision}{base}, {setup.optimizer}, {switches}"
 
 

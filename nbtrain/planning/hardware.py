@@ -2,15 +2,10 @@
 
 from __future__ import annotations
 
-import csv
-import functools
 import math
 import os
 import platform
 import re
-import shutil
-import subprocess
-import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -20,6 +15,10 @@ from nbtrain.core import hosts
 from nbtrain.core.errors import UserError
 from nbtrain.core.files import GIB
 from nbtrain.core.validation import did_you_mean
+from nbtrain.planning import nvidia
+
+PAGING = "Paged optimizer state"
+"""In `Hardware.broken`, where 8-bit state works but cannot page."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,7 @@ class Hardware:
     disk_gib: float = math.inf
     spills_to_ram: bool = False
     broken: frozenset[str] = frozenset()
-    """Optional packages that are missing or failed their trial."""
+    """Optional packages and features that are missing, or failed the start-up check."""
 
 
 T4 = Hardware("T4", "cuda", 14.56, 7.5, 7.5, count=8, ram_gib=12.0)
@@ -79,9 +78,7 @@ def probe(device: str = "auto", processes: int = 1) -> Hardware:
     if device in ("auto", "cuda") and (cards := nvidia_cards()):
         weakest = min(cards[:processes], key=lambda card: (card.capability, card.free_gib))
         free = min(card.free_gib for card in cards[:processes])
-        return replace(
-            weakest, free_gib=free, count=len(cards), ram_gib=ram, spills_to_ram=hosts.driver_spills_to_ram()
-        )
+        return replace(weakest, free_gib=free, count=len(cards), ram_gib=ram, spills_to_ram=hosts.has_windows_driver())
     if device in ("auto", "mps") and has_apple_gpu():
         # macOS frees memory on demand, and lets Metal use about three quarters of it.
         total = psutil.virtual_memory().total / GIB
@@ -107,37 +104,17 @@ def available_ram_gib() -> float:
 
 def nvidia_cards() -> list[Hardware]:
     """The cards that CUDA will see, in its order."""
-    program = shutil.which("nvidia-smi")
-    rows = _query(program, int(time.monotonic() // 2)) if program else []
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        names = [name.strip() for name in visible.split(",") if name.strip()]
-        rows = [
-            row for name in names for row in rows if name == row[0] or (not name.isdigit() and row[1].startswith(name))
-        ]
-    return [_card(*row[2:]) for row in rows]
+    return [_card(reading) for reading in nvidia.visible()]
 
 
 def forget_readings() -> None:
-    _query.cache_clear()
+    nvidia.forget()
 
 
-@functools.lru_cache(maxsize=1)
-def _query(program: str, moment: int) -> list[list[str]]:
-    """Kept for a moment, since a form asks at every change."""
-    command = [program, "--query-gpu=index,uuid,name,memory.free,compute_cap", "--format=csv,noheader,nounits"]
-    try:
-        output = subprocess.run(command, capture_output=True, text=True, timeout=20, check=True).stdout
-    except (OSError, subprocess.SubprocessError):
-        return []
-    return [row for row in csv.reader(output.splitlines(), skipinitialspace=True) if len(row) == 5]
-
-
-def _card(name: str, free_mib: str, capability: str) -> Hardware:
+def _card(reading: nvidia.Reading) -> Hardware:
+    name = reading.name.upper().replace(" ", "")
+    alike = next((card for key, card in CARDS.items() if re.search(rf"{key}(?!\d)", name)), None)
+    tflops = alike.tflops if alike else 7.5 if reading.capability < 8 else 25
     # Cards that share the host's memory report none of their own.
-    free = float(free_mib) / 1024 if free_mib.isdigit() else available_ram_gib()
-    alike = next(
-        (card for key, card in CARDS.items() if re.search(rf"{key}(?!\d)", name.upper().replace(" ", ""))), None
-    )
-    return Hardware(
-        name, "cuda", free, float(capability), alike.tflops if alike else 7.5 if float(capability) < 8 else 25
-    )
+    free = available_ram_gib() if reading.free_gib is None else reading.free_gib
+    return Hardware(reading.name, "cuda", free, reading.capability, tflops * reading.compute_share)

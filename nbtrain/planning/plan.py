@@ -10,43 +10,40 @@ from dataclasses import replace
 from typing import Any
 
 from nbtrain.core.files import GIB
-from nbtrain.core.job import Job
+from nbtrain.core.job import POLICIES, Job
+from nbtrain.events import INTERLUDES, Stage
 from nbtrain.models.base import Base
 from nbtrain.models.describe import describe
 from nbtrain.planning import explanation, profile
 from nbtrain.planning.search import SetupSearch, starting_setup
 from nbtrain.runs.mirror import FULL_MIRROR_MINUTES, is_mirrored
 
-SWITCHES = (
-    "precision",
-    "optimizer",
-    "gradient_checkpointing",
-    "micro_batch",
-    "offload_optimizer",
-    "offload_ema",
-    "shard_optimizer",
-    "vae_tiling",
-)
+SWITCHES = POLICIES.where(lambda policy: policy.switch)
 _RETREAT = 0.85
 
 
 class Plan:
     """Shows itself as a table. Sizes are in GiB."""
 
-    def __init__(self, planner: SetupSearch, notes: tuple[str, ...] = ()) -> None:
-        self.planner, self.notes = planner, notes
-        self.job, self.hardware, self.estimate = planner.job, planner.hardware, planner.estimate
-        self.setup = planner.best()
+    def __init__(self, search: SetupSearch, notes: tuple[str, ...] = ()) -> None:
+        self.search, self.notes = search, notes
+        self.job, self.hardware, self.estimate = search.job, search.hardware, search.estimate
+        self.setup = search.best()
         self.stages = {stage: size / GIB for stage, size in self.estimate.peaks(self.setup).items()}
-        self.peak_gib = self.stages["training"]
+        self.peak_gib = self.stages[Stage.TRAINING]
         """Tensor memory in a training step."""
-        self.budget_gib = planner.budget / GIB
+        self.budget_gib = search.budget / GIB
         """What tensors may take, once the CUDA context and fragmentation are allowed for."""
         self.ram_gib = self.estimate.ram(self.setup) / GIB
         self.disk_gib = self.estimate.disk(self.setup) / GIB
         self.download_gib = self.estimate.download() / GIB
         self.timed_seconds: float | None = None
         """Of a step, once the job has taken a few."""
+
+    @property
+    def planner(self) -> SetupSearch:
+        """The released name of `search`."""
+        return self.search
 
     @property
     def step_seconds(self) -> float:
@@ -96,7 +93,7 @@ class Plan:
     @functools.cached_property
     def nearest(self) -> dict[str, Any] | None:
         """For a job that does not fit: the smallest change to its settings that would."""
-        retreats = () if self.fits else _retreats(self.job, self.setup.resolution, self.planner.base)
+        retreats = () if self.fits else _retreats(self.job, self.setup.resolution, self.search.base)
         return next(filter(self._fits_with, retreats), None)
 
     @property
@@ -117,7 +114,7 @@ class Plan:
         job, estimate, minutes = self.job, self.estimate, self.job.steps * self.step_seconds / 60
         if not is_mirrored(job):
             return 0.0
-        if job.method == "lora":
+        if job.training_method.has_small_state:
             scheduled = job.steps // job.checkpoint_every if job.checkpoint_every else 0
             checkpoints = (1 + scheduled + minutes // job.checkpoint_minutes) * estimate.checkpoint(self.setup)
         else:
@@ -128,14 +125,14 @@ class Plan:
     def minutes_at_risk(self) -> float:
         """How much training a disconnect can lose, if the run's folder outlives it."""
         every = self.job.checkpoint_minutes
-        less_often = self.job.method == "full" and is_mirrored(self.job)
+        less_often = not self.job.training_method.has_small_state and is_mirrored(self.job)
         return every * math.ceil(FULL_MIRROR_MINUTES / every) if less_often else every
 
-    def after_running_out(self, stage: str) -> Plan | None:
+    def after_running_out(self, stage: Stage) -> Plan | None:
         """The fastest plan that needs clearly less in `stage`, or else the leanest one; None if this is it."""
-        stage = stage if stage in self.stages and stage not in ("previews", "saving") else "training"
-        ceilings = {**self.planner.ceilings, stage: _RETREAT * self.stages[stage] * GIB}
-        following = Plan(replace(self.planner, ceilings=ceilings))
+        stage = stage if stage in self.stages and stage not in INTERLUDES else Stage.TRAINING
+        ceilings = {**self.search.ceilings, stage: _RETREAT * self.stages[stage] * GIB}
+        following = Plan(replace(self.search, ceilings=ceilings))
         return following if following.stages[stage] < self.stages[stage] else None
 
     def to_json(self) -> dict[str, Any]:
@@ -168,9 +165,9 @@ class Plan:
         if changes.get("quantize") == "nf4" and "bitsandbytes" in self.hardware.broken:
             return False
         job = self.job.replace(**changes)
-        base = describe(job) if "model" in changes else self.planner.base
+        base = describe(job) if "model" in changes else self.search.base
         found = profile.find(job, base, starting_setup(job, base, self.hardware).precision)
-        return found is not None and Plan(SetupSearch(job, base, self.hardware, found, self.planner.mixed_shapes)).fits
+        return found is not None and Plan(SetupSearch(job, base, self.hardware, found, self.search.mixed_shapes)).fits
 
 
 def _retreats(job: Job, resolution: int, base: Base) -> Iterator[dict[str, Any]]:
@@ -179,12 +176,12 @@ def _retreats(job: Job, resolution: int, base: Base) -> Iterator[dict[str, Any]]
     yield from ({name: "auto"} for name in pinned)
     steps: list[dict[str, Any]] = [dict.fromkeys(pinned, "auto")]
     steps += [{name: False} for name in ("ema", "train_text_encoder") if getattr(job, name)]
-    if job.method == "full":
-        steps.append({"method": "lora"})
+    if job.training_method.lighter:
+        steps.append({"method": job.training_method.lighter})
     elif job.rank > 16:
         steps.append({"rank": 16})
-    quantised = [{}, *[{"quantize": "nf4"}] * (job.quantize == "none")]
-    yield from filter(None, [*steps, *quantised * (job.method == "lora")])
+    quantised: list[dict[str, Any]] = [{}, {"quantize": "nf4"}] if job.quantize == "none" else [{}]
+    yield from filter(None, [*steps, *quantised] if job.training_method.has_frozen_base else steps)
     together = {name: value for changes in steps for name, value in changes.items()}
     multiple = base.size_multiple
     sides = [resolution * eighths // 8 // multiple * multiple for eighths in (7, 6, 5, 4) if resolution >= 32]

@@ -18,29 +18,6 @@ Formula = dict[str, float]
 Profile = dict[str, Any]
 
 SHIPPED = Path(__file__).with_name("profiles")
-# The settings that decide tensor shapes, with the value that each has when a config leaves it out.
-_SHAPE_SETTINGS = {
-    "block_out_channels": None,
-    "down_block_types": None,
-    "up_block_types": None,
-    "layers_per_block": 2,
-    "transformer_layers_per_block": 1,
-    "cross_attention_dim": None,
-    "attention_head_dim": None,
-    "use_linear_projection": False,
-    "latent_channels": 4,
-    "hidden_size": None,
-    "intermediate_size": None,
-    "num_hidden_layers": None,
-    "vocab_size": None,
-    "max_position_embeddings": 77,
-    "num_layers": None,
-    "num_single_layers": None,
-    "num_attention_heads": None,
-    "joint_attention_dim": None,
-    "d_model": None,
-    "d_ff": None,
-}
 
 
 def evaluate(formula: Formula, m: float = 1, p: float = 1, r: float = 1) -> float:
@@ -49,13 +26,13 @@ def evaluate(formula: Formula, m: float = 1, p: float = 1, r: float = 1) -> floa
 
 
 def architecture(base: Base) -> str:
-    parts = base.spec.weighted_parts
-    return digest([[base.configs[part].get(name, usual) for name, usual in _SHAPE_SETTINGS.items()] for part in parts])
+    return digest(base.spec.shapes(base.configs))
 
 
 def variant(job: Job, precision: str) -> str:
-    trained = "full" if job.method == "full" else job.targets + " dora" * job.dora
-    return f"{trained} {width(precision)}"
+    if not job.training_method.has_frozen_base:
+        return f"{job.method} {width(precision)}"
+    return f"{job.targets} dora {width(precision)}" if job.dora else f"{job.targets} {width(precision)}"
 
 
 def width(precision: str) -> str:

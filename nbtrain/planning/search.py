@@ -11,9 +11,10 @@ from typing import TypeVar
 from nbtrain.core.errors import UserError
 from nbtrain.core.files import GIB
 from nbtrain.core.job import Job
+from nbtrain.events import Stage
 from nbtrain.models.base import Base
 from nbtrain.planning.estimate import Estimate
-from nbtrain.planning.hardware import Hardware
+from nbtrain.planning.hardware import PAGING, Hardware
 from nbtrain.planning.profile import Profile
 from nbtrain.planning.setup import Setup
 
@@ -22,9 +23,15 @@ FRAGMENTATION = 1.06
 Value = TypeVar("Value")
 
 
-def usual_precision(hardware: Hardware) -> str:
+def emulates(hardware: Hardware, precision: str) -> bool:
     # torch calls bf16 supported on a T4, but only emulates it there.
-    return ("bf16" if hardware.capability >= 8 else "fp16") if hardware.device == "cuda" else "fp32"
+    return precision == "bf16" and hardware.device == "cuda" and hardware.capability < 8
+
+
+def usual_precision(hardware: Hardware) -> str:
+    if hardware.device != "cuda":
+        return "fp32"
+    return "fp16" if emulates(hardware, "bf16") else "bf16"
 
 
 def can_compile(hardware: Hardware) -> bool:
@@ -46,7 +53,9 @@ def starting_setup(job: Job, base: Base, hardware: Hardware) -> Setup:
     if limit is None and hardware.spills_to_ram:
         limit = hardware.free_gib - CUDA_CONTEXT_GIB
     eight_bit = "bitsandbytes" not in hardware.broken
-    optimizer = job.optimizer if job.optimizer != "auto" else "adamw8bit" if job.method == "full" else "adamw"
+    optimizer = job.optimizer if job.optimizer != "auto" else job.training_method.optimizer
+    if optimizer == "paged_adamw8bit" and PAGING in hardware.broken:
+        optimizer = "adamw8bit"
     images = job.images_per_batch * job.gradient_accumulation
     return Setup(
         resolution=job.resolution or base.resolution,
@@ -54,9 +63,10 @@ def starting_setup(job: Job, base: Base, hardware: Hardware) -> Setup:
         processes=min(processes, images),
         precision=precision,
         vae_precision="fp32" if precision == "fp16" and base.spec.vae_overflows_in_fp16 else precision,
-        text_precision="fp32" if precision == "fp16" and base.spec.large_parts else precision,
+        text_precision="fp32" if precision == "fp16" and base.spec.text_overflows_in_fp16 else precision,
         quantize=job.quantize,
         attention="xformers" if job.attention == "xformers" and "xformers" not in hardware.broken else "sdpa",
+        sliced_attention=hardware.device == "mps" or emulates(hardware, precision),
         compile=job.compile and can_compile(hardware),
         memory_limit=limit,
         optimizer=optimizer if eight_bit or "8bit" not in optimizer else "adamw",
@@ -78,7 +88,7 @@ class SetupSearch:
     hardware: Hardware
     profile: Profile
     mixed_shapes: bool = False
-    ceilings: Mapping[str, float] = field(default_factory=dict)
+    ceilings: Mapping[Stage, float] = field(default_factory=dict)
     """Lower budgets, in bytes, for stages that have already run out of memory."""
 
     def __post_init__(self) -> None:
@@ -96,25 +106,25 @@ class SetupSearch:
         tiles = [0, *(side // part // 8 * 8 for part in (2, 4) if side // part >= 32)]
         tiles = {"auto": tiles, True: tiles[1:] or [0], False: [0]}[self.job.vae_tiling]
         start = replace(self.first, encode_tile=tiles[-1], decode_tile=tiles[-1], preview_tile=tiles[-1])
-        from_disk = bool(self.base.spec.large_parts) and not self._text_fits(start)
+        from_disk = self.base.spec.has_large_text_encoder and not self._text_fits(start)
         setup = self._for_training(replace(start, text_from_disk=from_disk))
         batches = [size for size in (8, 4, 2, 1) if size <= setup.sample_batch]
         sampling = [replace(setup, sample_batch=size, decode_tile=tile) for tile in tiles for size in batches]
-        setup = self._first_fit("class images", estimate.sampling, sampling)
+        setup = self._first_fit(Stage.CLASS_IMAGES, estimate.sampling, sampling)
         setup = self._first_fit(
-            "encoding photos", estimate.encoding, [replace(setup, encode_tile=tile) for tile in tiles]
+            Stage.ENCODING_PHOTOS, estimate.encoding, [replace(setup, encode_tile=tile) for tile in tiles]
         )
-        return self._first_fit("previews", estimate.previews, [replace(setup, preview_tile=tile) for tile in tiles])
+        return self._first_fit(Stage.PREVIEWS, estimate.previews, [replace(setup, preview_tile=tile) for tile in tiles])
 
-    def room(self, stage: str) -> float:
+    def room(self, stage: Stage) -> float:
         return min(self.budget, self.ceilings.get(stage, math.inf))
 
     def _text_fits(self, setup: Setup) -> bool:
         # Without a card, the encoder shares the RAM with the allocator's slack.
         slack = 1 if setup.device == "cuda" else 1.5
-        return self.estimate.text_encoding(setup) * slack <= self.room("encoding text")
+        return self.estimate.text_encoding(setup) * slack <= self.room(Stage.ENCODING_TEXT)
 
-    def _first_fit(self, stage: str, peak: Callable[[Setup], float], options: Sequence[Setup]) -> Setup:
+    def _first_fit(self, stage: Stage, peak: Callable[[Setup], float], options: Sequence[Setup]) -> Setup:
         fitting = (one for one in options if peak(one) <= self.room(stage) and self._fits_ram(one))
         return next(fitting, None) or min(options, key=peak)
 
@@ -122,7 +132,7 @@ class SetupSearch:
         return self.estimate.ram(setup) <= self.hardware.ram_gib * GIB
 
     def _for_training(self, start: Setup) -> Setup:
-        estimate, room = self.estimate, self.room("training")
+        estimate, room = self.estimate, self.room(Stage.TRAINING)
         shares = estimate.shares if self.job.gradient_checkpointing == "auto" else [start.gradient_checkpointing]
         fitting, leanest = [], []
         for option in self._options(start):
@@ -135,7 +145,8 @@ class SetupSearch:
             for share in shares:
                 setup = replace(option, gradient_checkpointing=share)
                 if estimate.step(setup) <= room and (setup.device == "cuda" or self._fits_ram(setup)):
-                    fitting += [setup] * self._fits_ram(setup)
+                    if self._fits_ram(setup):
+                        fitting.append(setup)
                     break
         if fitting:
             return min(fitting, key=self._cost)
@@ -152,15 +163,20 @@ class SetupSearch:
             reverse=True,
         )
         # Paging needs unified memory, which Windows lacks and which a memory limit cannot see.
-        pages = hardware.device == "cuda" and start.memory_limit is None
-        thrifty = [] if "bitsandbytes" in hardware.broken else ["adamw8bit", *["paged_adamw8bit"] * pages]
+        pages = hardware.device == "cuda" and start.memory_limit is None and PAGING not in hardware.broken
+        eight_bit = ["adamw8bit", "paged_adamw8bit"] if pages else ["adamw8bit"]
+        thrifty = [] if "bitsandbytes" in hardware.broken else eight_bit
         offloads = hardware.device == "cuda" or start.memory_limit is not None
         for micro_batch, optimizer, offload, offload_ema, shard in itertools.product(
             levers(job.micro_batch, start.micro_batch, *smaller),
             levers(job.optimizer, start.optimizer, *thrifty),
             levers(job.offload_optimizer, start.offload_optimizer, offloads and start.optimizer != "prodigy"),
             levers(job.offload_ema, start.offload_ema, offloads and job.ema),
-            levers(job.shard_optimizer, start.shard_optimizer, start.processes > 1 and job.method == "full"),
+            levers(
+                job.shard_optimizer,
+                start.shard_optimizer,
+                start.processes > 1 and not job.training_method.has_small_state,
+            ),
         ):
             if not (offload and optimizer.startswith("paged") and job.optimizer == "auto"):
                 yield replace(
@@ -176,7 +192,7 @@ class SetupSearch:
         paged = setup.optimizer.startswith("paged")
         state = self.estimate.optimizer_state(setup)
         # Pages move slowly and unpredictably, so even a small overflow is charged as a quarter of the state.
-        overflow = max(state / 4, self.estimate.step(setup) + state - self.room("training")) if paged else 0.0
+        overflow = max(state / 4, self.estimate.step(setup) + state - self.room(Stage.TRAINING)) if paged else 0.0
         seconds = self.estimate.step_seconds(setup, self.hardware, overflow)
         # 8-bit state changes an adapter's result a little for a small saving, so it is the last thing tried.
         return seconds * (1.5 if self.first.optimizer == "adamw" != setup.optimizer else 1)

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 OFFLOAD_CHUNK = 1 / 32
 """The share of an offloaded optimizer's state that is on the device at one time."""
+ATTENTION_SLICE = 2**24
+"""The most attention scores that exist at one time, where attention is computed in slices."""
 
 
 @dataclass(frozen=True)
@@ -19,7 +21,11 @@ class Setup:
     quantize: str = "none"
     text_from_disk: bool = False
     """A large text encoder reads each layer from its file when it runs."""
+    text_ram_gib: float = 0.0
+    """How much of such an encoder stays in host RAM between the prompts of samples."""
     attention: str = "sdpa"
+    sliced_attention: bool = False
+    """For a device on which torch would keep every attention score."""
     compile: bool = False
     memory_limit: float | None = None
     """GiB; enforced if set."""

@@ -11,11 +11,10 @@ import tomli_w
 import yaml
 
 from nbtrain.core.families.catalog import FAMILIES
-from nbtrain.core.job import Job
+from nbtrain.core.job import POLICIES, Job
+from nbtrain.core.policy import PathKind
 from nbtrain.data.captions import trigger_word
 from nbtrain.runs.record import Record, diffusers_twin
-
-_STAND_INS = {"images": "photos", "output": "run", "class_images": "class-images", "init_lora": "start.safetensors"}
 
 
 def model_card(record: Record, repo_id: str, weight_name: str | None, step: int, gallery: dict[str, str]) -> str:
@@ -54,31 +53,26 @@ def model_card(record: Record, repo_id: str, weight_name: str | None, step: int,
         sections += ["## Trigger words", f"Put **{_plain(', '.join(triggers))}** in your prompt: {_plain(example)}"]
     sections += ["## Use it in diffusers", f"```python\n{_snippet(record, repo_id, weight_name, example)}\n```"]
     if weight_name:
-        in_a1111 = FAMILIES[record.base.family].lora_layout == "kohya"
-        sections.append("## Use it in ComfyUI" + " or A1111" * in_a1111)
-        sections.append(f"Put `{weight_name}` in `models/loras` (ComfyUI){' or `models/Lora` (A1111)' * in_a1111}.")
+        if FAMILIES[record.base.family].lora_layout == "kohya":
+            programs, places = "ComfyUI or A1111", "`models/loras` (ComfyUI) or `models/Lora` (A1111)"
+        else:
+            programs, places = "ComfyUI", "`models/loras` (ComfyUI)"
+        sections += [f"## Use it in {programs}", f"Put `{weight_name}` in {places}."]
     return f"---\n{header}---\n\n" + "\n\n".join(sections) + "\n"
 
 
 def shared_job(record: Record) -> str:
-    """The job's settings, with stand-ins for this machine's paths."""
+    """The job's settings, without the private ones, and with stand-ins for this machine's paths."""
 
-    def without_paths(settings: dict[str, Any]) -> dict[str, Any]:
-        local = {
-            key
-            for key in (*_STAND_INS, "model", "config_from")
-            if re.match(r"[/\\]|[A-Za-z]:[/\\]", settings.get(key) or "")
-        }
-        return {
-            key: _STAND_INS.get(key, "base-model") if key in local else value
-            for key, value in settings.items()
-            if value is not None
-        }
+    def stand_in(_name: str, kind: PathKind, path: str) -> str:
+        return kind.stand_in if re.match(r"[/\\]|[A-Za-z]:[/\\]", path) else path
 
-    return tomli_w.dumps(
-        without_paths(record.job | {"captions": None})
-        | {"concepts": [without_paths(concept) for concept in record.job["concepts"]]}
-    )
+    def public(settings: dict[str, Any]) -> dict[str, Any]:
+        private = POLICIES.where(lambda policy: policy.private)
+        return {name: value for name, value in settings.items() if value is not None and name not in private}
+
+    settings = POLICIES.with_paths(record.job, stand_in)
+    return tomli_w.dumps(public(settings) | {"concepts": [public(concept) for concept in settings["concepts"]]})
 
 
 def _licence(record: Record) -> dict[str, str | None]:
@@ -98,13 +92,14 @@ def _snippet(record: Record, repo_id: str, weight_name: str | None, prompt: str)
         source = repr(f"https://huggingface.co/{base.repo}/blob/main/{base.file}" if base.repo else base.file)
     else:
         source = repr(base.repo or "path/to/the/base/model")
-    is_large = bool(FAMILIES[base.family].large_parts)
+    spec = FAMILIES[base.family]
+    dtype = ", dtype=torch.bfloat16" if spec.denoiser_overflows_in_fp16 else ""
     lines = [
         "# Needs diffusers>=0.43 and peft>=0.22",
         *imports,
         f"from diffusers import {kind}",
         "",
-        f"pipe = {kind}.{load}({source}{', dtype=torch.bfloat16' * is_large})",
+        f"pipe = {kind}.{load}({source}{dtype})",
     ]
     if weight_name and (base.file or job.prediction_type != "auto"):
         lines.append(
@@ -114,7 +109,7 @@ def _snippet(record: Record, repo_id: str, weight_name: str | None, prompt: str)
     if weight_name:
         weight_name = diffusers_twin(Path(weight_name)).name if job.dora else weight_name
         lines.append(f"pipe.load_lora_weights({repo_id!r}, weight_name={weight_name!r})")
-    to_card = "pipe.enable_model_cpu_offload()" if is_large else 'pipe.to("cuda", torch.float16)'
+    to_card = "pipe.enable_model_cpu_offload()" if spec.has_large_text_encoder else 'pipe.to("cuda", torch.float16)'
     lines += ["if torch.cuda.is_available():", f"    {to_card}"]
     # A backtick is written as an escape, so that no prompt can end the code block.
     literal = repr(prompt).replace("`", r"\x60")

@@ -3,27 +3,17 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 from nbtrain.core.errors import UserError, listing
 from nbtrain.core.files import digest
-from nbtrain.core.job import Job
+from nbtrain.core.job import POLICIES, Job
+from nbtrain.core.policy import Resume
 from nbtrain.data.report import Report
 from nbtrain.models.header import fingerprint
 from nbtrain.runs.record import Record
-
-# These decide the shape of what is stored, or which picture and noise each step gets.
-_FIXED = (
-    *("method", "rank", "alpha", "targets", "dora", "train_text_encoder", "ema", "quantize", "seed", "batch_size"),
-    *("gradient_accumulation", "prompt", "class_prompt", "num_class_images", "generate_class_images", "buckets"),
-    "flip",
-)
-# These change the steps still to come.
-_ADJUSTABLE = (
-    *("steps", "learning_rate", "text_encoder_learning_rate", "lr_schedule", "warmup_steps", "weight_decay"),
-    *("max_grad_norm", "prior_weight", "caption_dropout", "min_snr_gamma", "noise_offset", "ema_decay"),
-    *("sample_steps", "guidance", "prior_teacher", "class_guided_share"),
-)
 
 
 def photo_marks(report: Report) -> dict[str, str]:
@@ -33,10 +23,27 @@ def photo_marks(report: Report) -> dict[str, str]:
     for prefix, photo in [("", photo) for photo in report.photos] + own:
         name = prefix + photo.file
         seen[name] += 1
-        marks[name + f" ({seen[name]})" * (seen[name] > 1)] = (
-            f"{photo.digest[:12]} {digest(photo.caption, photo.repeats, photo.class_prompt)[:12]}"
-        )
+        key = f"{name} ({seen[name]})" if seen[name] > 1 else name
+        marks[key] = f"{photo.digest[:12]} {digest(photo.caption, photo.repeats, photo.class_prompt)[:12]}"
     return marks
+
+
+def earlier_defaults(old: Record, job: Job, given: Collection[str], resolution: int) -> dict[str, Any]:
+    """The values that the run began with, for settings whose default is now another. `given` are the user's own."""
+    began, now = old.job | {"resolution": old.resolution}, job.model_dump(mode="json") | {"resolution": resolution}
+
+    def was_left_out(name: str) -> bool:
+        if old.given is not None:
+            return name not in old.given
+        # The record does not say. Only a setting that is absent by default can be told to have been given.
+        return Job.model_fields[name].default is not None or old.job[name] is None
+
+    names = [*_ruled(Resume.FIXED, Resume.ADJUSTABLE, Resume.LISTED), "resolution"]
+    return {
+        name: began[name]
+        for name in names
+        if name in began and name not in given and began[name] != now[name] and was_left_out(name)
+    }
 
 
 def accept_changes(old: Record, new: Record, job: Job, step: int) -> list[str]:
@@ -46,7 +53,7 @@ def accept_changes(old: Record, new: Record, job: Job, step: int) -> list[str]:
     def differences(names: tuple[str, ...]) -> list[str]:
         return [f"{name}: {before[name]!r} -> {new.job[name]!r}" for name in names if before[name] != new.job[name]]
 
-    refused, applied = differences(_FIXED) + _photo_changes(old.photos, new.photos), differences(_ADJUSTABLE)
+    refused = differences(_ruled(Resume.FIXED)) + _photo_changes(old.photos, new.photos)
     if (before["optimizer"] == "prodigy") != (job.optimizer == "prodigy"):
         refused += differences(("optimizer",))
     if old.resolution != new.resolution:
@@ -58,7 +65,7 @@ def accept_changes(old: Record, new: Record, job: Job, step: int) -> list[str]:
     if old.init_lora != new.init_lora:
         refused.append("init_lora: not the file that the run began with")
     restart = "For a new run, choose another output" + (
-        "; init_lora starts it from this one's weights." if job.method == "lora" else "."
+        "; init_lora starts it from this one's weights." if job.training_method.has_frozen_base else "."
     )
     if refused:
         heading = f"{job.output} holds a run at step {step} that cannot go on with these changes:"
@@ -67,12 +74,10 @@ def accept_changes(old: Record, new: Record, job: Job, step: int) -> list[str]:
         raise UserError(
             f"{job.output} is already at step {step}, past steps = {job.steps}. Raise steps to continue it. {restart}"
         )
-    if job.steps == step and (
-        idle := [line for line in applied if not line.startswith(("steps", "sample_steps", "guidance"))]
-    ):
+    if job.steps == step and (idle := differences(_ruled(Resume.ADJUSTABLE))):
         heading = f"{job.output} has done all {step} steps, so these changes would have no effect:"
         raise UserError(f"{listing(heading, idle)}\nRaise steps to train on with them. {restart}")
-    return applied
+    return differences(_ruled(Resume.LISTED, Resume.ADJUSTABLE))
 
 
 def init_lora_mark(job: Job, old: Record | None) -> str | None:
@@ -82,6 +87,10 @@ def init_lora_mark(job: Job, old: Record | None) -> str | None:
     if not Path(job.init_lora).is_file() or Path(job.init_lora).suffix != ".safetensors":
         raise UserError(f"init_lora is {job.init_lora}, which is not a .safetensors file here. Check its path.")
     return fingerprint(Path(job.init_lora))
+
+
+def _ruled(*rules: Resume) -> tuple[str, ...]:
+    return POLICIES.where(lambda policy: policy.resume in rules)
 
 
 def _photo_changes(old: dict[str, str], new: dict[str, str]) -> list[str]:

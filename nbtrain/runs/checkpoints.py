@@ -95,7 +95,7 @@ def publish(run: Path, step: int, write: Callable[[Path], dict[str, object]]) ->
 
 def prune(run: Path, job: Job, newest: int) -> None:
     """Keep the two latest up to `newest`, and a LoRA's scheduled ones, which are small and worth comparing."""
-    every = job.checkpoint_every if job.method == "lora" else 0
+    every = job.checkpoint_every if job.training_method.has_small_state else 0
     for checkpoint in [found for found in list_checkpoints(run) if found.step <= newest][:-2]:
         if not every or checkpoint.step % every:
             discard(checkpoint.folder)

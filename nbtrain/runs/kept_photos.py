@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 import shutil
 from pathlib import Path
-from typing import Any
 
 from nbtrain.core import hosts
 from nbtrain.core.files import cache_folder, publishing
-from nbtrain.core.job import Job
+from nbtrain.core.job import POLICIES, Job
+from nbtrain.core.policy import PathKind
 from nbtrain.data.trees import Folder
 
 
@@ -35,13 +35,10 @@ def with_kept_photos(job: Job) -> Job:
         if not os.path.exists(path) and os.path.exists(copy / path.name)
     }
 
-    def relocated(settings: dict[str, Any]) -> dict[str, Any]:
-        return settings | {
-            key: moved[settings[key]] for key in ("images", "class_images") if settings.get(key) in moved
-        }
+    def relocated(_name: str, kind: PathKind, path: str) -> str:
+        return moved.get(path, path) if kind.holds_pictures else path
 
-    given = relocated(job.given())
-    return Job(**given | {"concepts": [relocated(concept) for concept in given.get("concepts", [])]}) if moved else job
+    return Job(**POLICIES.with_paths(job.given(), relocated)) if moved else job
 
 
 def _photo_copies(job: Job) -> dict[Path, Path]:

@@ -31,6 +31,10 @@ def working_folder(run_id: str, output: Path) -> Path:
     return cache_folder() / "runs" / digest(run_id, output)
 
 
+def mirrored_class_folder(output: Path, cached: Path) -> Path:
+    return output / "class-images" / cached.name
+
+
 def copy_missing(files: Iterable[Path], target: Path) -> None:
     for file in files:
         if not is_partial(file) and not (target / file.name).exists():
@@ -42,7 +46,7 @@ class Mirror:
 
     def __init__(self, job: Job, work: Path, run_id: str, class_folders: list[Path]) -> None:
         self.job, self.work, self.output, self.run_id = job, work, Path(job.output), run_id
-        self.class_folders = {folder: self.output / "class-images" / folder.name for folder in class_folders}
+        self.class_folders = {folder: mirrored_class_folder(self.output, folder) for folder in class_folders}
         self.news: queue.SimpleQueue[events.Event] = queue.SimpleQueue()
         self.wanted, self.closing = threading.Event(), False
         self.problem: str | None = None
@@ -66,7 +70,7 @@ class Mirror:
         self.abandon()
         self.thread.join()
         for attempt in range(LAST_TRIES):
-            time.sleep(RETRY_SECONDS * bool(attempt))
+            time.sleep(RETRY_SECONDS if attempt else 0)
             if self._try(final=True):
                 return True
         return False
@@ -113,15 +117,18 @@ class Mirror:
             if here != there:
                 here.save(self.output)
         # Files that keep growing never finish uploading, so logs go only at the end.
-        for log in [*self.work.glob("log.jsonl"), *self.work.glob("logs/*/*")] * final:
-            _copy(log, self.output / log.relative_to(self.work))
+        if final:
+            for log in [*self.work.glob("log.jsonl"), *self.work.glob("logs/*/*")]:
+                _copy(log, self.output / log.relative_to(self.work))
 
     def _sync_checkpoints(self, final: bool) -> None:
-        local, whole = checkpoints.list_checkpoints(self.work), self.job.method == "lora"
+        local, whole = checkpoints.list_checkpoints(self.work), self.job.training_method.has_small_state
         began = time.monotonic()
         # A minute's grace, so that a save which comes just on time is not left for the next one.
         due = final or began - self.last_checkpoint >= 60 * (FULL_MIRROR_MINUTES - 1)
-        for checkpoint in reversed(local if whole else local[-1:] * due):
+        if not (whole or due):
+            return
+        for checkpoint in reversed(local if whole else local[-1:]):
             copy = Checkpoint(self.output / "checkpoints" / checkpoint.folder.name, checkpoint.step)
             if copy.folder.exists() and (checkpoint != local[-1] or copy.is_intact()):
                 continue
@@ -142,7 +149,8 @@ def _write(checkpoint: Checkpoint, folder: Path, whole: bool) -> dict[str, Any]:
     from safetensors import SafetensorError
     from safetensors.numpy import load, save
 
-    for file in checkpoint.files("weights") + checkpoint.files("ema") + checkpoint.files("optimizer") * whole:
+    stems = ("weights", "ema", "optimizer") if whole else ("weights", "ema")
+    for file in [file for stem in stems for file in checkpoint.files(stem)]:
         data = checkpoint.verified_bytes(file)
         try:
             (folder / file.name).write_bytes(

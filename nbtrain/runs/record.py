@@ -13,11 +13,11 @@ from pydantic import BaseModel, ConfigDict, Field
 from nbtrain.core.errors import UserError
 from nbtrain.core.files import read_json, write_json
 from nbtrain.core.job import Job
+from nbtrain.core.methods import Layout
 from nbtrain.models.base import Base
 
 FORMAT = 1
 FILE = "run.json"
-Layout = Literal["lora", "folder", "single_file"]
 
 
 class BaseRecord(BaseModel):
@@ -49,6 +49,8 @@ class Record(BaseModel):
     id: str = Field(default_factory=lambda: uuid.uuid4().hex)
     job: dict[str, Any]
     """Every setting, defaults included, so that a later release's defaults cannot change the run."""
+    given: list[str] | None = None
+    """The settings that the user gave. None in a record from a release that did not keep them."""
     base: BaseRecord
     resolution: int
     photos: dict[str, str]
@@ -82,10 +84,6 @@ def read_record(run: Path) -> Record | None:
     raise UserError(
         f"{run} has format {stored['format']}, from a newer nbtrain; this one reads up to {FORMAT}. Upgrade nbtrain."
     )
-
-
-def usual_layout(job: Job) -> Layout:
-    return "lora" if job.method == "lora" else "folder"
 
 
 def weights_name(job: Job, step: int, layout: Layout) -> str:

@@ -1,28 +1,18 @@
-"""Turn what each step drew into scores, and recommend a step."""
+"""A run's table of scores, and the step that it recommends."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
+from nbtrain.core.files import read_json, write_json
 from nbtrain.core.text import as_html
-from nbtrain.runs import likeness
-from nbtrain.runs.likeness import Likeness, Looks
 
-COPY_COSINE = 0.95
-_DINO_REACH = 0.5
-
-
-@dataclass(frozen=True)
-class Drawn:
-    """One step's pictures: of the subject in each of `places` in turn, and of its class."""
-
-    subject: Looks
-    of_class: Looks
-    places: int
+FILE = "scores.json"
 
 
 @dataclass(frozen=True)
@@ -62,6 +52,9 @@ class Scores:
     def from_json(cls, stored: dict[str, Any]) -> Self:
         return cls([Row(**row) for row in stored["rows"]], stored["measure"])
 
+    def save(self, run: Path) -> None:
+        write_json(run / FILE, self.to_json())
+
     def to_json(self) -> dict[str, Any]:
         return asdict(self) | {"best": self.best.step, "reason": self.best.reason}
 
@@ -88,7 +81,8 @@ class Scores:
                 f" {max(worse, key=lambda reason: worse[reason])}."
             )
         )
-        best.reason += f" Too close to tell apart from it: {', '.join(close)}." * bool(close)
+        if close:
+            best.reason += f" Too close to tell apart from it: {', '.join(close)}."
         return best
 
     def __repr__(self) -> str:
@@ -114,40 +108,10 @@ class Scores:
             ]
 
 
-def rate(photos: Looks, drawn: dict[int, Drawn]) -> Scores:
-    """`drawn` starts with the base model, as step 0."""
-    measures = {"DINOv2": likeness.by_dino(photos, drawn[0].subject)}
-
-    def reach(name: str) -> float:
-        return max(float(measures[name](step.subject).mean()) for step in drawn.values())
-
-    # If no step gets halfway to the photos in DINOv2's eyes, it may be blind to this subject.
-    if reach("DINOv2") < _DINO_REACH and len(photos.thumbnails) > 1:
-        measures["recurring patches of pixels"] = likeness.by_patches(photos, drawn[0].subject)
-    name = max(measures, key=reach)
-    return Scores([_row(step, one, drawn[0], photos, measures[name]) for step, one in drawn.items()], name)
-
-
-def _row(step: int, drawn: Drawn, base: Drawn, photos: Looks, measure: Likeness) -> Row:
-    alike, follows = measure(drawn.subject).clip(0, 1), _follows_prompt(drawn, base)
-    cosines = drawn.subject.embeddings @ photos.embeddings.T
-    copies = cosines.max(axis=1) > COPY_COSINE
-    has_class = len(drawn.of_class.embeddings) > 0
-    drift = float(np.clip((measure(drawn.of_class) - measure(base.of_class)).mean(), 0, 1)) if has_class else 0.0
-    # A picture counts if it is new and in the place that was asked for. Half alike is far from half as good.
-    worth = alike**2 * follows * ~copies * (1 - drift / 2)
-    means = (cosines.mean(), alike.mean(), follows.mean(), drift, copies.mean(), worth.mean())
-    # One imagined failure keeps a few lucky pictures from looking like certainty.
-    error = np.append(worth, 0).std(ddof=1) / len(worth) ** 0.5
-    return Row(step, *map(float, (*means, error)))
-
-
-def _follows_prompt(drawn: Drawn, base: Drawn) -> np.ndarray:
-    """Whether each picture's colours are nearest to what the base model drew for the same place."""
-    count = len(drawn.subject.thumbnails)
-    gaps = (
-        np.abs(drawn.subject.thumbnails[:, None] - base.subject.thumbnails)
-        .reshape(count, drawn.places, -1)
-        .mean(axis=2)
-    )
-    return gaps.argmin(axis=1) == np.arange(count) // (count // drawn.places)
+def stored_scores(run: Path, steps: list[int]) -> Scores | None:
+    """The last scores, if they cover exactly these steps."""
+    try:
+        scores = Scores.from_json(read_json(run / FILE))
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+    return scores if [row.step for row in scores.rows] == [0, *steps] else None

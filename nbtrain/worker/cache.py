@@ -6,7 +6,8 @@ Each entry is computed alone and used as stored, so a warm cache gives the very 
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +15,19 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 from torch import Tensor
+from torch.nn import functional
 
 from nbtrain import events
 from nbtrain.core.errors import UserError
 from nbtrain.core.files import cache_folder, digest, publishing
-from nbtrain.data.photos import Photo
+from nbtrain.data.photos import Companion, Photo
 from nbtrain.data.sources import PhotoReader
+from nbtrain.events import Stage
 from nbtrain.models.header import read_header
 from nbtrain.worker.context import Context
-from nbtrain.worker.families.family import Tensors
-from nbtrain.worker.families.loading import DTYPES, set_tile
+from nbtrain.worker.devices import DTYPES
+from nbtrain.worker.families.loading import set_tile
+from nbtrain.worker.families.values import Tensors
 from nbtrain.worker.tensorfiles import TensorFiles, write_tensors
 
 _KEPT_IN_RAM = 256
@@ -61,36 +65,41 @@ class _Store:
 class TextCache:
     def __init__(self, context: Context) -> None:
         base = context.family.base
-        self.is_large = bool(base.spec.large_parts) and base.is_full_size
+        self.is_large = base.spec.has_large_text_encoder and base.is_full_size
         kept = _LARGE_TEXTS_KEPT_IN_RAM if self.is_large else _KEPT_IN_RAM
         self.context, self.store = context, _Store(context, "text", context.setup.text_precision, kept=kept)
 
-    def __getitem__(self, caption: str) -> Tensors:
+    def read(self, caption: str) -> Tensors:
         return self.store.read(digest(caption))
 
     @torch.no_grad()
-    def fill(self, captions: Iterable[str]) -> None:
-        context, family = self.context, self.context.family
+    def fill(self, captions: Iterable[str], encoders: Callable[[], AbstractContextManager[Any]] | None = None) -> None:
+        """The encoders are loaded only if a caption is missing, and let go again, unless `encoders` lends them."""
+        context = self.context
         wanted = {digest(caption): caption for caption in captions}
         if not (missing := self.store.missing(wanted)):
             return
-        context.emit(events.Progress("encoding text", 0, len(missing)))
-        encoders = {
-            part: context.load(part, DTYPES[context.setup.text_precision]) for part in family.base.spec.text_encoders
-        }
-        for key in context.work_through("encoding text", missing):
-            tokens = {part: ids.to(context.device) for part, ids in family.tokenize([wanted[key]]).items()}
-            text = family.encode_text(encoders, tokens)
-            if not all(value.isfinite().all() for value in text.values()):
-                raise UserError(
-                    "The text encoder gave values that are not finite. The model may be damaged; else try precision ="
-                    ' "fp32".'
-                )
-            self.store.write(key, {name: value.bfloat16() for name, value in text.items()} if self.is_large else text)
+        context.emit(events.Progress(Stage.ENCODING_TEXT, 0, len(missing)))
+        with encoders() if encoders else nullcontext(self._load_encoders()) as loaded:
+            for key in context.work_through(Stage.ENCODING_TEXT, missing):
+                self.store.write(key, self._encode(loaded, wanted[key]))
+
+    def _load_encoders(self) -> dict[str, Any]:
+        context, dtype = self.context, DTYPES[self.context.setup.text_precision]
+        return {part: context.load(part, dtype) for part in context.family.base.spec.text_encoders}
+
+    def _encode(self, encoders: Mapping[str, Any], caption: str) -> Tensors:
+        text = self.context.family.encode_text(encoders, self.context.tokens(caption))
+        if not all(value.isfinite().all() for value in text.values()):
+            raise UserError(
+                "The text encoder gave values that are not finite. The model may be damaged; else try precision ="
+                ' "fp32".'
+            )
+        return {name: value.bfloat16() for name, value in text.items()} if self.is_large else text
 
 
 class LatentCache:
-    """Holds each photo's latent distribution, from which every step draws afresh."""
+    """Holds each photo's latent distribution, from which every step draws afresh, and its companions."""
 
     def __init__(self, context: Context) -> None:
         setup = context.setup
@@ -99,8 +108,8 @@ class LatentCache:
             _Store(context, "latents", setup.vae_precision, setup.encode_tile, setup.resolution),
         )
 
-    def __getitem__(self, view: tuple[Photo, bool]) -> Tensors:
-        return self.store.read(_key(*view))
+    def read(self, photo: Photo, flipped: bool) -> Tensors:
+        return self.store.read(_key(photo, flipped))
 
     @torch.no_grad()
     def fill(self, views: Iterable[tuple[Photo, bool]]) -> None:
@@ -108,14 +117,25 @@ class LatentCache:
         wanted = {_key(photo, flipped): (photo, flipped) for photo, flipped in views}
         if not (missing := self.store.missing(wanted)):
             return
-        context.emit(events.Progress("encoding photos", 0, len(missing)))
+        context.emit(events.Progress(Stage.ENCODING_PHOTOS, 0, len(missing)))
         reader = PhotoReader(context.job, context.setup.resolution)
         vae = set_tile(context.load("vae", DTYPES[context.setup.vae_precision]), context.setup.encode_tile)
         vae.decoder = None
-        for key in context.work_through("encoding photos", missing):
-            photo, flipped = wanted[key]
-            image = reader.crop(photo)
-            self.store.write(key, self._encode(vae, to_pixels(ImageOps.mirror(image) if flipped else image), photo))
+        for key in context.work_through(Stage.ENCODING_PHOTOS, missing):
+            self.store.write(key, self._entry(vae, reader, *wanted[key]))
+
+    def _entry(self, vae: Any, reader: PhotoReader, photo: Photo, flipped: bool) -> Tensors:
+        def pixels(companion: Companion | None = None) -> Tensor:
+            image = reader.crop(photo, companion)
+            return to_pixels(ImageOps.mirror(image) if flipped else image)
+
+        entry = self._encode(vae, pixels(), photo)
+        if photo.mask:
+            brightness = (pixels(photo.mask).mean(1, keepdim=True) + 1) / 2
+            entry["mask"] = functional.avg_pool2d(brightness, self.context.family.base.pixels_per_latent)
+        if photo.source_picture:
+            entry["source"] = self._encode(vae, pixels(photo.source_picture), photo)["mean"]
+        return entry
 
     def _encode(self, vae: Any, pixels: Tensor, photo: Photo) -> Tensors:
         mean, deviation = self.context.family.encode_images(vae, pixels.to(self.context.device))
@@ -131,7 +151,8 @@ class LatentCache:
 
 
 def _key(photo: Photo, flipped: bool) -> str:
-    return digest(photo.digest, photo.bucket, flipped)
+    companions = [companion and companion.digest for companion in (photo.mask, photo.source_picture)]
+    return digest(photo.digest, photo.bucket, flipped, *(companions if any(companions) else []))
 
 
 def to_pixels(image: Image.Image) -> Tensor:

@@ -4,17 +4,24 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
+from torch import nn
 
 from nbtrain import events
 from nbtrain.core.job import Job
+from nbtrain.events import Stage
 from nbtrain.planning.setup import Setup
-from nbtrain.tasks import Channel, Stopped
-from nbtrain.worker.families.family import Family, Sampler, Storage
-from nbtrain.worker.families.loading import DTYPES
+from nbtrain.tasks import Channel, ModelRequest, Stopped
+from nbtrain.worker import meter
+from nbtrain.worker.devices import DTYPES
+from nbtrain.worker.families import open_family
+from nbtrain.worker.families.family import Family
+from nbtrain.worker.families.values import Sampler, Storage, Tensors
+from nbtrain.worker.patches.attention import SLICING, sliced_attention
 from nbtrain.worker.processes import Processes
 
 Item = TypeVar("Item")
@@ -27,6 +34,12 @@ class Context:
     family: Family
     processes: Processes
     channel: Channel
+    stock: frozenset[str] = frozenset()
+    """Patches that are left out, by name."""
+
+    @classmethod
+    def of(cls, request: ModelRequest, channel: Channel) -> Self:
+        return cls(request.job, request.setup, open_family(request.base), Processes(request.setup), channel)
 
     @property
     def device(self) -> torch.device:
@@ -46,7 +59,7 @@ class Context:
     @property
     def may_overflow(self) -> bool:
         """Whether a value that is not finite calls for the safer mode: 16-bit weights, computing in fp32."""
-        return self.setup.precision == "fp16" and bool(self.family.base.spec.large_parts)
+        return self.setup.precision == "fp16" and self.family.base.spec.denoiser_overflows_in_fp16
 
     def storage(self, part: str) -> Storage:
         if part == self.family.base.spec.denoiser:
@@ -59,7 +72,23 @@ class Context:
             module.enable_xformers_memory_efficient_attention()
         return module
 
-    def work_through(self, stage: str, items: Sequence[Item], units: int = 0) -> Iterator[Item]:
+    def apply_patches(self, frozen_denoiser: nn.Module) -> None:
+        """Its adapters are attached first."""
+        for patch in self.family.patches:
+            if patch.name not in self.stock:
+                patch.apply(frozen_denoiser)
+
+    @contextmanager
+    def within_limits(self) -> Iterator[None]:
+        """Hold all work to the memory that was planned."""
+        attention = sliced_attention() if self.setup.sliced_attention and SLICING not in self.stock else nullcontext()
+        with meter.limited(self.device, self.setup.memory_limit), attention:
+            yield
+
+    def tokens(self, caption: str) -> Tensors:
+        return {part: ids.to(self.device) for part, ids in self.family.tokenize([caption]).items()}
+
+    def work_through(self, stage: Stage, items: Sequence[Item], units: int = 0) -> Iterator[Item]:
         """This process's share of the items, with progress out of `units`. Ends for all processes together."""
         mine, total = self.processes.share(items), units or len(items)
         for done, item in enumerate(mine):

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, Self, TypeVar
 
 import torch
@@ -95,22 +96,31 @@ def to_host(tensor: Tensor) -> Tensor:
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """Without waiting for a card, which takes its copy of the values at once. An Apple GPU would read them later."""
     # With a meter on a CPU, the copy stands for the transfer.
-    return tensor.to(device, copy=bool(_active))
+    return tensor.to(device, copy=bool(_active), non_blocking=device.type == "cuda")
 
 
 @contextmanager
 def limited(device: torch.device, limit_gib: float | None) -> Iterator[None]:
-    if limit_gib is not None and device.type == "cpu":
-        with Meter(limit_gib * GIB):
+    if limit_gib is None or device.type == "cpu":
+        with nullcontext() if limit_gib is None else Meter(limit_gib * GIB):
             yield
         return
-    if limit_gib is not None and device.type == "cuda":
+    _set_share(device, limit_gib)
+    try:
+        yield
+    finally:
+        _set_share(device, None)  # a warm worker's next request may have no limit
+
+
+def _set_share(device: torch.device, limit_gib: float | None) -> None:
+    if device.type == "cuda":
         total = torch.cuda.get_device_properties(device).total_memory
-        torch.cuda.set_per_process_memory_fraction(min(1.0, limit_gib * GIB / total), device)
-    elif limit_gib is not None:
-        torch.mps.set_per_process_memory_fraction(min(1.0, limit_gib * GIB / torch.mps.recommended_max_memory()))
-    yield
+        torch.cuda.set_per_process_memory_fraction(min(1.0, (limit_gib or math.inf) * GIB / total), device)
+    else:
+        total = torch.mps.recommended_max_memory()
+        torch.mps.set_per_process_memory_fraction(min(1.0, (limit_gib or math.inf) * GIB / total))
 
 
 def peak_gib(device: torch.device) -> float | None:

@@ -1,4 +1,4 @@
-"""The worker process: it takes tasks from one pipe, and sends events down another."""
+"""The worker process: it takes requests from one pipe, and sends events down another."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ import importlib.util
 import mmap
 import os
 import pickle
-import pkgutil
 import queue
 import socket
 import sys
@@ -23,10 +22,10 @@ import psutil
 from nbtrain import events
 from nbtrain.core import hosts
 from nbtrain.core.errors import summary
-from nbtrain.tasks import Channel, Stopped, Task, killed
+from nbtrain.tasks import STOP, Channel, Request, Stopped, killed
 from nbtrain.worker.failures import classify
 
-# diffusers, transformers and peft import these if they are installed, and fall with them if they are broken.
+# diffusers and transformers import these if they are installed, and fall with them if they are broken.
 _OPTIONAL = {
     "xformers": "xformers.ops",
     "bitsandbytes": "bitsandbytes",
@@ -35,15 +34,19 @@ _OPTIONAL = {
 }
 
 
-def execute(task: Task, channel: Channel) -> events.Finished | events.Failed:
-    """Run a task in this process."""
+def execute(request: Request, channel: Channel) -> events.Finished | events.Failed:
+    """Answer a request in this process."""
+    # On a card, transformers would fetch kernels from the Hub for each text encoder, and fail offline.
+    os.environ["USE_HUB_KERNELS"] = "NO"
     try:
-        function = pkgutil.resolve_name(task.function)
+        # Only now, since packages that are broken or unneeded have to be hidden first.
+        from nbtrain.worker.dispatch import dispatch
+
         if not gc.isenabled():
             # The libraries' own objects never become garbage, and searching them takes seconds.
             gc.freeze()
             gc.enable()
-        function(channel, *task.arguments)
+        dispatch(request, channel)
     except Stopped:
         return events.Finished(stopped=True)
     except Exception as error:
@@ -73,16 +76,16 @@ class Server:
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.dup2(2, 1)
         self.pid = os.getpid()
-        self.tasks: queue.SimpleQueue[Task] = queue.SimpleQueue()
+        self.requests: queue.SimpleQueue[Request] = queue.SimpleQueue()
         self.stop = mmap.mmap(-1, 1)  # shared with forked processes
 
     def serve(self) -> None:
-        gc.disable()  # until the first task's imports are done
+        gc.disable()  # until the first request's imports are done
         threading.Thread(target=self._listen, daemon=True).start()
         while True:
-            task = self.tasks.get()
+            request = self.requests.get()
             try:
-                self._launch(task)
+                self._launch(request)
             except Exception as error:
                 traceback.print_exc()
                 signalled = any(failure.exitcode == -9 for failure in getattr(error, "failures", {}).values())
@@ -92,9 +95,9 @@ class Server:
         try:
             while True:
                 order = pickle.load(self.orders)
-                self.stop[0] = order == "stop"
-                if isinstance(order, Task):
-                    self.tasks.put(order)
+                self.stop[0] = order == STOP
+                if order != STOP:
+                    self.requests.put(order)
         finally:
             # The pipe closes when the kernel dies. Every write is atomic, so there is nothing to wind down.
             for child in psutil.Process().children(recursive=True):
@@ -102,22 +105,22 @@ class Server:
                     child.kill()
             os._exit(0)
 
-    def _launch(self, task: Task) -> None:
+    def _launch(self, request: Request) -> None:
         from accelerate import notebook_launcher
 
-        count = 1 if hosts.launched_processes() else task.processes
-        notebook_launcher(self._run, (task,), num_processes=count, use_port=_free_port() if count > 1 else "29500")
+        count = 1 if hosts.launched_processes() else request.setup.processes
+        notebook_launcher(self._run, (request,), num_processes=count, use_port=_free_port() if count > 1 else "29500")
 
-    def _run(self, task: Task) -> None:
+    def _run(self, request: Request) -> None:
         forked = os.getpid() != self.pid
         if forked:
             threading.Thread(target=self._exit_with_parent, daemon=True).start()
-        sys.modules.update(dict.fromkeys(task.unneeded))  # type: ignore[arg-type]
+        sys.modules.update(dict.fromkeys(request.unneeded))  # type: ignore[arg-type]
         speaks = not forked or os.environ["RANK"] == "0"
         channel = Channel(
             self._send if speaks else lambda event: None, lambda: bool(self.stop[0]), hide_broken_packages()
         )
-        outcome = execute(task, channel)
+        outcome = execute(request, channel)
         if speaks or isinstance(outcome, events.Failed):
             self._send(outcome)
         if forked and isinstance(outcome, events.Failed):

@@ -10,8 +10,7 @@ from support.helpers import Log, command, distance, train, write_files
 import nbtrain
 from nbtrain import UserError, events
 from nbtrain.kernel import local, versions
-from nbtrain.worker import startup_check
-from nbtrain.worker.adapters import weights as adapters
+from nbtrain.worker.torch_build import card_problem
 
 
 def stub(monkeypatch, package, version, files):
@@ -34,7 +33,7 @@ def pretend_card(monkeypatch, capability, built_for):
     }
     for name, answer in answers.items():
         monkeypatch.setattr(torch.cuda, name, lambda *arguments, answer=answer: answer)
-    return startup_check.card_problem(torch.device("cuda"))
+    return card_problem(torch.device("cuda"))
 
 
 def test_the_doctor_tries_a_real_step_and_holds_no_secrets(capsys, monkeypatch):
@@ -74,13 +73,9 @@ def test_a_step_that_fails_at_batch_2_is_met_before_any_model_loads(job, inline,
     assert log.stages == {"checking the installation"}
 
 
-def test_a_clash_between_peft_and_torchao_is_named(job, inline, monkeypatch):
-    def inject(*arguments):
-        raise ImportError("Found an incompatible version of torchao. Found version 0.10.0")
-
-    monkeypatch.setattr(adapters, "inject_adapter_in_model", inject)
-    with pytest.raises(UserError, match="peft and torchao"):
-        train(job)
+def test_training_and_sampling_need_no_peft(job, monkeypatch):
+    stub(monkeypatch, "peft", "0.1.0", {"__init__.py": "raise ImportError('an incompatible version of torchao')"})
+    assert train(job, steps=1, train_text_encoder=True).sample("a ball", 1, on_event=Log())
 
 
 def test_a_torch_build_without_code_for_the_card_is_named_with_the_fix(monkeypatch):
@@ -104,10 +99,10 @@ def test_a_cpu_only_torch_beside_an_nvidia_card(job, inline, fake_card, monkeypa
 def test_an_optimizer_is_tried_before_use(job, inline, monkeypatch):
     import bitsandbytes
 
-    def step(self):
+    def step(self, *arguments):
         raise RuntimeError("no kernel for this device")
 
-    monkeypatch.setattr(bitsandbytes.optim.AdamW8bit, "step", step)
+    monkeypatch.setattr(bitsandbytes.optim.AdamW8bit, "update_step", step)
     log = Log()
     run = train(job, log, method="full", class_prompt="a ball", steps=1)
     [recovery] = log.of(events.Recovered)
@@ -126,7 +121,7 @@ def test_packages_that_break_at_import_are_left_out(job, monkeypatch):
     assert (run.record.plan["optimizer"], run.record.plan["attention"]) == ("adamw", "sdpa")
 
 
-def test_xformers_is_used_when_it_passes_its_trial(job, inline, monkeypatch):
+def test_xformers_is_used_when_it_passes_the_start_up_check(job, inline, monkeypatch):
     """Its kernel needs a card, so a stand-in with its signature does the arithmetic."""
     from diffusers.models import attention_processor
 

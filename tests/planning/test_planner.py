@@ -148,7 +148,7 @@ def test_pins_hold_more_memory_is_never_slower_and_the_nearest_job_fits(settings
     assert planned.setup.resolution == {"sd15": 512, "sd21": 768, "sdxl": 1024}[settings["model"]]
     if planned.fits:
         assert roomier.fits
-        assert roomier.planner._cost(roomier.setup) <= planned.planner._cost(planned.setup)
+        assert roomier.search._cost(roomier.setup) <= planned.search._cost(planned.setup)
         assert nbtrain.plan(planned.job.replace(**planned.settings), size).peak_gib == pytest.approx(planned.peak_gib)
     elif planned.nearest_job:
         assert nbtrain.plan(planned.nearest_job, size).fits
@@ -227,15 +227,15 @@ def test_the_card_is_read_without_cuda_and_an_idle_worker_counts_as_free(fake_ca
 
 def test_the_limit_is_on_by_default_where_the_driver_spills(fake_card, monkeypatch):
     fake_card(T4_CARD)
-    monkeypatch.setattr(hosts, "driver_spills_to_ram", lambda: False)
+    monkeypatch.setattr(hosts, "has_windows_driver", lambda: False)
     assert plan(None).setup.memory_limit is None
-    monkeypatch.setattr(hosts, "driver_spills_to_ram", lambda: True)
+    monkeypatch.setattr(hosts, "has_windows_driver", lambda: True)
     assert plan(None).setup.memory_limit == pytest.approx(14.06, abs=0.01)
 
 
 def test_buckets_and_several_processes_are_allowed_for():
     square = plan(8, method="full", **PRIOR)
-    mixed = Plan(replace(square.planner, mixed_shapes=True))
+    mixed = Plan(replace(square.search, mixed_shapes=True))
     assert mixed.fits
     assert mixed.estimate.step(square.setup) > square.peak_gib
     assert plan(20, method="full", optimizer="adamw", processes=2, **PRIOR).fits

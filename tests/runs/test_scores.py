@@ -8,7 +8,8 @@ from support.helpers import Log, pixel_gap, train
 
 import nbtrain
 from nbtrain.runs.likeness import Looks
-from nbtrain.runs.scores import Drawn, Scores, rate
+from nbtrain.runs.metrics import Drawn, rate
+from nbtrain.runs.scores import Scores
 
 PLACES = np.random.default_rng(0).random((6, 1, 1, 3)).repeat(8, 1).repeat(8, 2)
 

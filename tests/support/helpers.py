@@ -22,6 +22,7 @@ class InlineWorker:
 
     def __init__(self, device="auto", processes=1):
         assert processes == 1
+        self.device = device
 
     def __enter__(self):
         return self
@@ -29,7 +30,7 @@ class InlineWorker:
     def __exit__(self, *exception):
         pass
 
-    def run(self, task, listener, on_idle=lambda: None):
+    def run(self, request, listener, on_idle=lambda: None):
         stops = []
 
         def emit(event):
@@ -39,7 +40,7 @@ class InlineWorker:
             except KeyboardInterrupt:
                 stops.append(True)
 
-        return execute(pickle.loads(pickle.dumps(task)), Channel(emit, lambda: bool(stops)))
+        return execute(pickle.loads(pickle.dumps(request)), Channel(emit, lambda: bool(stops)))
 
     def is_alive(self):
         return True
@@ -48,7 +49,8 @@ class InlineWorker:
         return 0
 
     def close(self):
-        pass
+        if pipeline := sys.modules.get("nbtrain.worker.inference.pipeline"):
+            pipeline._loaded.clear()
 
 
 class Log(list):

@@ -9,8 +9,9 @@ from support.helpers import Log, pixel_gap, train
 
 from nbtrain import Job
 from nbtrain.models.describe import describe
+from nbtrain.worker.devices import HOST
 from nbtrain.worker.families import open_family
-from nbtrain.worker.families.loading import HOST
+from nbtrain.worker.families.values import Conditioning
 
 pytestmark = pytest.mark.parametrize("name", ["sd15", "sd21", "sdxl"])
 PROMPT = "a photo of sks ball, 犬!"
@@ -65,7 +66,9 @@ def test_prediction(name, models):
     [(latents, timestep, expected)] = calls
     geometry = torch.tensor([[300.0, 200, 5, 7, 32, 24]])
     torch.testing.assert_close(
-        family.predict(family.load("unet", torch.float32, HOST), latents, timestep, conditioning(family), geometry),
+        family.predict(
+            family.load("unet", torch.float32, HOST), latents, timestep, Conditioning(conditioning(family), geometry)
+        ),
         expected,
     )
 

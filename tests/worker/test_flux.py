@@ -16,11 +16,13 @@ from support.helpers import Log, distance, encoded, identical, learned, pixel_ga
 import nbtrain
 from nbtrain import Job, UserError, events
 from nbtrain.models.describe import describe
-from nbtrain.planning import search as planner
+from nbtrain.planning import search
 from nbtrain.runs.card import model_card
 from nbtrain.runs.record import BaseRecord, diffusers_twin
-from nbtrain.worker.families import flow, open_family, streaming
-from nbtrain.worker.families.loading import HOST, Parts
+from nbtrain.worker.devices import HOST
+from nbtrain.worker.families import flow, open_family
+from nbtrain.worker.families.family import Family
+from nbtrain.worker.families.values import Conditioning
 
 pytestmark = [pytest.mark.parametrize("name", ["flux2-klein", "flux1"]), pytest.mark.usefixtures("inline")]
 PROMPT, SIZE = "a photo of sks ball, 犬!", {"width": 64, "height": 64}
@@ -42,7 +44,7 @@ def conditioning(family, storage="plain"):
 
 def test_the_presets_have_the_published_sizes(name):
     family = opened(name)
-    parts = {part: streaming.empty(family, part, torch.float16) for part in family.base.spec.large_parts}
+    parts = {part: family.empty(part, torch.float16) for part in family.base.spec.streamed_parts}
     counts = [sum(weight.numel() for weight in part.parameters()) for part in parts.values()]
     if name == "flux1":
         assert [round(count / 1e9, 2) for count in counts] == [11.90, 4.76]
@@ -84,7 +86,7 @@ def test_latents_packing_and_prediction(name, models):
         family.load("transformer", torch.float32, HOST),
         flow.from_patches(given["hidden_states"], latents),
     )
-    prediction = family.predict(denoiser, noisy, given["timestep"], conditioning(family), None)
+    prediction = family.predict(denoiser, noisy, given["timestep"], Conditioning(conditioning(family), None))
     torch.testing.assert_close(flow.to_patches(prediction), expected)
 
 
@@ -133,14 +135,14 @@ def test_buckets_captions_prior_and_resume(job, monkeypatch):
     assert {photo.bucket for photo in report.photos} == {(80, 48), (48, 80), (64, 64)}
     assert [file for file, remark in report.warnings if "cut off after 5" in remark] == ["wide.png"]
 
-    loaded, alive, load = [], [], Parts.load
+    loaded, alive, load = [], [], Family.load
 
     def noted(self, part, *arguments):
         alive.append((part, {other for other, module in loaded if module()}))
         loaded.append((part, weakref.ref(module := load(self, part, *arguments))))
         return module
 
-    monkeypatch.setattr(Parts, "load", noted)
+    monkeypatch.setattr(Family, "load", noted)
     whole = train(job)
     assert alive[0] == ("text_encoder", set())
     assert [others for part, others in alive if part == "transformer"] == [set(), set()]
@@ -176,7 +178,7 @@ def test_an_overflow_in_fp16_moves_to_the_safer_mode_before_any_work(job, tmp_pa
 def test_sampling_moves_to_the_safer_mode_too(job, tmp_path, monkeypatch):
     hot = tiny_flux.scaled(job.model, tmp_path / "hot", "transformer", {"x_embedder.weight": 2e5})
     run, log = train(job, model=hot, steps=1), Log()
-    monkeypatch.setattr(planner, "usual_precision", lambda hardware: "fp16")
+    monkeypatch.setattr(search, "usual_precision", lambda hardware: "fp16")
     [picture] = run.sample("a new prompt", 1, on_event=log)
     assert ("overflows in fp16" in log.text, "fault" in picture.info) == (True, False)
 
@@ -191,7 +193,7 @@ def test_the_safer_mode_keeps_16_bit_weights(name, models, tmp_path):
     assert {weight.dtype for weight in denoiser.parameters() if weight.ndim > 1} == {torch.bfloat16}
     latents, gradients = torch.randn(1, 4, 4, 6, requires_grad=True), []
     for model in (denoiser, plain):
-        prediction = family.predict(model, latents, torch.tensor([0.4]), conditioning(family), None)
+        prediction = family.predict(model, latents, torch.tensor([0.4]), Conditioning(conditioning(family), None))
         gradients.append(torch.autograd.grad(prediction.square().sum(), latents)[0])
     torch.testing.assert_close(*gradients)
 

@@ -1,6 +1,7 @@
 """The tuned step gives the gradients of plain peft, with fewer operators."""
 
 import copy
+from dataclasses import replace
 
 import peft
 import pytest
@@ -12,10 +13,11 @@ from nbtrain import Job, UserError, events, plan
 from nbtrain.models.describe import describe
 from nbtrain.planning.setup import Setup
 from nbtrain.tasks import Channel
-from nbtrain.worker.adapters import weights as adapters
+from nbtrain.worker.adapters.weights import trainable
 from nbtrain.worker.context import Context
 from nbtrain.worker.families import open_family
 from nbtrain.worker.families.sd import StableDiffusion
+from nbtrain.worker.families.values import Conditioning
 from nbtrain.worker.processes import Processes
 from nbtrain.worker.profiling.operators import OperatorCount
 from nbtrain.worker.training.batches import Batch
@@ -25,37 +27,41 @@ from nbtrain.worker.training.saver import Saver
 
 
 def midway(folder, precision="fp32", checkpointing=0.0, side=32, **settings):
-    """A learner whose adapters have moved, and a batch of two."""
+    """A model whose adapters have moved, and a batch of two."""
     job = Job(model=folder, images="none", output="none", alpha=3, train_text_encoder=True, **settings)
     setup = Setup(side, precision=precision, gradient_checkpointing=checkpointing)
     context = Context(job, setup, open_family(describe(job)), Processes(setup), Channel(print))
-    learner = TrainingModel(context, context.load)
+    model = TrainingModel(context, context.load)
     torch.manual_seed(0)
-    for weight in learner.trainable.values():
+    for weight in model.trainable.values():
         weight.data += 0.05 * torch.randn_like(weight)
     latents, noise = torch.randn(2, 2, *context.family.base.latent_shape(side, side))
     tokens = context.family.tokenize(["a sks ball", "a ball"])
-    return learner, Batch(latents, noise, torch.tensor([0.3, 0.8]), torch.ones(2), torch.full((2, 6), 32.0), tokens)
+    return model, Batch(
+        latents, noise, torch.tensor([0.3, 0.8]), torch.ones(2), Conditioning(tokens, torch.full((2, 6), 32.0))
+    )
 
 
-def plain_peft(learner):
+def plain_peft(model):
     """Stock modules with the same adapters, and a function for their loss."""
-    job, family, dtype = learner.context.job, learner.context.family, learner.context.dtype
+    job, family, dtype = model.context.job, model.context.family, model.context.dtype
     pipe, parts = tiny.stock(job.model), torch.nn.ModuleDict()
-    for part in learner.parts:
+    for part in model.parts:
         module = torch.nn.Module.to(copy.deepcopy(getattr(pipe, part)), dtype)
         paths = family.adapter_targets(part, module, job.targets)
         config = peft.LoraConfig(r=job.rank, lora_alpha=job.alpha, target_modules=paths, use_dora=job.dora)
         parts[part] = peft.inject_adapter_in_model(config, module)
-    weights = adapters.trainable(parts)
+    weights = {name.replace(".default", ""): weight for name, weight in trainable(parts).items()}
     for name, weight in weights.items():
-        weight.data = learner.trainable[name].detach().clone()
+        weight.data = model.trainable[name].detach().clone()
 
     def loss(batch):
         noised = family.add_noise(batch.latents, batch.noise, batch.levels)
         with torch.autocast("cpu", torch.float16, enabled=dtype == torch.float16):
-            text = family.encode_text(parts, batch.text)
-            prediction = family.predict(parts["unet"], noised.latents, noised.timesteps, text, batch.geometry)
+            text = family.encode_text(parts, batch.given.text)
+            prediction = family.predict(
+                parts["unet"], noised.latents, noised.timesteps, replace(batch.given, text=text)
+            )
         return (prediction.float() - noised.target).square().mean((1, 2, 3)).sum()
 
     return weights, loss
@@ -80,19 +86,19 @@ def gradient(weights):
     ],
 )
 def test_the_gradients_are_plain_pefts(models, name, settings):
-    learner, batch = midway(models[name], **settings)
-    weights, loss = plain_peft(learner)
-    (1024 * learner(batch)).backward()
+    model, batch = midway(models[name], **settings)
+    weights, loss = plain_peft(model)
+    (1024 * model(batch)).backward()
     (1024 * loss(batch)).backward()
-    ours, theirs = gradient(learner.trainable), gradient(weights)
+    ours, theirs = gradient(model.trainable), gradient(weights)
     assert (ours - theirs).norm() < (1e-2 if "precision" in settings else 1e-5) * theirs.norm()
 
 
 def test_a_step_has_fewer_launches_and_flops_than_plain_peft(models):
-    learner, batch = midway(models["sd15"], "fp16")
-    _, loss = plain_peft(learner)
+    model, batch = midway(models["sd15"], "fp16")
+    _, loss = plain_peft(model)
     with OperatorCount() as ours:
-        learner(batch).backward()
+        model(batch).backward()
     with OperatorCount() as theirs:
         loss(batch).backward()
     assert ours.launches.total() < 0.7 * theirs.launches.total()

@@ -141,7 +141,7 @@ def test_every_latent_meets_its_own_caption(job, monkeypatch):
     texts = {name: pipe.encode_prompt(name, "cpu", 1, False)[0][0] for name in colours}
     for batch in batches:
         pixels = pipe.vae.decode(batch.latents / pipe.vae.config.scaling_factor).sample.mean((2, 3)) * 127.5 + 127.5
-        for seen, states, weight in zip(pixels, batch.text["states"], batch.weights, strict=True):
+        for seen, states, weight in zip(pixels, batch.given.text["states"], batch.weights, strict=True):
             name = min(colours, key=lambda name: (seen - torch.tensor(colours[name])).abs().sum())
             torch.testing.assert_close(states, texts[name])
             met[name] += bool(weight)
@@ -230,7 +230,7 @@ def test_the_export_is_the_moving_average(job, monkeypatch):
 def test_fp16_keeps_fp32_weights_and_an_overflow_advances_nothing(job, models, monkeypatch):
     job = job.replace(model=models["sd15"], precision="fp16", ema=True, lr_schedule="linear", steps=3, preview_every=1)
     dtypes = spy(
-        monkeypatch, Trainer, "update", lambda self, _: {(p.requires_grad, p.dtype) for p in self.learner.parameters()}
+        monkeypatch, Trainer, "update", lambda self, _: {(p.requires_grad, p.dtype) for p in self.model.parameters()}
     )
     scaler, norms, log = torch.amp.GradScaler, spy(monkeypatch, Trainer, "clip", lambda self, norm: norm.item()), Log()
     monkeypatch.setattr(torch.amp, "GradScaler", lambda *args, **options: scaler(*args, init_scale=2.0**28, **options))

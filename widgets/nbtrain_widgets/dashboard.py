@@ -9,6 +9,7 @@ from typing import Any
 
 from nbtrain import events
 from nbtrain.core import hosts, pictures
+from nbtrain.events import Stage
 from nbtrain.kernel.progress import ProgressBar
 from nbtrain_widgets import parts
 from nbtrain_widgets.chart import loss_chart
@@ -27,7 +28,7 @@ class Dashboard:
         self._reset()
 
     def _reset(self) -> None:
-        self.progress = events.Progress("starting")
+        self.progress = events.Progress(Stage.STARTING)
         self.plan = events.Planned("", 0.0)
         self.last_step: events.Step | None = None
         self.training: list[tuple[int, float]] = []
@@ -57,10 +58,10 @@ class Dashboard:
 
     def _note(self, event: events.Event) -> None:
         match event:
-            case events.Progress(stage) if stage not in ("previews", "saving"):
+            case events.Progress(stage) if stage not in events.INTERLUDES:
                 self._advance(event)
             case events.Step(step, total, loss):
-                self._advance(events.Progress("training", step, total))
+                self._advance(events.Progress(Stage.TRAINING, step, total))
                 self.training.append((step, loss))
                 self.last_step, self.peak_gib = event, max(self.peak_gib, event.peak_gib or 0)
             case events.Validation(step, loss):
@@ -115,13 +116,13 @@ class Dashboard:
     def _figures(self) -> str:
         headline, share = self._headline()
         colour = {"Finished": parts.GREEN, "Stopped": parts.AMBER, "Failed": parts.RED}.get(self.ending, parts.BLUE)
-        memory = f"Memory: {self.plan.peak_gib:.2f} GiB planned" + f", {self.peak_gib:.2f} used" * bool(self.peak_gib)
-        facts = [
-            self.plan.summary,
-            f"Time: {self.plan.duration}" * bool(self.plan.duration and len(self.training) < 2 and not self.ending),
-            memory * bool(self.plan.peak_gib),
-            *(f"{what}: {when}" for what, when in self.kept.items()),
-        ]
+        plan, facts = self.plan, [self.plan.summary]
+        if plan.duration and len(self.training) < 2 and not self.ending:
+            facts.append(f"Time: {plan.duration}")
+        if plan.peak_gib:
+            used = f", {self.peak_gib:.2f} used" if self.peak_gib else ""
+            facts.append(f"Memory: {plan.peak_gib:.2f} GiB planned{used}")
+        facts += [f"{what}: {when}" for what, when in self.kept.items()]
         return (
             '<div class="nbtrain-dashboard"'
             f' style="max-width:820px"><b>{parts.text(headline)}</b>{parts.bar(share, colour)}'

@@ -8,56 +8,15 @@ from typing import Any, Literal, get_args, get_origin
 import ipywidgets as widgets
 
 from nbtrain import Job
+from nbtrain.core.job import POLICIES
+from nbtrain.core.policy import Group
 from nbtrain_widgets import parts
 
 GROUPS = {
-    "Prompts and class images": (
-        "prompt",
-        "class_prompt",
-        "num_class_images",
-        "class_images",
-        "generate_class_images",
-        "prior_weight",
-        "prior_teacher",
-        "class_guided_share",
-        "trigger",
-    ),
-    "Training": (
-        *(
-            "method",
-            "steps",
-            "learning_rate",
-            "batch_size",
-            "gradient_accumulation",
-            "rank",
-            "alpha",
-            "targets",
-            "dora",
-        ),
-        *("train_text_encoder", "text_encoder_learning_rate", "init_lora", "optimizer", "lr_schedule", "warmup_steps"),
-        *("weight_decay", "max_grad_norm", "min_snr_gamma", "noise_offset", "ema", "ema_decay", "seed"),
-    ),
-    "Crops and captions": (
-        "resolution",
-        "buckets",
-        "flip",
-        "caption_dropout",
-        "repeats",
-        "image_column",
-        "caption_column",
-        "split",
-    ),
-    "Previews and saving": (
-        *("output", "preview_every", "preview_prompts", "sample_steps", "guidance", "safety_checker"),
-        *("checkpoint_every", "checkpoint_minutes", "mirror", "hub_repo", "trackers"),
-    ),
-    "Base model": ("revision", "family", "prediction_type", "config_from"),
-    "Memory and hardware": (
-        *("device", "processes", "memory_limit", "precision", "attention", "gradient_checkpointing", "micro_batch"),
-        *("offload_optimizer", "offload_ema", "shard_optimizer", "vae_tiling", "quantize", "compile"),
-    ),
+    group.value: tuple(name for name, policy in POLICIES.items() if policy.group is group)
+    for group in Group
+    if group not in (Group.FIRST_SCREEN, Group.NO_FIELD)
 }
-_LISTS = ("preview_prompts", "trackers")
 
 
 class Labelled(widgets.VBox):
@@ -82,15 +41,15 @@ class Field(Labelled):
     def __init__(self, name: str, on_change: Callable[[str, Any], None]) -> None:
         field = Job.model_fields[name]
         self.name, self.choices = name, _choices(field.annotation)
+        self.is_list = get_origin(field.annotation) is tuple
         if self.choices:
             control = widgets.Dropdown(
                 options=[("default", ""), *((_shown(choice), choice) for choice in self.choices)], value=""
             )
         else:
-            control = (widgets.Textarea if name in _LISTS else widgets.Text)(continuous_update=False)
-        super().__init__(
-            name, control, (field.description or "").replace("`", "") + " One on each line." * (name in _LISTS)
-        )
+            control = (widgets.Textarea if self.is_list else widgets.Text)(continuous_update=False)
+        help_text = (field.description or "").replace("`", "")
+        super().__init__(name, control, f"{help_text} One on each line." if self.is_list else help_text)
         control.observe(lambda _: on_change(name, self.setting), "value")
 
     @property
@@ -98,7 +57,7 @@ class Field(Labelled):
         value = self.control.value
         if self.choices:
             return None if value == "" else value
-        return ([line for line in value.splitlines() if line.strip()] if self.name in _LISTS else value.strip()) or None
+        return ([line for line in value.splitlines() if line.strip()] if self.is_list else value.strip()) or None
 
     def display(self, given: Any, default: Any) -> None:
         if self.choices:

@@ -8,6 +8,7 @@ from typing import Any
 import ipywidgets as widgets
 
 import nbtrain
+from nbtrain.core.text import counted
 from nbtrain.planning import explanation
 from nbtrain.planning.hardware import CARDS
 from nbtrain_widgets import parts
@@ -44,20 +45,17 @@ class MemoryBar(widgets.VBox):
 def _describe(plan: nbtrain.Plan, photos: int) -> str:
     job, peak = plan.job, max(plan.stages.values())
     each = job.batch_size * job.gradient_accumulation
-    seen = f"{job.steps} steps x {each} photo{'s' * (each > 1)}"
+    seen = f"{job.steps} steps x {counted(each, 'photo')}"
     seen += f" = each of your {photos} about {job.steps * each / photos:.3g} times" if photos else ""
-    facts = [
-        seen,
-        plan.duration,
-        *[f"a download of {plan.download_gib:.1f} GiB"] * bool(plan.download_gib),
-    ]
+    facts, verdict = [seen, plan.duration], [*plan.notes, plan.advice]
+    if plan.download_gib:
+        facts.append(f"a download of {plan.download_gib:.1f} GiB")
+    if plan.fits:
+        verdict.append(f"It needs {peak:.2f} of {plan.budget_gib:.1f} GiB.")
     choices = [f"{name.replace('_', ' ')} {value}: {why}" for name, value, why in explanation.choices(plan)]
     colour = parts.GREEN if plan.fits else parts.RED
     return (
-        parts.text(
-            " ".join([*plan.notes, plan.advice, f"It needs {peak:.2f} of {plan.budget_gib:.1f} GiB." * plan.fits]),
-            colour,
-        )
+        parts.text(" ".join(verdict), colour)
         + parts.bar(peak / max(plan.budget_gib, 1e-9), colour)
         + parts.text("; ".join(facts) + ".")
         + parts.text("\n".join(choices), parts.GREY, small=True)

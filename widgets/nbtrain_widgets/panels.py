@@ -111,7 +111,7 @@ class DownloadPanel(_Panel):
         self.lay_out(parts.row(self.download, self.step))
 
     def _download(self) -> str:
-        file = self.run.export(self.step.value, "lora" if self.run.job.method == "lora" else "single_file", self.listen)
+        file = self.run.export(self.step.value, self.run.job.training_method.file_layout, self.listen)
         where = parts.text(f"The file is {file} ({file.stat().st_size / 1e6:.1f} MB).", small=True)
         if hosts.on_colab():
             hosts.download_in_colab(file)

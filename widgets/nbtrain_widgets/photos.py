@@ -11,26 +11,13 @@ import ipywidgets as widgets
 import nbtrain
 from nbtrain.core import pictures
 from nbtrain.core.errors import listing
+from nbtrain.core.job import POLICIES
+from nbtrain.core.text import counted
 from nbtrain.data.photos import Photo
 from nbtrain.data.report import Report
 from nbtrain_widgets import parts
 
 PAGE = 12
-# The settings that decide what the grid shows.
-_SHOWN = {
-    "model",
-    "images",
-    "prompt",
-    "class_prompt",
-    "trigger",
-    "resolution",
-    "buckets",
-    "concepts",
-    "captions",
-    "image_column",
-    "caption_column",
-    "split",
-}
 
 
 class PhotoGrid(widgets.VBox):
@@ -49,7 +36,7 @@ class PhotoGrid(widgets.VBox):
         return len(self.report.photos) if self.report else 0
 
     def display(self, job: nbtrain.Job, force: bool = False) -> None:
-        shown = job.model_dump(include=_SHOWN)
+        shown = job.model_dump(include=set(POLICIES.where(lambda policy: policy.photos)))
         if shown == self.checked and not force:
             return
         self.checked, self.report, self.problem = shown, None, ""
@@ -83,9 +70,9 @@ class PhotoGrid(widgets.VBox):
                 widget.close()
         others = [f"{file}: {remark}" for file in remarks for remark in remarks[file]]
         others += [f"{file}: skipped, {reason}" for file, reason in (report.skipped if report else [])]
-        heading = f"{self.count} photo{'s' * (self.count != 1)}, as the model will see them." * bool(report)
+        heading = f"{counted(self.count, 'photo')}, as the model will see them." if report else ""
         self.status.value = parts.text(heading) + parts.text(
-            listing("Also:", others, most=6) * bool(others), parts.AMBER, small=True
+            listing("Also:", others, most=6) if others else "", parts.AMBER, small=True
         )
         parts.show(self.more, self.count > PAGE)
 

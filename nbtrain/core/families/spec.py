@@ -2,45 +2,72 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 Config = dict[str, Any]
+Configs = dict[str, Config]
+"""A model's configs by part, as a diffusers folder has them. Those of model_index.json are under `pipeline`."""
 
 
-@dataclass(frozen=True)
-class FamilySpec:
+@dataclass(frozen=True, kw_only=True)
+class FamilySpec(ABC):
+    """Only a spec knows the keys of its family's configs. Its methods take those of any model of the family."""
+
+    shape_settings: ClassVar[Config]
+    """The config keys that decide tensor shapes, each with the value that it has when it is left out."""
+
     name: str
     implementation: str
+    """The worker's class, as module:name inside `worker.families`."""
     pipeline: str
     repo: str
-    licence: str
-    configs: dict[str, Config]
+    configs: Configs
+    """The preset's own."""
+    denoiser: str
+    defaults: Config = field(default_factory=dict)
+    """Job settings whose usual value differs for this family."""
+
+    # Text and latents
+    token_lengths: dict[str, int] = field(default_factory=dict)
+    """For text encoders that have no length of their own."""
+    caption_limit: tuple[str, int] = ("tokenizer", 75)
+    """The tokenizer that reads the most of a caption, and how many of its tokens."""
+    patch: int = 1
+    """The side of a token, in latent pixels, where picture and text tokens share one sequence."""
+    fixed_prediction: str | None = None
+    """What the model predicts, unless its scheduler's config says."""
+
+    # What can be done with it
+    trains_whole: bool = True
+    trains_text_encoders: bool = True
+    exports_whole_model: bool = True
+    has_safety_checker: bool = False
+
+    # Size and precision
+    streamed_parts: tuple[str, ...] = ()
+    """Parts that are loaded one tensor at a time, and keep 16-bit weights even when they compute in fp32."""
+    has_large_text_encoder: bool = False
+    """It has no room beside the denoiser, so its layers can wait on the host. Its output is cached in 16 bits."""
+    denoiser_overflows_in_fp16: bool = False
+    """It may, so it is watched, and a job goes on in fp32 if it does."""
+    text_overflows_in_fp16: bool = False
+    vae_overflows_in_fp16: bool = False
+    least_activation_share: float = 0.0
+    """Of fp32's activations, what a half-precision pass still takes because some layers work in fp32."""
+
+    # Files and terms
+    lora_layout: Literal["kohya", "peft"] = "kohya"
     lora_metadata: dict[str, str]
     """How image UIs recognise a LoRA of this family."""
     text_prefixes: dict[str, str] = field(default_factory=dict)
     """Where a single file keeps each text encoder, if the family comes in single files."""
     pipeline_defaults: Config = field(default_factory=dict)
     """What model_index.json holds besides the components, for a model that came without one."""
-    denoiser: str = "unet"
-    vae_overflows_in_fp16: bool = False
-    has_safety_checker: bool = False
+    licence: str
     licence_link: str | None = None
     """For a licence that the Hub has no name for."""
-    lora_layout: Literal["kohya", "peft"] = "kohya"
-    prediction_type: str | None = None
-    """Unless the scheduler's config says it."""
-    patch: int = 1
-    """The side of a token, in latent pixels, where picture and text tokens share one sequence."""
-    large_parts: tuple[str, ...] = ()
-    """Parts that are never held in fp32, trained or merged into, and whose activations may overflow in fp16."""
-    token_lengths: dict[str, int] = field(default_factory=dict)
-    """For text encoders that have no length of their own."""
-    caption_limit: tuple[str, int] = ("tokenizer", 75)
-    """The tokenizer that reads the most of a caption, and how many of its tokens."""
-    takes_negative_prompt: bool = True
-    defaults: Config = field(default_factory=dict)
-    """Job settings whose usual value differs for this family."""
 
     @property
     def text_encoders(self) -> list[str]:
@@ -53,3 +80,46 @@ class FamilySpec:
     @property
     def tokenizers(self) -> list[str]:
         return [name.replace("text_encoder", "tokenizer") for name in self.text_encoders]
+
+    @abstractmethod
+    def resolution(self, configs: Configs) -> int:
+        """The side of a training picture, unless the job says."""
+
+    @abstractmethod
+    def width(self, configs: Configs) -> int:
+        """The channels of the denoiser's widest layers."""
+
+    def recognises(self, configs: Configs) -> bool:
+        """Whether a model of this spec's pipeline is of this family. Several families can share a pipeline."""
+        return True
+
+    def shares_licence(self, configs: Configs) -> bool:
+        """Whether a model of this family can be taken to have the preset's terms."""
+        return True
+
+    def takes_negative_prompt(self, configs: Configs) -> bool:
+        """A model with distilled guidance makes one prediction a step, and steers away from nothing."""
+        return True
+
+    def prediction_type(self, configs: Configs) -> str:
+        return self.fixed_prediction or str(configs["scheduler"].get("prediction_type", "epsilon"))
+
+    def pixels_per_latent(self, configs: Configs) -> int:
+        return 1 << (len(configs["vae"]["block_out_channels"]) - 1)
+
+    def latent_channels(self, configs: Configs) -> int:
+        return int(configs["vae"].get("latent_channels", 4))
+
+    def takes_only_latents(self, configs: Configs) -> bool:
+        """False for an inpainting or image-to-image model, which has more input channels."""
+        channels = self.latent_channels(configs) * self.patch**2
+        return bool(configs[self.denoiser].get("in_channels", channels) == channels)
+
+    def token_length(self, configs: Configs, encoder: str) -> int:
+        return self.token_lengths.get(encoder) or int(configs[encoder].get("max_position_embeddings", 77))
+
+    def shapes(self, configs: Configs) -> list[list[Any]]:
+        """Equal for two models whose tensors have the same shapes."""
+        return [
+            [configs[part].get(*setting) for setting in self.shape_settings.items()] for part in self.weighted_parts
+        ]

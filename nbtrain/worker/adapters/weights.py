@@ -1,13 +1,11 @@
-"""Attach LoRA adapters with peft, and name their weights."""
+"""Name the trained weights, and fill adapters from a seed or a file."""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
 from pathlib import Path
 
 import torch
-from peft import LoraConfig, inject_adapter_in_model
 from torch import Tensor, nn
 
 from nbtrain.core.errors import UserError
@@ -22,21 +20,18 @@ _FILE_SUFFIXES = {
 }
 
 
-def attach(module: nn.Module, paths: list[str], job: Job) -> None:
-    """The adapter's weights are fp32, whatever the base's are. `Lora` runs them."""
-    config = LoraConfig(r=job.rank, lora_alpha=job.alpha, target_modules=paths, use_dora=job.dora)  # type: ignore[arg-type]
-    inject_adapter_in_model(config, module)
-    for weight in trainable(module).values():
-        weight.data = weight.data.float()
-
-
 def trainable(module: nn.Module) -> dict[str, nn.Parameter]:
     return {stable_name(name): weight for name, weight in module.named_parameters() if weight.requires_grad}
 
 
 def stable_name(name: str) -> str:
-    """A weight's name without the levels that peft and some versions of transformers add."""
-    return re.sub(r"\.(text_model|default)(?=\.)", "", name)
+    """A weight's name without the level that some versions of transformers add."""
+    return name.replace(".text_model.", ".")
+
+
+def scaled_up(up: Tensor, job: Job) -> Tensor:
+    """An up matrix with alpha and the layer's own rank folded in."""
+    return up * (job.alpha / up.shape[1])
 
 
 def file_key(family: Family, name: str) -> str:
@@ -50,7 +45,7 @@ def file_key(family: Family, name: str) -> str:
 def initialise(weights: Mapping[str, Tensor], family: Family, job: Job) -> None:
     for name, weight in weights.items():
         if name.endswith("lora_A.weight"):
-            weight.copy_(torch.randn(weight.shape, generator=generator_for(job.seed, "adapter", name)) / job.rank)
+            weight.copy_(torch.randn(weight.shape, generator=generator_for(job.seed, "adapter", name)) / len(weight))
     if job.init_lora and Path(job.init_lora).exists():  # a resumed run may have left the file behind
         load_file(Path(job.init_lora), weights, family, job)
 
@@ -76,5 +71,5 @@ def load_file(file: Path, named_weights: Mapping[str, Tensor], family: Family, j
             )
         if key.endswith(("lora_up.weight", "lora_B.weight")):
             alpha = key.rpartition(".lora_")[0] + ".alpha"
-            tensor = tensor * ((stored[alpha].item() if alpha in stored else job.rank) / job.alpha)
+            tensor = tensor * ((stored[alpha].item() if alpha in stored else tensor.shape[1]) / job.alpha)
         weight.copy_(tensor)

@@ -11,30 +11,29 @@ from torch import Tensor
 from nbtrain import events
 from nbtrain.core.errors import TrainingError, UserError
 from nbtrain.core.files import publishing
+from nbtrain.core.methods import Layout
 from nbtrain.data.captions import trigger_word
+from nbtrain.events import Stage
 from nbtrain.runs.checkpoints import Checkpoint
-from nbtrain.runs.record import Layout, diffusers_twin, usual_layout, weights_name
-from nbtrain.tasks import Channel, Errand
+from nbtrain.runs.record import diffusers_twin, weights_name
+from nbtrain.tasks import Channel, Export
 from nbtrain.worker import meter
-from nbtrain.worker.adapters import weights as adapters
+from nbtrain.worker.adapters.weights import file_key, scaled_up
 from nbtrain.worker.context import Context
 from nbtrain.worker.export import whole_model
-from nbtrain.worker.families import open_family
-from nbtrain.worker.processes import Processes
 from nbtrain.worker.tensorfiles import TensorFiles, write_tensors
 
 
-def export_step(channel: Channel, errand: Errand, step: int, layout: Layout) -> None:
-    checkpoint = Checkpoint(errand.run / "checkpoints" / f"step-{step}", step)
+def export_step(request: Export, channel: Channel) -> None:
+    checkpoint = Checkpoint(request.run / "checkpoints" / f"step-{request.step}", request.step)
     if not checkpoint.is_intact():
         raise UserError(f"The checkpoint {checkpoint.folder} is missing or damaged. Choose another step.")
-    context = Context(errand.job, errand.setup, open_family(errand.base), Processes(errand.setup), channel)
-    export_checkpoint(context, checkpoint, errand.run, layout)
+    export_checkpoint(Context.of(request, channel), checkpoint, request.run, request.layout)
 
 
 def export_checkpoint(context: Context, checkpoint: Checkpoint, run: Path, layout: Layout | None = None) -> None:
-    context.emit(events.Progress("exporting"))
-    layout, step = layout or usual_layout(context.job), checkpoint.step
+    context.emit(events.Progress(Stage.EXPORTING))
+    layout, step = layout or context.job.training_method.usual_layout, checkpoint.step
     path = run / weights_name(context.job, step, layout)
     weights = TensorFiles(checkpoint.files("ema") or checkpoint.files("weights"))
     if layout == "lora" and context.job.dora:
@@ -58,12 +57,12 @@ def _publish(path: Path, write: Callable[[Path], None]) -> None:
 
 def _write_lora(context: Context, weights: Mapping[str, Tensor], step: int, file: Path) -> None:
     job, base = context.job, context.family.base
-    tensors = {adapters.file_key(context.family, name): weight for name, weight in weights.items()}
+    tensors = {file_key(context.family, name): weight for name, weight in weights.items()}
     for key, weight in tensors.items():
         if key.endswith(".dora_scale"):  # one length for each row of the layer's weight
             tensors[key] = weight.reshape(-1, *[1] * max(1, weight.ndim - 1))
         elif key.endswith(".lora_B.weight"):  # this layout has no place for alpha that every program reads
-            tensors[key] = weight * (job.alpha / job.rank)
+            tensors[key] = scaled_up(weight, job)
     metadata = base.spec.lora_metadata | {
         "format": "pt",
         "ss_network_dim": str(job.rank),
@@ -83,9 +82,8 @@ def _write_lora(context: Context, weights: Mapping[str, Tensor], step: int, file
 
 def _write_diffusers_twin(context: Context, weights: Mapping[str, Tensor], file: Path) -> None:
     """diffusers drops a DoRA's lengths from the usual file, so it gets a file of its own, with alpha folded in."""
-    scale = context.job.alpha / context.job.rank
     tensors = {}
     for name, weight in weights.items():
         key = name.replace(".encoder.layers.", ".text_model.encoder.layers.")
-        tensors[key] = weight * scale if name.endswith("lora_B.weight") else weight
+        tensors[key] = scaled_up(weight, context.job) if name.endswith("lora_B.weight") else weight
     write_tensors(tensors, file, {"format": "pt"})

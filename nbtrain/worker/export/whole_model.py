@@ -12,10 +12,10 @@ from torch import Tensor
 
 from nbtrain.core.files import read_json, write_json
 from nbtrain.models.downloads import component_files
-from nbtrain.worker.adapters import weights as adapters
+from nbtrain.worker.adapters.weights import stable_name
 from nbtrain.worker.context import Context
+from nbtrain.worker.devices import HOST
 from nbtrain.worker.families import single_file
-from nbtrain.worker.families.loading import HOST
 from nbtrain.worker.tensorfiles import stream_tensors
 
 
@@ -68,13 +68,13 @@ def _trained(context: Context, weights: Mapping[str, Tensor], part: str) -> Any:
     job, exact = context.job, context.setup.precision == "fp32" and not context.family.base.is_full_size
     module = context.family.load(part, torch.float32 if exact else torch.float16, HOST)
     for name, parameter in module.named_parameters(prefix=part):
-        name = adapters.stable_name(name)
+        name = stable_name(name)
         layer = name.removesuffix("weight")
         if name in weights:
             parameter.data = weights[name].to(parameter.dtype)
         elif layer + "lora_A.weight" in weights:
-            change = weights[layer + "lora_B.weight"].flatten(1) @ weights[layer + "lora_A.weight"].flatten(1)
-            merged = parameter.flatten(1) + change * (job.alpha / job.rank)
+            down, up = (weights[f"{layer}lora_{matrix}.weight"].flatten(1) for matrix in "AB")
+            merged = parameter.flatten(1) + (up @ down) * (job.alpha / len(down))
             if job.dora:
                 merged *= weights[layer + "lora_magnitude_vector.weight"].view(-1, 1) / merged.norm(dim=1, keepdim=True)
             parameter.copy_(merged.view(parameter.shape))

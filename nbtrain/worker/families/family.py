@@ -1,87 +1,126 @@
-"""What the rest of nbtrain may ask of a model family."""
+"""`Family`: what the rest of nbtrain may ask of a model family."""
 
 from __future__ import annotations
 
+import functools
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Any, ClassVar
 
 import torch
+from accelerate import init_empty_weights
 from torch import Tensor, nn
 
 from nbtrain.models.base import Base
-
-Tensors = dict[str, Tensor]
-"""Tokens or text conditioning, by name, with the batch first."""
-Storage = Literal["plain", "nf4", "disk"]
-"""How frozen weights are kept. `nf4` is for the denoiser, and `disk` for a large text encoder."""
-
-
-@dataclass(frozen=True)
-class Noised:
-    latents: Tensor
-    timesteps: Tensor
-    target: Tensor
+from nbtrain.worker import meter
+from nbtrain.worker.families import loading, streaming
+from nbtrain.worker.families.values import Conditioning, Noised, Sampler, Storage, Tensors
+from nbtrain.worker.patches.patch import Patch
 
 
-@dataclass(frozen=True)
-class Sampler:
-    width: int
-    height: int
-    steps: int
-    guidance: float
-    guided_share: float = 1.0
-    """Only this share of the steps, the first, is guided. The others cost half as much."""
-
-    def is_guided(self, step: int) -> bool:
-        return self.guidance > 1 and step < self.guided_share * self.steps
-
-
-class Family(Protocol):
+class Family(ABC):
     """A part is a component's name in the diffusers layout: `unet`, `transformer`, `vae`, `text_encoder`."""
 
-    base: Base
+    classes: ClassVar[Mapping[str, Any]]
+    """The class of each part."""
+    patches: ClassVar[tuple[Patch, ...]] = ()
+    """Changes that make a frozen denoiser cheaper to run, with the same results."""
 
-    def build(self, part: str) -> Any:
-        """The part with untrained weights."""
+    def __init__(self, base: Base) -> None:
+        self.base = base
 
-    def load(self, part: str, dtype: torch.dtype, device: torch.device, storage: Storage = "plain") -> Any:
-        """The part, frozen, on `device`, computing in `dtype`."""
+    @abstractmethod
+    def encode_text(self, encoders: Mapping[str, nn.Module], tokens: Tensors) -> Tensors:
+        """The text's conditioning, which has at least `states`."""
 
-    def tokenize(self, captions: list[str]) -> Tensors:
-        """Token ids for each text encoder, always padded to one length."""
-
-    def encode_text(self, encoders: Mapping[str, nn.Module], tokens: Tensors) -> Tensors: ...
-
-    def unconditional(self, empty: Tensors) -> Tensors:
-        """What guidance steers away from without a negative prompt, given the empty caption's conditioning."""
-
+    @abstractmethod
     def encode_images(self, vae: Any, pixels: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and deviation of the latents that the denoiser works on, for pixels from -1 to 1."""
 
+    @abstractmethod
     def decode(self, vae: Any, latents: Tensor) -> Tensor: ...
 
+    @abstractmethod
     def add_noise(self, latents: Tensor, noise: Tensor, levels: Tensor) -> Noised:
         """`levels` are uniform in [0, 1); the family turns them into its own timesteps."""
 
+    @abstractmethod
     def min_snr_weights(self, timesteps: Tensor, gamma: float) -> Tensor: ...
 
-    def predict(
-        self, denoiser: nn.Module, latents: Tensor, timesteps: Tensor, text: Tensors, geometry: Tensor
-    ) -> Tensor:
-        """`geometry` is each picture's original height and width, its crop's top and left, and its height and width."""
+    @abstractmethod
+    def predict(self, denoiser: nn.Module, latents: Tensor, timesteps: Tensor, given: Conditioning) -> Tensor: ...
 
-    def sample(self, denoiser: nn.Module, noise: Tensor, text: Tensors, negative: Tensors, sampler: Sampler) -> Tensor:
-        """Denoise `noise` into latents. The conditioning's dtype is the one to compute in."""
+    @abstractmethod
+    def sample(self, denoiser: nn.Module, noise: Tensor, given: Conditioning, sampler: Sampler) -> Tensor:
+        """Denoise `noise` into latents."""
 
-    def streamline(self, denoiser: nn.Module) -> None:
-        """Make a frozen denoiser cheaper to run, with the same results. Its adapters are attached first."""
-
+    @abstractmethod
     def blocks(self, denoiser: Any) -> list[nn.Module]:
         """The units of gradient checkpointing, in the order in which they run."""
 
+    @abstractmethod
     def adapter_targets(self, part: str, module: nn.Module, targets: str) -> list[str]:
         """The paths of the layers that a LoRA adapts."""
 
+    @abstractmethod
     def adapter_name(self, part: str, path: str) -> str:
         """A layer's name in an exported LoRA file."""
+
+    def build(self, part: str) -> Any:
+        """The part with untrained weights."""
+        return loading.from_config(self.classes[part], self.base.configs[part])
+
+    def empty(self, part: str, dtype: torch.dtype, storage: Storage = "plain") -> Any:
+        """The part on the meta device, laid out to compute in `dtype`."""
+        with init_empty_weights():
+            module = self.build(part)
+        quantised = self.blocks(module) if storage == "nf4" else []  # the layers around them are few, and sensitive
+        return streaming.lay_out(module, self.base, part, dtype, storage, quantised)
+
+    def load(self, part: str, dtype: torch.dtype, device: torch.device, storage: Storage = "plain") -> Any:
+        """The part, frozen, on `device`, computing in `dtype`."""
+        base = self.base
+        if not (base.single_file or storage == "nf4" or part in base.spec.streamed_parts):
+            return loading.from_folder(self.classes[part], base, part, dtype, device)
+        with meter.uncounted():
+            module = self.trimmed(part, self.empty(part, dtype, storage))
+            streaming.fill(module, base, part, device)
+        return meter.counted(module.to(device))
+
+    def trimmed(self, part: str, module: Any) -> Any:
+        """A part that is about to be streamed in, without what is never run."""
+        return module
+
+    @functools.cached_property
+    def tokenizers(self) -> dict[str, Any]:
+        assert self.base.folder
+        names = zip(self.base.spec.text_encoders, self.base.spec.tokenizers, strict=True)
+        return {part: loading.tokenizer(self.classes[part], self.base.folder / name) for part, name in names}
+
+    def tokenize(self, captions: list[str]) -> Tensors:
+        """Token ids for each text encoder, always padded to one length."""
+        tokens = {}
+        for part, tokenizer in self.tokenizers.items():
+            fixed = self.base.spec.token_lengths.get(part)
+            length = fixed or min(tokenizer.model_max_length, self.base.token_length(part))
+            tokens[part] = tokenizer(
+                captions, padding="max_length", max_length=length, truncation=True, return_tensors="pt"
+            ).input_ids
+        return tokens
+
+    def unconditional(self, empty: Tensors) -> Tensors:
+        """What guidance steers away from without a negative prompt, given the empty caption's conditioning."""
+        return empty
+
+    def guided_prediction(
+        self, denoiser: nn.Module, latents: Tensor, timestep: Tensor, given: Conditioning, scale: float
+    ) -> Tensor:
+        """Classifier-free guidance, in one pass. It is left out at a `scale` of 1, or without a negative text."""
+        is_guided = scale != 1 and given.negative is not None
+        if is_guided:
+            latents, given = torch.cat([latents, latents]), given.for_guidance()
+        prediction = self.predict(denoiser, latents.to(given.dtype), timestep.expand(len(latents)), given).float()
+        if not is_guided:
+            return prediction
+        away, toward = prediction.chunk(2)
+        return away + scale * (toward - away)

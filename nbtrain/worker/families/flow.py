@@ -5,26 +5,23 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from diffusers import FlowMatchEulerDiscreteScheduler
-from diffusers.pipelines.flux.pipeline_flux import calculate_shift
 from torch import Tensor, nn
 from torch.nn import functional
 
 from nbtrain.models.base import Base
-from nbtrain.worker.families.family import Noised, Sampler
-from nbtrain.worker.families.loading import Parts
-
-_SHIFT_SETTINGS = ("base_image_seq_len", "max_image_seq_len", "base_shift", "max_shift")
+from nbtrain.worker.families.family import Family
+from nbtrain.worker.families.values import Noised, Sampler
 
 
-class FlowTransformer(Parts):
+class FlowTransformer(Family):
     """A timestep is the share of noise, from 0 to 1."""
 
-    adapted: Mapping[str, Sequence[str]]
+    adapted: ClassVar[Mapping[str, Sequence[str]]]
     """Patterns for the layers of a block that each choice of `targets` adds to those before it."""
 
     def __init__(self, base: Base) -> None:
@@ -45,7 +42,8 @@ class FlowTransformer(Parts):
         config = self._schedule
         if not config.use_dynamic_shifting:
             return math.log(config.shift)
-        return float(calculate_shift(patch_count(latents), *(config[name] for name in _SHIFT_SETTINGS)))
+        small, large = (config.base_image_seq_len, config.base_shift), (config.max_image_seq_len, config.max_shift)
+        return along_line(patch_count(latents), small, large)
 
     def integrate(
         self, noise: Tensor, sampler: Sampler, shift: float, velocity: Callable[[int, Tensor, Tensor], Tensor]
@@ -58,9 +56,6 @@ class FlowTransformer(Parts):
         for step, timestep in enumerate(scheduler.timesteps):
             latents = scheduler.step(velocity(step, latents, timestep / 1000), timestep, latents).prev_sample
         return latents
-
-    def streamline(self, denoiser: nn.Module) -> None:
-        """A transformer has nothing to fold."""
 
     def blocks(self, denoiser: Any) -> list[nn.Module]:
         return [*denoiser.transformer_blocks, *denoiser.single_transformer_blocks]
@@ -75,6 +70,12 @@ class FlowTransformer(Parts):
 
     def adapter_name(self, part: str, path: str) -> str:
         return f"{part}.{path}"
+
+
+def along_line(x: float, first: tuple[float, float], second: tuple[float, float]) -> float:
+    """The height at `x` of the line through two points."""
+    slope = (second[1] - first[1]) / (second[0] - first[0])
+    return x * slope + (first[1] - slope * first[0])
 
 
 def patch_count(latents: Tensor) -> int:

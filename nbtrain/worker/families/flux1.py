@@ -3,33 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from diffusers import AutoencoderKL, FluxTransformer2DModel
 from torch import Tensor, nn
 from transformers import CLIPTextModel, T5EncoderModel
 
-from nbtrain.worker.families.family import Sampler, Tensors
 from nbtrain.worker.families.flow import FlowTransformer, from_patches, patch_places, to_patches
+from nbtrain.worker.families.values import Conditioning, Sampler, Tensors
 
 
 class Flux1(FlowTransformer):
-    classes: Mapping[str, Any] = {
+    classes: ClassVar[Mapping[str, Any]] = {
         "transformer": FluxTransformer2DModel,
         "vae": AutoencoderKL,
         "text_encoder": CLIPTextModel,
         "text_encoder_2": T5EncoderModel,
     }
-    adapted: Mapping[str, Sequence[str]] = {
+    adapted: ClassVar[Mapping[str, Sequence[str]]] = {
         "attention": [r"attn\.to_[qkv]", r"attn\.to_out\.0"],
         "attention_ff": [r"ff\.net\.(0\.proj|2)", "proj_mlp", "proj_out"],
         "all": [r"attn\.add_[qkv]_proj", r"attn\.to_add_out", r"ff_context\.net\.(0\.proj|2)"],
     }
 
-    def trim(self, part: str, module: Any) -> None:
+    def trimmed(self, part: str, module: Any) -> Any:
         if part == "text_encoder_2":
             module.shared = None  # a second name for the encoder's embedding
+        return module
 
     def encode_text(self, encoders: Mapping[str, nn.Module], tokens: Tensors) -> Tensors:
         return {
@@ -44,16 +45,16 @@ class Flux1(FlowTransformer):
     def decode(self, vae: Any, latents: Tensor) -> Tensor:
         return vae.decode((latents / vae.config.scaling_factor + vae.config.shift_factor).to(vae.dtype)).sample
 
-    def predict(
-        self, denoiser: nn.Module, latents: Tensor, timesteps: Tensor, text: Tensors, geometry: Tensor
-    ) -> Tensor:
+    def predict(self, denoiser: nn.Module, latents: Tensor, timesteps: Tensor, given: Conditioning) -> Tensor:
         # The loss asks for the unguided velocity, so training says 1, and the distilled guidance is left alone.
-        return self._velocity(denoiser, latents, timesteps, text, guidance=1.0)
+        return self._velocity(denoiser, latents, timesteps, given.text, guidance=1.0)
 
-    def sample(self, denoiser: nn.Module, noise: Tensor, text: Tensors, negative: Tensors, sampler: Sampler) -> Tensor:
+    def sample(self, denoiser: nn.Module, noise: Tensor, given: Conditioning, sampler: Sampler) -> Tensor:
         def velocity(step: int, latents: Tensor, timestep: Tensor) -> Tensor:
-            latents = latents.to(text["states"].dtype)
-            return self._velocity(denoiser, latents, timestep.expand(len(latents)), text, sampler.guidance).float()
+            latents = latents.to(given.dtype)
+            return self._velocity(
+                denoiser, latents, timestep.expand(len(latents)), given.text, sampler.guidance
+            ).float()
 
         return self.integrate(noise, sampler, self.shift(noise), velocity)
 

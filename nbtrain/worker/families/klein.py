@@ -3,41 +3,50 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from diffusers import AutoencoderKLFlux2, Flux2Transformer2DModel
-from diffusers.pipelines.flux2.pipeline_flux2_klein import compute_empirical_mu
 from torch import Tensor, nn
 from torch.nn import functional
 from transformers import Qwen3Model
 
 from nbtrain.core.errors import UserError
-from nbtrain.worker.families.family import Sampler, Tensors
-from nbtrain.worker.families.flow import FlowTransformer, from_patches, patch_count, patch_places, to_patches
-from nbtrain.worker.families.guidance import guided_prediction
+from nbtrain.worker.families.flow import (
+    FlowTransformer,
+    along_line,
+    from_patches,
+    patch_count,
+    patch_places,
+    to_patches,
+)
+from nbtrain.worker.families.values import Conditioning, Sampler, Tensors
 
 READ_LAYERS = (9, 18, 27)
+# The model's makers fitted its sampling shift as lines in the number of patches: slope and offset, by step count.
+_SHIFT_LINES = {10: (8.73809524e-05, 1.89833333), 200: (0.00016927, 0.45666666)}
+_MOST_PATCHES_THAT_HEED_STEPS = 4300
 
 
 class Klein(FlowTransformer):
-    classes: Mapping[str, Any] = {
+    classes: ClassVar[Mapping[str, Any]] = {
         "transformer": Flux2Transformer2DModel,
         "vae": AutoencoderKLFlux2,
         "text_encoder": Qwen3Model,
     }
     # A single-stream block has its attention and its feed-forward in the same two matrices.
-    adapted: Mapping[str, Sequence[str]] = {
+    adapted: ClassVar[Mapping[str, Sequence[str]]] = {
         "attention": [r"attn\.to_[qkv]", r"attn\.to_out(\.0)?", r"attn\.to_qkv_mlp_proj"],
         "attention_ff": [r"ff\.linear_(in|out)"],
         "all": [r"attn\.add_[qkv]_proj", r"attn\.to_add_out", r"ff_context\.linear_(in|out)"],
     }
 
-    def trim(self, part: str, module: Any) -> None:
+    def trimmed(self, part: str, module: Any) -> Any:
         if part == "text_encoder" and len(module.layers) < READ_LAYERS[-1]:
             raise UserError(f"The text encoder in {self.base.folder} has too few layers for klein. Use its own.")
         if part == "text_encoder" and len(module.layers) > READ_LAYERS[-1]:
             module.layers, module.norm = module.layers[: READ_LAYERS[-1]], nn.Identity()
+        return module
 
     def tokenize(self, captions: list[str]) -> Tensors:
         tokenizer, length = self.tokenizers["text_encoder"], self.base.token_length("text_encoder")
@@ -63,28 +72,31 @@ class Klein(FlowTransformer):
         centre, spread = _statistics(vae, latents)
         return vae.decode((latents * spread + centre).to(vae.dtype)).sample
 
-    def predict(
-        self, denoiser: nn.Module, latents: Tensor, timesteps: Tensor, text: Tensors, geometry: Tensor
-    ) -> Tensor:
-        words = torch.arange(text["states"].shape[1], device=latents.device, dtype=torch.float32)
+    def predict(self, denoiser: nn.Module, latents: Tensor, timesteps: Tensor, given: Conditioning) -> Tensor:
+        words = torch.arange(given.text["states"].shape[1], device=latents.device, dtype=torch.float32)
         tokens = denoiser(
             hidden_states=to_patches(latents),
-            encoder_hidden_states=text["states"],
+            encoder_hidden_states=given.text["states"],
             timestep=timesteps,
             img_ids=patch_places(latents, 4),
             txt_ids=functional.pad(words[:, None], (3, 0)),
         ).sample
         return from_patches(tokens, latents)
 
-    def sample(self, denoiser: nn.Module, noise: Tensor, text: Tensors, negative: Tensors, sampler: Sampler) -> Tensor:
+    def sample(self, denoiser: nn.Module, noise: Tensor, given: Conditioning, sampler: Sampler) -> Tensor:
         def velocity(step: int, latents: Tensor, timestep: Tensor) -> Tensor:
-            scale = sampler.guidance if sampler.is_guided(step) and self.base.takes_negative_prompt else 1.0
-            return guided_prediction(self, denoiser, latents, timestep, text, negative, scale)
+            scale = sampler.guidance if sampler.is_guided(step) else 1.0
+            return self.guided_prediction(denoiser, latents, timestep, given, scale)
 
         # The stock pipeline draws its noise by patch, and a seed is to give the same picture in both.
         count, _, height, width = noise.shape
         noise = functional.pixel_shuffle(noise.reshape(count, -1, height // 2, width // 2), 2)
-        return self.integrate(noise, sampler, compute_empirical_mu(patch_count(noise), sampler.steps), velocity)
+        return self.integrate(noise, sampler, sampling_shift(patch_count(noise), sampler.steps), velocity)
+
+
+def sampling_shift(patches: int, steps: int) -> float:
+    lines = {count: (count, slope * patches + offset) for count, (slope, offset) in _SHIFT_LINES.items()}
+    return lines[200][1] if patches > _MOST_PATCHES_THAT_HEED_STEPS else along_line(steps, lines[200], lines[10])
 
 
 def _statistics(vae: Any, latents: Tensor) -> tuple[Tensor, Tensor]:

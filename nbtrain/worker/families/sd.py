@@ -6,7 +6,7 @@ import functools
 import itertools
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 from diffusers import AutoencoderKL, DDIMScheduler, DPMSolverMultistepScheduler, UNet2DConditionModel
 from torch import Tensor, nn
@@ -14,11 +14,10 @@ from transformers import CLIPTextModel
 
 from nbtrain.core.errors import UserError
 from nbtrain.models.base import Base
-from nbtrain.worker.families.family import Noised, Sampler, Tensors
-from nbtrain.worker.families.gating import gate_in_place
-from nbtrain.worker.families.guidance import guided_prediction
-from nbtrain.worker.families.loading import Parts
-from nbtrain.worker.families.upsampling import fold_upsamplers
+from nbtrain.worker.families.family import Family
+from nbtrain.worker.families.values import Conditioning, Noised, Sampler, Tensors
+from nbtrain.worker.patches.gating import GATES_IN_PLACE
+from nbtrain.worker.patches.upsampling import FOLDED_UPSAMPLERS
 
 _NOISE_SETTINGS = (
     "num_train_timesteps",
@@ -38,9 +37,14 @@ _TARGETS = {
 }
 
 
-class StableDiffusion(Parts):
-    classes: Mapping[str, Any] = {"unet": UNet2DConditionModel, "vae": AutoencoderKL, "text_encoder": CLIPTextModel}
-    adapter_prefixes: Mapping[str, str] = {"unet": "lora_unet", "text_encoder": "lora_te_text_model"}
+class StableDiffusion(Family):
+    classes: ClassVar[Mapping[str, Any]] = {
+        "unet": UNet2DConditionModel,
+        "vae": AutoencoderKL,
+        "text_encoder": CLIPTextModel,
+    }
+    adapter_prefixes: ClassVar[Mapping[str, str]] = {"unet": "lora_unet", "text_encoder": "lora_te_text_model"}
+    patches = (FOLDED_UPSAMPLERS, GATES_IN_PLACE)
 
     def __init__(self, base: Base) -> None:
         if base.prediction_type not in ("epsilon", "v_prediction"):
@@ -77,13 +81,11 @@ class StableDiffusion(Parts):
         snr = power / (1 - power)
         return snr.clamp(max=gamma) / (snr + 1) if self.predicts_velocity else (gamma / snr).clamp(max=1)
 
-    def predict(
-        self, denoiser: nn.Module, latents: Tensor, timesteps: Tensor, text: Tensors, geometry: Tensor
-    ) -> Tensor:
-        prediction: Tensor = denoiser(latents, timesteps, text["states"]).sample
+    def predict(self, denoiser: nn.Module, latents: Tensor, timesteps: Tensor, given: Conditioning) -> Tensor:
+        prediction: Tensor = denoiser(latents, timesteps, given.text["states"]).sample
         return prediction
 
-    def sample(self, denoiser: nn.Module, noise: Tensor, text: Tensors, negative: Tensors, sampler: Sampler) -> Tensor:
+    def sample(self, denoiser: nn.Module, noise: Tensor, given: Conditioning, sampler: Sampler) -> Tensor:
         scheduler = DPMSolverMultistepScheduler.from_config(
             self.base.configs["scheduler"], algorithm_type="dpmsolver++", solver_type="midpoint", solver_order=2
         )
@@ -91,13 +93,9 @@ class StableDiffusion(Parts):
         latents = noise * scheduler.init_noise_sigma
         for step, timestep in enumerate(scheduler.timesteps):
             scale = sampler.guidance if sampler.is_guided(step) else 1.0
-            prediction = guided_prediction(self, denoiser, latents, timestep, text, negative, scale)
+            prediction = self.guided_prediction(denoiser, latents, timestep, given, scale)
             latents = scheduler.step(prediction, timestep, latents).prev_sample
         return latents
-
-    def streamline(self, denoiser: nn.Module) -> None:
-        fold_upsamplers(denoiser)
-        gate_in_place(denoiser)
 
     def blocks(self, denoiser: Any) -> list[nn.Module]:
         found: list[nn.Module] = []

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 from transformers import CLIPTextModelWithProjection
 
-from nbtrain.worker.families.family import Tensors
 from nbtrain.worker.families.sd import StableDiffusion
 from nbtrain.worker.families.single_file import unet_name
+from nbtrain.worker.families.values import Conditioning, Tensors
 
 
 class StableDiffusionXL(StableDiffusion):
-    classes: Mapping[str, Any] = {**StableDiffusion.classes, "text_encoder_2": CLIPTextModelWithProjection}
-    adapter_prefixes: Mapping[str, str] = {
+    classes: ClassVar[Mapping[str, Any]] = {**StableDiffusion.classes, "text_encoder_2": CLIPTextModelWithProjection}
+    adapter_prefixes: ClassVar[Mapping[str, str]] = {
         "unet": "lora_unet",
         "text_encoder": "lora_te1_text_model",
         "text_encoder_2": "lora_te2_text_model",
@@ -33,11 +33,9 @@ class StableDiffusionXL(StableDiffusion):
         zeros = self.base.configs.get("pipeline", {}).get("force_zeros_for_empty_prompt", True)
         return {name: torch.zeros_like(value) for name, value in empty.items()} if zeros else empty
 
-    def predict(
-        self, denoiser: nn.Module, latents: Tensor, timesteps: Tensor, text: Tensors, geometry: Tensor
-    ) -> Tensor:
-        added = {"text_embeds": text["pooled"], "time_ids": geometry}
-        prediction: Tensor = denoiser(latents, timesteps, text["states"], added_cond_kwargs=added).sample
+    def predict(self, denoiser: nn.Module, latents: Tensor, timesteps: Tensor, given: Conditioning) -> Tensor:
+        added = {"text_embeds": given.text["pooled"], "time_ids": given.geometry}
+        prediction: Tensor = denoiser(latents, timesteps, given.text["states"], added_cond_kwargs=added).sample
         return prediction
 
     def adapter_name(self, part: str, path: str) -> str:

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from nbtrain.worker import meter
+
 Reader = Callable[[], Tensor]
 NF4_BLOCK = 64
 _NF4_CHUNK = 2**22  # values that are quantised at a time, since the work takes several times their size
@@ -78,22 +80,44 @@ class Nf4Linear(StoredLinear):
 
 
 class DiskLinear(StoredLinear):
-    """Reads its weight from the model's file each time, for a text encoder that has no room beside the denoiser."""
+    """Gets its weight from the host each time, for a text encoder that has no room beside the denoiser."""
+
+    place: Tensor
 
     def __init__(self, like: nn.Linear, dtype: torch.dtype) -> None:
         super().__init__(like, dtype)
-        self.read: Reader = lambda: torch.empty(self.out_features, self.in_features, dtype=torch.bfloat16)
+        self.register_buffer("place", torch.empty(0, dtype=dtype), persistent=False)  # it moves with the module
+        self.read: Reader = self._unfilled
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
         # T5 asks for the weight only to learn its dtype.
-        return torch.empty(0, dtype=self.dtype)
+        return self.place
 
     def expanded(self) -> Tensor:
-        return self.read().to(self.dtype)
+        return meter.to_device(self.read(), self.place.device).to(self.dtype)
 
     def take(self, read: Reader, device: torch.device) -> None:
-        self.read = lambda: read().to(device)
+        self.read = read
+
+    def keep(self, weight: Tensor) -> None:
+        self.read = lambda: weight
+
+    def _unfilled(self) -> Tensor:
+        with meter.uncounted():
+            return torch.empty(self.out_features, self.in_features, dtype=torch.bfloat16)
+
+
+def keep_in_ram(module: nn.Module, most_bytes: float) -> None:
+    """Read as many of the module's disk layers as there is room for once, and not at every use."""
+    room = most_bytes - sum(weight.nbytes for weight in module.parameters())
+    for layer in module.modules():
+        if isinstance(layer, DiskLinear):
+            weight = layer.read()
+            room -= weight.nbytes
+            if room < 0:
+                return
+            layer.keep(weight)
 
 
 class _Product(torch.autograd.Function):

@@ -8,32 +8,30 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from accelerate import init_empty_weights
 from torch import Tensor, nn
 
 from nbtrain.core.errors import UserError
 from nbtrain.models.base import Base
 from nbtrain.models.downloads import weight_files
 from nbtrain.worker.families import single_file
-from nbtrain.worker.families.family import Family, Storage
 from nbtrain.worker.families.storage import NF4_BLOCK, DiskLinear, NarrowLinear, Nf4Linear, StoredLinear
+from nbtrain.worker.families.values import Storage
 from nbtrain.worker.tensorfiles import TensorFiles
 
 Source = Callable[[str, torch.Size], Tensor]
 
 
-def empty(family: Family, part: str, dtype: torch.dtype, storage: Storage = "plain") -> Any:
-    """The part on the meta device, laid out to compute in `dtype`."""
-    with init_empty_weights():
-        module = family.build(part).requires_grad_(False)
+def lay_out(
+    module: Any, base: Base, part: str, dtype: torch.dtype, storage: Storage, quantised_blocks: list[nn.Module]
+) -> Any:
+    """Give a part on the meta device the layers that keep its weights in `storage`, and compute in `dtype`."""
+    module.requires_grad_(False)
     if hasattr(module, "tie_weights"):
         module.tie_weights()  # an empty model has lost its ties
     for weight in module.parameters():  # not its buffers, where position tables need their precision
         weight.data = weight.data.to(dtype)
-    base = family.base
-    large, widest = part in base.spec.large_parts, torch.bfloat16 if base.is_full_size else torch.float32
-    # The layers on the way in and out are few, and sensitive.
-    quantised = {layer for block in family.blocks(module) for layer in block.modules()} if storage == "nf4" else set()
+    large, widest = part in base.spec.streamed_parts, torch.bfloat16 if base.is_full_size else torch.float32
+    quantised = {layer for block in quantised_blocks for layer in block.modules()}
     for path, layer in list(module.named_modules()):
         if isinstance(layer, nn.Linear):
             if layer in quantised and layer.weight.numel() % NF4_BLOCK == 0:
@@ -49,7 +47,7 @@ def empty(family: Family, part: str, dtype: torch.dtype, storage: Storage = "pla
 
 
 def fill(module: nn.Module, base: Base, part: str, device: torch.device) -> None:
-    """Give an `empty` part its weights."""
+    """Give a laid-out part its weights."""
     source = single_file.source(base, part) if base.single_file else _folder_source(base, part)
     for path, layer in module.named_modules():
         prefix = f"{path}." if path else ""

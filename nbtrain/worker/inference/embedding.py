@@ -13,33 +13,21 @@ import torch
 from PIL import Image
 
 from nbtrain import events
-from nbtrain.tasks import Channel, Errand, SampleOrder
-from nbtrain.worker.inference import sampling
-from nbtrain.worker.inference.generator import visiting
+from nbtrain.tasks import Channel, Embed
+from nbtrain.worker.devices import visiting
+from nbtrain.worker.inference.pipeline import opened
 
 _THUMBNAIL = (32, 32)
 
 
-def describe_step(
-    channel: Channel,
-    errand: Errand,
-    lora: Path | None,
-    orders: list[SampleOrder],
-    photos: list[Image.Image],
-    dino: Path,
-    file: Path,
-) -> None:
-    """Save the embeddings and thumbnails of the orders' pictures, followed by those of `photos`."""
-    pipeline = sampling.open_pipeline(channel, errand)
-    pipeline.use(lora, 1.0)
+def embed_step(request: Embed, channel: Channel) -> None:
     # Nobody sees these pictures, so they go unscreened: a placeholder would spoil the scores.
-    pipeline.context = pipeline.generator.context = replace(
-        pipeline.context, job=errand.job.replace(safety_checker=False)
-    )
-    images = [result.image for order in orders for result in pipeline.generate(order)] + photos
+    with opened(replace(request, job=request.job.replace(safety_checker=False)), channel) as pipeline:
+        pipeline.use(request.lora, 1.0)
+        images = [result.image for order in request.orders for result in pipeline.generate(order)] + request.photos
     thumbnails = np.stack([np.asarray(image.resize(_THUMBNAIL, Image.Resampling.BOX)) for image in images])
-    np.savez(file, embeddings=embed(images, dino, pipeline.context.device), thumbnails=thumbnails)
-    channel.emit(events.Sampled([], sampling.held_gib(pipeline.context)))
+    np.savez(request.file, embeddings=embed(images, request.dino, pipeline.context.device), thumbnails=thumbnails)
+    channel.emit(events.Sampled([], pipeline.held_gib()))
 
 
 @torch.no_grad()

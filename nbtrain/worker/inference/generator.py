@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -16,9 +15,10 @@ from nbtrain.core.errors import Fp16OverflowError
 from nbtrain.tasks import Stopped
 from nbtrain.worker import meter
 from nbtrain.worker.context import Context
+from nbtrain.worker.devices import DTYPES, HOST, visiting
 from nbtrain.worker.families import loading
-from nbtrain.worker.families.family import Sampler, Tensors
 from nbtrain.worker.families.loading import set_tile
+from nbtrain.worker.families.values import Conditioning, Sampler, Tensors
 
 
 @dataclass(frozen=True)
@@ -41,20 +41,28 @@ class ImageGenerator:
     def __init__(self, context: Context, tile: int) -> None:
         self.context, self.tile = context, tile
 
+    def negative(self, text_of: Callable[[str], Tensors], prompt: str | None = None) -> Tensors | None:
+        """What guidance steers away from. A model with distilled guidance needs no text for it."""
+        family = self.context.family
+        if not family.base.takes_negative_prompt:
+            return None
+        return text_of(prompt) if prompt else family.unconditional(text_of(""))
+
     @torch.no_grad()
     def generate(
-        self, denoiser: nn.Module, text: Tensors, negative: Tensors, seeds: Sequence[int], sampler: Sampler
+        self, denoiser: nn.Module, text: Tensors, negative: Tensors | None, seeds: Sequence[int], sampler: Sampler
     ) -> list[Generated]:
-        family, device = self.context.family, self.context.device
-        shape = family.base.latent_shape(sampler.width, sampler.height)
+        family, device, dtype = self.context.family, self.context.device, self.context.dtype
+        shape, sides = family.base.latent_shape(sampler.width, sampler.height), (sampler.height, sampler.width)
         noise = torch.stack([torch.randn(shape, generator=torch.Generator().manual_seed(seed)) for seed in seeds])
 
         def for_each_seed(one: Tensors) -> Tensors:
-            dtype = self.context.dtype
             return {name: value.to(device, dtype).expand(len(seeds), *value.shape[1:]) for name, value in one.items()}
 
+        geometry = torch.tensor([[*sides, 0.0, 0.0, *sides]] * len(seeds)).to(device)
+        given = Conditioning(for_each_seed(text), geometry, negative=for_each_seed(negative) if negative else None)
         with denoiser.register_forward_pre_hook(self._heed_stop), denoiser.register_forward_hook(self._heed_overflow):
-            latents = family.sample(denoiser, noise.to(device), for_each_seed(text), for_each_seed(negative), sampler)
+            latents = family.sample(denoiser, noise.to(device), given, sampler)
         with torch.autocast(device.type, enabled=False):  # the VAE has a precision of its own
             images = [self._decode(one[None]) for one in latents]
             faults = self._screen(images)
@@ -76,7 +84,7 @@ class ImageGenerator:
     @functools.cached_property
     def _vae(self) -> Any:
         with meter.uncounted():
-            vae = self.context.family.load("vae", loading.DTYPES[self.context.setup.vae_precision], loading.HOST)
+            vae = self.context.family.load("vae", DTYPES[self.context.setup.vae_precision], HOST)
         vae.encoder = None
         return vae
 
@@ -101,8 +109,8 @@ class ImageGenerator:
         base = self.context.family.base
         assert base.folder
         with meter.uncounted():
-            checker = loading.load(
-                StableDiffusionSafetyChecker, base, "safety_checker", self.context.dtype, loading.HOST
+            checker = loading.from_folder(
+                StableDiffusionSafetyChecker, base, "safety_checker", self.context.dtype, HOST
             )
         return CLIPImageProcessorPil.from_pretrained(base.folder / "feature_extractor"), checker
 
@@ -117,18 +125,6 @@ class ImageGenerator:
 
         with visiting(checker, self.context.device):
             return [NOT_FINITE if image is None else FLAGGED if is_flagged(image) else None for image in images]
-
-
-@contextmanager
-def visiting(module: Any, device: torch.device) -> Iterator[Any]:
-    at_home = [(tensor, tensor.data) for tensor in (*module.parameters(), *module.buffers())]
-    try:
-        for tensor, data in at_home:
-            tensor.data = meter.to_device(meter.on_host(data), device)
-        yield module
-    finally:
-        for tensor, data in at_home:
-            tensor.data = data
 
 
 def _placeholder(size: tuple[int, int], fault: str | None) -> Generated:

@@ -1,4 +1,4 @@
-"""Train the practice model from nothing: `python -m nbtrain.practice.make WORK_FOLDER`.
+"""Train the practice model from nothing: `python -m nbtrain.worker.practice.make WORK_FOLDER`.
 
 The model is written to WORK_FOLDER/model. Run the command again to continue after an interruption.
 """

@@ -1,7 +1,7 @@
 """Derive an architecture's profile from traces.
 
-`python -m nbtrain.memory.fit [PRESET ...]` rewrites the profiles that ship with nbtrain. Run it after any change
-to what a training step allocates.
+`python -m nbtrain.worker.profiling.fit [PRESET ...]` rewrites the profiles that ship with nbtrain. Run it after
+any change to what a training step allocates.
 """
 
 from __future__ import annotations
@@ -19,20 +19,22 @@ from torch import Tensor, nn
 
 from nbtrain import events
 from nbtrain.core.families.catalog import PRESETS
+from nbtrain.core.field_types import Targets
 from nbtrain.core.files import read_json, write_text
-from nbtrain.core.job import Job, Targets
+from nbtrain.core.job import Job
+from nbtrain.events import Stage
 from nbtrain.models.base import Base
 from nbtrain.models.describe import describe
 from nbtrain.planning import profile
 from nbtrain.planning.setup import Setup
-from nbtrain.tasks import Channel
+from nbtrain.tasks import Channel, FitProfile
 from nbtrain.worker import meter
-from nbtrain.worker.families import streaming
-from nbtrain.worker.families.family import Storage
-from nbtrain.worker.families.loading import DTYPES
+from nbtrain.worker.devices import DTYPES
 from nbtrain.worker.families.storage import StoredLinear
+from nbtrain.worker.families.values import Conditioning, Storage
+from nbtrain.worker.profiling import stand_ins
 from nbtrain.worker.profiling.timeline import Timeline, formula, highest, unused_primes
-from nbtrain.worker.profiling.trace import Stage
+from nbtrain.worker.profiling.trace import FakeJob
 
 _SHARES = 16
 
@@ -40,9 +42,9 @@ _SHARES = 16
 class Fitter:
     def __init__(self, job: Job, base: Base) -> None:
         self.job, self.base = job, base
-        self.stage = Stage(job, base, Setup(base.resolution))
-        self.parts = {part: self.stage.part(part, torch.float32) for part in base.spec.weighted_parts}
-        self.text_shapes = self.stage.text_shapes()
+        self.fake = FakeJob(job, base, Setup(base.resolution))
+        self.parts = {part: self.fake.part(part, torch.float32) for part in base.spec.weighted_parts}
+        self.text_shapes = self.fake.text_shapes
         sizes = [size for part in self.parts.values() for weight in part.parameters() for size in weight.shape]
         self.side_prime, self.rank, self.batch = unused_primes([*sizes, *itertools.chain(*self.text_shapes.values())])
         self.latent_side = 16 * self.side_prime
@@ -50,7 +52,7 @@ class Fitter:
 
     def common(self) -> dict[str, Any]:
         """Sizes of the parts, and the stages without gradients, in fp32."""
-        family, side = self.stage.context.family, self.latent_side * self.base.pixels_per_latent
+        family, side = self.fake.context.family, self.latent_side * self.base.pixels_per_latent
         latents, vae, count = self.base.latent_shape(side, side), self.parts["vae"], self.batch
 
         def denoise() -> object:
@@ -59,8 +61,7 @@ class Fitter:
                 self.parts[self.base.spec.denoiser],
                 torch.empty(count, *latents),
                 torch.empty(count),
-                text,
-                torch.empty(count, 6),
+                Conditioning(text, torch.empty(count, 6)),
             )
 
         stages = {
@@ -70,7 +71,7 @@ class Fitter:
         }
         found = self._weights()
         for name, run in stages.items():
-            with self.stage.running(), torch.no_grad(), self._timeline(*self.parts.values()) as timeline:
+            with self.fake.running(), torch.no_grad(), self._timeline(*self.parts.values()) as timeline:
                 run()
             found[name] = {"peaks": highest(timeline.history(), self.pixels), "flops": formula(timeline.flops)}
             if name == "encode":  # its padded pictures have sizes that the primes do not explain
@@ -78,14 +79,14 @@ class Fitter:
         return found
 
     def _weights(self) -> dict[str, Any]:
-        family, spec = self.stage.context.family, self.base.spec
-        with self.stage.running(), torch.no_grad(), meter.Meter() as text_work:
+        family, spec = self.fake.context.family, self.base.spec
+        with self.fake.running(), torch.no_grad(), meter.Meter() as text_work:
             for weight in itertools.chain(*(part.parameters() for part in self.parts.values())):
                 text_work.count(weight, on_device=False)
-            family.encode_text(self.parts, self.stage.tokens(1))
+            family.encode_text(self.parts, stand_ins.tokens(self.fake.context, 1))
         parameters = {name: _count(part) for name, part in self.parts.items()}
-        streamlined = streaming.empty(family, spec.denoiser, torch.float16)
-        family.streamline(streamlined)
+        streamlined = family.empty(spec.denoiser, torch.float16)
+        self.fake.context.apply_patches(streamlined)
         return {
             "parameters": parameters,
             "streamlining": _count(streamlined) - parameters[spec.denoiser],
@@ -98,7 +99,7 @@ class Fitter:
         forms = {}
         other: Storage = "nf4" if part == self.base.spec.denoiser else "disk"
         for precision, (name, storage) in itertools.product(("fp16", "fp32"), (("none", "plain"), (other, other))):
-            module = streaming.empty(self.stage.context.family, part, DTYPES[precision], storage)
+            module = self.fake.context.family.empty(part, DTYPES[precision], storage)
             stored = [layer for layer in module.modules() if isinstance(layer, StoredLinear)]
             largest = max((layer.in_features * layer.out_features for layer in stored), default=0)
             forms[f"{profile.width(precision)} {name}"] = {
@@ -142,30 +143,30 @@ class Fitter:
         return flops | {"checkpointing": rows, "text": self._text(job, setup), "streamlining": plain.streamlining}
 
     def _pass(self, job: Job, setup: Setup) -> _PassTrace:
-        stage = Stage(job, self.base, setup)
-        learner = stage.learner()
-        with stage.running(), self._timeline(learner) as timeline:
-            trace = _PassTrace(
-                timeline, stage.context.family.blocks(learner.denoiser), list(learner.trainable.values())
-            )
-            learner(stage.batch(self.batch, self.text_shapes)).backward()
+        fake = FakeJob(job, self.base, setup, self.text_shapes)
+        model = fake.model()
+        with fake.running(), self._timeline(model) as timeline:
+            trace = _PassTrace(timeline, fake.context.family.blocks(model.denoiser), list(model.trainable.values()))
+            model(fake.batch(self.batch)).backward()
             trace.finish()
-        frozen = sum(weight.numel() for weight in learner.parameters() if not weight.requires_grad)
-        trace.streamlining = frozen - _count(self.parts[self.base.spec.denoiser]) if job.method == "lora" else 0
+        frozen = sum(weight.numel() for weight in model.parameters() if not weight.requires_grad)
+        trace.streamlining = (
+            frozen - _count(self.parts[self.base.spec.denoiser]) if job.training_method.has_frozen_base else 0
+        )
         return trace
 
     def _text(self, job: Job, setup: Setup) -> dict[str, Any]:
-        if self.base.spec.large_parts:
+        if not self.base.spec.trains_text_encoders:
             return {"kept": {}, "trainable": {}}
-        stage = Stage(job.replace(train_text_encoder=True), self.base, setup)
-        learner = stage.learner()
-        with stage.running(), self._timeline(learner) as timeline, learner.autocast():
-            learner.lora.switch_on()
+        fake = FakeJob(job.replace(train_text_encoder=True), self.base, setup, self.text_shapes)
+        model = fake.model()
+        with fake.running(), self._timeline(model) as timeline, model.autocast():
+            model.lora.switch_on()
             before = timeline.history()[-1]
-            kept = learner.encode_text(stage.tokens(self.batch))
+            kept = model.encode_text(stand_ins.tokens(fake.context, self.batch))
             held = timeline.history()[-1] - before
             del kept
-        weights = [weight for name, weight in learner.trainable.items() if name.startswith("text_encoder")]
+        weights = [weight for name, weight in model.trainable.items() if name.startswith("text_encoder")]
         return {
             "kept": formula(held),
             "trainable": formula(np.sum([timeline.vector(weight.numel()) for weight in weights], axis=0)),
@@ -229,12 +230,20 @@ def _write(file: Path, sections: dict[str, Any]) -> None:
     write_text(file, "{\n" + ",\n".join(lines) + "\n}\n")
 
 
-def fit_unknown(channel: Channel, job: Job, base: Base, precision: str) -> None:
-    """The worker's task for an architecture that ships with no profile."""
-    channel.emit(events.Progress("measuring this architecture"))
-    file, fitter = profile.cached_file(base), Fitter(job, base)
+def fit_profile(request: FitProfile, channel: Channel) -> None:
+    channel.emit(events.Progress(Stage.PROFILING))
+    job, precision = request.job, request.setup.precision
+    file, fitter = profile.cached_file(request.base), Fitter(job, request.base)
     known = read_json(file) if file.exists() else fitter.common()
     _write(file, known | {profile.variant(job, precision): fitter.training(job, precision)})
+
+
+def variants(job: Job, base: Base) -> dict[str, tuple[Job, str]]:
+    """The job and precision of each training section in a shipped profile."""
+    jobs = [job.replace(targets=targets, dora=dora) for dora in (False, True) for targets in get_args(Targets)]
+    if base.spec.trains_whole:
+        jobs.insert(0, job.replace(method="full"))
+    return {profile.variant(*one): one for one in itertools.product(jobs, ("fp16", "fp32"))}
 
 
 def main() -> None:
@@ -242,14 +251,10 @@ def main() -> None:
         job = Job(model=preset, images="none", output="none")
         fitter = Fitter(job, describe(job))
         sections = {"architecture": profile.architecture(fitter.base), **fitter.common()}
-        kinds = [
-            *[job.replace(method="full")] * (not fitter.base.spec.large_parts),
-            *(job.replace(targets=targets, dora=dora) for dora in (False, True) for targets in get_args(Targets)),
-        ]
-        for kind, precision in itertools.product(kinds, ("fp16", "fp32")):
-            sections[profile.variant(kind, precision)] = fitter.training(kind, precision)
-            print(preset, profile.variant(kind, precision), flush=True)
-            _write(profile.SHIPPED / f"{preset}.json", sections)
+        for name, (kind, precision) in variants(job, fitter.base).items():
+            sections[name] = fitter.training(kind, precision)
+            print(preset, name, flush=True)
+        _write(profile.SHIPPED / f"{preset}.json", sections)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -22,6 +24,12 @@ class OperatorCount(TorchDispatchMode):
         super().__init__()
         self.flops = self.waits = 0
         self.launches: Counter[str] = Counter()
+
+    @contextmanager
+    def ignoring(self) -> Iterator[None]:
+        before = self.flops, self.waits, self.launches.copy()
+        yield
+        self.flops, self.waits, self.launches = before
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))

@@ -1,16 +1,18 @@
-"""Assemble one pass's tensors from the caches."""
+"""Assemble one pass's tensors. Training and traces both do it here."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from nbtrain.data.buckets import crop_corner
-from nbtrain.worker.cache import LatentCache, TextCache
+from nbtrain.data.photos import Photo
+from nbtrain.worker import meter
 from nbtrain.worker.context import Context
-from nbtrain.worker.families.family import Tensors
+from nbtrain.worker.families.values import Conditioning, Tensors
 from nbtrain.worker.training.draws import Draw
 
 
@@ -20,42 +22,59 @@ class Batch:
     noise: Tensor
     levels: Tensor
     weights: Tensor
-    geometry: Tensor
-    text: Tensors
-    """Token ids if the text encoder is trained, and else its cached output."""
+    given: Conditioning
+    """Its text is token ids if the text encoder is trained."""
+    mask: Tensor | None = None
+    """The loss's weight at each place."""
     taught: Tensor | None = None
     """The rows whose target is the frozen base's prediction."""
 
 
+@dataclass(frozen=True)
 class Batches:
-    def __init__(self, context: Context, texts: TextCache, latents: LatentCache) -> None:
-        self.context, self.texts, self.latents = context, texts, latents
+    """Rows are drawn on the CPU, so that every device sees the same numbers."""
+
+    context: Context
+    text_of: Callable[[str], Tensors]
+    latents_of: Callable[[Photo, bool], Tensors]
 
     def __call__(self, draws: list[Draw]) -> Batch:
-        context = self.context
-
-        def joined(tensors: list[Tensor]) -> Tensor:
-            return torch.cat(tensors).to(context.device, non_blocking=context.device.type == "cuda")
-
-        if context.job.train_text_encoder:
-            texts = [context.family.tokenize([draw.caption for draw in draws])]
-        else:
-            texts = [self.texts[draw.caption] for draw in draws]
-        latents, noise, levels, weights, geometry = (
-            joined(list(column)) for column in zip(*map(self._row, draws), strict=True)
+        context, has_mask = self.context, any(draw.photo.mask for draw in draws)
+        with meter.uncounted():
+            columns = _joined([self._row(draw, has_mask) for draw in draws])
+            text = _joined([self.text_of(draw.caption) for draw in draws])
+            if not context.job.train_text_encoder:
+                text = {name: value.to(context.dtype) for name, value in text.items()}
+            if taught := [row for row, draw in enumerate(draws) if draw.is_class_image and context.job.prior_teacher]:
+                columns["taught"] = torch.tensor(taught)
+        columns, text = (
+            {name: meter.to_device(value, context.device) for name, value in group.items()} for group in (columns, text)
         )
-        text = {name: joined([text[name] for text in texts]) for name in texts[0]}
-        rows = [row for row, draw in enumerate(draws) if draw.is_class_image and context.job.prior_teacher]
-        return Batch(latents, noise, levels, weights, geometry, text, joined([torch.tensor(rows)]) if rows else None)
+        given = Conditioning(text, columns.pop("geometry"), columns.pop("source", None))
+        return Batch(given=given, **columns)
 
-    def _row(self, draw: Draw) -> tuple[Tensor, ...]:
-        # Drawn on the CPU, so that every device sees the same numbers.
+    def _row(self, draw: Draw, has_mask: bool) -> Tensors:
         random, photo = torch.Generator().manual_seed(draw.seed), draw.photo
-        cached = self.latents[photo, draw.flipped]
+        cached = self.latents_of(photo, draw.flipped)
         shape = cached["mean"].shape
         latents = cached["mean"] + cached["deviation"] * torch.randn(shape, generator=random)
         noise, level = torch.randn(shape, generator=random), torch.rand(1, generator=random)
         if offset := self.context.job.noise_offset:
             noise += offset * torch.randn(1, shape[1], 1, 1, generator=random)
         geometry = [*photo.size[::-1], *crop_corner(photo.size, photo.bucket), *photo.bucket[::-1]]
-        return latents, noise, level, torch.tensor([draw.weight]), torch.tensor([geometry], dtype=torch.float32)
+        row = {
+            "latents": latents,
+            "noise": noise,
+            "levels": level,
+            "weights": torch.tensor([draw.weight]),
+            "geometry": torch.tensor([geometry], dtype=torch.float32),
+        }
+        if has_mask:
+            row["mask"] = cached["mask"] if photo.mask else torch.ones(1, 1, *shape[2:])
+        if photo.source_picture:
+            row["source"] = cached["source"]
+        return row
+
+
+def _joined(rows: list[Tensors]) -> Tensors:
+    return {name: torch.cat([row[name] for row in rows]) for name in rows[0]}

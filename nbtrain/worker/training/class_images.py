@@ -15,6 +15,7 @@ from nbtrain.data import decode
 from nbtrain.data.photos import Photo
 from nbtrain.data.priors import prior_file, prior_folder
 from nbtrain.data.sources import content_digest
+from nbtrain.events import Stage
 from nbtrain.worker.cache import TextCache
 from nbtrain.worker.context import Context
 from nbtrain.worker.inference.generator import FLAGGED, ImageGenerator
@@ -52,19 +53,20 @@ def gather_class_images(context: Context, own: dict[str, list[Photo]], texts: Te
 def _generate(context: Context, texts: TextCache, prompt: str, folder: Path, missing: set[int]) -> None:
     size = context.setup.sample_batch
     groups = sorted({index // size for index in missing})
-    context.emit(events.Progress("class images", 0, len(missing)))
+    context.emit(events.Progress(Stage.CLASS_IMAGES, 0, len(missing)))
     denoiser: Any = context.load(context.family.base.spec.denoiser)
-    context.family.streamline(denoiser)
-    generator, negative = ImageGenerator(context, context.setup.decode_tile), context.family.unconditional(texts[""])
+    context.apply_patches(denoiser)
+    generator = ImageGenerator(context, context.setup.decode_tile)
+    text, negative = texts.read(prompt), generator.negative(texts.read)
     sampler = replace(context.sampler, guided_share=context.job.class_guided_share)
 
     def generate(indices: range, attempt: int) -> list[Image.Image | str]:
         seeds = [seed_for("class image", index, attempt) for index in indices]
-        results = generator.generate(denoiser, texts[prompt], negative, seeds, sampler)
+        results = generator.generate(denoiser, text, negative, seeds, sampler)
         return [one.fault or ("blank" if decode.is_blank(one.image) else one.image) for one in results]
 
-    # A whole group is painted even for one missing image: a picture's last bits depend on its batch.
-    for group in context.work_through("class images", groups, units=len(missing)):
+    # A whole group is drawn even for one missing image: a picture's last bits depend on its batch.
+    for group in context.work_through(Stage.CLASS_IMAGES, groups, units=len(missing)):
         indices = range(group * size, (group + 1) * size)
         for index, result in zip(indices, generate(indices, 0), strict=True):
             if index not in missing:

@@ -68,7 +68,7 @@ class Draws:
 def into_passes(draws: list[Draw], micro_batch: int) -> list[list[Draw]]:
     by_shape = defaultdict(list)
     for draw in draws:
-        by_shape[draw.photo.bucket].append(draw)
+        by_shape[draw.photo.bucket, draw.photo.source_picture is None].append(draw)
     return [
         same[start : start + micro_batch] for same in by_shape.values() for start in range(0, len(same), micro_batch)
     ]

@@ -2,44 +2,66 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from torch import Tensor
 
 from nbtrain.worker import meter
+from nbtrain.worker.devices import Offloaded, in_chunks
+
+Chunk = Callable[[], AbstractContextManager[dict[str, Tensor]]]
+"""Gives some of the average's values, on the device."""
 
 
 class Average:
-    def __init__(self, weights: Mapping[str, Tensor], decay: float, on_host: bool) -> None:
-        self.weights, self.decay = weights, decay
-        self.values = {
-            name: meter.to_host(weight) if on_host else weight.detach().clone() for name, weight in weights.items()
-        }
+    def __init__(self, weights: Mapping[str, Tensor], decay: float, offloaded: bool) -> None:
+        self.weights, self.decay, self.offloaded = weights, decay, offloaded
+        self.chunks: list[Chunk]
+        if offloaded:
+            device = next(iter(weights.values())).device
+            self.chunks = [Offloaded(chunk, device).on_device for chunk in in_chunks(weights)]
+        else:
+            values = {name: weight.detach().clone() for name, weight in weights.items()}
+            self.chunks = [lambda: nullcontext(values)]
 
-    @torch.no_grad()
     def update(self, step: int) -> None:
         # Without the ramp, a short run would export little but its starting point.
         decay = min(self.decay, (1 + step) / (10 + step))
-        for name, value in self.values.items():
-            value.lerp_(self.weights[name].to(value.device), 1 - decay)
+        for chunk in self.chunks:
+            _change(chunk, lambda name, value: value.lerp_(self.weights[name], 1 - decay))
+
+    def load(self, stored: Mapping[str, Tensor]) -> None:
+        for chunk in self.chunks:
+            _change(chunk, lambda name, value: value.copy_(stored[name]))
+
+    def items(self) -> Iterator[tuple[str, Tensor]]:
+        for chunk in self.chunks:
+            with chunk() as values:
+                yield from ((name, meter.to_host(value) if self.offloaded else value) for name, value in values.items())
 
     @contextmanager
     def applied(self) -> Iterator[None]:
         """Let the model use the average for a while."""
         swapped = []
         try:
-            for name in self.values:
-                self._swap(name)
-                swapped.append(name)
+            for chunk in self.chunks:
+                _change(chunk, self._swap)
+                swapped.append(chunk)
             yield
         finally:
-            for name in swapped:
-                self._swap(name)
+            for chunk in swapped:
+                _change(chunk, self._swap)
 
-    @torch.no_grad()
-    def _swap(self, name: str) -> None:
+    def _swap(self, name: str, value: Tensor) -> None:
         held = meter.to_host(self.weights[name])
-        self.weights[name].copy_(self.values[name])
-        self.values[name].copy_(held)
+        self.weights[name].copy_(value)
+        value.copy_(held)
+
+
+@torch.no_grad()
+def _change(chunk: Chunk, change: Callable[[str, Tensor], object]) -> None:
+    with chunk() as values:
+        for name, value in values.items():
+            change(name, value)

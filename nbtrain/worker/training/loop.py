@@ -38,7 +38,6 @@ class Loop:
             began, rate = time.perf_counter(), job.learning_rate * rate_factor(job, trainer.step)
             loss = self._find_gradients()
             trainer.update()
-            trainer.drop_gradients()
             step, last = trainer.step, trainer.step == job.steps
             self.context.emit(
                 events.Step(
@@ -74,7 +73,7 @@ class Loop:
         if self.context.may_overflow:
             self.saver.rescue()
             raise Fp16OverflowError
-        precision = ' or precision = "fp32"' * (self.context.setup.precision != "fp32")
+        precision = "" if self.context.setup.precision == "fp32" else ' or precision = "fp32"'
         raise TrainingError(
             f"The loss or its gradients were not finite (NaN) several times in a row at step {trainer.step + 1}, so"
             f" nothing was exported. Earlier checkpoints are kept. Try a lower learning_rate{precision}."
@@ -90,22 +89,21 @@ class Loop:
         except Exception:
             self.saver.rescue()
             raise
-        # The step's one wait for the device. The wishes ride along, so that all processes act on them together.
-        wishes = torch.tensor([context.channel.stop_requested(), self.saver.is_due()], dtype=torch.float32).to(
-            context.device, non_blocking=True
-        )
-        total_loss, total_norm, stop, due = context.processes.sum(torch.cat([loss[None], norm[None], wishes])).tolist()
+        # The step's one wait for the device. Stopping and saving are summed too, so that all processes agree on them.
+        flags = torch.tensor([context.channel.stop_requested(), self.saver.is_due()], dtype=torch.float32)
+        values = torch.cat([loss[None], norm[None], meter.to_device(flags, context.device)])
+        total_loss, total_norm, stop, due = context.processes.sum(values).tolist()
         self.stop, self.save_due = stop > 0, due > 0
         return total_loss, total_norm
 
     def _try_every_noise_level(self) -> None:
         """Meet an overflow now, and not at the first step that happens to draw its noise level."""
-        learner, photos = self.trainer.learner, self.draws.pools[None]
-        if self.context.may_overflow and not math.isfinite(validation_loss(learner, self.batches, photos)):
+        model, photos = self.trainer.model, self.draws.pools[None]
+        if self.context.may_overflow and not math.isfinite(validation_loss(model, self.batches, photos)):
             raise Fp16OverflowError
 
     def _try_hardest_step(self) -> None:
-        """Meet a lack of memory now, and not an hour in. Where all steps are alike, the first one is the trial."""
+        """Meet a lack of memory now, and not an hour in. Where all steps are alike, the first one shows it."""
         photos = [photo for pool in self.draws.pools.values() for photo in pool]
         job, setup = self.context.job, self.context.setup
         if (
@@ -117,6 +115,9 @@ class Loop:
         draw = Draw(largest, largest.caption, False, 0.0, 0)
         count = math.ceil(job.images_per_batch * job.gradient_accumulation / self.context.processes.size)
         # A full pass alone, then the largest pass that can find gradients already there.
-        for sizes in ([min(setup.micro_batch, count)], [1, min(setup.micro_batch, count - 1)])[: 1 + (count > 1)]:
+        attempts = [[min(setup.micro_batch, count)]]
+        if count > 1:
+            attempts.append([1, min(setup.micro_batch, count - 1)])
+        for sizes in attempts:
             self.trainer.accumulate([[draw] * size for size in sizes], self.batches)
             self.trainer.drop_gradients()

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from nbtrain.worker.adapters import weights as adapters
-from nbtrain.worker.adapters.lora import Lora
+from nbtrain.worker.adapters import lora
+from nbtrain.worker.adapters.weights import initialise, trainable
 from nbtrain.worker.context import Context
-from nbtrain.worker.families.family import Noised, Tensors
+from nbtrain.worker.families.values import Noised, Tensors
 from nbtrain.worker.training.batches import Batch
 
 
@@ -25,20 +25,18 @@ class TrainingModel(nn.Module):
         super().__init__()
         job, family, spec = context.job, context.family, context.family.base.spec
         self.context = context
-        parts = [spec.denoiser, *spec.text_encoders * job.train_text_encoder]
-        self.parts = nn.ModuleDict(
-            {part: load(part, context.dtype if job.method == "lora" else torch.float32) for part in parts}
-        )
-        for part, module in self.parts.items():
-            if job.method == "lora":
-                adapters.attach(module, family.adapter_targets(part, module, job.targets), job)
-            else:
-                module.requires_grad_(True)
-        self.lora = Lora(self.parts, context.dtype)
-        if job.method == "lora":
-            family.streamline(self.denoiser)
-            self.lora.reset_lengths()
-            adapters.initialise(self.trainable, family, job)
+        parts = [spec.denoiser, *spec.text_encoders] if job.train_text_encoder else [spec.denoiser]
+        if job.training_method.has_frozen_base:
+            self.weight_dtype = context.dtype
+            self.parts = nn.ModuleDict({part: load(part, self.weight_dtype) for part in parts})
+            for part, module in self.parts.items():
+                lora.attach(module, lora.shapes_for(job, family, part, module))
+            context.apply_patches(self.denoiser)
+            initialise(self.trainable, family, job)
+        else:
+            self.weight_dtype = torch.float32
+            self.parts = nn.ModuleDict({part: load(part, self.weight_dtype).requires_grad_(True) for part in parts})
+        self.lora = lora.Lora(self.parts, context.dtype)
         blocks = family.blocks(self.denoiser)
         for block in blocks if context.setup.compile else []:
             block.forward = functools.partial(_compiled_for_training, torch.compile(block.forward), block.forward)
@@ -52,7 +50,7 @@ class TrainingModel(nn.Module):
 
     @property
     def trainable(self) -> dict[str, nn.Parameter]:
-        return adapters.trainable(self.parts)
+        return trainable(self.parts)
 
     @contextmanager
     def predicting(self) -> Iterator[None]:
@@ -67,7 +65,7 @@ class TrainingModel(nn.Module):
     def autocast(self) -> torch.autocast:
         """For a full fine-tune, whose weights are fp32."""
         dtype = self.context.dtype
-        mixed = dtype != torch.float32 and self.context.job.method == "full"
+        mixed = dtype != self.weight_dtype
         # The cache would hold a second copy of every trained weight, though each is used only once.
         return torch.autocast(self.context.device.type, dtype if mixed else None, enabled=mixed, cache_enabled=False)
 
@@ -80,18 +78,19 @@ class TrainingModel(nn.Module):
         noised = family.add_noise(batch.latents, batch.noise, batch.levels)
         target = self._taught_target(batch, noised)
         self.lora.switch_on()
-        errors = (self._predict(batch, noised) - target).square().flatten(1).mean(1)
+        errors = (self._predict(batch, noised) - target).square()
+        errors = (errors if batch.mask is None else errors * batch.mask).flatten(1).mean(1)
         if job.min_snr_gamma:
             errors = errors * family.min_snr_weights(noised.timesteps, job.min_snr_gamma)
         return (errors * batch.weights).sum()
 
     def _predict(self, batch: Batch, noised: Noised, rows: Tensor | slice = slice(None)) -> Tensor:
-        context, text = self.context, {name: value[rows] for name, value in batch.text.items()}
+        context, given = self.context, batch.given.rows(rows)
         with self.autocast():
-            text = self.encode_text(text) if context.job.train_text_encoder else text
-            text = {name: value.to(context.dtype) for name, value in text.items()}
+            if context.job.train_text_encoder:
+                given = given.with_text(self.encode_text(given.text), context.dtype)
             latents, timesteps = noised.latents[rows].to(context.dtype), noised.timesteps[rows]
-            return context.family.predict(self.denoiser, latents, timesteps, text, batch.geometry[rows]).float()
+            return context.family.predict(self.denoiser, latents, timesteps, given).float()
 
     @torch.no_grad()
     def _taught_target(self, batch: Batch, noised: Noised) -> Tensor:

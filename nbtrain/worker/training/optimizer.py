@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from nbtrain.planning.setup import OFFLOAD_CHUNK
 from nbtrain.worker import meter
 from nbtrain.worker.context import Context
+from nbtrain.worker.devices import Offloaded, in_chunks, wait_for
 
 _BLOCK = 256  # values that share one scale in bitsandbytes' 8-bit state
 _PRODIGY_NUMBERS = ("d", "d_max", "d_numerator", "k")
@@ -24,96 +25,110 @@ def optimizer_class(name: str) -> Callable[..., Any]:
         from prodigyopt import Prodigy
 
         return functools.partial(Prodigy, betas=(0.9, 0.99), use_bias_correction=True, safeguard_warmup=True)
-    import bitsandbytes
+    from nbtrain.worker.training.eight_bit import AdamW8bit
 
-    return {"adamw8bit": bitsandbytes.optim.AdamW8bit, "paged_adamw8bit": bitsandbytes.optim.PagedAdamW8bit}[name]
+    return functools.partial(AdamW8bit, is_paged=name == "paged_adamw8bit")
 
 
 class Optimizer:
     """All state exists from the start, so the first step needs as much memory as any other."""
 
     def __init__(self, weights: Mapping[str, nn.Parameter], context: Context) -> None:
-        self.context, self.weights = context, weights
-        self.updates = 0
-        self.states: dict[Tensor, dict[str, Any]] = {}
-        # Offloaded state visits the device one chunk at a time, and each chunk has an optimizer of its own.
-        self.parts = [self._build(names) for names in _chunks(weights, context.setup.offload_optimizer)]
+        self.context, self.updates = context, 0
+        groups = in_chunks(weights) if context.setup.offload_optimizer else [weights]
+        self.chunks = [_Chunk(group, context) for group in groups]
 
     def step(self, rate_factor: float) -> None:
-        for part in self.parts:
-            for group in part.param_groups:
+        for chunk in self.chunks:
+            for group in chunk.optimizer.param_groups:
                 group["lr"] = group["full_rate"] * rate_factor
-            self._move(part, lambda tensor: meter.to_device(tensor, self.context.device))
-            part.step()
-            self._move(part, meter.to_host)
+            with chunk.on_device():
+                chunk.optimizer.step()
         self.updates += 1
 
     def state(self) -> Iterator[tuple[str, Tensor]]:
         """The whole state, one weight at a time. If it is sharded, every process has to run through this."""
-        for name, weight in self.weights.items():
-            own = [(f"{name}.{key}", value) for key, value in self.states.get(weight, {}).items() if key != "step"]
-            if self.context.setup.shard_optimizer:
-                own = self.context.processes.gather([(key, meter.to_host(value)) for key, value in own])
-            # The 8-bit code books are shared between weights, which a file does not allow.
-            yield from ((key, value.clone() if ".qmap" in key else value) for key, value in own)
+        wait_for(self.context.device)  # the host reads paged state directly
+        for chunk in self.chunks:
+            with chunk.on_device():
+                for name in chunk.names:
+                    yield from self._state_of(name, chunk.states.get(name, {}))
 
     def numbers(self) -> dict[str, Any]:
         """The state that is not tensors."""
-        group = self.parts[0].param_groups[0]
+        group = self.chunks[0].optimizer.param_groups[0]
         return {"updates": self.updates, **{key: group[key] for key in _PRODIGY_NUMBERS if key in group}}
 
     @torch.no_grad()
     def load(self, stored: Mapping[str, Tensor], numbers: Mapping[str, Any]) -> None:
         """Fill the state in place, converting between 32 and 8 bits if the checkpoint has the other kind."""
-        self.updates = updates = numbers["updates"]
-        self.parts[0].param_groups[0].update({key: numbers[key] for key in _PRODIGY_NUMBERS if key in numbers})
-        for name, weight in self.weights.items():
-            if not (state := self.states.get(weight)):
-                continue
-            state["step"] = state["step"].fill_(updates) if isinstance(state["step"], Tensor) else updates
-            for key in state.keys() & {"s", "p0"}:
-                state[key].copy_(stored[f"{name}.{key}"])
-            for moment in (1, 2):
-                with meter.uncounted():
-                    _load_moment(state, moment, stored, name)
+        self.updates = numbers["updates"]
+        group = self.chunks[0].optimizer.param_groups[0]
+        group.update({key: numbers[key] for key in _PRODIGY_NUMBERS if key in numbers})
+        for chunk in self.chunks:
+            with chunk.on_device(), meter.uncounted():
+                for name in chunk.states:
+                    _load_state(chunk.states[name], stored, name, self.updates)
 
-    def _build(self, names: list[str]) -> Any:
-        job, setup = self.context.job, self.context.setup
-        by_rate: dict[float, list[nn.Parameter]] = {}
-        for name in names:
-            rate = job.text_encoder_learning_rate if name.startswith("text_encoder") else None
-            by_rate.setdefault(rate or job.learning_rate, []).append(self.weights[name])
-        groups = [{"params": weights, "lr": rate, "full_rate": rate} for rate, weights in by_rate.items()]
-        kind = optimizer_class(setup.optimizer)
-        if setup.shard_optimizer:
-            from torch.distributed.optim import ZeroRedundancyOptimizer
+    def _state_of(self, name: str, state: dict[str, Any]) -> list[tuple[str, Tensor]]:
+        setup = self.context.setup
+        # A file's tensors cannot share memory, as offloaded state and the 8-bit code books do.
+        copies_all = setup.offload_optimizer or setup.shard_optimizer
+        own = [
+            (f"{name}.{key}", meter.to_host(value) if copies_all or _is_code_book(key) else value)
+            for key, value in state.items()
+            if key != "step"
+        ]
+        return self.context.processes.gather(own) if setup.shard_optimizer else own
 
-            part = ZeroRedundancyOptimizer(groups, kind, lr=job.learning_rate, weight_decay=job.weight_decay)  # type: ignore[arg-type]
-        else:
-            part = kind(groups, weight_decay=job.weight_decay)
-        local = part.optim if setup.shard_optimizer else part
+
+class _Chunk:
+    """Some weights, with an optimizer of their own. Offloaded state visits the device one chunk at a time."""
+
+    def __init__(self, weights: Mapping[str, nn.Parameter], context: Context) -> None:
+        self.names, self.optimizer = list(weights), _build(weights, context)
+        local = self.optimizer.optim if context.setup.shard_optimizer else self.optimizer
         _allocate(local)
-        self.states.update(local.state)
-        self._move(part, meter.to_host)
-        return part
+        self.states = {name: local.state[weight] for name, weight in weights.items() if weight in local.state}
+        self.offloaded = None
+        if context.setup.offload_optimizer:
+            keys = [(name, key) for name, state in self.states.items() for key in state]
+            large = [(name, key) for name, key in keys if key != "step" and not _is_code_book(key)]
+            self.offloaded = Offloaded({(name, key): self.states[name].pop(key) for name, key in large}, context.device)
 
-    def _move(self, part: Any, move: Callable[[Tensor], Tensor]) -> None:
-        if self.context.setup.offload_optimizer:
-            for state in getattr(part, "optim", part).state.values():
-                state.update({key: move(value) for key, value in state.items() if isinstance(value, Tensor)})
+    @contextmanager
+    def on_device(self) -> Iterator[None]:
+        if self.offloaded is None:
+            yield
+            return
+        with self.offloaded.on_device() as tensors:
+            for name, key in tensors:
+                self.states[name][key] = tensors[name, key]
+            try:
+                yield
+            finally:
+                for name, key in tensors:
+                    del self.states[name][key]
 
 
-def _chunks(weights: Mapping[str, Tensor], small: bool) -> Iterator[list[str]]:
-    limit = OFFLOAD_CHUNK * sum(weight.numel() for weight in weights.values()) if small else float("inf")
-    names: list[str] = []
-    size = 0
+def _build(weights: Mapping[str, nn.Parameter], context: Context) -> Any:
+    job, setup = context.job, context.setup
+    by_rate: dict[float, list[nn.Parameter]] = {}
     for name, weight in weights.items():
-        if names and size + weight.numel() > limit:
-            yield names
-            names, size = [], 0
-        names.append(name)
-        size += weight.numel()
-    yield names
+        rate = job.text_encoder_learning_rate if name.startswith("text_encoder") else None
+        by_rate.setdefault(rate or job.learning_rate, []).append(weight)
+    groups = [{"params": some, "lr": rate, "full_rate": rate} for rate, some in by_rate.items()]
+    # Offloaded state has nothing left to page.
+    kind = optimizer_class(setup.optimizer.removeprefix("paged_") if setup.offload_optimizer else setup.optimizer)
+    if not setup.shard_optimizer:
+        return kind(groups, weight_decay=job.weight_decay)
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    return ZeroRedundancyOptimizer(groups, kind, lr=job.learning_rate, weight_decay=job.weight_decay)  # type: ignore[arg-type]
+
+
+def _is_code_book(key: str) -> bool:
+    return key.startswith("qmap")
 
 
 @torch.no_grad()
@@ -130,6 +145,14 @@ def _allocate(optimizer: Any) -> None:
                     "s": torch.zeros_like(weight).flatten(),
                     "p0": weight.detach().flatten().clone(),
                 }
+
+
+def _load_state(state: dict[str, Any], stored: Mapping[str, Tensor], name: str, updates: int) -> None:
+    state["step"] = state["step"].fill_(updates) if isinstance(state["step"], Tensor) else updates
+    for key in state.keys() & {"s", "p0"}:
+        state[key].copy_(stored[f"{name}.{key}"])
+    for moment in (1, 2):
+        _load_moment(state, moment, stored, name)
 
 
 def _load_moment(state: dict[str, Any], moment: int, stored: Mapping[str, Tensor], name: str) -> None:

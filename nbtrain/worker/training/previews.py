@@ -7,9 +7,10 @@ from contextlib import nullcontext
 from nbtrain import events
 from nbtrain.core.errors import summary
 from nbtrain.core.pictures import save_png
-from nbtrain.tasks import Assignment, Stopped
+from nbtrain.events import Stage
+from nbtrain.tasks import JobRequest, Stopped
 from nbtrain.worker.failures import is_out_of_memory
-from nbtrain.worker.families.family import Tensors
+from nbtrain.worker.families.values import Tensors
 from nbtrain.worker.inference.generator import ImageGenerator
 from nbtrain.worker.training.batches import Batches
 from nbtrain.worker.training.trainer import Trainer
@@ -17,9 +18,9 @@ from nbtrain.worker.training.validation import validation_loss
 
 
 class Previews:
-    def __init__(self, trainer: Trainer, batches: Batches, work: Assignment) -> None:
-        self.trainer, self.batches, self.texts = trainer, batches, batches.texts
-        self.prompts, self.photos, self.folder = work.preview_prompts, work.photos, work.folder
+    def __init__(self, trainer: Trainer, batches: Batches, request: JobRequest) -> None:
+        self.trainer, self.batches = trainer, batches
+        self.prompts, self.photos, self.folder = request.preview_prompts, request.photos, request.folder
         self.context = trainer.context
         self.generator = ImageGenerator(self.context, self.context.setup.preview_tile)
 
@@ -27,10 +28,10 @@ class Previews:
         context, average = self.context, self.trainer.average
         if not context.processes.is_main:
             return
-        context.emit(events.Progress("previews"))
+        context.emit(events.Progress(Stage.PREVIEWS))
         try:
             with average.applied() if average else nullcontext():
-                context.emit(events.Validation(step, validation_loss(self.trainer.learner, self.batches, self.photos)))
+                context.emit(events.Validation(step, validation_loss(self.trainer.model, self.batches, self.photos)))
                 paths = [
                     self._generate(step, index, prompt)
                     for index, prompt in enumerate(self.prompts)
@@ -46,16 +47,15 @@ class Previews:
             context.emit(events.Preview(step, paths))
 
     def _generate(self, step: int, index: int, prompt: str) -> str:
-        context, learner, seed = self.context, self.trainer.learner, self.context.job.seed + index
-        with learner.predicting():
-            negative = context.family.unconditional(self._text(""))
-            [result] = self.generator.generate(learner.denoiser, self._text(prompt), negative, [seed], context.sampler)
+        context, model, seed = self.context, self.trainer.model, self.context.job.seed + index
+        with model.predicting():
+            text, negative = self._text(prompt), self.generator.negative(self._text)
+            [result] = self.generator.generate(model.denoiser, text, negative, [seed], context.sampler)
         path = self.folder / "previews" / f"step-{step}-{index}.png"
         save_png(result.image, path, result.notes(prompt, seed, context.sampler) | {"step": step})
         return str(path)
 
     def _text(self, prompt: str) -> Tensors:
         if not self.context.job.train_text_encoder:
-            return self.texts[prompt]
-        tokens = {part: ids.to(self.context.device) for part, ids in self.context.family.tokenize([prompt]).items()}
-        return self.trainer.learner.encode_text(tokens)
+            return self.batches.text_of(prompt)
+        return self.trainer.model.encode_text(self.context.tokens(prompt))

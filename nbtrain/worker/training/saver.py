@@ -8,6 +8,7 @@ from pathlib import Path
 
 from nbtrain import events
 from nbtrain.core.errors import UserError, summary
+from nbtrain.events import Stage
 from nbtrain.runs import checkpoints
 from nbtrain.worker.training.trainer import Trainer
 
@@ -26,7 +27,7 @@ class Saver:
 
     def save(self, consequence: str | None = "Training goes on, and the next save will try again.") -> bool:
         context, step, problem = self.context, self.trainer.step, None
-        context.emit(events.Progress("saving"))
+        context.emit(events.Progress(Stage.SAVING))
         state = self.trainer.optimizer.state()
         if context.processes.is_main:
             try:
@@ -67,4 +68,4 @@ class Saver:
             self.trainer.drop_gradients()
             with suppress(Exception):  # the device may be beyond use
                 self.save(None)
-                self.context.emit(events.Progress("training", self.trainer.step, self.context.job.steps))
+                self.context.emit(events.Progress(Stage.TRAINING, self.trainer.step, self.context.job.steps))

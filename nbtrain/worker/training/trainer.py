@@ -23,20 +23,20 @@ Pass = TypeVar("Pass")
 
 
 class Trainer:
-    def __init__(self, learner: TrainingModel) -> None:
-        self.learner, self.context = learner, learner.context
+    def __init__(self, model: TrainingModel) -> None:
+        self.model, self.context = model, model.context
         job, setup = self.context.job, self.context.setup
-        self.weights = learner.trainable
+        self.weights = model.trainable
         self.optimizer = Optimizer(self.weights, self.context)
         self.average = Average(self.weights, job.ema_decay, setup.offload_ema) if job.ema else None
         self.scaler = torch.amp.GradScaler(self.context.device.type, enabled=setup.precision == "fp16")
         self.step = 0
         self.passed_over = 0
         """Steps' worth of data that were dropped for a loss that was not finite."""
-        self.model: nn.Module = learner
+        self.wrapped: nn.Module = model
         if self.context.processes.size > 1:
-            self.model = DistributedDataParallel(
-                learner,
+            self.wrapped = DistributedDataParallel(
+                model,
                 broadcast_buffers=False,
                 init_sync=False,
                 gradient_as_bucket_view=True,
@@ -47,23 +47,24 @@ class Trainer:
         """Add up the gradients of this process's passes, and return its part of the loss."""
         total = torch.zeros((), device=self.context.device)
         for number, one in enumerate(passes, 1):
-            postpone = number < len(passes) and isinstance(self.model, DistributedDataParallel)
-            with self.model.no_sync() if postpone else nullcontext():  # type: ignore[operator]
-                loss = self.model(assemble(one))
+            postpone = number < len(passes) and isinstance(self.wrapped, DistributedDataParallel)
+            with self.wrapped.no_sync() if postpone else nullcontext():  # type: ignore[operator]
+                loss = self.wrapped(assemble(one))
                 # Processes' gradients are averaged, while their parts of the loss add up.
                 self.scaler.scale(loss * self.context.processes.size).backward()
             total += loss.detach()
-            self.learner.lora.switch_off()
+            self.model.lora.switch_off()
         return total
 
     def clip(self) -> Tensor:
         """Undo the loss scale and clip the gradients. Returns their norm, which is not finite after an overflow."""
-        for part in self.optimizer.parts:
-            self.scaler.unscale_(part)
+        for chunk in self.optimizer.chunks:
+            self.scaler.unscale_(chunk.optimizer)
         return nn.utils.clip_grad_norm_(self.weights.values(), self.context.job.max_grad_norm)
 
     def update(self) -> None:
         self.optimizer.step(rate_factor(self.context.job, self.step))
+        self.drop_gradients()
         self.step += 1
         if self.average:
             self.average.update(self.step)
@@ -75,7 +76,7 @@ class Trainer:
     def write(self, folder: Path, optimizer_state: Iterable[tuple[str, Tensor]]) -> dict[str, object]:
         """Write the tensors into `folder`, and return the rest of the state."""
         write_shards(self.weights.items(), folder, "weights")
-        write_shards(self.average.values.items() if self.average else [], folder, "ema")
+        write_shards(self.average.items() if self.average else [], folder, "ema")
         write_shards(optimizer_state, folder, "optimizer")
         return {
             "passed_over": self.passed_over,
@@ -86,10 +87,11 @@ class Trainer:
     @torch.no_grad()
     def restore(self, checkpoint: Checkpoint) -> None:
         state = checkpoint.state
-        for stem, tensors in (("weights", self.weights), ("ema", self.average.values if self.average else {})):
-            stored = TensorFiles(checkpoint.files(stem))
-            for name, tensor in tensors.items():
-                tensor.copy_(stored[name])
+        stored = TensorFiles(checkpoint.files("weights"))
+        for name, weight in self.weights.items():
+            weight.copy_(stored[name])
+        if self.average:
+            self.average.load(TensorFiles(checkpoint.files("ema")))
         if checkpoint.is_exact:
             self.optimizer.load(TensorFiles(checkpoint.files("optimizer")), state["optimizer"])
         if state["scaler"]:

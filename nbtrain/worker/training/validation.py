@@ -16,12 +16,12 @@ DRAWS = 8
 
 
 @torch.no_grad()
-def validation_loss(learner: TrainingModel, batches: Batches, photos: list[Photo]) -> float:
+def validation_loss(model: TrainingModel, batches: Batches, photos: list[Photo]) -> float:
     """Over photos spread through the set, at evenly spaced noise levels."""
-    total = torch.zeros((), device=learner.context.device)
+    total = torch.zeros((), device=model.context.device)
     for index in range(DRAWS):
         photo = photos[index * max(1, len(photos) // DRAWS) % len(photos)]
         batch = batches([Draw(photo, photo.caption, False, 1 / DRAWS, seed_for("validation", index))])
-        total += learner(replace(batch, levels=torch.full_like(batch.levels, (index + 0.5) / DRAWS)))
-    learner.lora.switch_off()
+        total += model(replace(batch, levels=torch.full_like(batch.levels, (index + 0.5) / DRAWS)))
+    model.lora.switch_off()
     return total.item()

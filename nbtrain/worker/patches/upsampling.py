@@ -10,6 +10,8 @@ from diffusers.models.upsampling import Upsample2D
 from torch import Tensor, nn
 from torch.nn import functional
 
+from nbtrain.worker.patches.patch import Patch, tiny_unet
+
 
 def fold_upsamplers(frozen: nn.Module) -> None:
     """A convolution that has an adapter is left as it is."""
@@ -28,3 +30,6 @@ def _forward(layer: Any, states: Tensor, output_size: Sequence[int] | None = Non
     if output_size is None or list(output_size) == [2 * side for side in states.shape[2:]]:
         return functional.conv_transpose2d(states, layer.folded, layer.conv.bias, stride=2, padding=1)
     return Upsample2D.forward(layer, states, output_size)
+
+
+FOLDED_UPSAMPLERS = Patch("folded upsamplers", fold_upsamplers, tiny_unet)

@@ -10,6 +10,8 @@ from diffusers.models.activations import GEGLU
 from torch import Tensor, nn
 from torch.nn import functional
 
+from nbtrain.worker.patches.patch import Patch, tiny_unet
+
 
 def gate_in_place(model: nn.Module) -> None:
     for layer in model.modules():
@@ -39,3 +41,6 @@ class _Gate(torch.autograd.Function):
         torch.mul(gradient, values, out=of_gate)
         torch.ops.aten.gelu_backward.grad_input(of_gate, gate, grad_input=of_gate)
         return result
+
+
+GATES_IN_PLACE = Patch("in-place gates", gate_in_place, tiny_unet)

@@ -1,0 +1,45 @@
+"""Configs of the parts that several families have."""
+
+from __future__ import annotations
+
+from nbtrain.core.families.spec import Config
+
+VAE_SHAPES: Config = {
+    "block_out_channels": None,
+    "down_block_types": None,
+    "up_block_types": None,
+    "layers_per_block": 2,
+    "latent_channels": 4,
+}
+TEXT_SHAPES: Config = {
+    "hidden_size": None,
+    "intermediate_size": None,
+    "num_hidden_layers": None,
+    "num_attention_heads": None,
+    "vocab_size": None,
+    "max_position_embeddings": 77,
+}
+
+
+def clip_config(width: int, layers: int, activation: str) -> Config:
+    return {
+        "vocab_size": 49408,
+        "hidden_size": width,
+        "projection_dim": width,
+        "intermediate_size": 4 * width,
+        "num_hidden_layers": layers,
+        "num_attention_heads": width // 64,
+        "hidden_act": activation,
+        "bos_token_id": 0,
+        "eos_token_id": 2,
+    }
+
+
+def vae_config(resolution: int) -> Config:
+    return {
+        "block_out_channels": [128, 256, 512, 512],
+        "down_block_types": ["DownEncoderBlock2D"] * 4,
+        "up_block_types": ["UpDecoderBlock2D"] * 4,
+        "layers_per_block": 2,
+        "sample_size": resolution,
+    }

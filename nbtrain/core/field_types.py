@@ -1,0 +1,55 @@
+"""The types of settings, each of which takes its value as people type it."""
+
+from __future__ import annotations
+
+import os
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from nbtrain.core.text import clean_location, tidy
+
+
+def _location(value: Any) -> Any:
+    return (clean_location(value) or None) if isinstance(value, str | os.PathLike) else value
+
+
+def _text(value: Any) -> Any:
+    return (tidy(value) or None) if isinstance(value, str) else value
+
+
+def _choice(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _not_a_switch(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return _choice(value)
+
+
+def _one_or_more(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+Location = Annotated[str, BeforeValidator(_location)]
+OptionalLocation = Annotated[str | None, BeforeValidator(_location)]
+OptionalText = Annotated[str | None, BeforeValidator(_text)]
+Auto = Literal["auto"]
+Choice = BeforeValidator(_choice)
+Numeric = BeforeValidator(_not_a_switch)
+Count = Annotated[int, Field(ge=1), Numeric]
+Natural = Annotated[int, Field(ge=0), Numeric]
+Positive = Annotated[float, Field(gt=0), Numeric]
+Amount = Annotated[float, Field(ge=0), Numeric]
+Share = Annotated[float, Field(ge=0, le=1)]
+Rate = Annotated[float, Field(gt=0, le=1), Numeric]
+Side = Annotated[int, Field(ge=16, le=4096, multiple_of=8), Numeric]
+Rank = Annotated[int, Field(ge=1, le=1024), Numeric]
+SampleSteps = Annotated[int, Field(ge=1, le=999), Numeric]
+OneOrMore = BeforeValidator(_one_or_more)
+Schedule = Literal["constant", "constant_with_warmup", "linear", "cosine", "cosine_with_restarts", "polynomial"]
+Targets = Literal["attention", "attention_ff", "all"]
+Tracker = Literal["tensorboard", "wandb", "trackio", "mlflow", "comet_ml"]
+Precision = Literal["fp16", "bf16", "fp32"]
+Optimizer = Literal["adamw", "adamw8bit", "paged_adamw8bit", "prodigy"]

@@ -1,0 +1,68 @@
+"""`Method`: all that follows from training an adapter or the whole model."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+Layout = Literal["lora", "folder", "single_file"]
+
+
+@dataclass(frozen=True)
+class Method:
+    name: str
+    has_frozen_base: bool
+    """Adapters are trained, over a base that stays as it is. Otherwise every weight is trained, in fp32."""
+    has_small_state: bool
+    """Checkpoints are cheap enough to keep for comparing, to mirror whole, and to export at every stop."""
+    layouts: tuple[Layout, ...]
+    """What a run can be exported as. Training writes the first."""
+    file_layout: Layout
+    """The layout that is one file, for a download."""
+    optimizer: str
+    """What `auto` starts from."""
+    defaults: dict[str, float]
+    """The recipe that diffusers publishes for Stable Diffusion."""
+    practice_rate: float
+    lighter: str | None = None
+    """The method to propose when this one does not fit."""
+
+    @property
+    def usual_layout(self) -> Layout:
+        return self.layouts[0]
+
+
+LORA = Method(
+    name="lora",
+    has_frozen_base=True,
+    has_small_state=True,
+    layouts=("lora", "folder", "single_file"),
+    file_layout="lora",
+    optimizer="adamw",
+    defaults={
+        "learning_rate": 1e-4,
+        "steps": 500,
+        "num_class_images": 100,
+        "checkpoint_every": 100,
+        "checkpoint_minutes": 4.0,
+    },
+    practice_rate=3e-3,
+)
+FULL = Method(
+    name="full",
+    has_frozen_base=False,
+    has_small_state=False,
+    layouts=("folder", "single_file"),
+    file_layout="single_file",
+    optimizer="adamw8bit",
+    defaults={
+        "learning_rate": 5e-6,
+        "steps": 400,
+        "num_class_images": 200,
+        "checkpoint_every": 0,
+        "checkpoint_minutes": 15.0,
+    },
+    practice_rate=2e-4,
+    lighter="lora",
+)
+METHODS = {method.name: method for method in (LORA, FULL)}

@@ -1,0 +1,159 @@
+"""`nbtrain doctor --full`: real jobs that prove this machine's device. Nothing is downloaded, and nothing is kept."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from nbtrain import events
+from nbtrain.core.errors import NbtrainError, summary
+from nbtrain.core.job import Job
+from nbtrain.events import Diagnosis
+from nbtrain.kernel import local, process, training, warm_worker
+from nbtrain.kernel.run import Run
+from nbtrain.models.describe import describe
+from nbtrain.planning.hardware import Hardware
+from nbtrain.practice import judge, world
+from nbtrain.practice.demo import practice_job
+from nbtrain.tasks import TimeStep
+
+SAMPLES = 16
+TIMED_MODEL = "sd15"
+_LEAST_SHARE_LEARNED = 0.75
+_SHORT_STEPS = 30
+_SIDE_ON_A_CPU = 128
+
+
+def prove_device(listener: events.Listener) -> Iterator[Diagnosis]:
+    with tempfile.TemporaryDirectory(prefix="nbtrain-doctor-") as scratch, _isolated(Path(scratch)):
+        job = practice_job(scratch).replace(preview_every=0)
+        proof = _Proof(job, local.this_machine(job, describe(job)), listener)
+        checks: dict[str, Callable[[], Iterator[Diagnosis]]] = {
+            "learning": proof.learning,
+            "8-bit and NF4": proof.small_forms,
+            "offloading": proof.offloading,
+            "peak memory": proof.full_size_step,
+        }
+        for name, check in checks.items():
+            try:
+                yield from check()
+            except NbtrainError as error:
+                yield Diagnosis(name, "failed", summary(error))
+    if proof.machine.device != "cuda":
+        left_out = "half precision, paged and pinned state"
+        if proof.machine.device == "cpu":
+            left_out += ", and the step at 512 px"
+        yield Diagnosis("left out", "skipped", f"These need an NVIDIA card: {left_out}.")
+
+
+@dataclass
+class _Proof:
+    job: Job
+    machine: Hardware
+    listener: events.Listener
+
+    def learning(self) -> Iterator[Diagnosis]:
+        """The demo's job, stopped halfway and resumed, and its pictures judged from their pixels."""
+        job = self.job
+        stopped, _ = self._train(job, stop_at=job.steps // 2)
+        run, log = self._train(job)
+        resumed = run.resumed_from == stopped.step > 0 and run.record.exact
+        yield _verdict("resuming", resumed, f"stopped at step {stopped.step}, and went on from {run.resumed_from}", log)
+        assert job.prompt
+        before, after = (
+            sum(judge.shows(picture, world.SUBJECTS[0]) for picture in pictures)
+            for pictures in (
+                run.sample(job.prompt, SAMPLES, base=base, on_event=self.listener) for base in (True, False)
+            )
+        )
+        detail = (
+            f"in {run.record.plan['precision']}, the subject shows in {after} of {SAMPLES} samples; before, {before}"
+        )
+        yield _verdict("learning", after >= _LEAST_SHARE_LEARNED * SAMPLES and before < after, detail, [])
+
+    def small_forms(self) -> Iterator[Diagnosis]:
+        if "bitsandbytes" in self.machine.broken:
+            yield Diagnosis("8-bit and NF4", "skipped", "They need bitsandbytes, which is not available here.")
+            return
+        # At this rank the adapters are large enough for 8-bit state.
+        yield self._lowers_the_loss("8-bit and NF4", optimizer="adamw8bit", quantize="nf4", rank=64, learning_rate=3e-3)
+        if self.machine.device == "cuda" and not self.machine.spills_to_ram:
+            yield self._lowers_the_loss("paging", method="full", optimizer="paged_adamw8bit")
+
+    def offloading(self) -> Iterator[Diagnosis]:
+        yield self._lowers_the_loss("offloading", method="full", ema=True, offload_optimizer=True, offload_ema=True)
+
+    def full_size_step(self) -> Iterator[Diagnosis]:
+        side = _SIDE_ON_A_CPU if self.machine.device == "cpu" else None
+        job = Job(model=TIMED_MODEL, images="none", output="none", class_prompt="a dog", resolution=side)
+        base = describe(job)
+        plan = local.make_plan(job, base, local.this_machine(job, base), self.listener)
+        if plan.peak_gib > plan.budget_gib:
+            room = f"needs {plan.peak_gib:.1f} GiB, and there is room for {plan.budget_gib:.1f}"
+            yield Diagnosis("peak memory", "skipped", f"A full-size step {room}.")
+            return
+        found: list[Diagnosis] = []
+
+        def collect(event: events.Event) -> None:
+            found.extend([event] if isinstance(event, Diagnosis) else [])
+            self.listener(event)
+
+        warm_worker.release()
+        try:
+            process.run_alone(TimeStep(plan.setup, job, base, plan.peak_gib), collect)
+        except NbtrainError as error:
+            found.append(Diagnosis("full-size step", "failed", summary(error)))
+        yield from found
+
+    def _lowers_the_loss(self, name: str, **settings: object) -> Diagnosis:
+        """A short job, whose loss on fixed noise is read early and at the end."""
+        brief = {"steps": _SHORT_STEPS, "preview_every": _SHORT_STEPS // 6, "sample_steps": 2}
+        photos = {"model": self.job.model, "images": self.job.images, "prompt": self.job.prompt}
+        _, log = self._train(Job(**photos, **brief, **settings, output=Path(self.job.output).with_name(name)))
+        losses = [event.loss for event in log if isinstance(event, events.Validation)] or [float("nan")]
+        detail = f"the loss went from {losses[0]:.4f} to {losses[-1]:.4f} in {_SHORT_STEPS} steps"
+        return _verdict(name, losses[-1] < losses[0], detail, log)
+
+    def _train(self, job: Job, stop_at: int | None = None) -> tuple[Run, list[events.Event]]:
+        log: list[events.Event] = []
+
+        def watch(event: events.Event) -> None:
+            log.append(event)
+            if not isinstance(event, events.Notice | events.Preview):  # they speak of a run that is not kept
+                self.listener(event)
+            if isinstance(event, events.Step) and event.step == stop_at:
+                raise KeyboardInterrupt  # the stop button
+
+        run = training.train(job, watch)
+        if run.step < (stop_at or job.steps):
+            raise KeyboardInterrupt  # the user's own
+        return run, log
+
+
+def _verdict(name: str, holds: bool, detail: str, log: list[events.Event]) -> Diagnosis:
+    """A job that needed another plan, or lost a preview, did not prove what it set out to."""
+    troubles = [event.text for event in log if isinstance(event, events.Recovered)]
+    troubles += [event.text for event in log if isinstance(event, events.Notice) and "fail" in event.text]
+    return Diagnosis(
+        name, "failed" if not holds else "warning" if troubles else "ok", ". ".join([detail, *troubles[:2]])
+    )
+
+
+@contextmanager
+def _isolated(scratch: Path) -> Iterator[None]:
+    """An empty cache, so that every stage really runs, and no Hub."""
+    changes = {"NBTRAIN_CACHE": str(scratch / "cache"), "HF_HUB_OFFLINE": "1"}
+    before = {name: os.environ[name] for name in changes if name in os.environ}
+    warm_worker.release()
+    os.environ.update(changes)
+    try:
+        yield
+    finally:
+        warm_worker.release()
+        for name in changes:
+            del os.environ[name]
+        os.environ.update(before)

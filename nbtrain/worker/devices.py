@@ -1,0 +1,90 @@
+"""Keep tensors in host RAM, and bring them to the device only while they are used."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from nbtrain.planning.setup import OFFLOAD_CHUNK
+from nbtrain.worker import meter
+
+DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
+HOST = torch.device("cpu")
+Key = TypeVar("Key")
+Value = TypeVar("Value", bound=Tensor)
+_ALIGNMENT = 256
+_PIECE_BYTES = 2**24  # torch rounds pinned memory up to a power of two, so one large piece could waste half
+
+
+def wait_for(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.get_device_module(device).synchronize()
+
+
+@contextmanager
+def visiting(module: Any, device: torch.device) -> Iterator[Any]:
+    """For a frozen module that lives on the host."""
+    at_home = [(tensor, tensor.data) for tensor in (*module.parameters(), *module.buffers())]
+    try:
+        for tensor, data in at_home:
+            tensor.data = meter.to_device(meter.on_host(data), device)
+        yield module
+    finally:
+        for tensor, data in at_home:
+            tensor.data = data
+
+
+class Offloaded(Generic[Key]):
+    """Tensors that change on the device and wait in pinned RAM. They travel as one block, and nothing waits for it.
+
+    The host never touches that RAM, so a copy that is still under way cannot be seen half done.
+    """
+
+    def __init__(self, tensors: Mapping[Key, Tensor], device: torch.device) -> None:
+        self.device, self.size = device, 0
+        self.places: dict[Key, tuple[slice, torch.dtype, torch.Size]] = {}
+        for key, tensor in tensors.items():
+            self.places[key] = slice(self.size, self.size + tensor.nbytes), tensor.dtype, tensor.shape
+            self.size += -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
+        self.pieces = [self._on_host(min(_PIECE_BYTES, self.size - at)) for at in range(0, self.size, _PIECE_BYTES)]
+        with self.on_device() as places:
+            for key, tensor in tensors.items():
+                places[key].copy_(tensor.detach())
+
+    @contextmanager
+    def on_device(self) -> Iterator[dict[Key, Tensor]]:
+        """The tensors, to change in place. They are gone once the block ends."""
+        block, queued = torch.empty(self.size, dtype=torch.uint8, device=self.device), self.device.type == "cuda"
+        pairs = list(zip(self.pieces, block.split(_PIECE_BYTES), strict=False))
+        for piece, part in pairs:
+            part.copy_(piece, non_blocking=queued)
+        tensors = {key: block[span].view(dtype).view(shape) for key, (span, dtype, shape) in self.places.items()}
+        yield tensors
+        tensors.clear()
+        for piece, part in pairs:
+            piece.copy_(part, non_blocking=queued)
+
+    def _on_host(self, size: int) -> Tensor:
+        if self.device.type == "cuda":
+            with suppress(RuntimeError):  # WSL pins only so much. Copies then wait, and give the same result.
+                return torch.empty(size, dtype=torch.uint8, pin_memory=True)
+        with meter.uncounted():
+            return meter.on_host(torch.empty(size, dtype=torch.uint8))
+
+
+def in_chunks(weights: Mapping[str, Value]) -> Iterator[dict[str, Value]]:
+    """Groups of weights whose offloaded state visits the device together."""
+    limit = OFFLOAD_CHUNK * sum(weight.numel() for weight in weights.values())
+    chunk: dict[str, Value] = {}
+    size = 0
+    for name, weight in weights.items():
+        if chunk and size + weight.numel() > limit:
+            yield chunk
+            chunk, size = {}, 0
+        chunk[name] = weight
+        size += weight.numel()
+    yield chunk

@@ -1,0 +1,1 @@
+"""The worker's part of `nbtrain doctor`."""

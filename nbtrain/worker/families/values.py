@@ -1,0 +1,66 @@
+"""The values that pass between a family and the rest of the worker."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+Tensors = dict[str, Tensor]
+"""Tokens, text states or cached latents, by name, with the batch first."""
+Storage = Literal["plain", "nf4", "disk"]
+"""How frozen weights are kept. `nf4` is for the denoiser, and `disk` for a large text encoder."""
+
+
+@dataclass(frozen=True)
+class Conditioning:
+    """All that a denoiser is told besides the latents and the timestep, with one row for each picture."""
+
+    text: Tensors
+    geometry: Tensor
+    """The original height and width, the crop's top and left, and the height and width."""
+    source: Tensor | None = None
+    """The latents of a picture to start from."""
+    negative: Tensors | None = None
+    """In sampling, the text that guidance steers away from."""
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The one to compute in."""
+        return self.text["states"].dtype
+
+    def rows(self, which: Tensor | slice) -> Conditioning:
+        text = {name: value[which] for name, value in self.text.items()}
+        return Conditioning(text, self.geometry[which], None if self.source is None else self.source[which])
+
+    def with_text(self, text: Tensors, dtype: torch.dtype) -> Conditioning:
+        return replace(self, text={name: value.to(dtype) for name, value in text.items()})
+
+    def for_guidance(self) -> Conditioning:
+        """Twice the rows: first with the negative text, and then with the text."""
+        assert self.negative is not None
+        text = {name: torch.cat([self.negative[name], value]) for name, value in self.text.items()}
+        source = None if self.source is None else torch.cat([self.source, self.source])
+        return Conditioning(text, torch.cat([self.geometry, self.geometry]), source)
+
+
+@dataclass(frozen=True)
+class Noised:
+    latents: Tensor
+    timesteps: Tensor
+    target: Tensor
+
+
+@dataclass(frozen=True)
+class Sampler:
+    width: int
+    height: int
+    steps: int
+    guidance: float
+    guided_share: float = 1.0
+    """Only this share of the steps, the first, is guided. The others cost half as much."""
+
+    def is_guided(self, step: int) -> bool:
+        return self.guidance > 1 and step < self.guided_share * self.steps

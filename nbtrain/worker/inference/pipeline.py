@@ -1,0 +1,135 @@
+"""`SamplingPipeline`: the model that the warm worker keeps loaded between requests."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from nbtrain import events
+from nbtrain.core.files import GIB, digest
+from nbtrain.core.job import POLICIES
+from nbtrain.events import Stage
+from nbtrain.planning.search import CUDA_CONTEXT_GIB
+from nbtrain.tasks import Channel, Embed, Sample, SampleOrder
+from nbtrain.worker import meter, startup_check
+from nbtrain.worker.adapters import lora
+from nbtrain.worker.adapters.weights import load_file, trainable
+from nbtrain.worker.cache import TextCache
+from nbtrain.worker.context import Context
+from nbtrain.worker.devices import DTYPES, HOST, visiting
+from nbtrain.worker.families.storage import keep_in_ram
+from nbtrain.worker.families.values import Sampler, Tensors
+from nbtrain.worker.inference.generator import Generated, ImageGenerator
+from nbtrain.worker.torch_build import require_usable_card
+
+_loaded: dict[str, SamplingPipeline] = {}
+
+
+class SamplingPipeline:
+    """The denoiser stays on the device, and the text encoders wait on the host."""
+
+    def __init__(self, context: Context) -> None:
+        job, family, spec = context.job, context.family, context.family.base.spec
+        context.emit(events.Progress(Stage.LOADING))
+        self.generator = ImageGenerator(context, 0)
+        adapted = nn.ModuleDict(dict(self.encoders.items()) if job.train_text_encoder else {})
+        self.denoiser = context.load(spec.denoiser)
+        adapted[spec.denoiser] = self.denoiser
+        if job.training_method.has_frozen_base:
+            for part, module in adapted.items():
+                with nullcontext() if module is self.denoiser else meter.uncounted():
+                    lora.attach(module, lora.shapes_for(job, family, part, module))
+        context.apply_patches(self.denoiser)
+        self.weights, self.lora = trainable(adapted), lora.Lora(self.denoiser, context.dtype)
+        self.strength: float | None = None
+
+    @property
+    def context(self) -> Context:
+        return self.generator.context
+
+    @functools.cached_property
+    def encoders(self) -> nn.ModuleDict:
+        """Of a large one, the layers that host RAM has no room for stay on disk."""
+        context, family = self.context, self.context.family
+        parts, dtype = family.base.spec.text_encoders, DTYPES[context.setup.text_precision]
+        with meter.uncounted():
+            encoders = nn.ModuleDict({part: family.load(part, dtype, HOST, "disk") for part in parts})
+        keep_in_ram(encoders, context.setup.text_ram_gib * GIB)
+        return encoders
+
+    @torch.no_grad()
+    def use(self, file: Path | None, strength: float) -> None:
+        self.lora.switch_off()
+        self.strength = strength if file else None
+        if file:
+            load_file(file, self.weights, self.context.family, self.context.job)
+            self.lora.switch_on(strength)
+
+    def generate(self, order: SampleOrder) -> list[Generated]:
+        context, text = self.context, self._text(order.prompt)
+        negative = self.generator.negative(self._text, order.negative_prompt)
+        seeds, size = range(order.seed, order.seed + order.count), context.setup.sample_batch
+        groups = [seeds[start : start + size] for start in range(0, order.count, size)]
+        return [
+            result
+            for group in context.work_through(Stage.SAMPLING, groups, units=order.count)
+            for result in self.generator.generate(self.denoiser, text, negative, group, sampler_of(order))
+        ]
+
+    def held_gib(self) -> float:
+        self.context.release_memory()
+        return torch.cuda.memory_reserved() / GIB + CUDA_CONTEXT_GIB if self.context.device.type == "cuda" else 0.0
+
+    @torch.no_grad()
+    def _text(self, prompt: str) -> Tensors:
+        context = self.context
+        if context.family.base.spec.has_large_text_encoder:
+            texts = TextCache(context)
+            texts.fill([prompt], self._encoders_on_device)
+            context.release_memory()
+            return texts.read(prompt)
+        with self._encoders_on_device() as encoders:
+            return context.family.encode_text(encoders, context.tokens(prompt))
+
+    @contextmanager
+    def _encoders_on_device(self) -> Iterator[dict[str, Any]]:
+        adapters = lora.Lora(self.encoders, self.context.dtype)
+        with visiting(self.encoders, self.context.device):
+            try:
+                if self.strength is not None:
+                    adapters.switch_on(self.strength)
+                yield dict(self.encoders.items())
+            finally:
+                adapters.switch_off()
+
+
+@contextmanager
+def opened(request: Sample | Embed, channel: Channel) -> Iterator[SamplingPipeline]:
+    """The loaded pipeline if it suits the request, and else a new one in its place."""
+    job, base, setup = request.job, request.base, request.setup
+    adapters = job.model_dump(include=set(POLICIES.where(lambda policy: policy.adapter)))
+    key = digest(base.identity, base.configs["scheduler"], setup.device, setup.precision, setup.quantize, adapters)
+    if key in _loaded:
+        context = replace(_loaded[key].context, job=job, setup=setup, channel=channel)
+    else:
+        _loaded.clear()
+        context = Context.of(request, channel)
+        require_usable_card(context.device)
+        context.release_memory()
+        context = startup_check.with_sound_patches(context)
+    with context.within_limits():
+        pipeline = _loaded[key] = _loaded.get(key) or SamplingPipeline(context)
+        meter.counted(pipeline.denoiser)
+        pipeline.generator.context, pipeline.generator.tile = context, setup.decode_tile
+        yield pipeline
+
+
+def sampler_of(order: SampleOrder) -> Sampler:
+    return Sampler(order.width, order.height, order.steps, order.guidance)

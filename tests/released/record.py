@@ -1,0 +1,79 @@
+"""Record what a release stores and offers, for `test_promises.py`.
+
+With that release installed: `python tests/released/record.py NAME SCRATCH`. SCRATCH is a new folder, whose path ends up
+in the records. `tests/released/NAME.tar.xz` is never changed afterwards.
+"""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).parents[1]))
+
+from nbtrain_widgets import JobForm
+from support import interface, tiny
+
+import nbtrain
+
+BRIEF = {"steps": 6, "rank": 1, "num_class_images": 2, "sample_steps": 2, "preview_every": 0, "learning_rate": 1e-3}
+
+
+def stop_after_two_steps(job):
+    """Leaves the run half done, and `unbroken.safetensors` beside it: the weights that this release ends with."""
+    home = Path(job.output).parent
+    whole = nbtrain.train(job.replace(output=home / "whole", mirror=False))
+    [weights] = [whole.weights] if whole.weights.is_file() else whole.weights.glob("unet/*.safetensors")
+    shutil.copy(weights, home / "unbroken.safetensors")
+    shutil.rmtree(whole.path)
+    nbtrain.train(job.replace(steps=2))
+
+
+def small_model(family, folder):
+    import torch
+
+    pipe = tiny.pipeline(family)
+    if family == "sd15":
+        shape = {"block_out_channels": (8, 8), "mid_block_type": None}
+        pipe.unet = type(pipe.unet).from_config(pipe.unet.config | shape | {"_use_default_values": []})
+    for part in pipe.components.values():
+        if isinstance(part, torch.nn.Module):
+            torch.nn.Module.half(part)
+    pipe.save_pretrained(folder)
+    return folder
+
+
+def main(name, scratch):
+    os.environ["NBTRAIN_CACHE"] = str(scratch / "cache")
+    home = scratch / name
+    photos = Path(nbtrain.practice_job(home / "project").images)
+    form = JobForm(home / "project", name="zwx", category="ball", model="practice", **BRIEF)
+    form.update(captions={"beach.png": "zwx ball on the beach"}, ema=True, train_text_encoder=True, flip=True)
+    stop_after_two_steps(form.ready_job())
+
+    sd15, klein = (small_model(family, home / "models" / family) for family in ("sd15", "flux2-klein"))
+    jobs = {
+        "mirrored-dora": {"model": sd15, "dora": True, "targets": "all", "alpha": 3, "mirror": True},
+        "prodigy": {"model": sd15, "optimizer": "prodigy", "learning_rate": 1},
+        "full": {"model": sd15, "method": "full", "offload_optimizer": True, "ema": True, "offload_ema": True},
+        "flux": {"model": klein, "quantize": "nf4"},
+    }
+    for case, settings in jobs.items():
+        own = shutil.copytree(photos, home / case / "photos")
+        job = nbtrain.Job(images=own, prompt="a photo of sks ball", output=home / case / "run", **BRIEF | settings)
+        job.save(home / case / "job.toml")
+        text = (home / case / "job.toml").read_text()
+        (home / case / "job.toml").write_text(
+            text.replace(str(home), "..").replace('"./photos"', '"../project/photos"')
+        )
+        stop_after_two_steps(job)
+        shutil.rmtree(own)
+    # This one has only the copy that its mirror keeps.
+    file = home / "mirrored-dora/job.toml"
+    file.write_text(file.read_text().replace("../project/photos", "./photos"))
+    (home / "interface.json").write_text(interface.as_json())
+    shutil.make_archive(Path(__file__).with_name(name), "xztar", home)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], Path(sys.argv[2]).absolute())
