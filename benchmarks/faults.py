@@ -109,7 +109,7 @@ def run_case(home: Path, seed: int, index: int, expected: dict[str, bytes]) -> b
     subprocess.run([sys.executable, __file__, "--victim", home, arguments], env=environment(home), check=False)
     if (home / "unmounted").exists():
         (home / "unmounted").rename(home / "drive")
-    for lost in ("cache", "photos") * ("wipe" in fault):
+    for lost in ("cache", "photos") if "wipe" in fault else ():
         shutil.rmtree(home / lost, ignore_errors=True)
     result = finish(home)
     same = weights(result) == expected

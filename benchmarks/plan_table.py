@@ -45,13 +45,13 @@ def main() -> None:
             end="",
         )
         print(f"; RAM {planned.ram_gib:.1f} GiB; {recomputed:.0%} recomputed")
-        if (base := planned.search.base).spec.has_large_text_encoder:
+        if (base := planned.planner.base).spec.has_large_text_encoder:
             traces = {"training": trace_step(planned.job, base, planned.setup)}
             traces |= trace_stages(planned.job, base, planned.setup)
             print("  traced:", *(f"{name} {peak:.2f} ({planned.stages[name]:.2f})" for name, peak in traces.items()))
     for model, settings, published in PUBLISHED:
         planned = plan("L40S", model=model, **settings)
-        traced = trace_step(planned.job, planned.search.base, planned.setup)
+        traced = trace_step(planned.job, planned.planner.base, planned.setup)
         print(f"{model} {settings}: predicted {planned.peak_gib:.2f}, traced {traced:.2f}, published {published}")
     plan("4", model="sdxl", method="full", ema=True, batch_size=4)  # nothing near it fits, so the search is long
     print("milliseconds:", *(f"{1000 * each:.0f}" for each in seconds))

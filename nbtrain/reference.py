@@ -25,7 +25,7 @@ def settings_page() -> str:
     schema, rows = Job.model_json_schema()["properties"], [_INTRODUCTION]
     for name, field in Job.model_fields.items():
         is_plain = not field.default_factory and isinstance(field.default, str | int | float)
-        default = f"`{json.dumps(field.default)}`" if is_plain else "required" * field.is_required()
+        default = f"`{json.dumps(field.default)}`" if is_plain else "required" if field.is_required() else ""
         meaning = re.sub(r"\s+", " ", field.description or "")
         rows.append(f"| `{name}` | {default} | {_values(schema[name])} | {meaning} |")
     return "\n".join(rows) + "\n"

@@ -95,9 +95,9 @@ def outside_environment():
 
 @pytest.fixture
 def fake_card(tmp_path, monkeypatch):
-    """Make nvidia-smi report cards, each as (name, free MiB, compute capability)."""
+    """Make nvidia-smi report cards, each as (name, free MiB, compute capability). `listing` is for its -L."""
 
-    def install(*cards):
+    def install(*cards, listing=""):
         rows = [
             [str(index), f"GPU-{index}", name, str(free), str(capability)]
             for index, (name, free, capability) in enumerate(cards)
@@ -107,7 +107,8 @@ def fake_card(tmp_path, monkeypatch):
             pytest.skip("the stand-in is a shell script")
         program = tmp_path / "bin" / "nvidia-smi"
         program.parent.mkdir(exist_ok=True)
-        program.write_text("#!/bin/sh\n" + "".join(f"echo '{', '.join(row)}'\n" for row in rows))
+        table = "\n".join(", ".join(row) for row in rows)
+        program.write_text(f"#!/bin/sh\nif [ \"$1\" = -L ]; then echo '{listing}'; else echo '{table}'; fi\n")
         program.chmod(0o755)
         monkeypatch.setenv("PATH", f"{program.parent}{os.pathsep}{os.environ['PATH']}")
         hardware.forget_readings()

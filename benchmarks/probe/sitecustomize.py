@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-FEWEST_WEIGHTS = 16  # an optimizer with fewer is a trial of the installation
+FEWEST_WEIGHTS = 16  # an optimizer with fewer is the start-up check's
 
 
 class Probe:

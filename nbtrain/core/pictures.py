@@ -127,7 +127,7 @@ def labelled_rows(
     height = side + 2 * LINE + GAP
     columns = max(len(images) for _, images in rows)
     sheet = Image.new(
-        "RGB", (columns * (side + GAP) + GAP, len(rows) * height + GAP + 4 * LINE * bool(footer)), "white"
+        "RGB", (columns * (side + GAP) + GAP, len(rows) * height + GAP + (4 * LINE if footer else 0)), "white"
     )
     for index, label in enumerate(footer):
         width = sheet.width // len(footer)

@@ -48,9 +48,9 @@ def explain(error: ValidationError, job: type[BaseModel], concept: type[BaseMode
 
 
 def _line(place: tuple[int | str, ...], findings: list[ErrorDetails], owner: type[BaseModel]) -> str:
-    wishes = [finding["msg"].removeprefix("Value error, ").removeprefix("Input ") for finding in findings]
+    demands = [finding["msg"].removeprefix("Value error, ").removeprefix("Input ") for finding in findings]
     if not place:
-        return wishes[0] + "."
+        return demands[0] + "."
     key, kind, value = str(place[-1]), findings[0]["type"], findings[0]["input"]
     label = f"concept {int(place[1]) + 1}, {key}" if len(place) == 3 else str(place[0])
     if kind == "extra_forbidden":
@@ -61,5 +61,5 @@ def _line(place: tuple[int | str, ...], findings: list[ErrorDetails], owner: typ
         return f"{label}: no such setting.{hint or ' The settings are listed in docs/settings.md.'}"
     if kind == "missing" or value is None:
         return f"{label}: missing. {owner.model_fields[key].description if key in owner.model_fields else ''}"
-    wish = ", or ".join(dict.fromkeys(wish.split(", unable to")[0] for wish in wishes))
-    return f"{label}: {wish}, not {value!r}."
+    demand = ", or ".join(dict.fromkeys(demand.split(", unable to")[0] for demand in demands))
+    return f"{label}: {demand}, not {value!r}."

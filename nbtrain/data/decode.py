@@ -137,7 +137,9 @@ def _to_eight_bits(image: Image.Image, stored_as: str) -> Image.Image:
         image.info["transparency"] = key * 255 // top
     if image.mode in ("CMYK", "LAB"):
         return image
-    mode = ("L" if image.mode in ("1", "L", "LA", "La") else "RGB") + "A" * image.has_transparency_data
+    mode = "L" if image.mode in ("1", "L", "LA", "La") else "RGB"
+    if image.has_transparency_data:
+        mode += "A"
     return image if image.mode == mode else image.convert(mode)
 
 

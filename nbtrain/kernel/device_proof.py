@@ -36,18 +36,19 @@ def prove_device(listener: events.Listener) -> Iterator[Diagnosis]:
             "learning": proof.learning,
             "8-bit and NF4": proof.small_forms,
             "offloading": proof.offloading,
-            "peak memory": proof.full_size_step,
+            "a full-size step": proof.full_size_step,
         }
         for name, check in checks.items():
+            listener(events.Notice(f"Checking {name}."))
             try:
                 yield from check()
             except NbtrainError as error:
                 yield Diagnosis(name, "failed", summary(error))
     if proof.machine.device != "cuda":
-        left_out = "half precision, paged and pinned state"
+        left_out = "Half precision, paging and pinned memory need an NVIDIA card."
         if proof.machine.device == "cpu":
-            left_out += ", and the step at 512 px"
-        yield Diagnosis("left out", "skipped", f"These need an NVIDIA card: {left_out}.")
+            left_out += f" So does the step at 512 px, about which the times at {_SIDE_ON_A_CPU} px say little."
+        yield Diagnosis("left out", "skipped", left_out)
 
 
 @dataclass
@@ -59,10 +60,10 @@ class _Proof:
     def learning(self) -> Iterator[Diagnosis]:
         """The demo's job, stopped halfway and resumed, and its pictures judged from their pixels."""
         job = self.job
-        stopped, _ = self._train(job, stop_at=job.steps // 2)
+        stopped_at = self._train(job, stop_at=job.steps // 2)[0].step
         run, log = self._train(job)
-        resumed = run.resumed_from == stopped.step > 0 and run.record.exact
-        yield _verdict("resuming", resumed, f"stopped at step {stopped.step}, and went on from {run.resumed_from}", log)
+        resumed = run.resumed_from == stopped_at > 0 and run.record.exact
+        yield _verdict("resuming", resumed, f"stopped at step {stopped_at}, and went on from {run.resumed_from}", log)
         assert job.prompt
         before, after = (
             sum(judge.shows(picture, world.SUBJECTS[0]) for picture in pictures)
@@ -106,7 +107,7 @@ class _Proof:
         try:
             process.run_alone(TimeStep(plan.setup, job, base, plan.peak_gib), collect)
         except NbtrainError as error:
-            found.append(Diagnosis("full-size step", "failed", summary(error)))
+            found.append(Diagnosis("a full-size step", "failed", summary(error)))
         yield from found
 
     def _lowers_the_loss(self, name: str, **settings: object) -> Diagnosis:
@@ -123,7 +124,9 @@ class _Proof:
 
         def watch(event: events.Event) -> None:
             log.append(event)
-            if not isinstance(event, events.Notice | events.Preview):  # they speak of a run that is not kept
+            if not isinstance(
+                event, events.Notice | events.Planned | events.Preview
+            ):  # they speak of a run that is not kept
                 self.listener(event)
             if isinstance(event, events.Step) and event.step == stop_at:
                 raise KeyboardInterrupt  # the stop button

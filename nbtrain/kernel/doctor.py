@@ -42,7 +42,7 @@ class Checkup:
         return "\n".join(["### nbtrain doctor", "", "| Status | Check | Detail |", "|---|---|---|", *rows, ""])
 
     def __repr__(self) -> str:
-        return "\n".join(f"{check.status:<9}{check.name:<15}{check.detail}" for check in self.checks)
+        return "\n".join(f"{check.status:<9}{check.name:<18}{check.detail}" for check in self.checks)
 
 
 def doctor(full: bool = False, on_event: events.Listener | None = None) -> Checkup:

@@ -144,7 +144,7 @@ class Supervisor:
         try:
             starting_setup(launch.job, launch.base, machine)
             if launch.plan:
-                mixed = launch.plan.search.mixed_shapes
+                mixed = launch.plan.planner.mixed_shapes
                 launch.plan = local.make_plan(launch.job, launch.base, machine, self.listener, mixed)
                 if not launch.plan.fits:
                     raise UserError(launch.plan.advice)

@@ -25,25 +25,20 @@ _RETREAT = 0.85
 class Plan:
     """Shows itself as a table. Sizes are in GiB."""
 
-    def __init__(self, search: SetupSearch, notes: tuple[str, ...] = ()) -> None:
-        self.search, self.notes = search, notes
-        self.job, self.hardware, self.estimate = search.job, search.hardware, search.estimate
-        self.setup = search.best()
+    def __init__(self, planner: SetupSearch, notes: tuple[str, ...] = ()) -> None:
+        self.planner, self.notes = planner, notes
+        self.job, self.hardware, self.estimate = planner.job, planner.hardware, planner.estimate
+        self.setup = planner.best()
         self.stages = {stage: size / GIB for stage, size in self.estimate.peaks(self.setup).items()}
         self.peak_gib = self.stages[Stage.TRAINING]
         """Tensor memory in a training step."""
-        self.budget_gib = search.budget / GIB
+        self.budget_gib = planner.budget / GIB
         """What tensors may take, once the CUDA context and fragmentation are allowed for."""
         self.ram_gib = self.estimate.ram(self.setup) / GIB
         self.disk_gib = self.estimate.disk(self.setup) / GIB
         self.download_gib = self.estimate.download() / GIB
         self.timed_seconds: float | None = None
         """Of a step, once the job has taken a few."""
-
-    @property
-    def planner(self) -> SetupSearch:
-        """The released name of `search`."""
-        return self.search
 
     @property
     def step_seconds(self) -> float:
@@ -93,7 +88,7 @@ class Plan:
     @functools.cached_property
     def nearest(self) -> dict[str, Any] | None:
         """For a job that does not fit: the smallest change to its settings that would."""
-        retreats = () if self.fits else _retreats(self.job, self.setup.resolution, self.search.base)
+        retreats = () if self.fits else _retreats(self.job, self.setup.resolution, self.planner.base)
         return next(filter(self._fits_with, retreats), None)
 
     @property
@@ -131,8 +126,8 @@ class Plan:
     def after_running_out(self, stage: Stage) -> Plan | None:
         """The fastest plan that needs clearly less in `stage`, or else the leanest one; None if this is it."""
         stage = stage if stage in self.stages and stage not in INTERLUDES else Stage.TRAINING
-        ceilings = {**self.search.ceilings, stage: _RETREAT * self.stages[stage] * GIB}
-        following = Plan(replace(self.search, ceilings=ceilings))
+        ceilings = {**self.planner.ceilings, stage: _RETREAT * self.stages[stage] * GIB}
+        following = Plan(replace(self.planner, ceilings=ceilings))
         return following if following.stages[stage] < self.stages[stage] else None
 
     def to_json(self) -> dict[str, Any]:
@@ -165,9 +160,9 @@ class Plan:
         if changes.get("quantize") == "nf4" and "bitsandbytes" in self.hardware.broken:
             return False
         job = self.job.replace(**changes)
-        base = describe(job) if "model" in changes else self.search.base
+        base = describe(job) if "model" in changes else self.planner.base
         found = profile.find(job, base, starting_setup(job, base, self.hardware).precision)
-        return found is not None and Plan(SetupSearch(job, base, self.hardware, found, self.search.mixed_shapes)).fits
+        return found is not None and Plan(SetupSearch(job, base, self.hardware, found, self.planner.mixed_shapes)).fits
 
 
 def _retreats(job: Job, resolution: int, base: Base) -> Iterator[dict[str, Any]]:

@@ -83,7 +83,9 @@ def caption(toy: Toy, scene: str, rng: random.Random) -> str:
     words.append(toy.shape)
     if marked and toy.marking != "plain":
         words.append("with" if toy.marking.endswith("s") else "with a")
-        words += [toy.marking_colour] * (rng.random() < 0.85) + [toy.marking]
+        if rng.random() < 0.85:
+            words.append(toy.marking_colour)
+        words.append(toy.marking)
     if rng.random() < 0.75:
         words.append(SCENES[scene][0])
     return " ".join(words)

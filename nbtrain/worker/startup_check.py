@@ -18,9 +18,9 @@ from nbtrain.worker.context import Context
 from nbtrain.worker.devices import DTYPES
 from nbtrain.worker.failures import is_out_of_memory
 from nbtrain.worker.families.storage import Nf4Linear
+from nbtrain.worker.optimizers import optimizer_class
 from nbtrain.worker.patches.attention import SLICING, slicing_fault
 from nbtrain.worker.torch_build import REINSTALL, require_usable_card
-from nbtrain.worker.training.optimizer import optimizer_class
 
 _PAGED_WEIGHTS = 2**17  # bitsandbytes pages the state of 100,000 or more
 

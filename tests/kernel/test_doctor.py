@@ -1,15 +1,16 @@
 import json
+import os
 import sys
 import types
 from pathlib import Path
 
 import pytest
 import torch
-from support.helpers import Log, command, distance, train, write_files
+from support.helpers import Log, command, distance, press_stop, train, write_files
 
 import nbtrain
 from nbtrain import UserError, events
-from nbtrain.kernel import local, versions
+from nbtrain.kernel import device_proof, local, versions
 from nbtrain.worker.torch_build import card_problem
 
 
@@ -146,3 +147,51 @@ def test_xformers_is_used_when_it_passes_the_start_up_check(job, inline, monkeyp
     assert run.record.plan["attention"] == "xformers"
     assert len(calls) > 4 * job.steps
     assert distance(plain, run) < 0.01
+
+
+def by_name(checkup):
+    return {check.name: check for check in checkup.checks}
+
+
+@pytest.mark.slow
+def test_the_full_doctor_runs_what_a_cpu_can_and_says_what_it_left_out(capsys, hub, tmp_path):
+    Path("nbtrain-doctor.md").write_text("an earlier report")
+    code, result, _ = command(capsys, "doctor", "--full")
+    statuses = {check["name"]: check["status"] for check in result["checks"]}
+    assert (code, result.keys(), statuses["left out"]) == (0, {"ok", "checks"}, "skipped")
+    proved = ("resuming", "learning", "8-bit and NF4", "offloading", "peak memory", "step time", "plain peft")
+    assert [statuses[name] for name in proved] == ["ok"] * len(proved), result
+    report = Path("nbtrain-doctor-2.md").read_text()
+    assert all(f"| {check['status']} | {check['name']} |" in report for check in result["checks"])
+    assert not any(words in report for words in (str(tmp_path), str(Path.home())))
+    assert (hub.downloads, Path("nbtrain-doctor.md").read_text()) == ([], "an earlier report")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["nbtrain-doctor-2.md", "nbtrain-doctor.md"]
+
+
+@pytest.fixture
+def brief_proof(monkeypatch):
+    """Too few steps to learn the subject, and the practice model in place of SD1.5."""
+    job, brief = device_proof.practice_job, {"steps": 4, "num_class_images": 2, "sample_steps": 2}
+    monkeypatch.setattr(device_proof, "practice_job", lambda folder: job(folder).replace(**brief))
+    for name, value in {"SAMPLES": 2, "TIMED_MODEL": "practice", "_SHORT_STEPS": 6}.items():
+        monkeypatch.setattr(device_proof, name, value)
+
+
+@pytest.mark.slow
+def test_the_full_doctor_on_a_simulated_card_fails_a_job_that_learned_nothing(card, brief_proof):
+    checkup = nbtrain.doctor(full=True, on_event=Log())
+    checks = by_name(checkup)
+    assert ([name for name in checks if checks[name].status == "failed"], checkup.ok) == (["learning"], False), checkup
+    assert "in fp16, the subject shows in 0 of 2" in checks["learning"].detail
+    assert [checks[name].status for name in ("resuming", "paging", "peak memory", "plain peft")] == ["ok"] * 4, checkup
+    assert ("left out" in checks, "unfolded" in checks["step time"].detail, bool(card.paged)) == (False, True, True)
+
+
+def test_the_full_doctor_can_be_stopped_and_leaves_its_report_so_far(inline, brief_proof):
+    cache = os.environ["NBTRAIN_CACHE"]
+    with pytest.raises(KeyboardInterrupt):
+        nbtrain.doctor(
+            full=True, on_event=lambda event: event == events.Progress("encoding photos", 0, 8) and press_stop()
+        )
+    assert "| ok | training step |" in Path("nbtrain-doctor.md").read_text()
+    assert (os.environ["NBTRAIN_CACHE"], "HF_HUB_OFFLINE" in os.environ) == (cache, False)

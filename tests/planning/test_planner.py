@@ -14,8 +14,8 @@ from nbtrain.kernel import warm_worker
 from nbtrain.models.describe import describe
 from nbtrain.planning import hardware, profile
 from nbtrain.planning.plan import Plan
-from nbtrain.worker.profiling.fit import Fitter
-from nbtrain.worker.profiling.trace import trace_stages, trace_step
+from nbtrain.worker.profiling.fit import Fitter, variants
+from nbtrain.worker.profiling.trace import trace_stages, trace_step, trace_update
 
 PRIOR = {"class_prompt": "a photo of dog"}
 T4_CARD = ("Tesla T4", 14910, 7.5)
@@ -48,6 +48,24 @@ MUST_FIT = {
     },
     "sd15-lora-ema-t4": ("T4", {"model": "sd15", "ema": True, "gradient_accumulation": 4, "precision": "fp16"}, 0),
 }
+# A step's traced peak in GiB, under the plan. A change that raises one has to be a decision.
+TRACED = {
+    "sd15-lora-4": 3.07,
+    "sd15-lora-t4": 3.07,
+    "sd15-full-8": 6.89,
+    "sd15-full-t4": 8.74,
+    "sd15-full-text-t4": 9.69,
+    "sdxl-lora-8": 6.90,
+    "sdxl-lora-t4": 9.40,
+    "sd15-full-ema-t4": 13.21,
+    "flux2-klein-512-fp16": 13.07,
+    "flux2-klein-512-fp32": 13.12,
+    "flux2-klein-1024-fp16": 12.52,
+    "flux2-klein-1024-fp32": 12.80,
+    "flux1-512-fp16": 13.01,
+    "flux1-512-fp32": 12.84,
+    "sd15-lora-ema-t4": 2.40,
+}
 
 
 def plan(gpu="T4", **settings):
@@ -60,7 +78,8 @@ def test_the_promised_jobs_are_planned_to_fit(case):
     planned = plan(gpu, **settings)
     assert planned.fits
     assert {"encoding text", "encoding photos", "training", "previews", "saving"} <= planned.stages.keys()
-    assert max(planned.stages.values()) * 1.05 + 0.5 <= planned.hardware.free_gib
+    assert planned.peak_gib == pytest.approx(TRACED[case], rel=0.02)
+    assert planned.budget_gib == pytest.approx({4: 3.30, 8: 7.08, "T4": 13.26}[gpu], abs=0.01)
     assert planned.estimate.recomputed_share(planned.setup) <= recomputed
     assert planned.ram_gib < 10
 
@@ -70,7 +89,7 @@ def test_the_promised_jobs_are_planned_to_fit(case):
 def test_the_promised_jobs_fit_by_trace(case):
     planned = plan(MUST_FIT[case][0], **MUST_FIT[case][1])
     traced = trace_step(planned.job, describe(planned.job), planned.setup)
-    assert traced <= planned.budget_gib
+    assert traced <= min(planned.budget_gib, TRACED[case] + 0.005)
     assert -0.03 <= planned.peak_gib / traced - 1 <= 0.1
     if "flux" in case:
         for stage, peak in trace_stages(planned.job, describe(planned.job), planned.setup).items():
@@ -104,9 +123,39 @@ def test_the_prediction_matches_what_a_real_step_allocates(job, inline, settings
     assert nbtrain.plan(job).peak_gib == pytest.approx(log.of(events.Step)[-1].peak_gib, rel=0.05)
 
 
-def test_the_shipped_profiles_are_those_of_todays_step(job):
+@pytest.mark.parametrize(
+    ("preset", "sections"),
+    [
+        ("practice", ["attention half"]),
+        # Every preset's usual job, and between them each other kind. All sections of all would take half an hour.
+        *(
+            pytest.param(preset, ["attention half", other], marks=pytest.mark.slow)
+            for preset, other in {
+                "practice": "full fp32",
+                "sd15": "full half",
+                "sd21": "all dora half",
+                "sdxl": "attention_ff fp32",
+                "flux2-klein": "attention dora fp32",
+                "flux1": "all half",
+            }.items()
+        ),
+    ],
+    ids=str,
+)
+def test_the_shipped_profiles_are_those_of_todays_step(preset, sections):
+    job = Job(model=preset, images="none", output="none")
     base = describe(job)
-    assert Fitter(job, base).training(job, "fp16") == profile.find(job, base, "fp16")["attention half"]
+    shipped, fitter, kinds = profile.find(job, base, "fp16"), Fitter(job, base), variants(job, base)
+    traced = fitter.common() | {name: fitter.training(*kinds[name]) for name in sections}
+    assert traced == {name: shipped[name] for name in traced}
+    assert shipped.keys() == {"architecture", *traced, *kinds}
+
+
+@pytest.mark.slow
+def test_a_step_has_no_more_flops_or_launches_than_it_had():
+    planned = plan(**PRIOR)
+    _, operators = trace_update(planned.job, describe(planned.job), planned.setup)
+    assert (operators.launches.total() <= 2795, operators.flops < 3.41e12, operators.waits) == (True, True, 0)
 
 
 def test_an_unknown_architecture_is_traced_once(job, models, inline):
@@ -148,7 +197,7 @@ def test_pins_hold_more_memory_is_never_slower_and_the_nearest_job_fits(settings
     assert planned.setup.resolution == {"sd15": 512, "sd21": 768, "sdxl": 1024}[settings["model"]]
     if planned.fits:
         assert roomier.fits
-        assert roomier.search._cost(roomier.setup) <= planned.search._cost(planned.setup)
+        assert roomier.planner._cost(roomier.setup) <= planned.planner._cost(planned.setup)
         assert nbtrain.plan(planned.job.replace(**planned.settings), size).peak_gib == pytest.approx(planned.peak_gib)
     elif planned.nearest_job:
         assert nbtrain.plan(planned.nearest_job, size).fits
@@ -235,7 +284,7 @@ def test_the_limit_is_on_by_default_where_the_driver_spills(fake_card, monkeypat
 
 def test_buckets_and_several_processes_are_allowed_for():
     square = plan(8, method="full", **PRIOR)
-    mixed = Plan(replace(square.search, mixed_shapes=True))
+    mixed = Plan(replace(square.planner, mixed_shapes=True))
     assert mixed.fits
     assert mixed.estimate.step(square.setup) > square.peak_gib
     assert plan(20, method="full", optimizer="adamw", processes=2, **PRIOR).fits

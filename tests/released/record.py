@@ -16,17 +16,23 @@ from support import interface, tiny
 
 import nbtrain
 
-BRIEF = {"steps": 6, "rank": 1, "num_class_images": 2, "sample_steps": 2, "preview_every": 0, "learning_rate": 1e-3}
+BRIEF = {"steps": 20, "rank": 1, "num_class_images": 2, "sample_steps": 2, "preview_every": 0, "learning_rate": 1e-3}
 
 
-def stop_after_two_steps(job):
+def stop_midway(job):
     """Leaves the run half done, and `unbroken.safetensors` beside it: the weights that this release ends with."""
     home = Path(job.output).parent
     whole = nbtrain.train(job.replace(output=home / "whole", mirror=False))
     [weights] = [whole.weights] if whole.weights.is_file() else whole.weights.glob("unet/*.safetensors")
     shutil.copy(weights, home / "unbroken.safetensors")
-    shutil.rmtree(whole.path)
-    nbtrain.train(job.replace(steps=2))
+    if job.model != "practice":  # one finished run is enough
+        shutil.rmtree(whole.path)
+
+    def press_stop(event):
+        if isinstance(event, nbtrain.events.Step) and event.step == 2:
+            raise KeyboardInterrupt
+
+    assert not nbtrain.train(job, press_stop).finished
 
 
 def small_model(family, folder):
@@ -49,7 +55,7 @@ def main(name, scratch):
     photos = Path(nbtrain.practice_job(home / "project").images)
     form = JobForm(home / "project", name="zwx", category="ball", model="practice", **BRIEF)
     form.update(captions={"beach.png": "zwx ball on the beach"}, ema=True, train_text_encoder=True, flip=True)
-    stop_after_two_steps(form.ready_job())
+    stop_midway(form.ready_job())
 
     sd15, klein = (small_model(family, home / "models" / family) for family in ("sd15", "flux2-klein"))
     jobs = {
@@ -66,7 +72,7 @@ def main(name, scratch):
         (home / case / "job.toml").write_text(
             text.replace(str(home), "..").replace('"./photos"', '"../project/photos"')
         )
-        stop_after_two_steps(job)
+        stop_midway(job)
         shutil.rmtree(own)
     # This one has only the copy that its mirror keeps.
     file = home / "mirrored-dora/job.toml"

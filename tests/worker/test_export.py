@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 
 import diffusers
 import pytest
@@ -13,6 +14,7 @@ from support.helpers import Log, identical, pixel_gap, tensors, train
 import nbtrain
 from nbtrain import UserError
 from nbtrain.models.describe import describe
+from nbtrain.worker.adapters import lora
 from nbtrain.worker.export import checkpoint as export
 from nbtrain.worker.families import open_family
 
@@ -193,3 +195,20 @@ def test_a_new_run_starts_from_a_lora_file_at_its_strength(job):
         train(job, output="third", init_lora=first.weights, rank=2)
     with pytest.raises(UserError, match="train_text_encoder"):
         train(job, output="fourth", init_lora=first.weights, train_text_encoder=False)
+
+
+def test_each_layer_can_have_a_rank_of_its_own(job, models, monkeypatch):
+    shapes_for = lora.shapes_for
+
+    def mixed(*arguments):
+        shapes = shapes_for(*arguments)
+        return {path: replace(shape, rank=4 if ".to_" in path else 2) for path, shape in shapes.items()}
+
+    monkeypatch.setattr(lora, "shapes_for", mixed)
+    job = job.replace(model=models["sd15"], targets="all", alpha=3, steps=3, train_text_encoder=False)
+    train(job, Log(at_step=1))
+    run = train(job)
+    assert {len(value) for name, value in tensors(run.weights).items() if "lora_down" in name} == {2, 4}
+    assert identical(run, train(job, output="unbroken"))
+    for pipe in (tiny.stock(job.model, run.weights), tiny.stock(run.export(layout="folder", on_event=Log()))):
+        assert pixel_gap(sample(run), stock_sample(pipe, run)) <= 1 < pixel_gap(sample(run), sample(run, base=True))

@@ -1,7 +1,9 @@
 """FLUX.1 and FLUX.2 klein compute what their stock pipelines compute, and everything else works for them."""
 
+import itertools
 import math
 import re
+import shutil
 import weakref
 from pathlib import Path
 
@@ -16,11 +18,13 @@ from support.helpers import Log, distance, encoded, identical, learned, pixel_ga
 import nbtrain
 from nbtrain import Job, UserError, events
 from nbtrain.models.describe import describe
-from nbtrain.planning import search
+from nbtrain.planning import hardware, search
 from nbtrain.runs.card import model_card
 from nbtrain.runs.record import BaseRecord, diffusers_twin
+from nbtrain.worker import tensorfiles
+from nbtrain.worker.context import Context
 from nbtrain.worker.devices import HOST
-from nbtrain.worker.families import flow, open_family
+from nbtrain.worker.families import flow, klein, open_family
 from nbtrain.worker.families.family import Family
 from nbtrain.worker.families.values import Conditioning
 
@@ -237,3 +241,48 @@ def test_what_these_families_cannot_do_is_refused_first(job, name):
     if name == "flux1":
         with pytest.raises(UserError, match="no negative prompt"):
             run.sample("a ball", negative_prompt="a box")
+
+
+def test_new_prompts_read_the_text_encoder_once_as_far_as_ram_allows(job, name, monkeypatch):
+    run, reads, read = train(job, steps=1), [], tensorfiles.read_tensor
+    part = "text_encoder_2" if name == "flux1" else "text_encoder"
+    monkeypatch.setattr(
+        tensorfiles, "read_tensor", lambda file, *rest: reads.append(file.parent.name) or read(file, *rest)
+    )
+
+    def reads_for(*prompts):
+        nbtrain.release()
+        shutil.rmtree("cache/text")
+        counts = []
+        for prompt in prompts:
+            reads.clear()
+            [picture] = run.sample(prompt, 1, on_event=Log())
+            counts.append(reads.count(part))
+        return counts, picture.tobytes()
+
+    roomy, picture = reads_for("a first prompt", "a second one")
+    assert (roomy[0] > 0, roomy[1]) == (True, 0)
+    monkeypatch.setattr(hardware, "available_ram_gib", lambda: 1.0)
+    tight, same = reads_for("a first prompt", "a second one")
+    assert (tight[1] > 0, same) == (True, picture)
+
+
+def test_the_empty_prompt_is_encoded_only_where_it_is_used(job, name, monkeypatch):
+    captions, tokens = [], Context.tokens
+    monkeypatch.setattr(Context, "tokens", lambda self, caption: captions.append(caption) or tokens(self, caption))
+    train(job, class_prompt="a ball", preview_every=2).sample("a new prompt", 1, on_event=Log())
+    assert captions.count("") == (0 if name == "flux1" else 1)
+    assert train(job, output="dropout", caption_dropout=0.9).finished
+    assert captions.count("") == 1
+
+
+def test_the_sampling_shift_is_the_stock_pipelines(name):
+    from diffusers.pipelines.flux.pipeline_flux import calculate_shift
+    from diffusers.pipelines.flux2.pipeline_flux2_klein import compute_empirical_mu
+
+    for side, steps in itertools.product((8, 64, 128, 132, 256), (1, 4, 28, 300)):
+        patches = (side // 2) ** 2
+        if name == "flux1":
+            assert opened(name).shift(torch.empty(1, 16, side, side)) == pytest.approx(calculate_shift(patches))
+        else:
+            assert klein.sampling_shift(patches, steps) == pytest.approx(compute_empirical_mu(patches, steps))

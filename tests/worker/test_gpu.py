@@ -15,8 +15,8 @@ def job(job):
     return job.replace(class_prompt="a ball", learning_rate=1e-4, steps=6, preview_every=3)
 
 
-def test_the_doctor_passes():
-    checkup = nbtrain.doctor()
+def test_the_full_doctor_passes():
+    checkup = nbtrain.doctor(full=True, on_event=Log())
     assert checkup.ok, checkup
 
 

@@ -13,6 +13,8 @@ from nbtrain import Job, UserError, events, plan
 from nbtrain.models.describe import describe
 from nbtrain.planning.setup import Setup
 from nbtrain.tasks import Channel
+from nbtrain.worker.adapters import lora
+from nbtrain.worker.adapters.layer import LoraShape
 from nbtrain.worker.adapters.weights import trainable
 from nbtrain.worker.context import Context
 from nbtrain.worker.families import open_family
@@ -166,3 +168,22 @@ def test_partly_guided_class_images_cost_less_and_are_cached_apart(inline, job, 
     train(job)
     assert train(job, output="half", class_guided_share=0.5).class_images == {"generated": 3, "reused": 0}
     assert rows == [16, 16, 16, 16, 2, 16, 16, 8, 8, 2]
+
+
+def test_layers_of_different_ranks_have_pefts_gradients():
+    torch.manual_seed(0)
+    ours = torch.nn.Sequential(
+        torch.nn.Conv2d(3, 4, 3, stride=2, padding=1), torch.nn.Linear(4, 5), torch.nn.Linear(5, 6)
+    )
+    config = peft.LoraConfig(
+        r=2, lora_alpha=3, target_modules=["0", "1", "2"], rank_pattern={"0": 1, "2": 4}, alpha_pattern={"2": 16}
+    )
+    theirs = peft.inject_adapter_in_model(config, copy.deepcopy(ours.requires_grad_(False)))
+    lora.attach(ours, {"0": LoraShape(1, 3), "1": LoraShape(2, 3), "2": LoraShape(4, 16)})
+    for one, other in zip(trainable(ours).values(), trainable(theirs).values(), strict=True):
+        one.data = other.data.normal_()
+    lora.Lora(ours, torch.float32).switch_on()
+    inputs = torch.randn(2, 3, 8, 8)
+    for model in (ours, theirs):
+        model(inputs).square().mean().backward()
+    torch.testing.assert_close(gradient(trainable(ours)), gradient(trainable(theirs)), rtol=1e-4, atol=1e-4)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support.helpers import Log, distance, pixel_gap, tensors, train
+from support.helpers import Log, pixel_gap, tensors, train
 
 import nbtrain
 from nbtrain import UserError
@@ -33,16 +33,34 @@ def test_the_layer_is_bitsandbytes_own_and_keeps_no_expanded_weight(dtype, monke
     assert 0.03 < (ours.weight - plain.weight).norm() / plain.weight.norm() < 0.12
 
 
-@pytest.mark.parametrize("settings", [{}, {"dora": True, "targets": "all", "precision": "bf16"}])
-def test_stable_diffusion_learns_much_the_same_on_it(inline, job, settings):
-    job = job.replace(class_prompt="a photo of ball", learning_rate=1e-4, preview_every=4, **settings)
+def loss_on_the_plain_base(job, lora):
+    """On fixed noise, after a step too small to change anything."""
+    log, idle = Log(), {"steps": 1, "learning_rate": 1e-12, "preview_every": 1, "sample_steps": 1}
+    train(job, log, output=f"with-{lora and lora.stem}", init_lora=lora, **idle)
+    return log.of(nbtrain.events.Validation)[0].loss
+
+
+@pytest.mark.parametrize("settings", [{}, pytest.param({"dora": True, "targets": "all"}, marks=pytest.mark.slow)])
+def test_what_is_learned_on_it_helps_the_plain_base_nearly_as_much(inline, job, settings):
+    job = job.replace(steps=30, batch_size=2, **settings)
     plain, small = train(job), train(job, output="nf4", quantize="nf4")
-    assert 0 < distance(plain, small) < 0.8
     assert tensors(plain.weights).keys() == tensors(small.weights).keys()
+    before, *after = (loss_on_the_plain_base(job, lora) for lora in (None, plain.weights, small.weights))
+    gain, gain_from_nf4 = (before - loss for loss in after)
+    print(before, after)
+    assert gain > 0.1 * before
+    assert gain != gain_from_nf4 > 0.9 * gain
+
+
+@pytest.mark.parametrize("settings", [{}, {"dora": True, "targets": "all", "precision": "bf16"}])
+def test_class_images_previews_and_samples_all_use_it(inline, job, models, settings):
+    job = job.replace(model=models["sd15"], class_prompt="a ball", steps=2, preview_every=2, **settings)
+    train(job, output="plain", precision="fp32")
+    small = train(job, quantize="nf4")
     assert small.class_images["generated"] == 3
     assert settings or pixel_gap(small.previews[0], small.sample(job.prompt, 1, on_event=Log())[0]) <= 1
     with pytest.raises(UserError, match="quantize: 'nf4' -> 'none'"):
-        train(job, output="nf4", steps=8)
+        train(job, steps=8, quantize="none")
 
 
 def test_the_planner_knows_its_size(inline, job):

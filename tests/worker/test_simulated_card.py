@@ -18,13 +18,12 @@ JOBS = [
     *(
         pytest.param(*job, marks=pytest.mark.slow)
         for job in [
-            ("practice", FULL | {"optimizer": "paged_adamw8bit"}),
-            ("sd15", {"dora": True, "targets": "all", "optimizer": "prodigy"}),
+            ("sd15", {"dora": True, "optimizer": "prodigy"}),
             ("sd15", FULL | {"offload_optimizer": True, "offload_ema": True}),
             ("sd21", {"quantize": "nf4", "optimizer": "adamw8bit", "rank": 128}),
             ("sd21", FULL | {"optimizer": "adamw", "offload_optimizer": True}),
-            ("sdxl", {"train_text_encoder": True, "noise_offset": 0.1, "vae_tiling": True, "resolution": 64}),
-            ("sdxl", FULL | {"train_text_encoder": True}),
+            ("sdxl", {"train_text_encoder": True, "noise_offset": 0.1}),
+            ("sdxl", FULL | {"train_text_encoder": True, "optimizer": "paged_adamw8bit"}),
             ("flux1", {"quantize": "nf4"}),
             ("flux2-klein", {"ema": True, "prior_teacher": True}),
         ]
@@ -62,9 +61,17 @@ def test_a_whole_job_with_a_resume_samples_and_a_recovery(card, job, models, nam
     gc.collect()
     assert card.live == 0
 
-    # After the first step, something else takes a little of the memory that a step needs.
-    peak, squeezed = log.of(events.Step)[-1].peak_gib * 2**30, Log(1, lambda: setattr(card, "capacity", 0.98 * peak))
-    recovered = train(job, squeezed, output="squeezed", preview_every=0)
+    squeezed = Log()
+
+    def take_a_little_of_what_a_step_needs(event):
+        squeezed(event)
+        # A tiny model's step is smaller than the start-up check, which is therefore left in peace.
+        if isinstance(event, events.Recovered):
+            card.capacity = card.total
+        elif isinstance(event, events.Step | events.Started) and event.step == 1:
+            card.capacity = 0.98 * log.of(events.Step)[-1].peak_gib * 2**30
+
+    recovered = train(job, take_a_little_of_what_a_step_needs, output="squeezed", preview_every=0)
     assert "Memory ran out while training" in squeezed.of(events.Recovered)[0].text
     assert [step.step for step in squeezed.of(events.Step)] == [1, 2, 3]
     assert distance(whole, recovered) < 0.3
@@ -83,8 +90,8 @@ def test_a_whole_job_on_an_apple_gpu(plug_in, job, models, name):
 
 
 @pytest.mark.slow
-def test_the_safety_checker_visits_the_card(card, job, models):
-    run = train(job, model=models.with_checker(2), preview_every=3)
+def test_the_safety_checker_and_a_tiled_vae_visit_the_card(card, job, models):
+    run = train(job, model=models.with_checker(2), preview_every=3, vae_tiling=True, resolution=64)
     assert (run.class_images["generated"], "fault" in run.previews[0].info) == (2, False)
 
 

@@ -19,7 +19,9 @@ RED, AMBER, GREEN, BLUE, GREY = "#e5484d", "#c77700", "#30a46c", "#3e8bff", "#8b
 
 def text(content: str, colour: str = "inherit", small: bool = False) -> str:
     """HTML that shows `content` as it is."""
-    style = f"color:{colour};line-height:1.4;white-space:pre-wrap;overflow-wrap:anywhere" + ";font-size:12px" * small
+    style = f"color:{colour};line-height:1.4;white-space:pre-wrap;overflow-wrap:anywhere"
+    if small:
+        style += ";font-size:12px"
     return f'<div style="{style}">{as_html(content)}</div>' if content else ""
 
 

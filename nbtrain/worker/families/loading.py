@@ -15,7 +15,6 @@ from nbtrain.core.families.spec import Config
 from nbtrain.models.base import Base
 from nbtrain.models.downloads import weight_files
 from nbtrain.worker import meter
-from nbtrain.worker.devices import HOST
 
 
 def from_config(kind: Any, config: Config) -> Any:
@@ -32,7 +31,8 @@ def from_folder(kind: Any, base: Base, part: str, dtype: torch.dtype, device: to
             base.folder / part,
             variant=variant,
             use_safetensors=".safetensors" in files[0],
-            device_map=None if device == HOST else {"": device},
+            # The loaders upload without waiting, and an Apple GPU would read their temporaries after they are freed.
+            device_map={"": device} if device.type == "cuda" else None,
             output_loading_info=True,
             dtype=dtype,
         )

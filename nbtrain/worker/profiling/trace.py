@@ -168,7 +168,7 @@ def _without_8_bit_kernels(setup: Setup) -> Iterator[None]:
     with ExitStack() as stack:
         if "8bit" in setup.optimizer:
             stack.enter_context(patch("bitsandbytes.functional.create_dynamic_map", lambda signed: torch.empty(256)))
-            stack.enter_context(patch("nbtrain.worker.training.eight_bit.AdamW8bit.step", lambda self: None))
+            stack.enter_context(patch("nbtrain.worker.optimizers.eight_bit.AdamW8bit.step", lambda self: None))
         yield
 
 

@@ -29,10 +29,8 @@ def gather_class_images(context: Context, own: dict[str, list[Photo]], texts: Te
     gathered, generated = {}, 0
     for prompt, own_photos in own.items():
         folder = prior_folder(context.family.base, job, prompt, side)
-        files = [
-            prior_file(folder, index)
-            for index in range((job.num_class_images - len(own_photos)) * job.generate_class_images)
-        ]
+        shortfall = job.num_class_images - len(own_photos) if job.generate_class_images else 0
+        files = [prior_file(folder, index) for index in range(shortfall)]
         missing = set(
             context.processes.gather([index for index, file in enumerate(files) if not _is_valid(file, side)])
         )

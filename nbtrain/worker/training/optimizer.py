@@ -1,9 +1,8 @@
-"""AdamW in each of its forms, and Prodigy, with the state on the device, in host RAM, or split between processes."""
+"""A job's optimizer, with its state on the device, in host RAM, or split between processes."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,21 +12,10 @@ from torch import Tensor, nn
 from nbtrain.worker import meter
 from nbtrain.worker.context import Context
 from nbtrain.worker.devices import Offloaded, in_chunks, wait_for
+from nbtrain.worker.optimizers import optimizer_class
 
 _BLOCK = 256  # values that share one scale in bitsandbytes' 8-bit state
 _PRODIGY_NUMBERS = ("d", "d_max", "d_numerator", "k")
-
-
-def optimizer_class(name: str) -> Callable[..., Any]:
-    if name == "adamw":
-        return functools.partial(torch.optim.AdamW, fused=True)
-    if name == "prodigy":
-        from prodigyopt import Prodigy
-
-        return functools.partial(Prodigy, betas=(0.9, 0.99), use_bias_correction=True, safeguard_warmup=True)
-    from nbtrain.worker.training.eight_bit import AdamW8bit
-
-    return functools.partial(AdamW8bit, is_paged=name == "paged_adamw8bit")
 
 
 class Optimizer:

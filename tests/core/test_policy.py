@@ -1,0 +1,74 @@
+"""Each setting says itself how it is resumed, shared and shown."""
+
+import tomllib
+from pathlib import Path
+from typing import Annotated
+
+import pytest
+from pydantic import BaseModel
+from support.helpers import train
+
+from nbtrain import Concept, Job, UserError
+from nbtrain.core.job import POLICIES
+from nbtrain.core.policy import Group, Policies, Policy, Resume
+from nbtrain.runs import card, changes
+
+OTHER_VALUES = {
+    "method": "full",
+    "prompt": "zwx ball",
+    "class_prompt": "a ball",
+    "targets": "all",
+    "quantize": "nf4",
+    "lr_schedule": "cosine",
+    "ema_decay": 0.5,
+}
+
+
+def another_value(job, name):
+    value = getattr(job, name)
+    if name in OTHER_VALUES or isinstance(value, bool):
+        return OTHER_VALUES.get(name, not value)
+    return 1 if value is None else value + 1 if isinstance(value, int) else value / 2 or 0.5
+
+
+def test_a_setting_without_a_policy_cannot_be_added():
+    class Settings(BaseModel):
+        old: Annotated[int, Policy(Group.TRAINING, Resume.FIXED)] = 0
+        new: int = 0
+
+    with pytest.raises(TypeError, match=r"Settings\.new needs one Policy"):
+        Policies(Settings)
+    assert Concept.model_fields.keys() <= POLICIES.keys() == Job.model_fields.keys()
+
+
+def test_each_rule_does_what_it_says_for_every_setting(job, inline):
+    run = train(job, steps=1)
+    job, record = run.job, run.record
+
+    def resume(name, steps):
+        changed = job.replace(**{"steps": steps, name: another_value(job, name)})
+        return changes.accept_changes(
+            record, record.model_copy(update={"job": changed.model_dump(mode="json")}), changed, 1
+        )
+
+    for name, policy in POLICIES.items():
+        if policy.resume is Resume.FIXED:
+            with pytest.raises(UserError, match=f"(?s)cannot go on.* {name}: "):
+                resume(name, steps=2)
+        elif policy.resume is Resume.ADJUSTABLE:
+            assert any(line.startswith(f"{name}: ") for line in resume(name, steps=2))
+            with pytest.raises(UserError, match="no effect"):
+                resume(name, steps=1)
+        elif policy.resume is Resume.LISTED:
+            assert any(line.startswith(f"{name}: ") for line in resume(name, steps=1))
+
+
+def test_every_path_is_anchored_and_none_is_shared(job, inline, tmp_path):
+    paths = {name: f"./my-{name}" for name in POLICIES.where(lambda policy: policy.path)}
+    concept = {"images": "./mine", "class_images": "./theirs", "class_prompt": "a cat"}
+    anchored = Job(**paths, class_prompt="a dog", concepts=[concept], captions={"a.png": "a secret"}).anchored()
+    assert {Path(getattr(anchored, name)).parent for name in paths} == {tmp_path}
+    assert Path(anchored.concepts[0].class_images).parent == tmp_path
+    shared = card.shared_job(train(job, steps=1).record.model_copy(update={"job": anchored.model_dump(mode="json")}))
+    assert not any(words in shared for words in (tmp_path.name, "a secret"))
+    assert Job(**tomllib.loads(shared)).concepts[0].images == "photos"

@@ -1,0 +1,166 @@
+"""A program written against a release keeps working, and what a release stored opens whole and resumes."""
+
+import importlib
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from nbtrain_widgets import Dashboard, JobForm
+from support import interface
+from support.helpers import Log, command, identical, tensors, train
+
+import nbtrain
+from nbtrain import Job, Run, UserError, events
+from nbtrain.core import defaults, methods
+from nbtrain.moved import MOVED
+
+RELEASES = sorted(Path(__file__).with_name("released").glob("*.tar.xz"))
+
+
+@pytest.fixture(params=RELEASES, ids=lambda file: file.name.partition(".")[0])
+def released(request, tmp_path):
+    """What `released/record.py` recorded, moved to another machine."""
+    shutil.unpack_archive(request.param, tmp_path / "released", filter="data")
+    return tmp_path / "released"
+
+
+@pytest.fixture
+def change_the_defaults(monkeypatch):
+    def change():
+        monkeypatch.setitem(methods.LORA.defaults, "checkpoint_minutes", 9.0)
+        monkeypatch.setitem(defaults._SHARED, "batch_size", 3)
+        monkeypatch.setitem(defaults._PRACTICE, "guidance", 9.0)
+        monkeypatch.setitem(defaults._PRACTICE, "steps", 77)
+        monkeypatch.setattr("nbtrain.models.base.Base.resolution", 32)
+
+    return change
+
+
+def gap(run, released_weights):
+    """From what the release ended with, relative to how far the run has come since it was stopped."""
+    file = run.weights if run.weights.is_file() else next(run.weights.glob("unet/*.safetensors"))
+    earlier = run.export(run.resumed_from, on_event=Log())
+    earlier = earlier if earlier.is_file() else next(earlier.glob("unet/*.safetensors"))
+    ours, theirs, start = (
+        torch.cat([value.flatten() for _, value in sorted(tensors(one).items())])
+        for one in (file, released_weights, earlier)
+    )
+    assert tensors(file).keys() == tensors(released_weights).keys()
+    return float((ours - theirs).norm() / (theirs - start).norm())
+
+
+def test_every_name_takes_what_it_took(released):
+    today = interface.signatures()
+    for name, before in json.loads((released / "interface.json").read_text())["signatures"].items():
+        now = today[name]
+        assert (now is None) == (before is None), name
+        if before:
+            assert now[: len(before)] == before, name
+            assert all("=" in added or added.startswith("*") for added in now[len(before) :]), name
+
+
+def test_every_setting_and_flag_is_still_there(released):
+    before = json.loads((released / "interface.json").read_text())
+    assert Job(**before["settings"]).model_dump(mode="json").items() >= before["settings"].items()
+    for name, options in before["commands"].items():
+        assert interface.commands()[name].items() >= options.items(), name
+
+
+def test_the_commands_json_keeps_its_keys(released, inline, capsys):
+    job, run = released / "project/job.toml", released / "project/whole"
+    expected = {
+        ("check", job): "images skipped warnings sheet",
+        ("plan", job): "fits peak_gib ram_gib settings reasons stages budget_gib disk_gib download_gib minutes duration"
+        " mirrored_gib minutes_at_risk nearest advice hardware",
+        ("train", job): "run weights step finished resumed_from exact processes class_images",
+        ("sample", run, "--prompt", "a ball"): "images",
+        ("export", run): "weights",
+        ("push", run, "me/ball", "--dry-run"): "url files",
+        ("doctor",): "ok checks",
+    }
+    for arguments, keys in expected.items():
+        code, result, errors = command(capsys, *arguments)
+        assert (code, set(keys.split()) - result.keys()) == (0, set()), errors
+
+
+def test_stages_are_still_their_words(job, inline):
+    train(job, log := Log())
+    assert events.Progress("training", 0, 4) in log
+    assert json.loads(events.Progress(events.Stage.CLASS_IMAGES).to_json())["stage"] == "class images"
+    assert nbtrain.plan(job).stages["training"] > 0
+    dashboard = Dashboard()
+    dashboard(events.Progress("a stage of my own"))
+    assert "A stage of my own" in dashboard._repr_html_()
+
+
+def test_the_modules_that_the_docs_named_import_and_run():
+    assert all(importlib.import_module(name) for name in MOVED)
+    from nbtrain.families.catalog import FAMILIES
+    from nbtrain.memory.fit import main
+
+    assert ("sd15" in FAMILIES, callable(main)) == (True, True)
+    for arguments, words in (
+        (["nbtrain.practice.make", "--help"], "WORK_FOLDER"),
+        (["nbtrain.reference"], "# Settings"),
+    ):
+        assert words in subprocess.run([sys.executable, "-m", *arguments], capture_output=True, text=True).stdout
+
+
+def test_a_project_opens_in_the_form_and_its_run_ends_as_it_would_have(released, inline):
+    form = JobForm(released / "project")
+    job = form.ready_job()
+    assert (job.prompt, job.class_prompt) == ("a photo of zwx ball", "a photo of ball")
+    assert job.captions == {"beach.png": "zwx ball on the beach"}
+    assert job == Job.load(released / "project/job.toml")
+    stopped = Run(job.output).step
+    run = train(job, log := Log())
+    assert (run.resumed_from, run.record.exact, log.text) == (stopped, True, f"Continuing from step {stopped}.")
+    assert gap(run, released / "project/unbroken.safetensors") < 0.02
+
+
+def test_a_finished_run_is_left_as_it_is_and_can_be_used_and_extended(released, inline):
+    job, run = (
+        Job.load(released / "project/job.toml").replace(output=released / "project/whole"),
+        Run(released / "project/whole"),
+    )
+    before = run.weights.read_bytes()
+    assert train(job, log := Log()).weights.read_bytes() == before
+    assert log.stages == set()
+    assert run.sample(job.prompt, 1, on_event=Log())[0] != run.sample(job.prompt, 1, base=True, on_event=Log())[0]
+    assert train(job, steps=22).resumed_from == 20
+
+
+@pytest.mark.parametrize("case", ["mirrored-dora", "prodigy", "full", "flux"])
+def test_a_stopped_run_ends_as_it_would_have(released, inline, case):
+    stopped = Run(released / case / "run").step
+    run = nbtrain.train(released / case / "job.toml", Log())
+    assert (run.resumed_from, run.step, run.record.exact) == (stopped, 20, True)
+    assert gap(run, released / case / "unbroken.safetensors") < 0.02
+
+
+def test_a_released_run_resumes_with_the_defaults_that_it_began_with(released, inline, change_the_defaults):
+    change_the_defaults()
+    run = nbtrain.train(released / "project/job.toml", log := Log())
+    assert all(line in log.text for line in ("batch_size = 1", "guidance = 3.0", "resolution = 64"))
+    assert gap(run, released / "project/unbroken.safetensors") < 0.02
+
+
+def test_a_new_run_does_too_and_a_setting_that_is_taken_out_is_a_change(job, inline, change_the_defaults):
+    job = job.replace(flip=True, learning_rate=1e-3)
+    unbroken = train(job, output="unbroken")
+    train(job, steps=2)
+    change_the_defaults()
+    assert train(job, steps=3).job.batch_size == 1
+
+    def without(name):
+        return Job(**{key: value for key, value in job.given().items() if key != name})
+
+    with pytest.raises(UserError, match="flip: True -> False"):
+        train(without("flip"))
+    assert identical(train(job), unbroken)
+    train(without("learning_rate"), log := Log(), steps=5)
+    assert "learning_rate: 0.001 -> 0.003" in log.text

@@ -1,0 +1,64 @@
+"""A patch that no longer equals stock is left out before it can change a result."""
+
+import pytest
+import torch
+from diffusers.models.activations import GEGLU
+from diffusers.models.upsampling import Upsample2D
+from support.helpers import Log, identical, pixel_gap, train
+
+from nbtrain.worker.devices import DTYPES, HOST
+from nbtrain.worker.families.sd import StableDiffusion
+from nbtrain.worker.patches import attention
+
+
+def gate_with_the_halves_swapped(monkeypatch):
+    def forward(self, states):
+        gate, values = self.proj(states).chunk(2, dim=-1)
+        return values * self.gelu(gate)
+
+    monkeypatch.setattr(GEGLU, "forward", forward)
+
+
+def upsample_smoothly(monkeypatch):
+    def forward(self, states, output_size=None):
+        return self.conv(torch.nn.functional.interpolate(states, scale_factor=2, mode="bilinear"))
+
+    monkeypatch.setattr(Upsample2D, "forward", forward)
+
+
+def call_upsamplers_another_way(monkeypatch):
+    monkeypatch.setattr(Upsample2D, "__call__", lambda self, states, *_: self.forward(states, None, scale=1.0))
+
+
+CHANGES = [
+    (gate_with_the_halves_swapped, "in-place gates"),
+    (upsample_smoothly, "folded upsamplers"),
+    (call_upsamplers_another_way, "folded upsamplers"),
+]
+
+
+def faulty(precision):
+    return [patch.name for patch in StableDiffusion.patches if patch.fault(HOST, DTYPES[precision])]
+
+
+@pytest.mark.parametrize("precision", DTYPES)
+def test_todays_diffusers_passes_and_each_change_to_it_is_found(monkeypatch, precision):
+    assert (faulty(precision), attention.slicing_fault(HOST, DTYPES[precision])) == ([], None)
+    for change, name in CHANGES:
+        with monkeypatch.context() as patch:
+            change(patch)
+            assert faulty(precision) == [name]
+
+
+@pytest.mark.parametrize(("change", "name"), CHANGES[:2])
+def test_training_and_sampling_fall_back_to_stock(inline, job, monkeypatch, change, name):
+    change(monkeypatch)
+    job, logs = job.replace(class_prompt="a ball", steps=2), (Log(), Log())
+    run = train(job, logs[0])
+    [sample] = run.sample("a ball", 1, on_event=logs[1])
+    assert [log.text.count(f"stock layers are used in place of {name}") for log in logs] == [1, 1]
+    monkeypatch.setenv("NBTRAIN_CACHE", "other-cache")
+    monkeypatch.setattr(StableDiffusion, "patches", [one for one in StableDiffusion.patches if one.name != name])
+    unpatched = train(job, output="unpatched")
+    assert identical(run, unpatched)
+    assert pixel_gap(sample, unpatched.sample("a ball", 1, on_event=Log())[0]) == 0
