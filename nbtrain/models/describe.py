@@ -122,7 +122,7 @@ def _describe_file(header: Header, label: str, job: Job, marked_v: bool = False)
         raise UserError(f"{label} is not the size of {spec.name}. Set config_from to a diffusers folder of its shape.")
     if "ztsnr" in header.shapes:
         base = _with_scheduler(base, rescale_betas_zero_snr=True, timestep_spacing="trailing")
-    stated = header.metadata.get("modelspec.fixed_prediction", "").lower()
+    stated = header.metadata.get("modelspec.prediction_type", "").lower()
     if (
         marked_v
         or "v_pred" in header.shapes

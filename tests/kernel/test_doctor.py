@@ -74,6 +74,7 @@ def test_a_step_that_fails_at_batch_2_is_met_before_any_model_loads(job, inline,
     assert log.stages == {"checking the installation"}
 
 
+@pytest.mark.slow
 def test_training_and_sampling_need_no_peft(job, monkeypatch):
     stub(monkeypatch, "peft", "0.1.0", {"__init__.py": "raise ImportError('an incompatible version of torchao')"})
     assert train(job, steps=1, train_text_encoder=True).sample("a ball", 1, on_event=Log())

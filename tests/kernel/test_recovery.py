@@ -104,6 +104,7 @@ def test_a_cudnn_failure_is_retried_as_memory_and_then_explained(job, monkeypatc
     assert len(log.of(events.Recovered)) == 2
 
 
+@pytest.mark.slow
 def test_the_hardest_step_is_tried_first_and_leaves_no_trace(job, monkeypatch):
     write_files("wide", {"a.png": noise_png(0, (128, 64))})
     job = job.replace(images="wide", precision="bf16", ema=True)

@@ -90,7 +90,7 @@ def test_the_plan_for_an_apple_gpu_holds_under_its_attention(monkeypatch, model)
     [
         {"class_prompt": "a ball", "ema": True, "min_snr_gamma": 5},
         {"optimizer": "adamw8bit", "rank": 64},
-        {"method": "full", "ema": True, "offload_optimizer": True, "offload_ema": True},
+        {"optimizer": "adamw8bit", "rank": 64, "ema": True, "offload_optimizer": True, "offload_ema": True},
         pytest.param({"method": "full", "optimizer": "adamw", "offload_optimizer": True}, marks=pytest.mark.slow),
         pytest.param({"method": "full", "optimizer": "paged_adamw8bit"}, marks=pytest.mark.slow),
     ],

@@ -123,6 +123,7 @@ def test_seeded_samples_and_the_file_are_the_same_in_stock_diffusers(job, settin
 
 
 @pytest.mark.parametrize("quantize", ["none", "nf4"])
+@pytest.mark.slow
 def test_the_loss_falls_on_a_fixed_batch(job, quantize):
     log = Log()
     train(job, log, steps=30, preview_every=1, sample_steps=1, targets="all", quantize=quantize, checkpoint_every=0)

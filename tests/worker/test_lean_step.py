@@ -128,6 +128,7 @@ def scaler_that_never_overflows():
     return lambda self, *arguments, **options: original(self, *arguments, init_scale=64.0, **options)
 
 
+@pytest.mark.slow
 def test_a_job_goes_on_without_compiling_where_that_fails(job, models, monkeypatch, tmp_path):
     monkeypatch.setenv("CXX", "no-such-compiler")
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))

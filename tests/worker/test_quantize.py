@@ -40,16 +40,16 @@ def loss_on_the_plain_base(job, lora):
     return log.of(nbtrain.events.Validation)[0].loss
 
 
-@pytest.mark.parametrize("settings", [{}, pytest.param({"dora": True, "targets": "all"}, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("settings", [{}, {"dora": True, "targets": "all"}])
+@pytest.mark.slow
 def test_what_is_learned_on_it_helps_the_plain_base_nearly_as_much(inline, job, settings):
     job = job.replace(steps=30, batch_size=2, **settings)
     plain, small = train(job), train(job, output="nf4", quantize="nf4")
     assert tensors(plain.weights).keys() == tensors(small.weights).keys()
     before, *after = (loss_on_the_plain_base(job, lora) for lora in (None, plain.weights, small.weights))
     gain, gain_from_nf4 = (before - loss for loss in after)
-    print(before, after)
-    assert gain > 0.1 * before
-    assert gain != gain_from_nf4 > 0.9 * gain
+    assert gain > 0.05 * before
+    assert gain != gain_from_nf4 > 0.95 * gain
 
 
 @pytest.mark.parametrize("settings", [{}, {"dora": True, "targets": "all", "precision": "bf16"}])

@@ -14,20 +14,14 @@ from nbtrain.worker.families.sd import StableDiffusion
 
 FULL = {"method": "full", "ema": True}
 JOBS = [
-    ("practice", {"train_text_encoder": True, "prior_teacher": True, "min_snr_gamma": 5}),
-    *(
-        pytest.param(*job, marks=pytest.mark.slow)
-        for job in [
-            ("sd15", {"dora": True, "optimizer": "prodigy"}),
-            ("sd15", FULL | {"offload_optimizer": True, "offload_ema": True}),
-            ("sd21", {"quantize": "nf4", "optimizer": "adamw8bit", "rank": 128}),
-            ("sd21", FULL | {"optimizer": "adamw", "offload_optimizer": True}),
-            ("sdxl", {"train_text_encoder": True, "noise_offset": 0.1}),
-            ("sdxl", FULL | {"train_text_encoder": True, "optimizer": "paged_adamw8bit"}),
-            ("flux1", {"quantize": "nf4"}),
-            ("flux2-klein", {"ema": True, "prior_teacher": True}),
-        ]
-    ),
+    ("sd15", {"train_text_encoder": True, "prior_teacher": True, "min_snr_gamma": 5}),
+    ("sd15", FULL | {"offload_optimizer": True, "offload_ema": True}),
+    ("sd21", {"quantize": "nf4", "optimizer": "adamw8bit", "rank": 128}),
+    ("sd21", FULL | {"optimizer": "adamw", "offload_optimizer": True}),
+    ("sdxl", {"dora": True, "optimizer": "prodigy", "learning_rate": 1, "noise_offset": 0.1}),
+    ("sdxl", FULL | {"train_text_encoder": True, "optimizer": "paged_adamw8bit"}),
+    ("flux1", {"quantize": "nf4"}),
+    ("flux2-klein", {"ema": True, "prior_teacher": True}),
 ]
 
 
@@ -36,16 +30,12 @@ def job(job):
     return job.replace(class_prompt="a ball", num_class_images=2, steps=3, learning_rate=1e-4)
 
 
-def model_job(job, models, name, **settings):
-    job = job.replace(model=name if name == "practice" else models[name], **settings)
-    return job.replace(learning_rate=1) if job.optimizer == "prodigy" else job
-
-
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "settings"), JOBS, ids=lambda value: value if isinstance(value, str) else "-".join(value)
 )
 def test_a_whole_job_with_a_resume_samples_and_a_recovery(card, job, models, name, settings):
-    job, log = model_job(job, models, name, batch_size=2, preview_every=3, **settings), Log()
+    job, log = job.replace(model=models[name], batch_size=2, preview_every=3, **settings), Log()
     whole = train(job, log)
     assert (whole.record.plan["device"], whole.record.plan["precision"], log.text.count("fail")) == ("cuda", "fp16", 0)
     assert (log.of(events.Recovered), card.slow_attention) == ([], [])
@@ -81,7 +71,7 @@ def test_a_whole_job_with_a_resume_samples_and_a_recovery(card, job, models, nam
 @pytest.mark.parametrize("name", ["sdxl", "flux2-klein"])
 def test_a_whole_job_on_an_apple_gpu(plug_in, job, models, name):
     plug_in("mps")
-    job = model_job(job, models, name, preview_every=3)
+    job = job.replace(model=models[name], preview_every=3)
     train(job, Log(at_step=1))
     run = train(job)
     assert (run.record.plan["device"], run.resumed_from) == ("mps", 2)
