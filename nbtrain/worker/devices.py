@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -39,10 +39,7 @@ def visiting(module: Any, device: torch.device) -> Iterator[Any]:
 
 
 class Offloaded(Generic[Key]):
-    """Tensors that change on the device and wait in pinned RAM. They travel as one block, and nothing waits for it.
-
-    The host never touches that RAM, so a copy that is still under way cannot be seen half done.
-    """
+    """Tensors that change on the device and wait in pinned RAM. They travel as one block, without a wait."""
 
     def __init__(self, tensors: Mapping[Key, Tensor], device: torch.device) -> None:
         self.device, self.size = device, 0
@@ -50,7 +47,7 @@ class Offloaded(Generic[Key]):
         for key, tensor in tensors.items():
             self.places[key] = slice(self.size, self.size + tensor.nbytes), tensor.dtype, tensor.shape
             self.size += -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
-        self.pieces = [self._on_host(min(_PIECE_BYTES, self.size - at)) for at in range(0, self.size, _PIECE_BYTES)]
+        self.pieces = [self._piece(min(_PIECE_BYTES, self.size - at)) for at in range(0, self.size, _PIECE_BYTES)]
         with self.on_device() as places:
             for key, tensor in tensors.items():
                 places[key].copy_(tensor.detach())
@@ -62,18 +59,41 @@ class Offloaded(Generic[Key]):
         pairs = list(zip(self.pieces, block.split(_PIECE_BYTES), strict=False))
         for piece, part in pairs:
             part.copy_(piece, non_blocking=queued)
-        tensors = {key: block[span].view(dtype).view(shape) for key, (span, dtype, shape) in self.places.items()}
+        tensors = self._views(block)
         yield tensors
         tensors.clear()
         for piece, part in pairs:
             piece.copy_(part, non_blocking=queued)
 
-    def _on_host(self, size: int) -> Tensor:
+    def read(self) -> dict[Key, Tensor]:
+        """Copies on the host. They take no room on the device, so a run can be saved after that has run out."""
+        wait_for(self.device)
+        with meter.uncounted():
+            block = torch.cat([torch.empty(0, dtype=torch.uint8), *self.pieces])
+        return {key: meter.to_host(tensor) for key, tensor in self._views(meter.on_host(block)).items()}
+
+    def _views(self, block: Tensor) -> dict[Key, Tensor]:
+        return {key: block[span].view(dtype).view(shape) for key, (span, dtype, shape) in self.places.items()}
+
+    def _piece(self, size: int) -> Tensor:
         if self.device.type == "cuda":
             with suppress(RuntimeError):  # WSL pins only so much. Copies then wait, and give the same result.
                 return torch.empty(size, dtype=torch.uint8, pin_memory=True)
         with meter.uncounted():
             return meter.on_host(torch.empty(size, dtype=torch.uint8))
+
+
+class Resident(Generic[Key]):
+    """Like `Offloaded`, for copies that stay on the device."""
+
+    def __init__(self, tensors: Mapping[Key, Tensor]) -> None:
+        self.tensors = {key: tensor.detach().clone() for key, tensor in tensors.items()}
+
+    def on_device(self) -> nullcontext[dict[Key, Tensor]]:
+        return nullcontext(self.tensors)
+
+    def read(self) -> dict[Key, Tensor]:
+        return self.tensors
 
 
 def in_chunks(weights: Mapping[str, Value]) -> Iterator[dict[str, Value]]:

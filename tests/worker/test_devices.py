@@ -127,8 +127,8 @@ def test_offloaded_tensors_keep_their_values_in_any_number_of_pieces(card, monke
         with offloaded.on_device() as there:
             there["c"] += 1
         assert (card.live, bool(card.waits)) == (0, not can_pin)
-        with offloaded.on_device() as there:
-            found = {name: value.cpu() for name, value in there.items()}
+        card.capacity = 0
+        found = offloaded.read()
     torch.testing.assert_close(found, values | {"c": values["c"] + 1}, rtol=0, atol=0)
 
 

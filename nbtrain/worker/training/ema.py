@@ -2,29 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
 from nbtrain.worker import meter
-from nbtrain.worker.devices import Offloaded, in_chunks
+from nbtrain.worker.devices import Offloaded, Resident, in_chunks
 
-Chunk = Callable[[], AbstractContextManager[dict[str, Tensor]]]
-"""Gives some of the average's values, on the device."""
+Chunk = Offloaded[str] | Resident[str]
 
 
 class Average:
     def __init__(self, weights: Mapping[str, Tensor], decay: float, offloaded: bool) -> None:
-        self.weights, self.decay, self.offloaded = weights, decay, offloaded
-        self.chunks: list[Chunk]
-        if offloaded:
-            device = next(iter(weights.values())).device
-            self.chunks = [Offloaded(chunk, device).on_device for chunk in in_chunks(weights)]
-        else:
-            values = {name: weight.detach().clone() for name, weight in weights.items()}
-            self.chunks = [lambda: nullcontext(values)]
+        self.weights, self.decay, device = weights, decay, next(iter(weights.values())).device
+        self.chunks: Sequence[Chunk] = (
+            [Offloaded(chunk, device) for chunk in in_chunks(weights)] if offloaded else [Resident(weights)]
+        )
 
     def update(self, step: int) -> None:
         # Without the ramp, a short run would export little but its starting point.
@@ -38,8 +33,7 @@ class Average:
 
     def items(self) -> Iterator[tuple[str, Tensor]]:
         for chunk in self.chunks:
-            with chunk() as values:
-                yield from ((name, meter.to_host(value) if self.offloaded else value) for name, value in values.items())
+            yield from chunk.read().items()
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -62,6 +56,6 @@ class Average:
 
 @torch.no_grad()
 def _change(chunk: Chunk, change: Callable[[str, Tensor], object]) -> None:
-    with chunk() as values:
+    with chunk.on_device() as values:
         for name, value in values.items():
             change(name, value)

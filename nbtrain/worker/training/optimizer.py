@@ -38,9 +38,9 @@ class Optimizer:
         """The whole state, one weight at a time. If it is sharded, every process has to run through this."""
         wait_for(self.context.device)  # the host reads paged state directly
         for chunk in self.chunks:
-            with chunk.on_device():
-                for name in chunk.names:
-                    yield from self._state_of(name, chunk.states.get(name, {}))
+            states = chunk.read()
+            for name in chunk.names:
+                yield from self._state_of(name, states.get(name, {}))
 
     def numbers(self) -> dict[str, Any]:
         """The state that is not tensors."""
@@ -60,10 +60,9 @@ class Optimizer:
 
     def _state_of(self, name: str, state: dict[str, Any]) -> list[tuple[str, Tensor]]:
         setup = self.context.setup
-        # A file's tensors cannot share memory, as offloaded state and the 8-bit code books do.
-        copies_all = setup.offload_optimizer or setup.shard_optimizer
+        # A file's tensors cannot share memory, as the 8-bit code books do.
         own = [
-            (f"{name}.{key}", meter.to_host(value) if copies_all or _is_code_book(key) else value)
+            (f"{name}.{key}", meter.to_host(value) if setup.shard_optimizer or _is_code_book(key) else value)
             for key, value in state.items()
             if key != "step"
         ]
@@ -83,6 +82,13 @@ class _Chunk:
             keys = [(name, key) for name, state in self.states.items() for key in state]
             large = [(name, key) for name, key in keys if key != "step" and not _is_code_book(key)]
             self.offloaded = Offloaded({(name, key): self.states[name].pop(key) for name, key in large}, context.device)
+
+    def read(self) -> dict[str, dict[str, Any]]:
+        """Each weight's state, wherever it is."""
+        states = {name: dict(state) for name, state in self.states.items()}
+        for (name, key), tensor in self.offloaded.read().items() if self.offloaded else ():
+            states[name][key] = tensor
+        return states
 
     @contextmanager
     def on_device(self) -> Iterator[None]:
