@@ -13,6 +13,7 @@ from nbtrain.data.check import check_photos
 from nbtrain.data.report import Report
 from nbtrain.events import Listener
 from nbtrain.kernel import local, training
+from nbtrain.kernel.process import saving_on_sigterm
 from nbtrain.kernel.progress import ProgressBar, or_progress_bar
 from nbtrain.kernel.run import Run
 from nbtrain.models.describe import describe
@@ -29,7 +30,8 @@ def train(job: JobOrFile, on_event: Listener | None = None) -> Run:
 
     Interrupting saves, and returns the run as far as it came. `on_event` replaces the progress bar.
     """
-    return training.train(_as_job(job), or_progress_bar(on_event))
+    with saving_on_sigterm():
+        return training.train(_as_job(job), or_progress_bar(on_event))
 
 
 def cache_priors(job: JobOrFile, on_event: Listener | None = None) -> Pictures:

@@ -127,11 +127,6 @@ def _open(options: argparse.Namespace) -> nbtrain.Run:
     return nbtrain.Run(options.run, options.model, options.device, options.memory_limit)
 
 
-def _size(text: str) -> tuple[int, int]:
-    width, _, height = text.lower().partition("x")
-    return int(width), int(height or width)
-
-
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="nbtrain", description=nbtrain.__doc__)
     parser.add_argument("--version", action="version", version=version("nbtrain"))
@@ -165,7 +160,7 @@ def _parser() -> argparse.ArgumentParser:
     sample.add_argument("--seed", type=int, default=0)
     sample.add_argument("--base", action="store_true", help="use the model as it was before training")
     sample.add_argument("--negative-prompt")
-    sample.add_argument("--size", type=_size, metavar="WIDTHxHEIGHT")
+    sample.add_argument("--size", metavar="WIDTHxHEIGHT")
     sample.add_argument("--steps", type=int, help="denoising steps")
     sample.add_argument("--guidance", type=float)
     sample.add_argument("--strength", type=float, default=1.0, help="scales a LoRA")

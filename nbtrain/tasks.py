@@ -12,7 +12,9 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from nbtrain.core.errors import UserError
 from nbtrain.core.job import Concept, Job
+from nbtrain.core.limits import MOST_CAPTION_CHARACTERS
 from nbtrain.core.methods import Layout
+from nbtrain.core.secrets import refuse_tokens
 from nbtrain.core.validation import explain
 from nbtrain.data.photos import Photo
 from nbtrain.events import Failed, Listener
@@ -47,13 +49,13 @@ def killed() -> Failed:
 class SampleOrder(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
-    prompt: str
+    prompt: str = Field(max_length=MOST_CAPTION_CHARACTERS)
     count: int = Field(ge=1, le=1000)
     seed: int = Field(ge=0, lt=2**63)
     step: int
     """0 for the base model."""
     strength: float
-    negative_prompt: str | None
+    negative_prompt: str | None = Field(max_length=MOST_CAPTION_CHARACTERS)
     width: Side
     height: Side
     steps: int = Field(ge=1, le=999)
@@ -61,6 +63,7 @@ class SampleOrder(BaseModel):
 
     @classmethod
     def checked(cls, **settings: Any) -> Self:
+        refuse_tokens(settings)
         try:
             return cls(**settings)
         except ValidationError as error:

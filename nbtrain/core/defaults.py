@@ -29,7 +29,7 @@ def is_practice(model: str) -> bool:
 def usual_values(job: dict[str, Any], family: FamilySpec | None) -> dict[str, Any]:
     method = METHODS[job.get("method", "lora")]
     values = _SHARED | method.defaults | (family.defaults if family else {})
-    if job.get("class_prompt"):
+    if any(dict(owner).get("class_prompt") for owner in (job, *job.get("concepts", ()))):
         values["steps"] = _STEPS_WITH_PRIOR
     if is_practice(job.get("model", "")):
         values |= _PRACTICE | {"learning_rate": method.practice_rate}

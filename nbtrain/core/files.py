@@ -16,6 +16,7 @@ from typing import Any
 import platformdirs
 
 GIB = 2**30
+LONGEST_NAME = 255  # bytes, on most file systems
 _PARTIAL = re.compile(r"\..+\.[0-9a-f]{8}\.partial")
 
 

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 from nbtrain.core.errors import UserError
+from nbtrain.core.secrets import refuse_tokens
 
 DRIVE_MOUNT = Path("/content/drive")
 _SLOW_FILE_SYSTEMS = ("fuse.", "nfs", "cifs", "smb", "afpfs", "webdav", "davfs")
@@ -95,6 +96,7 @@ def loss_warning(output: Path) -> str | None:
 
 def project(name: str, drive: bool = True) -> Path:
     """A folder for a job, its photos and its run: on Google Drive in Colab, and in the working directory elsewhere."""
+    refuse_tokens({"name": name})
     if not re.fullmatch(r"\w[\w .-]*", name):
         raise UserError(f"{name!r} cannot be a folder's name. Use letters, digits, spaces, dots and dashes.")
     on_drive = drive and on_colab() and _mount_drive()

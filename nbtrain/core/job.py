@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -39,6 +40,7 @@ from nbtrain.core.field_types import (
 from nbtrain.core.methods import METHODS, Method
 from nbtrain.core.policy import Group, PathKind, Policies, Policy, Resume
 from nbtrain.core.practice import practice_model
+from nbtrain.core.secrets import refuse_tokens
 from nbtrain.core.text import as_stored, clean_location, is_windows_path, looks_like_hub_id
 from nbtrain.core.validation import explain
 
@@ -153,7 +155,7 @@ class Job(_Settings):
 
     # Optimisation
     steps: Annotated[Count, Policy(Group.TRAINING, Resume.LISTED)] = Field(default_factory=default("steps"))
-    """Optimizer updates. Default: 500 for LoRA, 400 for full, 800 with a class prompt."""
+    """Optimizer updates. Default: 500 for LoRA, 400 for full, 800 with any class prompt."""
     batch_size: Annotated[Count, Policy(Group.TRAINING, Resume.FIXED, pace=True)] = Field(
         default_factory=default("batch_size")
     )
@@ -256,6 +258,7 @@ class Job(_Settings):
     """Encode and decode pictures in tiles."""
 
     def __init__(self, /, **settings: Any) -> None:
+        refuse_tokens(settings)
         try:
             super().__init__(**settings)
         except ValidationError as error:
@@ -292,6 +295,17 @@ class Job(_Settings):
             return cls(**settings).anchored(file.parent)
         except UserError as error:
             raise UserError(f"{file}: {error}") from None
+
+    @classmethod
+    def from_stored(cls, settings: dict[str, Any], given: Collection[str] = ()) -> Self:
+        """The job that has all of `settings`, where those that are neither `given` nor unusual are defaults again."""
+        values = dict(cls(**settings))
+
+        def is_usual(name: str) -> bool:
+            usual = cls.model_fields[name].get_default(call_default_factory=True, validated_data=values)
+            return bool(values[name] == usual)
+
+        return cls(**{name: value for name, value in settings.items() if name in given or not is_usual(name)})
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the settings that were given as a TOML job file, which means the same job wherever it is run from."""

@@ -13,21 +13,34 @@ import tomli_w
 from nbtrain.core.errors import UserError
 from nbtrain.core.files import write_text
 from nbtrain.core.policy import PathKind, Policies
+from nbtrain.core.secrets import without_tokens
 from nbtrain.core.text import CLOSING_QUOTES, OPENING_QUOTES, decode_text, unfenced
 
-_ASSIGNMENT = re.compile(r"\s*([\w-]+)\s*=\s*(.*?)\s*")
-_QUOTED = re.compile(rf"[{OPENING_QUOTES}](.*?)[{CLOSING_QUOTES}]\s*[,;]?\s*(?:#.*)?")
+_MOST_MIB = 64
+_ASSIGNMENT = re.compile(r"([\w-]++)\s*+=\s*+(.*)")
+_QUOTED = re.compile(rf"[{OPENING_QUOTES}](.*?)[{CLOSING_QUOTES}]\s*+[,;]?\s*+(?:#.*)?")
+# Strings of all four kinds and comments, which hide brackets, and the brackets themselves.
+_PIECE = re.compile(
+    r'"""(?:\\[\s\S]|[^\\])*?(?:"{3,5}|\\?\Z)|"(?:\\.|[^"\\\n])*+"?|'
+    r"'''[\s\S]*?(?:'{3,5}|\Z)|'[^'\n]*+'?|#.*|[\[\]{}]"
+)
 
 
 def read(file: Path, policies: Policies) -> dict[str, Any]:
     try:
-        text, _ = decode_text(file.read_bytes())
+        with file.open("rb") as stream:
+            data = stream.read(_MOST_MIB * 2**20 + 1)
     except OSError as error:
         raise UserError(f"Cannot read the job file {file}: {error.strerror}. Check its path.") from None
+    if len(data) > _MOST_MIB * 2**20:
+        raise UserError(f"{file} is over the limit of {_MOST_MIB} MiB for a job file. Is it the right file?")
+    text, _ = decode_text(data)
     try:
         return tomllib.loads(_repaired(unfenced(text), policies.where(lambda policy: policy.path)))
-    except tomllib.TOMLDecodeError as error:
-        raise UserError(f'{file} is not valid TOML: {error}. Write each setting once, as name = "value".') from None
+    except (ValueError, RecursionError) as error:
+        raise UserError(
+            f'{file} is not valid TOML: {without_tokens(str(error))}. Write each setting once, as name = "value".'
+        ) from None
 
 
 def write(file: Path, settings: dict[str, Any], policies: Policies) -> None:
@@ -41,18 +54,32 @@ def write(file: Path, settings: dict[str, Any], policies: Policies) -> None:
 
 def _repaired(text: str, path_keys: tuple[str, ...]) -> str:
     """Mend one-line values, keeping the line numbers. Lists and long strings are left as they are."""
-    lines: list[str] = []
-    unfinished = ""
-    for line in text.split("\n"):
-        match = None if unfinished else _ASSIGNMENT.fullmatch(line)
-        if match and not match[2].startswith(("[", "{", '"""', "'''")):
-            line = f"{match[1]} = {_value(match[2], match[1] in path_keys)}"
-        elif match or unfinished:
-            unfinished = "" if _parses(unfinished + line) else unfinished + line + "\n"
+    mended, start = [], 0
+    while start <= len(text):
+        line = text[start : _line_end(text, start)]
+        match = _ASSIGNMENT.fullmatch(line.strip())
+        if match and match[2].startswith(("[", "{", '"""', "'''")):
+            line = text[start : _line_end(text, _value_end(text, text.index("=", start)))]
+            mended.append(line)
         else:
-            line = line.strip()
-        lines.append(line)
-    return "\n".join(lines)
+            mended.append(f"{match[1]} = {_value(match[2], match[1] in path_keys)}" if match else line.strip())
+        start += len(line) + 1
+    return "\n".join(mended)
+
+
+def _line_end(text: str, start: int) -> int:
+    end = text.find("\n", start)
+    return len(text) if end < 0 else end
+
+
+def _value_end(text: str, start: int) -> int:
+    """Where the list, table or long string that begins after `start` is closed."""
+    depth = 0
+    for piece in _PIECE.finditer(text, start):
+        depth += {"[": 1, "{": 1, "]": -1, "}": -1}.get(piece[0], 0)
+        if depth <= 0:
+            return piece.end()
+    return len(text)
 
 
 def _value(typed: str, is_path: bool) -> str:
@@ -63,13 +90,13 @@ def _value(typed: str, is_path: bool) -> str:
     quoted = _QUOTED.fullmatch(typed)
     if not quoted and typed[0] in OPENING_QUOTES:
         return typed  # an unclosed quote is for the user to mend
-    meant = quoted[1] if quoted else re.sub(r"\s+#.*", "", typed).rstrip(",;")
+    meant = quoted[1] if quoted else re.sub(r"\s#.*", "", typed).rstrip().rstrip(",;")
     return tomli_w.dumps({"x": meant}).removeprefix("x = ").rstrip("\n")
 
 
 def _parses(text: str) -> bool:
     try:
         tomllib.loads(text)
-    except tomllib.TOMLDecodeError:
+    except (ValueError, RecursionError):
         return False
     return True

@@ -55,8 +55,8 @@ def _legacy_encoding(data: bytes) -> str:
 
 
 def tidy(text: str) -> str:
-    """One line in one Unicode form, with single spaces."""
-    visible = re.sub(r"\x1b\[[\d;]*m|[\x00-\x08\x0e-\x1b\x7f\u200b]", "", text)
+    """One line in one Unicode form, with single spaces, and without halves of an emoji."""
+    visible = re.sub(r"\x1b\[[\d;]*m|[\x00-\x08\x0e-\x1b\x7f\u200b\ud800-\udfff]", "", text)
     return " ".join(unicodedata.normalize("NFC", visible).split())
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import reprlib
 from collections.abc import Iterable
 
 from pydantic import BaseModel, ValidationError
@@ -29,6 +30,8 @@ _OTHER_NAMES = {
     "mixed_precision": "precision",
     "use_ema": "ema",
 }
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = _SHORT.maxother = 120
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
@@ -62,4 +65,4 @@ def _line(place: tuple[int | str, ...], findings: list[ErrorDetails], owner: typ
     if kind == "missing" or value is None:
         return f"{label}: missing. {owner.model_fields[key].description if key in owner.model_fields else ''}"
     demand = ", or ".join(dict.fromkeys(demand.split(", unable to")[0] for demand in demands))
-    return f"{label}: {demand}, not {value!r}."
+    return f"{label}: {demand}, not {_SHORT.repr(value)}."

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import itertools
+import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from pathlib import Path
 
 from PIL import Image
 
 from nbtrain.core.errors import UserError, listing
 from nbtrain.core.job import Concept, Job
+from nbtrain.core.limits import MOST_CAPTION_CHARACTERS, MOST_PHOTOS_IN_AN_EPOCH
 from nbtrain.core.text import counted, tidy
 from nbtrain.data import buckets, decode
 from nbtrain.data.captions import cut_off_warnings, has_word, trigger_word
@@ -17,9 +20,11 @@ from nbtrain.data.duplicates import find_duplicates, signature
 from nbtrain.data.photos import Entry, Findings, Photo
 from nbtrain.data.report import Report
 from nbtrain.data.sources import PhotoReader, content_digest
+from nbtrain.data.trees import Folder
 from nbtrain.models.base import Base
 
 OnProgress = Callable[[int, int], None]
+_RUN_FOLDERS = ("previews", "samples", "class-images", "kept-photos")
 
 
 def check_photos(job: Job, resolution: int, base: Base | None, on_progress: OnProgress | None = None) -> Report:
@@ -32,6 +37,12 @@ def check_photos(job: Job, resolution: int, base: Base | None, on_progress: OnPr
         listed = _list(reader, concept.images, concept.prompt, findings)
         edited = [replace(entry, caption=tidy(job.captions.get(entry.file, "")) or entry.caption) for entry in listed]
         entries = _captioned(edited, concept, findings, warn_of_gaps=any(entry.caption for entry in listed))
+        if sum(photo.repeats for photo in photos) + sum(entry.repeats for entry in entries) > MOST_PHOTOS_IN_AN_EPOCH:
+            raise UserError(
+                f"With their repeats, the photos are over the limit of {MOST_PHOTOS_IN_AN_EPOCH:,} in one epoch. Lower"
+                " repeats, and raise steps to train longer."
+            )
+        findings.skipped += _under_output(job, concept.images)
         for done, (photo, image) in enumerate(_decode_all(reader, concept.images, entries, concept, findings), 1):
             photos.append(photo)
             signatures.append(signature(image))
@@ -68,6 +79,19 @@ def _list(reader: PhotoReader, location: str, prompt: str | None, findings: Find
     return entries
 
 
+def _under_output(job: Job, images: str) -> list[tuple[str, str]]:
+    """The user's own pictures in an output folder that lies among the photos."""
+    output = Path(job.output)
+    if output == Path(images) or not output.is_relative_to(images) or not os.path.isdir(output):
+        return []
+    is_a_run = (output / "run.json").is_file()
+    return [
+        ((output / name).relative_to(images).as_posix(), "in the output folder; move it, or choose another output")
+        for name in Folder(output).names
+        if Path(name).suffix.lower() in decode.SUFFIXES and not (is_a_run and Path(name).parts[0] in _RUN_FOLDERS)
+    ]
+
+
 def _captioned(entries: list[Entry], concept: Concept, findings: Findings, warn_of_gaps: bool) -> list[Entry]:
     """Give each entry its final caption and repeats."""
     some_have_captions, trigger = any(entry.caption for entry in entries), trigger_word(concept)
@@ -77,7 +101,10 @@ def _captioned(entries: list[Entry], concept: Concept, findings: Findings, warn_
         )
     for entry in entries:
         word = entry.trigger or trigger
-        if entry.caption and word and not has_word(entry.caption, word):
+        if len(entry.caption) > MOST_CAPTION_CHARACTERS:
+            remark = f"its caption is over the limit of {MOST_CAPTION_CHARACTERS:,} characters. Shorten it"
+            findings.errors.append((entry.file, remark))
+        elif entry.caption and word and not has_word(entry.caption, word):
             findings.warnings.append((entry.file, f'its caption lacks the trigger word "{word}"'))
         elif not entry.caption and warn_of_gaps and concept.prompt:
             findings.warnings.append((entry.file, "has no caption, so the prompt is used"))

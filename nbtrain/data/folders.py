@@ -17,6 +17,7 @@ from nbtrain.data.trees import Tree
 _CAPTION_SUFFIXES = (".txt", ".caption")
 # At most three digits, so that 2024_holiday is a name and not a count.
 _KOHYA_FOLDER = re.compile(r"([1-9]\d{0,2})_(.+)")
+_MOST_CAPTION_MIB, _MOST_TABLE_MIB = 1, 256
 _SPLITS = {"train", "test", "validation", "valid", "val"}
 _SKIP_REASONS = {
     ".zip": "a zip inside the folder; give the zip itself as images",
@@ -76,12 +77,16 @@ class FileSource:
         except OSError:
             return False
 
-    def _text(self, name: str, findings: Findings) -> str:
+    def _text(self, name: str, findings: Findings, most_mib: int) -> str:
         try:
-            text, guess = decode_text(self.tree.read(name))
+            data = self.tree.read(name, most_mib * 2**20 + 1)
         except OSError as error:
             findings.errors.append((name, f"cannot be read ({error}). Copy it again"))
             return ""
+        if len(data) > most_mib * 2**20:
+            findings.errors.append((name, f"is over the limit of {most_mib} MiB. Shorten it, or remove it"))
+            return ""
+        text, guess = decode_text(data)
         if text.startswith("{\\rtf"):
             findings.errors.append((name, "is rich text. Save it as plain text"))
         elif guess:
@@ -97,7 +102,7 @@ class FileSource:
             wanted = [start + suffix for start in (picture, stem, stem + ".txt") for suffix in _CAPTION_SUFFIXES]
             found = [name if name in exact else folded[fold(name)] for name in wanted if fold(name) in folded]
             used.update(found)
-            if text := next(filter(None, (tidy(self._text(name, findings)) for name in found)), ""):
+            if text := next(filter(None, (tidy(self._text(name, findings, _MOST_CAPTION_MIB)) for name in found)), ""):
                 captions[picture] = text
         findings.skipped += [
             (name, "a caption with no picture of that name") for name in side_files if name not in used
@@ -106,7 +111,9 @@ class FileSource:
 
     def _table_captions(self, table: str, pictures: list[str], findings: Findings) -> dict[str, str]:
         try:
-            rows = read_table(self._text(table, findings), self.job.image_column, self.job.caption_column)
+            rows = read_table(
+                self._text(table, findings, _MOST_TABLE_MIB), self.job.image_column, self.job.caption_column
+            )
         except TableError as error:
             findings.errors.append((table, str(error)))
             return {}

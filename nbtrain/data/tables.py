@@ -25,6 +25,7 @@ FILE_COLUMNS = (
     "name",
 )
 CAPTION_COLUMNS = ("text", "caption", "captions", "prompt", "description", "additionalfeature", "tags", "txt")
+_LONGEST_HEADER = 20_000
 
 
 class TableError(Exception):
@@ -51,19 +52,19 @@ def caption_text(value: Any) -> str:
 def read_table(text: str, file_column: str | None, caption_column: str | None) -> list[tuple[str, str]]:
     """The file name and caption of each row."""
     text = unfenced(text)
-    is_json = re.match(r"\s*((#|//).*\s*)*[\[{]", text)
+    is_json = re.match(r"(?:\s++|(?:#|//).*+)*+[\[{]", text)
     rows = _json_rows(text) if is_json else _csv_rows(text, file_column)
     columns = list(dict.fromkeys(column for row in rows for column in row))
     files = pick_column(columns, file_column, FILE_COLUMNS)
     if rows and files is None:
-        raise TableError(f"no column of file names among {columns}. Call it file_name, or set image_column")
+        raise TableError(f"no column of file names among {_few(columns)}. Call it file_name, or set image_column")
     others = [column for column in columns if column != files and column.strip()]
     captions = pick_column(others, caption_column, CAPTION_COLUMNS)
     if captions is None and len(others) == 1 and not caption_column:
         captions = others[0]
     if rows and captions is None:
         raise TableError(
-            f"no column {caption_column or 'of captions'} among {columns}. Call it text, or set caption_column"
+            f"no column {caption_column or 'of captions'} among {_few(columns)}. Call it text, or set caption_column"
         )
 
     def cell(row: dict[str, Any], column: str | None) -> Any:
@@ -76,19 +77,24 @@ def read_table(text: str, file_column: str | None, caption_column: str | None) -
     ]
 
 
+def _few(columns: list[str]) -> list[str]:
+    return [column[:60] for column in columns[:20]]
+
+
 def _json_rows(text: str) -> list[dict[str, Any]]:
     """One object a line, or spread over lines, or all in one list."""
-    decoder, between = json.JSONDecoder(strict=False), re.compile(r"([\s,\[\]]|(#|//).*)*")
+    decoder, between = json.JSONDecoder(strict=False), re.compile(r"(?:[\s,\[\]]++|(?:#|//).*+)*+")
     # Outside strings, a comma before a closing bracket means nothing.
-    text = re.sub(r'("(?:\\.|[^"\\])*")|,(?=\s*[}\]])', r"\1", text)
+    text = re.sub(r'(?s)("(?:\\.|[^"\\]++)*+"?)|,(?=\s*+[}\]])', r"\1", text)
     rows, position = [], 0
     while (gap := between.match(text, position)) and gap.end() < len(text):
         try:
             row, position = decoder.raw_decode(text, gap.end())
-        except json.JSONDecodeError as error:
+        except (ValueError, RecursionError) as error:
             line = text.count("\n", 0, gap.end()) + 1
+            reason = error.msg if isinstance(error, json.JSONDecodeError) else "a value is too long or too deep"
             raise TableError(
-                f'line {line} is not valid JSON ({error.msg}). Write {{"file_name": "a.jpg", "text": "..."}}'
+                f'line {line} is not valid JSON ({reason}). Write {{"file_name": "a.jpg", "text": "..."}}'
             ) from None
         if isinstance(row, dict):
             rows.append(row)
@@ -99,6 +105,8 @@ def _csv_rows(text: str, file_column: str | None) -> list[dict[str, Any]]:
     lines = text.split("\n")
     # The header may stand below a title, and it shows which separator is used.
     for start, line in enumerate(lines[:50]):
+        if len(line) > _LONGEST_HEADER:
+            continue
         for separator in ",;\t|":
             header = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
             if len(header) > 1 and pick_column(header, file_column, FILE_COLUMNS):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import lzma
 import os
 import zipfile
 import zlib
@@ -84,7 +85,7 @@ class Folder:
         if most < 0:
             _check_size(path.stat().st_size)
         with path.open("rb") as file:
-            return file.read(most)
+            return file.read(min(most, path.stat().st_size))
 
     def spellings(self, name: str) -> set[str]:
         return {name}
@@ -94,7 +95,7 @@ class Zip:
     def __init__(self, path: Path) -> None:
         try:
             self.archive = zipfile.ZipFile(path)
-        except (zipfile.BadZipFile, OSError, ValueError) as error:
+        except (zipfile.BadZipFile, OSError, ValueError, NotImplementedError) as error:
             raise UserError(f"{path} is damaged or cut off ({summary(error)}). Upload it again.") from None
         named = {_member_name(member): member for member in self.archive.infolist()}
         self.members = {
@@ -115,13 +116,13 @@ class Zip:
         member = self.members[name]
         if most < 0:
             _check_size(member.file_size)
-        wanted = member.file_size if most < 0 else most
+        wanted = member.file_size if most < 0 else min(most, member.file_size)
         try:
             if member.compress_type == _DEFLATE64:
                 return self._read_deflate64(member, wanted)
             with self.archive.open(member) as file:
                 return file.read(wanted)
-        except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, NotImplementedError) as error:
+        except (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, ValueError, NotImplementedError) as error:
             raise OSError(summary(error)) from None
 
     def _read_deflate64(self, member: zipfile.ZipInfo, wanted: int) -> bytes:

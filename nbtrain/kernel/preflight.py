@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import functools
 import os
 from contextlib import suppress
@@ -12,7 +13,7 @@ from typing import Any
 from nbtrain import events
 from nbtrain.core import hosts
 from nbtrain.core.errors import UserError, listing
-from nbtrain.core.files import nearest_existing
+from nbtrain.core.files import LONGEST_NAME, nearest_existing
 from nbtrain.core.job import Job
 from nbtrain.data.captions import cut_off_warnings
 from nbtrain.data.check import check_photos
@@ -184,6 +185,14 @@ class Preflight:
 def _check_output(job: Job) -> None:
     output = Path(job.output)
     hosts.require_mounted(output)
+    try:
+        os.stat(output)
+    except OSError as error:
+        # The system stops at the first folder that is missing, so the names below it are measured here.
+        if error.errno == errno.ENAMETOOLONG or any(len(os.fsencode(part)) > LONGEST_NAME for part in output.parts):
+            raise UserError(
+                f"output's path is too long: a name in it may have {LONGEST_NAME} bytes. Shorten it."
+            ) from None
     existing = nearest_existing(output)
     if not existing.is_dir() or not os.access(existing, os.W_OK):
         raise UserError(

@@ -80,7 +80,10 @@ class Worker:
                     trouble = error
         if trouble:
             raise trouble
-        return events.Finished(stopped=True) if stopping and isinstance(event, events.Failed) else event
+        if stopping and isinstance(event, events.Failed):
+            listener(events.Notice(f"While stopping: {event.message}"))
+            return events.Finished(stopped=True)
+        return event
 
     def is_alive(self) -> bool:
         return self.process.poll() is None
@@ -144,6 +147,29 @@ def conclude(outcome: Outcome, listener: events.Listener) -> None:
         raise kinds.get(outcome.kind, TrainingError)(outcome.message, outcome.details)
     if outcome.stopped:
         raise KeyboardInterrupt
+
+
+@contextmanager
+def saving_on_sigterm() -> Iterator[None]:
+    """Answer a scheduler's request to end like the stop button, and then end. A program's own handler is left alone."""
+    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+    seen: list[bool] = []
+
+    def press_stop(*_: object) -> None:
+        if not seen:
+            seen.append(True)
+            on_interrupt = signal.getsignal(signal.SIGINT)  # a job in the background ignores the signal itself
+            (on_interrupt if callable(on_interrupt) else signal.default_int_handler)(signal.SIGINT, None)
+
+    signal.signal(signal.SIGTERM, press_stop)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if seen:
+            signal.raise_signal(signal.SIGTERM)
 
 
 @contextmanager

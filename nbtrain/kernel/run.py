@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import html
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -47,7 +48,7 @@ class Run:
             raise UserError(
                 f"{self.path} is not a run: it has no run.json. Give the folder that the job named as output."
             )
-        self.record, self.job = record, Job(**record.job)
+        self.record, self.job = record, Job.from_stored(record.job, record.given or ())
         self.resumed_from, self.processes, self.class_images = (
             record.resumed_from,
             record.processes,
@@ -120,21 +121,20 @@ class Run:
         step: int | None = None,
         strength: float = 1.0,
         negative_prompt: str | None = None,
-        size: int | tuple[int, int] | None = None,
+        size: int | str | tuple[int, int] | None = None,
         steps: int | None = None,
         guidance: float | None = None,
         on_event: Listener | None = None,
     ) -> Pictures:
         """Draw from the exported file, or with `base` from the model as it was. Picture n has the seed `seed + n`.
 
-        `step` picks a checkpoint, `strength` scales a LoRA, and `size` is a side or (width, height).
+        `step` picks a checkpoint, `strength` scales a LoRA, and `size` is a side, (width, height) or "512x768".
         The pictures are also saved in the run's `samples` folder, with their settings.
         """
         listener = or_progress_bar(on_event)
-        size = size or self.record.resolution
-        width, height = (size, size) if isinstance(size, int) else size
+        width, height = _sides(size or self.record.resolution)
         order = SampleOrder.checked(
-            prompt=tidy(prompt),
+            prompt=tidy(prompt) if isinstance(prompt, str) else prompt,
             count=count,
             seed=seed,
             step=0 if base else self._chosen(step),
@@ -235,3 +235,10 @@ class Run:
         if step not in self.steps:
             raise UserError(f"This run kept no step {step}. Choose one of {self.steps}.")
         return int(step)
+
+
+def _sides(size: Any) -> Sequence[Any]:
+    sides = re.split(r"[xX×*,]", size) if isinstance(size, str) else size if isinstance(size, Sequence) else [size]
+    if len(sides) not in (1, 2):
+        raise UserError("size is one side, or a width and a height: size=512, or size=(512, 768).")
+    return sides[0], sides[-1]

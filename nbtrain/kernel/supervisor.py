@@ -36,7 +36,7 @@ class Supervisor:
     ) -> None:
         self.launch, self.listener, self.folder, self.record, self.mirror = launch, listener, folder, record, mirror
         self.stage = Stage.STARTING
-        self.library_retries = 0
+        self.step = self.library_retries = 0
         self.has_started = False
         self.step_seconds: list[float] = []
         self.class_images = events.ClassImages(0, 0, [])
@@ -58,8 +58,8 @@ class Supervisor:
         match event:
             case events.Progress(stage):
                 self.stage = stage
-            case events.Step(seconds=seconds):
-                self.stage = Stage.TRAINING
+            case events.Step(step, seconds=seconds):
+                self.stage, self.step = Stage.TRAINING, step
                 self.step_seconds.append(seconds)
                 if len(self.step_seconds) == TIMED_STEPS:
                     self._update(plan=self._plan_json())

@@ -113,12 +113,19 @@ def _supervise(launch: Launch, record: Record, listener: events.Listener, is_new
     home = output if _finish_mirror(supervisor) else folder
     run = Run(home)
     if outcome.stopped:
-        listener(events.Notice(f"Stopped at step {run.step} of {job.steps}. Run the job again to continue."))
+        listener(events.Notice(_after_stopping(supervisor.step, run.step, job.steps)))
     # A full model's exact checkpoints exist only in the working copy.
     if home != folder and job.training_method.has_small_state:
         remove(folder)
     listener(outcome)
     return run
+
+
+def _after_stopping(trained: int, saved: int, steps: int) -> str:
+    if trained > saved:
+        kept = f"only step {saved} is saved" if saved else "nothing is saved"
+        return f"Stopped at step {trained} of {steps}, but {kept}. Run the job again to go on from step {saved}."
+    return f"Stopped at step {saved} of {steps}. Run the job again to continue."
 
 
 def _finish_mirror(supervisor: Supervisor) -> bool:

@@ -4,14 +4,20 @@ from __future__ import annotations
 
 import hashlib
 import json
+import math
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field, TypeAdapter
 
 from nbtrain.core.errors import UserError
 from nbtrain.core.files import file_digest
 
 _LARGEST_HEADER = 100 * 2**20
 _HASHED_WHOLE = 64 * 2**20
+_Size = Annotated[int, Field(ge=0, lt=2**63, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -20,6 +26,22 @@ class Header:
     metadata: dict[str, str]
     dtypes: dict[str, str] = field(default_factory=dict)
     starts: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass
+class _Entry:
+    dtype: str
+    shape: Annotated[list[_Size], Field(max_length=64)]
+    data_offsets: tuple[_Size, _Size]
+
+    def __post_init__(self) -> None:
+        # A dtype's name has its bits: F16, F8_E4M3. A boolean takes a byte.
+        bits = int(match[0]) if (match := re.search(r"\d{1,3}", self.dtype)) else 8
+        if math.prod(self.shape) * bits != 8 * (self.data_offsets[1] - self.data_offsets[0]):
+            raise ValueError("the shape does not match the bytes")
+
+
+_ENTRIES = TypeAdapter(dict[str, _Entry])
 
 
 def read_header(path: Path) -> Header:
@@ -32,19 +54,22 @@ def read_header(path: Path) -> Header:
         file.seek(8)
         table = file.read(length)
     try:
-        entries = json.loads(table)
-        metadata = entries.pop("__metadata__", None) or {}
-        spans = {name: entry["data_offsets"] for name, entry in entries.items()}
-        dtypes = {name: entry["dtype"] for name, entry in entries.items()}
-        shapes = {name: entry["shape"] for name, entry in entries.items()}
-    except (ValueError, KeyError, TypeError):
+        stored = dict(json.loads(table))
+        metadata = {str(key): str(value) for key, value in (stored.pop("__metadata__", None) or {}).items()}
+        entries = _ENTRIES.validate_python(stored)
+    except (ValueError, TypeError, AttributeError, RecursionError):
         raise UserError(f"{path} is incomplete or damaged: its header cannot be read. Download it again.") from None
-    expected = 8 + length + max((end for _, end in spans.values()), default=0)
+    expected = 8 + length + max((entry.data_offsets[1] for entry in entries.values()), default=0)
     if size < expected:
         raise UserError(
             f"{path} is incomplete: the download was cut off at {size:,} of {expected:,} bytes. Download it again."
         )
-    return Header(shapes, metadata, dtypes, {name: 8 + length + begin for name, (begin, _) in spans.items()})
+    return Header(
+        {name: entry.shape for name, entry in entries.items()},
+        metadata,
+        {name: entry.dtype for name, entry in entries.items()},
+        {name: 8 + length + entry.data_offsets[0] for name, entry in entries.items()},
+    )
 
 
 def fingerprint(path: Path) -> str:

@@ -11,6 +11,7 @@ from typing import Any
 
 from nbtrain.core import hosts, pictures
 from nbtrain.core.errors import UserError, listing, summary
+from nbtrain.core.secrets import holds_token
 from nbtrain.models.downloads import is_connection_error
 from nbtrain.runs import card
 from nbtrain.runs.record import Record, diffusers_twin
@@ -86,7 +87,7 @@ def checked_repo_id(repo_id: str | None) -> str:
     from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
     name = (repo_id or "").strip().removeprefix("https://huggingface.co/").strip("/")
-    if name.startswith("hf_") and "/" not in name and len(name) > 20:
+    if holds_token(name) or (name.startswith("hf_") and "/" not in name and len(name) > 20):
         raise UserError(f"That looks like a token, not a repo's name. Give the repo as owner/name, {_HOW_TO_LOG_IN}")
     try:
         validate_repo_id(name)

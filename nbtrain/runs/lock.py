@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import json
+import os
 import socket
+import sys
 import tempfile
 import threading
 import time
@@ -29,11 +31,12 @@ def locked(folder: Path, say: Callable[[str], object]) -> Iterator[None]:
             stack.enter_context(
                 FileLock(Path(tempfile.gettempdir(), f"nbtrain-{digest(folder.resolve())}.lock"), timeout=0)
             )
-        except Timeout:
+            folder.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(_folder_lock(folder))
+        except (Timeout, BlockingIOError):
             raise busy from None
         if _beats_elsewhere(folder / OWNER, say):
             raise busy
-        folder.mkdir(parents=True, exist_ok=True)
         done = threading.Event()
         heart = threading.Thread(target=_beat, args=(folder / OWNER, done), daemon=True)
         heart.start()
@@ -43,6 +46,24 @@ def locked(folder: Path, say: Callable[[str], object]) -> Iterator[None]:
             done.set()
             heart.join(5)
             remove(folder / OWNER)
+
+
+@contextmanager
+def _folder_lock(folder: Path) -> Iterator[None]:
+    """On the folder itself, where the system offers that: two jobs may have different temporary folders."""
+    with ExitStack() as stack:
+        if sys.platform != "win32":
+            import fcntl
+
+            try:
+                handle = os.open(folder, os.O_RDONLY)
+                stack.callback(os.close, handle)
+                fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise
+            except OSError:
+                pass  # not on this file system
+        yield
 
 
 def _beat(file: Path, done: threading.Event) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 import uuid
 from dataclasses import asdict
@@ -11,9 +12,11 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field
 
 from nbtrain.core.errors import UserError
-from nbtrain.core.files import read_json, write_json
+from nbtrain.core.families.catalog import FAMILIES
+from nbtrain.core.files import LONGEST_NAME, write_json
 from nbtrain.core.job import Job
 from nbtrain.core.methods import Layout
+from nbtrain.core.secrets import without_tokens
 from nbtrain.models.base import Base
 
 FORMAT = 1
@@ -74,10 +77,10 @@ def read_record(run: Path) -> Record | None:
     if not (run / FILE).is_file():
         return None
     try:
-        stored = read_json(run / FILE)
+        stored = json.loads(without_tokens((run / FILE).read_text(encoding="utf-8-sig")))
         if stored["format"] <= FORMAT:
-            return Record.model_validate(stored)
-    except (ValueError, KeyError, TypeError):
+            return _checked(Record.model_validate(stored))
+    except (ValueError, KeyError, TypeError, RecursionError):
         raise UserError(
             f"{run / FILE} is damaged, or was not written by nbtrain. Restore it, or choose another output."
         ) from None
@@ -86,9 +89,18 @@ def read_record(run: Path) -> Record | None:
     )
 
 
+def _checked(record: Record) -> Record:
+    Job(**record.job)
+    if record.base.family not in FAMILIES or any(Path(name).name != name for name in record.exports.values()):
+        raise ValueError
+    return record
+
+
 def weights_name(job: Job, step: int, layout: Layout) -> str:
     """Each export has its step in its name, so a longer run never overwrites an earlier result."""
     name = re.sub(r"[^\w-]+", "-", Path(job.output).name).strip("-") or "run"
+    room = LONGEST_NAME - len(f"-{step}.diffusers.safetensors")
+    name = name.encode()[:room].decode(errors="ignore")
     names = {
         "lora": f"{name}-{step}.safetensors",
         "folder": f"model-{step}",

@@ -6,6 +6,7 @@ Each entry is computed alone and used as stored, so a warm cache gives the very 
 from __future__ import annotations
 
 import functools
+import zlib
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -20,10 +21,12 @@ from torch.nn import functional
 from nbtrain import events
 from nbtrain.core.errors import UserError
 from nbtrain.core.files import cache_folder, digest, publishing
+from nbtrain.core.text import counted
 from nbtrain.data.photos import Companion, Photo
 from nbtrain.data.sources import PhotoReader
 from nbtrain.events import Stage
 from nbtrain.models.header import read_header
+from nbtrain.worker import meter
 from nbtrain.worker.context import Context
 from nbtrain.worker.devices import DTYPES
 from nbtrain.worker.families.loading import set_tile
@@ -37,7 +40,7 @@ _VERSION = 1  # raise it when decoding, cropping or encoding changes
 
 class _Store:
     def __init__(self, context: Context, kind: str, *settings: object, kept: int = _KEPT_IN_RAM) -> None:
-        self.context = context
+        self.context, self.damaged = context, 0
         self.folder = (
             cache_folder() / kind / digest(_VERSION, context.family.base.identity, context.setup.device, *settings)
         )
@@ -49,17 +52,41 @@ class _Store:
 
     def missing(self, keys: Iterable[str]) -> list[str]:
         """What any process lacks. All must agree, as they share out the work."""
-        return list(dict.fromkeys(self.context.processes.gather([key for key in keys if not self._holds(key)])))
+        lacking = [key for key in keys if not self._holds(key)]
+        if self.damaged:
+            self.context.emit(
+                events.Notice(f"{counted(self.damaged, 'damaged file')} in the cache will be made again.")
+            )
+            self.damaged = 0
+        return list(dict.fromkeys(self.context.processes.gather(lacking)))
 
     def write(self, key: str, tensors: Tensors) -> None:
-        with publishing(self.file(key), durable=False) as aside:
-            write_tensors(tensors, aside)
+        with meter.uncounted(), publishing(self.file(key), durable=False) as aside:
+            tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
+            write_tensors(tensors, aside, {"checksum": _checksum(key, tensors)})
 
     def _holds(self, key: str) -> bool:
+        """Entries are not flushed, so a power cut can leave one whose header is whole and whose values are not."""
         try:
-            return bool(read_header(self.file(key)).shapes)
-        except (OSError, UserError):
+            stored = read_header(self.file(key)).metadata.get("checksum")
+            if stored is None:  # an earlier release's
+                return False
+            with meter.uncounted():
+                is_intact = stored == _checksum(key, TensorFiles([self.file(key)]))
+        except FileNotFoundError:
             return False
+        except (OSError, UserError):
+            is_intact = False
+        self.damaged += not is_intact
+        return is_intact
+
+
+def _checksum(key: str, tensors: Mapping[str, Tensor]) -> str:
+    sums = {
+        name: (tensor.dtype, tensor.shape, zlib.crc32(tensor.flatten().view(torch.uint8).numpy().data))
+        for name, tensor in tensors.items()
+    }
+    return digest(key, sums)
 
 
 class TextCache:

@@ -9,6 +9,7 @@ import mmap
 import os
 import pickle
 import queue
+import signal
 import socket
 import sys
 import threading
@@ -81,6 +82,8 @@ class Server:
 
     def serve(self) -> None:
         gc.disable()  # until the first request's imports are done
+        # A scheduler signals every process of a job, and this one has the steps to save.
+        signal.signal(signal.SIGTERM, lambda *_: self.stop.__setitem__(0, True))
         threading.Thread(target=self._listen, daemon=True).start()
         while True:
             request = self.requests.get()
@@ -114,8 +117,10 @@ class Server:
     def _run(self, request: Request) -> None:
         forked = os.getpid() != self.pid
         if forked:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)  # which is how torch ends the others after a failure
             threading.Thread(target=self._exit_with_parent, daemon=True).start()
-        sys.modules.update(dict.fromkeys(request.unneeded))  # type: ignore[arg-type]
+        if "diffusers" not in sys.modules:  # once it has seen a package, it counts on it
+            sys.modules.update(dict.fromkeys(request.unneeded))  # type: ignore[arg-type]
         speaks = not forked or os.environ["RANK"] == "0"
         channel = Channel(
             self._send if speaks else lambda event: None, lambda: bool(self.stop[0]), hide_broken_packages()

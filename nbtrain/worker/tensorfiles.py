@@ -13,6 +13,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from nbtrain.core.errors import UserError
 from nbtrain.models.header import Header, read_header
 from nbtrain.worker import meter
 
@@ -33,6 +34,8 @@ _DTYPES = {
 
 def read_tensor(file: Path, header: Header, name: str) -> Tensor:
     """A plain read, where safetensors would map the file and so keep every touched page resident."""
+    if header.dtypes[name] not in _DTYPES:
+        raise UserError(f"{file} keeps {name} as {header.dtypes[name]}. Use the model's fp16, bf16 or fp32 version.")
     dtype, shape = _DTYPES[header.dtypes[name]], header.shapes[name]
     with meter.uncounted():
         data = torch.empty(math.prod(shape) * dtype.itemsize, dtype=torch.uint8)

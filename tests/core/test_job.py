@@ -139,3 +139,17 @@ def test_a_saved_job_moves_with_its_folder(tmp_path):
     ).save("here/job.toml")
     Path("here").rename("there")
     assert Job.load("there/job.toml").images == str(tmp_path / "there/a/b")
+
+
+def test_a_concepts_class_prompt_gives_the_longer_default_too():
+    concept = {"images": "cats", "prompt": "a zwx cat"}
+    assert Job(**BASIC, concepts=[concept]).steps == 500
+    assert Job(**BASIC, concepts=[concept | {"class_prompt": "a cat"}]).steps == 800
+
+
+@pytest.mark.parametrize("settings", [{}, {"rank": 8, "learning_rate": 1e-4}, {"method": "full", "steps": 500}])
+@pytest.mark.parametrize("change", [{"method": "full"}, {"method": "lora"}, {"rank": 32}, {"class_prompt": "a dog"}])
+def test_a_stored_jobs_defaults_still_follow_its_settings(settings, change):
+    job = Job(**BASIC | settings)
+    stored = Job.from_stored(job.model_dump(mode="json"), job.given())
+    assert (stored, stored.replace(**change)) == (job, job.replace(**change))

@@ -22,15 +22,15 @@ def workers(pid=None):
     return [child for child in found if "Server().serve()" in " ".join(command_line(child))]
 
 
-def command_line(process):
+def command_line(child):
     try:
-        return process.cmdline()
+        return child.cmdline()
     except psutil.Error:
         return []
 
 
-def has_ended(process):
-    return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+def has_ended(child):
+    return not child.is_running() or child.status() == psutil.STATUS_ZOMBIE
 
 
 def started(job):
@@ -138,3 +138,39 @@ def test_the_sampling_worker_stays_warm_until_it_is_idle_or_training_starts(job,
     monkeypatch.setattr(warm_worker, "IDLE_SECONDS", 0.1)
     run.sample("a ball", 1, on_event=Log())
     wait_for(lambda: workers() == [], 20)
+
+
+@posix_only
+def test_a_script_saves_and_ends_when_all_of_its_processes_are_told_to(job):
+    job.replace(steps=10_000, checkpoint_every=0).save("job.toml")
+    code = """
+import nbtrain, psutil
+def end_all(event):
+    if isinstance(event, nbtrain.events.Step) and event.step == 3:
+        for process in (*psutil.Process().children(), psutil.Process(), psutil.Process()):
+            process.terminate()
+nbtrain.train("job.toml", end_all)
+print("the next job")
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (-signal.SIGTERM, ""), done.stderr
+    assert nbtrain.Run("run").step >= 3
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="limits another process's file sizes")
+def test_a_stop_whose_save_never_succeeds_says_what_was_lost(job):
+    import resource
+
+    def fill_the_disk_and_stop():
+        workers()[0].rlimit(resource.RLIMIT_FSIZE, (20_000, resource.RLIM_INFINITY))
+        signal.raise_signal(signal.SIGINT)
+
+    def lose_the_worker_while_it_waits(event):
+        log(event)
+        if isinstance(event, events.Notice) and "half an hour" in event.text:
+            workers()[0].kill()
+
+    log = Log(2, fill_the_disk_and_stop)
+    assert train(job, lose_the_worker_while_it_waits, steps=10_000, checkpoint_every=0).steps == []
+    assert "While stopping: The system killed the worker" in log.text
+    assert f"Stopped at step {log.of(events.Step)[-1].step} of 10000, but nothing is saved" in log.text

@@ -1,6 +1,7 @@
 import errno
 import json
 import shutil
+import sys
 import threading
 import time
 from pathlib import Path
@@ -170,7 +171,7 @@ def test_two_jobs_cannot_write_to_one_folder(job, capsys):
     assert "Another job is writing" in results[0][2]
 
 
-def test_a_lock_blocks_only_while_its_machine_lives(job, monkeypatch):
+def test_a_lock_blocks_only_is_fullits_machine_lives(job, monkeypatch):
     monkeypatch.setattr(lock, "BEAT_SECONDS", 0.5)
     dead = threading.Event()
 
@@ -189,3 +190,56 @@ def test_a_lock_blocks_only_while_its_machine_lives(job, monkeypatch):
         dead.set()
         other.join()
     assert nbtrain.train(job, Log()).finished
+
+
+@pytest.mark.parametrize("kind", ["latents", "text"])
+@pytest.mark.parametrize("damage", ["zeroed", "cut", "swapped"])
+def test_a_damaged_cache_entry_is_made_again(job, kind, damage):
+    job, log = job.replace(captions={"beach.png": "sks ball on the beach"}), Log()
+    first = train(job)
+    file, other, *_ = sorted(Path("cache", kind).rglob("*.safetensors"))
+    data = file.read_bytes()
+    file.write_bytes({"zeroed": data[:-999] + bytes(999), "cut": data[:-1], "swapped": other.read_bytes()}[damage])
+    assert identical(first, train(job, log, output="again"))
+    assert (log.text, file.read_bytes()) == ("1 damaged file in the cache will be made again.", data)
+
+
+def fail_to_save(monkeypatch, is_full):
+    write = tensorfiles.save_file
+
+    def save(tensors, file, metadata):
+        if "checkpoints" in str(file) and is_full():
+            raise OSError(errno.ENOSPC, "No space left on device")
+        write(tensors, file, metadata)
+
+    monkeypatch.setattr(tensorfiles, "save_file", save)
+    monkeypatch.setattr(saver, "RETRY_SECONDS", 0)
+
+
+def test_stop_on_a_full_disk_waits_for_room_as_it_says(job, monkeypatch):
+    failures, log = iter(range(4)), Log(at_step=1)
+    fail_to_save(monkeypatch, lambda: next(failures, None) is not None)
+    assert train(job, log).step == 2
+    assert "tried again for half an hour" in log.text
+    assert log.text.endswith("Stopped at step 2 of 4. Run the job again to continue.")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="locks the folder itself")
+def test_two_jobs_with_different_temporary_folders_cannot_share_an_output(job, monkeypatch):
+    def start_another():
+        monkeypatch.setattr("tempfile.tempdir", str(write_files("elsewhere", {"a": ""}).absolute()))
+        with pytest.raises(UserError, match="Another job is writing"):
+            train(job)
+        refused.append(True)
+
+    refused = []
+    assert (train(job, Log(1, start_another)).finished, refused) == (True, [True])
+
+
+def test_the_users_pictures_in_the_output_folder_are_listed_and_its_own_are_not(job):
+    output = write_files(Path(job.images, "more"), {"mine.png": noise_png(), "samples.txt": "a note"})
+    job = job.replace(output=output, preview_every=4)
+    expected = [("more/mine.png", "in the output folder; move it, or choose another output")]
+    assert nbtrain.check(job).skipped == expected
+    assert train(job).previews
+    assert nbtrain.check(job).skipped == expected

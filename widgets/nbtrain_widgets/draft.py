@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter
+
 from nbtrain import Job, UserError
-from nbtrain.core.files import digest, read_json, write_json
+from nbtrain.core.files import digest, write_json
+from nbtrain.core.secrets import without_tokens
 
 KINDS = {"subject": "A subject: a person, pet or thing", "style": "A style", "captioned": "A captioned set"}
 DRAFT_FILE, JOB_FILE = "form.json", "job.toml"
@@ -69,10 +73,9 @@ class Draft:
         draft = self
         if (folder / DRAFT_FILE).exists():
             try:
-                draft = Draft(
-                    **{key: value for key, value in read_json(folder / DRAFT_FILE).items() if key != "format"}
-                )
-            except (ValueError, TypeError, AttributeError):
+                stored = json.loads(without_tokens((folder / DRAFT_FILE).read_text(encoding="utf-8-sig")))
+                draft = TypeAdapter(Draft).validate_python(stored)
+            except ValueError:
                 raise UserError(
                     f"{folder / DRAFT_FILE} is damaged. Delete it; the form then starts from job.toml."
                 ) from None

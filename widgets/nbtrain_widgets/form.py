@@ -15,6 +15,7 @@ import ipywidgets as widgets
 from nbtrain import Job, NbtrainError, UserError
 from nbtrain.core import hosts
 from nbtrain.core.families.catalog import PRESETS
+from nbtrain.core.secrets import refuse_tokens
 from nbtrain.core.text import clean_location
 from nbtrain_widgets import parts
 from nbtrain_widgets.draft import KINDS, Draft, as_python
@@ -44,6 +45,7 @@ class JobForm(widgets.VBox):
         category: str = "",
         **settings: Any,
     ) -> None:
+        refuse_tokens({"kind": kind, "name": name, "category": category, **settings})
         if kind not in KINDS:
             raise UserError(f"kind is {kind!r}. Choose one of {', '.join(KINDS)}.")
         self.folder = Path(clean_location(folder)).absolute()
@@ -83,6 +85,8 @@ class JobForm(widgets.VBox):
 
     def update(self, **settings: Any) -> None:
         """Change settings as if they had been typed. None goes back to the default."""
+        if self._refuses(settings):
+            return
         self.draft.settings = {
             name: value for name, value in (self.draft.settings | settings).items() if value is not None
         }
@@ -171,7 +175,7 @@ class JobForm(widgets.VBox):
         return [parts.row(path, parts.button("Load", load, note), parts.button("Save", save, note)), note, self.code]
 
     def _answer(self, name: str, value: Any) -> None:
-        if self._is_displaying:
+        if self._is_displaying or self._refuses({name: value}):
             return
         if name in ("kind", "name", "category"):
             setattr(self.draft, name, value)
@@ -179,6 +183,16 @@ class JobForm(widgets.VBox):
             self.update(prompt=None, class_prompt=None)
         else:
             self.update(**{name: None if value == "" else value})
+
+    def _refuses(self, settings: dict[str, Any]) -> bool:
+        """A token is wiped from its control, and never reaches the draft."""
+        try:
+            refuse_tokens(settings)
+        except UserError as error:
+            self._refresh(reread="captions" in settings)
+            self.status.value += parts.text(str(error), parts.RED)
+            return True
+        return False
 
     def _edit_caption(self, file: str, caption: str) -> None:
         # The edit is kept in the job, so the user's own files stay as they are.

@@ -47,13 +47,11 @@ class Saver:
         return problem is None
 
     def save_or_wait(self) -> None:
-        """For the last save, which has no later one to make up for it."""
-        if self.save("Free some disk space: the save is tried again for half an hour."):
+        """For the last save, which has no later one to make up for it. A request to stop does not end the wait."""
+        if self.save("Free some disk space: the save is tried again for half an hour, or until stop is pressed twice."):
             return
         deadline = time.monotonic() + PATIENCE_SECONDS
-        while not any(
-            self.context.processes.gather([self.context.channel.stop_requested() or time.monotonic() > deadline])
-        ):
+        while not any(self.context.processes.gather([time.monotonic() > deadline])):
             time.sleep(RETRY_SECONDS)
             if self.save(None):
                 return

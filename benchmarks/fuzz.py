@@ -1,0 +1,100 @@
+"""Fuzz a reader of users' files with atheris (`pip install atheris`): `fuzz.py job|table|header [SECONDS]`.
+
+A reader has to give a result or a clear error, within two seconds. Inputs that break that are saved in `runs/fuzz`.
+"""
+
+from __future__ import annotations
+
+import json
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import atheris
+
+with atheris.instrument_imports(include=["nbtrain", "tomllib"]):
+    from nbtrain import Job, UserError
+    from nbtrain.core.text import decode_text
+    from nbtrain.data.tables import TableError, read_table
+    from nbtrain.models.header import fingerprint, read_header
+
+TENSOR = {"dtype": "F16", "shape": [2, 1], "data_offsets": [0, 4]}
+SEEDS = {
+    "job": [
+        'model = "sd15"\nimages = "C:\\a b"\nprompt = “sks dog”\noutput = run # here\nsteps = 10\nema = True\n',
+        '```toml\nmodel = "a/b"\noutput = "~/r"\npreview_prompts = [\n"a",\n]\ncaptions = {"a" = "b"}\n'
+        '[[concepts]]\nimages = "file:///x"\nrepeats = 2\n```',
+    ],
+    "table": [
+        '# title\nfile_name,text\na.jpg,"a, b"\nb.png,c, d\n',
+        "image;caption;more\na.jpg;b;c\n",
+        '// note\n[{"file_name": "a.jpg", "text": ["b\\u00e9"]},\n{"File Name": "b", "text": null},]',
+    ],
+    "header": [json.dumps({"__metadata__": {"format": "pt"}, "a": TENSOR, "b": TENSOR | {"dtype": "BOOL"}})],
+}
+# Pieces that random bytes would seldom spell.
+WORDS = [f"\n{name} = " for name in Job.model_fields]
+WORDS += [
+    "\\u0000",
+    "\\ud83d",
+    "1e999",
+    "nan",
+    "9" * 30,
+    "a" * 300,
+    "true",
+    "null",
+    "1979-05-27",
+    '"""',
+    "'''",
+    "[[",
+    "~x",
+]
+WORDS += ["file://[", "://", "\ufeff", "“", "\r", "\0", ".jpg,", "{}", "[]"]
+
+
+def job(data: bytes, file: Path) -> None:
+    file.write_bytes(data)
+    with suppress(UserError):
+        Job.load(file).save(file)
+
+
+def table(data: bytes, file: Path) -> None:
+    with suppress(TableError):
+        for _, caption in read_table(decode_text(data)[0], None, None):
+            caption.encode()
+
+
+def header(data: bytes, file: Path) -> None:
+    # Nearly all inputs would fail at the length, so most are given a right one.
+    file.write_bytes(len(data).to_bytes(8, "little") + data + bytes(64) if data.startswith(b"{") else data)
+    with suppress(UserError):
+        found = read_header(file)
+        assert all(start <= file.stat().st_size for start in found.starts.values())
+        assert all(isinstance(side, int) and side >= 0 for shape in found.shapes.values() for side in shape)
+        assert all(isinstance(text, str) for text in (*found.metadata.values(), *found.dtypes.values()))
+        fingerprint(file)
+
+
+def _as_entry(word: str) -> str:
+    return '"' + "".join(f"\\x{byte:02x}" for byte in word.encode()) + '"\n'
+
+
+def main() -> None:
+    name, seconds = sys.argv[1], sys.argv[2] if len(sys.argv) > 2 else "600"
+    reader, corpus = {"job": job, "table": table, "header": header}[name], Path("runs/fuzz", name)
+    corpus.mkdir(parents=True, exist_ok=True)
+    for index, seed in enumerate(SEEDS[name]):
+        (corpus / f"seed-{index}").write_text(seed, encoding="utf-8")
+    with tempfile.TemporaryDirectory() as scratch:
+        options = [f"-max_total_time={seconds}", "-timeout=2", "-max_len=8192", f"-artifact_prefix={corpus}-"]
+        Path(scratch, "words").write_text("".join(map(_as_entry, WORDS)))
+        options.append(f"-dict={scratch}/words")
+        atheris.Setup(
+            [sys.argv[0], str(corpus), *options], lambda data: reader(data, Path(scratch, "file.safetensors"))
+        )
+        atheris.Fuzz()
+
+
+if __name__ == "__main__":
+    main()

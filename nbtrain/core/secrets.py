@@ -1,0 +1,39 @@
+"""Know an access token by its shape, so that none reaches a file, a message or a widget."""
+
+from __future__ import annotations
+
+import os
+import re
+from typing import Any
+
+from pydantic import BaseModel
+
+from nbtrain.core.errors import UserError
+
+_TOKEN = re.compile(
+    r"(?:hf|api_org|gh[pousr])_[A-Za-z0-9]{30,}|(?:hf_oauth|github_pat)_[\w.-]{30,}"
+    r"|(?<=[?&]token=)[\w.-]{16,}|(?<=://)[^/\s:@]+:[^/\s@]+(?=@)"
+)
+
+
+def holds_token(value: Any) -> bool:
+    if isinstance(value, BaseModel):
+        return holds_token(dict(value))
+    if isinstance(value, dict):
+        return holds_token([*value, *value.values()])
+    if isinstance(value, list | tuple):
+        return any(map(holds_token, value))
+    return isinstance(value, str | os.PathLike) and _TOKEN.search(str(value)) is not None
+
+
+def refuse_tokens(settings: dict[str, Any]) -> None:
+    for name, value in settings.items():
+        if holds_token([name, value]):
+            raise UserError(
+                f"{without_tokens(name)}: this looks like an access token, which nbtrain never stores. Take it out, and"
+                " run `hf auth login` or set HF_TOKEN."
+            )
+
+
+def without_tokens(text: str) -> str:
+    return _TOKEN.sub("...", text)
