@@ -7,8 +7,11 @@ import html
 import os
 import re
 import unicodedata
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlparse
+
+from nbtrain.core.errors import UserError
 
 _BOMS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -90,7 +93,10 @@ def clean_location(value: str | os.PathLike[str]) -> str:
     if text.startswith("file://"):
         from urllib.request import url2pathname
 
-        text = url2pathname(urlparse(text).path)
+        with suppress(ValueError):  # not a URL after all
+            text = url2pathname(urlparse(text).path)
+    if "\0" in text:
+        raise UserError("a path cannot hold a null character")
     if os.name != "nt":
         # A terminal escapes the spaces of a dragged path; any other backslash is a separator.
         text = text.replace("\\ ", " ").replace("\\", "/")

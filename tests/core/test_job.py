@@ -52,6 +52,8 @@ def test_a_job_is_frozen_and_every_setting_has_help():
         ({"precision": "fp8"}, "'fp16', 'bf16' or 'fp32'"),
         ({"gradient_checkpointing": 1.5}, "gradient_checkpointing"),
         ({"output": ""}, "output: missing"),
+        ({"model": "a\0b"}, "model: a path cannot hold a null"),
+        ({"images": "file:///a%00b"}, "images: a path cannot hold a null"),
         ({"images": None}, "images: missing"),
         ({"class_images": "dogs"}, "needs a class_prompt"),
         ({"class_prompt": "a photo of sks dog"}, "trigger word"),
