@@ -8,6 +8,7 @@ from pathlib import Path
 from nbtrain.core import pictures
 from nbtrain.core.errors import UserError
 from nbtrain.core.job import Job
+from nbtrain.core.limits import require_within_limits
 from nbtrain.core.pictures import Pictures
 from nbtrain.data.check import check_photos
 from nbtrain.data.report import Report
@@ -91,8 +92,8 @@ def demo(output: str | os.PathLike[str] = "nbtrain-demo", on_event: Listener | N
 
 
 def _as_job(job: JobOrFile) -> Job:
-    if isinstance(job, Job):
-        return job.anchored()
-    if isinstance(job, str | os.PathLike):
-        return Job.load(job)
-    raise UserError(f"Expected a Job or a job file's path, not a {type(job).__name__}. From a form, pass form.job.")
+    if not isinstance(job, Job | str | os.PathLike):
+        raise UserError(f"Expected a Job or a job file's path, not a {type(job).__name__}. From a form, pass form.job.")
+    job = job.anchored() if isinstance(job, Job) else Job.load(job)
+    require_within_limits(job)
+    return job

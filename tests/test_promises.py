@@ -170,3 +170,13 @@ def test_the_defaults_of_a_released_runs_job_follow_a_change(released):
     job = Run(released / "project/whole").job
     assert (job.replace(rank=32).alpha, job.replace(method="full").checkpoint_every) == (32, 0)
     assert job.model_dump(mode="json") == json.loads((released / "project/whole/run.json").read_text())["job"]
+
+
+def test_a_setting_that_is_taken_out_of_a_released_job_is_a_change(released, inline):
+    given = Job.load(released / "project/job.toml").given()
+    assert set(Run(released / "project/run").record.given) == given.keys()
+    del given["learning_rate"]
+    train(Job(**given), log := Log(at_step=4))
+    assert "learning_rate: 0.001 -> 0.003" in log.text
+    # Its rank of 1 was given, and its guidance came from the family.
+    assert {"rank", "guidance"} & set(Run(released / "flux/run").record.given) == {"rank"}

@@ -11,8 +11,11 @@ from pydantic import BaseModel
 from nbtrain.core.errors import UserError
 
 _TOKEN = re.compile(
-    r"(?:hf|api_org|gh[pousr])_[A-Za-z0-9]{30,}|(?:hf_oauth|github_pat)_[\w.-]{30,}"
-    r"|(?<=[?&]token=)[\w.-]{16,}|(?<=://)[^/\s:@]+:[^/\s@]+(?=@)"
+    # A token stands alone, and is no hexadecimal hash: "laughs_0cc1..." and "hf_0cc1..." are names of files.
+    r"(?<![A-Za-z0-9])(?:hf|api_org|gh[pousr])_(?![a-f]*+\d[0-9a-f]*+(?![A-Za-z0-9]))[A-Za-z0-9]{30,}"
+    r"|(?<![A-Za-z0-9])(?:hf_oauth|github_pat)_[\w.-]{30,}"
+    r"|(?<=[?&]token=)[\w.-]{16,}"
+    r"|(?<=://)[^/\s:@]+:[^/\s@]+(?=@)"
 )
 
 
@@ -35,5 +38,10 @@ def refuse_tokens(settings: dict[str, Any]) -> None:
             )
 
 
-def without_tokens(text: str) -> str:
-    return _TOKEN.sub("...", text)
+def without_tokens(value: Any) -> Any:
+    """A text, or values as JSON holds them. Keys stay as they are."""
+    if isinstance(value, dict):
+        return {key: without_tokens(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [without_tokens(item) for item in value]
+    return _TOKEN.sub("...", value) if isinstance(value, str) else value

@@ -170,6 +170,7 @@ def saving_on_sigterm() -> Iterator[None]:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         if seen:
             signal.raise_signal(signal.SIGTERM)
+            raise SystemExit(128 + signal.SIGTERM)  # a container's first process survives the signal
 
 
 @contextmanager

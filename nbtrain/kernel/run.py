@@ -48,7 +48,7 @@ class Run:
             raise UserError(
                 f"{self.path} is not a run: it has no run.json. Give the folder that the job named as output."
             )
-        self.record, self.job = record, Job.from_stored(record.job, record.given or ())
+        self.record, self.job = record, Job.from_stored(record.job, record.given)
         self.resumed_from, self.processes, self.class_images = (
             record.resumed_from,
             record.processes,

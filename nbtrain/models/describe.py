@@ -12,7 +12,6 @@ from nbtrain.core.families.catalog import FAMILIES, PRESETS, families_of_pipelin
 from nbtrain.core.families.spec import Config
 from nbtrain.core.files import read_json
 from nbtrain.core.job import Job
-from nbtrain.core.limits import require_within_limits
 from nbtrain.core.practice import practice_model
 from nbtrain.core.validation import did_you_mean
 from nbtrain.models import downloads
@@ -25,7 +24,6 @@ _CONFIG_FILES = {"scheduler": "scheduler_config.json"}
 
 def describe(job: Job) -> Base:
     """For a preset or a local model, this touches no network. `job` has absolute paths."""
-    require_within_limits(job)
     base = describe_named(job.model, job)
     _require_suitable(job, base)
     if job.prediction_type != "auto":

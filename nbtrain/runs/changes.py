@@ -31,18 +31,11 @@ def photo_marks(report: Report) -> dict[str, str]:
 def earlier_defaults(old: Record, job: Job, given: Collection[str], resolution: int) -> dict[str, Any]:
     """The values that the run began with, for settings whose default is now another. `given` are the user's own."""
     began, now = old.job | {"resolution": old.resolution}, job.model_dump(mode="json") | {"resolution": resolution}
-
-    def was_left_out(name: str) -> bool:
-        if old.given is not None:
-            return name not in old.given
-        # The record does not say. Only a setting that is absent by default can be told to have been given.
-        return Job.model_fields[name].default is not None or old.job[name] is None
-
     names = [*_ruled(Resume.FIXED, Resume.ADJUSTABLE, Resume.LISTED), "resolution"]
     return {
         name: began[name]
         for name in names
-        if name in began and name not in given and began[name] != now[name] and was_left_out(name)
+        if name in began and name not in given and name not in old.given and began[name] != now[name]
     }
 
 

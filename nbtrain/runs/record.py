@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 import uuid
 from dataclasses import asdict
@@ -13,11 +12,12 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from nbtrain.core.errors import UserError
 from nbtrain.core.families.catalog import FAMILIES
-from nbtrain.core.files import LONGEST_NAME, write_json
+from nbtrain.core.files import LONGEST_NAME, read_json, write_json
 from nbtrain.core.job import Job
 from nbtrain.core.methods import Layout
 from nbtrain.core.secrets import without_tokens
 from nbtrain.models.base import Base
+from nbtrain.runs import first_release
 
 FORMAT = 1
 FILE = "run.json"
@@ -52,8 +52,8 @@ class Record(BaseModel):
     id: str = Field(default_factory=lambda: uuid.uuid4().hex)
     job: dict[str, Any]
     """Every setting, defaults included, so that a later release's defaults cannot change the run."""
-    given: list[str] | None = None
-    """The settings that the user gave. None in a record from a release that did not keep them."""
+    given: list[str]
+    """The settings that the user gave."""
     base: BaseRecord
     resolution: int
     photos: dict[str, str]
@@ -77,16 +77,23 @@ def read_record(run: Path) -> Record | None:
     if not (run / FILE).is_file():
         return None
     try:
-        stored = json.loads(without_tokens((run / FILE).read_text(encoding="utf-8-sig")))
+        stored = read_json(run / FILE)
         if stored["format"] <= FORMAT:
-            return _checked(Record.model_validate(stored))
-    except (ValueError, KeyError, TypeError, RecursionError):
+            return _checked(Record.model_validate(_upgraded(stored)))
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise UserError(
             f"{run / FILE} is damaged, or was not written by nbtrain. Restore it, or choose another output."
         ) from None
     raise UserError(
         f"{run} has format {stored['format']}, from a newer nbtrain; this one reads up to {FORMAT}. Upgrade nbtrain."
     )
+
+
+def _upgraded(stored: dict[str, Any]) -> dict[str, Any]:
+    """The first release stored whatever was typed, and did not note which settings were given."""
+    job = without_tokens(stored["job"])
+    given = stored["given"] if "given" in stored else first_release.given(job, stored["base"]["family"])
+    return stored | {"job": job, "given": given}
 
 
 def _checked(record: Record) -> Record:

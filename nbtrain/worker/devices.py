@@ -48,9 +48,7 @@ class Offloaded(Generic[Key]):
             self.places[key] = slice(self.size, self.size + tensor.nbytes), tensor.dtype, tensor.shape
             self.size += -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
         self.pieces = [self._piece(min(_PIECE_BYTES, self.size - at)) for at in range(0, self.size, _PIECE_BYTES)]
-        with self.on_device() as places:
-            for key, tensor in tensors.items():
-                places[key].copy_(tensor.detach())
+        self.write(tensors)
 
     @contextmanager
     def on_device(self) -> Iterator[dict[Key, Tensor]]:
@@ -66,11 +64,20 @@ class Offloaded(Generic[Key]):
             piece.copy_(part, non_blocking=queued)
 
     def read(self) -> dict[Key, Tensor]:
-        """Copies on the host. They take no room on the device, so a run can be saved after that has run out."""
+        """Copies on the host. Like `write`, it takes no room on the device, and so works after that has run out."""
         wait_for(self.device)
         with meter.uncounted():
             block = torch.cat([torch.empty(0, dtype=torch.uint8), *self.pieces])
         return {key: meter.to_host(tensor) for key, tensor in self._views(meter.on_host(block)).items()}
+
+    def write(self, tensors: Mapping[Key, Tensor]) -> None:
+        wait_for(self.device)
+        with meter.uncounted():
+            block = torch.empty(self.size, dtype=torch.uint8)
+            for key, place in self._views(block).items():
+                place.copy_(tensors[key].detach())
+            for piece, part in zip(self.pieces, block.split(_PIECE_BYTES), strict=False):
+                piece.copy_(part)
 
     def _views(self, block: Tensor) -> dict[Key, Tensor]:
         return {key: block[span].view(dtype).view(shape) for key, (span, dtype, shape) in self.places.items()}
@@ -94,6 +101,10 @@ class Resident(Generic[Key]):
 
     def read(self) -> dict[Key, Tensor]:
         return self.tensors
+
+    def write(self, tensors: Mapping[Key, Tensor]) -> None:
+        for key, place in self.tensors.items():
+            place.copy_(tensors[key].detach())
 
 
 def in_chunks(weights: Mapping[str, Value]) -> Iterator[dict[str, Value]]:

@@ -23,7 +23,7 @@ import psutil
 from nbtrain import events
 from nbtrain.core import hosts
 from nbtrain.core.errors import summary
-from nbtrain.tasks import STOP, Channel, Request, Stopped, killed
+from nbtrain.tasks import STOP, Channel, Request, Stopped, Train, killed
 from nbtrain.worker.failures import classify
 
 # diffusers and transformers import these if they are installed, and fall with them if they are broken.
@@ -78,21 +78,28 @@ class Server:
         os.dup2(2, 1)
         self.pid = os.getpid()
         self.requests: queue.SimpleQueue[Request] = queue.SimpleQueue()
+        self.request: Request | None = None
         self.stop = mmap.mmap(-1, 1)  # shared with forked processes
 
     def serve(self) -> None:
         gc.disable()  # until the first request's imports are done
-        # A scheduler signals every process of a job, and this one has the steps to save.
-        signal.signal(signal.SIGTERM, lambda *_: self.stop.__setitem__(0, True))
+        signal.signal(signal.SIGTERM, self._on_sigterm)
         threading.Thread(target=self._listen, daemon=True).start()
         while True:
-            request = self.requests.get()
+            self.request = None
+            self.request = request = self.requests.get()
             try:
                 self._launch(request)
             except Exception as error:
                 traceback.print_exc()
                 signalled = any(failure.exitcode == -9 for failure in getattr(error, "failures", {}).values())
                 self._send(killed() if signalled else classify(error))
+
+    def _on_sigterm(self, *_: object) -> None:
+        """A scheduler signals every process of a job, and this one has the steps to save."""
+        if not isinstance(self.request, Train):
+            os._exit(128 + signal.SIGTERM)
+        self.stop[0] = True
 
     def _listen(self) -> None:
         try:
@@ -117,7 +124,8 @@ class Server:
     def _run(self, request: Request) -> None:
         forked = os.getpid() != self.pid
         if forked:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)  # which is how torch ends the others after a failure
+            # In place of torch's handler. The parent keeps that, and gives these processes half a minute to save.
+            signal.signal(signal.SIGTERM, self._on_sigterm)
             threading.Thread(target=self._exit_with_parent, daemon=True).start()
         if "diffusers" not in sys.modules:  # once it has seen a package, it counts on it
             sys.modules.update(dict.fromkeys(request.unneeded))  # type: ignore[arg-type]
@@ -126,6 +134,10 @@ class Server:
             self._send if speaks else lambda event: None, lambda: bool(self.stop[0]), hide_broken_packages()
         )
         outcome = execute(request, channel)
+        if forked and isinstance(outcome, events.Failed) and outcome.kind == "crash":
+            # If the cause is that another process was killed, torch now ends this one, and the parent reports that.
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            time.sleep(2)
         if speaks or isinstance(outcome, events.Failed):
             self._send(outcome)
         if forked and isinstance(outcome, events.Failed):

@@ -47,6 +47,8 @@ def test_every_field_refuses_one_without_repeating_it(settings):
 def test_what_only_resembles_one_is_taken():
     job = Job(**BASIC | {"images": "hf_downloads/my_long_folder_name_of_many_dogs", "revision": "a1" * 20})
     assert job.replace(prompt="a token of love, hf_dog", hub_repo="hf_user/dog").prompt
+    hashed = "0cc175b9c0f1b6a831c399e269772661"
+    assert job.replace(output=f"runs/hf_{hashed}", captions={f"laughs_{hashed}.png": f"laughs_{SECRET}"}).captions
 
 
 def test_the_form_wipes_it_wherever_it_is_typed():
@@ -59,6 +61,10 @@ def test_the_form_wipes_it_wherever_it_is_typed():
         (control or form.grid.tiles.children[0].children[1]).value = TOKEN
         assert "looks like an access token" in form.status.value
         assert leaks(form) == []
+    form.children[-1].heading.click()
+    box, load, _ = form.children[-1].body.children[0].children
+    box.value = TOKEN
+    load.click()
     form.update(hub_repo=TOKEN)
     assert (leaks(form), form.ready_job().hub_repo) == ([], None)
     for attempt in (lambda: JobForm("project", name=TOKEN), lambda: nbtrain.project(TOKEN)):

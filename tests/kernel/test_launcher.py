@@ -135,19 +135,24 @@ def test_the_sampling_worker_stays_warm_until_it_is_idle_or_training_starts(job,
     with pytest.raises(KeyError):
         train(job, lambda event: isinstance(event, events.Planned) and {}["enough"], steps=2)
     assert has_ended(warm)
+    run.sample("a ball", 1, on_event=Log())
+    workers()[0].terminate()
+    wait_for(lambda: not warm_worker._current.worker.is_alive(), 20)
     monkeypatch.setattr(warm_worker, "IDLE_SECONDS", 0.1)
     run.sample("a ball", 1, on_event=Log())
     wait_for(lambda: workers() == [], 20)
 
 
 @posix_only
-def test_a_script_saves_and_ends_when_all_of_its_processes_are_told_to(job):
-    job.replace(steps=10_000, checkpoint_every=0).save("job.toml")
+@pytest.mark.parametrize("processes", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_script_saves_and_ends_when_all_of_its_processes_are_told_to(job, monkeypatch, processes):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    job.replace(steps=10_000, checkpoint_every=0, processes=processes, batch_size=2).save("job.toml")
     code = """
 import nbtrain, psutil
 def end_all(event):
     if isinstance(event, nbtrain.events.Step) and event.step == 3:
-        for process in (*psutil.Process().children(), psutil.Process(), psutil.Process()):
+        for process in (*psutil.Process().children(recursive=True), psutil.Process(), psutil.Process()):
             process.terminate()
 nbtrain.train("job.toml", end_all)
 print("the next job")

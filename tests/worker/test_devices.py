@@ -175,3 +175,18 @@ def test_paged_state_is_saved_and_restored(card, job):
     assert any(len(shape) == 4 for shape in card.paged)
     train(job, steps=1)
     assert identical(whole, train(job))
+
+
+def test_a_preview_that_fills_the_card_leaves_the_trained_weights_alone(card, job, monkeypatch):
+    def fill_the_card(*arguments):
+        card.capacity = 0
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    def free_it(event):
+        if isinstance(event, events.Notice):
+            card.capacity = card.total
+
+    job = job.replace(ema=True, offload_ema=True, steps=2)
+    unwatched = train(job, output="unwatched")
+    monkeypatch.setattr("nbtrain.worker.training.previews.validation_loss", fill_the_card)
+    assert identical(train(job, free_it, preview_every=1), unwatched)

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 
+import psutil
 import pytest
 from support.helpers import InlineWorker, Log, distance, identical, train
 
@@ -95,3 +96,12 @@ def test_two_nodes_under_torchrun(job, alone):
     assert [node.returncode for node in nodes] == [0, 0]
     assert (json.loads(outputs[0])["processes"], outputs[1]) == (2, b"")
     assert distance(alone(job, output="alone"), nbtrain.Run("run")) < 0.01
+
+
+@pytest.mark.slow
+def test_one_killed_process_of_two_is_reported_as_ram(job):
+    def kill_one():
+        psutil.Process().children()[-1].children()[-1].kill()
+
+    with pytest.raises(nbtrain.TrainingError, match=r"while training.*RAM"):
+        train(job, Log(2, kill_one), processes=2, batch_size=2, steps=10_000)

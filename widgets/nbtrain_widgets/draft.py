@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from nbtrain import Job, UserError
-from nbtrain.core.files import digest, write_json
+from nbtrain.core.files import digest, read_json, write_json
 from nbtrain.core.secrets import without_tokens
 
 KINDS = {"subject": "A subject: a person, pet or thing", "style": "A style", "captioned": "A captioned set"}
@@ -73,8 +72,7 @@ class Draft:
         draft = self
         if (folder / DRAFT_FILE).exists():
             try:
-                stored = json.loads(without_tokens((folder / DRAFT_FILE).read_text(encoding="utf-8-sig")))
-                draft = TypeAdapter(Draft).validate_python(stored)
+                draft = TypeAdapter(Draft).validate_python(without_tokens(read_json(folder / DRAFT_FILE)))
             except ValueError:
                 raise UserError(
                     f"{folder / DRAFT_FILE} is damaged. Delete it; the form then starts from job.toml."

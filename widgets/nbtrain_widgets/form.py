@@ -163,12 +163,14 @@ class JobForm(widgets.VBox):
         path, note = widgets.Text(placeholder="my-job.toml"), widgets.HTML()
 
         def save() -> None:
+            parts.wipe_tokens(path)
             if Path(clean_location(path.value)).suffix != ".toml":
                 raise UserError("Give the file a name that ends in .toml.")
             self.job.save(path.value)
             note.value = parts.text(f"Saved {path.value}.", parts.GREEN)
 
         def load() -> None:
+            parts.wipe_tokens(path)
             self.load(path.value)
             note.value = parts.text(f"Loaded {path.value}.", parts.GREEN)
 

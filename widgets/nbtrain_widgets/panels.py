@@ -10,7 +10,6 @@ import ipywidgets as widgets
 
 from nbtrain import Run, events
 from nbtrain.core import hosts, pictures
-from nbtrain.core.secrets import holds_token, refuse_tokens
 from nbtrain_widgets import parts
 
 _LARGEST_LINK = 25 * 2**20
@@ -29,19 +28,12 @@ class _Panel(widgets.VBox):
 
     def action(self, label: str, work: Any, primary: bool = True) -> Any:
         def run() -> None:
-            self._wipe_tokens()
+            parts.wipe_tokens(*vars(self).values())
             self.status.value = parts.text("Working...", parts.GREY)
             self.result.value = work()
             self.status.value = ""
 
         return parts.button(label, run, self.status, primary)
-
-    def _wipe_tokens(self) -> None:
-        """A widget's state can be saved with the notebook."""
-        for control in vars(self).values():
-            if isinstance(control, widgets.Text | widgets.Textarea) and holds_token(typed := control.value):
-                control.value = ""
-                refuse_tokens({"What you typed": typed})
 
     def listen(self, event: events.Event) -> None:
         if isinstance(event, events.Progress):

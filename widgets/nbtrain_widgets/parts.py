@@ -11,6 +11,7 @@ from typing import Any
 import ipywidgets as widgets
 
 from nbtrain import NbtrainError
+from nbtrain.core.secrets import holds_token, refuse_tokens
 from nbtrain.core.text import as_html
 
 # Mid tones, which read on both the light and the dark theme.
@@ -97,3 +98,12 @@ def uploaded_files(value: Any) -> dict[str, bytes]:
     if isinstance(value, dict):
         return {name: bytes(file["content"]) for name, file in value.items()}
     return {file["name"]: bytes(file["content"]) for file in value}
+
+
+def wipe_tokens(*controls: object) -> None:
+    """Empty each text box that holds a token, and refuse. A widget's state can be saved with the notebook."""
+    boxes = [one for one in controls if isinstance(one, widgets.Text | widgets.Textarea) and holds_token(one.value)]
+    typed = [box.value for box in boxes]
+    for box in boxes:
+        box.value = ""
+    refuse_tokens({"What you typed": typed})

@@ -17,7 +17,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from nbtrain.planning.setup import ATTENTION_SLICE
-from nbtrain.worker.patches.patch import difference
+from nbtrain.worker.patches.patch import fault_of
 
 SLICING = "sliced attention"
 _stock = functional.scaled_dot_product_attention
@@ -42,7 +42,7 @@ def slicing_fault(device: torch.device, dtype: torch.dtype) -> str | None:
         assert inputs.grad is not None
         return [output.detach(), inputs.grad]
 
-    return difference(results(functools.partial(_in_slices, 500)), results(_stock))
+    return fault_of(lambda: (results(_stock), results(functools.partial(_in_slices, 500))))
 
 
 def _in_slices(

@@ -25,22 +25,27 @@ class Patch:
 
     def fault(self, device: torch.device, dtype: torch.dtype) -> str | None:
         """Why the patch cannot be used with this diffusers on this device, if it cannot."""
-        try:
+
+        def compare() -> tuple[list[Tensor], list[Tensor]]:
             model, results = self.example(device, dtype)
             stock = results()
             self.apply(model)
-            return difference(results(), stock)
-        except Exception as error:
-            if is_out_of_memory(error):
-                raise
-            return f"{type(error).__name__}: {summary(error)}"
+            return stock, results()
+
+        return fault_of(compare)
 
 
-def difference(ours: list[Tensor], stock: list[Tensor]) -> str | None:
-    for one, other in zip(ours, stock, strict=True):
-        gap = ((one.float() - other.float()).norm() / other.float().norm()).item()
-        if not gap <= _TOLERANCE[other.dtype]:
-            return f"the result is {gap:.0%} off"
+def fault_of(compare: Callable[[], tuple[list[Tensor], list[Tensor]]]) -> str | None:
+    """`compare` gives stock's results and ours."""
+    try:
+        for expected, found in zip(*compare(), strict=True):
+            gap = ((found.float() - expected.float()).norm() / expected.float().norm()).item()
+            if not gap <= _TOLERANCE[expected.dtype]:
+                return f"the result is {gap:.0%} off"
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        return f"{type(error).__name__}: {summary(error)}"
     return None
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
@@ -17,19 +17,19 @@ Chunk = Offloaded[str] | Resident[str]
 class Average:
     def __init__(self, weights: Mapping[str, Tensor], decay: float, offloaded: bool) -> None:
         self.weights, self.decay, device = weights, decay, next(iter(weights.values())).device
-        self.chunks: Sequence[Chunk] = (
-            [Offloaded(chunk, device) for chunk in in_chunks(weights)] if offloaded else [Resident(weights)]
-        )
+        self.chunks: list[Chunk] = [
+            Offloaded(chunk, device) if offloaded else Resident(chunk) for chunk in in_chunks(weights)
+        ]
 
     def update(self, step: int) -> None:
         # Without the ramp, a short run would export little but its starting point.
         decay = min(self.decay, (1 + step) / (10 + step))
         for chunk in self.chunks:
-            _change(chunk, lambda name, value: value.lerp_(self.weights[name], 1 - decay))
+            self._move_toward_weights(chunk, 1 - decay)
 
     def load(self, stored: Mapping[str, Tensor]) -> None:
         for chunk in self.chunks:
-            _change(chunk, lambda name, value: value.copy_(stored[name]))
+            chunk.write(stored)
 
     def items(self) -> Iterator[tuple[str, Tensor]]:
         for chunk in self.chunks:
@@ -41,21 +41,23 @@ class Average:
         swapped = []
         try:
             for chunk in self.chunks:
-                _change(chunk, self._swap)
+                self._swap(chunk)
                 swapped.append(chunk)
             yield
         finally:
             for chunk in swapped:
-                _change(chunk, self._swap)
+                self._swap(chunk)
 
-    def _swap(self, name: str, value: Tensor) -> None:
-        held = meter.to_host(self.weights[name])
-        self.weights[name].copy_(value)
-        value.copy_(held)
+    @torch.no_grad()
+    def _move_toward_weights(self, chunk: Chunk, share: float) -> None:
+        with chunk.on_device() as values:
+            for name, value in values.items():
+                value.lerp_(self.weights[name], share)
 
-
-@torch.no_grad()
-def _change(chunk: Chunk, change: Callable[[str, Tensor], object]) -> None:
-    with chunk.on_device() as values:
-        for name, value in values.items():
-            change(name, value)
+    @torch.no_grad()
+    def _swap(self, chunk: Chunk) -> None:
+        """Through the host, since the way back must work after a preview has filled the device."""
+        held = {name: meter.to_host(value) for name, value in chunk.read().items()}
+        chunk.write(self.weights)
+        for name, value in held.items():
+            self.weights[name].copy_(value)
