@@ -124,9 +124,8 @@ class _Proof:
 
         def watch(event: events.Event) -> None:
             log.append(event)
-            if not isinstance(
-                event, events.Notice | events.Planned | events.Preview
-            ):  # they speak of a run that is not kept
+            # These speak of a run that is not kept.
+            if not isinstance(event, events.Notice | events.Planned | events.Preview):
                 self.listener(event)
             if isinstance(event, events.Step) and event.step == stop_at:
                 raise KeyboardInterrupt  # the stop button
