@@ -113,6 +113,7 @@ def test_an_optimizer_is_tried_before_use(job, inline, monkeypatch):
     assert run.record.plan["optimizer"] == "adamw"
 
 
+@pytest.mark.slow
 def test_packages_that_break_at_import_are_left_out(job, monkeypatch):
     stub(monkeypatch, "bitsandbytes", "0.50.0", {"__init__.py": "raise RuntimeError('CUDA setup failed')"})
     stub(monkeypatch, "xformers", "0.0.36", {"__init__.py": "", "ops.py": "raise OSError('built for another torch')"})

@@ -122,6 +122,7 @@ def test_the_command_saves_when_it_is_told_to_end(job):
     assert nbtrain.Run("run").to_json()["weights"]
 
 
+@pytest.mark.slow
 def test_the_sampling_worker_stays_warm_until_it_is_idle_or_training_starts(job, monkeypatch, capsys):
     job.replace(steps=1).save("job.toml")
     code, result, progress = command(capsys, "train", "job.toml")

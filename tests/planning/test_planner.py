@@ -158,6 +158,7 @@ def test_a_step_has_no_more_flops_or_launches_than_it_had():
     assert (operators.launches.total() <= 2795, operators.flops < 3.41e12, operators.waits) == (True, True, 0)
 
 
+@pytest.mark.slow
 def test_an_unknown_architecture_is_traced_once(job, models, inline):
     job = job.replace(model=models["sdxl"], batch_size=3, resolution=64, gradient_checkpointing=0.3)
     base = describe(job)

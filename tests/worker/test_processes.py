@@ -33,6 +33,7 @@ def alone(monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_two_processes_share_class_images_and_uneven_steps_and_get_the_same_result(job, alone, monkeypatch):
     # One concept has class images and one has none, so a step holds 3 to 6 pictures.
     concept = {"images": f"{job.images}/beach.png", "prompt": "zwx ball", "class_prompt": "a ball", "repeats": 4}
