@@ -80,6 +80,7 @@ class Server:
         self.requests: queue.SimpleQueue[Request] = queue.SimpleQueue()
         self.request: Request | None = None
         self.stop = mmap.mmap(-1, 1)  # shared with forked processes
+        self.was_terminated = False
 
     def serve(self) -> None:
         gc.disable()  # until the first request's imports are done
@@ -99,7 +100,7 @@ class Server:
         """A scheduler signals every process of a job, and this one has the steps to save."""
         if not isinstance(self.request, Train):
             os._exit(128 + signal.SIGTERM)
-        self.stop[0] = True
+        self.stop[0] = self.was_terminated = True
 
     def _listen(self) -> None:
         try:
@@ -135,13 +136,18 @@ class Server:
         )
         outcome = execute(request, channel)
         if forked and isinstance(outcome, events.Failed) and outcome.kind == "crash":
-            # If the cause is that another process was killed, torch now ends this one, and the parent reports that.
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-            time.sleep(2)
+            self._end_if_another_was_killed()
         if speaks or isinstance(outcome, events.Failed):
             self._send(outcome)
         if forked and isinstance(outcome, events.Failed):
             time.sleep(60)  # leaving now would fail the others, with errors that hide this one
+
+    def _end_if_another_was_killed(self) -> None:
+        """Then torch sends SIGTERM, before or after this process loses its connection, and the parent reports why."""
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if self.was_terminated:
+            signal.raise_signal(signal.SIGTERM)
+        time.sleep(5)
 
     def _exit_with_parent(self) -> None:
         while os.getppid() == self.pid:

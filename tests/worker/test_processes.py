@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+import time
 
 import psutil
 import pytest
@@ -102,7 +103,11 @@ def test_two_nodes_under_torchrun(job, alone):
 @pytest.mark.slow
 def test_one_killed_process_of_two_is_reported_as_ram(job):
     def kill_one():
-        psutil.Process().children()[-1].children()[-1].kill()
+        *_, survivor, victim = psutil.Process().children()[-1].children()
+        survivor.suspend()  # so that it meets torch's SIGTERM before its broken connection
+        victim.kill()
+        time.sleep(1)
+        survivor.resume()
 
     with pytest.raises(nbtrain.TrainingError, match=r"while training.*RAM"):
         train(job, Log(2, kill_one), processes=2, batch_size=2, steps=10_000)
