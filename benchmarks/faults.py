@@ -2,11 +2,14 @@
 
 The worker or its parent is killed in every stage and in the middle of saves. Some cases also lose the local disk, fill
 it, or lose the mirror for a while. Needs Linux.
+
+With --sequences, two machines take turns at a run on a troubled Drive instead: tests/support/histories.py.
 """
 
 from __future__ import annotations
 
 import argparse
+import itertools
 import json
 import os
 import random
@@ -18,7 +21,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -122,15 +125,33 @@ def run_case(home: Path, seed: int, index: int, expected: dict[str, bytes]) -> b
     return same
 
 
+def run_sequences(count: int, seed: int) -> Counter[str]:
+    """Raises at the first sequence that breaks a rule, and prints its moves."""
+    os.environ["OMP_NUM_THREADS"] = "1"
+    sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+    from support import histories, tiny
+
+    with tempfile.TemporaryDirectory() as scratch:
+        histories.run_sequences(tiny.Models(Path(scratch))["sd15"], count, seed)
+    return histories.tally
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", type=int, nargs="+", default=range(50))
+    parser.add_argument("--sequences", type=int)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--parallel", type=int, default=2)
     parser.add_argument("--victim", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.victim:
         victim(Path(options.victim[0]), *json.loads(options.victim[1]))
+        return
+    if options.sequences:
+        shares = [len(range(index, options.sequences, options.parallel)) for index in range(options.parallel)]
+        with ProcessPoolExecutor(options.parallel) as processes:
+            tally = sum(processes.map(run_sequences, shares, itertools.count(options.seed)), Counter[str]())
+        print(f"{tally.pop('sequences')} sequences kept every rule, with", dict(tally))
         return
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(options.parallel) as pool:
         unbroken = Path(scratch, "unbroken")

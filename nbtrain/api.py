@@ -26,13 +26,16 @@ from nbtrain.practice.demo import NEW_SCENES, PHOTO_SCENES, practice_job
 JobOrFile = Job | str | os.PathLike[str]
 
 
-def train(job: JobOrFile, on_event: Listener | None = None) -> Run:
+def train(job: JobOrFile, on_event: Listener | None = None, *, from_step: int | None = None) -> Run:
     """Check, plan and train a job in a fresh worker process. Running it again continues it.
 
     Interrupting saves, and returns the run as far as it came. `on_event` replaces the progress bar.
+    `from_step` goes on from an earlier checkpoint; the steps after it are kept, as a run of their own.
     """
+    if from_step is not None and (not isinstance(from_step, int) or isinstance(from_step, bool)):
+        raise UserError(f"from_step is {from_step!r}, and must be a whole number: one of run.steps, or 0.")
     with saving_on_sigterm():
-        return training.train(_as_job(job), or_progress_bar(on_event))
+        return training.train(_as_job(job), or_progress_bar(on_event), from_step)
 
 
 def cache_priors(job: JobOrFile, on_event: Listener | None = None) -> Pictures:

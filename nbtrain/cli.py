@@ -55,7 +55,7 @@ def _train(options: argparse.Namespace) -> Result:
     # A scheduler's request to end is answered like the stop button: with a save.
     before = signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     try:
-        run = nbtrain.train(options.job)
+        run = nbtrain.train(options.job, from_step=options.from_step)
     finally:
         signal.signal(signal.SIGTERM, before)
     return Result(repr(run), run.to_json(), 0 if run.finished or not hosts.is_main_process() else STOPPED)
@@ -153,7 +153,9 @@ def _parser() -> argparse.ArgumentParser:
         "--save", metavar="DIR"
     )
     command(_plan, "choose the fastest settings that fit", "job").add_argument("--gpu", metavar="NAME_OR_GIB")
-    command(_train, "train a job, or continue it", "job")
+    command(_train, "train a job, or continue it", "job").add_argument(
+        "--from-step", type=int, metavar="STEP", help="go on from this earlier checkpoint; later ones are set aside"
+    )
     sample = command(_sample, "draw pictures from a run", "run")
     sample.add_argument("--prompt", required=True)
     sample.add_argument("--count", type=int, default=4)

@@ -141,6 +141,13 @@ class Recovered(Event):
 
 
 @dataclass(frozen=True)
+class Diverged(Event):
+    """Training has left the finite numbers, and the weights after `sound_step` are of no use."""
+
+    sound_step: int
+
+
+@dataclass(frozen=True)
 class Exported(Event):
     step: int
     path: str

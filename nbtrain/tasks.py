@@ -20,6 +20,9 @@ from nbtrain.data.photos import Photo
 from nbtrain.events import Failed, Listener
 from nbtrain.models.base import Base
 from nbtrain.planning.setup import Setup
+from nbtrain.runs.checkpoints import Checkpoint
+from nbtrain.runs.history import History
+from nbtrain.runs.record import Record
 
 Side = Annotated[int, Field(ge=16, le=4096, multiple_of=8)]
 STOP = "stop"
@@ -92,9 +95,6 @@ class JobRequest(ModelRequest):
 
     photos: list[Photo]
     own_class_images: dict[str, list[Photo]]
-    folder: Path
-    """Where the worker writes: the run's folder, or its working copy when the run is mirrored."""
-    mirror: Path | None = None
 
     @property
     def unneeded(self) -> tuple[str, ...]:
@@ -112,8 +112,18 @@ class JobRequest(ModelRequest):
         return list(self.job.preview_prompts) or own or [self.photos[0].caption]
 
 
+@dataclass(frozen=True)
 class Train(JobRequest):
-    """Go through all of the job's stages, from its newest checkpoint."""
+    """Go through all of the job's stages, from the newest checkpoint in `record`'s history."""
+
+    record: Record
+    folder: Path
+    """Where the worker writes: the run's folder, or its working copy when the run is mirrored."""
+    copies: list[Path]
+    """Every folder that may hold a checkpoint."""
+
+    def history(self) -> History:
+        return History(self.copies, record=self.record)
 
 
 class MakeClassImages(JobRequest):
@@ -123,7 +133,7 @@ class MakeClassImages(JobRequest):
 @dataclass(frozen=True)
 class Export(ModelRequest):
     run: Path
-    step: int
+    checkpoint: Checkpoint
     layout: Layout
 
 
@@ -134,6 +144,7 @@ class Sample(ModelRequest):
     lora: Path | None
     order: SampleOrder
     run: Path
+    leg: str
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,14 @@ class Fp16OverflowError(TrainingError):
         super().__init__(message, details)
 
 
+class DivergedError(TrainingError):
+    """`step` is one whose weights are known to be useless, if there is such a step."""
+
+    def __init__(self, message: str, step: int | None = None) -> None:
+        super().__init__(message)
+        self.step = step
+
+
 class FeatureError(NbtrainError):
     """An optional package does not work here, so the job needs a plan without it."""
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import json
 import os
 import re
@@ -38,21 +39,49 @@ def file_digest(path: Path) -> str:
 def publishing(path: Path, durable: bool = True) -> Iterator[Path]:
     """Yield a place beside `path` to write a file or folder, which takes its name only once the block succeeds.
 
-    `durable` also waits for the disk. Cache entries go without, since a damaged one is made again.
+    It replaces a file, but never a folder that holds anything. `durable` also waits for the disk. Cache entries go
+    without, since a damaged one is made again.
     """
-    path.parent.mkdir(parents=True, exist_ok=True)
-    aside, replaced = _partial_name(path), _partial_name(path)
-    try:
+    with scratch_beside(path) as aside:
         yield aside
         if durable:
-            for file in aside.rglob("*") if aside.is_dir() else [aside]:
-                _flush(file)
-        if aside.is_dir() and path.is_dir():
-            path.rename(replaced)
+            flush(aside)
         aside.replace(path)
+
+
+@contextmanager
+def scratch_beside(path: Path) -> Iterator[Path]:
+    """A hidden name in the same folder. What is written there is removed afterwards, or by `sweep_partials`."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{path.name[:40]}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        yield scratch
     finally:
-        remove(aside)
-        remove(replaced)
+        remove(scratch)
+
+
+def flush(path: Path) -> None:
+    for file in files_under(path):
+        with file.open("rb+") as stream:
+            os.fsync(stream.fileno())
+
+
+def files_under(path: Path) -> list[Path]:
+    """A folder's files at any depth, or the file itself."""
+    return sorted(file for file in (path.rglob("*") if path.is_dir() else [path]) if file.is_file())
+
+
+def numbered(path: Path) -> Iterator[Path]:
+    """`path`, and then its name with -2, -3 and so on."""
+    yield path
+    for number in itertools.count(2):
+        end = f"-{number}{path.suffix}"
+        stem = os.fsencode(path.stem)[: LONGEST_NAME - len(os.fsencode(end))].decode(errors="ignore")
+        yield path.with_name(stem + end)
+
+
+def free_name(path: Path) -> Path:
+    return next(name for name in numbered(path) if not os.path.lexists(name))
 
 
 def write_text(path: Path, text: str) -> None:
@@ -89,13 +118,3 @@ def sweep_partials(folder: Path) -> None:
 
 def nearest_existing(path: Path) -> Path:
     return next(folder for folder in [path.absolute(), *path.absolute().parents] if os.path.exists(folder))
-
-
-def _partial_name(path: Path) -> Path:
-    return path.with_name(f".{path.name[:40]}.{uuid.uuid4().hex[:8]}.partial")
-
-
-def _flush(path: Path) -> None:
-    if path.is_file():
-        with path.open("rb+") as file:
-            os.fsync(file.fileno())

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import base64
+import hashlib
 import io
-import itertools
+import os
 import textwrap
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
-from nbtrain.core.files import publishing
+from nbtrain.core.files import numbered, publishing
 from nbtrain.core.text import as_html
 
 TILE, GAP, LINE = 192, 8, 16
 _INK = (32, 32, 40)
+_PIXELS = "pixels"
+_UNREADABLE = (OSError, SyntaxError, ValueError, Image.DecompressionBombError)
 
 
 class Pictures(list[Image.Image]):
@@ -46,19 +49,37 @@ def load(path: Path) -> Image.Image:
 
 
 def notes(path: Path) -> dict[str, str]:
-    """The settings that `save_png` wrote into a file."""
+    """The settings that `save_png` wrote into a file. Empty if the picture has been damaged or edited since."""
+    image = _as_saved(path)
+    return {str(key): str(value) for key, value in image.info.items()} if image else {}
+
+
+def is_whole(path: Path) -> bool:
+    return _as_saved(path) is not None
+
+
+def _as_saved(path: Path) -> Image.Image | None:
+    try:
+        image = load(path)
+    except _UNREADABLE:
+        return None
+    return image if image.info.get(_PIXELS) in (None, _pixels(image)) else None
+
+
+def origin(path: Path) -> tuple[str, int]:
+    """The leg and the step that a preview or sample names, read without decoding it."""
     try:
         with Image.open(path) as image:
-            return {str(key): str(value) for key, value in image.info.items()}
-    except OSError:
-        return {}
+            return str(image.info.get("leg", "")), int(image.info["step"])
+    except (KeyError, *_UNREADABLE):
+        return "", -1
 
 
 def save_png(image: Image.Image, path: Path, settings: dict[str, object] | None = None) -> None:
     from PIL.PngImagePlugin import PngInfo
 
     info = PngInfo()
-    for key, value in (settings or {}).items():
+    for key, value in {**(settings or {}), _PIXELS: _pixels(image)}.items():
         info.add_text(key, str(value))
     with publishing(path, durable=False) as aside:
         image.save(aside, "PNG", pnginfo=info)
@@ -66,21 +87,19 @@ def save_png(image: Image.Image, path: Path, settings: dict[str, object] | None 
 
 def save_new(image: Image.Image, path: Path, settings: dict[str, object] | None = None) -> Path:
     """Save under `path`, or under the next free name if that holds anything but this very picture."""
-    for number in itertools.count(1):
-        candidate = path if number == 1 else path.with_stem(f"{path.stem}-{number}")
-        if not candidate.exists():
-            save_png(image, candidate, settings)
-            break
-        if _holds(candidate, image):
-            break
-    return candidate
+    path = next(name for name in numbered(path) if not os.path.lexists(name) or _holds(name, image, settings or {}))
+    if not path.exists():
+        save_png(image, path, settings)
+    return path
 
 
-def _holds(path: Path, image: Image.Image) -> bool:
-    try:
-        return load(path).tobytes() == image.tobytes()
-    except OSError:
-        return False
+def _holds(path: Path, image: Image.Image, settings: dict[str, object]) -> bool:
+    noted = notes(path)
+    return noted.get(_PIXELS) == _pixels(image) and all(noted.get(key) == str(settings[key]) for key in settings)
+
+
+def _pixels(image: Image.Image) -> str:
+    return hashlib.sha256(image.tobytes()).hexdigest()[:32]
 
 
 def data_url(image: Image.Image) -> str:

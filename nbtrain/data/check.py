@@ -10,6 +10,7 @@ from pathlib import Path
 
 from PIL import Image
 
+from nbtrain.core import run_folder
 from nbtrain.core.errors import UserError, listing
 from nbtrain.core.job import Concept, Job
 from nbtrain.core.limits import MOST_CAPTION_CHARACTERS, MOST_PHOTOS_IN_AN_EPOCH
@@ -24,7 +25,6 @@ from nbtrain.data.trees import Folder
 from nbtrain.models.base import Base
 
 OnProgress = Callable[[int, int], None]
-_RUN_FOLDERS = ("previews", "samples", "class-images", "kept-photos")
 
 
 def check_photos(job: Job, resolution: int, base: Base | None, on_progress: OnProgress | None = None) -> Report:
@@ -84,11 +84,11 @@ def _under_output(job: Job, images: str) -> list[tuple[str, str]]:
     output = Path(job.output)
     if output == Path(images) or not output.is_relative_to(images) or not os.path.isdir(output):
         return []
-    is_a_run = (output / "run.json").is_file()
+    is_a_run = (output / run_folder.RECORD).is_file()
     return [
         ((output / name).relative_to(images).as_posix(), "in the output folder; move it, or choose another output")
         for name in Folder(output).names
-        if Path(name).suffix.lower() in decode.SUFFIXES and not (is_a_run and Path(name).parts[0] in _RUN_FOLDERS)
+        if Path(name).suffix.lower() in decode.SUFFIXES and not (is_a_run and Path(name).parts[0] in run_folder.FOLDERS)
     ]
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import html
-import itertools
 import platform
 import re
 import shutil
@@ -14,7 +13,7 @@ from typing import Any
 
 from nbtrain import events
 from nbtrain.core import hosts
-from nbtrain.core.files import GIB, cache_folder, nearest_existing, write_text
+from nbtrain.core.files import GIB, cache_folder, free_name, nearest_existing, write_text
 from nbtrain.kernel import process, versions
 from nbtrain.kernel.device_proof import prove_device
 from nbtrain.kernel.progress import or_progress_bar
@@ -54,8 +53,7 @@ def doctor(full: bool = False, on_event: events.Listener | None = None) -> Check
     if not full:
         return checkup
     listener, began = or_progress_bar(on_event), time.monotonic()
-    names = (REPORT.with_stem(f"{REPORT.stem}-{number}") if number > 1 else REPORT for number in itertools.count(1))
-    report = next(name for name in names if not name.exists())
+    report = free_name(REPORT)
     # The report is written as the checks go, in case one of them takes the machine down.
     write_text(report, checkup.as_markdown())
     skipped = events.Diagnosis("full checks", "skipped", "Mend what failed above first.")

@@ -1,4 +1,4 @@
-"""Score a run's kept steps, from the kernel's side: choose the pictures, collect their embeddings, keep the result."""
+"""Score a run's kept steps, from the kernel's side: choose the pictures, and collect their embeddings."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ _MOST_PHOTOS = 64
 
 def score(tasks: RunTasks, weights: dict[int, Path | None], count: int, listener: events.Listener) -> Scores:
     """`weights` starts with step 0, the base model. Every step draws the same prompts from the same seeds."""
-    job, side = with_kept_photos(tasks.job.replace(output=tasks.run)), tasks.record.resolution
+    job, side = with_kept_photos(tasks.job.replace(output=tasks.run), tasks.record), tasks.record.resolution
     each = max(1, count // len(PLACES))
     orders, photos = _orders(job, side, each), _photos(job, side)
     for name in ("config.json", "preprocessor_config.json", "model.safetensors"):
@@ -53,11 +53,9 @@ def score(tasks: RunTasks, weights: dict[int, Path | None], count: int, listener
             with np.load(file) as arrays:
                 looks[step] = Looks(arrays["embeddings"], arrays["thumbnails"] / np.float32(255))
     listener(events.Progress(Stage.SCORING, len(weights), len(weights)))
-    scores = rate(
+    return rate(
         looks[0][total:], {step: Drawn(one[:subject], one[subject:total], len(PLACES)) for step, one in looks.items()}
     )
-    scores.save(tasks.run)
-    return scores
 
 
 def _orders(job: Job, side: int, each: int) -> list[SampleOrder]:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import errno
 import functools
-import os
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,13 +11,15 @@ from typing import Any
 from nbtrain import events
 from nbtrain.core import hosts
 from nbtrain.core.errors import UserError, listing
-from nbtrain.core.files import LONGEST_NAME, nearest_existing
+from nbtrain.core.files import digest
 from nbtrain.core.job import Job
 from nbtrain.data.captions import cut_off_warnings
 from nbtrain.data.check import check_photos
+from nbtrain.data.priors import prior_folder
 from nbtrain.data.report import Report
 from nbtrain.events import Stage
 from nbtrain.kernel import local, versions, warm_worker
+from nbtrain.kernel.output_check import check_output
 from nbtrain.models.base import Base
 from nbtrain.models.describe import describe
 from nbtrain.models.fetch import fetch
@@ -27,13 +27,11 @@ from nbtrain.planning import hardware
 from nbtrain.planning.plan import Plan
 from nbtrain.planning.search import starting_setup
 from nbtrain.planning.setup import Setup
-from nbtrain.runs import changes, hub
-from nbtrain.runs.checkpoints import list_checkpoints
+from nbtrain.runs import changes, hub, resuming
 from nbtrain.runs.kept_photos import with_kept_photos
-from nbtrain.runs.mirror import is_mirrored, working_folder
-from nbtrain.runs.record import BaseRecord, Record, read_record
-
-_OUR_NAMES = ("checkpoints", "previews", "samples", "kept-photos", "log.jsonl")
+from nbtrain.runs.lineage import Leg
+from nbtrain.runs.record import BaseRecord, Record
+from nbtrain.runs.working_copies import open_history
 
 
 @dataclass
@@ -51,53 +49,58 @@ class Launch:
     def setup(self) -> Setup:
         return self.plan.setup if self.plan else starting_setup(self.job, self.base, self.machine)
 
+    @property
+    def class_folders(self) -> list[Path]:
+        prompts = self.report.own_class_images
+        return [prior_folder(self.base, self.job, prompt, self.setup.resolution) for prompt in prompts]
+
 
 class Preflight:
-    def __init__(self, job: Job, listener: events.Listener) -> None:
+    def __init__(self, job: Job, listener: events.Listener, from_step: int | None = None) -> None:
         self.listener = listener
         job = job.anchored()
         self.output = Path(job.output)
-        _check_output(job)
+        check_output(job)
         if count := hosts.launched_processes():
             job = job.replace(processes=count)
-        self.job = with_kept_photos(job)
-        self.old = self._earlier_record()
-        repo = self.old.base.repo if self.old and self.old.job["model"] == job.model else None
+        self.history = open_history(self.output, thorough=True)
+        resuming.require_ours(self.history)
+        self.old = old = self.history.record
+        self.job = with_kept_photos(job, old, self.say)
+        repo = old.base.repo if old and old.job["model"] == job.model else None
         # A run stays on the commit that it began with.
-        self.source = job.replace(revision=job.revision or self.old.base.revision) if self.old and repo else job
+        self.source = job.replace(revision=job.revision or old.base.revision) if old and repo else job
         self.base = describe(self.source)
         self.job = self.job.for_family(self.base.spec)
         self.given = sorted(job.given())
         self.kept: dict[str, Any] = {}
         """What the run began with, where today's defaults differ."""
-        if self.old and self.step:
-            self._keep_earlier_defaults(self.old)
+        if old and self.history.step:
+            self._keep_earlier_defaults(old)
         self.resolution = self.job.resolution or self.base.resolution
+        self.from_step = from_step
+        # The same cell, run again after a disconnect, must not go back a second time.
+        went_back = old and old.from_step == from_step and not changes.differs_in_training(old, self.job)
+        self.back_to = None if went_back and old and old.sound_step is None else from_step
+
+    @property
+    def step(self) -> int:
+        """How far the folder's earlier run has come, or the step to which it goes back."""
+        return self.history.step if self.back_to is None else self.back_to
 
     @functools.cached_property
-    def step(self) -> int:
-        """How far the folder's earlier run has come."""
-        if not self.old:
-            return 0
-        folders = [self.output, working_folder(self.old.id, self.output)]
-        return max(
-            [0, *self.old.exports, *(checkpoint.step for folder in folders for checkpoint in list_checkpoints(folder))]
-        )
+    def start(self) -> resuming.Start:
+        return resuming.choose_start(self.history, self.back_to)
 
     def is_finished(self) -> bool:
         """Whether this very job has already run to its end. That needs neither a GPU nor the Hub."""
-        stored = read_record(self.output)
-        name = stored.exports.get(self.job.steps) if stored and stored.status == "finished" else None
-        if not (self.old and name and (self.output / name).exists()):
+        old, job = self.old, self.job
+        if not (old and self.back_to is None and job.steps == old.job["steps"] and self.history.is_finished):
             return False
-        report = check_photos(self.job, self.resolution, None)
-        same_commit = (
-            self.base.hub
-            and self.base.hub.revision == self.old.base.revision
-            and self.old.job["model"] == self.job.model
-        )
-        base = replace(self.base, identity=self.old.base.identity) if same_commit else fetch(self.base, self.source)
-        changes.accept_changes(self.old, self.record(base, report), self.job, self.step)
+        report = check_photos(job, self.resolution, None)
+        same_commit = self.base.hub and self.base.hub.revision == old.base.revision and old.job["model"] == job.model
+        base = replace(self.base, identity=old.base.identity) if same_commit else fetch(self.base, self.source)
+        changes.accept_changes(old, self._described(base, report, old), job, self.step)
         return True
 
     def launch(self) -> Launch:
@@ -106,7 +109,7 @@ class Preflight:
         machine = local.this_machine(job, self.base, self.old)
         local.require_gpu(job, self.base, machine)
         report = check_photos(job, self.resolution, self.base, self._on_photo)
-        changes.init_lora_mark(job, self.old)
+        changes.init_lora_mark(job, self.old if self.start.step else None)
         if job.hub_repo:
             say(hub.check_write_access(job.hub_repo))
         plan = self._plan(machine, report)
@@ -133,31 +136,41 @@ class Preflight:
         warm_worker.release()
         return launch
 
-    def record(self, base: Base, report: Report) -> Record:
-        origin = BaseRecord.of(base, self.job)
-        new = Record(
-            job=self.job.model_dump(mode="json"),
-            given=self.given,
-            base=origin,
-            resolution=self.resolution,
-            photos=changes.photo_marks(report),
-        )
-        new.init_lora = changes.init_lora_mark(self.job, self.old)
-        if self.old:
-            new.id, new.exports, new.exact = self.old.id, self.old.exports, self.old.exact
+    def next_record(self, launch: Launch) -> Record:
+        """For the leg that begins now. Raises `UserError` if the run cannot go on with this job."""
+        old, checkpoint = self.old, self.start.checkpoint
+        new = self._described(launch.base, launch.report, old if checkpoint else None)
+        applied = changes.accept_changes(old, new, self.job, self.step) if old and self.step else []
+        for note in self.start.notes:
+            self.say(note)
+        if applied:
+            self.say(listing(f"These changes apply from step {self.start.step} on:", applied))
+        if self.kept:
+            lines = [f"{name} = {value!r}" for name, value in self.kept.items()]
+            self.say(listing("The job leaves these out, so the run keeps what it began with:", lines))
+        new.lineage, new.from_step = resuming.next_lineage(self.history, self.start.step, applied), self.from_step
+        if old:
+            new.id, new.is_branch = old.id, old.is_branch
+        if old and checkpoint:
+            new.exact = checkpoint.is_exact and checkpoint.state.get("record", {}).get("exact", old.exact)
+            new.kept_photos = old.kept_photos
         return new
 
     def say(self, text: str) -> None:
         self.listener(events.Notice(text))
 
-    def _earlier_record(self) -> Record | None:
-        old = read_record(self.output)
-        if old is None and (taken := [name for name in _OUR_NAMES if (self.output / name).exists()]):
-            raise UserError(
-                f"{self.output} is not an nbtrain run, but holds {', '.join(taken)}. Choose another output."
-            )
-        # The working copy may be ahead of a mirror that was failing.
-        return (read_record(working_folder(old.id, self.output)) or old) if old and is_mirrored(self.job) else old
+    def _described(self, base: Base, report: Report, begun: Record | None) -> Record:
+        marks = changes.photo_marks(report)
+        return Record(
+            lineage=[Leg(id="")],
+            job=self.job.model_dump(mode="json"),
+            given=self.given,
+            base=BaseRecord.of(base, self.job),
+            resolution=self.resolution,
+            photos=marks,
+            photos_mark=digest(list(marks.values())),
+            init_lora=changes.init_lora_mark(self.job, begun),
+        )
 
     def _keep_earlier_defaults(self, old: Record) -> None:
         kept = changes.earlier_defaults(old, self.job, self.given, self.base.resolution)
@@ -180,24 +193,3 @@ class Preflight:
     def _on_photo(self, done: int, total: int) -> None:
         if total >= 50:
             self.listener(events.Progress(Stage.CHECKING_PHOTOS, done, total))
-
-
-def _check_output(job: Job) -> None:
-    output = Path(job.output)
-    hosts.require_mounted(output)
-    try:
-        os.stat(output)
-    except OSError as error:
-        # The system stops at the first folder that is missing, so the names below it are measured here.
-        if error.errno == errno.ENAMETOOLONG or any(len(os.fsencode(part)) > LONGEST_NAME for part in output.parts):
-            raise UserError(
-                f"output's path is too long: a name in it may have {LONGEST_NAME} bytes. Shorten it."
-            ) from None
-    existing = nearest_existing(output)
-    if not existing.is_dir() or not os.access(existing, os.W_OK):
-        raise UserError(
-            f"Cannot write the run to {output}: {existing} is not a writable folder. Choose another output."
-        )
-    for concept in job.all_concepts:
-        if job.output == concept.images or (concept.class_images and output.is_relative_to(concept.class_images)):
-            raise UserError(f"output is {output}, among your own pictures. Choose a folder of its own.")

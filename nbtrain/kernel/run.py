@@ -17,15 +17,17 @@ from nbtrain.core.families.catalog import FAMILIES
 from nbtrain.core.job import Job
 from nbtrain.core.methods import Layout
 from nbtrain.core.pictures import Pictures
+from nbtrain.core.run_folder import PREVIEWS
 from nbtrain.core.text import clean_location, tidy
-from nbtrain.events import Listener, Progress, Stage
-from nbtrain.kernel import evaluate
+from nbtrain.events import Listener, Notice, Progress, Stage
+from nbtrain.kernel import evaluate, exports
 from nbtrain.kernel.progress import or_progress_bar, without_progress
 from nbtrain.kernel.run_tasks import RunTasks
 from nbtrain.runs import hub
-from nbtrain.runs.checkpoints import list_checkpoints, newest_intact
-from nbtrain.runs.record import read_record, weights_name
+from nbtrain.runs.history import History
+from nbtrain.runs.manifest import Entry
 from nbtrain.runs.scores import Best, Scores, stored_scores
+from nbtrain.runs.working_copies import open_history
 from nbtrain.tasks import SampleOrder
 
 
@@ -43,32 +45,21 @@ class Run:
         memory_limit: float | str | None = None,
     ) -> None:
         self.path = Path(clean_location(path)).absolute()
-        record = read_record(self.path)
-        if record is None:
-            raise UserError(
-                f"{self.path} is not a run: it has no run.json. Give the folder that the job named as output."
-            )
-        self.record, self.job = record, Job.from_stored(record.job, record.given)
-        self.resumed_from, self.processes, self.class_images = (
-            record.resumed_from,
-            record.processes,
-            record.class_images,
-        )
-        self._tasks = RunTasks(self.path, record, model, device, memory_limit)
+        self._machine = (model, device, memory_limit)
+        self._open(open_history(self.path))
 
     @property
     def steps(self) -> list[int]:
         """The steps that can be sampled, exported or pushed."""
-        exported = {step for step, name in self.record.exports.items() if (self.path / name).exists()}
-        return sorted(exported | {checkpoint.step for checkpoint in list_checkpoints(self.path)})
+        return self._history().steps
 
     @property
     def step(self) -> int:
-        return max(self.steps, default=0)
+        return self._history().step
 
     @property
     def finished(self) -> bool:
-        return self.record.status == "finished"
+        return self._finished
 
     @property
     def layouts(self) -> tuple[Layout, ...]:
@@ -83,33 +74,33 @@ class Run:
 
     @property
     def previews(self) -> Pictures:
-        files = sorted(self.path.glob("previews/step-*.png"), key=lambda file: (len(file.name), file.name))
+        record = self._history().ruling
+        files = [file for file in self.path.glob(f"{PREVIEWS}/step-*.png") if record.drew(file)]
+        files.sort(key=lambda file: (pictures.origin(file)[1], len(file.name), file.name))
         return Pictures(files, "Previews, in order of steps")
 
     @property
     def best(self) -> Best:
         """The step to keep, with the reason. Scores the run first if that has not been done."""
-        return (stored_scores(self.path, self.steps) or self.score()).best
+        return (stored_scores(self._history()) or self.score()).best
 
     def export(self, step: int | None = None, layout: Layout | None = None, on_event: Listener | None = None) -> Path:
         """The weights at a step, which are written if they are not there yet.
 
         `layout` is "lora", "folder" (diffusers) or "single_file". For a LoRA, the last two merge it into its base.
         """
-        step, layouts = self._chosen(step), self.layouts
-        if layout not in (None, *layouts):
-            raise UserError(f"This run cannot be exported as {layout!r}. Choose one of {', '.join(layouts)}.")
-        layout = layout or self.job.training_method.usual_layout
-        if not self._export_path(step, layout).exists():
-            self._tasks.export(step, layout, or_progress_bar(on_event))
-        return self._export_path(step, layout)
+        if layout not in (None, *self.layouts):
+            raise UserError(f"This run cannot be exported as {layout!r}. Choose one of {', '.join(self.layouts)}.")
+        return self._exported(step, layout, or_progress_bar(on_event)).path
 
     def score(self, count: int = 12, on_event: Listener | None = None) -> Scores:
         """Rate each kept step from `count` subject pictures and half as many of its class, with DINOv2."""
-        listener = or_progress_bar(on_event)
-        self._chosen(None)
-        weights = {step: self.export(step, on_event=listener) for step in self.steps}
-        return evaluate.score(self._tasks, {0: None} | weights, count, listener)
+        listener, history = or_progress_bar(on_event), self._history(thorough=True)
+        exports.chosen_step(history, None)
+        weights = {step: self.export(step, on_event=listener) for step in history.steps}
+        scores = evaluate.score(self._tasks, {0: None} | weights, count, listener)
+        scores.save(history, lambda text: listener(Notice(text)))
+        return scores
 
     def sample(
         self,
@@ -137,7 +128,7 @@ class Run:
             prompt=tidy(prompt) if isinstance(prompt, str) else prompt,
             count=count,
             seed=seed,
-            step=0 if base else self._chosen(step),
+            step=0,
             strength=strength,
             negative_prompt=negative_prompt,
             width=width,
@@ -147,7 +138,7 @@ class Run:
         )
         if strength != 1 and (self.job.dora or not self.job.training_method.has_frozen_base):
             raise UserError("strength scales a plain LoRA, not a DoRA or a full model. Leave it out.")
-        paths = self._tasks.sample(order, None if base else self.export(order.step, on_event=listener), listener)
+        paths = self._tasks.sample(order, None if base else self._exported(step, None, listener), listener)
         return Pictures(paths, f"{order.prompt} (base model)" if base else order.prompt)
 
     def compare(
@@ -161,7 +152,8 @@ class Run:
 
         If the run has been scored, the recommended step is marked.
         """
-        scores = stored_scores(self.path, self.steps)
+        history = self._history(thorough=True)
+        scores = stored_scores(history)
         labels = {0: "Base model"} | ({int(scores.best): f"Step {int(scores.best)}: recommended"} if scores else {})
         usual = [text for concept in self.job.all_concepts for text in (concept.prompt, concept.class_prompt) if text]
         chosen = (
@@ -171,7 +163,7 @@ class Run:
             raise UserError(
                 'This job has captions but no prompt, so say what to draw: run.compare(["a photo of ..."]).'
             )
-        listener, steps, rows = or_progress_bar(on_event), [0, *self.steps], []
+        listener, steps, rows = or_progress_bar(on_event), [0, *history.steps], []
         for done, step in enumerate(steps):
             listener(Progress(Stage.COMPARING, done, len(steps)))
             options: dict[str, Any] = {"base": not step, "step": step, "on_event": without_progress(listener)}
@@ -187,16 +179,17 @@ class Run:
 
         The repo is private unless `public`. With `dry_run`, the result shows what would go, and nothing is sent.
         """
-        step = self._chosen(step)
         repo_id = hub.checked_repo_id(repo_id or self.job.hub_repo)
-        return hub.push(hub.Parcel(self.path, self.record, self.export(step), step, repo_id), public, dry_run)
+        weights = self._exported(step, None, or_progress_bar(None))
+        return hub.push(hub.Parcel(self.path, self._history().ruling, weights, repo_id), public, dry_run)
 
     def to_json(self) -> dict[str, Any]:
-        exported = self._export_path(self.step)
+        history = self._history()
+        exported = history.entry(self.job.training_method.usual_layout, history.step, history.check)
         return {
             "run": str(self.path),
-            "weights": str(exported) if exported.exists() else None,
-            "step": self.step,
+            "weights": exported and str(exported.path),
+            "step": history.step,
             "finished": self.finished,
             "resumed_from": self.resumed_from,
             "exact": self.record.exact,
@@ -205,36 +198,31 @@ class Run:
         }
 
     def __repr__(self) -> str:
-        weights = self.to_json()["weights"]
-        return f"Run at step {self.step} of {self.job.steps} in {self.path}" + (
-            f"\nWeights: {weights}" if weights else ""
-        )
+        state = self.to_json()
+        weights = f"\nWeights: {state['weights']}" if state["weights"] else ""
+        return f"Run at step {state['step']} of {self.job.steps} in {self.path}{weights}"
 
     def _repr_html_(self) -> str:
         return "<p>" + html.escape(repr(self)).replace("\n", "<br>") + "</p>"
 
-    def _export_path(self, step: int, layout: Layout | None = None) -> Path:
-        # The folder may have had another name when a step was exported.
-        recorded = self.record.exports.get(step) if layout in (None, self.job.training_method.usual_layout) else None
-        kept = recorded and (self.path / recorded).exists()
-        return self.path / (
-            recorded
-            if recorded and kept
-            else weights_name(self.job, step, layout or self.job.training_method.usual_layout)
-        )
+    def _open(self, history: History) -> None:
+        self.record = record = history.ruling
+        self.job, self._finished = Job.from_stored(record.job, record.given), history.is_finished
+        self.resumed_from, self.processes = record.resumed_from, record.processes
+        self.class_images = record.class_images
+        self._tasks = RunTasks(self.path, record, *self._machine)
 
-    def _chosen(self, step: int | None) -> int:
-        if step is None and self._export_path(self.step).exists():
-            return self.step
-        if step is None and (checkpoint := newest_intact([self.path])):
-            return checkpoint.step
-        if step is None or not self.steps:
-            raise UserError(
-                f"{self.path} has no saved step yet. Train it first; until then only base=True can be sampled."
-            )
-        if step not in self.steps:
-            raise UserError(f"This run kept no step {step}. Choose one of {self.steps}.")
-        return int(step)
+    def _history(self, thorough: bool = False) -> History:
+        """As the folder is now. If the run was begun anew meanwhile, it may have other settings."""
+        history = open_history(self.path, thorough)
+        if history.ruling.lineage[0].id != self.record.lineage[0].id:
+            self._open(history)
+        return history
+
+    def _exported(self, step: int | None, layout: Layout | None, listener: Listener) -> Entry:
+        history = self._history(thorough=True)
+        layout = layout or self.job.training_method.usual_layout
+        return exports.exported(history, step, layout, self._tasks, listener)
 
 
 def _sides(size: Any) -> Sequence[Any]:

@@ -21,6 +21,8 @@ from nbtrain.models.fetch import fetch
 from nbtrain.planning.hardware import Hardware
 from nbtrain.planning.search import starting_setup
 from nbtrain.planning.setup import Setup
+from nbtrain.runs.checkpoints import Checkpoint
+from nbtrain.runs.manifest import Entry
 from nbtrain.runs.record import Record
 from nbtrain.tasks import Embed, Export, Sample, SampleOrder
 
@@ -50,15 +52,15 @@ class RunTasks:
             init_lora=None,
         )
 
-    def export(self, step: int, layout: Layout, listener: events.Listener) -> None:
+    def export(self, checkpoint: Checkpoint, layout: Layout, listener: events.Listener) -> None:
         setup = Setup(self.record.resolution, precision=self.record.plan["precision"])
-        request = Export(setup, self.job, self.base, self.run, step, layout)
+        request = Export(setup, self.job, self.base, self.run, checkpoint, layout)
         if layout != "lora":
             warm_worker.release()  # a whole model needs the RAM
         warm_worker.run(request, listener)
 
-    def sample(self, order: SampleOrder, weights: Path | None, listener: events.Listener) -> list[str]:
-        """`weights` is an exported file or folder, or None for the base model."""
+    def sample(self, order: SampleOrder, weights: Entry | None, listener: events.Listener) -> list[str]:
+        """`weights` is an export, or None for the base model."""
         paths: list[str] = []
         if self.job.training_method.has_frozen_base:
             for side in (order.width, order.height):
@@ -70,8 +72,9 @@ class RunTasks:
             paths.extend(event.paths if isinstance(event, events.Sampled) else [])
             listener(event)
 
-        request = functools.partial(Sample, order=order, run=self.run)
-        self.draw(request, max(order.width, order.height), weights, collect)
+        step, leg = (weights.step, weights.leg) if weights else (0, "")
+        request = functools.partial(Sample, order=order.model_copy(update={"step": step}), run=self.run, leg=leg)
+        self.draw(request, max(order.width, order.height), weights.path if weights else None, collect)
         return paths
 
     def draw(self, request: Drawing, side: int, weights: Path | None, listener: events.Listener) -> None:

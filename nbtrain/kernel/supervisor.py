@@ -1,51 +1,41 @@
-"""Run a job in a worker, keep its folder up to date, and take the next plan if memory runs out."""
+"""Run a job in a worker, and take the next plan if memory runs out."""
 
 from __future__ import annotations
 
 import statistics
-import time
-from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 
 from nbtrain import events
 from nbtrain.core import hosts
 from nbtrain.core.errors import TrainingError, UserError
 from nbtrain.events import Stage
 from nbtrain.kernel import local, process
+from nbtrain.kernel.keeper import Keeper
 from nbtrain.kernel.preflight import Launch
 from nbtrain.planning.search import starting_setup
-from nbtrain.runs.mirror import Mirror
-from nbtrain.runs.record import Record
 from nbtrain.tasks import MakeClassImages, Train
 
 MOST_LIBRARY_RETRIES = 2
 TIMED_STEPS = 5
+_INEXACT = " This resume is inexact: the mirror holds half-precision weights, and the optimizer starts afresh."
 
 
 class Supervisor:
-    """Without a `record`, nothing is written to `folder`."""
+    """With a `keeper` it trains. Without one, it only makes the class images."""
 
-    def __init__(
-        self,
-        launch: Launch,
-        listener: events.Listener,
-        folder: Path,
-        record: Record | None = None,
-        mirror: Mirror | None = None,
-    ) -> None:
-        self.launch, self.listener, self.folder, self.record, self.mirror = launch, listener, folder, record, mirror
+    def __init__(self, launch: Launch, listener: events.Listener, keeper: Keeper | None = None) -> None:
+        self.launch, self.listener, self.keeper = launch, listener, keeper
         self.stage = Stage.STARTING
         self.step = self.library_retries = 0
         self.has_started = False
         self.step_seconds: list[float] = []
         self.class_images = events.ClassImages(0, 0, [])
 
-    def run(self, kind: type[Train | MakeClassImages]) -> events.Finished:
+    def run(self) -> events.Finished:
         """Send the request to one worker after another, until it ends or no plan is left."""
         self._announce()
         while True:
-            outcome = self._attempt(kind)
+            outcome = self._attempt()
             if isinstance(outcome, events.Finished):
                 self._set_status("stopped" if outcome.stopped else "finished")
                 return outcome
@@ -70,42 +60,24 @@ class Supervisor:
                 self._update(class_images={"generated": generated + earlier, "reused": reused - earlier})
             case events.Started(step, processes, exact) if not self.has_started:
                 self.has_started = True
-                self._update(
-                    resumed_from=step, processes=processes, exact=exact and bool(self.record and self.record.exact)
-                )
+                self._update(resumed_from=step, processes=processes)
                 if step:
-                    how = (
-                        ""
-                        if exact
-                        else (
-                            " This resume is inexact: the mirror holds half-precision weights, and the optimizer starts"
-                            " afresh."
-                        )
-                    )
-                    self.handle(events.Notice(f"Continuing from step {step}.{how}"))
-                elif self.record and self.record.exports:
-                    self.handle(events.Notice("No checkpoint of this run is left, so it starts again from step 0."))
-            case events.Exported(step, path) if self.record:
-                self._update(exports=self.record.exports | {step: Path(path).name})
-        if self.mirror and (
-            isinstance(event, events.Saved | events.Preview | events.Exported) or self.stage == Stage.CLASS_IMAGES
-        ):
-            self.mirror.wanted.set()
-        self._log(event)
+                    self.handle(events.Notice(f"Continuing from step {step}.{'' if exact else _INEXACT}"))
+        if self.keeper:
+            self.keeper.note(event)
         self.listener(event)
 
-    def pass_on_mirror_news(self) -> None:
-        while self.mirror and not self.mirror.news.empty():
-            self.handle(self.mirror.news.get())
+    def _pass_on_news(self) -> None:
+        for event in self.keeper.mirror.take_news() if self.keeper and self.keeper.mirror else []:
+            self.handle(event)
 
-    def _attempt(self, kind: type[Train | MakeClassImages]) -> process.Outcome:
-        launch = self.launch
+    def _attempt(self) -> process.Outcome:
+        launch, keeper = self.launch, self.keeper
         setup = replace(launch.setup, processes=hosts.launched_processes() or launch.setup.processes)
-        lasting = Path(launch.job.output) if self.folder != Path(launch.job.output) else None
-        report = launch.report
-        request = kind(setup, launch.job, launch.base, report.photos, report.own_class_images, self.folder, lasting)
+        job = (setup, launch.job, launch.base, launch.report.photos, launch.report.own_class_images)
+        request = Train(*job, keeper.record, keeper.folder, keeper.copies) if keeper else MakeClassImages(*job)
         with process.Worker(setup.device, setup.processes) as worker:
-            return worker.run(request, self.handle, self.pass_on_mirror_news)
+            return worker.run(request, self.handle, self._pass_on_news)
 
     def _recover(self, failure: events.Failed) -> bool:
         launch = self.launch
@@ -202,12 +174,5 @@ class Supervisor:
         self._update(status=status)
 
     def _update(self, **changes: object) -> None:
-        if self.record:
-            self.record = self.record.model_copy(update=changes)
-            with suppress(OSError):  # a full disk must not end training, and a failed checkpoint already reports it
-                self.record.save(self.folder)
-
-    def _log(self, event: events.Event) -> None:
-        if self.record and not isinstance(event, events.Progress | events.ClassImages):
-            with suppress(OSError), (self.folder / "log.jsonl").open("a", encoding="utf-8") as log:
-                log.write(f'{{"time": {time.time():.1f}, {event.to_json()[1:]}\n')
+        if self.keeper:
+            self.keeper.update(**changes)

@@ -6,72 +6,57 @@ from pathlib import Path
 
 from nbtrain import events
 from nbtrain.core import hosts
-from nbtrain.core.errors import UserError, listing
-from nbtrain.core.files import remove, sweep_partials
 from nbtrain.core.job import Job
 from nbtrain.core.pictures import Pictures
-from nbtrain.data.priors import prior_folder
 from nbtrain.events import Stage
+from nbtrain.kernel.keeper import Keeper
 from nbtrain.kernel.preflight import Launch, Preflight
 from nbtrain.kernel.run import Run
 from nbtrain.kernel.supervisor import Supervisor
-from nbtrain.runs import changes
+from nbtrain.runs import resuming
+from nbtrain.runs.class_copies import ClassCopies
+from nbtrain.runs.history import History
 from nbtrain.runs.kept_photos import keep_photos
 from nbtrain.runs.lock import locked
-from nbtrain.runs.mirror import Mirror, copy_missing, is_mirrored, mirrored_class_folder, working_folder
-from nbtrain.runs.record import Record, read_record
-from nbtrain.tasks import MakeClassImages, Train
+from nbtrain.runs.mirror import Mirror, is_mirrored
+from nbtrain.runs.record import Record
+from nbtrain.runs.working_copies import open_history, orphans, working_folder
 
 
-def train(job: Job, listener: events.Listener) -> Run:
-    preflight = Preflight(job, listener)
-    job, output = preflight.job, preflight.output
-    if preflight.is_finished():
-        preflight.say(f"{output} has already done its {job.steps} steps. Raise steps to train on.")
-        listener(events.Finished())
-        run = Run(output)
-        run.resumed_from, run.class_images = job.steps, {"generated": 0, "reused": sum(run.class_images.values())}
-        return run
-    launch = preflight.launch()
-    job, record = launch.job, preflight.record(launch.base, launch.report)
-    if (
-        preflight.old
-        and preflight.step
-        and (applied := changes.accept_changes(preflight.old, record, job, preflight.step))
-    ):
-        preflight.say(listing(f"These changes apply from step {preflight.step} on:", applied))
-    if preflight.kept:
-        lines = [f"{name} = {value!r}" for name, value in preflight.kept.items()]
-        preflight.say(listing("The job leaves these out, so the run keeps what it began with:", lines))
-    if not hosts.is_main_process():
-        Supervisor(launch, listener, output).run(Train)
-        return Run(output)
-    if warning := hosts.loss_warning(output):
-        preflight.say(warning)
-    with locked(output, preflight.say):
-        if (now := read_record(output)) and now.id != record.id:
-            raise UserError(f"Another job has just started a run in {output}. Choose another output.")
-        record.save(output)
-        return _supervise(launch, record, listener, is_new=not preflight.step)
+def train(job: Job, listener: events.Listener, from_step: int | None = None) -> Run:
+    while True:
+        preflight = Preflight(job, listener, from_step)
+        output, history = preflight.output, preflight.history
+        launch = None if preflight.is_finished() else preflight.launch()
+        record = preflight.next_record(launch) if launch else preflight.old
+        assert record
+        if launch and not hosts.is_main_process():
+            Supervisor(launch, listener, Keeper(record, output, history.folders)).run()
+            return Run(output)
+        if not launch and (resuming.is_in_order(history) or not hosts.is_main_process()):
+            return _already_finished(preflight, output)
+        with locked(output, preflight.say):
+            # Downloading a model, or waiting for the lock, is time enough for the folder to change.
+            if open_history(output, thorough=True).state == history.state:
+                if launch:
+                    return _train(preflight, launch, record)
+                return _already_finished(preflight, _gather(preflight, record, history.folders[1:]))
+        preflight.say(f"{output} has changed in the meantime, so the job is checked against it again.")
 
 
 def cache_priors(job: Job, listener: events.Listener) -> Pictures:
     if not job.preserves_prior:
         return Pictures([], "The job has no class_prompt, so it needs no class images.")
-    launch = Preflight(job, listener).launch()
-    output = Path(launch.job.output)
-    kept = {
-        folder: mirrored_class_folder(output, folder) for folder in _class_folders(launch) if is_mirrored(launch.job)
-    }
-    for local, lasting in kept.items():
-        copy_missing(lasting.glob("*.png"), local)
-    supervisor = Supervisor(launch, listener, output)
+    preflight = Preflight(job, listener)
+    launch = preflight.launch()
+    copies = ClassCopies(launch.job, launch.class_folders if is_mirrored(launch.job) else [], preflight.say)
+    copies.fetch()
+    supervisor = Supervisor(launch, listener)
     try:
-        outcome = supervisor.run(MakeClassImages)
+        outcome = supervisor.run()
     finally:
-        for local, lasting in kept.items():
-            hosts.require_mounted(output)
-            copy_missing(local.glob("*.png"), lasting)
+        hosts.require_mounted(preflight.output)
+        copies.store(is_complete=True)
     listener(outcome)
     if outcome.stopped:
         raise KeyboardInterrupt
@@ -85,40 +70,86 @@ def cache_priors(job: Job, listener: events.Listener) -> Pictures:
     return Pictures(made.paths, heading, lambda path: launch.report.crop(own[str(path)]) if str(path) in own else None)
 
 
-def _supervise(launch: Launch, record: Record, listener: events.Listener, is_new: bool) -> Run:
-    job, output = launch.job, Path(launch.job.output)
-    mirrored = is_mirrored(job) and not hosts.launched_processes()
-    folder = working_folder(record.id, output) if mirrored else output
-    for place in (folder, folder / "checkpoints"):
-        sweep_partials(place)
-    mirror = Mirror(job, folder, record.id, _class_folders(launch)) if mirrored else None
-    if mirror:
-        try:
-            if is_new:
-                keep_photos(job, launch.report.skipped)
-        except OSError as error:
-            listener(events.Notice(f"The photos could not be copied to {output} ({error}). Keep them yourself."))
-        record.save(folder)
-        mirror.start()
-    supervisor = Supervisor(launch, listener, folder, record, mirror)
+def _already_finished(preflight: Preflight, home: Path) -> Run:
+    run, steps = Run(home), preflight.job.steps
+    if hosts.is_main_process():
+        run.export(steps, on_event=preflight.listener)  # makes it again, if it is damaged or gone
+    preflight.say(f"{preflight.output} has already done its {steps} steps. Raise steps to train on.")
+    preflight.listener(events.Finished())
+    run.resumed_from, run.class_images = steps, {"generated": 0, "reused": sum(run.class_images.values())}
+    return run
+
+
+def _train(preflight: Preflight, launch: Launch, record: Record) -> Run:
+    keeper, listener = _begin(preflight, launch, record), preflight.listener
+    supervisor = Supervisor(launch, listener, keeper)
     try:
-        outcome = supervisor.run(Train)
+        outcome = supervisor.run()
     except KeyboardInterrupt:
-        if mirror:
-            mirror.abandon()
+        if keeper.mirror:
+            keeper.mirror.abandon()
         raise
     except Exception:
-        _finish_mirror(supervisor)
+        _finish(keeper.mirror, listener)
         raise
-    home = output if _finish_mirror(supervisor) else folder
-    run = Run(home)
+    run = Run(preflight.output if _finish(keeper.mirror, listener) else keeper.folder)
     if outcome.stopped:
-        listener(events.Notice(_after_stopping(supervisor.step, run.step, job.steps)))
-    # A full model's exact checkpoints exist only in the working copy.
-    if home != folder and job.training_method.has_small_state:
-        remove(folder)
+        preflight.say(_after_stopping(supervisor.step, run.step, launch.job.steps))
     listener(outcome)
     return run
+
+
+def _begin(preflight: Preflight, launch: Launch, record: Record) -> Keeper:
+    job, output, history, say = launch.job, preflight.output, preflight.history, preflight.say
+    if warning := hosts.loss_warning(output):
+        say(warning)
+    for folder in orphans(history):
+        say(f"An earlier run in {output} left saved steps in {folder}. Open that with nbtrain.Run, or delete it.")
+    mirrored = is_mirrored(job) and not hosts.launched_processes()
+    folder = working_folder(history, record) if mirrored else output
+    if mirrored:
+        try:
+            record.kept_photos = record.kept_photos | keep_photos(job, launch.report, say)
+        except OSError as error:
+            say(f"The photos could not be copied to {output} ({error}). Keep them yourself.")
+    _gather(preflight, record, [other for other in history.folders[1:] if other != folder])
+    keeper = Keeper(record, folder, list(dict.fromkeys([*history.folders, folder])))
+    if mirrored:
+        record.save(folder)
+        keeper.mirror = Mirror(job, folder, record, history, launch.class_folders)
+        keeper.mirror.start()
+    return keeper
+
+
+def _gather(preflight: Preflight, record: Record, idle: list[Path]) -> Path:
+    """Make `record`'s history the run's, and empty the `idle` working copies into it. Returns where the run is."""
+    job, history, home = preflight.job, preflight.history, preflight.output
+    resuming.prepare_folders(history, record, job.training_method.has_small_state, preflight.say)
+    for folder in idle:
+        if not _finish(Mirror(job, folder, record, history, []), preflight.listener):
+            home = folder if History([folder]).step > History([home]).step else home
+    return home
+
+
+def _finish(mirror: Mirror | None, listener: events.Listener) -> bool:
+    if mirror is None:
+        return True
+    listener(events.Progress(Stage.MIRRORING))
+    done = mirror.finish()
+    for event in mirror.take_news():
+        listener(event)
+    if not done:
+        listener(
+            events.Notice(
+                f"The run could not be copied to {mirror.output} ({mirror.problem}). It is in {mirror.work}: download"
+                " or push it now, or run the job again once the folder is back."
+            )
+        )
+    elif hosts.on_colab():
+        listener(
+            events.Notice("Drive uploads in the background. Run nbtrain.flush_drive() before you end this runtime.")
+        )
+    return done
 
 
 def _after_stopping(trained: int, saved: int, steps: int) -> str:
@@ -126,31 +157,3 @@ def _after_stopping(trained: int, saved: int, steps: int) -> str:
         kept = f"only step {saved} is saved" if saved else "nothing is saved"
         return f"Stopped at step {trained} of {steps}, but {kept}. Run the job again to go on from step {saved}."
     return f"Stopped at step {saved} of {steps}. Run the job again to continue."
-
-
-def _finish_mirror(supervisor: Supervisor) -> bool:
-    mirror = supervisor.mirror
-    if mirror is None:
-        return True
-    supervisor.handle(events.Progress(Stage.MIRRORING))
-    done = mirror.finish()
-    supervisor.pass_on_mirror_news()
-    if not done:
-        supervisor.handle(
-            events.Notice(
-                f"The run could not be copied to {mirror.output}. It is in {mirror.work}: download or push it now, or"
-                " run the job again once the folder is back."
-            )
-        )
-    elif hosts.on_colab():
-        supervisor.handle(
-            events.Notice("Drive uploads in the background. Run nbtrain.flush_drive() before you end this runtime.")
-        )
-    return done
-
-
-def _class_folders(launch: Launch) -> list[Path]:
-    return [
-        prior_folder(launch.base, launch.job, prompt, launch.setup.resolution)
-        for prompt in launch.report.own_class_images
-    ]

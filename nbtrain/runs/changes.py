@@ -13,6 +13,7 @@ from nbtrain.core.job import POLICIES, Job
 from nbtrain.core.policy import Resume
 from nbtrain.data.report import Report
 from nbtrain.models.header import fingerprint
+from nbtrain.runs.kept_photos import kept_copy
 from nbtrain.runs.record import Record
 
 
@@ -46,7 +47,9 @@ def accept_changes(old: Record, new: Record, job: Job, step: int) -> list[str]:
     def differences(names: tuple[str, ...]) -> list[str]:
         return [f"{name}: {before[name]!r} -> {new.job[name]!r}" for name in names if before[name] != new.job[name]]
 
-    refused = differences(_ruled(Resume.FIXED)) + _photo_changes(old.photos, new.photos)
+    refused = differences(_ruled(Resume.FIXED))
+    if old.photos_mark != new.photos_mark:
+        refused += _photo_changes(old.photos, new.photos)
     if (before["optimizer"] == "prodigy") != (job.optimizer == "prodigy"):
         refused += differences(("optimizer",))
     if old.resolution != new.resolution:
@@ -62,10 +65,13 @@ def accept_changes(old: Record, new: Record, job: Job, step: int) -> list[str]:
     )
     if refused:
         heading = f"{job.output} holds a run at step {step} that cannot go on with these changes:"
-        raise UserError(f"{listing(heading, refused, most=20)}\nUndo them to continue it. {restart}")
+        copy = kept_copy(job, old) if old.photos_mark != new.photos_mark else None
+        photos = f" Its photos are in {copy}." if copy and str(copy) != job.images else ""
+        raise UserError(f"{listing(heading, refused, most=20)}\nUndo them to continue it.{photos} {restart}")
     if job.steps < step:
         raise UserError(
-            f"{job.output} is already at step {step}, past steps = {job.steps}. Raise steps to continue it. {restart}"
+            f"{job.output} is already at step {step}, past steps = {job.steps}. Raise steps to continue it, or go back"
+            f" to a kept step with from_step. {restart}"
         )
     if job.steps == step and (idle := differences(_ruled(Resume.ADJUSTABLE))):
         heading = f"{job.output} has done all {step} steps, so these changes would have no effect:"
@@ -73,8 +79,13 @@ def accept_changes(old: Record, new: Record, job: Job, step: int) -> list[str]:
     return differences(_ruled(Resume.LISTED, Resume.ADJUSTABLE))
 
 
+def differs_in_training(old: Record, job: Job) -> bool:
+    now = job.model_dump(mode="json")
+    return any(old.job.get(name) != now[name] for name in _ruled(Resume.FIXED, Resume.ADJUSTABLE))
+
+
 def init_lora_mark(job: Job, old: Record | None) -> str | None:
-    """A run that has begun no longer needs the file."""
+    """`old` is given for a run that has a checkpoint, and so no longer needs the file."""
     if not job.init_lora or (old and old.init_lora and not Path(job.init_lora).exists()):
         return old.init_lora if job.init_lora and old else None
     if not Path(job.init_lora).is_file() or Path(job.init_lora).suffix != ".safetensors":
@@ -87,8 +98,8 @@ def _ruled(*rules: Resume) -> tuple[str, ...]:
 
 
 def _photo_changes(old: dict[str, str], new: dict[str, str]) -> list[str]:
-    if list(old.values()) == list(new.values()):
-        return []
+    if not old:
+        return ["the photos or their captions differ"]
     lines = [f"{name}: removed" for name in old if name not in new] + [
         f"{name}: added" for name in new if name not in old
     ]

@@ -2,32 +2,49 @@
 
 from __future__ import annotations
 
-import functools
 import hashlib
-import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from nbtrain.core.errors import UserError
-from nbtrain.core.files import file_digest, publishing, read_json, remove, write_json
+from nbtrain.core.files import digest, flush, read_json, scratch_beside, write_json
 from nbtrain.core.job import Job
+from nbtrain.core.run_folder import CHECKPOINTS
 from nbtrain.models.header import read_header
+from nbtrain.runs import placing
+from nbtrain.runs.placing import Say
+from nbtrain.runs.sums import Check, Glance, Sum, sums_under, whole_size
 
 STATE = "state.json"
+_TENSOR_FILE = re.compile(r"(weights|ema|optimizer)-\d+\.safetensors")
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     folder: Path
     step: int
+    leg: str
+    """Empty for one of format 1 that no record has adopted."""
+    state: dict[str, Any] = field(compare=False, repr=False)
+    """The trainer's numbers, the files' sums, and a copy of the record."""
+    sums: dict[str, Sum] = field(compare=False, repr=False)
 
-    @functools.cached_property
-    def state(self) -> dict[str, Any]:
-        return dict(read_json(self.folder / STATE))
+    @property
+    def run(self) -> Path:
+        return self.folder.parents[1]
+
+    @property
+    def paths(self) -> list[Path]:
+        return [self.folder / name for name in (*self.sums, STATE)]
+
+    @property
+    def mark(self) -> str:
+        """The same for checkpoints with the same tensors."""
+        return digest(self.step, self.state["files"])[:16]
 
     @property
     def is_exact(self) -> bool:
@@ -35,84 +52,92 @@ class Checkpoint:
         return bool(self.state["exact"])
 
     def files(self, stem: str) -> list[Path]:
-        return [self.folder / name for name in sorted(self.state["files"]) if name.startswith(f"{stem}-")]
+        return [self.folder / name for name in sorted(self.sums) if name.startswith(f"{stem}-")]
 
     def verified_bytes(self, file: Path) -> bytes:
         data = file.read_bytes()
-        if hashlib.sha256(data).hexdigest() != self.state["files"][file.name]:
+        if hashlib.sha256(data).hexdigest() != self.sums[file.name].sha256:
             raise OSError(f"{file} is damaged")
         return data
 
-    def is_intact(self) -> bool:
-        try:
-            sums = self.state["files"]
-            return self.state["step"] == self.step and all(
-                file_digest(self.folder / name) == sums[name] for name in sums
-            )
-        except (OSError, ValueError, KeyError, TypeError):
-            return False
+    def is_intact(self, check: Check = Sum.is_met_by) -> bool:
+        return all(check(expected, self.folder / name) for name, expected in self.sums.items())
+
+    def discard(self) -> None:
+        """Remove the files that are as they were written, and the folder if nothing else is in it."""
+        if self.folder.is_symlink():
+            return
+        for name, expected in self.sums.items():
+            if expected.is_met_by(self.folder / name) or Sum(0, None).is_met_by(self.folder / name):
+                placing.discard(self.folder / name)
+        if not any((self.folder / name).exists() for name in self.sums):
+            placing.discard(self.folder / STATE)
+            placing.remove_empty_folders(self.folder)
+
+
+def folders(run: Path) -> dict[int, Path]:
+    """Whatever has a checkpoint's name, by step. A mount that has dropped has none."""
+    try:
+        named = [(re.fullmatch(r"step-([1-9]\d*)", path.name), path) for path in (run / CHECKPOINTS).iterdir()]
+        return dict(sorted((int(match[1]), path) for match, path in named if match and path.is_dir()))
+    except OSError:
+        return {}
 
 
 def list_checkpoints(run: Path) -> list[Checkpoint]:
-    """Oldest first. A mount that has dropped has none."""
-    try:
-        folders = [path for path in (run / "checkpoints").iterdir() if path.is_dir()]
-    except OSError:
-        return []
-    found = [
-        Checkpoint(path, int(match[1])) for path in folders if (match := re.fullmatch(r"step-([1-9]\d*)", path.name))
-    ]
-    return sorted(found, key=lambda checkpoint: checkpoint.step)
+    """Those whose state can be read, oldest first."""
+    return [checkpoint for step, folder in folders(run).items() if (checkpoint := _read(folder, step))]
 
 
-def newest_intact(runs: Iterable[Path], say: Callable[[str], object] = lambda text: None) -> Checkpoint | None:
-    """Of checkpoints with the same step, the one in the first of `runs` is tried first."""
-    for checkpoint in sorted((found for run in runs for found in list_checkpoints(run)), key=lambda c: -c.step):
-        if checkpoint.is_intact():
-            return checkpoint
-        say(f"The checkpoint {checkpoint.folder} is damaged; going back to the one before it.")
-    return None
+def has_only_our_names(folder: Path) -> bool:
+    return all(file.name == STATE or _TENSOR_FILE.fullmatch(file.name) for file in folder.iterdir())
 
 
-def publish(run: Path, step: int, write: Callable[[Path], dict[str, object]]) -> Checkpoint:
+def publish(run: Path, step: int, write: Callable[[Path], dict[str, object]], say: Say) -> Path:
     """`write` puts tensor files into the folder that it is given, and returns the state to keep beside them."""
-    folder = run / "checkpoints" / f"step-{step}"
-    with publishing(folder) as aside:
+    folder = run / CHECKPOINTS / f"step-{step}"
+    with scratch_beside(folder) as aside:
         aside.mkdir()
-        state = write(aside)
-        files = sorted(aside.iterdir())
+        state = {"exact": True, **write(aside), "step": step}
         try:
-            for file in files:
+            for file in aside.iterdir():
                 read_header(file)
         except UserError as error:
             raise OSError(f"a file came back incomplete: {error}") from None
-        write_json(
-            aside / STATE,
-            {"exact": True, **state, "step": step, "files": {file.name: file_digest(file) for file in files}},
-        )
-    return Checkpoint(folder, step)
+        sums = sums_under(aside)
+        state["files"] = {name: one.sha256 for name, one in sums.items()}
+        state["sizes"] = {name: one.size for name, one in sums.items()}
+        write_json(aside / STATE, _sealed(state))
+        flush(aside)
+        placing.make_room(run, folder, aside, say)
+        aside.replace(folder)
+    return folder
 
 
-def prune(run: Path, job: Job, newest: int) -> None:
-    """Keep the two latest up to `newest`, and a LoRA's scheduled ones, which are small and worth comparing."""
-    every = job.checkpoint_every if job.training_method.has_small_state else 0
-    for checkpoint in [found for found in list_checkpoints(run) if found.step <= newest][:-2]:
-        if not every or checkpoint.step % every:
-            discard(checkpoint.folder)
+def prune(line: list[Checkpoint], job: Job) -> None:
+    """Of one folder's checkpoints in one history, keep the two latest, and a LoRA's scheduled ones for comparing."""
+    every, glance = job.checkpoint_every if job.training_method.has_small_state else 0, Glance()
+    kept = 0
+    for checkpoint in sorted(line, key=lambda one: -one.step):
+        if kept < 2:
+            kept += checkpoint.is_intact(glance)
+        elif not every or checkpoint.step % every:
+            checkpoint.discard()
 
 
-def discard(folder: Path) -> None:
-    """Remove a checkpoint's own files, and the folder if nothing else is in it."""
-    own = [
-        file
-        for file in folder.iterdir()
-        if re.fullmatch(r"state\.json|(weights|ema|optimizer)-\d+\.safetensors", file.name)
-    ]
-    for file in own:
-        # Drive counts deleted files against the quota until its trash is emptied, so they go there empty.
-        with suppress(OSError):
-            if file.stat().st_nlink == 1:
-                os.truncate(file, 0)
-        remove(file)
-    with suppress(OSError):
-        folder.rmdir()
+def _sealed(state: dict[str, Any]) -> dict[str, Any]:
+    content = {name: value for name, value in state.items() if name != "seal"}
+    return content | {"seal": digest(content)}
+
+
+def _read(folder: Path, step: int) -> Checkpoint | None:
+    with suppress(OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        state = read_json(folder / STATE)
+        is_first_format = not {"seal", "leg"} & state.keys()
+        hashes = state["files"]
+        is_whole = "exact" in state and (is_first_format or state["seal"] == _sealed(state)["seal"])
+        if is_whole and state["step"] == step and hashes and all(map(_TENSOR_FILE.fullmatch, hashes)):
+            sizes = {name: whole_size(folder / name) for name in hashes} if is_first_format else state["sizes"]
+            sums = {name: Sum(sizes[name], str(hashes[name])) for name in hashes}
+            return Checkpoint(folder, step, state.get("leg", ""), state, sums)
+    return None

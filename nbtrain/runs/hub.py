@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import html
+import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -11,10 +12,12 @@ from typing import Any
 
 from nbtrain.core import hosts, pictures
 from nbtrain.core.errors import UserError, listing, summary
+from nbtrain.core.run_folder import PREVIEWS, SAMPLES
 from nbtrain.core.secrets import holds_token
 from nbtrain.models.downloads import is_connection_error
 from nbtrain.runs import card
-from nbtrain.runs.record import Record, diffusers_twin
+from nbtrain.runs.manifest import Entry
+from nbtrain.runs.record import Record
 
 GALLERY_SIZE = 8
 _NEW_TOKEN = "Make a token with write access at https://huggingface.co/settings/tokens"
@@ -25,36 +28,37 @@ _HOW_TO_LOG_IN = "then run `hf auth login`, set HF_TOKEN, or on Colab and Kaggle
 class Parcel:
     run: Path
     record: Record
-    weights: Path
-    step: int
+    weights: Entry
     repo_id: str
+
+    @property
+    def step(self) -> int:
+        return self.weights.step
 
     def gallery(self) -> dict[Path, str]:
         """This step's newest samples and their prompts; failing those, its previews. Never a flagged picture."""
-        for folder in ("samples", "previews"):
+        for folder in (SAMPLES, PREVIEWS):
             files = sorted((self.run / folder).glob(f"step-{self.step}-*.png"), key=lambda file: -file.stat().st_mtime)
-            notes = ((file, pictures.notes(file)) for file in files)
-            if chosen := [(file, note["prompt"]) for file, note in notes if "prompt" in note and "fault" not in note][
-                :GALLERY_SIZE
-            ]:
-                return dict(sorted(chosen))
+            notes = ((file, pictures.notes(file)) for file in files if self.record.drew(file))
+            sound = ((file, note["prompt"]) for file, note in notes if "prompt" in note and "fault" not in note)
+            if chosen := sorted(itertools.islice(sound, GALLERY_SIZE)):
+                return dict(chosen)
         return {}
 
     def files(self) -> dict[str, Path | bytes]:
+        """Of the weights, only what the manifest lists."""
         gallery = {f"images/{index}.png": item for index, item in enumerate(self.gallery().items())}
-        weight_name = f"{self.repo_id.rpartition('/')[2]}.safetensors" if self.weights.is_file() else None
-        model = [self.weights / "model_index.json", *sorted(self.weights.glob("[!.]*/[!.]*"))]
+        entry, weight_name = self.weights, None
+        if entry.kind == "folder":
+            names = [name.partition("/")[2] for name in entry.files]
+        else:
+            weight_name = f"{self.repo_id.rpartition('/')[2]}.safetensors"
+            names = list(entry.renamed(weight_name).files)
         text = card.model_card(
             self.record, self.repo_id, weight_name, self.step, {name: prompt for name, (_, prompt) in gallery.items()}
         )
-        twin = diffusers_twin(self.weights)
         return {
-            **({diffusers_twin(Path(weight_name)).name: twin} if weight_name and twin.exists() else {}),
-            **(
-                {weight_name: self.weights}
-                if weight_name
-                else {file.relative_to(self.weights).as_posix(): file for file in model}
-            ),
+            **{name: entry.run / file for name, file in zip(names, entry.files, strict=True)},
             **{name: file for name, (file, _) in gallery.items()},
             "job.toml": card.shared_job(self.record).encode(),
             "README.md": text.encode(),

@@ -1,39 +1,59 @@
-"""A mirrored run keeps a copy of photos that lie on the machine's own disk, such as uploads."""
+"""A mirrored run keeps a copy of pictures that lie on the machine's own disk, such as uploads.
+
+Each set has a folder that is named after its content, and none is ever removed: it may be the only copy.
+"""
 
 from __future__ import annotations
 
 import os
-import shutil
+import re
 from pathlib import Path
 
 from nbtrain.core import hosts
-from nbtrain.core.files import cache_folder, publishing
+from nbtrain.core.errors import UserError, listing
+from nbtrain.core.files import cache_folder, digest
 from nbtrain.core.job import POLICIES, Job
 from nbtrain.core.policy import PathKind
+from nbtrain.core.run_folder import KEPT_PHOTOS, SPARE_PREFIX
+from nbtrain.data.report import Report
 from nbtrain.data.trees import Folder
+from nbtrain.runs import manifest, placing
+from nbtrain.runs.manifest import Entry
+from nbtrain.runs.placing import Say
+from nbtrain.runs.record import Record
+from nbtrain.runs.sums import Sum
 
 
-def keep_photos(job: Job, skipped: list[tuple[str, str]]) -> None:
-    """Copy photos that would die with this machine into the mirrored folder."""
-    output = Path(job.output)
-    for path, copy in _photo_copies(job).items():
-        if hosts.mount_of(path) or not path.exists() or path.is_relative_to(output):
-            continue
-        tree = Folder(path, frozenset([output, cache_folder()]))
-        with publishing(copy) as aside:
-            home = aside / path.name if path.is_dir() else aside
-            for name in set(tree.names) - {file for file, _ in skipped}:
-                (home / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(tree.root / name, home / name)
+def keep_photos(job: Job, report: Report, say: Say) -> dict[int, str]:
+    """Copy what would die with this machine, or mend an earlier copy. Returns the record's `kept_photos`."""
+    output, kept = Path(job.output), {}
+    used = {photo.file for photos in (report.photos, *report.own_class_images.values()) for photo in photos}
+    unused = {file for file, _ in report.skipped} - used
+    for index, place in _places(job).items():
+        if place.is_relative_to(output):
+            kept[index] = place.relative_to(output).as_posix()
+        elif not hosts.mount_of(place):
+            root, names = _files(place, job)
+            # The folder's own name goes along, since it may hold repeats or a trigger word.
+            sums = {f"{root.name or 'photos'}/{name}": Sum.of(root / name) for name in sorted(set(names) - unused)}
+            home = (own_folder(job, KEPT_PHOTOS) / _mark(sums)).relative_to(output).as_posix()
+            Entry(run=output, kind="photos", name=home, files={f"{home}/{name}": sums[name] for name in sums}).save()
+            for name, expected in sums.items():
+                if not expected.is_met_by(output / home / name):
+                    placing.copy_over(output, root / name.partition("/")[2], output / home / name, say)
+            kept[index] = Path(home, root.name or "photos", place.relative_to(root)).as_posix()
+    return kept
 
 
-def with_kept_photos(job: Job) -> Job:
-    """On a fresh machine, the job takes the photos that `keep_photos` saved."""
-    moved = {
-        str(path): str(copy / path.name)
-        for path, copy in _photo_copies(job).items()
-        if not os.path.exists(path) and os.path.exists(copy / path.name)
-    }
+def with_kept_photos(job: Job, record: Record | None, say: Say = lambda text: None) -> Job:
+    """Where the job's pictures are gone, as on a fresh machine, it takes those that the run keeps."""
+    moved = {}
+    for index, place in _places(job).items():
+        copy = kept_copy(job, record, index)
+        if copy and copy != place and not _files(place, job)[1]:
+            _require_whole(Path(job.output), copy, place, job)
+            say(f"There are no pictures at {place}, so the job uses the run's own copy, in {copy}.")
+            moved[str(place)] = str(copy)
 
     def relocated(_name: str, kind: PathKind, path: str) -> str:
         return moved.get(path, path) if kind.holds_pictures else path
@@ -41,10 +61,58 @@ def with_kept_photos(job: Job) -> Job:
     return Job(**POLICIES.with_paths(job.given(), relocated)) if moved else job
 
 
-def _photo_copies(job: Job) -> dict[Path, Path]:
+def kept_copy(job: Job, record: Record | None, index: int = 0) -> Path | None:
+    output = Path(job.output)
+    if record is None:
+        return None
+    if index in record.kept_photos:
+        return output / record.kept_photos[index]
+    # Format 1 numbered its copies, and left a nested folder inside the outer one's.
+    places = _places(job)
+    copies = [
+        output / KEPT_PHOTOS / str(number) / outer.name / places[index].relative_to(outer)
+        for number, outer in sorted(places.items(), key=lambda item: len(item[1].parts))
+        if index in places and places[index].is_relative_to(outer)
+    ]
+    return next(filter(os.path.exists, copies), None)
+
+
+def own_folder(job: Job, name: str) -> Path:
+    """The run's folder of that name, or a spare one if the user's own pictures are there."""
+    folder = Path(job.output, name)
+    return folder.with_name(SPARE_PREFIX + name) if folder in _places(job).values() else folder
+
+
+def _places(job: Job) -> dict[int, Path]:
     places = dict.fromkeys(
         Path(place) for concept in job.all_concepts for place in (concept.images, concept.class_images) if place
     )
-    return {
-        path: Path(job.output, "kept-photos", str(index)) for index, path in enumerate(places) if path.is_absolute()
-    }
+    return {index: place for index, place in enumerate(places) if place.is_absolute()}
+
+
+def _files(place: Path, job: Job) -> tuple[Path, list[str]]:
+    """A folder and the names in it. The job's other places are left out, wherever they are nested."""
+    if not os.path.exists(place):
+        matches = place.parent.glob(place.name) if place.suffix == ".parquet" else []
+        return place.parent, [file.name for file in matches]
+    tree = Folder(place, frozenset([Path(job.output), cache_folder(), *_places(job).values()]))
+    return tree.root, [name for name in tree.names if (tree.root / name).is_file()]
+
+
+def _mark(sums: dict[str, Sum]) -> str:
+    return digest({name: one.sha256 for name, one in sums.items()})[:12]
+
+
+def _require_whole(output: Path, copy: Path, place: Path, job: Job) -> None:
+    home = output.joinpath(*copy.relative_to(output).parts[:2])
+    if not (home.parent.name.endswith(KEPT_PHOTOS) and re.fullmatch("[0-9a-f]{12}", home.name)):
+        return
+    entry = next((entry for entry in manifest.read(output) if entry.path == home), None)
+    if entry:
+        damaged = [name for name, expected in entry.files.items() if not expected.is_met_by(output / name)]
+    else:
+        found = {name: Sum.of(home / name) for name in _files(home, job)[1]}
+        damaged = [] if _mark(found) == home.name else [str(home)]
+    if damaged:
+        heading = f"There are no pictures at {place}, and the run's own copy is damaged or has not all arrived:"
+        raise UserError(f"{listing(heading, damaged, most=10)}\nPut the pictures back there, and run the job again.")

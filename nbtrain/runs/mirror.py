@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import queue
-import shutil
 import threading
 import time
-from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 from nbtrain import events
 from nbtrain.core import hosts
 from nbtrain.core.errors import UserError, summary
-from nbtrain.core.files import cache_folder, digest, is_partial, publishing, sweep_partials
 from nbtrain.core.job import Job
-from nbtrain.runs import checkpoints, record
-from nbtrain.runs.checkpoints import Checkpoint
+from nbtrain.core.run_folder import PREVIEWS
+from nbtrain.runs import branches, log, placing, transfer
+from nbtrain.runs.class_copies import ClassCopies
+from nbtrain.runs.history import History
+from nbtrain.runs.record import Record
 
 FULL_MIRROR_MINUTES = 30.0
 RETRY_SECONDS = 5.0
@@ -27,48 +26,38 @@ def is_mirrored(job: Job) -> bool:
     return hosts.mount_of(Path(job.output)) is not None if job.mirror == "auto" else job.mirror
 
 
-def working_folder(run_id: str, output: Path) -> Path:
-    return cache_folder() / "runs" / digest(run_id, output)
-
-
-def mirrored_class_folder(output: Path, cached: Path) -> Path:
-    return output / "class-images" / cached.name
-
-
-def copy_missing(files: Iterable[Path], target: Path) -> None:
-    for file in files:
-        if not is_partial(file) and not (target / file.name).exists():
-            _copy(file, target / file.name)
-
-
 class Mirror:
     """Copies on a thread of its own. What it has to say waits in `news` for the cell's thread."""
 
-    def __init__(self, job: Job, work: Path, run_id: str, class_folders: list[Path]) -> None:
-        self.job, self.work, self.output, self.run_id = job, work, Path(job.output), run_id
-        self.class_folders = {folder: mirrored_class_folder(self.output, folder) for folder in class_folders}
+    def __init__(self, job: Job, work: Path, record: Record, history: History, class_folders: list[Path]) -> None:
+        self.job, self.work, self.output = job, work, Path(job.output)
+        self.record = record
+        """The supervisor keeps it current."""
+        self.newest_time = max(history.newest_time, record.leg.began)
+        self.class_copies = ClassCopies(job, class_folders, self._say)
         self.news: queue.SimpleQueue[events.Event] = queue.SimpleQueue()
         self.wanted, self.closing = threading.Event(), False
         self.problem: str | None = None
         self.last_checkpoint = time.monotonic()
+        self.previews: set[Path] = set()
         self.thread = threading.Thread(target=self._keep_up, daemon=True)
 
     def start(self) -> None:
-        for folder in (self.output, self.output / "checkpoints", self.output / "previews"):
-            sweep_partials(folder)
-        copy_missing(self.output.glob("log.jsonl"), self.work)
-        for local, lasting in self.class_folders.items():
-            copy_missing(lasting.glob("*.png"), local)
+        self.class_copies.fetch()
         self.thread.start()
+
+    def take_news(self) -> list[events.Event]:
+        return [self.news.get() for _ in range(self.news.qsize())]
 
     def abandon(self) -> None:
         self.closing = True
         self.wanted.set()
 
     def finish(self) -> bool:
-        """Bring the mirror up to date, and say whether that worked."""
+        """Move the working copy's content into the run's folder, and say whether that worked."""
         self.abandon()
-        self.thread.join()
+        if self.thread.is_alive():
+            self.thread.join()
         for attempt in range(LAST_TRIES):
             time.sleep(RETRY_SECONDS if attempt else 0)
             if self._try(final=True):
@@ -86,84 +75,48 @@ class Mirror:
         try:
             self._sync(final)
         except (OSError, UserError) as error:
-            if self.problem is None:
-                self.news.put(
-                    events.Notice(
-                        f"Copying to {self.output} is failing ({summary(error)}). Training goes on, and the copy is"
-                        " tried again."
-                    )
+            if self.problem is None and not self.closing:
+                self._say(
+                    f"Copying to {self.output} is failing ({summary(error)}). Training goes on, and the copy is tried"
+                    " again."
                 )
             self.problem = summary(error)
             return False
         if self.problem:
-            self.news.put(events.Notice(f"Copying to {self.output} works again."))
+            self._say(f"Copying to {self.output} works again.")
         self.problem = None
         return True
 
     def _sync(self, final: bool) -> None:
         # If the mount has dropped, writing would make a local folder that only looks like it.
-        there = record.read_record(self.output)
-        if there is None or there.id != self.run_id:
+        if not self.output.is_dir():
             raise OSError("the folder is gone")
-        here = record.read_record(self.work)
-        self._sync_checkpoints(final)
-        for local, lasting in self.class_folders.items():
-            copy_missing(local.glob("*.png"), lasting)
-        copy_missing(self.work.glob("previews/*.png"), self.output / "previews")
-        if here:
-            copy_missing(
-                [file for name in here.exports.values() for file in self.work.glob(f"{Path(name).stem}*")], self.output
-            )
-            if here != there:
-                here.save(self.output)
-        # Files that keep growing never finish uploading, so logs go only at the end.
+        record = self.record
+        history = History([self.output, self.work], record=record)
+        if history.newest_time > self.newest_time:
+            raise OSError("another machine has taken the run over")
+        for branch, steps in branches.set_aside_other_lines(history, self.output).items():
+            self._say(branches.describe(branch, steps))
+        self._sync_checkpoints(history, final)
+        self.class_copies.store(is_complete=final or bool(history.checkpoints_in(self.work)))
+        for file in set(self.work.glob(f"{PREVIEWS}/*.png")) - self.previews:
+            placing.copy_beside(file, self.output / PREVIEWS / file.name)
+            self.previews.add(file)
+        transfer.copy_entries(history, self.work, self._say)
+        record.save(self.output)
         if final:
-            for log in [*self.work.glob("log.jsonl"), *self.work.glob("logs/*/*")]:
-                _copy(log, self.output / log.relative_to(self.work))
+            transfer.empty(history, self.work, self.job, self._say)
 
-    def _sync_checkpoints(self, final: bool) -> None:
-        local, whole = checkpoints.list_checkpoints(self.work), self.job.training_method.has_small_state
+    def _sync_checkpoints(self, history: History, final: bool) -> None:
         began = time.monotonic()
         # A minute's grace, so that a save which comes just on time is not left for the next one.
         due = final or began - self.last_checkpoint >= 60 * (FULL_MIRROR_MINUTES - 1)
-        if not (whole or due):
-            return
-        for checkpoint in reversed(local if whole else local[-1:]):
-            copy = Checkpoint(self.output / "checkpoints" / checkpoint.folder.name, checkpoint.step)
-            if copy.folder.exists() and (checkpoint != local[-1] or copy.is_intact()):
-                continue
-            try:
-                checkpoints.publish(self.output, checkpoint.step, lambda folder: _write(checkpoint, folder, whole))  # noqa: B023
-            except (OSError, ValueError):
-                if checkpoint.is_intact():
-                    raise
-                continue  # pruned while it was being copied
-            if checkpoint == local[-1]:
-                self.last_checkpoint = began
-                self.news.put(events.Mirrored(checkpoint.step))
-                checkpoints.prune(self.output, self.job, checkpoint.step)
+        if (due or self.job.training_method.has_small_state) and (
+            step := transfer.copy_checkpoints(history, self.work, self.job, self._say)
+        ):
+            self.last_checkpoint = began
+            log.merge(self.work, self.output, self._say)
+            self.news.put(events.Mirrored(step))
 
-
-def _write(checkpoint: Checkpoint, folder: Path, whole: bool) -> dict[str, Any]:
-    """A full model's checkpoint is too large for Drive, so only its weights go, in half precision."""
-    from safetensors import SafetensorError
-    from safetensors.numpy import load, save
-
-    stems = ("weights", "ema", "optimizer") if whole else ("weights", "ema")
-    for file in [file for stem in stems for file in checkpoint.files(stem)]:
-        data = checkpoint.verified_bytes(file)
-        try:
-            (folder / file.name).write_bytes(
-                data if whole else save({name: value.astype("float16") for name, value in load(data).items()})
-            )
-        except SafetensorError as error:
-            raise OSError(str(error)) from None
-    return checkpoint.state | {"exact": whole}
-
-
-def _copy(source: Path, target: Path) -> None:
-    with publishing(target) as aside:
-        if source.is_dir():
-            shutil.copytree(source, aside, copy_function=shutil.copyfile)
-        else:
-            shutil.copyfile(source, aside)
+    def _say(self, text: str) -> None:
+        self.news.put(events.Notice(text))

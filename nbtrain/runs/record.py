@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import uuid
 from dataclasses import asdict
@@ -10,17 +11,18 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from nbtrain.core import pictures
 from nbtrain.core.errors import UserError
 from nbtrain.core.families.catalog import FAMILIES
-from nbtrain.core.files import LONGEST_NAME, read_json, write_json
+from nbtrain.core.files import LONGEST_NAME, digest, read_json, write_json
 from nbtrain.core.job import Job
-from nbtrain.core.methods import Layout
-from nbtrain.core.secrets import without_tokens
+from nbtrain.core.methods import METHODS, Layout
+from nbtrain.core.run_folder import RECORD
 from nbtrain.models.base import Base
-from nbtrain.runs import first_release
+from nbtrain.runs import first_release, manifest, placing
+from nbtrain.runs.lineage import Leg
 
-FORMAT = 1
-FILE = "run.json"
+FORMAT = 2
 
 
 class BaseRecord(BaseModel):
@@ -50,6 +52,10 @@ class Record(BaseModel):
 
     format: int = FORMAT
     id: str = Field(default_factory=lambda: uuid.uuid4().hex)
+    lineage: list[Leg] = Field(min_length=1)
+    """The last leg is the one that this record describes."""
+    revision: int = 0
+    """Counts that leg's changes to the record."""
     job: dict[str, Any]
     """Every setting, defaults included, so that a later release's defaults cannot change the run."""
     given: list[str]
@@ -57,11 +63,21 @@ class Record(BaseModel):
     base: BaseRecord
     resolution: int
     photos: dict[str, str]
-    """For each photo, a hash of its bytes and one of its caption and repeats."""
+    """For each photo, a hash of its bytes and one of its caption and repeats. A checkpoint's copy leaves them out."""
+    photos_mark: str
+    """One hash of all those."""
+    kept_photos: dict[int, str] = {}
+    """For the job's places of pictures, by their order: where the run keeps a copy."""
     init_lora: str | None = None
     """The fingerprint of the file that the run began with."""
     plan: dict[str, Any] = {}
     status: Literal["training", "stopped", "failed", "finished"] = "training"
+    sound_step: int | None = None
+    """After training has diverged: the last step whose weights are of any use."""
+    from_step: int | None = None
+    """The step that the user asked to go back to."""
+    is_branch: bool = False
+    """It was set aside from another run."""
     exports: dict[int, str] = {}
     """File or folder names, by step."""
     resumed_from: int = 0
@@ -69,44 +85,94 @@ class Record(BaseModel):
     processes: int = 1
     class_images: dict[str, int] = {"generated": 0, "reused": 0}
 
+    @property
+    def leg(self) -> Leg:
+        return self.lineage[-1]
+
+    def leg_at(self, step: int) -> Leg:
+        return next((leg for leg in reversed(self.lineage) if leg.start < step), self.lineage[0])
+
+    def holds(self, leg: str, step: int) -> bool:
+        """Whether that leg's work at that step is part of this history."""
+        return self.leg_at(step).id == leg
+
+    def drew(self, picture: Path) -> bool:
+        """Whether a preview or sample is whole, and of this history. Those of format 1 name no leg."""
+        leg, step = pictures.origin(picture)
+        is_ours = self.holds(leg, step) if leg else step >= 0 and self.leg_at(step).adopted is not None
+        return is_ours and pictures.is_whole(picture)
+
+    def for_checkpoint(self) -> dict[str, Any]:
+        return self.model_dump(mode="json") | {"photos": {}, "exports": {}}
+
     def save(self, run: Path) -> None:
-        write_json(run / FILE, self.model_dump(mode="json"))
+        exports = [
+            entry
+            for entry in manifest.read(run)
+            if entry.is_export and self.holds(entry.leg, entry.step) and entry.path.exists()
+        ]
+        usual = METHODS[self.job["method"]].usual_layout
+        listed = {
+            "exports": {str(entry.step): entry.name for entry in exports if entry.kind == usual},
+            "manifest": [entry.model_dump(mode="json") for entry in exports],
+        }
+        stored = self.model_dump(mode="json") | listed
+        try:
+            if read_record(run) and digest(read_json(run / RECORD)) == digest(stored):
+                return
+        except DamagedRecordError:
+            _clear_away(run)
+        write_json(run / RECORD, stored)
+
+
+class DamagedRecordError(UserError):
+    pass
 
 
 def read_record(run: Path) -> Record | None:
-    if not (run / FILE).is_file():
+    """What run.json alone says. `History` knows better."""
+    if not os.path.lexists(run / RECORD):
         return None
     try:
-        stored = read_json(run / FILE)
+        stored = read_json(run / RECORD)
         if stored["format"] <= FORMAT:
-            return _checked(Record.model_validate(_upgraded(stored)))
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-        raise UserError(
-            f"{run / FILE} is damaged, or was not written by nbtrain. Restore it, or choose another output."
+            return parse_record(stored)
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError, IsADirectoryError):
+        raise DamagedRecordError(
+            f"{run / RECORD} is damaged, or was not written by nbtrain. Restore it, or choose another output."
         ) from None
     raise UserError(
         f"{run} has format {stored['format']}, from a newer nbtrain; this one reads up to {FORMAT}. Upgrade nbtrain."
     )
 
 
-def _upgraded(stored: dict[str, Any]) -> dict[str, Any]:
-    """The first release stored whatever was typed, and did not note which settings were given."""
-    job = without_tokens(stored["job"])
-    given = stored["given"] if "given" in stored else first_release.given(job, stored["base"]["family"])
-    return stored | {"job": job, "given": given}
-
-
-def _checked(record: Record) -> Record:
+def parse_record(stored: dict[str, Any]) -> Record:
+    stored = first_release.upgraded(stored) if stored["format"] == 1 else stored
+    record = Record.model_validate({name: value for name, value in stored.items() if name != "manifest"})
     Job(**record.job)
-    if record.base.family not in FAMILIES or any(Path(name).name != name for name in record.exports.values()):
+    names = [*record.exports.values(), *(leg.id for leg in record.lineage)]
+    escapes = any(Path(kept).anchor or ".." in Path(kept).parts for kept in record.kept_photos.values())
+    if record.base.family not in FAMILIES or escapes or any(Path(name).name != name for name in names):
         raise ValueError
     return record
+
+
+def is_cut_off(run: Path) -> bool:
+    """Whether run.json is the mere start of a record in today's format."""
+    opening = f'{{\n "format": {FORMAT},'.encode()
+    text = (run / RECORD).read_bytes().replace(b"\r", b"") if (run / RECORD).is_file() else b"?"
+    return opening.startswith(text[: len(opening)]) and not text.rstrip().endswith(b"\n}")
+
+
+def _clear_away(run: Path) -> None:
+    if (run / RECORD).is_dir() or (run / RECORD).stat().st_size:
+        placing.set_aside(run, run / RECORD)
 
 
 def weights_name(job: Job, step: int, layout: Layout) -> str:
     """Each export has its step in its name, so a longer run never overwrites an earlier result."""
     name = re.sub(r"[^\w-]+", "-", Path(job.output).name).strip("-") or "run"
-    room = LONGEST_NAME - len(f"-{step}.diffusers.safetensors")
+    room = LONGEST_NAME - len(f"-{step}-99.diffusers.safetensors")
     name = name.encode()[:room].decode(errors="ignore")
     names = {
         "lora": f"{name}-{step}.safetensors",

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
 from nbtrain.core.files import read_json, write_json
+from nbtrain.core.run_folder import SCORES
 from nbtrain.core.text import as_html
-
-FILE = "scores.json"
+from nbtrain.runs import manifest
+from nbtrain.runs.history import History
+from nbtrain.runs.manifest import Entry
+from nbtrain.runs.placing import Say
 
 
 @dataclass(frozen=True)
@@ -52,8 +55,13 @@ class Scores:
     def from_json(cls, stored: dict[str, Any]) -> Self:
         return cls([Row(**row) for row in stored["rows"]], stored["measure"])
 
-    def save(self, run: Path) -> None:
-        write_json(run / FILE, self.to_json())
+    def save(self, history: History, say: Say) -> None:
+        run, step = history.folders[0], self.rows[-1].step
+        for earlier in history.copies[0].entries:
+            if earlier.kind == "scores":
+                earlier.save()  # format 1 has none on disk, and its file would pass for the user's
+        entry = Entry(run=run, kind="scores", name=SCORES, leg=history.ruling.leg_at(step).id, step=step)
+        manifest.publish(entry, lambda file: write_json(file, self.to_json()), say)
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self) | {"best": self.best.step, "reason": self.best.reason}
@@ -108,10 +116,11 @@ class Scores:
             ]
 
 
-def stored_scores(run: Path, steps: list[int]) -> Scores | None:
-    """The last scores, if they cover exactly these steps."""
-    try:
-        scores = Scores.from_json(read_json(run / FILE))
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
-    return scores if [row.step for row in scores.rows] == [0, *steps] else None
+def stored_scores(history: History) -> Scores | None:
+    """The last scores, if they cover exactly this history's steps."""
+    for entry in history.entries("scores", history.step):
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            scores = Scores.from_json(read_json(entry.path))
+            if entry.is_intact() and [row.step for row in scores.rows] == [0, *history.steps]:
+                return scores
+    return None

@@ -56,6 +56,9 @@ class Context:
     def emit(self, event: events.Event) -> None:
         self.channel.emit(event)
 
+    def say(self, text: str) -> None:
+        self.emit(events.Notice(text))
+
     @property
     def may_overflow(self) -> bool:
         """Whether a value that is not finite calls for the safer mode: 16-bit weights, computing in fp32."""

@@ -1,6 +1,7 @@
 """Input past a limit is refused quickly, and ordinary mistakes get a sentence."""
 
 import json
+import shutil
 import struct
 import zipfile
 from pathlib import Path
@@ -118,6 +119,7 @@ def test_the_longest_output_name_still_gets_its_export(job, inline):
 )
 def test_a_record_that_was_edited_is_called_damaged(job, inline, damage):
     file = train(job, steps=1).path / "run.json"
+    shutil.rmtree("run/checkpoints")  # they hold copies of it
     damage(record := json.loads(file.read_text()))
     file.write_text(json.dumps(record))
     for attempt in (lambda: Run("run"), lambda: train(job)):

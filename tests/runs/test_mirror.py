@@ -14,7 +14,7 @@ from support.helpers import Log, distance, identical, tensors, train, wait_for
 import nbtrain
 from nbtrain import UserError, events
 from nbtrain.core import hosts
-from nbtrain.runs import mirror
+from nbtrain.runs import mirror, transfer
 
 pytestmark = pytest.mark.usefixtures("inline")
 
@@ -107,7 +107,7 @@ def test_a_mirror_that_stays_full_leaves_the_run_on_the_local_disk_until_it_is_b
 
     log = Log()
     with monkeypatch.context() as patch:
-        patch.setattr(mirror, "_write", full)
+        patch.setattr(transfer, "_write", full)
         local = train(job, log)
     assert local.finished
     assert local.weights.is_relative_to(Path("cache").absolute())

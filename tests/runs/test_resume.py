@@ -154,8 +154,8 @@ def test_a_run_moves_to_another_machine(job, models, tmp_path, monkeypatch):
 
 def test_a_newer_format_and_foreign_folders_are_left_alone(job):
     record = train(job).path / "run.json"
-    assert json.loads(record.read_text())["format"] == 1
-    record.write_text(json.dumps({"format": 2}))
+    assert json.loads(record.read_text())["format"] == 2
+    record.write_text(json.dumps({"format": 3}))
     for attempt in (lambda: Run("run"), lambda: train(job)):
         with pytest.raises(UserError, match="newer nbtrain"):
             attempt()
@@ -171,7 +171,7 @@ def test_two_jobs_cannot_write_to_one_folder(job, capsys):
     assert "Another job is writing" in results[0][2]
 
 
-def test_a_lock_blocks_only_is_fullits_machine_lives(job, monkeypatch):
+def test_a_lock_blocks_only_while_its_machine_lives(job, monkeypatch):
     monkeypatch.setattr(lock, "BEAT_SECONDS", 0.5)
     dead = threading.Event()
 

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import itertools
 import re
 import tempfile
 from pathlib import Path
 
 from nbtrain import UserError
-from nbtrain.core.files import publishing
+from nbtrain.core.files import numbered, publishing
 from nbtrain.data.trees import Zip
 
 
@@ -34,8 +33,7 @@ def _unpack(content: bytes, path: Path) -> list[Path]:
 
 
 def _store(content: bytes, wanted: Path) -> Path:
-    others = (wanted.with_stem(f"{wanted.stem}-{number}") for number in itertools.count(2))
-    path = next(path for path in itertools.chain([wanted], others) if not path.exists() or path.read_bytes() == content)
+    path = next(path for path in numbered(wanted) if not path.exists() or path.read_bytes() == content)
     with publishing(path, durable=False) as aside:
         aside.write_bytes(content)
     return path

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from nbtrain import events
-from nbtrain.core.errors import TrainingError, UserError
-from nbtrain.core.files import publishing
+from nbtrain.core.errors import DivergedError
 from nbtrain.core.methods import Layout
 from nbtrain.data.captions import trigger_word
 from nbtrain.events import Stage
+from nbtrain.runs import manifest
 from nbtrain.runs.checkpoints import Checkpoint
+from nbtrain.runs.manifest import Entry
 from nbtrain.runs.record import diffusers_twin, weights_name
 from nbtrain.tasks import Channel, Export
 from nbtrain.worker import meter
@@ -25,34 +26,32 @@ from nbtrain.worker.tensorfiles import TensorFiles, write_tensors
 
 
 def export_step(request: Export, channel: Channel) -> None:
-    checkpoint = Checkpoint(request.run / "checkpoints" / f"step-{request.step}", request.step)
-    if not checkpoint.is_intact():
-        raise UserError(f"The checkpoint {checkpoint.folder} is missing or damaged. Choose another step.")
-    export_checkpoint(Context.of(request, channel), checkpoint, request.run, request.layout)
+    export_checkpoint(Context.of(request, channel), request.checkpoint, request.run, request.layout)
 
 
 def export_checkpoint(context: Context, checkpoint: Checkpoint, run: Path, layout: Layout | None = None) -> None:
     context.emit(events.Progress(Stage.EXPORTING))
     layout, step = layout or context.job.training_method.usual_layout, checkpoint.step
-    path = run / weights_name(context.job, step, layout)
     weights = TensorFiles(checkpoint.files("ema") or checkpoint.files("weights"))
-    if layout == "lora" and context.job.dora:
-        _publish(diffusers_twin(path), lambda file: _write_diffusers_twin(context, weights, file))
     writers: dict[Layout, Callable[[Path], None]] = {
         "lora": lambda file: _write_lora(context, weights, step, file),
         "folder": lambda folder: whole_model.write_folder(context, weights, folder),
         "single_file": lambda file: whole_model.write_single_file(context, weights, file),
     }
-    _publish(path, writers[layout])
-    context.emit(events.Exported(step, str(path)))
 
+    def write(path: Path) -> None:
+        writers[layout](path)
+        if layout == "lora" and context.job.dora:
+            _write_diffusers_twin(context, weights, diffusers_twin(path))
+        for file in path.parent.rglob("*.safetensors"):
+            for name, tensor in TensorFiles([file]).items():
+                if not tensor.isfinite().all():
+                    raise DivergedError(f"{name} is not finite, so {path.name} was not written.", step)
 
-def _publish(path: Path, write: Callable[[Path], None]) -> None:
-    with meter.uncounted(), publishing(path) as aside:
-        write(aside)
-        for name, tensor in TensorFiles(aside.glob("*/*.safetensors") if aside.is_dir() else [aside]).items():
-            if not tensor.isfinite().all():
-                raise TrainingError(f"{name} is not finite, so {path.name} was not written. Try a lower learning_rate.")
+    wanted = Entry(run=run, kind=layout, name=weights_name(context.job, step, layout), leg=checkpoint.leg, step=step)
+    with meter.uncounted():
+        entry = manifest.publish(wanted, write, context.say)
+    context.emit(events.Exported(step, str(entry.path)))
 
 
 def _write_lora(context: Context, weights: Mapping[str, Tensor], step: int, file: Path) -> None:

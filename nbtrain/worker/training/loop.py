@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 
 from nbtrain import events
-from nbtrain.core.errors import Fp16OverflowError, TrainingError
+from nbtrain.core.errors import DivergedError, Fp16OverflowError
 from nbtrain.tasks import Stopped
 from nbtrain.worker import meter
 from nbtrain.worker.training.batches import Batches
@@ -27,7 +27,7 @@ MOST_OVERFLOWS = 24
 class Loop:
     def __init__(self, trainer: Trainer, draws: Draws, batches: Batches, saver: Saver, previews: Previews) -> None:
         self.trainer, self.draws, self.batches, self.saver, self.previews = trainer, draws, batches, saver, previews
-        self.context = trainer.context
+        self.context, self.first_step = trainer.context, trainer.step
         self.stop = self.save_due = False
 
     def run(self) -> None:
@@ -73,10 +73,11 @@ class Loop:
         if self.context.may_overflow:
             self.saver.rescue()
             raise Fp16OverflowError
-        precision = "" if self.context.setup.precision == "fp32" else ' or precision = "fp32"'
-        raise TrainingError(
+        raise DivergedError(
             f"The loss or its gradients were not finite (NaN) several times in a row at step {trainer.step + 1}, so"
-            f" nothing was exported. Earlier checkpoints are kept. Try a lower learning_rate{precision}."
+            " nothing was exported.",
+            # A checkpoint that cannot make a single step would block the run for good.
+            trainer.step if trainer.step == self.first_step else None,
         )
 
     def _measure(self, draws: list[Draw]) -> tuple[float, float]:

@@ -6,9 +6,10 @@ from contextlib import nullcontext
 
 from nbtrain import events
 from nbtrain.core.errors import summary
-from nbtrain.core.pictures import save_png
+from nbtrain.core.pictures import save_new
+from nbtrain.core.run_folder import PREVIEWS
 from nbtrain.events import Stage
-from nbtrain.tasks import JobRequest, Stopped
+from nbtrain.tasks import Stopped, Train
 from nbtrain.worker.failures import is_out_of_memory
 from nbtrain.worker.families.values import Tensors
 from nbtrain.worker.inference.generator import ImageGenerator
@@ -18,10 +19,10 @@ from nbtrain.worker.training.validation import validation_loss
 
 
 class Previews:
-    def __init__(self, trainer: Trainer, batches: Batches, request: JobRequest) -> None:
+    def __init__(self, trainer: Trainer, batches: Batches, request: Train) -> None:
         self.trainer, self.batches = trainer, batches
         self.prompts, self.photos, self.folder = request.preview_prompts, request.photos, request.folder
-        self.context = trainer.context
+        self.context, self.leg = trainer.context, request.record.leg.id
         self.generator = ImageGenerator(self.context, self.context.setup.preview_tile)
 
     def show(self, step: int) -> None:
@@ -51,9 +52,8 @@ class Previews:
         with model.predicting():
             text, negative = self._text(prompt), self.generator.negative(self._text)
             [result] = self.generator.generate(model.denoiser, text, negative, [seed], context.sampler)
-        path = self.folder / "previews" / f"step-{step}-{index}.png"
-        save_png(result.image, path, result.notes(prompt, seed, context.sampler) | {"step": step})
-        return str(path)
+        notes = result.notes(prompt, seed, context.sampler) | {"step": step, "leg": self.leg}
+        return str(save_new(result.image, self.folder / PREVIEWS / f"step-{step}-{index}.png", notes))
 
     def _text(self, prompt: str) -> Tensors:
         if not self.context.job.train_text_encoder:

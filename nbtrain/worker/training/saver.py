@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import time
 from contextlib import suppress
-from pathlib import Path
 
 from nbtrain import events
 from nbtrain.core.errors import UserError, summary
 from nbtrain.events import Stage
 from nbtrain.runs import checkpoints
+from nbtrain.runs.history import History
+from nbtrain.tasks import Train
 from nbtrain.worker.training.trainer import Trainer
 
 PATIENCE_SECONDS = 30 * 60
@@ -17,8 +18,8 @@ RETRY_SECONDS = 2.0
 
 
 class Saver:
-    def __init__(self, trainer: Trainer, folder: Path) -> None:
-        self.trainer, self.folder, self.context = trainer, folder, trainer.context
+    def __init__(self, trainer: Trainer, request: Train) -> None:
+        self.trainer, self.folder, self.record, self.context = trainer, request.folder, request.record, trainer.context
         self.saved_step = trainer.step
         self.last_try = time.monotonic()
 
@@ -31,9 +32,12 @@ class Saver:
         state = self.trainer.optimizer.state()
         if context.processes.is_main:
             try:
-                saved = checkpoints.publish(self.folder, step, lambda folder: self.trainer.write(folder, state))
-                checkpoints.prune(self.folder, context.job, step)
-                context.emit(events.Saved(step, str(saved.folder)))
+                origin = {"leg": self.record.leg.id, "record": self.record.for_checkpoint()}
+                saved = checkpoints.publish(
+                    self.folder, step, lambda folder: self.trainer.write(folder, state) | origin, context.say
+                )
+                checkpoints.prune(History([self.folder], record=self.record).checkpoints_in(self.folder), context.job)
+                context.emit(events.Saved(step, str(saved)))
             except OSError as error:
                 problem = summary(error)
         for _ in state:  # sharded state is handed over by all processes together, whether or not it was written

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import cast
 
 from nbtrain import events
-from nbtrain.core.errors import UserError
+from nbtrain.core.errors import DivergedError, TrainingError, UserError
 from nbtrain.data.photos import Photo
 from nbtrain.events import Stage
-from nbtrain.runs import checkpoints
 from nbtrain.runs.checkpoints import Checkpoint
 from nbtrain.tasks import Channel, JobRequest, MakeClassImages, Stopped, Train
 from nbtrain.worker import meter, startup_check
@@ -24,29 +24,25 @@ from nbtrain.worker.training.loop import Loop
 from nbtrain.worker.training.model import TrainingModel
 from nbtrain.worker.training.previews import Previews
 from nbtrain.worker.training.saver import Saver
+from nbtrain.worker.training.soundness import last_sound_step
 from nbtrain.worker.training.tracking import tracked
 from nbtrain.worker.training.trainer import Trainer
 
 
 def train(request: Train, channel: Channel) -> None:
     with _opened(request, channel) as opened, tracked(opened, request.folder) as context:
-        job, folders = context.job, [request.folder, *filter(None, [request.mirror])]
-        checkpoint = checkpoints.newest_intact(folders, lambda text: channel.emit(events.Notice(text)))
-        if checkpoint and checkpoint.step > job.steps:
-            raise UserError(
-                f"The run is already at step {checkpoint.step}. Set steps to at least that, or choose another output."
-            )
         try:
-            if checkpoint and checkpoint.step == job.steps:
-                channel.emit(events.Started(checkpoint.step, context.processes.size, checkpoint.is_exact))
-            else:
-                _train(context, request, checkpoint)
-        except Stopped:
-            # A LoRA is written in a moment. A full model is exported when it is first asked for.
-            if job.training_method.has_small_state:
-                _export(context, request)
-            raise
-        _export(context, request)
+            _train_and_export(context, request)
+            return
+        except DivergedError as error:
+            problem, useless = str(error), error.step
+        # Outside the handler, whose traceback holds the model.
+        sound = _go_back(context, request, useless)
+        precision = "" if context.setup.precision == "fp32" else ' or precision = "fp32"'
+        raise TrainingError(
+            f"{problem} Set a lower learning_rate{precision}, and run the job again: it goes on from step {sound}, the"
+            " last sound one, or from an earlier one that from_step names."
+        )
 
 
 def make_class_images(request: MakeClassImages, channel: Channel) -> None:
@@ -85,7 +81,30 @@ def _cached_captions(context: Context, request: JobRequest) -> list[str]:
     return captions
 
 
-def _train(context: Context, request: Train, checkpoint: Checkpoint | None) -> None:
+def _train_and_export(context: Context, request: Train) -> None:
+    job, checkpoint = context.job, _newest_checkpoint(context, request)
+    if (checkpoint.step if checkpoint else 0) < request.record.leg.start:
+        raise UserError(f"The checkpoint of step {request.record.leg.start} can no longer be read. Run the job again.")
+    try:
+        if checkpoint and checkpoint.step == job.steps:
+            context.emit(events.Started(checkpoint.step, context.processes.size, checkpoint.is_exact))
+        else:
+            _train(context, request, checkpoint)
+    except Stopped:
+        # A LoRA is written in a moment. A full model is exported when it is first asked for.
+        if job.training_method.has_small_state:
+            _export(context, request)
+        raise
+    _export(context, request)
+
+
+def _newest_checkpoint(context: Context, request: Train) -> Checkpoint | None:
+    """The first process chooses, since under torchrun only its supervisor has prepared the folder."""
+    found: list[Checkpoint | None] = [request.history().checkpoint()] if context.processes.is_main else []
+    return cast(Checkpoint | None, context.processes.gather(found)[0])
+
+
+def _encoded(context: Context, request: Train) -> tuple[Batches, Draws]:
     job, texts, latents = context.job, TextCache(context), LatentCache(context)
     class_images = _class_images(context, request, texts, _cached_captions(context, request))
     context.release_memory()
@@ -93,23 +112,45 @@ def _train(context: Context, request: Train, checkpoint: Checkpoint | None) -> N
     views = [(photo, flipped) for photo in request.photos for flipped in flips]
     latents.fill(views + [(image, False) for images in class_images.values() for image in images])
     context.release_memory()
+    text_of = (lambda caption: context.family.tokenize([caption])) if job.train_text_encoder else texts.read
+    return Batches(context, text_of, latents.read), Draws(job, request.photos, class_images)
 
+
+def _train(context: Context, request: Train, checkpoint: Checkpoint | None) -> None:
+    batches, draws = _encoded(context, request)
     context.emit(events.Progress(Stage.LOADING))
     trainer = Trainer(TrainingModel(context, context.load))
     if checkpoint:
         trainer.restore(checkpoint)
     context.emit(events.Started(trainer.step, context.processes.size, not checkpoint or checkpoint.is_exact))
-    context.emit(events.Progress(Stage.TRAINING, trainer.step, job.steps))
+    context.emit(events.Progress(Stage.TRAINING, trainer.step, context.job.steps))
     meter.peak_gib(context.device)
-    text_of = (lambda caption: context.family.tokenize([caption])) if job.train_text_encoder else texts.read
-    batches, draws = Batches(context, text_of, latents.read), Draws(job, request.photos, class_images)
-    Loop(trainer, draws, batches, Saver(trainer, request.folder), Previews(trainer, batches, request)).run()
+    Loop(trainer, draws, batches, Saver(trainer, request), Previews(trainer, batches, request)).run()
 
 
 def _export(context: Context, request: Train) -> None:
     context.release_memory()
-    if context.processes.is_main and (
-        checkpoint := checkpoints.newest_intact([request.folder, *filter(None, [request.mirror])])
-    ):
-        export.export_checkpoint(context, checkpoint, request.folder)
-    context.processes.gather([None])
+    checkpoint, problems = _newest_checkpoint(context, request), []
+    if checkpoint and context.processes.is_main:
+        try:
+            if not request.history().entry(context.job.training_method.usual_layout, checkpoint.step):
+                export.export_checkpoint(context, checkpoint, request.folder)
+        except DivergedError as error:
+            problems.append((str(error), error.step))
+    for problem in context.processes.gather(problems):
+        raise DivergedError(*problem)
+
+
+def _go_back(context: Context, request: Train, useless: int | None) -> int:
+    context.release_memory()
+    batches, _ = _encoded(context, request)
+    context.emit(events.Progress(Stage.TRAINING))
+    at_most = context.job.steps if useless is None else useless - 1
+    found = (
+        [last_sound_step(context, request.history(), batches, request.photos, at_most)]
+        if context.processes.is_main
+        else []
+    )
+    sound = int(context.processes.gather(found)[0])
+    context.emit(events.Diverged(sound))
+    return sound

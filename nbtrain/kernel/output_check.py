@@ -1,0 +1,41 @@
+"""Refuse an `output` that could not take the run."""
+
+from __future__ import annotations
+
+import errno
+import os
+from pathlib import Path
+
+from nbtrain.core import hosts, run_folder
+from nbtrain.core.errors import UserError
+from nbtrain.core.files import LONGEST_NAME, nearest_existing
+from nbtrain.core.job import Job
+
+
+def check_output(job: Job) -> None:
+    output = Path(job.output)
+    hosts.require_mounted(output)
+    try:
+        os.stat(output)
+    except OSError as error:
+        # The system stops at the first folder that is missing, so the names below it are measured here.
+        if error.errno == errno.ENAMETOOLONG or any(len(os.fsencode(part)) > LONGEST_NAME for part in output.parts):
+            raise UserError(
+                f"output's path is too long: a name in it may have {LONGEST_NAME} bytes. Shorten it."
+            ) from None
+    existing = nearest_existing(output)
+    if not existing.is_dir() or not os.access(existing, os.W_OK):
+        raise UserError(
+            f"Cannot write the run to {output}: {existing} is not a writable folder. Choose another output."
+        )
+    for concept in job.all_concepts:
+        if job.output == concept.images or (concept.class_images and output.is_relative_to(concept.class_images)):
+            raise UserError(f"output is {output}, among your own pictures. Choose a folder of its own.")
+        for place in filter(None, (concept.images, concept.class_images)):
+            if Path(place).parent == output and Path(place).name in run_folder.FIXED_FOLDERS:
+                raise UserError(
+                    f"Your pictures are in {place}, where the run writes its own files. Rename that folder."
+                )
+    for path in (output / name for name in run_folder.FOLDERS):
+        if os.path.lexists(path) and not path.is_dir():
+            raise UserError(f"{path} is a file, and the run needs that name for a folder. Rename it.")
