@@ -11,11 +11,12 @@ import pytest
 import torch
 from nbtrain_widgets import Dashboard, JobForm
 from support import interface
-from support.helpers import Log, command, identical, tensors, train
+from support.helpers import Log, command, identical, tensors, train, write_files
 
 import nbtrain
 from nbtrain import Job, Run, UserError, events
 from nbtrain.core import defaults, methods
+from nbtrain.core.files import digest
 from nbtrain.moved import MOVED
 
 RELEASES = sorted(Path(__file__).with_name("released").glob("*.tar.xz"))
@@ -180,3 +181,35 @@ def test_a_setting_that_is_taken_out_of_a_released_job_is_a_change(released, inl
     assert "learning_rate: 0.001 -> 0.003" in log.text
     # Its rank of 1 was given, and its guidance came from the family.
     assert {"rank", "guidance"} & set(Run(released / "flux/run").record.given) == {"rank"}
+
+
+def test_a_released_mirror_that_is_behind_its_working_copy_loses_nothing(released, inline):
+    """The working copy is as the release left it when Drive dropped: with the checkpoint that the mirror lacks."""
+    output = released / "mirrored-dora/run"
+    record = json.loads((output / "run.json").read_text())
+    work = shutil.copytree(output, Path("cache/runs", digest(record["id"], output)), ignore=lambda *_: ["kept-photos"])
+    write_files(work, {"samples/mine.txt": "mine"})
+    shutil.rmtree(output / "checkpoints")
+    (output / "run-3.safetensors").write_bytes(b"")
+    assert Run(output).steps == [3]
+    run = nbtrain.train(released / "mirrored-dora/job.toml", Log())
+    assert (run.resumed_from, run.steps, run.record.format, work.exists()) == (3, [3, 20], 2, False)
+    assert (output / "samples/mine.txt").read_text() == "mine"
+    assert gap(run, released / "mirrored-dora/unbroken.safetensors") < 0.02
+    assert sorted(file.name for file in output.glob("run-3*")) == ["run-3.diffusers.safetensors", "run-3.safetensors"]
+
+
+@pytest.mark.parametrize("damage", ["cut", "another run's"])
+def test_a_released_export_that_is_not_its_checkpoints_is_made_again(released, inline, damage):
+    file = released / "project/whole/whole-20.safetensors"
+    content = {name: value.clone() for name, value in tensors(file).items()}
+    other = (released / "project/unbroken.safetensors").read_bytes()
+    file.write_bytes(other[:-1] if damage == "cut" else other[:-9000] + bytes(reversed(other[-9000:])))
+    assert Run(file.parent).weights == file
+    assert all(value.equal(content[name]) for name, value in tensors(file).items())
+
+
+def test_a_released_merged_model_outlives_its_checkpoints(released):
+    merged = shutil.copytree(released / "models/sd15", released / "prodigy/run/model-3")
+    shutil.rmtree(released / "prodigy/run/checkpoints")
+    assert Run(merged.parent).export(layout="folder") == merged

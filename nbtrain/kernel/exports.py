@@ -8,6 +8,7 @@ from contextlib import suppress
 from nbtrain import events
 from nbtrain.core.errors import UserError
 from nbtrain.core.methods import Layout
+from nbtrain.core.run_folder import CHECKPOINTS
 from nbtrain.kernel.run_tasks import RunTasks
 from nbtrain.runs import manifest
 from nbtrain.runs.history import History
@@ -46,7 +47,8 @@ def exported(history: History, step: int | None, layout: Layout, tasks: RunTasks
     checkpoint = history.checkpoint(chosen)
     if not checkpoint:
         kept = [one for one in history.steps if history.checkpoint(one)]
-        raise UserError(f"Step {chosen} has no intact checkpoint to make this from. These have one: {kept}.")
+        fix = f"Choose one of {kept}." if kept else f"Restore {run / CHECKPOINTS}, or take the step's usual export."
+        raise UserError(f"Step {chosen} has no intact checkpoint to make this from. {fix}")
     tasks.export(checkpoint, layout, listener)
     made = History([run], record=history.record).entry(layout, chosen)
     if not made:

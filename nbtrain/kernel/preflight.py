@@ -75,13 +75,15 @@ class Preflight:
         self.given = sorted(job.given())
         self.kept: dict[str, Any] = {}
         """What the run began with, where today's defaults differ."""
+        as_given = self.job, self.source
         if old and self.history.step:
             self._keep_earlier_defaults(old)
-        self.resolution = self.job.resolution or self.base.resolution
-        self.from_step = from_step
         # The same cell, run again after a disconnect, must not go back a second time.
         went_back = old and old.from_step == from_step and not changes.differs_in_training(old, self.job)
-        self.back_to = None if went_back and old and old.sound_step is None else from_step
+        self.from_step, self.back_to = from_step, None if went_back and old and old.sound_step is None else from_step
+        if self.back_to == 0:
+            (self.job, self.source), self.kept = as_given, {}
+        self.resolution = self.job.resolution or self.base.resolution
 
     @property
     def step(self) -> int:

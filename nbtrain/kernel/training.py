@@ -104,7 +104,10 @@ def _begin(preflight: Preflight, launch: Launch, record: Record) -> Keeper:
     if warning := hosts.loss_warning(output):
         say(warning)
     for folder in orphans(history):
-        say(f"An earlier run in {output} left saved steps in {folder}. Open that with nbtrain.Run, or delete it.")
+        say(
+            f"An earlier run in {output} left saved steps in {folder}. Keep that folder if you moved the run, and"
+            " delete it if the run is no longer wanted."
+        )
     mirrored = is_mirrored(job) and not hosts.launched_processes()
     folder = working_folder(history, record) if mirrored else output
     if mirrored:

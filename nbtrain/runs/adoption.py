@@ -8,6 +8,7 @@ from pathlib import Path
 from nbtrain.core.errors import UserError
 from nbtrain.core.files import read_json
 from nbtrain.core.job import Job
+from nbtrain.core.methods import Layout
 from nbtrain.core.run_folder import SCORES
 from nbtrain.models.header import read_header
 from nbtrain.runs.checkpoints import Checkpoint
@@ -29,18 +30,24 @@ def adopt(run: Path, record: Record, checkpoints: list[Checkpoint], listed: list
         sums = {file.relative_to(run).as_posix(): one for file, one in files.items()}
         entries.append(Entry(run=run, kind=kind, name=name, files=sums, leg=record.leg.id, step=step))
 
-    # `Run.export` recorded nothing. A LoRA's checkpoint can vouch for such a file.
-    unrecorded = {step: weights_name(job, step, usual) for step in unnamed if usual == "lora"}
-    for step, name in (unrecorded | record.exports).items():
+    recorded = [(step, usual, name) for step, name in record.exports.items()]
+    # `Run.export` recorded nothing. A checkpoint vouches for a LoRA, and makes any other layout again.
+    unrecorded = [
+        (step, layout, weights_name(job, step, layout))
+        for step in sorted({*unnamed, *record.exports})
+        for layout in job.training_method.layouts
+        if (layout == "lora" or step not in unnamed) and not (layout == usual and step in record.exports)
+    ]
+    for step, layout, name in recorded + unrecorded:
+        path = run / name
         if name in taken:
             continue
-        path = run / name
-        if _is_a_model(path) if usual == "folder" else _is_the_lora(path, step, unnamed.get(step)):
-            files = [path / "model_index.json", *path.glob("[!.]*/[!.]*")] if usual == "folder" else [path]
-            files += [diffusers_twin(path)] if job.dora and usual == "lora" else []
-            add(usual, name, step, {file: Sum(whole_size(file), None) for file in sorted(files)})
-        elif step in record.exports:
-            add(usual, name, step, {path: Sum(-1, None)})
+        if _is_whole(path, layout, step, unnamed.get(step)):
+            files = [path / "model_index.json", *path.glob("[!.]*/[!.]*")] if layout == "folder" else [path]
+            files += [diffusers_twin(path)] if job.dora and layout == "lora" else []
+            add(layout, name, step, {file: Sum(whole_size(file), None) for file in sorted(files)})
+        elif (step, layout, name) in recorded:
+            add(layout, name, step, {path: Sum(-1, None)})
     with suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
         if SCORES not in taken:
             add("scores", SCORES, read_json(run / SCORES)["rows"][-1]["step"], {run / SCORES: Sum.of(run / SCORES)})
@@ -50,6 +57,12 @@ def adopt(run: Path, record: Record, checkpoints: list[Checkpoint], listed: list
 def with_hashes(entry: Entry) -> Entry:
     files = {name: Sum.of(entry.run / name) for name in entry.files} if entry.is_intact() else entry.files
     return entry.model_copy(update={"files": files})
+
+
+def _is_whole(path: Path, layout: Layout, step: int, checkpoint: Checkpoint | None) -> bool:
+    if layout == "lora":
+        return _is_the_lora(path, step, checkpoint)
+    return _is_a_model(path) if layout == "folder" else whole_size(path) > 0
 
 
 def _is_a_model(folder: Path) -> bool:

@@ -34,7 +34,7 @@ def set_aside_other_lines(history: History, folder: Path) -> Branches:
         elif (work.leg, work.step) in repeated:
             work.discard()
         elif holder and work.is_intact(history.check):
-            branch = folder / SET_ASIDE / f"branch-{holder.leg.id}"
+            branch = folder / SET_ASIDE / name_of(holder)
             if not os.path.lexists(branch / RECORD):
                 own = {"id": digest(holder.id, holder.leg.id), "is_branch": True, "sound_step": None, "kept_photos": {}}
                 holder.model_copy(update=own).save(branch)
@@ -45,11 +45,15 @@ def set_aside_other_lines(history: History, folder: Path) -> Branches:
     return dict(branches)
 
 
-def describe(branch: Path, steps: set[int]) -> str:
+def name_of(record: Record) -> str:
+    return f"branch-{record.leg.id}"
+
+
+def describe(branch: Path, steps: set[int], went_back: bool = False) -> str:
     which = f"step {min(steps)}" if len(steps) == 1 else f"steps {min(steps)} to {max(steps)}"
-    return (
-        f"This run has diverged from another copy or try. Both are kept: the other, with {which}, is now in {branch}."
-    )
+    if went_back:
+        return f"The run goes back behind {which}. That work is kept, as a run of its own, in {branch}."
+    return f"Two copies of this run have diverged. Both are kept: the older, with {which}, is now in {branch}."
 
 
 def _is_repeated(checkpoint: Checkpoint, history: History) -> bool:

@@ -115,13 +115,17 @@ def publish(run: Path, step: int, write: Callable[[Path], dict[str, object]], sa
 
 
 def prune(line: list[Checkpoint], job: Job) -> None:
-    """Of one folder's checkpoints in one history, keep the two latest, and a LoRA's scheduled ones for comparing."""
+    """Of one folder's checkpoints in one history, keep the two latest, and a LoRA's scheduled ones for comparing.
+
+    While the loss is wild, the last one from before that stays too: it is where the run will have to go back to.
+    """
     every, glance = job.checkpoint_every if job.training_method.has_small_state else 0, Glance()
-    kept = 0
-    for checkpoint in sorted(line, key=lambda one: -one.step):
+    calm = line[-1].state.get("calm_step", line[-1].step) if line else 0
+    last_calm, kept = max((checkpoint.step for checkpoint in line if checkpoint.step <= calm), default=0), 0
+    for checkpoint in reversed(line):
         if kept < 2:
             kept += checkpoint.is_intact(glance)
-        elif not every or checkpoint.step % every:
+        elif checkpoint.step != last_calm and (not every or checkpoint.step % every):
             checkpoint.discard()
 
 

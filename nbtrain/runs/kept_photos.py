@@ -23,6 +23,10 @@ from nbtrain.runs.placing import Say
 from nbtrain.runs.record import Record
 from nbtrain.runs.sums import Sum
 
+_SMALL_BYTES = 2**20
+"""A skipped file is left out only above this: in another of the job's folders, its name may be a caption's."""
+_BESIDE_PICTURES = (".txt", ".caption", ".json", ".jsonl", ".csv", ".tsv", ".toml", ".md")
+
 
 def keep_photos(job: Job, report: Report, say: Say) -> dict[int, str]:
     """Copy what would die with this machine, or mend an earlier copy. Returns the record's `kept_photos`."""
@@ -35,7 +39,11 @@ def keep_photos(job: Job, report: Report, say: Say) -> dict[int, str]:
         elif not hosts.mount_of(place):
             root, names = _files(place, job)
             # The folder's own name goes along, since it may hold repeats or a trigger word.
-            sums = {f"{root.name or 'photos'}/{name}": Sum.of(root / name) for name in sorted(set(names) - unused)}
+            sums = {
+                f"{root.name or 'photos'}/{name}": Sum.of(root / name)
+                for name in sorted(names)
+                if name not in unused or (root / name).stat().st_size < _SMALL_BYTES
+            }
             home = (own_folder(job, KEPT_PHOTOS) / _mark(sums)).relative_to(output).as_posix()
             Entry(run=output, kind="photos", name=home, files={f"{home}/{name}": sums[name] for name in sums}).save()
             for name, expected in sums.items():
@@ -50,8 +58,12 @@ def with_kept_photos(job: Job, record: Record | None, say: Say = lambda text: No
     moved = {}
     for index, place in _places(job).items():
         copy = kept_copy(job, record, index)
-        if copy and copy != place and not _files(place, job)[1]:
+        if copy and copy != place and not _has_pictures(place, job):
             _require_whole(Path(job.output), copy, place, job)
+            if not _has_pictures(copy, job):  # an empty folder of class images
+                if os.path.exists(place) or not copy.is_relative_to(own_folder(job, KEPT_PHOTOS)):
+                    continue
+                copy.mkdir(parents=True, exist_ok=True)
             say(f"There are no pictures at {place}, so the job uses the run's own copy, in {copy}.")
             moved[str(place)] = str(copy)
 
@@ -97,6 +109,10 @@ def _files(place: Path, job: Job) -> tuple[Path, list[str]]:
         return place.parent, [file.name for file in matches]
     tree = Folder(place, frozenset([Path(job.output), cache_folder(), *_places(job).values()]))
     return tree.root, [name for name in tree.names if (tree.root / name).is_file()]
+
+
+def _has_pictures(place: Path, job: Job) -> bool:
+    return any(not name.lower().endswith(_BESIDE_PICTURES) for name in _files(place, job)[1])
 
 
 def _mark(sums: dict[str, Sum]) -> str:

@@ -31,7 +31,7 @@ def set_aside(run: Path, path: Path) -> Path:
 
 def move(path: Path, wanted: Path) -> Path:
     wanted.parent.mkdir(parents=True, exist_ok=True)
-    return path.rename(free_name(wanted))
+    return Path(shutil.move(path, free_name(wanted)))  # a link may lead to another disk
 
 
 def copy_beside(file: Path, wanted: Path) -> Path:

@@ -56,7 +56,10 @@ def choose_start(history: History, from_step: int | None) -> Start:
     ]
     reached = history.recorded_step
     if reached > step and not notes:
-        notes.append(f"The run had reached step {reached}, but no checkpoint after step {step} is here.")
+        notes.append(
+            f"The run had reached step {reached}, but that checkpoint is not here, so it goes on from step {step}. If"
+            " files are still arriving from Drive, stop now and wait for them."
+        )
     return Start(checkpoint, notes)
 
 
@@ -91,7 +94,8 @@ def prepare_folders(earlier: History, record: Record, small_state: bool, say: Sa
             # The mirror carries a LoRA's branches into the run's folder, and leaves a full model's where they are.
             found.setdefault(folders[0] / branch.relative_to(folder) if small_state else branch, set()).update(steps)
     for branch, steps in found.items():
-        say(branches.describe(branch, steps))
+        went_back = earlier.record is not None and branch.name == branches.name_of(earlier.record)
+        say(branches.describe(branch, steps, went_back))
     if earlier.copies[0].damage:
         say(f"{folders[0] / RECORD} was damaged, and has been written again.")
     for folder in folders:

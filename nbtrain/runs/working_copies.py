@@ -17,8 +17,11 @@ from nbtrain.runs.record import Record
 @dataclass(frozen=True)
 class WorkingCopy:
     folder: Path
-    run_id: str
-    output: Path
+    record: Record
+
+    @property
+    def output(self) -> Path:
+        return Path(self.record.job["output"])
 
 
 def open_history(run: Path, thorough: bool = False) -> History:
@@ -43,37 +46,37 @@ def orphans(history: History) -> list[Path]:
 
 
 def _belonging_to(run: Path, known: list[WorkingCopy]) -> list[WorkingCopy]:
-    ids = _ids(run)
+    records, others = _records(run), [copy for copy in known if not _is_same(copy.folder, run)]
+    ids = {record.id for record in records}
     # A folder that was emptied to start afresh is not one whose record is damaged.
-    has_traces = any(os.path.lexists(run / name) for name in (RECORD, CHECKPOINTS, MANIFEST))
-
-    def belongs(copy: WorkingCopy) -> bool:
-        if _is_same(copy.output, run):
-            return copy.run_id in ids or (not ids and has_traces)
-        # A renamed run takes its working copy along. A copied one leaves it to the original.
-        return copy.run_id in ids and copy.run_id not in _ids(copy.output)
-
-    return [copy for copy in known if not _is_same(copy.folder, run) and belongs(copy)]
+    is_damaged = not ids and any(os.path.lexists(run / name) for name in (RECORD, CHECKPOINTS, MANIFEST))
+    own = [copy for copy in others if _is_same(copy.output, run) and (copy.record.id in ids or is_damaged)]
+    return own or [copy for copy in others if _was_renamed(copy, records)]
 
 
-def _ids(run: Path) -> set[str]:
+def _was_renamed(copy: WorkingCopy, records: list[Record]) -> bool:
+    """A copied run has the same id, so the folder must also know of this very start, and its first home be gone."""
+    leg = copy.record.leg
+    knows_of_it = any(
+        record.job["output"] == copy.record.job["output"] or (leg.adopted is None and leg in record.lineage)
+        for record in records
+        if record.id == copy.record.id
+    )
+    return knows_of_it and all(record.id != copy.record.id for record in _records(copy.output))
+
+
+def _records(run: Path) -> list[Record]:
     try:
         records = Copy.read(run).records()
     except UserError:  # of a newer format
-        return set()
+        return []
     # A branch has an id of its own, though its checkpoints name the run that it was part of.
-    return {record.id for record in (records[:1] if records and records[0].is_branch else records)}
+    return records[:1] if records and records[0].is_branch else records
 
 
 def _working_copies() -> list[WorkingCopy]:
-    found = []
-    for folder in sorted((cache_folder() / "runs").glob("[!.]*")):
-        try:
-            records = Copy.read(folder).records()
-        except UserError:
-            continue
-        found += [WorkingCopy(folder, record.id, Path(record.job["output"])) for record in records[:1]]
-    return found
+    folders = sorted((cache_folder() / "runs").glob("[!.]*"))
+    return [WorkingCopy(folder, record) for folder in folders for record in _records(folder)[:1]]
 
 
 def _is_same(first: Path, second: Path) -> bool:

@@ -1,6 +1,7 @@
 """Nothing shaped like a token is taken, stored or repeated."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest

@@ -108,7 +108,7 @@ class TwoMachines(RuleBasedStateMachine):
                 if run.step and mishap != "kill":
                     assert recipe(run.record.job) == recipe(job.model_dump())
                     self._check_weights(run, None)
-                tally["branches"] += "diverged" in log.text
+                tally["branches"] += "set-aside/branch-" in log.text
         self.drive.upload(chance, trouble)
 
     @rule(machine=machines, seed=seeds, trouble=st.sampled_from([0, 0.3]))

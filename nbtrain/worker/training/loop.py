@@ -22,6 +22,7 @@ from nbtrain.worker.training.validation import validation_loss
 
 MOST_BAD_LOSSES = 5
 MOST_OVERFLOWS = 24
+WILD_LOSS = 5.0  # predicting nothing at all scores 1 to 2
 
 
 class Loop:
@@ -60,6 +61,8 @@ class Loop:
             loss, norm = self._measure(self.draws.step(trainer.step + trainer.passed_over))
             trainer.scaler.update()
             if math.isfinite(loss) and math.isfinite(norm):
+                if loss < WILD_LOSS * (1 + self.context.job.prior_weight):
+                    trainer.calm_step = trainer.step
                 return loss
             trainer.drop_gradients()
             if self.context.may_overflow and not (math.isfinite(loss) and trainer.scaler.get_scale() >= 1):

@@ -20,6 +20,7 @@ MOST_LOSS = 1.5
 
 @torch.no_grad()
 def last_sound_step(context: Context, history: History, batches: Batches, photos: list[Photo], at_most: int) -> int:
+    """If no checkpoint is sound, the step before the first of them: an earlier export is not in doubt."""
     model = TrainingModel(context, context.load)
     untrained = validation_loss(model, batches, photos)
     while checkpoint := history.checkpoint(at_most=at_most):
@@ -30,4 +31,4 @@ def last_sound_step(context: Context, history: History, batches: Batches, photos
         if not math.isfinite(untrained) or validation_loss(model, batches, photos) <= MOST_LOSS * untrained:
             return checkpoint.step
         at_most = checkpoint.step - 1
-    return 0
+    return at_most

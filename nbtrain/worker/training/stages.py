@@ -37,12 +37,14 @@ def train(request: Train, channel: Channel) -> None:
         except DivergedError as error:
             problem, useless = str(error), error.step
         # Outside the handler, whose traceback holds the model.
-        sound = _go_back(context, request, useless)
+        sound = request.history().checkpoint(at_most=_go_back(context, request, useless))
         precision = "" if context.setup.precision == "fp32" else ' or precision = "fp32"'
-        raise TrainingError(
-            f"{problem} Set a lower learning_rate{precision}, and run the job again: it goes on from step {sound}, the"
-            " last sound one, or from an earlier one that from_step names."
+        then = (
+            f"it goes on from step {sound.step}, the last sound one, or from an earlier one that from_step names"
+            if sound
+            else "it starts from step 0, since no checkpoint is sound"
         )
+        raise TrainingError(f"{problem} Set a lower learning_rate{precision}, and run the job again: {then}.")
 
 
 def make_class_images(request: MakeClassImages, channel: Channel) -> None:
@@ -145,7 +147,7 @@ def _go_back(context: Context, request: Train, useless: int | None) -> int:
     context.release_memory()
     batches, _ = _encoded(context, request)
     context.emit(events.Progress(Stage.TRAINING))
-    at_most = context.job.steps if useless is None else useless - 1
+    at_most = context.job.steps if useless is None else max(0, useless - 1)
     found = (
         [last_sound_step(context, request.history(), batches, request.photos, at_most)]
         if context.processes.is_main

@@ -33,6 +33,8 @@ class Trainer:
         self.step = 0
         self.passed_over = 0
         """Steps' worth of data that were dropped for a loss that was not finite."""
+        self.calm_step = 0
+        """The last one whose weights gave an ordinary loss."""
         self.wrapped: nn.Module = model
         if self.context.processes.size > 1:
             self.wrapped = DistributedDataParallel(
@@ -80,6 +82,7 @@ class Trainer:
         write_shards(optimizer_state, folder, "optimizer")
         return {
             "passed_over": self.passed_over,
+            "calm_step": self.calm_step,
             "optimizer": self.optimizer.numbers(),
             "scaler": self.scaler.state_dict(),
         }
@@ -97,3 +100,4 @@ class Trainer:
         if state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])
         self.step, self.passed_over = checkpoint.step, state["passed_over"]
+        self.calm_step = state.get("calm_step", self.step)
