@@ -57,8 +57,7 @@ def choose_start(history: History, from_step: int | None) -> Start:
     reached = history.recorded_step
     if reached > step and not notes:
         notes.append(
-            f"The run had reached step {reached}, but that checkpoint is not here, so it goes on from step {step}. If"
-            " files are still arriving from Drive, stop now and wait for them."
+            f"The run had reached step {reached}, but that checkpoint is gone, so it goes on from step {step}."
         )
     return Start(checkpoint, notes)
 
