@@ -142,6 +142,9 @@ class Preflight:
         """For the leg that begins now. Raises `UserError` if the run cannot go on with this job."""
         old, checkpoint = self.old, self.start.checkpoint
         new = self._described(launch.base, launch.report, old if checkpoint else None)
+        if old and checkpoint and checkpoint.step == self.job.steps and "record" in checkpoint.state:
+            # Nothing is left to train, so what counts are the settings that made this step.
+            old = old.model_copy(update={"job": checkpoint.state["record"]["job"]})
         applied = changes.accept_changes(old, new, self.job, self.step) if old and self.step else []
         for note in self.start.notes:
             self.say(note)

@@ -226,6 +226,7 @@ def test_a_run_goes_on_from_any_kept_step_and_only_once(job, capsys):
     ]
     assert Run(next(RUN.glob("set-aside/*"))).weights.read_bytes() == content
     assert Run(RUN).push("me/x", dry_run=True).gallery == {}
+    assert nbtrain.train(job.replace(steps=2, learning_rate=1e-2), Log(), from_step=2).finished
 
 
 def test_after_nan_a_lower_rate_goes_on_from_the_last_sound_step(job):
