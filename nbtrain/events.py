@@ -94,6 +94,17 @@ class ClassImages(Event):
 
 
 @dataclass(frozen=True)
+class Earlier(Event):
+    """What the run had done before this call: losses and previews as [step, value] pairs, up to `step`."""
+
+    step: int
+    total: int
+    losses: list[tuple[int, float]]
+    validation: list[tuple[int, float]]
+    previews: list[tuple[int, str]]
+
+
+@dataclass(frozen=True)
 class Started(Event):
     """Training begins, at `step` if it was resumed."""
 

@@ -11,6 +11,13 @@ class NbtrainError(Exception):
         return str(self).splitlines()
 
 
+class StoppedByUser(KeyboardInterrupt):
+    """The stop button's interrupt, which a notebook shows as a sentence."""
+
+    def _render_traceback_(self) -> list[str]:
+        return [str(self) or "Stopped."]
+
+
 class UserError(NbtrainError, ValueError):
     """Something in the job, its files or the account has to change."""
 

@@ -6,7 +6,9 @@ import os
 import platform
 import re
 import sys
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from nbtrain.core.errors import UserError
 from nbtrain.core.secrets import refuse_tokens
@@ -20,8 +22,16 @@ _NO_DRIVE = (
 
 
 def in_notebook() -> bool:
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    return hasattr(shell, "kernel")
+    return hasattr(_shell(), "kernel")
+
+
+def after_each_cell(callback: Callable[..., None]) -> None:
+    if (shell := _shell()) and callback not in shell.events.callbacks["post_run_cell"]:
+        shell.events.register("post_run_cell", callback)
+
+
+def _shell() -> Any:
+    return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
 
 
 def on_kaggle() -> bool:

@@ -15,7 +15,7 @@ from nbtrain.core.files import digest
 from nbtrain.core.job import Job
 from nbtrain.data.captions import cut_off_warnings
 from nbtrain.data.check import check_photos
-from nbtrain.data.priors import prior_folder
+from nbtrain.data.priors import prior_file, prior_folder
 from nbtrain.data.report import Report
 from nbtrain.events import Stage
 from nbtrain.kernel import local, versions, warm_worker
@@ -53,6 +53,12 @@ class Launch:
     def class_folders(self) -> list[Path]:
         prompts = self.report.own_class_images
         return [prior_folder(self.base, self.job, prompt, self.setup.resolution) for prompt in prompts]
+
+    @property
+    def lacks_class_images(self) -> bool:
+        wanted = self.job.num_class_images if self.job.generate_class_images else 0
+        sets = zip(self.class_folders, self.report.own_class_images.values(), strict=True)
+        return any(not prior_file(folder, index).exists() for folder, own in sets for index in range(wanted - len(own)))
 
 
 class Preflight:

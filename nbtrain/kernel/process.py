@@ -20,7 +20,7 @@ import psutil
 
 from nbtrain import events
 from nbtrain.core import hosts
-from nbtrain.core.errors import Fp16OverflowError, OutOfMemoryError, TrainingError, UserError
+from nbtrain.core.errors import Fp16OverflowError, OutOfMemoryError, StoppedByUser, TrainingError, UserError
 from nbtrain.tasks import STOP, Request, killed
 
 Outcome = events.Finished | events.Failed
@@ -146,7 +146,7 @@ def conclude(outcome: Outcome, listener: events.Listener) -> None:
         kinds = {"memory": OutOfMemoryError, "overflow": Fp16OverflowError}
         raise kinds.get(outcome.kind, TrainingError)(outcome.message, outcome.details)
     if outcome.stopped:
-        raise KeyboardInterrupt
+        raise StoppedByUser
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from typing import Any
 
 from nbtrain import events
 from nbtrain.core import hosts
+from nbtrain.core.bars import Bar
 from nbtrain.core.pictures import Pictures
 from nbtrain.events import Stage
 
@@ -39,13 +40,11 @@ class ProgressBar:
                 self._close()
 
     def _advance(self, stage: Stage, done: int, total: int, note: str = "") -> None:
-        from tqdm.auto import tqdm
-
         if self.bar is None or stage != self.stage or total != self.bar.total or done < self.bar.n:
             self._close()
             # A log file gets a line now and then, not ten a second.
             interval = 0.2 if self.notebook or sys.stderr.isatty() else 5.0
-            self.bar, self.stage = tqdm(desc=stage.capitalize(), total=total, initial=done, mininterval=interval), stage
+            self.bar, self.stage = Bar(desc=stage.capitalize(), total=total, initial=done, mininterval=interval), stage
         if note:
             self.bar.set_postfix_str(note, refresh=False)
         self.bar.update(done - self.bar.n)
@@ -53,9 +52,7 @@ class ProgressBar:
             self._close()
 
     def _say(self, text: str) -> None:
-        from tqdm import tqdm
-
-        tqdm.write(text, file=sys.stdout if self.notebook else sys.stderr)
+        Bar.write(text, file=sys.stdout if self.notebook else sys.stderr)
 
     def _show(self, pictures: Pictures) -> None:
         from IPython.display import display

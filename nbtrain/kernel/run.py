@@ -5,7 +5,7 @@ from __future__ import annotations
 import html
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +17,13 @@ from nbtrain.core.families.catalog import FAMILIES
 from nbtrain.core.job import Job
 from nbtrain.core.methods import Layout
 from nbtrain.core.pictures import Pictures
-from nbtrain.core.run_folder import PREVIEWS
 from nbtrain.core.text import clean_location, tidy
 from nbtrain.events import Listener, Notice, Progress, Stage
 from nbtrain.kernel import evaluate, exports
 from nbtrain.kernel.progress import or_progress_bar, without_progress
 from nbtrain.kernel.run_tasks import RunTasks
-from nbtrain.runs import hub
+from nbtrain.runs import hub, past
+from nbtrain.runs.gallery import chosen_gallery, default_gallery
 from nbtrain.runs.history import History
 from nbtrain.runs.manifest import Entry
 from nbtrain.runs.scores import Best, Scores, stored_scores
@@ -74,10 +74,7 @@ class Run:
 
     @property
     def previews(self) -> Pictures:
-        record = self._history().ruling
-        files = [file for file in self.path.glob(f"{PREVIEWS}/step-*.png") if record.drew(file)]
-        files.sort(key=lambda file: (pictures.origin(file)[1], len(file.name), file.name))
-        return Pictures(files, "Previews, in order of steps")
+        return Pictures(past.previews(self.path, self._history().ruling), "Previews, in order of steps")
 
     @property
     def best(self) -> Best:
@@ -138,8 +135,12 @@ class Run:
         )
         if strength != 1 and (self.job.dora or not self.job.training_method.has_frozen_base):
             raise UserError("strength scales a plain LoRA, not a DoRA or a full model. Leave it out.")
-        paths = self._tasks.sample(order, None if base else self._exported(step, None, listener), listener)
-        return Pictures(paths, f"{order.prompt} (base model)" if base else order.prompt)
+        weights = None if base else self._exported(step, None, listener)
+        paths = self._tasks.sample(order, weights, listener)
+        if weights is None:
+            return Pictures(paths, f"{order.prompt} (base model)")
+        scaled = f", strength {order.strength:g}" if order.strength != 1 else ""
+        return Pictures(paths, f"{order.prompt} (step {weights.step}{scaled}) {self.unfinished_note()}".rstrip())
 
     def compare(
         self,
@@ -173,15 +174,36 @@ class Run:
         return pictures.labelled_rows(rows, 128 if self.record.resolution <= 128 else 256, chosen)
 
     def push(
-        self, repo_id: str | None = None, public: bool = False, *, step: int | None = None, dry_run: bool = False
+        self,
+        repo_id: str | None = None,
+        public: bool = False,
+        *,
+        step: int | None = None,
+        dry_run: bool = False,
+        gallery: Iterable[str | os.PathLike[str]] | None = None,
+        on_event: Listener | None = None,
     ) -> hub.Pushed:
         """Upload the weights, a gallery, the job and a model card in one commit, and return the repo's URL.
 
         The repo is private unless `public`. With `dry_run`, the result shows what would go, and nothing is sent.
+        `gallery` names samples or previews to show in place of the default choice.
         """
         repo_id = hub.checked_repo_id(repo_id or self.job.hub_repo)
-        weights = self._exported(step, None, or_progress_bar(None))
-        return hub.push(hub.Parcel(self.path, self._history().ruling, weights, repo_id), public, dry_run)
+        shown = None if gallery is None else chosen_gallery(gallery)
+        weights, record = self._exported(step, None, or_progress_bar(on_event)), self._history().ruling
+        shown = default_gallery(self.path, record, weights.step) if shown is None else shown
+        return hub.push(hub.Parcel(record, weights, shown, repo_id), public, dry_run)
+
+    def require_finished(self) -> None:
+        """End Run All, with a sentence, unless the run has done all its steps."""
+        if note := self.unfinished_note():
+            raise UserError(f"{note} Run the training cell again to continue, or the cells below to try it as it is.")
+
+    def unfinished_note(self) -> str:
+        """A sentence that says how far the run is by now; empty once it has finished."""
+        history = self._history()
+        steps = history.ruling.job["steps"]
+        return "" if history.is_finished else f"The run is unfinished, at step {history.step} of {steps}."
 
     def to_json(self) -> dict[str, Any]:
         history = self._history()
@@ -200,7 +222,8 @@ class Run:
     def __repr__(self) -> str:
         state = self.to_json()
         weights = f"\nWeights: {state['weights']}" if state["weights"] else ""
-        return f"Run at step {state['step']} of {self.job.steps} in {self.path}{weights}"
+        unfinished = "" if self.finished else ", unfinished,"
+        return f"Run at step {state['step']} of {self.job.steps}{unfinished} in {self.path}{weights}"
 
     def _repr_html_(self) -> str:
         return "<p>" + html.escape(repr(self)).replace("\n", "<br>") + "</p>"

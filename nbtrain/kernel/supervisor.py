@@ -151,7 +151,8 @@ class Supervisor:
     def _announce(self) -> None:
         self._update(plan=self._plan_json())
         plan = self.launch.plan
-        self.handle(events.Planned(self._summary(), plan.peak_gib if plan else 0.0, plan.duration if plan else ""))
+        duration = plan.duration if plan and self.keeper else ""  # it is the training's
+        self.handle(events.Planned(self._summary(), plan.peak_gib if plan else 0.0, duration))
 
     def _summary(self) -> str:
         return (

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from nbtrain import events
 from nbtrain.core import hosts
+from nbtrain.core.errors import StoppedByUser, UserError
 from nbtrain.core.job import Job
 from nbtrain.core.pictures import Pictures
 from nbtrain.events import Stage
@@ -13,7 +14,7 @@ from nbtrain.kernel.keeper import Keeper
 from nbtrain.kernel.preflight import Launch, Preflight
 from nbtrain.kernel.run import Run
 from nbtrain.kernel.supervisor import Supervisor
-from nbtrain.runs import resuming
+from nbtrain.runs import past, resuming
 from nbtrain.runs.class_copies import ClassCopies
 from nbtrain.runs.history import History
 from nbtrain.runs.kept_photos import keep_photos
@@ -51,6 +52,9 @@ def cache_priors(job: Job, listener: events.Listener) -> Pictures:
     launch = preflight.launch()
     copies = ClassCopies(launch.job, launch.class_folders if is_mirrored(launch.job) else [], preflight.say)
     copies.fetch()
+    if _has_finished(preflight) and launch.lacks_class_images:
+        listener(events.Finished())
+        return Pictures([], "The run has finished, so its class images are not made again.")
     supervisor = Supervisor(launch, listener)
     try:
         outcome = supervisor.run()
@@ -59,7 +63,7 @@ def cache_priors(job: Job, listener: events.Listener) -> Pictures:
         copies.store(is_complete=True)
     listener(outcome)
     if outcome.stopped:
-        raise KeyboardInterrupt
+        raise StoppedByUser("Stopped. The class images so far are kept; run the cell again for the rest.")
     made = supervisor.class_images
     own = {
         str(Path(photo.source, photo.file)): photo
@@ -70,10 +74,18 @@ def cache_priors(job: Job, listener: events.Listener) -> Pictures:
     return Pictures(made.paths, heading, lambda path: launch.report.crop(own[str(path)]) if str(path) in own else None)
 
 
+def _has_finished(preflight: Preflight) -> bool:
+    try:
+        return preflight.is_finished()
+    except UserError:  # the job has changed, which is for `train` to refuse
+        return False
+
+
 def _already_finished(preflight: Preflight, home: Path) -> Run:
     run, steps = Run(home), preflight.job.steps
     if hosts.is_main_process():
         run.export(steps, on_event=preflight.listener)  # makes it again, if it is damaged or gone
+    preflight.listener(past.earlier([home], run.record, steps))
     preflight.say(f"{preflight.output} has already done its {steps} steps. Raise steps to train on.")
     preflight.listener(events.Finished())
     run.resumed_from, run.class_images = steps, {"generated": 0, "reused": sum(run.class_images.values())}
@@ -82,6 +94,8 @@ def _already_finished(preflight: Preflight, home: Path) -> Run:
 
 def _train(preflight: Preflight, launch: Launch, record: Record) -> Run:
     keeper, listener = _begin(preflight, launch, record), preflight.listener
+    if record.leg.start:
+        listener(past.earlier(keeper.copies, record, record.leg.start))
     supervisor = Supervisor(launch, listener, keeper)
     try:
         outcome = supervisor.run()

@@ -7,8 +7,11 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote
 
+from nbtrain.core import hosts
+from nbtrain.core.bars import Bar
 from nbtrain.core.errors import NbtrainError, UserError, summary
 from nbtrain.models.base import HubLocation
 from nbtrain.models.header import Header
@@ -116,9 +119,11 @@ def cached_file(hub: HubLocation, name: str) -> Path | None:
 
 def download(hub: HubLocation, name: str) -> Path:
     from huggingface_hub import hf_hub_download
+    from huggingface_hub.utils import are_progress_bars_disabled  # type: ignore[attr-defined]
 
+    bar: Any = Bar if hosts.in_notebook() and not are_progress_bars_disabled() else None
     with explained(hub.repo):
-        return Path(hf_hub_download(hub.repo, name, revision=hub.revision))
+        return Path(hf_hub_download(hub.repo, name, revision=hub.revision, tqdm_class=bar))
 
 
 def snapshot_of(file: Path, name: str) -> Path:

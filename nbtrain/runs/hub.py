@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import html
-import itertools
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -12,42 +12,34 @@ from typing import Any
 
 from nbtrain.core import hosts, pictures
 from nbtrain.core.errors import UserError, listing, summary
-from nbtrain.core.run_folder import PREVIEWS, SAMPLES
 from nbtrain.core.secrets import holds_token
 from nbtrain.models.downloads import is_connection_error
 from nbtrain.runs import card
+from nbtrain.runs.gallery import Gallery
 from nbtrain.runs.manifest import Entry
 from nbtrain.runs.record import Record
 
-GALLERY_SIZE = 8
+SILENCE_SECONDS = 60.0
+_PARTS = "unet|vae|text_encoder(_2)?|tokenizer(_2)?|scheduler|safety_checker|feature_extractor"
 _NEW_TOKEN = "Make a token with write access at https://huggingface.co/settings/tokens"
+_PUSH_PUBLICLY = "Push with public=True (--public), or choose another name."
 _HOW_TO_LOG_IN = "then run `hf auth login`, set HF_TOKEN, or on Colab and Kaggle add a secret called HF_TOKEN."
 
 
 @dataclass(frozen=True)
 class Parcel:
-    run: Path
     record: Record
     weights: Entry
+    gallery: Gallery
     repo_id: str
 
     @property
     def step(self) -> int:
         return self.weights.step
 
-    def gallery(self) -> dict[Path, str]:
-        """This step's newest samples and their prompts; failing those, its previews. Never a flagged picture."""
-        for folder in (SAMPLES, PREVIEWS):
-            files = sorted((self.run / folder).glob(f"step-{self.step}-*.png"), key=lambda file: -file.stat().st_mtime)
-            notes = ((file, pictures.notes(file)) for file in files if self.record.drew(file))
-            sound = ((file, note["prompt"]) for file, note in notes if "prompt" in note and "fault" not in note)
-            if chosen := sorted(itertools.islice(sound, GALLERY_SIZE)):
-                return dict(chosen)
-        return {}
-
     def files(self) -> dict[str, Path | bytes]:
         """Of the weights, only what the manifest lists."""
-        gallery = {f"images/{index}.png": item for index, item in enumerate(self.gallery().items())}
+        gallery = {f"images/{index}.png": item for index, item in enumerate(self.gallery.items())}
         entry, weight_name = self.weights, None
         if entry.kind == "folder":
             names = [name.partition("/")[2] for name in entry.files]
@@ -64,12 +56,21 @@ class Parcel:
             "README.md": text.encode(),
         }
 
+    def leftovers(self, there: list[str]) -> list[str]:
+        """Of a repo's files, those that an earlier push wrote and this one does not."""
+        name = re.escape(self.repo_id.rpartition("/")[2])
+        ours = rf"images/\d\.png|{name}(\.diffusers)?\.safetensors|model_index\.json|({_PARTS})/[^/]+"
+        return (
+            sorted(filter(re.compile(ours).fullmatch, set(there) - self.files().keys())) if "job.toml" in there else []
+        )
+
 
 class Pushed(str):
     """The repo's URL. In a notebook it also shows the files and the gallery."""
 
     files: dict[str, int]
-    gallery: dict[Path, str]
+    gallery: Gallery
+    removed: list[str]
     heading: str
 
     @property
@@ -77,9 +78,9 @@ class Pushed(str):
         return str(self)
 
     def describe(self) -> str:
-        return listing(
-            f"{self.heading} {self.url}", [f"{name} ({size / 1e6:.2f} MB)" for name, size in self.files.items()]
-        )
+        lines = [f"{name} ({size / 1e6:.2f} MB)" for name, size in self.files.items()]
+        lines += [f"{name}: removed, as left from an earlier push" for name in self.removed]
+        return listing(f"{self.heading} {self.url}", lines)
 
     def _repr_html_(self) -> str:
         tiles = [(pictures.load(file), prompt) for file, prompt in self.gallery.items()]
@@ -125,27 +126,70 @@ def check_write_access(repo_id: str) -> str:
 
 
 def push(parcel: Parcel, public: bool, dry_run: bool) -> Pushed:
-    from huggingface_hub import CommitOperationAdd, constants
+    """A repo becomes public last of all, so that a push which fails shows nothing to anyone."""
+    from huggingface_hub import CommitOperationAdd, CommitOperationDelete
 
-    url = f"{constants.ENDPOINT}/{parcel.repo_id}"
-    if not dry_run:
+    if dry_run:
+        return _rehearse(parcel, public)
+    api = _client()
+    with _explained(parcel.repo_id, api.token):
+        repo = api.create_repo(parcel.repo_id, private=True, exist_ok=True)
+        parcel = replace(parcel, repo_id=repo.repo_id)
+        private, there = _state(api, repo.repo_id)
+        if not private and not public:
+            raise UserError(f"{repo.repo_id} exists and is public. {_PUSH_PUBLICLY}")
+        removed = parcel.leftovers(there)
+        operations = [CommitOperationAdd(name, content) for name, content in parcel.files().items()]
+        api.create_commit(
+            repo.repo_id,
+            [*operations, *map(CommitOperationDelete, removed)],
+            commit_message=f"Upload step {parcel.step} with nbtrain",
+        )
+    if private and public:
+        with _explained(parcel.repo_id, api.token, "The files are there, but the repo may still be private"):
+            api.update_repo_settings(parcel.repo_id, private=False)
+    return _pushed(str(repo), parcel, removed, f"Pushed to the {'public' if public else 'private'} repo")
+
+
+def _rehearse(parcel: Parcel, public: bool) -> Pushed:
+    """Only reads from the Hub, and does without if there is no token or no answer."""
+    from huggingface_hub import constants
+    from huggingface_hub.errors import RepositoryNotFoundError
+
+    wanted, removed = "public" if public else "private", []
+    fate = f"The Hub could not be asked about the repo. This would go, as {wanted}, to"
+    with suppress(UserError):
         api = _client()
         with _explained(parcel.repo_id, api.token):
-            repo = api.create_repo(parcel.repo_id, private=not public, exist_ok=True)
-            url, parcel = str(repo), replace(parcel, repo_id=repo.repo_id)
-            _require_visibility(api, repo.repo_id, public)
-            additions = [CommitOperationAdd(name, content) for name, content in parcel.files().items()]
-            api.create_commit(repo.repo_id, additions, commit_message=f"Upload step {parcel.step} with nbtrain")
+            if "/" not in parcel.repo_id:
+                parcel = replace(parcel, repo_id=f"{api.whoami(cache=True)['name']}/{parcel.repo_id}")
+            try:
+                private, there = _state(api, parcel.repo_id)
+            except RepositoryNotFoundError:
+                fate = f"This would go to the new {wanted} repo"
+            else:
+                removed = parcel.leftovers(there)
+                fate = {
+                    (True, True): "This would make all files, old ones too, public in the repo",
+                    (False, False): f"The repo is public, so this would be refused. {_PUSH_PUBLICLY} It is",
+                }.get((private, public), f"This would go to the {wanted} repo")
+    return _pushed(f"{constants.ENDPOINT}/{parcel.repo_id}", parcel, removed, f"Nothing was sent. {fate}")
+
+
+def _pushed(url: str, parcel: Parcel, removed: list[str], heading: str) -> Pushed:
     pushed = Pushed(url)
     pushed.files = {
         name: len(content) if isinstance(content, bytes) else content.stat().st_size
         for name, content in parcel.files().items()
     }
-    pushed.gallery = parcel.gallery()
-    pushed.heading = (
-        f"{'Nothing was sent. This would go' if dry_run else 'Pushed'} to the {'public' if public else 'private'} repo"
-    )
+    pushed.gallery, pushed.removed, pushed.heading = parcel.gallery, removed, heading
     return pushed
+
+
+def _state(api: Any, repo_id: str) -> tuple[bool, list[str]]:
+    """Whether the repo is private, and its files."""
+    info = api.model_info(repo_id, timeout=SILENCE_SECONDS)
+    return info.private is not False, [file.rfilename for file in info.siblings or []]
 
 
 def _client() -> Any:
@@ -157,25 +201,28 @@ def _client() -> Any:
     return HfApi(token=token)
 
 
-def _require_visibility(api: Any, repo_id: str, public: bool) -> None:
-    """Creating a repo that exists leaves its visibility as it was."""
-    from huggingface_hub.errors import HfHubHTTPError
+@contextmanager
+def _with_time_limit() -> Iterator[None]:
+    """The Hub client would wait for ever. This limits silence, and not the length of an upload."""
+    from huggingface_hub import get_session
 
-    private = None
-    with suppress(HfHubHTTPError):
-        private = api.model_info(repo_id).private
-    if private is False and not public:
-        raise UserError(f"{repo_id} exists and is public. Push with public=True (--public), or choose another name.")
-    if private and public:
-        api.update_repo_settings(repo_id, private=False)
+    session = get_session()
+    before = session.timeout
+    if before.read is None:
+        session.timeout = SILENCE_SECONDS
+    try:
+        yield
+    finally:
+        session.timeout = before
 
 
 @contextmanager
-def _explained(repo_id: str, token: str) -> Iterator[None]:
+def _explained(repo_id: str, token: str, outcome: str = "The run is safe") -> Iterator[None]:
     from huggingface_hub.errors import HfHubHTTPError
 
     try:
-        yield
+        with _with_time_limit():
+            yield
     except UserError:
         raise
     except Exception as error:
@@ -189,10 +236,7 @@ def _explained(repo_id: str, token: str) -> Iterator[None]:
                 f" {_HOW_TO_LOG_IN}"
             )
         elif status or is_connection_error(error):
-            message = (
-                f"Reaching {repo_id} on the Hub failed ({summary(error)}). Nothing was committed, and the run is safe:"
-                " try again."
-            )
+            message = f"Reaching {repo_id} on the Hub failed ({summary(error)}). {outcome}: try again."
         else:
             raise
         raise UserError(message.replace(token, "...")) from None

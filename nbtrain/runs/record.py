@@ -96,11 +96,13 @@ class Record(BaseModel):
         """Whether that leg's work at that step is part of this history."""
         return self.leg_at(step).id == leg
 
+    def holds_noted(self, leg: str, step: int) -> bool:
+        """For a line of the log or a picture. Those of format 1 name no leg."""
+        return self.holds(leg, step) if leg else step >= 0 and self.leg_at(step).adopted is not None
+
     def drew(self, picture: Path) -> bool:
-        """Whether a preview or sample is whole, and of this history. Those of format 1 name no leg."""
-        leg, step = pictures.origin(picture)
-        is_ours = self.holds(leg, step) if leg else step >= 0 and self.leg_at(step).adopted is not None
-        return is_ours and pictures.is_whole(picture)
+        """Whether a preview or sample is whole, and of this history."""
+        return self.holds_noted(*pictures.origin(picture)) and pictures.is_whole(picture)
 
     def for_checkpoint(self) -> dict[str, Any]:
         return self.model_dump(mode="json") | {"photos": {}, "exports": {}}

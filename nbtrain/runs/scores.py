@@ -81,14 +81,14 @@ class Scores:
             "copies the photos more": last.copying - top.copying,
         }
         best = Best(top.step)
-        best.reason = f"Step {top.step} scores best: {top.score:.2f} ± {top.error:.2f}. " + (
-            "It is the last one, so more steps may be better still."
-            if top is last
-            else (
-                f"The last step scores {last.score:.2f}, mainly because it"
-                f" {max(worse, key=lambda reason: worse[reason])}."
-            )
-        )
+        cause = max(worse, key=lambda reason: worse[reason])
+        if top is last:
+            verdict = "It is the last one, so more steps may be better still."
+        elif str(last.step) in close or f"{last.score:.2f}" == f"{top.score:.2f}":
+            verdict = "The last step is about as good."
+        else:
+            verdict = f"The last step scores {last.score:.2f}, mainly because it {cause}."
+        best.reason = f"Step {top.step} scores best: {top.score:.2f} ± {top.error:.2f}. {verdict}"
         if close:
             best.reason += f" Too close to tell apart from it: {', '.join(close)}."
         return best

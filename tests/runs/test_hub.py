@@ -84,6 +84,47 @@ def test_a_dropped_connection_commits_nothing_and_the_push_can_be_repeated(run, 
     assert len(hub.repos["me/ball"].commits) == 1
 
 
+@pytest.mark.parametrize("exists", [False, True])
+def test_a_public_push_that_fails_leaves_the_repo_private(run, hub, exists):
+    hub.repos |= {"me/ball": hub_server.Repo(private=True)} if exists else {}
+    for hub.drop, words in (("/commit/", "The run is safe"), ("/settings", "files are there.*still be private")):
+        with pytest.raises(UserError, match=words):
+            run.push("me/ball", public=True)
+        assert hub.repos["me/ball"].private
+
+
+def test_a_silent_hub_is_given_up_on(run, hub, monkeypatch):
+    monkeypatch.setattr("nbtrain.runs.hub.SILENCE_SECONDS", 0.1)
+    hub.drop, hub.silence = "/create", 20
+    with pytest.raises(UserError, match="timed out"):
+        run.push("me/ball")
+
+
+def test_a_dry_run_tells_what_the_repo_is_now(run, hub):
+    hub.repos["me/open"], hub.repos["me/shut"] = hub_server.Repo(), hub_server.Repo(private=True)
+    for name, public, words in (
+        ("me/open", False, "would be refused"),
+        ("shut", True, "old ones too, public"),
+        ("me/shut", False, "to the private repo"),
+        ("me/new", True, "the new public repo"),
+    ):
+        assert words in run.push(name, public, dry_run=True).heading
+    assert [(repo.private, repo.commits) for repo in hub.repos.values()] == [(False, []), (True, [])]
+
+
+def test_the_gallery_is_of_the_subject_and_an_earlier_push_leaves_nothing_behind(run, hub):
+    first, moon = run.push("me/ball").gallery, run.sample("sks ball on the moon", 9, on_event=Log()).paths
+    run.sample("sks ball", 1, strength=0, on_event=Log())
+    run.sample("a photo of ball", 1, on_event=Log())
+    gallery = run.push("me/ball").gallery
+    assert (len(gallery), first.keys() <= gallery.keys() <= {*first, *moon}) == (8, True)
+    hub.repos["me/ball"].files["images/mine.png"] = b"mine"
+    assert len(run.push("me/ball", gallery=moon[:1]).removed) == 7
+    assert sorted(name for name in hub.repos["me/ball"].files if "/" in name) == ["images/0.png", "images/mine.png"]
+    with pytest.raises(UserError, match="Choose among the samples"):
+        run.push("me/ball", gallery=[Path(run.job.images, "beach.png")])
+
+
 def test_an_existing_repo_is_never_more_public_than_was_asked(run, hub):
     hub.repos["me/open"], hub.repos["me/shut"] = (
         hub_server.Repo(),

@@ -9,7 +9,7 @@ from support.helpers import Log, pixel_gap, train
 import nbtrain
 from nbtrain.runs.likeness import Looks
 from nbtrain.runs.metrics import Drawn, rate
-from nbtrain.runs.scores import Scores
+from nbtrain.runs.scores import Row, Scores
 
 PLACES = np.random.default_rng(0).random((6, 1, 1, 3)).repeat(8, 1).repeat(8, 2)
 
@@ -86,3 +86,11 @@ def test_scoring_with_dinov2_prefers_a_learned_subject_to_an_unlearned_one(inlin
     assert learned["likeness"] > unlearned["likeness"] + 0.3
     run = nbtrain.Run("run")
     assert run.export(run.best) == run.export(160)
+
+
+def test_scores_that_read_the_same_are_not_explained_apart():
+    rows = [
+        Row(step, 0, likeness, 1, 0, 0, score, 0)
+        for step, likeness, score in ((0, 0, 0), (1, 1, 0.703), (2, 0.9, 0.701))
+    ]
+    assert Scores(rows, "a test").best.reason.endswith("The last step is about as good.")

@@ -5,6 +5,7 @@ import hashlib
 import json
 import re
 import threading
+import time
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlparse
@@ -47,6 +48,8 @@ class Hub:
         self.repos, self.blobs, self.downloads = {}, {}, []
         self.drop = None
         """A pattern: matching requests have their connection closed without an answer."""
+        self.silence = 0
+        """Seconds that they are kept waiting first."""
 
     def publish(self, name, folder, **options):
         files = {file.relative_to(folder).as_posix(): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
@@ -74,6 +77,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.token = self.headers.get("Authorization", "").removeprefix("Bearer ")
         if self.hub.drop and re.search(self.hub.drop, path):
+            time.sleep(self.hub.silence)
             return self.connection.close()
         repo = r"([^/]+/[^/]+)"
         for pattern, handle in {
@@ -203,6 +207,8 @@ class _Handler(BaseHTTPRequestHandler):
                 files[value["path"]] = (
                     base64.b64decode(value["content"]) if line["key"] == "file" else self.hub.blobs[value["oid"]]
                 )
+            elif line["key"] == "deletedFile":
+                del files[value["path"]]
         repo.commits.append(files)
         self.answer({"commitUrl": f"{self.hub.url}/{self.name}/commit/{repo.sha(files)}", "commitOid": repo.sha(files)})
 

@@ -156,6 +156,8 @@ def test_from_photos_to_a_pushed_lora(page, hub):
     page.get_by_role("button", name="Interrupt the kernel").click()
     expect(board).to_contain_text("Stopped at step")
     wait_until_idle(page)
+    expect(page.locator(".jp-OutputArea", has_text="The run is unfinished")).to_have_count(1)
+    expect(page.locator(".nbtrain-samplepanel")).to_have_count(0)
     stopped_at = nbtrain.Run("my-subject/run").step
 
     run_all(page)
@@ -182,7 +184,12 @@ def test_from_photos_to_a_pushed_lora(page, hub):
     pusher = page.locator(".nbtrain-pushpanel")
     assert hub.repos == {}
     pusher.locator("input[type=text]").fill("me/ball")
-    pusher.get_by_role("button", name="Push", exact=True).click()
+    pusher.get_by_role("button", name="Show what would go").click()
+    pusher.get_by_label("in the gallery").first.uncheck()
+    pusher.get_by_role("button", name="Push", exact=True).dblclick()
     expect(pusher).to_contain_text("Pushed to the private repo")
-    assert "ball.safetensors" in hub.repos["me/ball"].files
+    wait_until_idle(page)
+    [files] = hub.repos["me/ball"].commits
+    assert "ball.safetensors" in files
+    assert sum(name.startswith("images/") for name in files) == pusher.locator("figure").count() - 1
     photograph(page, "push", pusher)

@@ -1,17 +1,20 @@
 """The widgets, driven through their controls. These run on ipywidgets 7 and 8."""
 
 import json
+import re
+import shutil
 import threading
 import zipfile
 from pathlib import Path
 
 import ipywidgets
 import pytest
+from IPython.core.interactiveshell import InteractiveShell
 from nbtrain_widgets import CheckpointPanel, Dashboard, DownloadPanel, JobForm, PushPanel, SamplePanel, dashboard, parts
 from nbtrain_widgets.draft import as_python
 from nbtrain_widgets.fields import GROUPS
 from support import hub_server
-from support.helpers import Log, noise_png, python, train, write_files
+from support.helpers import Log, noise_png, press_stop, python, train, write_files
 
 import nbtrain
 from nbtrain import Job, UserError, events
@@ -194,7 +197,7 @@ class Screen:
         monkeypatch.setattr("IPython.display.display", lambda *arguments, **options: self)
 
     def update(self, bundle, raw):
-        self.updates.append((threading.current_thread(), bundle["text/html"]))
+        self.updates.append((threading.current_thread(), bundle.get("text/html", bundle["text/plain"])))
 
 
 def test_the_dashboard_draws_from_the_cell_at_a_bounded_rate(job, inline, monkeypatch):
@@ -212,6 +215,46 @@ def test_the_dashboard_draws_from_the_cell_at_a_bounded_rate(job, inline, monkey
     board(events.Recovered(MARKUP))
     assert "&lt;img" in screen.updates[-1][1]
     assert "Finished" not in screen.updates[-1][1]
+
+
+def test_the_dashboard_shows_the_whole_history_after_a_restart(job, inline, monkeypatch):
+    Screen(monkeypatch)
+    job, first, resumed, again = (
+        job.replace(preview_every=2, checkpoint_every=2, mirror=True),
+        *(Dashboard() for _ in "abc"),
+    )
+    train(job, first)
+    shutil.rmtree("cache")
+    nbtrain.train(job.replace(steps=6, learning_rate=0.1), resumed, from_step=2)
+    train(job, again, steps=6, learning_rate=0.1)
+    assert resumed.training[:2] == first.training[:2]
+    assert resumed.training[3] != first.training[3]
+    assert (again.training, again.validation) == (resumed.training, resumed.validation)
+    assert [step for step, _ in again.previews] == [step for step, _ in resumed.previews] == [2, 4, 6]
+    assert "Finished at step 6 of 6" in again._repr_html_()
+
+
+def test_progress_in_a_notebook_leaves_text_and_no_widget(job, inline, hub, models, monkeypatch):
+    hub.publish("maker/base", models["sd15"])
+    screen = Screen(monkeypatch)
+    nbtrain.train(job.replace(model="maker/base"))
+    lines = "\n".join(text for _, text in screen.updates)
+    assert re.search(r"(?s)safetensors: 100%.*Training: 100%", lines)
+
+
+def test_the_class_image_cell_stops_with_a_sentence_and_rests_once_the_run_is_done(job, inline):
+    def stop_at_the_first(event):
+        if event == events.Progress(events.Stage.CLASS_IMAGES, 0, 3):
+            raise KeyboardInterrupt
+
+    job, log = job.replace(class_prompt="a ball", steps=1), Log()
+    with pytest.raises(KeyboardInterrupt) as caught:
+        nbtrain.cache_priors(job, stop_at_the_first)
+    assert caught.value._render_traceback_()[0].startswith("Stopped.")
+    train(job)
+    assert (len(nbtrain.cache_priors(job, log)), log.of(events.Planned)[0].duration) == (3, "")
+    shutil.rmtree("cache")
+    assert nbtrain.cache_priors(job, Log()) == []
 
 
 def test_outside_a_notebook_the_dashboard_is_a_progress_bar(job, inline, capsys):
@@ -261,3 +304,37 @@ def test_the_panels_act_only_when_clicked(job, inline, hub):
     assert all(repr(panel) for panel in panels)
     state = json.dumps([part.get_state() for panel in panels for part in everything_in(panel)], default=str)
     assert hub_server.WRITE_TOKEN not in state
+
+
+def test_panels_follow_the_run_and_show_only_what_still_holds(job, inline, hub, monkeypatch):
+    shell = InteractiveShell()
+    monkeypatch.setattr(hosts, "_shell", lambda: shell)
+    run = train(job, Log(at_step=2), checkpoint_every=2)
+    sample, download, push = SamplePanel(run), DownloadPanel(run), PushPanel(run)
+    with pytest.raises(UserError, match="unfinished, at step 3 of 4"):
+        run.require_finished()
+    sample.numbers["strength"].value, sample.numbers["count"].value = 0.5, 1
+    sample.draw.click()
+    assert "(step 3, strength 0.5) The run is unfinished" in sample.result.value
+    assert ("unfinished" in page(push), "unfinished" in repr(run)) == (True, True)
+    download.download.click()
+    download.step.value = 2
+    assert download.result.value == ""
+
+    train(job, checkpoint_every=2).sample(job.prompt, 2, on_event=Log())
+    shell.run_cell("pass")
+    assert (push.step.value, download.step.value, "unfinished" in page(push)) == (4, 2, False)
+    push.repo.value = "me/ball"
+    push.preview.click()
+    next(iter(push.ticks.values())).value = False
+    push.push.click()
+    push.push.click()
+    [files] = hub.repos["me/ball"].commits
+    assert (files["ball.safetensors"], "images/1.png" in files) == (run.export(4).read_bytes(), False)
+    push.repo.value = "not a name"
+    push.push.click()
+    assert (push.result.value, "not a repo" in push.status.value) == ("", True)
+
+    monkeypatch.setattr(run, "sample", lambda *arguments, **options: press_stop())
+    sample.draw.click()
+    assert "Stopped" in sample.status.value

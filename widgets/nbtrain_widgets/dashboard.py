@@ -30,7 +30,8 @@ class Dashboard:
     def _reset(self) -> None:
         self.progress = events.Progress(Stage.STARTING)
         self.plan = events.Planned("", 0.0)
-        self.last_step: events.Step | None = None
+        self.step = self.total = 0
+        self.has_stepped = False
         self.training: list[tuple[int, float]] = []
         self.validation: list[tuple[int, float]] = []
         self.previews: list[tuple[int, str]] = []
@@ -63,13 +64,15 @@ class Dashboard:
             case events.Step(step, total, loss):
                 self._advance(events.Progress(Stage.TRAINING, step, total))
                 self.training.append((step, loss))
-                self.last_step, self.peak_gib = event, max(self.peak_gib, event.peak_gib or 0)
+                self.step, self.total, self.has_stepped = step, total, True
+                self.peak_gib = max(self.peak_gib, event.peak_gib or 0)
             case events.Validation(step, loss):
                 self.validation.append((step, loss))
             case events.Preview(step, paths):
-                self.previews += [
-                    (step, pictures.html_figure(pictures.load(Path(path)), f"step {step}", 128)) for path in paths
-                ]
+                self.previews += [(step, _figure(step, path)) for path in paths]
+            case events.Earlier(step, total, losses, validation, previews):
+                self.step, self.total, self.training, self.validation = step, total, list(losses), list(validation)
+                self.previews = [(at, _figure(at, path)) for at, path in _thinned(previews)]
             case events.Planned():
                 self.plan = event
             case events.Saved(step) | events.Mirrored(step):
@@ -99,11 +102,11 @@ class Dashboard:
         )
 
     def _headline(self) -> tuple[str, float]:
-        step, progress = self.last_step, self.progress
+        progress = self.progress
+        if self.ending and self.total:
+            return f"{self.ending} at step {self.step} of {self.total}", self.step / self.total
         if self.ending:
-            return self.ending + (f" at step {step.step} of {step.total}" if step else ""), (
-                step.step / step.total if step else 1.0
-            )
+            return self.ending, 1.0
         if not progress.total:
             return f"{progress.stage.capitalize()}...", 0.0
         (began, first), (now, done) = self._pace[0], self._pace[-1]
@@ -117,7 +120,7 @@ class Dashboard:
         headline, share = self._headline()
         colour = {"Finished": parts.GREEN, "Stopped": parts.AMBER, "Failed": parts.RED}.get(self.ending, parts.BLUE)
         plan, facts = self.plan, [self.plan.summary]
-        if plan.duration and len(self.training) < 2 and not self.ending:
+        if plan.duration and not self.has_stepped and not self.ending:
             facts.append(f"Time: {plan.duration}")
         if plan.peak_gib:
             used = f", {self.peak_gib:.2f} used" if self.peak_gib else ""
@@ -127,16 +130,13 @@ class Dashboard:
             '<div class="nbtrain-dashboard"'
             f' style="max-width:820px"><b>{parts.text(headline)}</b>{parts.bar(share, colour)}'
             + parts.text("  ·  ".join(filter(None, facts)), small=True)
-            + loss_chart(self.training, self.validation, self.last_step.total if self.last_step else 1)
+            + loss_chart(self.training, self.validation, self.total or 1)
             + "".join(parts.text(text, tone, small=True) for text, tone in self.remarks[-8:])
             + "</div>"
         )
 
     def _gallery(self) -> str:
-        """Previews from the whole run, thinned out by steps."""
-        steps = list(dict.fromkeys(step for step, _ in self.previews))
-        shown = steps[:: -max(1, -(-len(self.previews) // MOST_PREVIEWS))]
-        return pictures.html_row([figure for step, figure in self.previews if step in shown])
+        return pictures.html_row(figure for _, figure in _thinned(self.previews))
 
     def _draw(self) -> None:
         from IPython.display import display
@@ -151,3 +151,14 @@ class Dashboard:
         if self._drawn_previews != len(self.previews):
             self._drawn_previews = len(self.previews)
             self._outputs[1].update(bundle(self._gallery(), f"{len(self.previews)} previews"), raw=True)
+
+
+def _figure(step: int, path: str) -> str:
+    return pictures.html_figure(pictures.load(Path(path)), f"step {step}", 128)
+
+
+def _thinned(previews: list[tuple[int, str]]) -> list[tuple[int, str]]:
+    """From the whole run, by steps, and always with the last."""
+    steps = list(dict.fromkeys(step for step, _ in previews))
+    shown = steps[:: -max(1, -(-len(previews) // MOST_PREVIEWS))]
+    return [preview for preview in previews if preview[0] in shown]

@@ -4,43 +4,17 @@ from __future__ import annotations
 
 import base64
 import html
+from pathlib import Path
 from typing import Any
 
 import ipywidgets as widgets
 
-from nbtrain import Run, events
+from nbtrain import Run
 from nbtrain.core import hosts, pictures
 from nbtrain_widgets import parts
+from nbtrain_widgets.panel import Panel
 
 _LARGEST_LINK = 25 * 2**20
-
-
-class _Panel(widgets.VBox):
-    def __init__(self, run: Run) -> None:
-        super().__init__(layout={"max_width": "960px"})
-        self.run, self.status, self.result = run, widgets.HTML(), widgets.HTML()
-        steps: list[tuple[str, int | None]] = [(f"step {step}", step) for step in reversed(run.steps)]
-        self.step = widgets.Dropdown(options=steps or [("no step yet", None)], layout={"width": "120px"})
-        self.add_class(f"nbtrain-{type(self).__name__.lower()}")
-
-    def lay_out(self, *rows: Any) -> None:
-        self.children = (*rows, self.status, self.result)
-
-    def action(self, label: str, work: Any, primary: bool = True) -> Any:
-        def run() -> None:
-            parts.wipe_tokens(*vars(self).values())
-            self.status.value = parts.text("Working...", parts.GREY)
-            self.result.value = work()
-            self.status.value = ""
-
-        return parts.button(label, run, self.status, primary)
-
-    def listen(self, event: events.Event) -> None:
-        if isinstance(event, events.Progress):
-            count = f": {event.done} of {event.total}" if event.total else "..."
-            self.status.value = parts.text(event.stage.capitalize() + count, parts.GREY)
-        elif isinstance(event, events.Notice | events.Recovered):
-            self.result.value = parts.text(event.text, parts.GREY)
 
 
 def _labelled(label: str, control: Any, width: str = "70px") -> Any:
@@ -48,7 +22,7 @@ def _labelled(label: str, control: Any, width: str = "70px") -> Any:
     return widgets.HBox([widgets.Label(label), control], layout={"margin": "0 12px 0 0"})
 
 
-class SamplePanel(_Panel):
+class SamplePanel(Panel):
     """Try prompts on any kept step."""
 
     def __init__(self, run: Run) -> None:
@@ -79,7 +53,7 @@ class SamplePanel(_Panel):
         return self.run.sample(self.prompt.value, **numbers, **choices, on_event=self.listen)._repr_html_()
 
 
-class CheckpointPanel(_Panel):
+class CheckpointPanel(Panel):
     """The base model and each kept step side by side, with the recommended one marked."""
 
     def __init__(self, run: Run) -> None:
@@ -103,7 +77,7 @@ class CheckpointPanel(_Panel):
         return self.run.score(on_event=self.listen)._repr_html_() + self._draw_grid()
 
 
-class DownloadPanel(_Panel):
+class DownloadPanel(Panel):
     """Save the LoRA, or a full model as one file, on the computer that runs the browser."""
 
     def __init__(self, run: Run) -> None:
@@ -128,10 +102,11 @@ class DownloadPanel(_Panel):
         )
 
 
-class PushPanel(_Panel):
+class PushPanel(Panel):
     """Upload to the Hub. There is no field for a token, since a widget's state can be saved with the notebook."""
 
     def __init__(self, run: Run) -> None:
+        self.gallery, self.ticks = widgets.Box(layout={"flex_flow": "row wrap"}), dict[Path, Any]()
         super().__init__(run)
         self.repo = widgets.Text(run.job.hub_repo or "", placeholder="your-name/my-lora")
         self.public = widgets.Checkbox(False, description="public", indent=False, layout={"width": "80px"})
@@ -142,6 +117,26 @@ class PushPanel(_Panel):
         self.lay_out(
             parts.row(_labelled("Repo", self.repo, "240px"), self.step, self.public), parts.row(self.preview, self.push)
         )
+        self.children += (self.gallery,)
+
+    def clear(self) -> None:
+        super().clear()
+        self._offer({})
 
     def _push(self, dry_run: bool) -> str:
-        return self.run.push(self.repo.value, self.public.value, step=self.step.value, dry_run=dry_run)._repr_html_()
+        unticked = {file for file, tick in self.ticks.items() if not tick.value}
+        ticked = [file for file in self.ticks if file not in unticked] if unticked else None
+        options: dict[str, Any] = {"step": self.step.value, "dry_run": dry_run, "on_event": self.listen}
+        pushed = self.run.push(self.repo.value, self.public.value, gallery=ticked, **options)
+        if not unticked:
+            self._offer(pushed.gallery)
+        return parts.text(pushed.describe())
+
+    def _offer(self, gallery: dict[Path, str]) -> None:
+        """Each picture of the gallery, with a box to leave it out."""
+        self.ticks = {
+            file: widgets.Checkbox(True, description="in the gallery", indent=False, layout={"width": "160px"})
+            for file in gallery
+        }
+        figures = {file: pictures.html_figure(pictures.load(file), prompt, 160) for file, prompt in gallery.items()}
+        self.gallery.children = [widgets.VBox([tick, widgets.HTML(figures[file])]) for file, tick in self.ticks.items()]
