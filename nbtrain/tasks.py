@@ -133,6 +133,7 @@ class MakeClassImages(JobRequest):
 @dataclass(frozen=True)
 class Export(ModelRequest):
     run: Path
+    record: Record
     checkpoint: Checkpoint
     layout: Layout
 

@@ -170,7 +170,10 @@ def test_a_new_run_does_too_and_a_setting_that_is_taken_out_is_a_change(job, inl
 def test_the_defaults_of_a_released_runs_job_follow_a_change(released):
     job = Run(released / "project/whole").job
     assert (job.replace(rank=32).alpha, job.replace(method="full").checkpoint_every) == (32, 0)
-    assert job.model_dump(mode="json") == json.loads((released / "project/whole/run.json").read_text())["job"]
+    assert (
+        job.model_dump(mode="json").items()
+        >= json.loads((released / "project/whole/run.json").read_text())["job"].items()
+    )
 
 
 def test_a_setting_that_is_taken_out_of_a_released_job_is_a_change(released, inline):

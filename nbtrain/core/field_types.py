@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
@@ -28,6 +29,13 @@ def _not_a_switch(value: Any) -> Any:
     return _choice(value)
 
 
+def _whole_number(value: Any) -> Any:
+    """Also as 1.000 or 1,000: in a count, those can only mean a thousand."""
+    value = _not_a_switch(value)
+    is_grouped = isinstance(value, str) and re.fullmatch(r"[1-9]\d{0,2}([., ']\d{3})+", value)
+    return re.sub(r"\D", "", value) if is_grouped else value
+
+
 def _one_or_more(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
@@ -38,14 +46,15 @@ OptionalText = Annotated[str | None, BeforeValidator(_text)]
 Auto = Literal["auto"]
 Choice = BeforeValidator(_choice)
 Numeric = BeforeValidator(_not_a_switch)
-Count = Annotated[int, Field(ge=1), Numeric]
-Natural = Annotated[int, Field(ge=0), Numeric]
+Whole = BeforeValidator(_whole_number)
+Count = Annotated[int, Field(ge=1), Whole]
+Natural = Annotated[int, Field(ge=0), Whole]
 Positive = Annotated[float, Field(gt=0), Numeric]
 Amount = Annotated[float, Field(ge=0), Numeric]
 Share = Annotated[float, Field(ge=0, le=1)]
 Rate = Annotated[float, Field(gt=0, le=1), Numeric]
-Side = Annotated[int, Field(ge=16, le=4096, multiple_of=8), Numeric]
-Rank = Annotated[int, Field(ge=1, le=1024), Numeric]
+Side = Annotated[int, Field(ge=16, le=4096, multiple_of=8), Whole]
+Rank = Annotated[int, Field(ge=1, le=1024), Whole]
 SampleSteps = Annotated[int, Field(ge=1, le=999), Numeric]
 OneOrMore = BeforeValidator(_one_or_more)
 Schedule = Literal["constant", "constant_with_warmup", "linear", "cosine", "cosine_with_restarts", "polynomial"]

@@ -85,6 +85,8 @@ def _value_end(text: str, start: int) -> int:
 def _value(typed: str, is_path: bool) -> str:
     # In "C:\new\table" the backslashes are separators, though TOML would accept them as escapes.
     lone_backslash = is_path and re.search(r'\\(?!"[^#]*"|u[0-9a-fA-F]{4})', typed.replace("\\\\", ""))
+    if grouped := re.fullmatch(r"([1-9]\d{0,2}\.\d{3})\s*(#.*)?", typed):
+        return f'"{grouped[1]}"'  # as text, a count reads it as thousands and any other number as a fraction
     if not typed or (not lone_backslash and _parses(f"x = {typed}")):
         return typed
     quoted = _QUOTED.fullmatch(typed)

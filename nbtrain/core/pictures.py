@@ -102,10 +102,14 @@ def _pixels(image: Image.Image) -> str:
     return hashlib.sha256(image.tobytes()).hexdigest()[:32]
 
 
-def data_url(image: Image.Image) -> str:
+def data_url(image: Image.Image, quality: int = 90, subsampling: int = 0) -> str:
     buffer = io.BytesIO()
-    image.save(buffer, "JPEG", quality=90, subsampling=0)
+    image.save(buffer, "JPEG", quality=quality, subsampling=subsampling)
     return "data:image/jpeg;base64," + base64.b64encode(buffer.getvalue()).decode()
+
+
+def thumbnail_url(image: Image.Image, side: int) -> str:
+    return data_url(_fitted(image, side), quality=80, subsampling=2)
 
 
 def html_figure(image: Image.Image, label: str, side: int) -> str:

@@ -15,3 +15,6 @@ SPARE_PREFIX = "nbtrain-"
 
 FIXED_FOLDERS = (CHECKPOINTS, MANIFEST, PREVIEWS, SAMPLES, SET_ASIDE)
 FOLDERS = (*FIXED_FOLDERS, *(prefix + name for name in (CLASS_IMAGES, KEPT_PHOTOS) for prefix in ("", SPARE_PREFIX)))
+
+FORM = "form.json"
+"""Beside a run's folder, it makes that an attempt of a project."""

@@ -47,19 +47,29 @@ def has_word(caption: str, word: str) -> bool:
     return re.search(rf"(?<![a-z0-9]){re.escape(word.casefold())}(?![a-z0-9])", caption.casefold()) is not None
 
 
+def replace_word(text: str, old: str, new: str) -> str:
+    pattern = rf"(?<![a-z0-9]){re.escape(old)}(?![a-z0-9])"
+    return re.sub(pattern, lambda _: new, text, flags=re.IGNORECASE)
+
+
 def cut_off_warnings(photos: list[Photo], base: Base) -> list[tuple[str, str]]:
+    remark_on = cut_off_remarks(base)
+    return [(photo.file, remark) for photo in photos if (remark := remark_on(photo.caption))]
+
+
+def cut_off_remarks(base: Base) -> Callable[[str], str]:
     """Without the model's tokenizer, each word and sign counts as one token, which can only be too few."""
     token_starts, limit = _tokenizer(caption_tokenizer(base)), base.spec.caption_limit[1]
-    warnings = []
-    for photo in photos:
-        starts = token_starts(photo.caption)
-        if len(starts) > limit:
-            lost = photo.caption[starts[limit] :]
-            shown = lost if len(lost) <= 80 else f"{lost[:40]} ... {lost[-35:]}"
-            warnings.append(
-                (photo.file, f'its caption is cut off after {limit} tokens; the model will not see "{shown}"')
-            )
-    return warnings
+
+    def remark_on(caption: str) -> str:
+        starts = token_starts(caption)
+        if len(starts) <= limit:
+            return ""
+        lost = caption[starts[limit] :]
+        shown = lost if len(lost) <= 80 else f"{lost[:40]} ... {lost[-35:]}"
+        return f'its caption is cut off after {limit} tokens; the model will not see "{shown}"'
+
+    return remark_on
 
 
 def _words(text: str) -> list[str]:

@@ -31,10 +31,14 @@ def check_photos(job: Job, resolution: int, base: Base | None, on_progress: OnPr
     """`job` has absolute paths. Raises `UserError` if any file cannot be used."""
     reader, findings = PhotoReader(job, resolution, base.size_multiple if base else 8), Findings()
     photos: list[Photo] = []
+    excluded = set(job.excluded)
     signatures: list[bytes] = []
     own_class_images: dict[str, list[Photo]] = {}
     for concept in job.all_concepts:
-        listed = _list(reader, concept.images, concept.prompt, findings)
+        listed = list_entries(reader, concept, findings)
+        findings.skipped += [(entry.file, "excluded") for entry in listed if entry.file in excluded]
+        if not (listed := [entry for entry in listed if entry.file not in excluded]):
+            raise UserError(f"Every photo in {concept.images} is excluded. Put some back.")
         edited = [replace(entry, caption=tidy(job.captions.get(entry.file, "")) or entry.caption) for entry in listed]
         entries = _captioned(edited, concept, findings, warn_of_gaps=any(entry.caption for entry in listed))
         if sum(photo.repeats for photo in photos) + sum(entry.repeats for entry in entries) > MOST_PHOTOS_IN_AN_EPOCH:
@@ -43,19 +47,14 @@ def check_photos(job: Job, resolution: int, base: Base | None, on_progress: OnPr
                 " repeats, and raise steps to train longer."
             )
         findings.skipped += _under_output(job, concept.images)
-        for done, (photo, image) in enumerate(_decode_all(reader, concept.images, entries, concept, findings), 1):
+        for done, (photo, image) in enumerate(decode_all(reader, concept.images, entries, concept, findings), 1):
             photos.append(photo)
             signatures.append(signature(image))
-            if photo.size[0] < photo.bucket[0] or photo.size[1] < photo.bucket[1]:
-                remark = (
-                    f"{photo.size[0]}x{photo.size[1]} is smaller than the resolution, {resolution}; it is scaled up and"
-                    " will look soft"
-                )
-                findings.warnings.append((photo.file, remark))
+            findings.warnings += size_warnings(photo, resolution)
             if on_progress:
                 on_progress(done, len(entries))
         if concept.class_prompt and concept.class_prompt not in own_class_images:
-            own_class_images[concept.class_prompt] = _own_class_images(reader, concept, findings)
+            own_class_images[concept.class_prompt] = read_class_images(reader, concept, findings)
     if findings.errors:
         lines = [f"{file}: {remark}." for file, remark in sorted(findings.errors)]
         raise UserError(listing(f"{counted(len(lines), 'problem')} with the photos:", lines))
@@ -66,9 +65,9 @@ def check_photos(job: Job, resolution: int, base: Base | None, on_progress: OnPr
     return Report(photos, own_class_images, sorted(findings.warnings), findings.skipped, reader)
 
 
-def _list(reader: PhotoReader, location: str, prompt: str | None, findings: Findings) -> list[Entry]:
-    already_skipped = len(findings.skipped)
-    entries = list(reader.source(location).entries(findings, prompt))
+def list_entries(reader: PhotoReader, concept: Concept, findings: Findings) -> list[Entry]:
+    location, already_skipped = concept.images, len(findings.skipped)
+    entries = list(reader.source(location).entries(findings, concept.prompt))
     if not entries:
         seen = [f"{file}: {reason}" for file, reason in findings.skipped[already_skipped:]]
         heading = (
@@ -92,30 +91,40 @@ def _under_output(job: Job, images: str) -> list[tuple[str, str]]:
     ]
 
 
+def size_warnings(photo: Photo, resolution: int) -> list[tuple[str, str]]:
+    (width, height), bucket = photo.size, photo.bucket
+    remark = f"{width}x{height} is smaller than the resolution, {resolution}; it is scaled up and will look soft"
+    return [(photo.file, remark)] if width < bucket[0] or height < bucket[1] else []
+
+
+def check_caption(entry: Entry, concept: Concept, findings: Findings, warn_of_gaps: bool) -> None:
+    word = entry.trigger or trigger_word(concept)
+    if len(entry.caption) > MOST_CAPTION_CHARACTERS:
+        remark = f"its caption is over the limit of {MOST_CAPTION_CHARACTERS:,} characters. Shorten it"
+        findings.errors.append((entry.file, remark))
+    elif entry.caption and word and not has_word(entry.caption, word):
+        findings.warnings.append((entry.file, f'its caption lacks the trigger word "{word}"'))
+    elif not entry.caption and warn_of_gaps and concept.prompt:
+        findings.warnings.append((entry.file, "has no caption, so the prompt is used"))
+    elif not entry.caption and not concept.prompt:
+        findings.errors.append((entry.file, "has no caption. Write one, or give the job a prompt"))
+
+
 def _captioned(entries: list[Entry], concept: Concept, findings: Findings, warn_of_gaps: bool) -> list[Entry]:
     """Give each entry its final caption and repeats."""
-    some_have_captions, trigger = any(entry.caption for entry in entries), trigger_word(concept)
-    if not some_have_captions and not concept.prompt:
+    if concept.prompt or any(entry.caption for entry in entries):
+        for entry in entries:
+            check_caption(entry, concept, findings, warn_of_gaps)
+    else:
         findings.errors.append(
             (concept.images, 'has no captions, so the job needs a prompt, such as prompt = "a photo of sks dog"')
         )
-    for entry in entries:
-        word = entry.trigger or trigger
-        if len(entry.caption) > MOST_CAPTION_CHARACTERS:
-            remark = f"its caption is over the limit of {MOST_CAPTION_CHARACTERS:,} characters. Shorten it"
-            findings.errors.append((entry.file, remark))
-        elif entry.caption and word and not has_word(entry.caption, word):
-            findings.warnings.append((entry.file, f'its caption lacks the trigger word "{word}"'))
-        elif not entry.caption and warn_of_gaps and concept.prompt:
-            findings.warnings.append((entry.file, "has no caption, so the prompt is used"))
-        elif not entry.caption and some_have_captions and not concept.prompt:
-            findings.errors.append((entry.file, "has no caption. Write one, or give the job a prompt"))
     return [
         Entry(entry.file, entry.caption or concept.prompt or "", entry.repeats * concept.repeats) for entry in entries
     ]
 
 
-def _decode_all(
+def decode_all(
     reader: PhotoReader, location: str, entries: Iterable[Entry], concept: Concept, findings: Findings
 ) -> Iterator[tuple[Photo, Image.Image]]:
     side = reader.resolution
@@ -149,7 +158,7 @@ def _decode_all(
             )
 
 
-def _own_class_images(reader: PhotoReader, concept: Concept, findings: Findings) -> list[Photo]:
+def read_class_images(reader: PhotoReader, concept: Concept, findings: Findings) -> list[Photo]:
     job, location = reader.job, concept.class_images
     if not location:
         if not job.generate_class_images:
@@ -160,7 +169,7 @@ def _own_class_images(reader: PhotoReader, concept: Concept, findings: Findings)
     own = Findings()
     found = list(reader.source(location).entries(own, concept.class_prompt))
     entries = (Entry(entry.file, concept.class_prompt or "") for entry in found)
-    usable = (photo for photo, _ in _decode_all(reader, location, entries, concept, own))
+    usable = (photo for photo, _ in decode_all(reader, location, entries, concept, own))
     photos = list(itertools.islice(usable, job.num_class_images))
     findings.errors += [(f"{location}/{file}", remark) for file, remark in own.errors]
     if not photos and not job.generate_class_images:

@@ -11,7 +11,6 @@ from typing import Any
 from nbtrain import events
 from nbtrain.core import hosts
 from nbtrain.core.errors import UserError, listing
-from nbtrain.core.files import digest
 from nbtrain.core.job import Job
 from nbtrain.data.captions import cut_off_warnings
 from nbtrain.data.check import check_photos
@@ -29,8 +28,7 @@ from nbtrain.planning.search import starting_setup
 from nbtrain.planning.setup import Setup
 from nbtrain.runs import changes, hub, resuming
 from nbtrain.runs.kept_photos import with_kept_photos
-from nbtrain.runs.lineage import Leg
-from nbtrain.runs.record import BaseRecord, Record
+from nbtrain.runs.record import Record
 from nbtrain.runs.working_copies import open_history
 
 
@@ -171,17 +169,8 @@ class Preflight:
         self.listener(events.Notice(text))
 
     def _described(self, base: Base, report: Report, begun: Record | None) -> Record:
-        marks = changes.photo_marks(report)
-        return Record(
-            lineage=[Leg(id="")],
-            job=self.job.model_dump(mode="json"),
-            given=self.given,
-            base=BaseRecord.of(base, self.job),
-            resolution=self.resolution,
-            photos=marks,
-            photos_mark=digest(list(marks.values())),
-            init_lora=changes.init_lora_mark(self.job, begun),
-        )
+        marks = changes.photo_marks(report.photos, report.own_class_images)
+        return changes.described(self.job, base, marks, begun).model_copy(update={"given": self.given})
 
     def _keep_earlier_defaults(self, old: Record) -> None:
         kept = changes.earlier_defaults(old, self.job, self.given, self.base.resolution)

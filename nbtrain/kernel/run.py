@@ -17,11 +17,13 @@ from nbtrain.core.families.catalog import FAMILIES
 from nbtrain.core.job import Job
 from nbtrain.core.methods import Layout
 from nbtrain.core.pictures import Pictures
+from nbtrain.core.run_folder import FORM
 from nbtrain.core.text import clean_location, tidy
 from nbtrain.events import Listener, Notice, Progress, Stage
 from nbtrain.kernel import evaluate, exports
 from nbtrain.kernel.progress import or_progress_bar, without_progress
 from nbtrain.kernel.run_tasks import RunTasks
+from nbtrain.projects.attempts import attempts_beside
 from nbtrain.runs import hub, past
 from nbtrain.runs.gallery import chosen_gallery, default_gallery
 from nbtrain.runs.history import History
@@ -60,6 +62,16 @@ class Run:
     @property
     def finished(self) -> bool:
         return self._finished
+
+    @property
+    def attempts(self) -> list[Run]:
+        """All runs of this one's project, in order. Outside a project, only this one."""
+        paths = attempts_beside(self.path) if (self.path.parent / FORM).is_file() else []
+        return (
+            [self if path == self.path else Run(path, *self._machine) for path in paths]
+            if self.path in paths
+            else [self]
+        )
 
     @property
     def layouts(self) -> tuple[Layout, ...]:

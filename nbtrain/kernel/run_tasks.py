@@ -54,7 +54,7 @@ class RunTasks:
 
     def export(self, checkpoint: Checkpoint, layout: Layout, listener: events.Listener) -> None:
         setup = Setup(self.record.resolution, precision=self.record.plan["precision"])
-        request = Export(setup, self.job, self.base, self.run, checkpoint, layout)
+        request = Export(setup, self.job, self.base, self.run, self.record, checkpoint, layout)
         if layout != "lora":
             warm_worker.release()  # a whole model needs the RAM
         warm_worker.run(request, listener)

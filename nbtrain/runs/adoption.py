@@ -33,7 +33,7 @@ def adopt(run: Path, record: Record, checkpoints: list[Checkpoint], listed: list
     recorded = [(step, usual, name) for step, name in record.exports.items()]
     # `Run.export` recorded nothing. A checkpoint vouches for a LoRA, and makes any other layout again.
     unrecorded = [
-        (step, layout, weights_name(job, step, layout))
+        (step, layout, weights_name(record, step, layout))
         for step in sorted({*unnamed, *record.exports})
         for layout in job.training_method.layouts
         if (layout == "lora" or step not in unnamed) and not (layout == usual and step in record.exports)

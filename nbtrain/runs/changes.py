@@ -11,22 +11,39 @@ from nbtrain.core.errors import UserError, listing
 from nbtrain.core.files import digest
 from nbtrain.core.job import POLICIES, Job
 from nbtrain.core.policy import Resume
-from nbtrain.data.report import Report
+from nbtrain.data.photos import Photo
+from nbtrain.models.base import Base
 from nbtrain.models.header import fingerprint
 from nbtrain.runs.kept_photos import kept_copy
-from nbtrain.runs.record import Record
+from nbtrain.runs.lineage import Leg
+from nbtrain.runs.record import BaseRecord, Record, run_name
 
 
-def photo_marks(report: Report) -> dict[str, str]:
+def photo_marks(photos: list[Photo], own_class_images: dict[str, list[Photo]]) -> dict[str, str]:
     """Names each photo in a way that survives moving its folder."""
     marks, seen = {}, Counter[str]()
-    own = [("class image ", photo) for photos in report.own_class_images.values() for photo in photos]
-    for prefix, photo in [("", photo) for photo in report.photos] + own:
+    own = [("class image ", photo) for group in own_class_images.values() for photo in group]
+    for prefix, photo in [("", photo) for photo in photos] + own:
         name = prefix + photo.file
         seen[name] += 1
         key = f"{name} ({seen[name]})" if seen[name] > 1 else name
         marks[key] = f"{photo.digest[:12]} {digest(photo.caption, photo.repeats, photo.class_prompt)[:12]}"
     return marks
+
+
+def described(job: Job, base: Base, marks: dict[str, str], begun: Record | None) -> Record:
+    """The record that a job would have, but for its lineage. `begun` is its run's, if that has a checkpoint."""
+    return Record(
+        lineage=[Leg(id="")],
+        name=run_name(Path(job.output)),
+        job=job.model_dump(mode="json"),
+        given=[],
+        base=BaseRecord.of(base, job),
+        resolution=job.resolution or base.resolution,
+        photos=marks,
+        photos_mark=digest(list(marks.values())),
+        init_lora=init_lora_mark(job, begun),
+    )
 
 
 def earlier_defaults(old: Record, job: Job, given: Collection[str], resolution: int) -> dict[str, Any]:
@@ -40,26 +57,17 @@ def earlier_defaults(old: Record, job: Job, given: Collection[str], resolution: 
     }
 
 
+def obstacles(old: Record, new: Record, step: int) -> list[str]:
+    """In a few words each, why a run at `step` cannot go on as `new`."""
+    steps = new.job["steps"]
+    idle = _differences(old, new, Resume.ADJUSTABLE) if steps == step else []
+    too_few = [f"steps is {steps}, and it has done {step}"] if steps < step else []
+    return _refused(old, new) or too_few or [f"{line}, with no steps left" for line in idle]
+
+
 def accept_changes(old: Record, new: Record, job: Job, step: int) -> list[str]:
     """Lines that say what changes from `step` on. Raises `UserError` if the run cannot go on as `new`."""
-    before = Job(**old.job).model_dump(mode="json")
-
-    def differences(names: tuple[str, ...]) -> list[str]:
-        return [f"{name}: {before[name]!r} -> {new.job[name]!r}" for name in names if before[name] != new.job[name]]
-
-    refused = differences(_ruled(Resume.FIXED))
-    if old.photos_mark != new.photos_mark:
-        refused += _photo_changes(old.photos, new.photos)
-    if (before["optimizer"] == "prodigy") != (job.optimizer == "prodigy"):
-        refused += differences(("optimizer",))
-    if old.resolution != new.resolution:
-        refused.append(f"resolution: {old.resolution} -> {new.resolution}")
-    if (old.base.identity, old.base.prediction_type) != (new.base.identity, new.base.prediction_type):
-        refused.append(
-            f"model: {job.model} is not the {before['model']} ({old.base.prediction_type}) that the run began with"
-        )
-    if old.init_lora != new.init_lora:
-        refused.append("init_lora: not the file that the run began with")
+    refused = _refused(old, new)
     restart = "For a new run, choose another output" + (
         "; init_lora starts it from this one's weights." if job.training_method.has_frozen_base else "."
     )
@@ -73,10 +81,10 @@ def accept_changes(old: Record, new: Record, job: Job, step: int) -> list[str]:
             f"{job.output} is already at step {step}, past steps = {job.steps}. Raise steps to continue it, or go back"
             f" to a kept step with from_step. {restart}"
         )
-    if job.steps == step and (idle := differences(_ruled(Resume.ADJUSTABLE))):
+    if job.steps == step and (idle := _differences(old, new, Resume.ADJUSTABLE)):
         heading = f"{job.output} has done all {step} steps, so these changes would have no effect:"
         raise UserError(f"{listing(heading, idle)}\nRaise steps to train on with them. {restart}")
-    return differences(_ruled(Resume.LISTED, Resume.ADJUSTABLE))
+    return _differences(old, new, Resume.LISTED, Resume.ADJUSTABLE)
 
 
 def differs_in_training(old: Record, job: Job) -> bool:
@@ -91,6 +99,32 @@ def init_lora_mark(job: Job, old: Record | None) -> str | None:
     if not Path(job.init_lora).is_file() or Path(job.init_lora).suffix != ".safetensors":
         raise UserError(f"init_lora is {job.init_lora}, which is not a .safetensors file here. Check its path.")
     return fingerprint(Path(job.init_lora))
+
+
+def _refused(old: Record, new: Record) -> list[str]:
+    before, now = old.job, new.job
+    refused = _differences(old, new, Resume.FIXED)
+    if old.photos_mark != new.photos_mark:
+        refused += _photo_changes(old.photos, new.photos)
+    if (before["optimizer"] == "prodigy") != (now["optimizer"] == "prodigy"):
+        refused.append(f"optimizer: {before['optimizer']!r} -> {now['optimizer']!r}")
+    if old.resolution != new.resolution:
+        refused.append(f"resolution: {old.resolution} -> {new.resolution}")
+    if (old.base.identity, old.base.prediction_type) != (new.base.identity, new.base.prediction_type):
+        refused.append(
+            f"model: {now['model']} is not the {before['model']} ({old.base.prediction_type}) that the run began with"
+        )
+    if old.init_lora != new.init_lora:
+        refused.append("init_lora: not the file that the run began with")
+    return refused
+
+
+def _differences(old: Record, new: Record, *rules: Resume) -> list[str]:
+    # A setting that is younger than the run has its default. Captions are slow to check, and not compared here.
+    before = Job(**old.job | {"captions": {}}).model_dump(mode="json")
+    return [
+        f"{name}: {before[name]!r} -> {new.job[name]!r}" for name in _ruled(*rules) if before[name] != new.job[name]
+    ]
 
 
 def _ruled(*rules: Resume) -> tuple[str, ...]:

@@ -17,7 +17,7 @@ from nbtrain.core.families.catalog import FAMILIES
 from nbtrain.core.files import LONGEST_NAME, digest, read_json, write_json
 from nbtrain.core.job import Job
 from nbtrain.core.methods import METHODS, Layout
-from nbtrain.core.run_folder import RECORD
+from nbtrain.core.run_folder import FORM, RECORD
 from nbtrain.models.base import Base
 from nbtrain.runs import first_release, manifest, placing
 from nbtrain.runs.lineage import Leg
@@ -54,6 +54,8 @@ class Record(BaseModel):
     id: str = Field(default_factory=lambda: uuid.uuid4().hex)
     lineage: list[Leg] = Field(min_length=1)
     """The last leg is the one that this record describes."""
+    name: str = ""
+    """What its exports are called."""
     revision: int = 0
     """Counts that leg's changes to the record."""
     job: dict[str, Any]
@@ -171,9 +173,15 @@ def _clear_away(run: Path) -> None:
         placing.set_aside(run, run / RECORD)
 
 
-def weights_name(job: Job, step: int, layout: Layout) -> str:
+def run_name(output: Path) -> str:
+    """A project's attempts, in run, run-2 and so on, go by the project's name."""
+    attempt = re.fullmatch(r"run(-\d+)?", output.name)
+    return output.parent.name + (attempt[1] or "") if attempt and (output.parent / FORM).is_file() else output.name
+
+
+def weights_name(record: Record, step: int, layout: Layout) -> str:
     """Each export has its step in its name, so a longer run never overwrites an earlier result."""
-    name = re.sub(r"[^\w-]+", "-", Path(job.output).name).strip("-") or "run"
+    name = re.sub(r"[^\w-]+", "-", record.name or Path(record.job["output"]).name).strip("-") or "run"
     room = LONGEST_NAME - len(f"-{step}-99.diffusers.safetensors")
     name = name.encode()[:room].decode(errors="ignore")
     names = {

@@ -59,8 +59,8 @@ def test_the_form_wipes_it_wherever_it_is_typed():
         fold.heading.click()
     controls = [form.questions["name"].control, form.questions["images"].control, form.fields["hub_repo"].control]
     for control in [*controls, None]:
-        (control or form.grid.tiles.children[0].children[1]).value = TOKEN
-        assert "looks like an access token" in form.status.value
+        (control or form.grid.plain.tiles.children[0].caption).value = TOKEN
+        assert "looks like an access token" in (form.status if control else form.grid.plain.message).value
         assert leaks(form) == []
     form.children[-1].heading.click()
     box, load, _ = form.children[-1].body.children[0].children

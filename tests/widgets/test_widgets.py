@@ -1,5 +1,6 @@
 """The widgets, driven through their controls. These run on ipywidgets 7 and 8."""
 
+import base64
 import json
 import re
 import shutil
@@ -11,8 +12,8 @@ import ipywidgets
 import pytest
 from IPython.core.interactiveshell import InteractiveShell
 from nbtrain_widgets import CheckpointPanel, Dashboard, DownloadPanel, JobForm, PushPanel, SamplePanel, dashboard, parts
-from nbtrain_widgets.draft import as_python
 from nbtrain_widgets.fields import GROUPS
+from nbtrain_widgets.form import as_python
 from support import hub_server
 from support.helpers import Log, noise_png, press_stop, python, train, write_files
 
@@ -72,7 +73,7 @@ def test_every_setting_has_a_place_and_only_plain_boxes_are_used(form):
     for fold in form.folds.values():
         assert fold.body.layout.display == "none"
         fold.heading.click()
-    assert Job.model_fields.keys() - form.fields.keys() == {"model", "images", "concepts", "captions"}
+    assert Job.model_fields.keys() - form.fields.keys() == {"model", "images", "concepts", "captions", "excluded"}
     assert not any(isinstance(part, ipywidgets.Tab | ipywidgets.Accordion) for part in everything_in(form))
     assert form.draft.settings == {"model": "practice"}
 
@@ -136,11 +137,35 @@ def test_uploads_are_kept_in_the_project_and_replace_nothing(form):
     with zipfile.ZipFile("set.zip", "w") as archive:
         archive.writestr("../../10_sks dog/c.png", noise_png(3))
     upload(form, {"a.png": noise_png(1), "../b.png": noise_png(2), "set.zip": Path("set.zip").read_bytes()})
-    assert "Received 3 file(s)" in form.status.value
+    assert "Received 3 files" in page(form)
     upload(form, {"a.png": noise_png(4), "b.png": noise_png(2)})
-    assert [photo.file for photo in form.grid.report.photos] == ["a-2.png", "a.png", "b.png", "set/10_sks dog/c.png"]
+    assert [photo.file for photo in nbtrain.check(form.job).photos] == [
+        "a-2.png",
+        "a.png",
+        "b.png",
+        "set/10_sks dog/c.png",
+    ]
     upload(form, {"big.png": b""})
-    assert "arrived empty" in form.questions["images"].error.value
+    assert "arrived empty" in page(form)
+
+
+def test_the_rich_grid_is_answered_and_an_edit_sends_no_picture_again(form):
+    def ask(kind, **content):
+        form.grid.rich._handle_custom_msg({"kind": kind, "number": len(answers), **content}, [])
+        return answers[-1]["error"]
+
+    answers, content = [], noise_png()
+    form.grid.rich.send = answers.append
+    ask("begin", batch="x", files=[["a.png", len(content)]])
+    for offset in (0, 100):
+        piece = content[offset : 100 if offset == 0 else None]
+        ask("piece", batch="x", index=0, offset=offset, data=base64.b64encode(piece).decode())
+    assert (ask("end", batch="x"), Path("project/photos/a.png").read_bytes()) == ("", content)
+    assert "broke off" in ask("piece", batch="x")
+    changed = []
+    form.grid.rich.observe(lambda change: changed.append(change["name"]), ["page", "pictures"])
+    ask("edit", file="a.png", caption="sks, edited")
+    assert (changed, form.job.captions) == (["page"], {"a.png": "sks, edited"})
 
 
 def test_both_shapes_of_an_upload_are_read():
@@ -169,7 +194,7 @@ def test_a_caption_is_edited_without_touching_the_originals_and_markup_stays_tex
 
 def test_the_form_comes_back_after_a_restart_even_half_filled(form):
     fill(form, category="dog", rank="16", steps="many")
-    again = JobForm("project", model="sd15", category="cat")
+    again = JobForm("project", model="practice")
     assert (again.draft, again.questions["category"].control.value) == (form.draft, "dog")
     fill(again, steps="")
     assert (JobForm("project").job, again.job.rank) == (again.job, 16)
@@ -304,6 +329,18 @@ def test_the_panels_act_only_when_clicked(job, inline, hub):
     assert all(repr(panel) for panel in panels)
     state = json.dumps([part.get_state() for panel in panels for part in everything_in(panel)], default=str)
     assert hub_server.WRITE_TOKEN not in state
+
+
+def test_every_panel_can_pick_an_attempt(form, inline):
+    nbtrain.practice_job("project")
+    form.update(steps=1, preview_every=0, rank=1)
+    first = nbtrain.train(form.ready_job(), Log())
+    form.update(steps=2, rank=2)
+    assert "starts attempt 2" in page(form)
+    panel = DownloadPanel(nbtrain.train(form.ready_job(), Log()))
+    panel.attempt.value = str(first.path)
+    panel.download.click()
+    assert 'download="project-1.safetensors"' in panel.result.value
 
 
 def test_panels_follow_the_run_and_show_only_what_still_holds(job, inline, hub, monkeypatch):

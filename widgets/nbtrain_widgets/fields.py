@@ -30,6 +30,9 @@ class Labelled(widgets.VBox):
         super().__init__([parts.row(name, control, *beside), self.error, help_line])
         self.complain("")
 
+    def display(self, value: Any) -> None:
+        self.control.value = str(value)
+
     def complain(self, message: str) -> None:
         self.error.value = parts.text(message, parts.RED)
         parts.show(self.error, message)
@@ -59,7 +62,7 @@ class Field(Labelled):
             return None if value == "" else value
         return ([line for line in value.splitlines() if line.strip()] if self.is_list else value.strip()) or None
 
-    def display(self, given: Any, default: Any) -> None:
+    def display_setting(self, given: Any, default: Any) -> None:
         if self.choices:
             options = (
                 (f"default ({_shown(default)})" if given is None else "default", ""),
@@ -84,5 +87,5 @@ def _choices(annotation: Any) -> list[Any] | None:
 
 def _shown(value: Any) -> str:
     if isinstance(value, list | tuple):
-        return "\n".join(value)
+        return "\n".join(map(str, value))
     return "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)

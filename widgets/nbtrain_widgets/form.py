@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import os
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,100 +15,99 @@ import ipywidgets as widgets
 from nbtrain import Job, NbtrainError, UserError
 from nbtrain.core import hosts
 from nbtrain.core.families.catalog import PRESETS
-from nbtrain.core.secrets import refuse_tokens
 from nbtrain.core.text import clean_location
+from nbtrain.projects.draft import ANSWERS, KINDS, UNSET, Draft
+from nbtrain.projects.project import Project
 from nbtrain_widgets import parts
-from nbtrain_widgets.draft import KINDS, Draft, as_python
 from nbtrain_widgets.fields import GROUPS, Field, Labelled
 from nbtrain_widgets.memory import MemoryBar
-from nbtrain_widgets.photos import PhotoGrid
-from nbtrain_widgets.uploads import store_uploads
+from nbtrain_widgets.photos import PhotoManager
 
 
 class NotReady(UserError):
     """Ends Run All under the form, with a sentence and no traceback."""
 
 
+class _Unsaid(str):
+    """A default that can be told from the same word in a cell."""
+
+
+_SUBJECT, _SKS, _NO_CLASS = _Unsaid("subject"), _Unsaid("sks"), _Unsaid("")
+_forms: weakref.WeakValueDictionary[Path, JobForm] = weakref.WeakValueDictionary()
+
+
 class JobForm(widgets.VBox):
-    """`form.job` is the job. The form saves itself in `folder`, and what is saved there overrules the arguments.
+    """A view of the project in `folder`. `form.job` is its job.
 
     `kind` is "subject", "style" or "captioned". `name` is the trigger word, and `category` the subject's class.
-    Any `Job` setting can be given as a starting value.
+    Any `Job` setting can be given too. The latest change wins, whether made here, on screen or in job.toml.
     """
 
     def __init__(
         self,
         folder: str | os.PathLike[str] = ".",
         *,
-        kind: str = "subject",
-        name: str = "sks",
-        category: str = "",
+        kind: str = _SUBJECT,
+        name: str = _SKS,
+        category: str = _NO_CLASS,
         **settings: Any,
     ) -> None:
-        refuse_tokens({"kind": kind, "name": name, "category": category, **settings})
-        if kind not in KINDS:
-            raise UserError(f"kind is {kind!r}. Choose one of {', '.join(KINDS)}.")
-        self.folder = Path(clean_location(folder)).absolute()
-        hosts.require_mounted(self.folder)
-        typed = {key: os.fspath(value) if isinstance(value, os.PathLike) else value for key, value in settings.items()}
-        self.draft = Draft(kind, name, category, typed).restored(self.folder)
-        self._is_displaying = False
+        self.status, self.code, self.outlook = widgets.HTML(), widgets.HTML(), widgets.HTML()
+        self.project = Project(folder, self._on_photo)
+        self.folder = self.project.folder
+        arguments = {"kind": kind, "name": name, "category": category, **settings}
+        with suppress(OSError):  # the first change on screen says so
+            self.project.settings.take_arguments(
+                {key: value for key, value in arguments.items() if not isinstance(value, _Unsaid)}
+            )
+        self._is_displaying, self._plan_problem = False, ""
+        self._planned: object = None
         self.fields: dict[str, Field] = {}
-        self.status, self.code = widgets.HTML(), widgets.HTML()
-        self.grid, self.memory = (
-            PhotoGrid(self._edit_caption),
-            MemoryBar(self._refresh, lambda changes: self.update(**changes)),
-        )
+        self.grid = PhotoManager(self.project, self._refresh)
+        self.memory = MemoryBar(self._refresh, lambda changes: self._change(self.project.fit, changes))
         self.questions = self._first_screen()
         self.folds = {title: parts.Fold(title, partial(self._build_fields, names)) for title, names in GROUPS.items()}
-        files = parts.Fold("Job file and Python", self._build_files)
-        first = list(self.questions.values())
-        super().__init__(
-            [*first, self.status, self.grid, self.memory, *self.folds.values(), files], layout={"max_width": "960px"}
-        )
+        self.files = parts.Fold("Job file and Python", self._build_files)
+        first = [*self.questions.values(), self.status, self.grid, self.memory, self.outlook]
+        super().__init__([*first, *self.folds.values(), self.files], layout={"max_width": "960px"})
+        self.add_class("nbtrain-form")
         self._refresh()
+        _forms[self.folder] = self
+        hosts.after_each_cell(_refresh_all)
+
+    @property
+    def draft(self) -> Draft:
+        return self.project.settings.draft
 
     @property
     def job(self) -> Job:
         """Raises `UserError` while a field is wrong."""
-        return self.draft.job(self.folder)
+        return self.project.job()
 
     def ready_job(self) -> Job:
         """The job, once it has photos that can be read. Until then this ends Run All with a note on what to do."""
-        self._refresh(reread=True)
-        if self._awaits_photos():
+        self._refresh()
+        problem = "\n".join(self._problems().values())
+        if self.project.awaits_photos or problem:
+            self.grid.rich.calls += 1
+        if self.project.awaits_photos:
             raise NotReady("Add your photos in the form above, then run all cells again.")
-        if problem := self._problem or self.grid.problem:
+        if problem:
             raise NotReady(f"{problem}\nMend that in the form above, then run all cells again.")
-        self.draft.save(self.folder)
-        return self.job
+        return self.project.begin()
 
     def update(self, **settings: Any) -> None:
         """Change settings as if they had been typed. None goes back to the default."""
-        if self._refuses(settings):
-            return
-        self.draft.settings = {
-            name: value for name, value in (self.draft.settings | settings).items() if value is not None
-        }
-        self._save_and_refresh()
+        self._change(self.project.update, **settings)
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Take over a job file's settings."""
-        self.draft.adopt(Job.load(path))
-        self._save_and_refresh()
+        self.project.load(path)
+        self._refresh()
 
     def receive(self, files: dict[str, bytes]) -> None:
         """Add uploaded photos, captions or zips to the project's own photo folder."""
-        try:
-            stored = store_uploads(files, self.folder)
-        except (NbtrainError, OSError) as error:
-            self.questions["images"].complain(str(error))
-            return
-        self.draft.settings.pop("images", None)
-        self._save_and_refresh(reread=True)
-        self.status.value += parts.text(
-            f"Received {len(stored)} file(s), {sum(map(len, files.values())) / 1e6:.2f} MB.", parts.GREEN
-        )
+        self.grid.receive(files)
 
     def _first_screen(self) -> dict[str, Labelled]:
         def typed(**options: Any) -> Any:
@@ -129,10 +128,8 @@ class JobForm(widgets.VBox):
             "kind": Labelled("What to teach", kinds, ""),
             "images": Labelled(
                 "Photos",
-                typed(placeholder="upload, or type a path"),
-                "Upload photos or a zip, or give a folder, a zip or a Hub data set. Drive is under"
-                " /content/drive/MyDrive.",
-                parts.Upload("Upload", self.receive),
+                typed(placeholder="the uploads, below"),
+                "Upload them below, or give a folder, a zip or a Hub data set. Relative paths start in the project.",
             ),
             "name": Labelled(
                 "Name", typed(), "The trigger word. Choose one that means nothing yet, such as sks or zwx."
@@ -166,95 +163,94 @@ class JobForm(widgets.VBox):
             parts.wipe_tokens(path)
             if Path(clean_location(path.value)).suffix != ".toml":
                 raise UserError("Give the file a name that ends in .toml.")
-            self.job.save(path.value)
-            note.value = parts.text(f"Saved {path.value}.", parts.GREEN)
+            file = self.folder / clean_location(path.value)
+            self.job.save(file)
+            note.value = parts.text(f"Saved {file}.", parts.GREEN)
 
         def load() -> None:
             parts.wipe_tokens(path)
-            self.load(path.value)
+            self.load(self.folder / clean_location(path.value))
             note.value = parts.text(f"Loaded {path.value}.", parts.GREEN)
 
+        self._refresh(False)
         return [parts.row(path, parts.button("Load", load, note), parts.button("Save", save, note)), note, self.code]
 
     def _answer(self, name: str, value: Any) -> None:
-        if self._is_displaying or self._refuses({name: value}):
+        if self._is_displaying:
             return
-        if name in ("kind", "name", "category"):
-            setattr(self.draft, name, value)
-            # A new answer is meant to change the prompts, even those of a loaded job.
-            self.update(prompt=None, class_prompt=None)
+        if name in ANSWERS:
+            self._change(self.project.answer, name, value)
         else:
             self.update(**{name: None if value == "" else value})
 
-    def _refuses(self, settings: dict[str, Any]) -> bool:
-        """A token is wiped from its control, and never reaches the draft."""
+    def _change(self, change: Callable[..., None], /, *arguments: Any, **settings: Any) -> None:
+        """What is refused, such as a token, is wiped from its control by showing the project again."""
+        refusal = ""
         try:
-            refuse_tokens(settings)
+            change(*arguments, **settings)
         except UserError as error:
-            self._refresh(reread="captions" in settings)
-            self.status.value += parts.text(str(error), parts.RED)
-            return True
-        return False
-
-    def _edit_caption(self, file: str, caption: str) -> None:
-        # The edit is kept in the job, so the user's own files stay as they are.
-        captions = {
-            name: text
-            for name, text in (self.draft.settings.get("captions", {}) | {file: caption}).items()
-            if text.strip()
-        }
-        self.update(captions=captions or None)
-
-    def _save_and_refresh(self, reread: bool = False) -> None:
-        self._refresh(reread)
-        try:
-            self.draft.save(self.folder)
+            refusal = str(error)
         except OSError as error:
-            self.status.value += parts.text(f"The form could not be saved in {self.folder}: {error}", parts.RED)
+            refusal = f"The form could not be saved in {self.folder}: {error}"
+        self._refresh()
+        self.status.value += parts.text(refusal, parts.RED)
 
-    def _awaits_photos(self) -> bool:
-        return self.draft.merged().get("images") == "./photos" and not any(self.folder.glob("photos/*"))
+    def _on_photo(self, done: int, total: int) -> None:
+        if total >= 25 and done % 25 == 0:
+            self.status.value = parts.text(f"Reading the photos: {done} of {total}", parts.GREY)
 
-    def _refresh(self, reread: bool = False) -> None:
-        job, self._problem = None, ""
+    def _problems(self) -> dict[str, str]:
+        return ({"model": self._plan_problem} if self._plan_problem else {}) | self.project.problems()
+
+    def _refresh(self, everything: bool = True) -> None:
+        """An edit of a caption leaves the disk and the plan alone."""
+        project = self.project
+        with project.settings.lock:
+            try:
+                self.draft  # noqa: B018
+            except UserError as error:  # form.json is damaged, or Drive has been unmounted
+                self.status.value = parts.text(str(error), parts.RED)
+                return
+            if everything:
+                project.look()
+                self.grid.pages.show()
+                self._plan()
+            self.grid.display()
+            outlook = project.outlook()
+            self.outlook.value = f"<b>{parts.text(outlook.text)}</b>" if outlook else ""
+            with self._displaying():
+                self._display(project.valid_job, self._problems())
+
+    def _plan(self) -> None:
+        project = self.project
+        job = project.valid_job if project.base else None
+        count = len(project.catalog.photos(job)) if job else 0
+        question = (job, count, self.memory.card.value, [attempt.step for attempt in project.attempts])
+        if question == self._planned and not self._plan_problem:
+            return
+        self._planned, self._plan_problem = question, ""
         try:
-            job = self.job
-        except UserError as error:
-            self._problem = str(error)
-        complaints = self._sort_complaints(self._problem)
-        if job and self._awaits_photos():
-            self.grid.clear()
-        elif job:
-            self.grid.display(job, force=reread)
-        try:
-            self.memory.display(job, self.grid.count)
+            self.memory.display(job, count)
         except NbtrainError as error:
-            complaints["model"] = self._problem = str(error)
-        complaints.setdefault("images", self.grid.problem if self.grid.problem != self._problem else "")
-        with self._displaying():
-            self._display(job, complaints)
+            self._plan_problem = str(error)
 
-    def _sort_complaints(self, problem: str) -> dict[str, str]:
-        """By the field that each line names; lines whose field is folded away also go under the first screen."""
-        lines = [line.strip() for line in problem.splitlines() if not line.endswith("problems:")]
-        complaints = {re.split(r"\W", line)[0]: line for line in lines}
-        self.status.value = parts.text(
-            "\n".join(line for name, line in complaints.items() if name not in self.questions), parts.RED
-        )
-        return complaints
-
-    def _display(self, job: Job | None, complaints: dict[str, str]) -> None:
+    def _display(self, job: Job | None, problems: dict[str, str]) -> None:
         draft = self.draft
-        answers = {"kind": draft.kind, "name": draft.name, "category": draft.category}
+        typed = {name: value for name, value in draft.settings.items() if value != UNSET or name == "quantize"}
+        # Those whose field is folded away also go under the first screen.
+        self.status.value = parts.text(
+            "\n".join(problems[name] for name in problems if name not in self.questions), parts.RED
+        )
         for name, question in self.questions.items():
-            question.control.value = answers.get(name, draft.settings.get(name, ""))
-            question.complain(complaints.get(name, ""))
+            question.display((typed | draft.answers()).get(name, ""))
+            question.complain(problems.get(name, ""))
         parts.show(self.questions["name"], draft.kind != "captioned")
         parts.show(self.questions["category"], draft.kind == "subject")
         for name, field in self.fields.items():
-            field.display(draft.settings.get(name), getattr(job, name, None))
-            field.complain(complaints.get(name, ""))
-        self.code.value = f'<div style="font-family:monospace">{parts.text(as_python(job))}</div>' if job else ""
+            field.display_setting(typed.get(name), getattr(job, name, None))
+            field.complain(problems.get(name, ""))
+        code = as_python(job) if job and (self.files.is_open or self.files.body.children) else ""
+        self.code.value = f'<div style="font-family:monospace">{parts.text(code)}</div>'
 
     @contextmanager
     def _displaying(self) -> Iterator[None]:
@@ -264,3 +260,14 @@ class JobForm(widgets.VBox):
             yield
         finally:
             self._is_displaying = False
+
+
+def as_python(job: Job) -> str:
+    lines = [f"    {name}={value!r}," for name, value in job.given().items()]
+    return "\n".join(["job = nbtrain.Job(", *lines, ")", "run = nbtrain.train(job)"])
+
+
+def _refresh_all(*_: object) -> None:
+    for form in list(_forms.values()):
+        with suppress(NbtrainError, OSError):  # its next use says what is wrong
+            form._refresh()

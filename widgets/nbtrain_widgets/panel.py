@@ -12,6 +12,7 @@ import ipywidgets as widgets
 
 from nbtrain import NbtrainError, Run, events
 from nbtrain.core import hosts
+from nbtrain.projects.attempts import number_of
 from nbtrain_widgets import parts
 
 DOUBLE_CLICK_SECONDS = 0.5
@@ -25,6 +26,8 @@ class Panel(widgets.VBox):
         self.run, self.status, self.result, self.note = run, widgets.HTML(), widgets.HTML(), widgets.HTML()
         self.step = widgets.Dropdown(options=[("no step yet", None)], layout={"width": "120px"})
         self.step.observe(lambda _: self.clear(), "value")
+        self.attempt = widgets.Dropdown(layout={"width": "120px"})
+        self.attempt.observe(self._choose_attempt, "value")
         self.remarks: list[str] = []
         self.add_class(f"nbtrain-{type(self).__name__.lower()}")
         self.refresh()
@@ -33,6 +36,13 @@ class Panel(widgets.VBox):
 
     def refresh(self) -> None:
         """A panel on the last step follows the run; one on an earlier step stays there."""
+        attempts = tuple((f"attempt {number_of(run.path)}", str(run.path)) for run in self.run.attempts)
+        if attempts != tuple(self.attempt.options):
+            self.attempt.unobserve(self._choose_attempt, "value")
+            self.attempt.options = attempts
+            self.attempt.value = str(self.run.path)
+            self.attempt.observe(self._choose_attempt, "value")
+        parts.show(self.attempt, len(attempts) > 1)
         steps, chosen = self.run.steps[::-1], self.step.value
         options = tuple((f"step {step}", step) for step in steps) or (("no step yet", None),)
         if options != tuple(self.step.options):
@@ -46,7 +56,7 @@ class Panel(widgets.VBox):
         self.status.value = self.result.value = ""
 
     def lay_out(self, *rows: Any) -> None:
-        self.children = (self.note, *rows, self.status, self.result)
+        self.children = (self.attempt, self.note, *rows, self.status, self.result)
 
     def action(self, label: str, work: Callable[[], str], primary: bool = True) -> Any:
         """A click that was made while the kernel was busy arrives just after the work, and must not repeat it."""
@@ -76,6 +86,12 @@ class Panel(widgets.VBox):
         elif isinstance(event, events.Notice | events.Recovered):
             self.remarks.append(event.text)
             self.status.value = parts.text("\n".join(self.remarks), parts.GREY)
+
+    def _choose_attempt(self, change: dict[str, Any]) -> None:
+        self.run = next(run for run in self.run.attempts if str(run.path) == change["new"])
+        self.step.options = [("no step yet", None)]
+        self.refresh()
+        self.clear()
 
     def _inputs(self) -> list[object]:
         return [

@@ -11,6 +11,7 @@ from typing import Any
 import ipywidgets as widgets
 
 from nbtrain import NbtrainError
+from nbtrain.core import hosts
 from nbtrain.core.secrets import holds_token, refuse_tokens
 from nbtrain.core.text import as_html
 
@@ -56,6 +57,15 @@ def button(label: str, action: Callable[[], object], status: Any = None, primary
 
 def show(widget: Any, visible: object) -> None:
     widget.layout.display = None if visible else "none"
+
+
+def apart(widget: Any) -> Any:
+    """A hidden box, for a widget whose front end may be missing and must then not take the others down."""
+    if hosts.on_colab():  # which ships anywidget
+        return widgets.Box([widget], layout={"display": "none"})
+    view = {"version_major": 2, "version_minor": 0, "model_id": widget.model_id}
+    shown = {"output_type": "display_data", "data": {"application/vnd.jupyter.widget-view+json": view}, "metadata": {}}
+    return widgets.Output(outputs=(shown,), layout={"display": "none"})
 
 
 class Fold(widgets.VBox):

@@ -1,84 +1,111 @@
-"""The form's thumbnail grid: the real crops, their warnings, and captions that can be edited."""
+"""`PhotoManager`: the form's uploader and grid. It passes what its two faces ask for on to the project."""
 
 from __future__ import annotations
 
-from collections import defaultdict
+import base64
 from collections.abc import Callable
 from typing import Any
 
 import ipywidgets as widgets
 
-import nbtrain
-from nbtrain.core import pictures
-from nbtrain.core.errors import listing
-from nbtrain.core.job import POLICIES
-from nbtrain.core.text import counted
-from nbtrain.data.photos import Photo
-from nbtrain.data.report import Report
+from nbtrain import NbtrainError, UserError
+from nbtrain.core.secrets import refuse_tokens
+from nbtrain.projects.pages import Pages
+from nbtrain.projects.project import Project
+from nbtrain.projects.uploads import Batch
 from nbtrain_widgets import parts
+from nbtrain_widgets.plain_grid import PlainGrid
+from nbtrain_widgets.rich_grid import RichGrid
 
-PAGE = 12
 
+class PhotoManager(widgets.VBox):
+    """The plain grid shows until the rich one's style sheet has loaded, which hides it. That needs no kernel."""
 
-class PhotoGrid(widgets.VBox):
-    def __init__(self, edit_caption: Callable[[str, str], None]) -> None:
-        self.edit_caption = edit_caption
-        self.report: Report | None = None
-        self.checked: dict[str, Any] | None = None
-        self.problem, self.start = "", 0
-        self.status, self.tiles = widgets.HTML(), widgets.Box(layout={"flex_flow": "row wrap"})
-        self.more = parts.button("Next photos", self._turn_page)
-        super().__init__([self.status, self.tiles, parts.row(self.more)])
-        self._render()
+    def __init__(self, project: Project, on_change: Callable[[bool], None]) -> None:
+        """`on_change` is told whether more than captions may have changed."""
+        self.project, self.pages, self.on_change = project, Pages(project), on_change
+        self.batches: dict[str, Batch] = {}
+        self.rich, self.plain = RichGrid(), PlainGrid(self.act, self.receive)
+        self.rich.on_msg(lambda _widget, message, _buffers: self._on_message(message))
+        self.is_rich = False
+        super().__init__([parts.apart(self.rich).add_class("nbtrain-rich"), self.plain.add_class("nbtrain-plain")])
 
-    @property
-    def count(self) -> int:
-        return len(self.report.photos) if self.report else 0
+    def display(self) -> None:
+        view = self.pages.view()
+        self.rich.display(view)
+        if not self.is_rich:
+            self.plain.display(view)
 
-    def display(self, job: nbtrain.Job, force: bool = False) -> None:
-        shown = job.model_dump(include=set(POLICIES.where(lambda policy: policy.photos)))
-        if shown == self.checked and not force:
-            return
-        self.checked, self.report, self.problem = shown, None, ""
-        self.status.value = parts.text("Reading the photos...", parts.GREY)
+    def act(self, action: str, **arguments: Any) -> None:
+        pages = self.pages
+        actions: dict[str, Callable[..., None]] = {
+            "show": pages.show,
+            "edit": pages.edit,
+            "remove": pages.remove,
+            "restore": pages.restore,
+            "replace": pages.replace,
+            "undo": pages.undo,
+        }
+        with self.project.settings.lock:
+            try:
+                refuse_tokens({"What you typed": arguments})
+                if action == "show":
+                    self.project.look()
+                actions[action](**arguments)
+            except (NbtrainError, OSError) as error:
+                pages.say(str(error), is_error=True)
+            self.on_change(action in ("remove", "restore", "undo"))
+
+    def receive(self, files: dict[str, bytes]) -> None:
+        """Whole files, as the plain button gives them."""
+
+        def as_batch() -> Batch:
+            if not files or not all(files.values()):
+                raise UserError(
+                    "The upload arrived empty, as happens with this button above about 10 MB. Upload fewer at a time,"
+                    f" or put the files in {self.project.folder / 'photos'}."
+                )
+            batch = Batch([(name, len(content)) for name, content in files.items()])
+            for index, content in enumerate(files.values()):
+                batch.add(index, 0, content)
+            return batch
+
+        self._store(as_batch)
+
+    def _store(self, get_batch: Callable[[], Batch]) -> None:
         try:
-            self.report = nbtrain.check(job)
-        except nbtrain.UserError as error:
-            self.problem = str(error)
-        self._render()
+            batch = get_batch()
+            with batch.scratch:
+                self.pages.say(self.project.receive(batch.files()))
+        except (NbtrainError, OSError) as error:
+            self.pages.say(str(error), is_error=True)
+        self.on_change(True)
 
-    def clear(self) -> None:
-        self.checked, self.report, self.problem = None, None, ""
-        self._render()
+    def _on_message(self, message: dict[str, Any]) -> None:
+        kind, number = message.pop("kind"), message.pop("number")
+        error = ""
+        try:
+            if kind == "hello":
+                self.is_rich = True
+            elif kind == "look":
+                self.on_change(True)
+            elif kind in ("begin", "piece", "end", "cancel"):
+                self._upload(kind, **message)
+            else:
+                self.act(kind, **message)
+        except (NbtrainError, OSError) as problem:
+            error = str(problem)
+        finally:
+            self.rich.send({"number": number, "error": error})
 
-    def _turn_page(self) -> None:
-        self.start += PAGE
-        self._render()
-
-    def _render(self) -> None:
-        self.start = self.start if self.start < self.count else 0
-        old, report = self.tiles.children, self.report
-        photos = report.photos[self.start : self.start + PAGE] if report else []
-        remarks = defaultdict(list)
-        for file, remark in report.warnings if report else []:
-            remarks[file].append(remark)
-        self.tiles.children = tuple(
-            self._tile(report, photo, remarks.pop(photo.file, [])) for photo in photos if report
-        )
-        for tile in old:
-            for widget in (*tile.children, tile):
-                widget.close()
-        others = [f"{file}: {remark}" for file in remarks for remark in remarks[file]]
-        others += [f"{file}: skipped, {reason}" for file, reason in (report.skipped if report else [])]
-        heading = f"{counted(self.count, 'photo')}, as the model will see them." if report else ""
-        self.status.value = parts.text(heading) + parts.text(
-            listing("Also:", others, most=6) if others else "", parts.AMBER, small=True
-        )
-        parts.show(self.more, self.count > PAGE)
-
-    def _tile(self, report: Report, photo: Photo, remarks: list[str]) -> Any:
-        picture = widgets.HTML(pictures.html_grid([(report.crop(photo), photo.file)], 140))
-        caption = widgets.Textarea(photo.caption, rows=2, continuous_update=False, layout={"width": "140px"})
-        caption.observe(lambda change: self.edit_caption(photo.file, change["new"]), "value")
-        warning = widgets.HTML(parts.text("; ".join(remarks), parts.AMBER, small=True))
-        return widgets.VBox([picture, caption, warning], layout={"width": "150px"})
+    def _upload(self, kind: str, batch: str, files: Any = (), index: int = 0, offset: int = 0, data: str = "") -> None:
+        if kind == "begin":
+            self.batches[batch] = Batch([(name, size) for name, size in files])
+        elif batch not in self.batches:
+            raise UserError("The upload broke off, and nothing was added. Upload it again.")
+        elif kind == "piece":
+            self.batches[batch].add(index, offset, base64.b64decode(data))
+        elif kind == "end":
+            self._store(lambda: self.batches.pop(batch))
+        else:
+            self.batches.pop(batch).scratch.cleanup()

@@ -16,7 +16,7 @@ from nbtrain.events import Stage
 from nbtrain.runs import manifest
 from nbtrain.runs.checkpoints import Checkpoint
 from nbtrain.runs.manifest import Entry
-from nbtrain.runs.record import diffusers_twin, weights_name
+from nbtrain.runs.record import Record, diffusers_twin, weights_name
 from nbtrain.tasks import Channel, Export
 from nbtrain.worker import meter
 from nbtrain.worker.adapters.weights import file_key, scaled_up
@@ -26,10 +26,12 @@ from nbtrain.worker.tensorfiles import TensorFiles, write_tensors
 
 
 def export_step(request: Export, channel: Channel) -> None:
-    export_checkpoint(Context.of(request, channel), request.checkpoint, request.run, request.layout)
+    export_checkpoint(Context.of(request, channel), request.record, request.checkpoint, request.run, request.layout)
 
 
-def export_checkpoint(context: Context, checkpoint: Checkpoint, run: Path, layout: Layout | None = None) -> None:
+def export_checkpoint(
+    context: Context, record: Record, checkpoint: Checkpoint, run: Path, layout: Layout | None = None
+) -> None:
     context.emit(events.Progress(Stage.EXPORTING))
     layout, step = layout or context.job.training_method.usual_layout, checkpoint.step
     weights = TensorFiles(checkpoint.files("ema") or checkpoint.files("weights"))
@@ -48,7 +50,7 @@ def export_checkpoint(context: Context, checkpoint: Checkpoint, run: Path, layou
                 if not tensor.isfinite().all():
                     raise DivergedError(f"{name} is not finite, so {path.name} was not written.", step)
 
-    wanted = Entry(run=run, kind=layout, name=weights_name(context.job, step, layout), leg=checkpoint.leg, step=step)
+    wanted = Entry(run=run, kind=layout, name=weights_name(record, step, layout), leg=checkpoint.leg, step=step)
     with meter.uncounted():
         entry = manifest.publish(wanted, write, context.say)
     context.emit(events.Exported(step, str(entry.path)))

@@ -136,7 +136,7 @@ def _export(context: Context, request: Train) -> None:
     if checkpoint and context.processes.is_main:
         try:
             if not request.history().entry(context.job.training_method.usual_layout, checkpoint.step):
-                export.export_checkpoint(context, checkpoint, request.folder)
+                export.export_checkpoint(context, request.record, checkpoint, request.folder)
         except DivergedError as error:
             problems.append((str(error), error.step))
     for problem in context.processes.gather(problems):

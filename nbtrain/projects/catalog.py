@@ -1,0 +1,169 @@
+"""`Catalog`: a job's photos one by one, good or bad. Each file is decoded once, and captions are judged on demand."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from nbtrain.core import pictures
+from nbtrain.core.errors import UserError
+from nbtrain.core.job import POLICIES, Concept, Job
+from nbtrain.core.text import tidy
+from nbtrain.data import buckets, check
+from nbtrain.data.captions import cut_off_remarks
+from nbtrain.data.duplicates import find_duplicates, signature
+from nbtrain.data.photos import Entry, Findings, Photo
+from nbtrain.data.sources import PhotoReader
+from nbtrain.models.base import Base
+
+THUMBNAIL = 200
+_NEEDS_A_SCAN = {*POLICIES.where(lambda policy: policy.photos), "class_images", "num_class_images", "repeats"}
+_NEEDS_A_SCAN = (_NEEDS_A_SCAN | {"generate_class_images"}) - {"captions", "excluded"}
+
+
+@dataclass(frozen=True)
+class Look:
+    """What decoding a file gave."""
+
+    photo: Photo | None = None
+    thumbnail: str = ""
+    signature: bytes = b""
+    error: str = ""
+
+
+@dataclass
+class Tile:
+    concept: Concept
+    entry: Entry
+    """With the caption that the photo's own files give it."""
+    look: Look
+    among_captioned: bool
+    warnings: list[str] = field(default_factory=list)
+    """About the picture, whatever its caption."""
+    duplicate_of: str = ""
+
+    @property
+    def file(self) -> str:
+        return self.entry.file
+
+    def written(self, job: Job) -> str:
+        return tidy(job.captions.get(self.file, "")) or self.entry.caption
+
+    def caption(self, job: Job) -> str:
+        return self.written(job) or self.concept.prompt or ""
+
+
+class Catalog:
+    def __init__(self, on_progress: check.OnProgress = lambda done, total: None) -> None:
+        self.on_progress = on_progress
+        self.tiles: list[Tile] = []
+        self.class_images: dict[str, list[Photo]] = {}
+        self.findings = Findings()
+        """Whatever is not about one photo."""
+        self.problem = ""
+        self._scanned: Any = None
+        self._looks: dict[Any, Look] = {}
+        self._cut_off: Callable[[str], str] = lambda caption: ""
+
+    def clear(self) -> None:
+        self.tiles, self.class_images, self.findings, self.problem, self._scanned = [], {}, Findings(), "", None
+
+    def follow(self, job: Job, base: Base) -> bool:
+        """Scan again if the files or the settings have changed, and say whether they had."""
+        places = [place for concept in job.all_concepts for place in (concept.images, concept.class_images) if place]
+        state = (job.model_dump(include=_NEEDS_A_SCAN), list(map(_stamps, places)))
+        if state == self._scanned:
+            return False
+        self.clear()
+        try:
+            self._scan(job, base)
+        except UserError as error:
+            self.problem = str(error)
+        self._scanned = state
+        return True
+
+    def judge(self, tile: Tile, job: Job, excluded: set[str]) -> tuple[list[str], list[str]]:
+        """A photo's errors and its warnings."""
+        found, written = Findings(), tile.written(job)
+        check.check_caption(replace(tile.entry, caption=written), tile.concept, found, tile.among_captioned)
+        errors = [tile.look.error, *(remark for _, remark in found.errors)]
+        warnings = [*tile.warnings, *(remark for _, remark in found.warnings)]
+        warnings += [] if found.errors else [self._cut_off(written or tile.concept.prompt or "")]
+        is_duplicate = tile.duplicate_of and tile.duplicate_of not in excluded
+        warnings += [f"is a duplicate of {tile.duplicate_of}"] if is_duplicate else []
+        return list(filter(None, errors)), list(filter(None, warnings))
+
+    def photos(self, job: Job) -> list[Photo]:
+        """Those that would be trained on, as `check` gives them."""
+        excluded = set(job.excluded)
+        return [
+            replace(
+                tile.look.photo,
+                caption=tile.caption(job),
+                repeats=tile.entry.repeats * tile.concept.repeats,
+                class_prompt=tile.concept.class_prompt,
+            )
+            for tile in self.tiles
+            if tile.look.photo and tile.file not in excluded
+        ]
+
+    def _scan(self, job: Job, base: Base) -> None:
+        reader, looks = PhotoReader(job, job.resolution or base.resolution, base.size_multiple), dict[Any, Look]()
+        self._cut_off = functools.cache(cut_off_remarks(base))
+        for concept in job.all_concepts:
+            entries = check.list_entries(reader, concept, self.findings)
+            among_captioned = any(entry.caption for entry in entries)
+            for done, entry in enumerate(entries):
+                key = (concept.images, entry.file, _stamp(concept.images, entry.file), _cropping(reader))
+                if key not in self._looks:
+                    self.on_progress(done, len(entries))
+                    self._looks[key] = _look(reader, concept, entry)
+                looks[key] = look = self._looks[key]
+                small = check.size_warnings(look.photo, reader.resolution) if look.photo else []
+                self.tiles.append(Tile(concept, entry, look, among_captioned, [remark for _, remark in small]))
+        self._looks = looks
+        whole = [tile for tile in self.tiles if tile.look.photo]
+        for later, first in find_duplicates([tile.look.signature for tile in whole]):
+            whole[later].duplicate_of = whole[first].file
+        for concept in job.all_concepts:
+            if concept.class_prompt and concept.class_prompt not in self.class_images:
+                self.class_images[concept.class_prompt] = check.read_class_images(reader, concept, self.findings)
+
+
+def _look(reader: PhotoReader, concept: Concept, entry: Entry) -> Look:
+    found = Findings()
+    for photo, image in check.decode_all(reader, concept.images, [entry], concept, found):
+        return Look(photo, pictures.thumbnail_url(buckets.crop(image, photo.bucket), THUMBNAIL), signature(image))
+    return Look(error=found.errors[0][1])
+
+
+def _cropping(reader: PhotoReader) -> tuple[object, ...]:
+    job = reader.job
+    return reader.resolution, reader.size_multiple, job.buckets, job.image_column, job.split
+
+
+def _stamp(place: str, file: str = "") -> tuple[int, ...]:
+    """Of the file, or else of the zip or data set that holds it."""
+    for path in (os.path.join(place, file), place):
+        with suppress(OSError, ValueError):
+            stat = os.stat(path)
+            return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+    return ()
+
+
+def _stamps(place: str) -> object:
+    if not os.path.isdir(place):
+        return _stamp(place)
+    found = {}
+    for parent, folders, files in os.walk(place):
+        # A run among the photos changes all the time, and is no part of them.
+        folders[:] = [name for name in folders if not Path(parent, name, "run.json").exists() and name[0] != "."]
+        found[parent] = [(name, _stamp(parent, name)) for name in files]
+        if len(found) > 10_000:  # no folder of photos, as the scan will say
+            break
+    return found

@@ -1,0 +1,125 @@
+"""`Draft`: what has been said about a job, right or wrong, and the `Job` that it stands for."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from nbtrain.core.job import POLICIES, Concept, Job
+from nbtrain.core.policy import PathKind
+from nbtrain.data.captions import has_word, replace_word, trigger_word
+
+KINDS = {"subject": "A subject: a person, pet or thing", "style": "A style", "captioned": "A captioned set"}
+ANSWERS = ("kind", "name", "category")
+UPLOADS = "./photos"
+UNSET = "none"
+"""As a setting's value: not what the answers imply, but the job's own default."""
+
+
+@dataclass
+class Draft:
+    kind: str = "subject"
+    name: str = "sks"
+    category: str = ""
+    settings: dict[str, Any] = field(default_factory=dict)
+    """Job settings as typed, which may be wrong. They overrule what the answers above imply."""
+    saved_job: str = ""
+    """A hash of job.toml as it was last written or read, to notice an edit by hand."""
+    arguments: dict[str, Any] | None = None
+    """What the notebook's cell said last, to notice a change there."""
+    former_name: str = ""
+    """The name before this one, until the photos' own captions have been brought in line."""
+    fitted: dict[str, Any] = field(default_factory=dict)
+    """Settings that were changed only to make this model fit, with what they were before."""
+    marks: dict[str, str] = field(default_factory=dict)
+    """For each photo with an edited caption, or that was removed: a hash of its bytes."""
+    parked: dict[str, str] = field(default_factory=dict)
+    """By such a hash: the edited captions of photos whose name another has taken."""
+    uploads: dict[str, str] = field(default_factory=dict)
+    """Without their endings: the name that a picture was last uploaded under, and the one that it got."""
+
+    def implied(self) -> dict[str, Any]:
+        usual = {"model": "sd15", "images": UPLOADS, "output": "./run"}
+        name, category = self.name.strip(), self.category.strip()
+        if self.kind == "captioned":
+            return usual | {"steps": 1500, "rank": 16, "flip": True, "min_snr_gamma": 5.0, "caption_dropout": 0.05}
+        if self.kind == "style":
+            prompt = f"a picture in {name} style" if name else None
+            return usual | {"prompt": prompt, "steps": 1000, "rank": 16, "flip": True}
+        prompt = f"a photo of {name} {category}".strip() if name else None
+        return usual | {"prompt": prompt, "class_prompt": f"a photo of {category}" if category else None}
+
+    def merged(self) -> dict[str, Any]:
+        both = self.implied() | self.settings
+        return {name: value for name, value in both.items() if value not in (None, UNSET) or name == "quantize"}
+
+    def job(self, folder: Path) -> Job:
+        return Job(**self.merged()).anchored(folder)
+
+    def answers(self) -> dict[str, str]:
+        """As they apply: a typed prompt has a name and a class of its own."""
+        prompt, class_prompt = (str(self.merged().get(name, "")) for name in ("prompt", "class_prompt"))
+        name, category = self.name, self.category
+        if "prompt" in self.settings and not (name.strip() and has_word(prompt, name.strip())):
+            name = trigger_word(Concept.model_construct(images="", prompt=prompt, class_prompt=class_prompt)) or ""
+        if "class_prompt" in self.settings and not (category.strip() and has_word(class_prompt, category.strip())):
+            category = class_prompt.rpartition(" ")[2]
+        return {"kind": self.kind, "name": name, "category": category}
+
+    def answer(self, question: str, value: str) -> None:
+        """A new name or class takes the old one's place in what was typed."""
+        old, new = self.answers()[question].strip(), value.strip()
+        setattr(self, question, value)
+        if question == "name" and old != new:
+            self.former_name = self.former_name or old
+            old = old or self.former_name  # the box was emptied in between
+        if question == "kind":
+            self.settings = {name: one for name, one in self.settings.items() if one != UNSET or name == "images"}
+            return
+        own = "prompt" if question == "name" else "class_prompt"
+        if self.settings.get(own) == UNSET or not new:
+            self.settings.pop(own, None)
+        if old and new and old != new:
+            for name in {"prompt", "class_prompt", "trigger", "preview_prompts", "captions"} & self.settings.keys():
+                self.settings[name] = _replaced(self.settings[name], old, new)
+
+    def update(self, settings: dict[str, Any], folder: Path) -> None:
+        """None goes back to the default."""
+        if any(name in settings and settings[name] != self.merged().get(name) for name in ("model", "method")):
+            settings, self.fitted = self.fitted | settings, {}
+        self.fitted = {name: before for name, before in self.fitted.items() if name not in settings}
+        both = self.settings | portable(settings, folder)
+        self.settings = {name: value for name, value in both.items() if value is not None}
+
+    def adopt(self, job: Job, folder: Path) -> None:
+        """Stand for exactly this job, with the answers that come nearest to it."""
+        given, style = portable(job.given(), folder), re.fullmatch("a picture in (.+) style", job.prompt or "")
+        self.kind = "style" if style and not job.class_prompt else "subject" if job.prompt else "captioned"
+        self.settings = {"prompt": job.prompt or UNSET, "class_prompt": job.class_prompt or UNSET}
+        self.name, self.category = (self.answers()[question] for question in ("name", "category"))
+        implied = self.implied()
+        unwanted = {name: UNSET for name, value in implied.items() if value and name not in given}
+        self.settings = {name: value for name, value in given.items() if value != implied.get(name)} | unwanted
+        self.fitted = {name: before for name, before in self.fitted.items() if name in self.settings}
+
+
+def portable(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """With paths inside the project made relative, so that it can move."""
+
+    def relative(_name: str, _kind: PathKind, path: str) -> str:
+        is_inside = isinstance(path, str) and Path(path).is_relative_to(folder)
+        return "./" + Path(path).relative_to(folder).as_posix() if is_inside else path
+
+    concepts = settings.get("concepts", [])
+    is_sound = isinstance(concepts, list | tuple) and all(isinstance(concept, dict) for concept in concepts)
+    return POLICIES.with_paths(settings, relative) if is_sound else settings
+
+
+def _replaced(value: Any, old: str, new: str) -> Any:
+    if isinstance(value, dict):
+        return {key: _replaced(text, old, new) for key, text in value.items()}
+    if isinstance(value, list | tuple):
+        return [_replaced(text, old, new) for text in value]
+    return replace_word(value, old, new) if isinstance(value, str) and value != UNSET else value

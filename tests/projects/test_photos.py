@@ -1,0 +1,157 @@
+"""Uploads, the pages of photos, and attempts."""
+
+import io
+import zipfile
+from pathlib import Path
+
+import pytest
+from support.drive import contents
+from support.helpers import Log, noise_png, write_files
+
+import nbtrain
+from nbtrain import UserError
+from nbtrain.data import decode
+from nbtrain.projects.pages import Pages
+from nbtrain.projects.uploads import Batch
+
+PHOTOS = Path("my corgi/photos")
+
+
+def upload(project, files):
+    files = {name: content.encode() if isinstance(content, str) else content for name, content in files.items()}
+    batch = Batch([(name, len(content)) for name, content in files.items()])
+    for index, content in enumerate(files.values()):
+        batch.add(index, 0, content[:5])
+        batch.add(index, len(content[:5]), content[5:])
+    with batch.scratch:
+        return project.receive(batch.files())
+
+
+def zipped(files):
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+        for name, content in files.items():
+            archive.writestr(name, content)
+    return buffer.getvalue()
+
+
+def caption_of(project, seed):
+    [caption] = [
+        one.caption
+        for one in nbtrain.check(project.job()).photos
+        if (PHOTOS / one.file).read_bytes() == noise_png(seed)
+    ]
+    return caption
+
+
+@pytest.mark.parametrize(
+    "batches",
+    [
+        [{"a.png": noise_png(7), "a.txt": "sks new"}],
+        [{"b.jpg": noise_png(7), "b.txt": "sks new"}],
+        [{"A.PNG": noise_png(7), "A.PNG.txt": "sks new"}],
+        [{"a.png": noise_png(7)}, {"a.txt": "sks new"}],
+        [{"c.txt": "sks new"}, {"c.png": noise_png(7)}],
+        [{"c.png": noise_png(7), "c.txt": "sks first"}, {"c.txt": "sks new"}],
+        [{"a.png": noise_png(7), "metadata.csv": "file_name,text\na.png,sks new"}],
+        [{"s.zip": zipped({"1.png": noise_png(6)})}, {"s.zip": zipped({"1.png": noise_png(7), "1.txt": "sks new"})}],
+    ],
+)
+def test_an_uploaded_caption_stays_with_its_picture_and_nothing_is_replaced(project, batches):
+    before = contents(PHOTOS)
+    for files in batches:
+        upload(project, files)
+    assert [caption_of(project, seed) for seed in (1, 2, 7)] == ["a photo of sks dog", "sks dog, asleep", "sks new"]
+    assert before.items() <= contents(PHOTOS).items()
+
+
+def test_a_new_picture_does_not_inherit_what_was_said_of_an_old_one(project):
+    upload(project, {"c.png": noise_png(3), "c.txt": "sks old"})
+    project.edit_captions({"a.png": "sks edited"})
+    project.exclude("a.png")
+    (PHOTOS / "c.png").unlink()
+    (PHOTOS / "a.png").rename(PHOTOS / "renamed.png")
+    upload(project, {"a.png": noise_png(7), "c.png": noise_png(8)})
+    assert [caption_of(project, seed) for seed in (1, 7, 8)] == ["sks edited", *["a photo of sks dog"] * 2]
+
+
+def test_a_broken_upload_says_so_and_adds_nothing(project):
+    before, batch = contents(PHOTOS), Batch([("c.png", 9)])
+    batch.add(0, 0, b"123")
+    for attempt, words in (
+        (lambda: batch.add(0, 6, b"789"), "was lost on the way"),
+        (batch.files, "did not arrive whole"),
+        (lambda: upload(project, {"c.png": noise_png(3), "s.zip": b"PK cut off"}), r"^s\.zip is damaged"),
+    ):
+        with pytest.raises(UserError, match=words):
+            attempt()
+    assert contents(PHOTOS) == before
+
+
+def test_an_upload_leaves_a_typed_folder_in_use_and_stays_inside_the_project(project):
+    mine = write_files("mine", {"m.png": noise_png(5)}).absolute()
+    project.update(images=mine)
+    assert "still uses the photos that you named" in upload(project, {"../../c.png": noise_png(3)})
+    assert (project.job().images, list(contents(mine)), (PHOTOS / "c.png").exists()) == (str(mine), ["m.png"], True)
+
+
+def test_a_fault_shows_on_its_own_tile_and_removing_it_deletes_nothing(project):
+    write_files(PHOTOS, {"c.png": b"\x89PNG cut off", "d.png": noise_png(1)})
+    project.look()
+    pages = Pages(project)
+    assert [(bool(tile["picture"]), bool(tile["errors"])) for tile in pages.view()["tiles"]].count((True, False)) == 3
+    assert "c.png" in project.problems()["images"]
+    pages.remove("c.png")
+    assert (project.problems(), (PHOTOS / "c.png").exists(), pages.view()["can_undo"]) == ({}, True, True)
+    assert project.catalog.photos(project.job()) == nbtrain.check("my corgi/job.toml").photos
+    pages.undo()
+    assert "c.png" in project.problems()["images"]
+    (PHOTOS / "c.png").unlink()
+    project.look()
+    pages.show()
+    assert [tile["file"] for tile in pages.view()["tiles"]] == ["a.png", "b.png", "d.png"]
+    assert "is a duplicate of a.png" in pages.view()["tiles"][2]["warnings"]
+
+
+def test_pages_search_and_replace_decode_nothing_again(project, monkeypatch):
+    def files():
+        return [tile["file"] for tile in pages.view()["tiles"]]
+
+    write_files(PHOTOS, {f"p{index:02}.png": noise_png(10 + index) for index in range(12)})
+    write_files(PHOTOS, {f"{file.stem}.txt": "sks dog" for file in PHOTOS.glob("[ap]*.png")})
+    project.look()
+    monkeypatch.setattr(decode, "decode", None)
+    pages = Pages(project)
+    pages.show(number=9)
+    assert (files(), pages.view()["number"]) == (["p10.png", "p11.png"], 2)
+    pages.show(search="ASLEEP")
+    assert files() == ["b.png"]
+    pages.edit("p03.png", "a dog")
+    pages.show(search="", filter="warnings")
+    assert files() == ["p03.png"]
+    pages.edit("p03.png", "sks dog again")
+    assert files() == ["p03.png"]
+    pages.replace("dog", "cat")
+    assert (pages.message, project.job().captions["b.png"]) == ("Changed 14 captions.", "sks cat, asleep")
+    pages.undo()
+    assert project.job().captions == {"p03.png": "sks dog again"}
+
+
+def test_train_continues_an_attempt_or_starts_the_next_as_the_project_said(project, inline):
+    def train(expected):
+        project.look()
+        assert expected in project.outlook().text
+        return nbtrain.train(project.begin(), Log())
+
+    project.update(steps=1, class_prompt="none", preview_every=0, rank=1)
+    first = train("starts attempt 1")
+    project.edit_captions({"a.png": "sks dog, awake"})
+    second = train("starts attempt 2. Attempt 1 is kept, and cannot go on with these changes: a.png: its caption")
+    assert (first.weights.name, second.weights.name) == ("my-corgi-1.safetensors", "my-corgi-2-1.safetensors")
+    assert train("Attempt 2 has finished").path == second.path
+    project.edit_captions({"a.png": ""})
+    project.update(steps=2)
+    assert train("continues attempt 1 from step 1").resumed_from == 1
+    assert [run.path.name for run in second.attempts] == ["run", "run-2"]
+    for change, reason in (({"learning_rate": 0.5}, "no steps left"), ({"resolution": 32}, "resolution: 64 -> 32")):
+        project.update(**change)
+        assert (project.job().output[-5:], reason in project.outlook().text) == ("run-3", True)

@@ -1,0 +1,114 @@
+"""The latest change wins, wherever it was made."""
+
+from pathlib import Path
+
+import pytest
+from support.helpers import noise_png, write_files
+
+import nbtrain
+from nbtrain import Job, UserError
+from nbtrain.projects.project import Project
+
+
+def cell(**arguments):
+    project = Project("my corgi")
+    project.settings.take_arguments(arguments)
+    return project
+
+
+def edit_by_hand(old, new):
+    file = Path("my corgi/job.toml")
+    assert old in file.read_text()
+    file.write_text(file.read_text().replace(old, new))
+
+
+def captions(project):
+    project.look()
+    return [photo.caption for photo in nbtrain.check(project.folder / "job.toml").photos]
+
+
+def test_a_cell_wins_when_it_changes_and_not_when_it_runs_again(project):
+    assert cell(steps=10, rank=2).job().steps == 10
+    project.update(steps=20)
+    assert (cell(steps=10, rank=2).job().steps, cell().job().steps) == (20, 20)
+    edit_by_hand("rank = 2", "rank = 3")
+    job = cell(steps=30, rank=2, name="zwx").job()
+    assert (job.steps, job.rank, job.prompt, project.job()) == (30, 3, "a photo of zwx dog", job)
+    with pytest.raises(UserError, match=r'stpes: no such setting\. Did you mean "steps"'):
+        cell(stpes=5)
+    assert project.job() == job
+
+
+def test_a_hand_edit_is_taken_over_shown_and_left_as_it_is(project):
+    edit_by_hand('"a photo of sks dog"', '"a painting of zwx cat"  # mine')
+    edit_by_hand('"a photo of dog"', '"a painting of cat"')
+    text = Path("my corgi/job.toml").read_text()
+    assert project.begin().prompt == "a painting of zwx cat"
+    assert project.settings.draft.answers() == {"kind": "subject", "name": "zwx", "category": "cat"}
+    assert Path("my corgi/job.toml").read_text() == text
+    project.answer("category", "lion")
+    assert (project.job().prompt, project.job().class_prompt) == ("a painting of zwx lion", "a painting of lion")
+
+
+@pytest.mark.parametrize(("prompt", "kind"), [("a picture in zwx style", "style"), (None, "captioned")])
+def test_a_loaded_job_shows_its_own_kind_and_keeps_its_own_defaults(project, prompt, kind):
+    job = Job(model="practice", images="my corgi/photos", prompt=prompt, output="my corgi/run").anchored()
+    job.save("my corgi/other.toml")
+    project.load("other.toml")
+    assert (project.settings.draft.kind, project.settings.job) == (kind, job)
+    Path("my corgi").rename("moved")
+    assert Project("moved").settings.job.images == str(Path("moved/photos").absolute())
+
+
+def test_a_hand_edit_with_a_mistake_is_reported_and_never_lost(project):
+    edit_by_hand("model =", "steps = [\nmodel =")
+    with pytest.raises(UserError, match="not valid TOML"):
+        cell(model="practice").job()
+    assert "steps = [" in Path("my corgi/job.toml").read_text()
+    project.update(steps=7)
+    assert (project.job().steps, "steps = [" in Path("my corgi/job-with-a-mistake.toml").read_text()) == (7, True)
+
+
+def test_a_new_name_replaces_the_old_one_everywhere_even_by_way_of_none(project):
+    project.update(prompt="sks dog, a photo", preview_prompts=["tasks of sks"])
+    project.edit_captions({"a.png": "SKS dog, awake"})
+    project.answer("category", "corgi")
+    project.answer("name", "zwx")
+    assert captions(project) == ["zwx corgi, awake", "zwx dog, asleep"]
+    assert (project.job().prompt, project.job().preview_prompts) == ("zwx corgi, a photo", ("tasks of zwx",))
+    for name in ("", "ohwx"):
+        project.answer("name", name)
+        project.look()
+    assert captions(project) == ["ohwx corgi, awake", "ohwx dog, asleep"]
+    assert Path("my corgi/photos/b.txt").read_text() == "sks dog, asleep"
+
+
+def test_what_made_one_model_fit_goes_with_that_model(project):
+    project.update(model="flux1", resolution=768)
+    project.fit({"quantize": "nf4", "resolution": 512})
+    project.update(steps=5)
+    assert project.settings.job.quantize == "nf4"
+    project.update(model="sd15")
+    assert (project.settings.job.quantize, project.settings.job.resolution) == ("none", 768)
+
+
+def test_a_problem_is_put_to_its_own_field_and_goes_when_it_is_mended(project):
+    def problems():
+        project.look()
+        return list(project.problems())
+
+    project.update(class_images="./others")
+    assert problems() == ["class_images"]
+    write_files("my corgi/others", {"c.png": noise_png(3)})
+    assert problems() == []
+    Path("my corgi/photos/b.txt").unlink()
+    project.answer("name", "")
+    assert problems() == ["name"]
+
+
+@pytest.mark.parametrize("typed", ["1.000", "1,000", "1 000"])
+def test_a_count_with_a_separator_is_thousands(project, typed):
+    project.update(steps=typed, prior_weight="1.000")
+    assert (project.job().steps, project.job().prior_weight) == (1000, 1)
+    edit_by_hand("steps = 1000", "steps = 2.000  # more\nguidance = 2.500")
+    assert (project.job().steps, project.job().guidance) == (2000, 2.5)

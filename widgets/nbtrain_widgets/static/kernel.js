@@ -1,0 +1,43 @@
+// Requests to the kernel. Each is answered, in order, once the kernel has done it.
+
+const PATIENCE_MS = 3000;
+
+function element(tag, properties = {}, ...children) {
+  const made = Object.assign(document.createElement(tag), properties);
+  made.append(...children);
+  return made;
+}
+
+function button(text, onclick) {
+  return element("button", { type: "button", textContent: text, onclick });
+}
+
+function connect(model, onLate) {
+  const waiting = new Map();
+  const prefix = Math.random().toString(36).slice(2); // a widget can be shown twice
+  let count = 0;
+  let timer;
+  const watch = () => {
+    clearTimeout(timer);
+    onLate(false);
+    if (waiting.size) timer = setTimeout(() => onLate(true), PATIENCE_MS);
+  };
+  model.on("msg:custom", ({ number, error }) => {
+    const request = waiting.get(number);
+    if (!request) return;
+    waiting.delete(number);
+    watch();
+    // State that was sent before the answer may still be on its way into the model.
+    setTimeout(() => (error ? request.reject(new Error(error)) : request.resolve()));
+  });
+  return {
+    tell: (kind) => model.send({ kind, number: "" }),
+    ask: (kind, content = {}) =>
+      new Promise((resolve, reject) => {
+        const number = `${prefix}-${++count}`;
+        waiting.set(number, { resolve, reject });
+        if (waiting.size === 1) watch();
+        model.send({ kind, number, ...content });
+      }),
+  };
+}
