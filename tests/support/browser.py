@@ -1,4 +1,4 @@
-"""Chromium against a real JupyterLab in the working directory. NBTRAIN_SCREENSHOTS names a folder for pictures of it."""
+"""Chromium against a real JupyterLab in the working directory. NBTRAIN_SCREENSHOTS names a folder for pictures."""
 
 import json
 import os
@@ -105,6 +105,6 @@ def photograph(page, name, locator):
         return
     for theme, width in (("Dark", 800), ("Light", 1100)):
         do(page, "apputils:change-theme", theme=f"JupyterLab {theme}")
-        page.set_viewport_size({"width": width, "height": 1300})
+        page.set_viewport_size({"width": width, "height": max(1300, int(locator.bounding_box()["height"] * 1.4) + 300)})
         page.wait_for_timeout(2500)
         locator.screenshot(path=Path(folder, f"{name}-{theme.lower()}.png"))

@@ -151,7 +151,7 @@ def test_uploads_are_kept_in_the_project_and_replace_nothing(form):
 
 def test_the_rich_grid_is_answered_and_an_edit_sends_no_picture_again(form):
     def ask(kind, **content):
-        form.grid.rich._handle_custom_msg({"kind": kind, "number": len(answers), **content}, [])
+        form.grid.rich._handle_custom_msg({"kind": kind, "id": len(answers), **content}, [])
         return answers[-1]["error"]
 
     answers, content = [], noise_png()

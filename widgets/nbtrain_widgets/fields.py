@@ -23,10 +23,10 @@ class Labelled(widgets.VBox):
     """A label and a control, above its help and its error."""
 
     def __init__(self, label: str, control: Any, help_text: str, *beside: Any) -> None:
-        self.control, self.error = control, widgets.HTML()
+        self.control, self.error = control, widgets.HTML(layout={"margin": "0 0 0 196px"})
         control.layout.width = "300px"
         name = widgets.Label(label, layout={"width": "190px"})
-        help_line = widgets.HTML(parts.text(help_text, parts.GREY, small=True), layout={"margin": "0 0 4px 2px"})
+        help_line = widgets.HTML(parts.text(help_text, parts.GREY, small=True), layout={"margin": "0 0 4px 196px"})
         super().__init__([parts.row(name, control, *beside), self.error, help_line])
         self.complain("")
 

@@ -58,5 +58,7 @@ def _describe(plan: nbtrain.Plan, photos: int) -> str:
         parts.text(" ".join(verdict), colour)
         + parts.bar(peak / max(plan.budget_gib, 1e-9), colour)
         + parts.text("; ".join(facts) + ".")
-        + parts.text("\n".join(choices), parts.GREY, small=True)
+        + f'<details style="color:{parts.GREY};font-size:12px"><summary>What the planner chose</summary>'
+        + parts.text("\n".join(choices))
+        + "</details>"
     )

@@ -75,6 +75,7 @@ class Fold(widgets.VBox):
         self.title, self.build, self.is_open = title, build, False
         self.heading, self.body = button(f"▸ {title}", self.toggle), widgets.VBox(layout={"display": "none"})
         self.heading.layout.align_self = "flex-start"
+        self.heading.style.button_color = "transparent"
         super().__init__([self.heading, self.body])
 
     def toggle(self) -> None:

@@ -82,7 +82,7 @@ class PhotoManager(widgets.VBox):
         self.on_change(True)
 
     def _on_message(self, message: dict[str, Any]) -> None:
-        kind, number = message.pop("kind"), message.pop("number")
+        kind, request = message.pop("kind"), message.pop("id")
         error = ""
         try:
             if kind == "hello":
@@ -96,7 +96,7 @@ class PhotoManager(widgets.VBox):
         except (NbtrainError, OSError) as problem:
             error = str(problem)
         finally:
-            self.rich.send({"number": number, "error": error})
+            self.rich.send({"id": request, "error": error})
 
     def _upload(self, kind: str, batch: str, files: Any = (), index: int = 0, offset: int = 0, data: str = "") -> None:
         if kind == "begin":

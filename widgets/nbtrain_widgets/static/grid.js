@@ -28,7 +28,9 @@ function tile(file, kernel, redraw) {
   };
   caption.onblur = () => (unsent ? save() : setTimeout(redraw));
   // Shift+Enter runs the next cell without leaving the box.
-  caption.onkeydown = (event) => event.key === "Enter" && save();
+  caption.onkeydown = (event) => {
+    if (event.key === "Enter") save();
+  };
 
   const name = element("span", { className: "name", textContent: file, title: file });
   const head = element("div", { className: "head" }, name, remove);
@@ -86,7 +88,7 @@ function render({ model, el }) {
     timer = setTimeout(() => kernel.ask("show", { search: search.value }), PAUSE_MS / 2);
   };
   const line = (...children) => element("div", { className: "line" }, ...children);
-  const tools = line(search, filter, element("span", { className: "gap" }), old, replacement, replace);
+  const tools = line(search, filter, element("span", { className: "gap" }), line(old, replacement, replace));
   const pager = line(previous, "Page", number, last, next);
   const said = line(message, undo);
 

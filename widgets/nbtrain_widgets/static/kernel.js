@@ -22,22 +22,22 @@ function connect(model, onLate) {
     onLate(false);
     if (waiting.size) timer = setTimeout(() => onLate(true), PATIENCE_MS);
   };
-  model.on("msg:custom", ({ number, error }) => {
-    const request = waiting.get(number);
+  model.on("msg:custom", ({ id, error }) => {
+    const request = waiting.get(id);
     if (!request) return;
-    waiting.delete(number);
+    waiting.delete(id);
     watch();
     // State that was sent before the answer may still be on its way into the model.
     setTimeout(() => (error ? request.reject(new Error(error)) : request.resolve()));
   });
   return {
-    tell: (kind) => model.send({ kind, number: "" }),
+    tell: (kind) => model.send({ kind, id: "" }),
     ask: (kind, content = {}) =>
       new Promise((resolve, reject) => {
-        const number = `${prefix}-${++count}`;
-        waiting.set(number, { resolve, reject });
+        const id = `${prefix}-${++count}`;
+        waiting.set(id, { resolve, reject });
         if (waiting.size === 1) watch();
-        model.send({ kind, number, ...content });
+        model.send({ kind, id, ...content });
       }),
   };
 }
