@@ -125,11 +125,11 @@ class Job(_Settings):
     captions: Annotated[dict[str, str], Policy(Group.NO_FIELD, Resume.BY_EFFECT, private=True, photos=True)] = Field(
         default={}
     )
-    """Captions by file name, which overrule all others. The form keeps its edits here."""
+    """Captions by file name, which overrule all others, as edited in the form. `2:a.png` is the second concept's."""
     excluded: Annotated[
         tuple[str, ...], OneOrMore, Policy(Group.NO_FIELD, Resume.BY_EFFECT, private=True, photos=True)
     ] = ()
-    """Photos to leave out, by file name. The form keeps those that you remove here."""
+    """Photos to leave out, named as in `captions`. The form keeps those that you remove here."""
     image_column: Annotated[OptionalText, Policy(Group.CROPS, Resume.BY_EFFECT, photos=True)] = None
     """The column of a data set or caption table that holds the pictures or file names. Default: detected."""
     caption_column: Annotated[OptionalText, Policy(Group.CROPS, Resume.BY_EFFECT, photos=True)] = None

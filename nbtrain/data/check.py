@@ -34,12 +34,13 @@ def check_photos(job: Job, resolution: int, base: Base | None, on_progress: OnPr
     excluded = set(job.excluded)
     signatures: list[bytes] = []
     own_class_images: dict[str, list[Photo]] = {}
-    for concept in job.all_concepts:
+    for number, concept in enumerate(job.all_concepts, 1):
         listed = list_entries(reader, concept, findings)
-        findings.skipped += [(entry.file, "excluded") for entry in listed if entry.file in excluded]
-        if not (listed := [entry for entry in listed if entry.file not in excluded]):
+        left_out = {entry.file for entry in listed if not excluded.isdisjoint(names_of(entry.file, number))}
+        findings.skipped += [(file, "excluded") for file in sorted(left_out)]
+        if not (listed := [entry for entry in listed if entry.file not in left_out]):
             raise UserError(f"Every photo in {concept.images} is excluded. Put some back.")
-        edited = [replace(entry, caption=tidy(job.captions.get(entry.file, "")) or entry.caption) for entry in listed]
+        edited = [replace(entry, caption=edited_caption(job, entry.file, number) or entry.caption) for entry in listed]
         entries = _captioned(edited, concept, findings, warn_of_gaps=any(entry.caption for entry in listed))
         if sum(photo.repeats for photo in photos) + sum(entry.repeats for entry in entries) > MOST_PHOTOS_IN_AN_EPOCH:
             raise UserError(
@@ -63,6 +64,16 @@ def check_photos(job: Job, resolution: int, base: Base | None, on_progress: OnPr
     ]
     findings.warnings += cut_off_warnings(photos, base) if base else []
     return Report(photos, own_class_images, sorted(findings.warnings), findings.skipped, reader)
+
+
+def names_of(file: str, concept_number: int) -> tuple[str, str]:
+    """What `captions` and `excluded` may call a photo: in its own concept alone, and in all."""
+    return f"{concept_number}:{file}", file
+
+
+def edited_caption(job: Job, file: str, concept_number: int) -> str:
+    own, shared = names_of(file, concept_number)
+    return tidy(job.captions.get(own) or job.captions.get(shared, ""))
 
 
 def list_entries(reader: PhotoReader, concept: Concept, findings: Findings) -> list[Entry]:

@@ -18,7 +18,6 @@ from nbtrain.data.priors import prior_file, prior_folder
 from nbtrain.data.report import Report
 from nbtrain.events import Stage
 from nbtrain.kernel import local, versions, warm_worker
-from nbtrain.kernel.output_check import check_output
 from nbtrain.models.base import Base
 from nbtrain.models.describe import describe
 from nbtrain.models.fetch import fetch
@@ -28,6 +27,7 @@ from nbtrain.planning.search import starting_setup
 from nbtrain.planning.setup import Setup
 from nbtrain.runs import changes, hub, resuming
 from nbtrain.runs.kept_photos import with_kept_photos
+from nbtrain.runs.output_check import check_output
 from nbtrain.runs.record import Record
 from nbtrain.runs.working_copies import open_history
 

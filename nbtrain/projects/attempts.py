@@ -51,7 +51,7 @@ def read_attempts(output: Path) -> list[Attempt]:
     """Those with a saved step: the one at `output` first, and then the newest."""
     found = []
     for path in dict.fromkeys([output, *reversed(attempts_beside(output))]):
-        with suppress(UserError):  # of a newer format
+        with suppress(UserError, OSError):  # of a newer format, or not a name that a folder can have
             history = open_history(path)
             if history.record and history.step:
                 found.append(Attempt(path, history.record, history.step, history.is_finished))
@@ -79,7 +79,7 @@ def outlook(job: Job, base: Base, marks: dict[str, str], attempts: list[Attempt]
 
 def _first(output: Path) -> Path:
     first = output.with_name(re.sub(r"(?<=.)-\d+$", "", output.name)) if output.name else output
-    return first if first.name == "run" or (first / RECORD).is_file() else output
+    return first if first.name == "run" or os.path.isfile(first / RECORD) else output
 
 
 def _is_free(path: Path, attempts: list[Attempt]) -> bool:

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Collection
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from nbtrain.core import pictures
 from nbtrain.core.errors import UserError
 from nbtrain.core.job import POLICIES, Concept, Job
-from nbtrain.core.text import tidy
 from nbtrain.data import buckets, check
 from nbtrain.data.captions import cut_off_remarks
 from nbtrain.data.duplicates import find_duplicates, signature
@@ -39,20 +39,22 @@ class Look:
 @dataclass
 class Tile:
     concept: Concept
+    concept_number: int
     entry: Entry
     """With the caption that the photo's own files give it."""
     look: Look
     among_captioned: bool
-    warnings: list[str] = field(default_factory=list)
+    warnings: list[str]
     """About the picture, whatever its caption."""
+    file: str
+    """Its name in `captions` and `excluded`, which has its concept's number if another has such a file too."""
     duplicate_of: str = ""
 
-    @property
-    def file(self) -> str:
-        return self.entry.file
+    def is_in(self, names: Collection[str]) -> bool:
+        return any(name in names for name in check.names_of(self.entry.file, self.concept_number))
 
     def written(self, job: Job) -> str:
-        return tidy(job.captions.get(self.file, "")) or self.entry.caption
+        return check.edited_caption(job, self.entry.file, self.concept_number) or self.entry.caption
 
     def caption(self, job: Job) -> str:
         return self.written(job) or self.concept.prompt or ""
@@ -109,13 +111,13 @@ class Catalog:
                 class_prompt=tile.concept.class_prompt,
             )
             for tile in self.tiles
-            if tile.look.photo and tile.file not in excluded
+            if tile.look.photo and not tile.is_in(excluded)
         ]
 
     def _scan(self, job: Job, base: Base) -> None:
         reader, looks = PhotoReader(job, job.resolution or base.resolution, base.size_multiple), dict[Any, Look]()
         self._cut_off = functools.cache(cut_off_remarks(base))
-        for concept in job.all_concepts:
+        for number, concept in enumerate(job.all_concepts, 1):
             entries = check.list_entries(reader, concept, self.findings)
             among_captioned = any(entry.caption for entry in entries)
             for done, entry in enumerate(entries):
@@ -125,8 +127,11 @@ class Catalog:
                     self._looks[key] = _look(reader, concept, entry)
                 looks[key] = look = self._looks[key]
                 small = check.size_warnings(look.photo, reader.resolution) if look.photo else []
-                self.tiles.append(Tile(concept, entry, look, among_captioned, [remark for _, remark in small]))
-        self._looks = looks
+                remarks = [remark for _, remark in small]
+                self.tiles.append(Tile(concept, number, entry, look, among_captioned, remarks, entry.file))
+        self._looks, counts = looks, Counter(tile.file for tile in self.tiles)
+        for tile in [tile for tile in self.tiles if counts[tile.file] > 1]:
+            tile.file = check.names_of(tile.file, tile.concept_number)[0]
         whole = [tile for tile in self.tiles if tile.look.photo]
         for later, first in find_duplicates([tile.look.signature for tile in whole]):
             whole[later].duplicate_of = whole[first].file

@@ -18,6 +18,21 @@ UNSET = "none"
 """As a setting's value: not what the answers imply, but the job's own default."""
 
 
+@dataclass(frozen=True)
+class Mark:
+    digest: str
+    sketch: str
+    """A few pixels, which know the picture again after it was saved anew."""
+    caption: str
+    """A hash of its own caption."""
+
+
+@dataclass(frozen=True)
+class Parked:
+    caption: str
+    is_excluded: bool
+
+
 @dataclass
 class Draft:
     kind: str = "subject"
@@ -33,12 +48,32 @@ class Draft:
     """The name before this one, until the photos' own captions have been brought in line."""
     fitted: dict[str, Any] = field(default_factory=dict)
     """Settings that were changed only to make this model fit, with what they were before."""
-    marks: dict[str, str] = field(default_factory=dict)
-    """For each photo with an edited caption, or that was removed: a hash of its bytes."""
-    parked: dict[str, str] = field(default_factory=dict)
-    """By such a hash: the edited captions of photos whose name another has taken."""
+    marks: dict[str, Mark] = field(default_factory=dict)
+    """For each photo with an edited caption, or that was removed: what it was then."""
+    parked: dict[str, Parked] = field(default_factory=dict)
+    """By a hash of its bytes: what was done to a photo that is no longer under its name."""
+    displaced: dict[str, str] = field(default_factory=dict)
+    """By file: an edited caption that has given way to a newer picture or caption file."""
     uploads: dict[str, str] = field(default_factory=dict)
     """Without their endings: the name that a picture was last uploaded under, and the one that it got."""
+
+    @property
+    def captions(self) -> dict[str, str]:
+        """A copy of the setting, or nothing while that is wrong."""
+        captions = self.settings.get("captions")
+        return {file: str(text) for file, text in captions.items()} if isinstance(captions, dict) else {}
+
+    @property
+    def excluded(self) -> list[str]:
+        excluded = self.settings.get("excluded")
+        return [excluded] if isinstance(excluded, str) else list(excluded) if isinstance(excluded, list) else []
+
+    def keep_edits(self, captions: dict[str, str], excluded: list[str]) -> None:
+        for name, value, before in (("captions", captions, self.captions), ("excluded", excluded, self.excluded)):
+            if value != before:
+                self.settings[name] = value
+                if not value:
+                    del self.settings[name]
 
     def implied(self) -> dict[str, Any]:
         usual = {"model": "sd15", "images": UPLOADS, "output": "./run"}
@@ -63,25 +98,29 @@ class Draft:
         prompt, class_prompt = (str(self.merged().get(name, "")) for name in ("prompt", "class_prompt"))
         name, category = self.name, self.category
         if "prompt" in self.settings and not (name.strip() and has_word(prompt, name.strip())):
-            name = trigger_word(Concept.model_construct(images="", prompt=prompt, class_prompt=class_prompt)) or ""
+            name = _first_telling_word(prompt, class_prompt)
         if "class_prompt" in self.settings and not (category.strip() and has_word(class_prompt, category.strip())):
-            category = class_prompt.rpartition(" ")[2]
+            category = _first_telling_word(class_prompt, "")
         return {"kind": self.kind, "name": name, "category": category}
 
     def answer(self, question: str, value: str) -> None:
         """A new name or class takes the old one's place in what was typed."""
-        old, new = self.answers()[question].strip(), value.strip()
+        answers, new = self.answers(), value.strip()
+        old, other = answers[question].strip(), answers["name" if question == "category" else "category"].strip()
+        if new.casefold() == other.casefold():  # typed into the wrong box, and then not to be told apart again
+            new = ""
         setattr(self, question, value)
         if question == "name" and old != new:
             self.former_name = self.former_name or old
-            old = old or self.former_name  # the box was emptied in between
+            if not old or old.casefold() == other.casefold():  # there was no name in between
+                old = self.former_name
         if question == "kind":
             self.settings = {name: one for name, one in self.settings.items() if one != UNSET or name == "images"}
             return
         own = "prompt" if question == "name" else "class_prompt"
-        if self.settings.get(own) == UNSET or not new:
+        if self.settings.get(own) == UNSET:
             self.settings.pop(own, None)
-        if old and new and old != new:
+        if old and new and old.casefold() != other.casefold():
             for name in {"prompt", "class_prompt", "trigger", "preview_prompts", "captions"} & self.settings.keys():
                 self.settings[name] = _replaced(self.settings[name], old, new)
 
@@ -115,6 +154,10 @@ def portable(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
     concepts = settings.get("concepts", [])
     is_sound = isinstance(concepts, list | tuple) and all(isinstance(concept, dict) for concept in concepts)
     return POLICIES.with_paths(settings, relative) if is_sound else settings
+
+
+def _first_telling_word(prompt: str, class_prompt: str) -> str:
+    return trigger_word(Concept.model_construct(images="", prompt=prompt, class_prompt=class_prompt)) or ""
 
 
 def _replaced(value: Any, old: str, new: str) -> Any:

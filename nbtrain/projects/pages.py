@@ -71,20 +71,21 @@ class Pages:
         self.show()
 
     def view(self) -> dict[str, Any]:
-        project, job = self.project, self.project.valid_job
+        project, job = self.project, self.project.shown_job
         tiles, excluded = project.catalog.tiles if job else [], set(job.excluded if job else ())
         if self._matches is None or not job:
             self._matches = [tile for tile in tiles if job and self._is_shown(tile, job, excluded)]
         last = max(1, -(-len(self._matches) // PAGE))
         self.number = min(max(1, self.number), last)
         shown = self._matches[(self.number - 1) * PAGE : self.number * PAGE]
-        removed, findings = sum(tile.file in excluded for tile in tiles), project.catalog.findings
+        removed, findings = sum(tile.is_in(excluded) for tile in tiles), project.catalog.findings
+        displaced = project.settings.draft.displaced
         others = [f"{file}: {remark}" for file, remark in findings.warnings]
         others += [f"{file}: skipped, {reason}" for file, reason in findings.skipped]
         heading = f"{counted(len(tiles) - removed, 'photo')}, as the model will see them" if tiles else ""
         return {
             "heading": heading and heading + (f"; {removed} removed." if removed else "."),
-            "tiles": [self._described(tile, job, excluded) for tile in shown if job],
+            "tiles": [self._described(tile, job, excluded, displaced) for tile in shown if job],
             "number": self.number,
             "last": last,
             "search": self.search,
@@ -93,18 +94,20 @@ class Pages:
             "message": self.message,
             "is_error": self.is_error,
             "can_undo": self._undo is not None,
-            "folder": str(project.folder / "photos"),
+            "folder": str(project.photos),
         }
 
     def _is_shown(self, tile: Tile, job: Job, excluded: set[str]) -> bool:
-        if (tile.file in excluded) != (self.filter == "removed"):
+        if tile.is_in(excluded) != (self.filter == "removed"):
             return False
         if self.search and fold(self.search) not in fold(f"{tile.file} {tile.caption(job)}"):
             return False
         return self.filter != "warnings" or any(self.project.catalog.judge(tile, job, excluded))
 
-    def _described(self, tile: Tile, job: Job, excluded: set[str]) -> dict[str, Any]:
+    def _described(self, tile: Tile, job: Job, excluded: set[str], displaced: dict[str, str]) -> dict[str, Any]:
         errors, warnings = self.project.catalog.judge(tile, job, excluded)
+        if tile.file in displaced:
+            warnings.append(f'its file has changed, so your caption no longer applies: "{displaced[tile.file]}"')
         return {
             "key": f"{tile.concept.images}/{tile.file}",
             "file": tile.file,
@@ -112,5 +115,5 @@ class Pages:
             "caption": tile.caption(job),
             "errors": errors,
             "warnings": warnings,
-            "removed": tile.file in excluded,
+            "removed": tile.is_in(excluded),
         }

@@ -4,25 +4,26 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from nbtrain.core.errors import NbtrainError, UserError, listing
 from nbtrain.core.job import Job
+from nbtrain.core.limits import require_within_limits
 from nbtrain.core.secrets import refuse_tokens
 from nbtrain.core.text import clean_location, counted, tidy
 from nbtrain.data.check import OnProgress
 from nbtrain.models.base import Base
 from nbtrain.models.describe import describe
-from nbtrain.projects import attempts, uploads
+from nbtrain.projects import attempts, edits, uploads
 from nbtrain.projects.attempts import Attempt, Outlook
 from nbtrain.projects.catalog import Catalog
 from nbtrain.projects.draft import UPLOADS, Draft
-from nbtrain.projects.edits import follow_the_name, follow_the_pictures
 from nbtrain.projects.settings import Settings, as_stored
-from nbtrain.runs.changes import photo_marks
+from nbtrain.runs.changes import init_lora_mark, photo_marks
+from nbtrain.runs.output_check import check_output
 
 NO_NAME = "Give your subject a name: a trigger word such as sks."
 
@@ -30,11 +31,15 @@ NO_NAME = "Give your subject a name: a trigger word such as sks."
 class Project:
     def __init__(self, folder: str | os.PathLike[str], on_progress: OnProgress = lambda done, total: None) -> None:
         self.folder = Path(clean_location(folder)).absolute()
+        self.photos = self.folder / UPLOADS
         self.settings, self.catalog = Settings(self.folder), Catalog(on_progress)
         self.base: Base | None = None
         self.model_problem = ""
         self.attempts: list[Attempt] = []
         self._described: dict[str, Any] = {}
+        self._scanned_job: Job | None = None
+        self._refused: dict[str, str] = {}
+        self._outlook: tuple[object, Outlook | None] = (None, None)
 
     @property
     def valid_job(self) -> Job | None:
@@ -43,8 +48,16 @@ class Project:
         return None
 
     @property
+    def shown_job(self) -> Job | None:
+        """While a setting is wrong, the photos are shown as the last valid job had them."""
+        draft, last = self.settings.draft, self._scanned_job
+        return self.valid_job or (
+            last and last.model_copy(update={"captions": draft.captions, "excluded": draft.excluded})
+        )
+
+    @property
     def awaits_photos(self) -> bool:
-        return self.settings.draft.merged().get("images") == UPLOADS and not any(self.folder.glob("photos/[!.]*"))
+        return self._uses_uploads(self.settings.draft) and not any(self.photos.glob("[!.]*"))
 
     def look(self) -> None:
         """Catch up with the disk: the settings, the model, the photos and the attempts."""
@@ -53,12 +66,14 @@ class Project:
                 return
             self._describe(job)
             self.attempts = attempts.read_attempts(Path(job.output))
+            self._refused, self._scanned_job = self._refusals(job), job
             if self.awaits_photos:
                 self.catalog.clear()
             elif self.base and self.catalog.follow(job, self.base):
+                self._outlook = (None, None)
                 with suppress(OSError), self.settings.changing() as draft:
-                    follow_the_pictures(draft, self.catalog.tiles)
-                    follow_the_name(draft, self.catalog.tiles)
+                    edits.follow_the_pictures(draft, self.catalog.tiles)
+                    edits.follow_the_name(draft, self.catalog.tiles)
 
     def problems(self) -> dict[str, str]:
         """What stands in the way of training, by the setting or question that it is about."""
@@ -67,8 +82,8 @@ class Project:
         except UserError as error:
             lines = [line.strip() for line in str(error).splitlines() if not line.endswith("problems:")]
             return {re.split(r"\W", line)[0]: line for line in lines}
-        problems, catalog, excluded = {"model": self.model_problem}, self.catalog, set(job.excluded)
-        tiles = [tile for tile in catalog.tiles if tile.file not in excluded]
+        problems, catalog, excluded = {"model": self.model_problem, **self._refused}, self.catalog, set(job.excluded)
+        tiles = [tile for tile in catalog.tiles if not tile.is_in(excluded)]
         if not job.prompt and self.settings.draft.kind != "captioned" and not any(tile.written(job) for tile in tiles):
             return {"name": NO_NAME}
         faulty = [tile for tile in tiles if tile.look.error or not tile.caption(job)]
@@ -85,10 +100,12 @@ class Project:
         job = self.valid_job
         if not (job and self.base and self.catalog.tiles) or self.problems():
             return None
-        marks = photo_marks(self.catalog.photos(job), self.catalog.class_images) if self.attempts else {}
-        with suppress(UserError):  # such as a missing init_lora, which training names
-            return attempts.outlook(job, self.base, marks, self.attempts)
-        return None
+        if self._outlook[0] != (question := (job, self.attempts)):
+            marks = photo_marks(self.catalog.photos(job), self.catalog.class_images) if self.attempts else {}
+            self._outlook = (question, None)
+            with suppress(UserError):  # a model that cannot be read, which training names
+                self._outlook = (question, attempts.outlook(job, self.base, marks, self.attempts))
+        return self._outlook[1]
 
     def job(self) -> Job:
         """With the attempt that it would train as its output. Raises `UserError` while a setting is wrong."""
@@ -131,43 +148,63 @@ class Project:
         """An empty one goes back to the photo's own, whose files are never touched. Returns the edits before."""
         refuse_tokens({"A caption": captions})
         with self.settings.changing() as draft:
-            edits = dict(draft.settings.get("captions", {}))
-            before = {file: edits.get(file, "") for file in captions}
-            edits = {file: text for file, text in (edits | captions).items() if text.strip()}
-            draft.update({"captions": edits or None}, self.folder)
-            self._mark(draft, captions)
-        return before
+            before = draft.captions
+            draft.keep_edits({file: text for file, text in (before | captions).items() if text.strip()}, draft.excluded)
+            draft.displaced = {file: text for file, text in draft.displaced.items() if file not in captions}
+            edits.mark(draft, [tile for tile in self.catalog.tiles if tile.file in captions])
+        return {file: before.get(file, "") for file in captions}
 
     def replace_in_captions(self, change: Callable[[str], str]) -> dict[str, str]:
-        job = self.settings.job
-        changed = {tile.file: (tile.caption(job), tidy(change(tile.caption(job)))) for tile in self.catalog.tiles}
-        return self.edit_captions({file: new for file, (old, new) in changed.items() if new != old})
+        job = self.shown_job
+        captions = {tile.file: tile.caption(job) for tile in self.catalog.tiles if job}
+        return self.edit_captions({file: new for file, old in captions.items() if (new := tidy(change(old))) != old})
 
     def exclude(self, file: str, excluded: bool = True) -> None:
         """The file itself stays where it is."""
+        tiles = [tile for tile in self.catalog.tiles if tile.file == file]
         with self.settings.changing() as draft:
-            others = [name for name in draft.settings.get("excluded", []) if name != file]
-            draft.update({"excluded": others + [file] * excluded or None}, self.folder)
-            self._mark(draft, [file])
+            others = [name for name in draft.excluded if name != file and not any(tile.is_in([name]) for tile in tiles)]
+            draft.keep_edits(draft.captions, others + [file] * excluded)
+            edits.mark(draft, tiles)
 
     def receive(self, files: list[tuple[str, Path]]) -> str:
         """Store uploads, and say what became of them."""
         with self.settings.changing() as draft:
-            stored = uploads.store(files, self.folder / "photos", draft.uploads)
-            names = [file.relative_to(self.folder / "photos").as_posix() for file in stored.files]
-            elsewhere = draft.merged().get("images") not in (UPLOADS, None)
-            if not elsewhere:
-                # Whoever uploads a photo or a caption again wants it used.
-                kept = [name for name in draft.settings.get("excluded", []) if name not in names]
-                draft.update({"images": None, "excluded": kept or None}, self.folder)
+            stored = uploads.store(files, self.photos, draft.uploads)
+            if "images" not in draft.merged():
+                draft.update({"images": None}, self.folder)
+            if self._uses_uploads(draft):  # whoever uploads a photo again wants it used
+                names = {file.relative_to(self.photos).as_posix() for file in stored.files}
+                draft.keep_edits(draft.captions, [name for name in draft.excluded if name not in names])
         self.look()
-        if stored.captions and not elsewhere:
-            self.edit_captions(stored.captions)
         size = sum(file.stat().st_size for _, file in files) / 1e6
-        received = f"Received {counted(len(names) + len(stored.captions), 'file')}, {size:.1f} MB."
-        return received + (
-            " The job still uses the photos that you named; empty Photos to use the uploads." * elsewhere
-        )
+        said = [f"Received {counted(len(stored.files), 'file')}, {size:.{1 if size > 1 else 2}f} MB."]
+        if stored.replaced:
+            names = {file.name for file in stored.replaced[:3]}
+            said.append(f"What was in {', '.join(sorted(names))} before is now in {uploads.REPLACED}.")
+        if not self._uses_uploads(draft):
+            said.append("The job still uses the photos that you named; empty Photos to use the uploads.")
+        return " ".join(said)
+
+    def _uses_uploads(self, draft: Draft) -> bool:
+        return self.folder / str(draft.merged().get("images")) == self.photos
+
+    def _refusals(self, job: Job) -> dict[str, str]:
+        """What `train` would refuse before it looks at the photos."""
+        output = Path(job.output)
+        begun = next((attempt.record for attempt in self.attempts if attempt.output == output), None)
+        checks: dict[str, Callable[[], object]] = {
+            "limits": lambda: require_within_limits(job),
+            "output": lambda: check_output(job),
+            "init_lora": lambda: init_lora_mark(job, begun),
+        }
+        found = {}
+        for name, check in checks.items():
+            try:
+                check()
+            except (UserError, OSError) as error:
+                found[name] = str(error)
+        return found
 
     def _describe(self, job: Job) -> None:
         about = job.model_dump(include={"model", "revision", "family", "prediction_type", "config_from", "resolution"})
@@ -176,9 +213,3 @@ class Project:
                 self.base, self.model_problem, self._described = describe(job), "", about
             except NbtrainError as error:
                 self.base, self.model_problem = None, str(error)
-
-    def _mark(self, draft: Draft, files: Iterable[str]) -> None:
-        wanted = set(files)
-        draft.marks |= {
-            tile.file: tile.look.photo.digest for tile in self.catalog.tiles if tile.file in wanted and tile.look.photo
-        }

@@ -24,6 +24,7 @@ from nbtrain.core.secrets import refuse_tokens, without_tokens
 from nbtrain.projects.draft import ANSWERS, KINDS, Draft, portable
 
 JOB_FILE = "job.toml"
+_DRAFT = TypeAdapter(Draft)
 
 
 class Settings:
@@ -31,6 +32,8 @@ class Settings:
         hosts.require_mounted(folder)
         self.folder, self.job_file = folder, folder / JOB_FILE
         self.lock = threading.RLock()  # a widget's callback may run beside a cell
+        self.note = ""
+        """What the last change has to tell."""
         self._draft, self._state = Draft(), ["unread"]
         self._job: Job | UserError | None = None
         self._unreadable: UserError | None = None
@@ -57,7 +60,8 @@ class Settings:
         """Yield the draft as it is on disk, and save what becomes of it."""
         with self.lock:
             before = self.draft
-            yield (draft := copy.deepcopy(before))
+            # One level deep is enough: a change replaces what is inside these.
+            yield (draft := Draft(**{name: copy.copy(value) for name, value in vars(before).items()}))
             if draft != before or not (self.folder / FORM).exists():
                 self._write(draft, is_new_job=draft.merged() != before.merged())
 
@@ -66,6 +70,9 @@ class Settings:
         refuse_tokens(arguments)
         if arguments.get("kind", "subject") not in KINDS:
             raise UserError(f"kind is {arguments['kind']!r}. Choose one of {', '.join(KINDS)}.")
+        for question in ANSWERS:
+            if not isinstance(arguments.get(question, ""), str):
+                raise UserError(f"{question} is {arguments[question]!r}, and must be text.")
         if unknown := arguments.keys() - Job.model_fields.keys() - set(ANSWERS):
             Job(model="sd15", images="photos", output="run", **dict.fromkeys(unknown))  # raises, with a hint
         arguments = portable(as_stored(arguments), self.folder)
@@ -77,6 +84,8 @@ class Settings:
             for question in ANSWERS:
                 if question in changed:
                     draft.answer(question, changed.pop(question))
+            if isinstance(changed.get("captions"), dict):
+                changed["captions"] = _merged(draft.captions, earlier.get("captions"), changed["captions"])
             draft.update(changed, self.folder)
             draft.arguments = earlier | arguments
             draft.former_name = "" if is_fresh else draft.former_name
@@ -89,7 +98,7 @@ class Settings:
         state, draft = self._files_state(), Draft()
         if state[0]:
             try:
-                draft = TypeAdapter(Draft).validate_python(without_tokens(read_json(self.folder / FORM)))
+                draft = _DRAFT.validate_python(without_tokens(read_json(self.folder / FORM)))
             except (ValueError, RecursionError):
                 raise UserError(
                     f"{self.folder / FORM} is damaged. Delete it; the form then starts from {JOB_FILE}."
@@ -109,12 +118,13 @@ class Settings:
         job = _job_or_error(draft, self.folder)
         try:
             if is_new_job and self._unreadable:
-                self.job_file.rename(free_name(self.folder / "job-with-a-mistake.toml"))
+                kept = self.job_file.rename(free_name(self.folder / "job-with-a-mistake.toml"))
+                self.note = f"{JOB_FILE} had a mistake, so none of its last edit applies. It is kept as {kept.name}."
                 self._unreadable = None
             if isinstance(job, Job) and (is_new_job or not self.job_file.exists()):
                 jobfile.write(self.job_file, job.given(), POLICIES)
                 draft.saved_job = self._job_mark()
-            write_json(self.folder / FORM, {"format": 1, **vars(draft)})
+            write_json(self.folder / FORM, {"format": 1, **_DRAFT.dump_python(draft, mode="json")})
         finally:  # in a folder that cannot be written to, the change still holds until the kernel ends
             self._draft, self._state, self._job = draft, self._files_state(), self._unreadable or job
 
@@ -125,6 +135,13 @@ class Settings:
 def as_stored(values: dict[str, Any]) -> dict[str, Any]:
     """As they come back from form.json."""
     return dict(json.loads(json.dumps(to_jsonable_python(values, fallback=str, inf_nan_mode="strings"))))
+
+
+def _merged(edits: dict[str, str], before: Any, now: dict[str, str]) -> dict[str, str]:
+    """Only the captions that changed in the cell, and not those that were typed into the grid since."""
+    before = before if isinstance(before, dict) else {}
+    kept = {file: text for file, text in edits.items() if file in now or before.get(file) != text}
+    return kept | {file: text for file, text in now.items() if before.get(file) != text}
 
 
 def _job_or_error(draft: Draft, folder: Path) -> Job | UserError:

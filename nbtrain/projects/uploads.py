@@ -9,16 +9,18 @@ import shutil
 import tempfile
 from collections import defaultdict
 from dataclasses import dataclass, field
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PurePath, PurePosixPath
 
 from nbtrain.core.errors import UserError
-from nbtrain.core.files import GIB, files_under, free_name, publishing
+from nbtrain.core.files import GIB, files_under, publishing
 from nbtrain.core.secrets import refuse_tokens
-from nbtrain.core.text import decode_text, fold, tidy
+from nbtrain.core.text import fold
 from nbtrain.data.decode import SUFFIXES
 from nbtrain.data.tables import TABLE_NAME
 from nbtrain.data.trees import MAX_FILES, MAX_UNPACKED_BYTES, Zip
+from nbtrain.runs.placing import move
 
+REPLACED = "earlier-captions"
 _CAPTION = re.compile(r"(\.(txt|caption))+$", re.IGNORECASE)
 _LONGEST_NAME = 200  # bytes, which leaves room for a number
 
@@ -51,8 +53,16 @@ class Batch:
 @dataclass
 class Stored:
     files: list[Path] = field(default_factory=list)
-    captions: dict[str, str] = field(default_factory=dict)
-    """By picture: new captions for those that have a caption file already."""
+    replaced: list[Path] = field(default_factory=list)
+    """Where earlier captions and tables went, that an upload has corrected."""
+
+    def put(self, file: Path, path: Path, photos: Path) -> None:
+        if not _fits(file, path):
+            self.replaced.append(move(path, photos.with_name(REPLACED) / path.relative_to(photos)))
+        if not path.exists():
+            with publishing(path, durable=False) as aside:
+                shutil.copyfile(file, aside)
+        self.files.append(path)
 
 
 def store(files: list[tuple[str, Path]], photos: Path, uploads: dict[str, str]) -> Stored:
@@ -69,7 +79,7 @@ def store(files: list[tuple[str, Path]], photos: Path, uploads: dict[str, str]) 
         if any(TABLE_NAME.fullmatch(name.name) for name, _ in loose):
             sets, loose = [*sets, ("", loose)], []  # a table names its pictures, so they keep their names
         for home, members in sets:
-            stored.files += _store_together(members, photos, home)
+            _store_together(members, photos, home, stored)
     groups = defaultdict(list)
     for member in loose:
         groups[_stem(member[0])].append(member)
@@ -81,13 +91,23 @@ def store(files: list[tuple[str, Path]], photos: Path, uploads: dict[str, str]) 
     return stored
 
 
-def _store_together(members: list[tuple[PurePosixPath, Path]], photos: Path, home: str) -> list[Path]:
-    """In the first folder where none of them meets another file of its name."""
+def _store_together(members: list[tuple[PurePosixPath, Path]], photos: Path, home: str, stored: Stored) -> None:
+    """In the first folder where no picture meets another of its name, and no table loses its pictures."""
+    pictures = {name: file for name, file in members if not _is_text(name)}
+
+    def suits(folder: Path) -> bool:
+        if folder.is_file() or not all(_fits(file, folder / name) for name, file in pictures.items()):
+            return False
+        replaces = any(not _fits(file, folder / name) for name, file in members)
+        return not (replaces and pictures) or all(
+            _is_text(file) or PurePosixPath(file.relative_to(folder).as_posix()) in pictures
+            for file in files_under(folder)
+        )
+
     folders = (photos / (home if number == 1 else f"{home or 'upload'}-{number}") for number in itertools.count(1))
-    folder = next(
-        one for one in folders if not one.is_file() and all(_fits(file, one / name) for name, file in members)
-    )
-    return [_put(file, folder / name) for name, file in members]
+    folder = next(filter(suits, folders))
+    for name, file in members:
+        stored.put(file, folder / name, photos)
 
 
 def _store_group(
@@ -115,18 +135,14 @@ def _store_group(
     for name, file in pictures:
         numbered = (stem if number == 1 else f"{stem}-{number}" for number in itertools.count(1))
         uploads[stem] = new = next(new for new in numbered if suits(file, name, new))
-        stored.files.append(_put(file, target(name, new)))
+        stored.put(file, target(name, new), photos)
         stems[fold(new)].append(stored.files[-1])
-    new = uploads.get(stem, stem)
     for name, file in captions:
-        if _fits(file, target(name, new)):
-            stored.files.append(_put(file, target(name, new)))
-            continue
-        text = tidy(decode_text(file.read_bytes())[0])
-        owners = [path for path in stems[fold(new)] if not _CAPTION.search(path.name)]
-        stored.captions |= {path.relative_to(photos).as_posix(): text for path in owners}
-        if not owners:
-            stored.files.append(_put(file, free_name(target(name, new))))
+        stored.put(file, target(name, uploads.get(stem, stem)), photos)
+
+
+def _is_text(name: PurePath) -> bool:
+    return bool(_CAPTION.search(name.name) or TABLE_NAME.fullmatch(name.name))
 
 
 def _unpacked(name: str, file: Path, scratch: Path) -> list[tuple[PurePosixPath, Path]]:
@@ -151,13 +167,6 @@ def _stem(name: PurePosixPath) -> str:
 
 def _fits(file: Path, path: Path) -> bool:
     return not path.exists() or (path.is_file() and filecmp.cmp(file, path, shallow=False))
-
-
-def _put(file: Path, path: Path) -> Path:
-    if not path.exists():
-        with publishing(path, durable=False) as aside:
-            shutil.copyfile(file, aside)
-    return path
 
 
 def _safe(name: str) -> PurePosixPath:

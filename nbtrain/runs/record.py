@@ -175,8 +175,10 @@ def _clear_away(run: Path) -> None:
 
 def run_name(output: Path) -> str:
     """A project's attempts, in run, run-2 and so on, go by the project's name."""
-    attempt = re.fullmatch(r"run(-\d+)?", output.name)
-    return output.parent.name + (attempt[1] or "") if attempt and (output.parent / FORM).is_file() else output.name
+    attempt = re.fullmatch(r"run(?:-(\d+))?", output.name)
+    if not (attempt and (output.parent / FORM).is_file()):
+        return output.name
+    return output.parent.name + (f"-attempt{attempt[1]}" if attempt[1] else "")
 
 
 def weights_name(record: Record, step: int, layout: Layout) -> str:

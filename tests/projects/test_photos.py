@@ -52,6 +52,8 @@ def caption_of(project, seed):
         [{"a.png": noise_png(7)}, {"a.txt": "sks new"}],
         [{"c.txt": "sks new"}, {"c.png": noise_png(7)}],
         [{"c.png": noise_png(7), "c.txt": "sks first"}, {"c.txt": "sks new"}],
+        [{"s.zip": zipped({"1.png": noise_png(7), "1.txt": text})} for text in ("sks first", "sks new")],
+        [{"c.png": noise_png(7)}, *({"metadata.csv": f"file_name,text\nc.png,sks {text}"} for text in ("a", "new"))],
         [{"a.png": noise_png(7), "metadata.csv": "file_name,text\na.png,sks new"}],
         [{"s.zip": zipped({"1.png": noise_png(6)})}, {"s.zip": zipped({"1.png": noise_png(7), "1.txt": "sks new"})}],
     ],
@@ -67,11 +69,39 @@ def test_an_uploaded_caption_stays_with_its_picture_and_nothing_is_replaced(proj
 def test_a_new_picture_does_not_inherit_what_was_said_of_an_old_one(project):
     upload(project, {"c.png": noise_png(3), "c.txt": "sks old"})
     project.edit_captions({"a.png": "sks edited"})
-    project.exclude("a.png")
+    project.exclude("b.png")
+    (PHOTOS / "b.png").rename(PHOTOS / "b.jpg")
     (PHOTOS / "c.png").unlink()
     (PHOTOS / "a.png").rename(PHOTOS / "renamed.png")
     upload(project, {"a.png": noise_png(7), "c.png": noise_png(8)})
     assert [caption_of(project, seed) for seed in (1, 7, 8)] == ["sks edited", *["a photo of sks dog"] * 2]
+    assert project.job().excluded == ("b.jpg",)
+
+
+def test_an_edit_outlasts_saving_the_picture_again_and_gives_way_to_a_newer_caption_file(project):
+    project.edit_captions({"a.png": "sks first", "b.png": "sks second"})
+    write_files(PHOTOS, {"a.png": noise_png(1) + b"\0", "b.txt": "sks, newer"})
+    project.look()
+    first, second = Pages(project).view()["tiles"]
+    assert (first["caption"], second["caption"], "sks second" in second["warnings"][-1]) == (
+        "sks first",
+        "sks, newer",
+        True,
+    )
+
+
+def test_files_of_one_name_in_two_concepts_are_told_apart(project):
+    write_files("my corgi/cats", {"a.png": noise_png(5), "b.png": noise_png(6)})
+    project.update(concepts=[{"images": "./cats", "prompt": "zwx cat"}], excluded="2:b.png")
+    project.look()
+    project.edit_captions({Pages(project).view()["tiles"][0]["file"]: "sks, edited"})
+    assert [photo.caption for photo in nbtrain.check(project.job()).photos] == [
+        "sks, edited",
+        "sks dog, asleep",
+        "zwx cat",
+    ]
+    project.update(steps="many")
+    assert len(Pages(project).view()["tiles"]) == 3
 
 
 def test_a_broken_upload_says_so_and_adds_nothing(project):
@@ -146,7 +176,7 @@ def test_train_continues_an_attempt_or_starts_the_next_as_the_project_said(proje
     first = train("starts attempt 1")
     project.edit_captions({"a.png": "sks dog, awake"})
     second = train("starts attempt 2. Attempt 1 is kept, and cannot go on with these changes: a.png: its caption")
-    assert (first.weights.name, second.weights.name) == ("my-corgi-1.safetensors", "my-corgi-2-1.safetensors")
+    assert (first.weights.name, second.weights.name) == ("my-corgi-1.safetensors", "my-corgi-attempt2-1.safetensors")
     assert train("Attempt 2 has finished").path == second.path
     project.edit_captions({"a.png": ""})
     project.update(steps=2)

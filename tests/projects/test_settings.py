@@ -112,3 +112,26 @@ def test_a_count_with_a_separator_is_thousands(project, typed):
     assert (project.job().steps, project.job().prior_weight) == (1000, 1)
     edit_by_hand("steps = 1000", "steps = 2.000  # more\nguidance = 2.500")
     assert (project.job().steps, project.job().guidance) == (2000, 2.5)
+
+
+def test_a_slip_in_name_or_class_damages_nothing_that_was_typed(project):
+    project.update(prompt="my sks dog", class_prompt="a dog on grass")
+    project.edit_captions({"a.png": "sks dog by a dog bowl"})
+    for question, value in (("name", "dog"), ("name", "rex"), ("name", ""), ("category", ""), ("category", "cat")):
+        project.answer(question, value)
+        project.look()
+    assert (project.job().prompt, project.job().class_prompt) == ("my rex cat", "a cat on grass")
+    assert captions(project) == ["rex cat by a cat bowl", "rex cat, asleep"]
+
+
+def test_a_cells_captions_leave_those_of_the_grid(project):
+    cell(captions={"a.png": "sks one"})
+    project.edit_captions({"b.png": "sks typed"})
+    assert cell(captions={"a.png": "sks two"}).job().captions == {"a.png": "sks two", "b.png": "sks typed"}
+
+
+@pytest.mark.parametrize("wrong", [{"output": "photos"}, {"output": "x" * 300}, {"init_lora": "none.safetensors"}])
+def test_no_attempt_is_promised_that_train_would_refuse(project, wrong):
+    project.update(**wrong)
+    project.look()
+    assert (project.problems().keys(), project.outlook()) == (wrong.keys(), None)

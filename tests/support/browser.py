@@ -103,8 +103,9 @@ def type_into(page, name, text):
 def photograph(page, name, locator):
     if not (folder := os.environ.get("NBTRAIN_SCREENSHOTS")):
         return
+    height = max(1300, int(locator.bounding_box()["height"] * 1.4) + 300)
     for theme, width in (("Dark", 800), ("Light", 1100)):
         do(page, "apputils:change-theme", theme=f"JupyterLab {theme}")
-        page.set_viewport_size({"width": width, "height": max(1300, int(locator.bounding_box()["height"] * 1.4) + 300)})
+        page.set_viewport_size({"width": width, "height": height})
         page.wait_for_timeout(2500)
         locator.screenshot(path=Path(folder, f"{name}-{theme.lower()}.png"))

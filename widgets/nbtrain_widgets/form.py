@@ -58,7 +58,11 @@ class JobForm(widgets.VBox):
         arguments = {"kind": kind, "name": name, "category": category, **settings}
         with suppress(OSError):  # the first change on screen says so
             self.project.settings.take_arguments(
-                {key: value for key, value in arguments.items() if not isinstance(value, _Unsaid)}
+                {
+                    key: value
+                    for key, value in arguments.items()
+                    if not (isinstance(value, _Unsaid) or (key in ANSWERS and value is None))
+                }
             )
         self._is_displaying, self._plan_problem = False, ""
         self._planned: object = None
@@ -185,7 +189,8 @@ class JobForm(widgets.VBox):
 
     def _change(self, change: Callable[..., None], /, *arguments: Any, **settings: Any) -> None:
         """What is refused, such as a token, is wiped from its control by showing the project again."""
-        refusal = ""
+        refusal = self.project.settings.note = ""
+        self.grid.pages.say("")  # its Undo might now bring back an old name
         try:
             change(*arguments, **settings)
         except UserError as error:
@@ -193,7 +198,7 @@ class JobForm(widgets.VBox):
         except OSError as error:
             refusal = f"The form could not be saved in {self.folder}: {error}"
         self._refresh()
-        self.status.value += parts.text(refusal, parts.RED)
+        self.status.value += parts.text(refusal, parts.RED) + parts.text(self.project.settings.note, parts.AMBER)
 
     def _on_photo(self, done: int, total: int) -> None:
         if total >= 25 and done % 25 == 0:
@@ -245,7 +250,10 @@ class JobForm(widgets.VBox):
             question.display((typed | draft.answers()).get(name, ""))
             question.complain(problems.get(name, ""))
         parts.show(self.questions["name"], draft.kind != "captioned")
-        parts.show(self.questions["category"], draft.kind == "subject")
+        parts.show(
+            self.questions["category"],
+            draft.kind == "subject" or (draft.answers()["category"] and "class_prompt" in typed),
+        )
         for name, field in self.fields.items():
             field.display_setting(typed.get(name), getattr(job, name, None))
             field.complain(problems.get(name, ""))

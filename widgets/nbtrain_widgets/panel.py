@@ -52,6 +52,9 @@ class Panel(widgets.VBox):
         self.note.value = parts.text(self.run.unfinished_note(), parts.AMBER)
         parts.show(self.note, self.note.value)
 
+    def follow_attempt(self, earlier: Run) -> None:
+        """Renew what was filled in from the `earlier` run."""
+
     def clear(self) -> None:
         self.status.value = self.result.value = ""
 
@@ -88,7 +91,11 @@ class Panel(widgets.VBox):
             self.status.value = parts.text("\n".join(self.remarks), parts.GREY)
 
     def _choose_attempt(self, change: dict[str, Any]) -> None:
-        self.run = next(run for run in self.run.attempts if str(run.path) == change["new"])
+        earlier, self.run = (
+            self.run,
+            next((run for run in self.run.attempts if str(run.path) == change["new"]), self.run),
+        )
+        self.follow_attempt(earlier)
         self.step.options = [("no step yet", None)]
         self.refresh()
         self.clear()

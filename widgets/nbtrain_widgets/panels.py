@@ -42,6 +42,12 @@ class SamplePanel(Panel):
             parts.row(self.draw, self.step, self.base),
         )
 
+    def follow_attempt(self, earlier: Run) -> None:
+        if self.prompt.value == (earlier.job.prompt or ""):
+            self.prompt.value = self.run.job.prompt or ""
+        if self.size.value == earlier.record.resolution:
+            self.size.value = self.run.record.resolution
+
     def _draw(self) -> str:
         numbers = {name: control.value for name, control in self.numbers.items()}
         choices = {

@@ -51,7 +51,10 @@ class PhotoManager(widgets.VBox):
                 refuse_tokens({"What you typed": arguments})
                 if action == "show":
                     self.project.look()
+                self.project.settings.note = ""
                 actions[action](**arguments)
+                if self.project.settings.note:
+                    pages.say(self.project.settings.note, is_error=True)
             except (NbtrainError, OSError) as error:
                 pages.say(str(error), is_error=True)
             self.on_change(action in ("remove", "restore", "undo"))
@@ -60,10 +63,10 @@ class PhotoManager(widgets.VBox):
         """Whole files, as the plain button gives them."""
 
         def as_batch() -> Batch:
-            if not files or not all(files.values()):
+            if not files or not all(content or name.endswith((".txt", ".caption")) for name, content in files.items()):
                 raise UserError(
                     "The upload arrived empty, as happens with this button above about 10 MB. Upload fewer at a time,"
-                    f" or put the files in {self.project.folder / 'photos'}."
+                    f" or put the files in {self.project.photos}."
                 )
             batch = Batch([(name, len(content)) for name, content in files.items()])
             for index, content in enumerate(files.values()):

@@ -2,6 +2,11 @@
 
 const PAUSE_MS = 700;
 
+// The second half of a double click would do it twice, or to the photo that has moved up.
+const once = (action) => (event) => {
+  if (event.detail < 2) action();
+};
+
 function tile(file, kernel, redraw) {
   const picture = element("img", { alt: "" });
   const caption = element("textarea", { rows: 4, ariaLabel: `Caption of ${file}`, placeholder: "Caption" });
@@ -9,9 +14,10 @@ function tile(file, kernel, redraw) {
   const warnings = element("div", { className: "warning" });
   let removed = false;
   let unsent = false;
+  let typing = false;
   let unanswered = 0;
   let timer;
-  const remove = button("", () => kernel.ask(removed ? "restore" : "remove", { file }));
+  const remove = button("", once(() => kernel.ask(removed ? "restore" : "remove", { file })));
 
   async function save() {
     clearTimeout(timer);
@@ -22,11 +28,15 @@ function tile(file, kernel, redraw) {
     redraw();
   }
   caption.oninput = () => {
-    unsent = true;
+    unsent = typing = true;
     clearTimeout(timer);
     timer = setTimeout(save, PAUSE_MS);
   };
-  caption.onblur = () => (unsent ? save() : setTimeout(redraw));
+  caption.onblur = () => {
+    typing = false;
+    if (unsent) save();
+    else setTimeout(redraw);
+  };
   // Shift+Enter runs the next cell without leaving the box.
   caption.onkeydown = (event) => {
     if (event.key === "Enter") save();
@@ -39,7 +49,7 @@ function tile(file, kernel, redraw) {
     removed = state.removed;
     if (url && picture.getAttribute("src") !== url) picture.src = url;
     if (!url) picture.removeAttribute("src");
-    if (!unsent && !unanswered && !caption.matches(":focus")) caption.value = state.caption;
+    if (!typing && !unsent && !unanswered && caption.value !== state.caption) caption.value = state.caption;
     errors.textContent = state.errors.join("; ");
     warnings.textContent = state.warnings.join("; ");
     remove.textContent = removed ? "Put back" : "Remove";
@@ -60,9 +70,9 @@ function render({ model, el }) {
   const [search, old, replacement] = [box("Search", "search"), box("Find in captions"), box("Replace with")];
   const options = Object.entries(model.get("filters")).map(([value, text]) => element("option", { value, text }));
   const filter = element("select", { ariaLabel: "Show" }, ...options);
-  const replace = button("Replace all", () => kernel.ask("replace", { old: old.value, new: replacement.value }));
+  const replace = button("Replace all", once(() => kernel.ask("replace", { old: old.value, new: replacement.value })));
   const message = element("span", { role: "status" });
-  const undo = button("Undo", () => kernel.ask("undo"));
+  const undo = button("Undo", once(() => kernel.ask("undo")));
   const heading = element("div", { className: "heading" });
   const others = element("div", { className: "warning" });
   const grid = element("div", { className: "grid" });
