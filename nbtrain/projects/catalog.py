@@ -49,15 +49,25 @@ class Tile:
     file: str
     """Its name in `captions` and `excluded`, which has its concept's number if another has such a file too."""
     duplicate_of: str = ""
+    _last: tuple[object, Photo | None] = (None, None)
 
     def is_in(self, names: Collection[str]) -> bool:
-        return any(name in names for name in check.names_of(self.entry.file, self.concept_number))
+        return bool(names) and any(name in names for name in check.names_of(self.entry.file, self.concept_number))
 
     def written(self, job: Job) -> str:
         return check.edited_caption(job, self.entry.file, self.concept_number) or self.entry.caption
 
     def caption(self, job: Job) -> str:
         return self.written(job) or self.concept.prompt or ""
+
+    def photo(self, job: Job) -> Photo | None:
+        """Made anew only after an edit, since this is asked of thousands at every one."""
+        edits = [job.captions.get(name) for name in check.names_of(self.entry.file, self.concept_number)]
+        if self.look.photo and edits != self._last[0]:
+            repeats, class_prompt = self.entry.repeats * self.concept.repeats, self.concept.class_prompt
+            photo = replace(self.look.photo, caption=self.caption(job), repeats=repeats, class_prompt=class_prompt)
+            self._last = edits, photo
+        return self._last[1]
 
 
 class Catalog:
@@ -103,16 +113,7 @@ class Catalog:
     def photos(self, job: Job) -> list[Photo]:
         """Those that would be trained on, as `check` gives them."""
         excluded = set(job.excluded)
-        return [
-            replace(
-                tile.look.photo,
-                caption=tile.caption(job),
-                repeats=tile.entry.repeats * tile.concept.repeats,
-                class_prompt=tile.concept.class_prompt,
-            )
-            for tile in self.tiles
-            if tile.look.photo and not tile.is_in(excluded)
-        ]
+        return [photo for tile in self.tiles if not tile.is_in(excluded) and (photo := tile.photo(job))]
 
     def _scan(self, job: Job, base: Base) -> None:
         reader, looks = PhotoReader(job, job.resolution or base.resolution, base.size_multiple), dict[Any, Look]()

@@ -86,7 +86,11 @@ class Project:
         tiles = [tile for tile in catalog.tiles if not tile.is_in(excluded)]
         if not job.prompt and self.settings.draft.kind != "captioned" and not any(tile.written(job) for tile in tiles):
             return {"name": NO_NAME}
-        faulty = [tile for tile in tiles if tile.look.error or not tile.caption(job)]
+        faulty = [
+            tile
+            for tile in tiles
+            if tile.look.error or not (tile.concept.prompt or tile.entry.caption or tile.written(job))
+        ]
         lines = [f"{tile.file}: {catalog.judge(tile, job, excluded)[0][0]}." for tile in faulty[:4]]
         lines += [f"and {len(faulty) - 4} more"] if len(faulty) > 4 else []
         lines += [f"{file}: {remark}." for file, remark in catalog.findings.errors[:4]]

@@ -17,7 +17,7 @@ from pydantic_core import to_jsonable_python
 
 from nbtrain.core import hosts, jobfile
 from nbtrain.core.errors import UserError
-from nbtrain.core.files import digest, free_name, read_json, write_json
+from nbtrain.core.files import digest, free_name, read_json, write_text
 from nbtrain.core.job import POLICIES, Job
 from nbtrain.core.run_folder import FORM
 from nbtrain.core.secrets import refuse_tokens, without_tokens
@@ -124,7 +124,8 @@ class Settings:
             if isinstance(job, Job) and (is_new_job or not self.job_file.exists()):
                 jobfile.write(self.job_file, job.given(), POLICIES)
                 draft.saved_job = self._job_mark()
-            write_json(self.folder / FORM, {"format": 1, **_DRAFT.dump_python(draft, mode="json")})
+            # On one line, since indenting thousands of captions is slow.
+            write_text(self.folder / FORM, json.dumps({"format": 1, **_DRAFT.dump_python(draft)}) + "\n")
         finally:  # in a folder that cannot be written to, the change still holds until the kernel ends
             self._draft, self._state, self._job = draft, self._files_state(), self._unreadable or job
 

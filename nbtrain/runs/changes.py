@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
 from collections.abc import Collection
 from pathlib import Path
@@ -18,6 +19,8 @@ from nbtrain.runs.kept_photos import kept_copy
 from nbtrain.runs.lineage import Leg
 from nbtrain.runs.record import BaseRecord, Record, run_name
 
+_remembered_digest = functools.lru_cache(maxsize=8192)(digest)  # the form asks again at every edit
+
 
 def photo_marks(photos: list[Photo], own_class_images: dict[str, list[Photo]]) -> dict[str, str]:
     """Names each photo in a way that survives moving its folder."""
@@ -27,7 +30,7 @@ def photo_marks(photos: list[Photo], own_class_images: dict[str, list[Photo]]) -
         name = prefix + photo.file
         seen[name] += 1
         key = f"{name} ({seen[name]})" if seen[name] > 1 else name
-        marks[key] = f"{photo.digest[:12]} {digest(photo.caption, photo.repeats, photo.class_prompt)[:12]}"
+        marks[key] = f"{photo.digest[:12]} {_remembered_digest(photo.caption, photo.repeats, photo.class_prompt)[:12]}"
     return marks
 
 

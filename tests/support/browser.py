@@ -1,4 +1,8 @@
-"""Chromium against a real JupyterLab in the working directory. NBTRAIN_SCREENSHOTS names a folder for pictures."""
+"""Chromium against a real JupyterLab in the working directory.
+
+NBTRAIN_SCREENSHOTS names a folder for pictures. NBTRAIN_LAB_PYTHON names another Python for the server alone, since
+ipywidgets 7 needs JupyterLab 3.
+"""
 
 import json
 import os
@@ -22,8 +26,11 @@ def lab(tmp_path, name, without_anywidget):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port, token = probe.getsockname()[1], secrets.token_hex(8)
-    disabled = {"disabledExtensions": {"anywidget": without_anywidget}}
-    write_files(tmp_path, {".jupyter/labconfig/page_config.json": json.dumps(disabled)})
+    page = {"disabledExtensions": {"anywidget": without_anywidget}, "exposeAppInBrowser": "true"}
+    start = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+    kernel = {"argv": start, "display_name": "Python 3", "language": "python"}
+    files = {"labconfig/page_config.json": page, "kernels/python3/kernel.json": kernel}
+    home = write_files(tmp_path / ".jupyter", {file: json.dumps(content) for file, content in files.items()})
     settings = tmp_path / ".jupyter/lab/user-settings/@jupyterlab"
     for plugin, content in {
         "notebook-extension/tracker": '{"windowingMode": "none"}',
@@ -44,8 +51,8 @@ def lab(tmp_path, name, without_anywidget):
         "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
     ]
     server = subprocess.Popen(
-        [sys.executable, "-m", "jupyterlab", *options],
-        env=os.environ | {"JUPYTER_CONFIG_DIR": str(tmp_path / ".jupyter")},
+        [os.environ.get("NBTRAIN_LAB_PYTHON", sys.executable), "-m", "jupyterlab", *options],
+        env=os.environ | {"JUPYTER_CONFIG_DIR": str(home), "JUPYTER_PATH": str(home)},
     )
 
     def listens():
@@ -71,7 +78,7 @@ def opened(notebook, without_anywidget=False):
         page = browser.new_page(viewport={"width": 1100, "height": 1300})
         page.goto(url)
         try:
-            expect(page.get_by_role("button", name=re.compile(r"Python 3.*\| Idle"))).to_be_visible()
+            expect(page.get_by_text(re.compile(r"Python 3.*\| Idle"))).to_be_visible()
             wait_until_idle(page)
             yield page
         finally:
@@ -85,7 +92,7 @@ def do(page, command, **arguments):
 
 
 def run_all(page):
-    page.get_by_role("menuitem", name="Run", exact=True).click()
+    page.locator(".lm-MenuBar-itemLabel").get_by_text("Run", exact=True).click()
     page.locator(".lm-Menu").get_by_text("Run All Cells", exact=True).click()
 
 
