@@ -87,7 +87,7 @@ class Settings:
             if isinstance(changed.get("captions"), dict):
                 changed["captions"] = _merged(draft.captions, earlier.get("captions"), changed["captions"])
             draft.update(changed, self.folder)
-            draft.arguments = earlier | arguments
+            draft.arguments = earlier | arguments if arguments or is_fresh else draft.arguments
             draft.former_name = "" if is_fresh else draft.former_name
 
     def _files_state(self) -> list[str]:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from nbtrain.core import pictures
 from nbtrain.core.job import Job
-from nbtrain.core.run_folder import CLASS_IMAGES, SPARE_PREFIX
+from nbtrain.core.run_folder import CLASS_IMAGES, FORM, RECORD, SPARE_PREFIX
 from nbtrain.runs import manifest, placing
 from nbtrain.runs.kept_photos import own_folder
 from nbtrain.runs.manifest import Entry
@@ -24,14 +24,21 @@ class ClassCopies:
         self.stored: set[Path] = set()
 
     def fetch(self) -> None:
-        """Into the cache. A picture that has no entry yet counts if it is as nbtrain saved it."""
+        """Into the cache, also from the other attempts of the run's project."""
+        project = self.output.parent
+        others = sorted(file.parent for file in project.glob(f"*/{RECORD}")) if (project / FORM).is_file() else []
+        for run in dict.fromkeys([self.output, *others] if self.homes else []):
+            self._fetch_from(run)
+
+    def _fetch_from(self, run: Path) -> None:
+        """A picture that has no entry yet counts if it is as nbtrain saved it."""
         listed: dict[Path, set[Sum]] = {}
-        for entry in manifest.read(self.output):
+        for entry in manifest.read(run):
             for name, expected in entry.files.items():
-                listed.setdefault(self.output / name, set()).add(expected)
+                listed.setdefault(run / name, set()).add(expected)
         damaged = 0
         for cached in self.homes:
-            homes = [self.output / f"{prefix}{CLASS_IMAGES}" / cached.name for prefix in ("", SPARE_PREFIX)]
+            homes = [run / f"{prefix}{CLASS_IMAGES}" / cached.name for prefix in ("", SPARE_PREFIX)]
             for file in [file for home in homes for file in home.glob(_NAMES) if not (cached / file.name).exists()]:
                 with suppress(OSError):
                     if Sum.of(file) in listed[file] if file in listed else pictures.is_whole(file):
@@ -39,7 +46,7 @@ class ClassCopies:
                     else:
                         damaged += 1
         if damaged:
-            self.say(f"{damaged} of the class images in {self.output} are damaged, and will be made again.")
+            self.say(f"{damaged} of the class images in {run} are damaged, and will be made again.")
 
     def store(self, is_complete: bool) -> None:
         """The entry is written only for a set that `is_complete`, so that there is one and not a hundred."""

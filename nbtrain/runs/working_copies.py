@@ -8,7 +8,7 @@ from pathlib import Path
 
 from nbtrain.core.errors import UserError
 from nbtrain.core.files import cache_folder
-from nbtrain.core.run_folder import CHECKPOINTS, MANIFEST, RECORD
+from nbtrain.core.run_folder import CHECKPOINTS, RECORD
 from nbtrain.runs.copies import Copy
 from nbtrain.runs.history import History
 from nbtrain.runs.record import Record
@@ -49,7 +49,7 @@ def _belonging_to(run: Path, known: list[WorkingCopy]) -> list[WorkingCopy]:
     records, others = _records(run), [copy for copy in known if not _is_same(copy.folder, run)]
     ids = {record.id for record in records}
     # A folder that was emptied to start afresh is not one whose record is damaged.
-    is_damaged = not ids and any(os.path.lexists(run / name) for name in (RECORD, CHECKPOINTS, MANIFEST))
+    is_damaged = not ids and any(os.path.lexists(run / name) for name in (RECORD, CHECKPOINTS))
     own = [copy for copy in others if _is_same(copy.output, run) and (copy.record.id in ids or is_damaged)]
     return own or [copy for copy in others if _was_renamed(copy, records)]
 

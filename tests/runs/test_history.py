@@ -141,6 +141,7 @@ def test_a_renamed_project_finds_its_working_copy_and_a_copied_one_leaves_it(job
 def test_an_emptied_folder_starts_afresh_and_names_what_is_left(job):
     train(job, method="full", steps=2)
     shutil.rmtree(RUN)
+    nbtrain.cache_priors(job.replace(class_prompt="a ball", num_class_images=1), Log())
     assert train(job, log := Log(), method="full", seed=1).resumed_from == 0
     assert "left saved steps in" in log.text
 

@@ -136,7 +136,10 @@ def test_a_mirror_stays_out_of_the_users_class_images_and_checks_its_own(small, 
     machine("B")
     resumed = train(job, log := Log())
     assert (resumed.class_images["generated"], second.read_bytes(), "1 of the class" in log.text) == (1, content, True)
-    assert identical(resumed, train(job, output="unbroken", mirror=False))
+    machine("C")
+    write_files("project", {"form.json": "{}"})
+    second_attempt = train(job, output="project/run-2")
+    assert (identical(resumed, second_attempt), second_attempt.class_images["generated"]) == (True, 0)
 
 
 @pytest.mark.parametrize(("name", "message"), [("samples/a.png", "Rename that folder"), ("previews", "is a file")])
