@@ -5,12 +5,13 @@ import json
 import re
 import shutil
 import threading
+import types
 import zipfile
 from pathlib import Path
 
 import ipywidgets
 import pytest
-from IPython.core.interactiveshell import InteractiveShell
+from IPython.core.events import EventManager, available_events
 from nbtrain_widgets import CheckpointPanel, Dashboard, DownloadPanel, JobForm, PushPanel, SamplePanel, dashboard, parts
 from nbtrain_widgets.fields import GROUPS
 from nbtrain_widgets.form import as_python
@@ -261,6 +262,7 @@ def test_the_dashboard_shows_the_whole_history_after_a_restart(job, inline, monk
 
 def test_progress_in_a_notebook_leaves_text_and_no_widget(job, inline, hub, models, monkeypatch):
     hub.publish("maker/base", models["sd15"])
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(Path("downloads").absolute()))
     screen = Screen(monkeypatch)
     nbtrain.train(job.replace(model="maker/base"))
     lines = "\n".join(text for _, text in screen.updates)
@@ -344,7 +346,7 @@ def test_every_panel_can_pick_an_attempt(form, inline):
 
 
 def test_panels_follow_the_run_and_show_only_what_still_holds(job, inline, hub, monkeypatch):
-    shell = InteractiveShell()
+    shell = types.SimpleNamespace(events=EventManager(None, available_events))
     monkeypatch.setattr(hosts, "_shell", lambda: shell)
     run = train(job, Log(at_step=2), checkpoint_every=2)
     sample, download, push = SamplePanel(run), DownloadPanel(run), PushPanel(run)
@@ -359,7 +361,7 @@ def test_panels_follow_the_run_and_show_only_what_still_holds(job, inline, hub, 
     assert download.result.value == ""
 
     train(job, checkpoint_every=2).sample(job.prompt, 2, on_event=Log())
-    shell.run_cell("pass")
+    shell.events.trigger("post_run_cell", None)
     assert (push.step.value, download.step.value, "unfinished" in page(push)) == (4, 2, False)
     push.repo.value = "me/ball"
     push.preview.click()
