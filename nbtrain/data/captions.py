@@ -44,12 +44,11 @@ def trigger_word(concept: Concept) -> str | None:
 
 
 def has_word(caption: str, word: str) -> bool:
-    return re.search(rf"(?<![a-z0-9]){re.escape(word.casefold())}(?![a-z0-9])", caption.casefold()) is not None
+    return re.search(_whole(word.casefold()), caption.casefold()) is not None
 
 
 def replace_word(text: str, old: str, new: str) -> str:
-    pattern = rf"(?<![a-z0-9]){re.escape(old)}(?![a-z0-9])"
-    return re.sub(pattern, lambda _: new, text, flags=re.IGNORECASE)
+    return re.sub(_whole(old), lambda _: new, text, flags=re.IGNORECASE)
 
 
 def cut_off_warnings(photos: list[Photo], base: Base) -> list[tuple[str, str]]:
@@ -70,6 +69,10 @@ def cut_off_remarks(base: Base) -> Callable[[str], str]:
         return f'its caption is cut off after {limit} tokens; the model will not see "{shown}"'
 
     return remark_on
+
+
+def _whole(word: str) -> str:
+    return rf"(?<![a-z0-9]){re.escape(word)}(?![a-z0-9])"
 
 
 def _words(text: str) -> list[str]:

@@ -12,9 +12,8 @@ from nbtrain.core.text import decode_text, fold, tidy
 from nbtrain.data import decode
 from nbtrain.data.photos import Entry, Findings
 from nbtrain.data.tables import TABLE_NAME, TableError, read_table
-from nbtrain.data.trees import Tree
+from nbtrain.data.trees import CAPTION_SUFFIXES, Tree
 
-_CAPTION_SUFFIXES = (".txt", ".caption")
 # At most three digits, so that 2024_holiday is a name and not a count.
 _KOHYA_FOLDER = re.compile(r"([1-9]\d{0,2})_(.+)")
 _MOST_CAPTION_MIB, _MOST_TABLE_MIB = 1, 256
@@ -63,7 +62,7 @@ class FileSource:
                 findings.skipped.append((name, f"not in the {self.job.split} split"))
             elif TABLE_NAME.fullmatch(posixpath.basename(name)):
                 tables.append(name)
-            elif suffix in _CAPTION_SUFFIXES:
+            elif suffix in CAPTION_SUFFIXES:
                 side_files.append(name)
             elif suffix in decode.SUFFIXES or (suffix not in _SKIP_REASONS and self._is_picture(name)):
                 pictures.append(name)
@@ -99,7 +98,7 @@ class FileSource:
         for picture in pictures:
             stem = posixpath.splitext(picture)[0]
             # Windows hides extensions, so a caption is often saved as a.jpg.txt or a.txt.txt.
-            wanted = [start + suffix for start in (picture, stem, stem + ".txt") for suffix in _CAPTION_SUFFIXES]
+            wanted = [start + suffix for start in (picture, stem, stem + ".txt") for suffix in CAPTION_SUFFIXES]
             found = [name if name in exact else folded[fold(name)] for name in wanted if fold(name) in folded]
             used.update(found)
             if text := next(filter(None, (tidy(self._text(name, findings, _MOST_CAPTION_MIB)) for name in found)), ""):

@@ -14,7 +14,9 @@ from typing import Protocol
 
 from nbtrain.core.errors import UserError, summary
 from nbtrain.core.files import GIB
+from nbtrain.core.run_folder import RECORD
 
+CAPTION_SUFFIXES = (".txt", ".caption")
 MAX_FILES = 200_000
 MAX_FILE_BYTES = 2 * GIB
 MAX_UNPACKED_BYTES = 50 * GIB
@@ -59,7 +61,7 @@ class Folder:
         beside = (
             file.name
             for file in self.root.iterdir()
-            if file == path or (file.stem == path.stem and file.suffix in (".txt", ".caption"))
+            if file == path or (file.stem == path.stem and file.suffix in CAPTION_SUFFIXES)
         )
         self.names = _limited(self._walk(leave_out) if path.is_dir() else beside, path)
 
@@ -70,7 +72,7 @@ class Folder:
         seen = {path.resolve() for path in leave_out} - {self.root.resolve()}
         for parent, folders, files in os.walk(self.root, onerror=refuse, followlinks=True):
             here = Path(parent)
-            is_a_run = "run.json" in files and here != self.root
+            is_a_run = RECORD in files and here != self.root
             if is_a_run or here.resolve() in seen:
                 folders.clear()
                 continue

@@ -46,7 +46,7 @@ def exported(history: History, step: int | None, layout: Layout, tasks: RunTasks
         return found
     checkpoint = history.checkpoint(chosen)
     if not checkpoint:
-        kept = [one for one in history.steps if history.checkpoint(one)]
+        kept = history.checkpoint_steps()
         fix = f"Choose one of {kept}." if kept else f"Restore {run / CHECKPOINTS}, or take the step's usual export."
         raise UserError(f"Step {chosen} has no intact checkpoint to make this from. {fix}")
     tasks.export(checkpoint, layout, listener)

@@ -14,6 +14,7 @@ from typing import Any
 from nbtrain.core import pictures
 from nbtrain.core.errors import UserError
 from nbtrain.core.job import POLICIES, Concept, Job
+from nbtrain.core.run_folder import RECORD
 from nbtrain.data import buckets, check
 from nbtrain.data.captions import cut_off_remarks
 from nbtrain.data.duplicates import find_duplicates, signature
@@ -168,7 +169,7 @@ def _stamps(place: str) -> object:
     found = {}
     for parent, folders, files in os.walk(place):
         # A run among the photos changes all the time, and is no part of them.
-        folders[:] = [name for name in folders if not Path(parent, name, "run.json").exists() and name[0] != "."]
+        folders[:] = [name for name in folders if not Path(parent, name, RECORD).exists() and name[0] != "."]
         found[parent] = [(name, _stamp(parent, name)) for name in files]
         if len(found) > 10_000:  # no folder of photos, as the scan will say
             break

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import hashlib
 import json
 import os
 import threading
@@ -17,7 +16,7 @@ from pydantic_core import to_jsonable_python
 
 from nbtrain.core import hosts, jobfile
 from nbtrain.core.errors import UserError
-from nbtrain.core.files import digest, free_name, read_json, write_text
+from nbtrain.core.files import digest, file_digest, free_name, read_json, write_text
 from nbtrain.core.job import POLICIES, Job
 from nbtrain.core.run_folder import FORM
 from nbtrain.core.secrets import refuse_tokens, without_tokens
@@ -154,5 +153,5 @@ def _job_or_error(draft: Draft, folder: Path) -> Job | UserError:
 
 def _hash(file: Path) -> str:
     with suppress(OSError):
-        return hashlib.sha256(file.read_bytes()).hexdigest()
+        return file_digest(file)
     return ""

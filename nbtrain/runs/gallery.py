@@ -50,7 +50,7 @@ def chosen_gallery(files: Iterable[str | os.PathLike[str]]) -> Gallery:
 def _sound(folder: Path, record: Record, step: int) -> Gallery:
     """The newest first."""
     files = sorted(folder.glob(f"step-{step}-*.png"), key=lambda file: -file.stat().st_mtime)
-    noted = ((file, pictures.notes(file)) for file in files if record.drew(file))
+    noted = ((file, pictures.notes(file)) for file in files if record.holds_noted(*pictures.origin(file)))
     return {
         file: notes["prompt"]
         for file, notes in noted

@@ -30,8 +30,7 @@ class History:
         self.check: Check = Sum.is_met_by if thorough else Glance()
         found = [one for copy in self.copies for one in copy.records()]
         # Of two records of format 1, the one in the run's own folder is the later: every start wrote both.
-        self.records = sorted(found, key=lambda one: (-one.leg.began, -one.revision))
-        self.records = list({one.leg.id: self._latest(one.leg.id) for one in self.records}.values())
+        self.records = _one_for_each_leg(sorted(found, key=lambda one: (-one.leg.began, -one.revision)))
         self.all_checkpoints = [self._named(one, copy) for copy in self.copies for one in copy.checkpoints]
         self.all_entries = [entry for copy in self.copies for entry in copy.entries]
         self.record = record or self._ruling_record()
@@ -76,6 +75,10 @@ class History:
         """Changes when another job, or a file that arrives late, moves the run on."""
         return (self.record and self.record.leg.id, self.newest_time, self.step)
 
+    def checkpoint_steps(self) -> list[int]:
+        """Those that can be trained on from, or exported anew."""
+        return [step for step in self.steps if self.checkpoint(step)]
+
     def has(self, step: int) -> bool:
         return any(work.step == step and work.is_intact(self.check) for work in self._usable())
 
@@ -112,12 +115,6 @@ class History:
         sound = self.record.sound_step if self.record else None
         return [work for work in self.works() if self.holds(work) and (sound is None or work.step <= sound)]
 
-    def _latest(self, leg: str) -> Record:
-        latest, *earlier = (record for record in self.records if record.leg.id == leg)
-        if latest.leg.adopted is not None:
-            latest.leg.adopted = sorted({mark for one in (latest, *earlier) for mark in one.leg.adopted or []})
-        return latest
-
     def _named(self, checkpoint: Checkpoint, copy: Copy) -> Checkpoint:
         if checkpoint.leg:
             return checkpoint
@@ -134,3 +131,13 @@ class History:
             if (record := self.holder(work)) and work.is_intact(self.check):
                 return record
         return next(iter(self.records), None)
+
+
+def _one_for_each_leg(newest_first: list[Record]) -> list[Record]:
+    """A leg of format 1 has adopted what any of its copies has."""
+    latest: dict[str, Record] = {}
+    for record in newest_first:
+        leg = latest.setdefault(record.leg.id, record).leg
+        if leg.adopted is not None:
+            leg.adopted = sorted({*leg.adopted, *(record.leg.adopted or [])})
+    return list(latest.values())

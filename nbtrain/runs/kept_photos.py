@@ -16,7 +16,7 @@ from nbtrain.core.job import POLICIES, Job
 from nbtrain.core.policy import PathKind
 from nbtrain.core.run_folder import KEPT_PHOTOS, SPARE_PREFIX
 from nbtrain.data.report import Report
-from nbtrain.data.trees import Folder
+from nbtrain.data.trees import CAPTION_SUFFIXES, Folder
 from nbtrain.runs import manifest, placing
 from nbtrain.runs.manifest import Entry
 from nbtrain.runs.placing import Say
@@ -25,7 +25,7 @@ from nbtrain.runs.sums import Sum
 
 _SMALL_BYTES = 2**20
 """A skipped file is left out only above this: in another of the job's folders, its name may be a caption's."""
-_BESIDE_PICTURES = (".txt", ".caption", ".json", ".jsonl", ".csv", ".tsv", ".toml", ".md")
+_BESIDE_PICTURES = (*CAPTION_SUFFIXES, ".json", ".jsonl", ".csv", ".tsv", ".toml", ".md")
 
 
 def keep_photos(job: Job, report: Report, say: Say) -> dict[int, str]:

@@ -11,7 +11,7 @@ import shutil
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, get_args
 
 from pydantic import BaseModel, Field, model_validator
 
@@ -61,7 +61,7 @@ class Entry(BaseModel):
 
     @property
     def is_export(self) -> bool:
-        return self.kind in ("lora", "folder", "single_file")
+        return self.kind in get_args(Layout)
 
     @property
     def tops(self) -> list[str]:
@@ -135,8 +135,8 @@ def publish(wanted: Entry, write: Callable[[Path], object], say: Say) -> Entry:
                 break
         # The entry goes first, so that no file of ours is ever without one.
         entry.save()
-        for earlier in [one for one in known if one.name == entry.name and one != entry]:
-            if earlier.kind == "scores":
+        for earlier in known:
+            if earlier.kind == "scores" and earlier.name == entry.name and earlier != entry:
                 earlier.discard()
         for path, source in moves.items():
             placing.make_room(run, path, source, say)

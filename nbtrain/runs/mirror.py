@@ -102,10 +102,10 @@ class Mirror:
         for file in set(self.work.glob(f"{PREVIEWS}/*.png")) - self.previews:
             placing.copy_beside(file, self.output / PREVIEWS / file.name)
             self.previews.add(file)
-        transfer.copy_entries(history, self.work, self._say)
+        carried = transfer.copy_entries(history, self.work, self._say)
         record.save(self.output)
         if final:
-            transfer.empty(history, self.work, self.job, self._say)
+            transfer.empty(history, self.work, self.job, carried, self._say)
 
     def _sync_checkpoints(self, history: History, final: bool) -> None:
         began = time.monotonic()

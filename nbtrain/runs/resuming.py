@@ -104,6 +104,6 @@ def prepare_folders(earlier: History, record: Record, small_state: bool, say: Sa
 def _asked_for(history: History, step: int) -> Checkpoint | None:
     checkpoint = history.checkpoint(step)
     if step and not checkpoint:
-        kept = [0, *(one for one in history.steps if history.checkpoint(one))]
+        kept = [0, *history.checkpoint_steps()]
         raise UserError(f"This run has no checkpoint of step {step} to go on from. Choose from_step among {kept}.")
     return checkpoint

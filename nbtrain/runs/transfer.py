@@ -41,12 +41,12 @@ def copy_entries(history: History, work: Path, say: Say) -> list[manifest.Entry]
     return intact
 
 
-def empty(history: History, work: Path, job: Job, say: Say) -> None:
-    """Copy all the rest, and only then remove it. A full model's exact checkpoints stay, and its branches too."""
+def empty(history: History, work: Path, job: Job, carried: list[manifest.Entry], say: Say) -> None:
+    """Copy all but what is `carried` already, and only then remove it. A full model's checkpoints and branches stay."""
     output, whole = history.folders[0], job.training_method.has_small_state
     log.prepare(work, say)
     log.merge(work, output, say)
-    arrived: list[Work] = [*copy_entries(history, work, say)]
+    arrived: list[Work] = [*carried]
     arrived += [one for one in history.checkpoints_in(work) if whole and one.is_intact()]
     entries = [entry for entry in history.all_entries if entry.run == work]
     staying = [work / SET_ASIDE, *(one.folder for one in history.all_checkpoints if one.run == work)]

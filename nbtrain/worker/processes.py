@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -36,6 +36,11 @@ class Processes:
     def sum(self, values: Tensor) -> Tensor:
         total: Tensor = reduce(values, "sum") if self.size > 1 else values
         return total
+
+    def from_main(self, decide: Callable[[], Item]) -> Item:
+        """What the first process decides, in all of them."""
+        decided: list[Item] = self.gather([decide()] if self.is_main else [])
+        return decided[0]
 
     def gather(self, items: list[Any]) -> list[Any]:
         """Every process's items, in order of rank. This also waits for all of them."""

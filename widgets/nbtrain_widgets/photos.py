@@ -10,6 +10,7 @@ import ipywidgets as widgets
 
 from nbtrain import NbtrainError, UserError
 from nbtrain.core.secrets import refuse_tokens
+from nbtrain.data.trees import CAPTION_SUFFIXES
 from nbtrain.projects.pages import Pages
 from nbtrain.projects.project import Project
 from nbtrain.projects.uploads import Batch
@@ -63,7 +64,7 @@ class PhotoManager(widgets.VBox):
         """Whole files, as the plain button gives them."""
 
         def as_batch() -> Batch:
-            if not files or not all(content or name.endswith((".txt", ".caption")) for name, content in files.items()):
+            if not files or not all(content or name.endswith(CAPTION_SUFFIXES) for name, content in files.items()):
                 raise UserError(
                     "The upload arrived empty, as happens with this button above about 10 MB. Upload fewer at a time,"
                     f" or put the files in {self.project.photos}."

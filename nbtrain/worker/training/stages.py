@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import cast
 
 from nbtrain import events
 from nbtrain.core.errors import DivergedError, TrainingError, UserError
@@ -102,8 +101,7 @@ def _train_and_export(context: Context, request: Train) -> None:
 
 def _newest_checkpoint(context: Context, request: Train) -> Checkpoint | None:
     """The first process chooses, since under torchrun only its supervisor has prepared the folder."""
-    found: list[Checkpoint | None] = [request.history().checkpoint()] if context.processes.is_main else []
-    return cast(Checkpoint | None, context.processes.gather(found)[0])
+    return context.processes.from_main(lambda: request.history().checkpoint())
 
 
 def _encoded(context: Context, request: Train) -> tuple[Batches, Draws]:
@@ -148,11 +146,8 @@ def _go_back(context: Context, request: Train, useless: int | None) -> int:
     batches, _ = _encoded(context, request)
     context.emit(events.Progress(Stage.TRAINING))
     at_most = context.job.steps if useless is None else max(0, useless - 1)
-    found = (
-        [last_sound_step(context, request.history(), batches, request.photos, at_most)]
-        if context.processes.is_main
-        else []
+    sound = context.processes.from_main(
+        lambda: last_sound_step(context, request.history(), batches, request.photos, at_most)
     )
-    sound = int(context.processes.gather(found)[0])
     context.emit(events.Diverged(sound))
     return sound
