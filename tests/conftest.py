@@ -3,6 +3,7 @@ import importlib
 import json
 import os
 import shutil
+import sys
 import tempfile
 from contextlib import nullcontext
 
@@ -19,17 +20,19 @@ os.environ.update(
     HF_HOME=tempfile.mkdtemp(prefix="nbtrain-tests-"),
     HF_HUB_DISABLE_XET="1",
     HF_HUB_DISABLE_TELEMETRY="1",
+    CIVITAI_ENDPOINT=HUB.url,
     NO_PROXY="127.0.0.1,localhost",
 )
-for name in ("HF_TOKEN", "HF_HUB_CACHE", "HF_HUB_OFFLINE"):
+for name in ("HF_TOKEN", "CIVITAI_TOKEN", "WANDB_API_KEY", "HF_HUB_CACHE", "HF_HUB_OFFLINE"):
     os.environ.pop(name, None)
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
 
 from hypothesis import settings  # noqa: E402
-from support import helpers, tiny  # noqa: E402
+from support import helpers, machines, site_server, tiny  # noqa: E402
 
 import nbtrain  # noqa: E402
+from nbtrain.core import credentials  # noqa: E402
 from nbtrain.kernel import process  # noqa: E402
 from nbtrain.planning import hardware, profile  # noqa: E402
 
@@ -47,6 +50,7 @@ def isolated(request, tmp_path, monkeypatch):
     monkeypatch.setenv("NBTRAIN_CACHE", str(tmp_path / "cache"))
     monkeypatch.chdir(tmp_path)
     hardware.forget_readings()
+    credentials.forget()
     if not request.node.get_closest_marker("gpu"):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
         monkeypatch.setattr(hardware, "has_apple_gpu", lambda: False)
@@ -85,6 +89,37 @@ def hub(monkeypatch):
     monkeypatch.setenv("HF_TOKEN", hub_server.WRITE_TOKEN)
     yield HUB
     HUB.reset()
+
+
+@pytest.fixture
+def site(monkeypatch):
+    """It is also Civitai."""
+    site = site_server.Site()
+    monkeypatch.setenv("CIVITAI_ENDPOINT", site.url)
+    monkeypatch.setattr("nbtrain.models.patience.FIRST_WAIT", 0.001)
+    yield site
+    site.close()
+
+
+@pytest.fixture
+def move_to(tmp_path, monkeypatch):
+    """Make this process look like "colab" or "kaggle", without a login. Returns the user's account there."""
+
+    def move(host):
+        account = machines.Account(tmp_path)
+        monkeypatch.syspath_prepend(machines.STAND_INS)
+        monkeypatch.delenv("HF_TOKEN", raising=False)
+        for name, value in (
+            machines.MARKS[host] | {"STAND_IN_ACCOUNT": account.file, "STAND_IN_KERNEL": os.getpid()}
+        ).items():
+            monkeypatch.setenv(name, str(value))
+        return account
+
+    yield move
+    for name in [name for name in sys.modules if name.startswith(("google.colab", "kaggle_secrets"))]:
+        del sys.modules[name]
+    if "google" in sys.modules:
+        vars(sys.modules["google"]).pop("colab", None)
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 from tqdm import tqdm
@@ -15,6 +16,11 @@ class Bar(tqdm):  # type: ignore[type-arg]
         if hosts.in_notebook():
             options.update(file=_CellLine(), ncols=100, ascii=False, position=0)
         super().__init__(*arguments, **options)
+
+
+def say(text: str) -> None:
+    """A line that leaves the bars whole."""
+    Bar.write(text, file=sys.stdout if hosts.in_notebook() else sys.stderr)
 
 
 class _CellLine:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from nbtrain.core.families.catalog import FAMILIES
+from nbtrain.core.families.catalog import HUB_PRESETS
 from nbtrain.core.families.spec import FamilySpec
 from nbtrain.core.methods import METHODS
 from nbtrain.core.practice import PRACTICE_MARK
@@ -42,4 +42,9 @@ def usual_values(job: dict[str, Any], family: FamilySpec | None) -> dict[str, An
 
 def default(name: str) -> Callable[[dict[str, Any]], Any]:
     """A pydantic default factory for the field `name`, given the fields above it. It knows only a preset's family."""
-    return lambda job: usual_values(job, FAMILIES.get(job.get("model", "")))[name]
+
+    def value(job: dict[str, Any]) -> Any:
+        preset = HUB_PRESETS.get(job.get("model", ""))
+        return usual_values(job, preset.spec if preset else None)[name]
+
+    return value

@@ -16,6 +16,8 @@ from typing import Any
 
 import platformdirs
 
+from nbtrain.core.hosts import require_mounted
+
 GIB = 2**30
 LONGEST_NAME = 255  # bytes, on most file systems
 _PARTIAL = re.compile(r"\..+\.[0-9a-f]{8}\.partial")
@@ -52,6 +54,7 @@ def publishing(path: Path, durable: bool = True) -> Iterator[Path]:
 @contextmanager
 def scratch_beside(path: Path) -> Iterator[Path]:
     """A hidden name in the same folder. What is written there is removed afterwards, or by `sweep_partials`."""
+    require_mounted(path.absolute())
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{path.name[:40]}.{uuid.uuid4().hex[:8]}.partial")
     try:

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import filecmp
 import os
 import platform
 import re
+import shutil
 import sys
+import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +18,16 @@ from nbtrain.core.errors import UserError
 from nbtrain.core.secrets import refuse_tokens
 
 DRIVE_MOUNT = Path("/content/drive")
+LARGEST_COLAB_DOWNLOAD = 256 * 2**20
 _SLOW_FILE_SYSTEMS = ("fuse.", "nfs", "cifs", "smb", "afpfs", "webdav", "davfs")
 _NO_DRIVE = (
     "Google Drive is not in use. Everything on this machine, uploads included, is lost when it disconnects: "
     "download or push your result as soon as it is ready."
 )
+
+
+class SecretError(Exception):
+    pass
 
 
 def in_notebook() -> bool:
@@ -41,6 +50,11 @@ def on_kaggle() -> bool:
 def on_colab() -> bool:
     # Kaggle's image is built on Colab's, so it is ruled out first.
     return not on_kaggle() and ("COLAB_RELEASE_TAG" in os.environ or "google.colab" in sys.modules)
+
+
+def keeps_only_output() -> bool:
+    """Whether an ordinary output folder outlives the machine, and the cache does not."""
+    return on_kaggle()
 
 
 def on_windows() -> bool:
@@ -112,6 +126,8 @@ def project(name: str, drive: bool = True) -> Path:
     on_drive = drive and on_colab() and _mount_drive()
     folder = (DRIVE_MOUNT / "MyDrive" / "nbtrain" if on_drive else Path.cwd()) / name
     folder.mkdir(parents=True, exist_ok=True)
+    if on_drive:
+        _keep_wheels(folder.parent)
     if warning := loss_warning(folder):
         print(warning)
     return folder
@@ -125,10 +141,58 @@ def flush_drive() -> None:
         drive.flush_and_unmount()
 
 
-def download_in_colab(file: Path) -> None:
+def download_in_colab(file: Path) -> str:
+    """Start the browser's download, or else say how to get the file."""
     from google.colab import files
 
-    files.download(str(file))
+    if file.stat().st_size <= LARGEST_COLAB_DOWNLOAD:
+        files.download(str(file))
+        return ""
+    why = "Colab would hold all of it in this tab's memory, so take it from Google Drive."
+    if file.is_relative_to(DRIVE_MOUNT):
+        place = " > ".join(file.relative_to(DRIVE_MOUNT).parts).replace("MyDrive", "My Drive", 1)
+        return f"{why} Run nbtrain.flush_drive(), which waits for the upload, and then find it at {place}."
+    return f'{why} Put it there with: import shutil; shutil.copy({str(file)!r}, nbtrain.project("downloads"))'
+
+
+def offline_advice() -> str:
+    if on_kaggle():
+        return "On Kaggle, turn on Internet under Settings; that needs a verified phone number."
+    return "Check the connection."
+
+
+def read_secret(name: str) -> str | None:
+    """From Colab's or Kaggle's store. Raises `SecretError` if one may be there that cannot be read."""
+    if on_kaggle():
+        return _kaggle_secret(name)
+    return _colab_secret(name) if on_colab() else None
+
+
+def _kaggle_secret(name: str) -> str | None:
+    try:
+        from kaggle_secrets import UserSecretsClient
+
+        return str(UserSecretsClient().get_secret(name))
+    except ConnectionError:
+        raise SecretError(f"Kaggle's secrets cannot be reached. {offline_advice()}") from None
+    except Exception:  # no such secret, or it is not attached to this notebook
+        return None
+
+
+def _colab_secret(name: str) -> str | None:
+    try:
+        from google.colab import userdata
+
+        return str(userdata.get(name))
+    except Exception as error:
+        match type(error).__name__:
+            case "SecretNotFoundError":
+                return None
+            case "NotebookAccessError":
+                raise SecretError(f"Turn on Notebook access for the secret {name}, under the key icon.") from None
+        raise SecretError(
+            f"Colab did not hand over the secret {name}. Do this from a Python cell, with the tab open."
+        ) from None
 
 
 def _mount_drive() -> bool:
@@ -136,21 +200,25 @@ def _mount_drive() -> bool:
         try:
             from google.colab import drive
 
+            _clear_mount_point()
             drive.mount(str(DRIVE_MOUNT))
         except Exception as error:  # declined, timed out, or not offered on this runtime
             print(f"Drive could not be mounted: {error}")
     return os.path.ismount(DRIVE_MOUNT)
 
 
-def hub_token() -> str | None:
-    """The Hub client's token, which covers Colab's secret, or else Kaggle's secret HF_TOKEN."""
-    from huggingface_hub import get_token
+def _clear_mount_point() -> None:
+    """Drive mounts only on an empty folder, and takes one that holds My Drive for itself."""
+    if DRIVE_MOUNT.is_dir() and any(DRIVE_MOUNT.iterdir()):
+        aside = Path(tempfile.mkdtemp(prefix="not-on-drive-", dir=DRIVE_MOUNT.parent))
+        DRIVE_MOUNT.replace(aside)
+        print(f"Files were saved in {DRIVE_MOUNT} while Drive was not mounted. They are now in {aside}.")
 
-    if (token := get_token()) or not on_kaggle():
-        return token
-    try:
-        from kaggle_secrets import UserSecretsClient
 
-        return str(UserSecretsClient().get_secret("HF_TOKEN"))
-    except Exception:  # no such secret, or it is not attached to this notebook
-        return None
+def _keep_wheels(folder: Path) -> None:
+    """The tutorials' first cell looks there, so an uploaded wheel need not be uploaded again."""
+    for wheel in Path.cwd().glob("nbtrain-*.whl"):
+        kept = folder / wheel.name
+        with suppress(OSError):
+            if not (kept.exists() and filecmp.cmp(wheel, kept, shallow=False)):
+                shutil.copyfile(wheel, kept)

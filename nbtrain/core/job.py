@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -12,7 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from nbtrain.core import jobfile
 from nbtrain.core.defaults import default, usual_values
 from nbtrain.core.errors import UserError
-from nbtrain.core.families.catalog import PRESETS
+from nbtrain.core.families.catalog import DERIVATIVES, PRESETS
 from nbtrain.core.families.spec import FamilySpec
 from nbtrain.core.field_types import (
     Amount,
@@ -47,6 +48,7 @@ from nbtrain.core.validation import explain
 _MODEL = PathKind("base-model", takes_hub_id=True, takes_preset=True)
 _PHOTOS = PathKind("photos", takes_hub_id=True, holds_pictures=True)
 _CLASS_IMAGES = PathKind("class-images", holds_pictures=True)
+_VAE = PathKind("vae", takes_hub_id=True)
 _RUN = PathKind("run", is_created=True)
 _LORA_FILE = PathKind("start.safetensors")
 
@@ -77,7 +79,7 @@ class Job(_Settings):
 
     # What to teach
     model: Annotated[Location, Policy(Group.FIRST_SCREEN, Resume.BY_EFFECT, path=_MODEL, photos=True, pace=True)]
-    """`practice`, `sd15`, `sd21`, `sdxl`, `flux2-klein`, `flux1`, a Hub id, a diffusers folder or a single file."""
+    """A preset such as `sd15`, a Hub id, a Civitai or other https link, a diffusers folder or a single file."""
     images: Annotated[OptionalLocation, Policy(Group.FIRST_SCREEN, Resume.BY_EFFECT, path=_PHOTOS, photos=True)] = None
     """The photos: a folder, a zip, parquet files or a Hub data set. Required unless there are `concepts`."""
     prompt: Annotated[OptionalText, Policy(Group.PROMPTS, Resume.FIXED, photos=True)] = None
@@ -191,7 +193,7 @@ class Job(_Settings):
 
     # The base model
     revision: Annotated[OptionalText, Policy(Group.MODEL, Resume.BY_EFFECT)] = None
-    """A branch, tag or commit of a Hub model."""
+    """A branch, tag or commit of a Hub model, or the number of a Civitai model's version."""
     family: Annotated[Literal["auto", "sd15", "sd21", "sdxl"], Choice, Policy(Group.MODEL, Resume.BY_EFFECT)] = "auto"
     """Overrides the family detected in a single file."""
     prediction_type: Annotated[
@@ -200,6 +202,8 @@ class Job(_Settings):
     """Overrides what the model is taken to predict."""
     config_from: Annotated[OptionalLocation, Policy(Group.MODEL, Resume.BY_EFFECT, path=_MODEL)] = None
     """A diffusers folder or Hub id that lends a single file its configs and tokenizers."""
+    vae: Annotated[OptionalLocation, Policy(Group.MODEL, Resume.BY_EFFECT, path=_VAE)] = None
+    """A VAE in place of the model's own, or for a file without one: a file, a folder, a Hub id or a link."""
     safety_checker: Annotated[bool, Policy(Group.SAVING, Resume.LISTED)] = True
     """Screen generated pictures with the base model's safety checker, if it has one."""
 
@@ -363,8 +367,14 @@ POLICIES = Policies(Job)
 
 
 def _anchor(key: str, kind: PathKind, value: str, folder: Path) -> str:
-    if kind.takes_preset and (value.lower() in PRESETS or Path(value) == practice_model()):
-        return value.lower() if value.lower() in PRESETS else "practice"
+    if kind.takes_preset and Path(value) == practice_model():
+        return "practice"
+    # A model of the user's may have had its name before a preset did.
+    is_own = value.lower() in DERIVATIVES and os.path.isfile(folder / value / "model_index.json")
+    if kind.takes_preset and value.lower() in PRESETS and not is_own:
+        return value.lower()
+    if kind.takes_hub_id and re.match(r"(www\.)?(civitai\.(com|green|red)|huggingface\.co)/", value):
+        return f"https://{value}"
     if kind.takes_hub_id and looks_like_hub_id(value, folder):
         return value
     if os.name != "nt" and is_windows_path(value):

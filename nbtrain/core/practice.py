@@ -9,3 +9,8 @@ PRACTICE_MARK = "_nbtrain_practice"
 def practice_model() -> Path:
     """The practice model's folder, in the ordinary diffusers layout."""
     return Path(__file__).parents[1] / "practice" / "model"
+
+
+def has_practice_model() -> bool:
+    """The nbtrain that a shared notebook carries may come without."""
+    return (practice_model() / "model_index.json").is_file()

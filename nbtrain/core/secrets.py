@@ -14,7 +14,7 @@ _TOKEN = re.compile(
     # A token stands alone, and is no hexadecimal hash: "laughs_0cc1..." and "hf_0cc1..." are names of files.
     r"(?<![A-Za-z0-9])(?:hf|api_org|gh[pousr])_(?![a-f]*+\d[0-9a-f]*+(?![A-Za-z0-9]))[A-Za-z0-9]{30,}"
     r"|(?<![A-Za-z0-9])(?:hf_oauth|github_pat)_[\w.-]{30,}"
-    r"|(?<=[?&]token=)[\w.-]{16,}"
+    r"|(?i:(?<=[?&]token=)|(?<=[?&]apikey=)|(?<=[?&]api_key=)|(?<=[?&]access_token=))[\w.-]{16,}"
     r"|(?<=://)[^/\s:@]+:[^/\s@]+(?=@)"
 )
 
@@ -34,7 +34,7 @@ def refuse_tokens(settings: dict[str, Any]) -> None:
         if holds_token([name, value]):
             raise UserError(
                 f"{without_tokens(name)}: this looks like an access token, which nbtrain never stores. Take it out, and"
-                " run `hf auth login` or set HF_TOKEN."
+                " run `hf auth login`, or set HF_TOKEN or CIVITAI_TOKEN as a secret or an environment variable."
             )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
@@ -32,6 +33,7 @@ _FILLER = frozenset(
         "close-up",
     ]
 )
+_MOST_TAGS, _LONGEST_TAG = 500, 300
 _CLIP_WORD = r"'s|'t|'re|'ve|'m|'ll|'d|\p{L}+|\p{N}|[^\s\p{L}\p{N}]+"
 
 
@@ -49,6 +51,12 @@ def has_word(caption: str, word: str) -> bool:
 
 def replace_word(text: str, old: str, new: str) -> str:
     return re.sub(_whole(old), lambda _: new, text, flags=re.IGNORECASE)
+
+
+def common_tags(photos: list[Photo]) -> dict[str, int]:
+    """The captions' parts between commas, with the number of photos that have each."""
+    tags = (dict.fromkeys(part.strip() for part in photo.caption.split(",")) for photo in photos)
+    return dict(Counter(tag for own in tags for tag in own if 0 < len(tag) <= _LONGEST_TAG).most_common(_MOST_TAGS))
 
 
 def cut_off_warnings(photos: list[Photo], base: Base) -> list[tuple[str, str]]:

@@ -13,7 +13,7 @@ from nbtrain.core.files import cache_folder
 from nbtrain.core.job import Job
 from nbtrain.data.photos import Entry, Findings
 from nbtrain.data.tables import CAPTION_COLUMNS, FILE_COLUMNS, caption_text, pick_column
-from nbtrain.models.downloads import explained
+from nbtrain.models import hub_calls
 
 SAVED_MARKS = ("dataset_dict.json", "dataset_info.json")
 _ROWS_AT_A_TIME = 64
@@ -61,9 +61,10 @@ class DatasetSource:
         if isinstance(cell, dict):
             cell = cell.get("bytes") or cell.get("path")
         if isinstance(cell, str) and cell.startswith(("hf://", "zip://")):
+            from datasets import DownloadConfig
             from datasets.utils.file_utils import xopen
 
-            with xopen(cell, "rb") as stream:
+            with xopen(cell, "rb", download_config=DownloadConfig(token=hub_calls.token_for_reading())) as stream:
                 return bytes(stream.read())
         if isinstance(cell, str):
             return (self.folder / cell).read_bytes()
@@ -75,8 +76,7 @@ def _load(datasets: Any, location: str, split: str, parquet_files: list[Path]) -
     try:
         if not path.is_absolute():
             name = location.removeprefix("https://huggingface.co/datasets/").strip("/")
-            with explained(name, "data set"):
-                return _load_from_hub(datasets, name)
+            return _load_from_hub(datasets, name)
         if any((path / mark).is_file() for mark in SAVED_MARKS) and not parquet_files:
             return datasets.load_from_disk(location)
         if any(file.name == "metadata.parquet" for file in parquet_files):
@@ -94,10 +94,8 @@ def _load(datasets: Any, location: str, split: str, parquet_files: list[Path]) -
 
 def _load_from_hub(datasets: Any, name: str) -> Any:
     try:
-        return datasets.load_dataset(name)
+        return hub_calls.read(name, lambda token: datasets.load_dataset(name, token=token), "data set")
     except datasets.exceptions.DatasetNotFoundError as error:
-        if error.__cause__:
-            raise
         raise UserError(f"{name} is not a folder here, and the Hub says: {summary(error)}") from None
 
 

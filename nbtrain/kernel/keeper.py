@@ -9,6 +9,7 @@ from pathlib import Path
 from nbtrain import events
 from nbtrain.core import hosts
 from nbtrain.runs import log
+from nbtrain.runs.class_copies import ClassCopies
 from nbtrain.runs.mirror import Mirror
 from nbtrain.runs.record import Record
 
@@ -22,6 +23,8 @@ class Keeper:
     """The run's folder, or its working copy."""
     copies: list[Path]
     mirror: Mirror | None = None
+    class_copies: ClassCopies | None = None
+    """Where there is no mirror to keep them."""
 
     def update(self, **changes: object) -> None:
         self.record = self.record.model_copy(update=changes | {"revision": self.record.revision + 1})
@@ -39,6 +42,8 @@ class Keeper:
                 self.update(sound_step=sound_step)
         if hosts.is_main_process() and not isinstance(event, events.Progress | events.ClassImages):
             log.append(self.folder, self.record.leg.id, event)
+        if self.class_copies:
+            self.class_copies.follow(event)
         drew_class_images = isinstance(event, events.Progress) and event.stage == events.Stage.CLASS_IMAGES
         if self.mirror and (drew_class_images or isinstance(event, events.Saved | events.Preview | events.Exported)):
             self.mirror.wanted.set()

@@ -3,25 +3,21 @@
 from __future__ import annotations
 
 import importlib.util
-import os
-import shutil
 from dataclasses import replace
 from pathlib import Path
 
 from nbtrain import events
-from nbtrain.core import hosts
+from nbtrain.core import credentials, hosts
 from nbtrain.core.errors import UserError
-from nbtrain.core.files import GIB, cache_folder, nearest_existing
 from nbtrain.core.job import POLICIES, Job
 from nbtrain.kernel import warm_worker
 from nbtrain.kernel.process import run_alone
 from nbtrain.models.base import Base
-from nbtrain.planning import hardware, profile
+from nbtrain.planning import disks, hardware, profile
 from nbtrain.planning.hardware import Hardware
 from nbtrain.planning.plan import Plan
 from nbtrain.planning.search import SetupSearch, emulates, starting_setup
 from nbtrain.planning.setup import Setup
-from nbtrain.runs.mirror import is_mirrored
 from nbtrain.runs.record import Record, read_record
 from nbtrain.tasks import FitProfile
 
@@ -41,7 +37,7 @@ def this_machine(job: Job, base: Base, run: Record | None = None) -> Hardware:
         # An idle sampling worker is released before anything else starts.
         free_gib=found.free_gib + warm_worker.held_gib(),
         ram_gib=found.ram_gib + warm_worker.ram_gib(),
-        disk_gib=_disk_gib(job, base),
+        disks=disks.probe(job, base),
         broken=found.broken | missing,
         count=hosts.launched_processes() or found.count,
     )
@@ -57,6 +53,17 @@ def require_gpu(job: Job, base: Base, machine: Hardware) -> None:
             f"{job.model} is a full-size model, and no GPU was found. {hardware.NO_GPU_ADVICE} To run on the CPU all"
             ' the same, at about a minute a step, set device = "cpu". To try nbtrain out, use model = "practice".'
         )
+
+
+def prepare_trackers(job: Job) -> None:
+    """Refuse one that is missing, and read the others' keys for the worker, which cannot ask Colab."""
+    for name in job.trackers:
+        if not _is_installed(name):
+            raise UserError(
+                f"The tracker {name} is not installed. Run `pip install {name}`, or take it out of trackers."
+            )
+        if name in credentials.TRACKER_KEYS:
+            credentials.secret(credentials.TRACKER_KEYS[name], fresh=True)
 
 
 def needs_plan(job: Job, base: Base, machine: Hardware) -> bool:
@@ -99,16 +106,3 @@ def _timed_seconds(plan: Plan) -> float | None:
 
 def _is_installed(package: str) -> bool:
     return importlib.util.find_spec(package) is not None
-
-
-def _disk_gib(job: Job, base: Base) -> float:
-    """Free space, and what an earlier start of this job has already taken of its needs."""
-    output = Path(job.output)
-    taken = [output / "checkpoints"]
-    if base.hub:
-        home = Path(os.environ.get("HF_HOME", "~/.cache/huggingface")).expanduser()
-        taken.append(
-            Path(os.environ.get("HF_HUB_CACHE", home / "hub"), "models--" + base.hub.repo.replace("/", "--"), "blobs")
-        )
-    free = shutil.disk_usage(nearest_existing(cache_folder() if is_mirrored(job) else output)).free
-    return (free + sum(file.stat().st_size for folder in taken for file in folder.rglob("*") if file.is_file())) / GIB

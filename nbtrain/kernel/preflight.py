@@ -12,7 +12,7 @@ from nbtrain import events
 from nbtrain.core import hosts
 from nbtrain.core.errors import UserError, listing
 from nbtrain.core.job import Job
-from nbtrain.data.captions import cut_off_warnings
+from nbtrain.data.captions import common_tags, cut_off_warnings
 from nbtrain.data.check import check_photos
 from nbtrain.data.priors import prior_file, prior_folder
 from nbtrain.data.report import Report
@@ -25,7 +25,7 @@ from nbtrain.planning import hardware
 from nbtrain.planning.plan import Plan
 from nbtrain.planning.search import starting_setup
 from nbtrain.planning.setup import Setup
-from nbtrain.runs import changes, hub, resuming
+from nbtrain.runs import changes, hub_access, resuming
 from nbtrain.runs.kept_photos import with_kept_photos
 from nbtrain.runs.output_check import check_output
 from nbtrain.runs.record import Record
@@ -71,9 +71,9 @@ class Preflight:
         resuming.require_ours(self.history)
         self.old = old = self.history.record
         self.job = with_kept_photos(job, old, self.say)
-        repo = old.base.repo if old and old.job["model"] == job.model else None
-        # A run stays on the commit that it began with.
-        self.source = job.replace(revision=job.revision or old.base.revision) if old and repo else job
+        # A run stays on the commit, or the version, that it began with.
+        pinned = old.base.revision if old and old.job["model"] == job.model else None
+        self.source = job.replace(revision=job.revision or pinned) if pinned else job
         self.base = describe(self.source)
         self.job = self.job.for_family(self.base.spec)
         self.given = sorted(job.given())
@@ -104,7 +104,9 @@ class Preflight:
         if not (old and self.back_to is None and job.steps == old.job["steps"] and self.history.is_finished):
             return False
         report = check_photos(job, self.resolution, None)
-        same_commit = self.base.hub and self.base.hub.revision == old.base.revision and old.job["model"] == job.model
+        same_commit = (
+            self.base.is_remote and self.base.revision == old.base.revision and changes.names_same_base(old, job)
+        )
         base = replace(self.base, identity=old.base.identity) if same_commit else fetch(self.base, self.source)
         changes.accept_changes(old, self._described(base, report, old), job, self.step)
         return True
@@ -116,12 +118,13 @@ class Preflight:
         local.require_gpu(job, self.base, machine)
         report = check_photos(job, self.resolution, self.base, self._on_photo)
         changes.init_lora_mark(job, self.old if self.start.step else None)
+        local.prepare_trackers(job)
         if job.hub_repo:
-            say(hub.check_write_access(job.hub_repo))
+            say(hub_access.check_write_access(job.hub_repo))
         plan = self._plan(machine, report)
         for line in self.base.notes + (plan.notes if plan else ()):
             say(line)
-        if self.base.hub:
+        if self.base.is_remote:
             self.listener(events.Progress(Stage.DOWNLOADING))
         base = fetch(self.base, self.source)
         if base.folder != self.base.folder:  # the tokenizer may have only just arrived
@@ -170,7 +173,9 @@ class Preflight:
 
     def _described(self, base: Base, report: Report, begun: Record | None) -> Record:
         marks = changes.photo_marks(report.photos, report.own_class_images)
-        return changes.described(self.job, base, marks, begun).model_copy(update={"given": self.given})
+        return changes.described(self.job, base, marks, begun).model_copy(
+            update={"given": self.given, "tags": common_tags(report.photos)}
+        )
 
     def _keep_earlier_defaults(self, old: Record) -> None:
         kept = changes.earlier_defaults(old, self.job, self.given, self.base.resolution)

@@ -19,7 +19,7 @@ from typing import Self
 import psutil
 
 from nbtrain import events
-from nbtrain.core import hosts
+from nbtrain.core import credentials, hosts
 from nbtrain.core.errors import Fp16OverflowError, OutOfMemoryError, StoppedByUser, TrainingError, UserError
 from nbtrain.tasks import STOP, Request, killed
 
@@ -211,4 +211,4 @@ def _environment(device: str, processes: int) -> dict[str, str]:
     if processes > 1:
         defaults["OMP_NUM_THREADS"] = str(max(1, (os.cpu_count() or 1) // processes))
     on_cpu = {"CUDA_VISIBLE_DEVICES": "", "ACCELERATE_USE_CPU": "true"} if device == "cpu" else {}
-    return defaults | dict(os.environ) | on_cpu
+    return defaults | credentials.for_worker() | dict(os.environ) | on_cpu

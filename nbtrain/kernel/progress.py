@@ -7,7 +7,7 @@ from typing import Any
 
 from nbtrain import events
 from nbtrain.core import hosts
-from nbtrain.core.bars import Bar
+from nbtrain.core.bars import Bar, say
 from nbtrain.core.pictures import Pictures
 from nbtrain.events import Stage
 
@@ -26,16 +26,16 @@ class ProgressBar:
                 self._advance(stage, done, total)
             case events.Progress(stage) if stage not in events.INTERLUDES:
                 self._close()
-                self._say(f"{stage.capitalize()}...")
+                say(f"{stage.capitalize()}...")
             case events.Step(step, total, loss):
                 self.loss = loss if self.loss is None else 0.95 * self.loss + 0.05 * loss
                 self._advance(Stage.TRAINING, step, total, f"loss {self.loss:.3f}")
             case events.Preview(step, paths) if self.notebook:
                 self._show(Pictures(paths, f"Preview at step {step}"))
             case events.Notice(text) | events.Recovered(text):
-                self._say(text)
+                say(text)
             case events.Planned(summary, _, duration):
-                self._say(f"{summary}. It takes {duration}." if duration else summary)
+                say(f"{summary}. It takes {duration}." if duration else summary)
             case events.Finished() | events.Failed():
                 self._close()
 
@@ -50,9 +50,6 @@ class ProgressBar:
         self.bar.update(done - self.bar.n)
         if done == total:
             self._close()
-
-    def _say(self, text: str) -> None:
-        Bar.write(text, file=sys.stdout if self.notebook else sys.stderr)
 
     def _show(self, pictures: Pictures) -> None:
         from IPython.display import display

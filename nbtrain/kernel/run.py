@@ -24,7 +24,7 @@ from nbtrain.kernel import evaluate, exports
 from nbtrain.kernel.progress import or_progress_bar, without_progress
 from nbtrain.kernel.run_tasks import RunTasks
 from nbtrain.projects.attempts import attempts_beside
-from nbtrain.runs import hub, past
+from nbtrain.runs import hub, hub_access, past
 from nbtrain.runs.gallery import chosen_gallery, default_gallery
 from nbtrain.runs.history import History
 from nbtrain.runs.manifest import Entry
@@ -200,11 +200,11 @@ class Run:
         The repo is private unless `public`. With `dry_run`, the result shows what would go, and nothing is sent.
         `gallery` names samples or previews to show in place of the default choice.
         """
-        repo_id = hub.checked_repo_id(repo_id or self.job.hub_repo)
+        repo_id = hub_access.checked_repo_id(repo_id or self.job.hub_repo)
         shown = None if gallery is None else chosen_gallery(gallery)
         weights, record = self._exported(step, None, or_progress_bar(on_event)), self._history().ruling
         shown = default_gallery(self.path, record, weights.step) if shown is None else shown
-        return hub.push(hub.Parcel(record, weights, shown, repo_id), public, dry_run)
+        return hub.push(hub.Parcel(record, weights, shown, repo_id, gallery is not None), public, dry_run)
 
     def require_finished(self) -> None:
         """End Run All, with a sentence, unless the run has done all its steps."""

@@ -81,7 +81,7 @@ class RunTasks:
         """Send a request that draws pictures, and again with a leaner setup if memory runs out."""
         job = self.job.replace(resolution=side)
         if weights and not job.training_method.has_frozen_base:
-            job = job.replace(model=weights)
+            job = job.replace(model=weights, vae=None)  # the export holds it
             base, lora = fetch(describe(job), job), None
         else:
             base, lora = self.base, weights

@@ -50,12 +50,18 @@ def cache_priors(job: Job, listener: events.Listener) -> Pictures:
         return Pictures([], "The job has no class_prompt, so it needs no class images.")
     preflight = Preflight(job, listener)
     launch = preflight.launch()
-    copies = ClassCopies(launch.job, launch.class_folders if is_mirrored(launch.job) else [], preflight.say)
+    is_kept = is_mirrored(launch.job) or hosts.keeps_only_output()
+    copies = ClassCopies(launch.job, launch.class_folders if is_kept else [], preflight.say)
     copies.fetch()
     if _has_finished(preflight) and launch.lacks_class_images:
         listener(events.Finished())
         return Pictures([], "The run has finished, so its class images are not made again.")
-    supervisor = Supervisor(launch, listener)
+
+    def keep_and_tell(event: events.Event) -> None:
+        copies.follow(event)
+        listener(event)
+
+    supervisor = Supervisor(launch, keep_and_tell)
     try:
         outcome = supervisor.run()
     finally:
@@ -135,6 +141,9 @@ def _begin(preflight: Preflight, launch: Launch, record: Record) -> Keeper:
         record.save(folder)
         keeper.mirror = Mirror(job, folder, record, history, launch.class_folders)
         keeper.mirror.start()
+    elif hosts.keeps_only_output():
+        keeper.class_copies = ClassCopies(job, launch.class_folders, say)
+        keeper.class_copies.fetch()
     return keeper
 
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from nbtrain.core.families.catalog import FAMILIES
-from nbtrain.core.families.spec import Config, FamilySpec
+from nbtrain.core.families.spec import Config, FamilySpec, Terms
 
 _FULL_SIZE_WIDTH = 640
 
@@ -16,6 +16,30 @@ class HubLocation:
     repo: str
     revision: str | None = None
     file: str | None = None
+
+
+@dataclass(frozen=True)
+class Link:
+    """A file on the web, outside the Hub."""
+
+    url: str
+    name: str
+    sha256: str | None = None
+    """As it is published."""
+    size: int = 0
+    validator: str | None = None
+    """The server's mark for this very content: an ETag or a date."""
+    version: str | None = None
+    page: str | None = None
+    """Where anyone can read about it."""
+
+
+@dataclass(frozen=True)
+class Vae:
+    """One that takes the place of the model's own."""
+
+    source: HubLocation | Link | None
+    file: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -32,6 +56,25 @@ class Base:
     identity: str = ""
     """The Hub commit, or a fingerprint of the files."""
     notes: tuple[str, ...] = ()
+    link: Link | None = None
+    vae: Vae | None = None
+    terms: Terms = field(default_factory=dict)
+    """The model's own licence, where it states one."""
+
+    @property
+    def is_remote(self) -> bool:
+        return bool(self.hub or self.link)
+
+    @property
+    def revision(self) -> str | None:
+        return self.hub.revision if self.hub else self.link.version if self.link else None
+
+    def file_of(self, part: str) -> Path | None:
+        """The single file that holds a part's weights, unless they are in `folder`."""
+        return self.vae.file if self.vae and part == "vae" else self.single_file
+
+    def with_scheduler(self, **changes: object) -> Base:
+        return replace(self, configs=self.configs | {"scheduler": self.configs["scheduler"] | changes})
 
     @property
     def spec(self) -> FamilySpec:
@@ -68,7 +111,3 @@ class Base:
     @property
     def takes_negative_prompt(self) -> bool:
         return self.spec.takes_negative_prompt(self.configs)
-
-    @property
-    def licence(self) -> str | None:
-        return self.spec.licence if self.is_full_size and self.spec.shares_licence(self.configs) else None

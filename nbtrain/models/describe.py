@@ -3,32 +3,36 @@
 from __future__ import annotations
 
 import os
-import re
 from dataclasses import replace
 from pathlib import Path
 
 from nbtrain.core.errors import UserError
-from nbtrain.core.families.catalog import FAMILIES, PRESETS, families_of_pipeline, family_of_file
-from nbtrain.core.families.spec import Config
-from nbtrain.core.files import read_json
+from nbtrain.core.families.catalog import FAMILIES, HUB_PRESETS, PRESETS, families_of_pipeline
 from nbtrain.core.job import Job
-from nbtrain.core.practice import practice_model
+from nbtrain.core.practice import has_practice_model, practice_model
 from nbtrain.core.validation import did_you_mean
-from nbtrain.models import downloads
+from nbtrain.models import downloads, links
 from nbtrain.models.base import Base, HubLocation
+from nbtrain.models.checkpoint_files import OTHER_SCHEDULE, SUPPORTED, describe_file, predicts_v_by_yaml
+from nbtrain.models.configs import read_config
 from nbtrain.models.header import Header, read_header
+from nbtrain.models.vae import describe_vae
 
-_SUPPORTED = "nbtrain trains text-to-image models of the SD1.x, SD2.x, SDXL, FLUX.1 and FLUX.2 klein families."
 _CONFIG_FILES = {"scheduler": "scheduler_config.json"}
 
 
-def describe(job: Job) -> Base:
-    """For a preset or a local model, this touches no network. `job` has absolute paths."""
-    base = describe_named(job.model, job)
+def describe(job: Job, downloaded: Path | None = None) -> Base:
+    """For a preset or a local model, this touches no network. `job` has absolute paths.
+
+    What was `downloaded` for the job has the last word over what was known before.
+    """
+    base = describe_named(str(downloaded or job.model), job)
+    if preset := HUB_PRESETS.get(job.model):
+        base = base.with_scheduler(**preset.scheduler)
     _require_suitable(job, base)
     if job.prediction_type != "auto":
-        base = replace(_with_scheduler(base, prediction_type=job.prediction_type), notes=())
-    return base
+        base = replace(base.with_scheduler(prediction_type=job.prediction_type), notes=())
+    return replace(base, vae=describe_vae(job.vae, base)) if job.vae and not downloaded else base
 
 
 def require_side(side: int, base: Base, name: str) -> None:
@@ -49,110 +53,81 @@ def _require_suitable(job: Job, base: Base) -> None:
 
 def describe_named(name: str, job: Job) -> Base:
     revision = job.revision if name == job.model else None
-    if spec := FAMILIES.get(name):
-        return Base(spec.name, spec.configs, spec.has_safety_checker, HubLocation(spec.repo, revision))
+    if preset := HUB_PRESETS.get(name):
+        spec = preset.spec
+        return Base(spec.name, spec.configs, spec.has_safety_checker, HubLocation(preset.repo, revision, preset.file))
+    if name == "practice" and not has_practice_model():
+        raise UserError(
+            "This nbtrain came inside a notebook, without the practice model. Run the first cell of a shared"
+            " quickstart, or install nbtrain from its wheel or repository."
+        )
     path = practice_model() if name == "practice" else Path(name)
     if not path.is_absolute():
-        return _describe_remote(downloads.hub_location(name, revision), job)
+        if hub := downloads.hub_location(name, revision):
+            return _describe_on_hub(hub, job)
+        link, header = links.look_up(name, revision, "model")
+        return replace(_describe_file(header, link.name, job), link=link)
     if os.path.isdir(path):
-        return describe_folder(path)
+        return describe_folder(path, job.model)
     if os.path.isfile(path):
-        return replace(_describe_file(read_header(path), str(path), job, _predicts_v_by_yaml(path)), single_file=path)
+        return replace(_describe_file(read_header(path), str(path), job, predicts_v_by_yaml(path)), single_file=path)
     raise UserError(
         f"The model {path} does not exist.{did_you_mean(path.name, PRESETS)} "
-        f"Give a preset ({', '.join(PRESETS)}), a Hub id, a diffusers folder or a .safetensors file."
+        f"Give a preset ({', '.join(PRESETS)}), a Hub id, a link, a diffusers folder or a .safetensors file."
     )
 
 
-def describe_folder(folder: Path) -> Base:
+def describe_folder(folder: Path, label: str) -> Base:
     if not (folder / "model_index.json").is_file():
         inside = [*folder.glob("*.safetensors"), *(index.parent for index in folder.glob("*/model_index.json"))]
         hint = f"Did you mean {inside[0]}?" if inside else "Give a diffusers folder or a .safetensors file as model."
-        raise UserError(f"{folder} is not a diffusers model: it has no model_index.json. {hint}")
-    index = _config(folder / "model_index.json")
+        raise UserError(f"{label} is not a diffusers model: it has no model_index.json. {hint}")
+    index = read_config(folder / "model_index.json")
     pipeline = str(index.get("_class_name"))
     candidates = families_of_pipeline(pipeline)
     parts = dict.fromkeys(part for spec in candidates for part in spec.configs)
-    configs = {part: _config(folder / part / _CONFIG_FILES.get(part, "config.json")) for part in parts}
+    configs = {part: read_config(folder / part / _CONFIG_FILES.get(part, "config.json")) for part in parts}
     spec = next((spec for spec in candidates if spec.recognises(configs)), None)
     if spec is None:
-        raise UserError(f"{folder} holds a {pipeline}. {_SUPPORTED}")
+        raise UserError(f"{label} holds a {pipeline}. {SUPPORTED}")
     if any(config.get("quantization_config") for config in configs.values()):
-        raise UserError(f'{folder} is already quantised. Give the original model, with quantize = "nf4" if need be.')
+        raise UserError(f'{label} is already quantised. Give the original model, with quantize = "nf4" if need be.')
     if not spec.takes_only_latents(configs):
-        raise UserError(f"{folder} is an inpainting or image-to-image model. {_SUPPORTED}")
+        raise UserError(f"{label} is an inpainting or image-to-image model. {SUPPORTED}")
+    configs["pipeline"] = index
+    if obstacle := spec.obstacle(configs):
+        raise UserError(f"{label} {obstacle}. {OTHER_SCHEDULE.format(spec.name)}")
     has_checker = (index.get("safety_checker") or [None])[0] is not None
-    return Base(spec.name, configs | {"pipeline": index}, has_checker, folder=folder)
+    return Base(spec.name, configs, has_checker, folder=folder)
 
 
-def _describe_remote(hub: HubLocation, job: Job) -> Base:
+def lender_of(job: Job) -> Base | None:
+    """The model that lends a single file its configs, if the job names one."""
+    if not job.config_from:
+        return None
+    lender = describe_named(job.config_from, job.replace(model=job.config_from, config_from=None, revision=None))
+    if lender.single_file or lender.link or "unet" not in lender.configs:
+        raise UserError("config_from has to be a Stable Diffusion model in diffusers' layout: a folder or a Hub id.")
+    return lender
+
+
+def _describe_on_hub(hub: HubLocation, job: Job) -> Base:
     if not hub.file:
-        names = downloads.list_files(hub)
+        names = downloads.list_files(hub, _is_described_by)
         if "model_index.json" in names:
-            parts = sorted({part for spec in FAMILIES.values() for part in spec.configs})
-            return replace(
-                describe_folder(downloads.download_parts(hub, parts, with_weights=False)), hub=hub, folder=None
-            )
-        files = [name for name in names if name.endswith(".safetensors")]
-        if len(files) != 1:
-            choices = f"Name one of its files: {', '.join(f'{hub.repo}/{file}' for file in files[:8])}"
-            raise UserError(f"{hub.repo} is not a diffusers model. {choices if files else _SUPPORTED}")
-        hub = replace(hub, file=files[0])
-    assert hub.file
-    cached = downloads.cached_file(hub, hub.file)
-    header = read_header(cached) if cached else downloads.remote_header(hub, hub.file)
-    return replace(_describe_file(header, f"{hub.repo}/{hub.file}", job), hub=hub)
+            known = {part for spec in FAMILIES.values() for part in spec.configs}
+            parts = sorted(part for part in known if downloads.names_in(part, names))
+            return replace(describe_folder(downloads.download_parts(hub, parts), hub.repo), hub=hub, folder=None)
+        hub = downloads.only_file(hub, names, "a diffusers model", SUPPORTED)
+    return replace(_describe_file(downloads.header(hub), f"{hub.repo}/{hub.file}", job), hub=hub)
+
+
+def _is_described_by(names: list[str]) -> bool:
+    """Whether these of a repo's files are all that describing it needs."""
+    if "model_index.json" not in names:
+        return any(name.endswith(".safetensors") for name in names)
+    return any(all(downloads.names_in(part, names) for part in spec.configs) for spec in FAMILIES.values())
 
 
 def _describe_file(header: Header, label: str, job: Job, marked_v: bool = False) -> Base:
-    names = list(header.shapes)
-    if any("lora_" in name for name in names):
-        raise UserError(f"{label} is a LoRA, not a base model. Give its base as model, and this file as init_lora.")
-    if any("double_blocks." in name for name in names):
-        raise UserError(f"{label} is a FLUX single file. Give a preset (flux1, flux2-klein) or a diffusers folder.")
-    spec = FAMILIES.get(job.family) or family_of_file(names)
-    first_layer = header.shapes.get("model.diffusion_model.input_blocks.0.0.weight")
-    if spec is None or first_layer is None:
-        raise UserError(f"{label} is not a whole checkpoint with a UNet, a VAE and its text encoders. {_SUPPORTED}")
-    if first_layer[1] != 4:
-        raise UserError(f"{label} is an inpainting or image-to-image model. {_SUPPORTED}")
-    lender = describe_named(job.config_from, job.replace(config_from=None)) if job.config_from else None
-    base = Base(spec.name, (lender or spec).configs)
-    if first_layer[0] != base.configs["unet"]["block_out_channels"][0]:
-        raise UserError(f"{label} is not the size of {spec.name}. Set config_from to a diffusers folder of its shape.")
-    if "ztsnr" in header.shapes:
-        base = _with_scheduler(base, rescale_betas_zero_snr=True, timestep_spacing="trailing")
-    stated = header.metadata.get("modelspec.prediction_type", "").lower()
-    if (
-        marked_v
-        or "v_pred" in header.shapes
-        or stated.startswith("v")
-        or header.metadata.get("ss_v_parameterization") == "True"
-    ):
-        return _with_scheduler(base, prediction_type="v_prediction")
-    if stated.startswith("eps"):
-        return _with_scheduler(base, prediction_type="epsilon")
-    if base.prediction_type == "v_prediction" and not lender:
-        note = (
-            f'{label} does not say what it predicts, so v-prediction is assumed. For a 512 px "base" model, set'
-            ' prediction_type = "epsilon" and resolution = 512.'
-        )
-        return replace(base, notes=(note,))
-    return base
-
-
-def _predicts_v_by_yaml(path: Path) -> bool:
-    """A1111 keeps a model's settings in a YAML file of the same name."""
-    beside = path.with_suffix(".yaml")
-    return beside.is_file() and re.search(rb"(?m)^\s*parameterization:\s*[\"']?v\b", beside.read_bytes()) is not None
-
-
-def _with_scheduler(base: Base, **changes: object) -> Base:
-    return replace(base, configs=base.configs | {"scheduler": base.configs["scheduler"] | changes})
-
-
-def _config(file: Path) -> Config:
-    try:
-        return dict(read_json(file))
-    except (OSError, ValueError, TypeError):
-        raise UserError(f"The model's {file} is missing or damaged. Download the model again.") from None
+    return describe_file(header, label, job, lender_of(job), marked_v)

@@ -1,20 +1,23 @@
-"""Fetch what a job needs from the Hub and no more, with a next step for each way that can fail."""
+"""Fetch what a job needs from the Hub, and no more."""
 
 from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
 from nbtrain.core import hosts
 from nbtrain.core.bars import Bar
-from nbtrain.core.errors import NbtrainError, UserError, summary
+from nbtrain.core.errors import UserError
+from nbtrain.core.files import files_under
+from nbtrain.models import hub_calls
 from nbtrain.models.base import HubLocation
-from nbtrain.models.header import Header
+from nbtrain.models.header import Header, read_header
 
 _LINK = re.compile(
     r"https?://(?:www\.)?(?:huggingface|hf)\.co/([^/]+/[^/?#]+)(?:/(?:blob|resolve|tree)/([^/?#]+)/?([^?#]*))?.*"
@@ -24,11 +27,12 @@ _WEIGHT_FORMS = [(variant, suffix) for suffix in ("safetensors", "bin") for vari
 _WEIGHT_STEM = r"(diffusion_pytorch_model|pytorch_model|model)"
 
 
-def hub_location(name: str, revision: str | None) -> HubLocation:
+def hub_location(name: str, revision: str | None) -> HubLocation | None:
+    """None for a link to another site."""
     if link := _LINK.fullmatch(name):
         return HubLocation(link[1], revision or link[2], unquote(link[3] or "") or None)
     if "://" in name:
-        raise UserError("model is a link outside the Hugging Face Hub. Download the file, and give its path as model.")
+        return None
     owner, repo, *file = name.split("/", 2)
     return HubLocation(f"{owner}/{repo}", revision, file[0] if file else None)
 
@@ -49,65 +53,6 @@ def component_files(names: list[str], with_weights: bool) -> list[str]:
     return small + (weight_files(names)[0] if with_weights else [])
 
 
-@contextmanager
-def explained(repo: str, kind: str = "model") -> Iterator[None]:
-    """Replace the Hub client's errors with what to do about them."""
-    from huggingface_hub import errors
-
-    try:
-        yield
-    except NbtrainError:
-        raise
-    except Exception as error:
-        causes = _causes(error)
-        page = f"https://huggingface.co/{repo}" if kind == "model" else f"https://huggingface.co/datasets/{repo}"
-        status = next((c.response.status_code for c in causes if isinstance(c, errors.HfHubHTTPError)), None)
-
-        def saw(*kinds: type[BaseException]) -> bool:
-            return any(isinstance(cause, kinds) for cause in causes)
-
-        if saw(errors.GatedRepoError):
-            message = (
-                f"{repo} is gated. Accept its licence at {page}, then log in with `hf auth login` or set HF_TOKEN."
-            )
-        elif saw(errors.RevisionNotFoundError):
-            message = f"{repo} has no such revision. Check `revision` against the branches and tags at {page}."
-        elif saw(errors.RemoteEntryNotFoundError):
-            message = f"{repo} has no such file. Check its name at {page}."
-        elif saw(errors.RepositoryNotFoundError, errors.HFValidationError) or status in (401, 404):
-            message = (
-                f"{repo} was not found, on this machine or as a {kind} on the Hub. Check the spelling; if it is"
-                " private, log in with `hf auth login`."
-            )
-        elif status == 403:
-            message = f"The Hub refused access to {repo}. Check at {page} that your account and token may read it."
-        elif status or saw(errors.LocalEntryNotFoundError) or is_connection_error(error):
-            message = (
-                f"{repo} is not in the cache, and the Hub cannot be reached. Go online (and unset HF_HUB_OFFLINE), or"
-                " give a local path."
-            )
-        elif saw(OSError):
-            message = (
-                f"Downloading {repo} failed: {summary(error)}. Check the free disk space; HF_HOME moves the downloads."
-            )
-        else:
-            raise
-        raise UserError(message) from None
-
-
-def _causes(error: BaseException | None) -> list[BaseException]:
-    return [error, *_causes(error.__cause__)] if error else []
-
-
-def is_connection_error(error: BaseException) -> bool:
-    # By name, since the client's HTTP library differs between its versions.
-    return any(
-        kind.__name__ in ("TransportError", "ConnectionError", "TimeoutError")
-        for cause in _causes(error)
-        for kind in type(cause).__mro__
-    )
-
-
 def cached_file(hub: HubLocation, name: str) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
@@ -122,8 +67,8 @@ def download(hub: HubLocation, name: str) -> Path:
     from huggingface_hub.utils import are_progress_bars_disabled  # type: ignore[attr-defined]
 
     bar: Any = Bar if hosts.in_notebook() and not are_progress_bars_disabled() else None
-    with explained(hub.repo):
-        return Path(hf_hub_download(hub.repo, name, revision=hub.revision, tqdm_class=bar))
+    options = {"revision": hub.revision, "tqdm_class": bar}
+    return Path(hub_calls.read(hub.repo, lambda token: hf_hub_download(hub.repo, name, token=token, **options)))
 
 
 def snapshot_of(file: Path, name: str) -> Path:
@@ -131,18 +76,34 @@ def snapshot_of(file: Path, name: str) -> Path:
     return file.parents[name.count("/")]
 
 
-def list_files(hub: HubLocation) -> list[str]:
-    """The repo's files; when the Hub cannot say, those in the cache."""
+def list_files(hub: HubLocation, is_enough: Callable[[list[str]], bool] = bool) -> list[str]:
+    """The repo's files. When the Hub cannot say, those in the cache will do, if they are enough."""
     from huggingface_hub import HfApi
 
+    def ask(token: hub_calls.Token) -> list[str]:
+        info = HfApi().model_info(hub.repo, revision=hub.revision, timeout=30, token=token)
+        return [sibling.rfilename for sibling in info.siblings or []]
+
+    snapshot = _cached_snapshot(hub)
+    cached = [file.relative_to(snapshot).as_posix() for file in files_under(snapshot)] if snapshot else []
     try:
-        with explained(hub.repo):
-            info = HfApi().model_info(hub.repo, revision=hub.revision, timeout=30)
-            return [sibling.rfilename for sibling in info.siblings or []]
+        return hub_calls.read(hub.repo, ask, is_patient=not is_enough(cached))
     except UserError:
-        if snapshot := _cached_snapshot(hub):
-            return [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()]
+        if is_enough(cached):
+            return cached
         raise
+
+
+def names_in(part: str, names: list[str]) -> list[str]:
+    """Of a repo's `names`, those that lie directly in the folder `part`, without it."""
+    return [name.rpartition("/")[2] for name in names if name.rpartition("/")[0] == part]
+
+
+def has_all_weights(names: list[str]) -> bool:
+    """Given one component's `names`."""
+    files = [name for name in weight_files(names)[0] if not name.endswith(".json")]
+    shards = re.search(r"-of-(\d+)", files[0]) if files else None
+    return len(files) == (int(shards[1]) if shards else 1)
 
 
 def _cached_snapshot(hub: HubLocation) -> Path | None:
@@ -154,24 +115,51 @@ def _cached_snapshot(hub: HubLocation) -> Path | None:
     return snapshot if os.path.isdir(snapshot) else None
 
 
-def download_parts(hub: HubLocation, parts: list[str], with_weights: bool) -> Path:
-    """Download the named subfolders of a diffusers repo, all from one commit, and return the folder."""
-    names = list_files(hub)
+def download_parts(hub: HubLocation, parts: list[str], weighted: Collection[str] = ()) -> Path:
+    """Download subfolders of a diffusers repo from one commit, the `weighted` ones whole, and return the folder."""
+
+    def is_enough(names: list[str]) -> bool:
+        has_parts = all(names_in(part, names) for part in parts)
+        return has_parts and all(has_all_weights(names_in(part, names)) for part in weighted)
+
+    names = list_files(hub, is_enough)
     folder = download(hub, "model_index.json").parent
-    for part in parts:
-        inside = [name.partition("/")[2] for name in names if name.startswith(f"{part}/") and name.count("/") == 1]
-        for name in component_files(inside, with_weights):
-            download(HubLocation(hub.repo, folder.name), f"{part}/{name}")
+    wanted = [f"{part}/{name}" for part in parts for name in component_files(names_in(part, names), part in weighted)]
+    for name in wanted:
+        download(HubLocation(hub.repo, folder.name), name)
     return folder
 
 
-def remote_header(hub: HubLocation, name: str) -> Header:
+def header(hub: HubLocation) -> Header:
+    """Of the file that `hub` names, without downloading the rest."""
     from huggingface_hub import HfApi
     from huggingface_hub.errors import SafetensorsParsingError
 
-    with explained(hub.repo):
-        try:
-            found = HfApi().parse_safetensors_file_metadata(hub.repo, name, revision=hub.revision)
-        except SafetensorsParsingError:
-            raise UserError(f"{hub.repo}/{name} is not a safetensors file. Choose another file.") from None
+    assert hub.file
+    name = hub.file
+    if cached := cached_file(hub, name):
+        return read_header(cached)
+    try:
+        found = hub_calls.read(
+            hub.repo,
+            lambda token: HfApi().parse_safetensors_file_metadata(hub.repo, name, revision=hub.revision, token=token),
+        )
+    except SafetensorsParsingError:
+        raise UserError(f"{hub.repo}/{name} is not a safetensors file. Choose another file.") from None
     return Header({key: tensor.shape for key, tensor in found.tensors.items()}, found.metadata or {})
+
+
+def only_file(hub: HubLocation, names: list[str], what_it_is_not: str, otherwise: str) -> HubLocation:
+    files = [name for name in names if name.endswith(".safetensors")]
+    if len(files) != 1:
+        choices = f"Name one of its files: {', '.join(f'{hub.repo}/{file}' for file in files[:8])}"
+        raise UserError(f"{hub.repo} is not {what_it_is_not}. {choices if files else otherwise}")
+    return replace(hub, file=files[0])
+
+
+def cache_home() -> Path:
+    """Where the Hub client keeps downloads, without the time that importing it takes."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"))
+    return Path(
+        os.environ.get("HF_HUB_CACHE", Path(os.environ.get("HF_HOME", cache / "huggingface"), "hub"))
+    ).expanduser()

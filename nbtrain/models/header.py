@@ -6,6 +6,8 @@ import hashlib
 import json
 import math
 import re
+import shutil
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated
@@ -26,6 +28,8 @@ class Header:
     metadata: dict[str, str]
     dtypes: dict[str, str] = field(default_factory=dict)
     starts: dict[str, int] = field(default_factory=dict)
+    size: int = 0
+    """Of the whole file."""
 
 
 @dataclass
@@ -45,30 +49,37 @@ _ENTRIES = TypeAdapter(dict[str, _Entry])
 
 
 def read_header(path: Path) -> Header:
-    size = path.stat().st_size
     with path.open("rb") as file:
-        start = file.read(512)
-        length = int.from_bytes(start[:8], "little")
-        if start[8:9] != b"{" or length > _LARGEST_HEADER:
-            raise UserError(f"{path} {_what_it_is(start)}")
-        file.seek(8)
-        table = file.read(length)
+        return parse_header(header_bytes(file.read), str(path), path.stat().st_size)
+
+
+def header_bytes(read: Callable[[int], bytes]) -> bytes:
+    """The start of a file or a download: all of its header, or else enough to tell what it is."""
+    start = read(512)
+    return start + read(max(0, 8 + (_table_length(start) or 0) - len(start)))
+
+
+def parse_header(start: bytes, label: str, size: int | None) -> Header:
+    length = _table_length(start)
+    if length is None:
+        raise UserError(f"{label} {_what_it_is(start)}")
     try:
-        stored = dict(json.loads(table))
+        stored = dict(json.loads(start[8 : 8 + length]))
         metadata = {str(key): str(value) for key, value in (stored.pop("__metadata__", None) or {}).items()}
         entries = _ENTRIES.validate_python(stored)
     except (ValueError, TypeError, AttributeError, RecursionError):
-        raise UserError(f"{path} is incomplete or damaged: its header cannot be read. Download it again.") from None
+        raise UserError(f"{label} is incomplete or damaged: its header cannot be read. Download it again.") from None
     expected = 8 + length + max((entry.data_offsets[1] for entry in entries.values()), default=0)
-    if size < expected:
+    if size is not None and size < expected:
         raise UserError(
-            f"{path} is incomplete: the download was cut off at {size:,} of {expected:,} bytes. Download it again."
+            f"{label} is incomplete: the download was cut off at {size:,} of {expected:,} bytes. Download it again."
         )
     return Header(
         {name: entry.shape for name, entry in entries.items()},
         metadata,
         {name: entry.dtype for name, entry in entries.items()},
         {name: 8 + length + entry.data_offsets[0] for name, entry in entries.items()},
+        expected,
     )
 
 
@@ -86,6 +97,11 @@ def fingerprint(path: Path) -> str:
     return hashed.hexdigest()
 
 
+def _table_length(start: bytes) -> int | None:
+    length = int.from_bytes(start[:8], "little")
+    return length if start[8:9] == b"{" and length <= _LARGEST_HEADER else None
+
+
 def _what_it_is(start: bytes) -> str:
     text = start.removeprefix(b"\xef\xbb\xbf").lstrip()
     if len(start) < 9:
@@ -97,3 +113,15 @@ def _what_it_is(start: bytes) -> str:
     if start.startswith((b"PK", b"\x80")):
         return "is a pickled checkpoint, which can run code when opened. Use the model's .safetensors version."
     return "is not a safetensors file. Download it again."
+
+
+def copy_without(source: Path, target: Path, keys: Collection[str]) -> None:
+    """Copy a file without some of its metadata. Spaces take their place, so the size stays."""
+    shutil.copyfile(source, target)
+    with target.open("rb+") as file:
+        length = int.from_bytes(file.read(8), "little")
+        table = json.loads(file.read(length))
+        if table.get("__metadata__", {}).keys() & set(keys):
+            table["__metadata__"] = {key: text for key, text in table["__metadata__"].items() if key not in keys}
+            file.seek(8)
+            file.write(json.dumps(table, separators=(",", ":"), ensure_ascii=False).encode().ljust(length))

@@ -13,6 +13,7 @@ from nbtrain.core.files import GIB
 from nbtrain.core.job import Job
 from nbtrain.events import Stage
 from nbtrain.models.base import Base
+from nbtrain.planning.disks import Need
 from nbtrain.planning.hardware import Hardware
 from nbtrain.planning.profile import Formula, Profile, evaluate, variant, width
 from nbtrain.planning.setup import ATTENTION_SLICE, OFFLOAD_CHUNK, Setup
@@ -136,6 +137,8 @@ class Estimate:
         return setup.processes * (_PROCESS_RAM[setup.device] + max(parked + offloaded + on_device, exporting))
 
     def download(self) -> float:
+        if self.base.link:
+            return self.base.link.size
         return 2 * (self.denoiser + self.vae + self.text + self.checker) * (self.base.hub is not None)
 
     def checkpoint(self, setup: Setup) -> float:
@@ -153,10 +156,21 @@ class Estimate:
     def class_images(self, setup: Setup) -> float:
         return self.job.num_class_images * setup.resolution**2 * 1.8 * self.job.preserves_prior
 
-    def disk(self, setup: Setup) -> float:
+    def disk_needs(self, setup: Setup) -> dict[Need, float]:
         job = self.job
         scheduled = job.steps // job.checkpoint_every if self.method.has_small_state and job.checkpoint_every else 0
-        return self.download() + self.class_images(setup) + self.checkpoint(setup) * (3 + scheduled) + self.export()
+        # Of a full model, the mirror holds two steps' weights in half precision.
+        mirrored = self.checkpoint(setup) if self.method.has_small_state else 2 * self.trainable * (1 + job.ema)
+        return {
+            Need.DOWNLOAD: self.download(),
+            Need.CLASS_IMAGES: self.class_images(setup),
+            Need.KEPT_CLASS_IMAGES: self.class_images(setup),
+            Need.RUN: self.checkpoint(setup) * (3 + scheduled) + self.export(),
+            Need.MIRROR: mirrored * (2 + scheduled) + self.export(),
+        }
+
+    def disk(self, setup: Setup) -> float:
+        return sum(self.disk_needs(setup)[need] for need in (Need.DOWNLOAD, Need.CLASS_IMAGES, Need.RUN))
 
     def step_seconds(self, setup: Setup, hardware: Hardware, overflow: float = 0.0) -> float:
         """Rough, but good for ranking setups. `overflow` is the paged state that does not fit on the card."""

@@ -16,6 +16,7 @@ from nbtrain.core.errors import UserError
 from nbtrain.core.files import GIB
 from nbtrain.core.validation import did_you_mean
 from nbtrain.planning import nvidia
+from nbtrain.planning.disks import Disk
 
 PAGING = "Paged optimizer state"
 """In `Hardware.broken`, where 8-bit state works but cannot page."""
@@ -32,10 +33,15 @@ class Hardware:
     """What a training step achieves, for estimates of time."""
     count: int = 1
     ram_gib: float = 32.0
-    disk_gib: float = math.inf
+    disks: tuple[Disk, ...] = ()
     spills_to_ram: bool = False
     broken: frozenset[str] = frozenset()
     """Optional packages and features that are missing, or failed the start-up check."""
+
+    @property
+    def disk_gib(self) -> float:
+        """On the fullest of the disks that the job uses."""
+        return min((disk.free_gib for disk in self.disks), default=math.inf)
 
 
 T4 = Hardware("T4", "cuda", 14.56, 7.5, 7.5, count=8, ram_gib=12.0)

@@ -65,8 +65,12 @@ class Plan:
             return f"{stage} needs {peak:.3g} GiB, and there is room for {max(0, self.budget_gib):.3g}"
         if self.ram_gib > self.hardware.ram_gib:
             return f"it needs {self.ram_gib:.3g} GiB of RAM, and {self.hardware.ram_gib:.3g} are free"
-        if self.disk_gib > self.hardware.disk_gib:
-            return f"it needs {self.disk_gib:.3g} GiB of disk, and {self.hardware.disk_gib:.3g} are free"
+        sizes = self.estimate.disk_needs(self.setup)
+        for disk in self.hardware.disks:
+            needs = {need: sizes[need] / GIB for need in disk.needs if sizes[need]}
+            if (total := sum(needs.values())) > disk.free_gib:
+                where = f"at {disk.folder}, mostly for {max(needs, key=needs.__getitem__)}"
+                return f"it needs {total:.3g} GiB of disk {where}, and {disk.free_gib:.3g} are free"
         return None
 
     @property

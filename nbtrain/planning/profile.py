@@ -8,7 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from nbtrain.core.families.catalog import PRESETS
+from nbtrain.core.families.catalog import ARCHITECTURES
 from nbtrain.core.files import cache_folder, digest, read_json
 from nbtrain.core.job import Job
 from nbtrain.models.base import Base
@@ -46,7 +46,7 @@ def cached_file(base: Base) -> Path:
 def find(job: Job, base: Base, precision: str) -> Profile | None:
     """The shipped profile, or one that was traced on this machine."""
     wanted = architecture(base)
-    for preset in sorted(PRESETS, key=lambda preset: (preset != job.model, preset != base.family)):
+    for preset in sorted(ARCHITECTURES, key=lambda preset: (preset != job.model, preset != base.family)):
         if _shipped(preset)["architecture"] == wanted:
             return _shipped(preset)
     file = cached_file(base)

@@ -92,8 +92,8 @@ def _obstacles(attempt: Attempt, job: Job, base: Base, marks: dict[str, str]) ->
     job = job.replace(captions={}).for_family(base.spec)
     with suppress(UserError):  # they clash with a changed setting, which is an obstacle of its own
         job = job.replace(**changes.earlier_defaults(old, job, given, base.resolution))
-    if (old.job["model"], old.job["revision"]) == (job.model, job.revision):
+    if changes.names_same_base(old, job) and old.job["revision"] == job.revision:
         base = replace(base, identity=old.base.identity)
-    elif not base.hub:
+    elif not (base.is_remote or (base.vae and base.vae.source)):
         base = fetch(base, job)  # a local model may only have moved
     return changes.obstacles(old, changes.described(job, base, marks, old), attempt.step)

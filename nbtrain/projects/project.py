@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from nbtrain.core.errors import NbtrainError, UserError, listing
-from nbtrain.core.job import Job
+from nbtrain.core.job import POLICIES, Job
 from nbtrain.core.limits import require_within_limits
+from nbtrain.core.policy import Group
 from nbtrain.core.secrets import refuse_tokens
 from nbtrain.core.text import clean_location, counted, tidy
 from nbtrain.data.check import OnProgress
@@ -211,7 +212,7 @@ class Project:
         return found
 
     def _describe(self, job: Job) -> None:
-        about = job.model_dump(include={"model", "revision", "family", "prediction_type", "config_from", "resolution"})
+        about = job.model_dump(include={"model", "resolution", *POLICIES.where(lambda one: one.group is Group.MODEL)})
         if about != self._described or not self.base:
             try:
                 self.base, self.model_problem, self._described = describe(job), "", about

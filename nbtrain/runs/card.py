@@ -5,16 +5,18 @@ from __future__ import annotations
 import html
 import re
 from pathlib import Path
-from typing import Any
 
 import tomli_w
 import yaml
 
 from nbtrain.core.families.catalog import FAMILIES
+from nbtrain.core.families.spec import Terms
+from nbtrain.core.families.stable_diffusion import ZERO_TERMINAL_SNR
 from nbtrain.core.job import POLICIES, Job
-from nbtrain.core.policy import PathKind
+from nbtrain.core.private import is_private_place, without_private
 from nbtrain.data.captions import trigger_word
-from nbtrain.runs.record import Record, diffusers_twin
+from nbtrain.runs.caveats import caveats
+from nbtrain.runs.record import BaseRecord, Record, diffusers_twin
 
 
 def model_card(record: Record, repo_id: str, weight_name: str | None, step: int, gallery: dict[str, str]) -> str:
@@ -38,13 +40,11 @@ def model_card(record: Record, repo_id: str, weight_name: str | None, step: int,
         "widget": [{"text": prompt, "output": {"url": file}} for file, prompt in gallery.items()],
     }
     header = yaml.safe_dump({key: value for key, value in metadata.items() if value}, sort_keys=False, width=10**6)
-    base = record.base.repo or (
-        "nbtrain's practice model" if job.model == "practice" else f"a local {record.base.family} model"
-    )
+    kind = "LoRA for" if weight_name else "fine-tune of"
     example = next(iter([*prompts, *gallery.values()]), "a photo")
     sections = [
         f"# {_plain(repo_id.rpartition('/')[2])}",
-        f"A {'LoRA for' if weight_name else 'fine-tune of'} {_plain(base)}, trained with nbtrain for {step} steps.",
+        f"A {kind} {_base_in_words(record)}, trained with nbtrain for {step} steps.",
         "`job.toml` has the settings.",
     ]
     if gallery:
@@ -53,31 +53,40 @@ def model_card(record: Record, repo_id: str, weight_name: str | None, step: int,
         sections += ["## Trigger words", f"Put **{_plain(', '.join(triggers))}** in your prompt: {_plain(example)}"]
     sections += ["## Use it in diffusers", f"```python\n{_snippet(record, repo_id, weight_name, example)}\n```"]
     if weight_name:
-        if FAMILIES[record.base.family].lora_layout == "kohya":
+        if FAMILIES[record.base.family].lora_layout == "kohya" and not job.dora:
             programs, places = "ComfyUI or A1111", "`models/loras` (ComfyUI) or `models/Lora` (A1111)"
         else:
             programs, places = "ComfyUI", "`models/loras` (ComfyUI)"
         sections += [f"## Use it in {programs}", f"Put `{weight_name}` in {places}."]
+        sections += caveats(record, "lora")
     return f"---\n{header}---\n\n" + "\n\n".join(sections) + "\n"
 
 
 def shared_job(record: Record) -> str:
     """The job's settings, without the private ones, and with stand-ins for this machine's paths."""
 
-    def stand_in(_name: str, kind: PathKind, path: str) -> str:
-        return kind.stand_in if re.match(r"[/\\]|[A-Za-z]:[/\\]", path) else path
-
-    def public(settings: dict[str, Any]) -> dict[str, Any]:
-        private = POLICIES.where(lambda policy: policy.private)
-        return {name: value for name, value in settings.items() if value is not None and name not in private}
-
-    settings = POLICIES.with_paths(record.job, stand_in)
-    return tomli_w.dumps(public(settings) | {"concepts": [public(concept) for concept in settings["concepts"]]})
+    settings = POLICIES.with_paths(
+        record.job, lambda _, kind, place: kind.stand_in if is_private_place(place) else place
+    )
+    return tomli_w.dumps(without_private(settings) | {"concepts": list(map(without_private, settings["concepts"]))})
 
 
-def _licence(record: Record) -> dict[str, str | None]:
-    name, link = record.base.licence, FAMILIES[record.base.family].licence_link
-    return {"license": "other", "license_name": name, "license_link": link} if name and link else {"license": name}
+def _licence(record: Record) -> Terms:
+    base, spec = record.base, FAMILIES[record.base.family]
+    if base.terms is not None:
+        return base.terms
+    if record.job["model"] == "practice":
+        return {"license": "apache-2.0"}
+    return spec.terms if base.repo == spec.repo else {}
+
+
+def _base_in_words(record: Record) -> str:
+    base = record.base
+    if base.page:
+        return f"[{_plain(base.file or base.family)}]({base.page})"
+    if record.job["model"] == "practice":
+        return "nbtrain's practice model"
+    return _plain(base.repo or (f"{base.file}, a {base.family} model" if base.file else f"a local {base.family} model"))
 
 
 def _snippet(record: Record, repo_id: str, weight_name: str | None, prompt: str) -> str:
@@ -94,17 +103,20 @@ def _snippet(record: Record, repo_id: str, weight_name: str | None, prompt: str)
         source = repr(base.repo or "path/to/the/base/model")
     spec = FAMILIES[base.family]
     dtype = ", dtype=torch.bfloat16" if spec.denoiser_overflows_in_fp16 else ""
+    vae = _vae_loader(base) if job.vae and weight_name else None
     lines = [
         "# Needs diffusers>=0.43 and peft>=0.22",
         *imports,
-        f"from diffusers import {kind}",
+        f"from diffusers import {'AutoencoderKL, ' * bool(vae)}{kind}",
         "",
-        f"pipe = {kind}.{load}({source}{dtype})",
+        *([f"vae = AutoencoderKL.{vae}"] if vae else []),
+        f"pipe = {kind}.{load}({source}{', vae=vae' * bool(vae)}{dtype})",
     ]
     if weight_name and (base.file or job.prediction_type != "auto"):
+        schedule = "".join(f", {key}={value!r}" for key, value in ZERO_TERMINAL_SNR.items() if base.ends_in_pure_noise)
         lines.append(
             "pipe.scheduler = pipe.scheduler.from_config(pipe.scheduler.config,"
-            f" prediction_type={base.prediction_type!r})"
+            f" prediction_type={base.prediction_type!r}{schedule})"
         )
     if weight_name:
         weight_name = diffusers_twin(Path(weight_name)).name if job.dora else weight_name
@@ -114,6 +126,14 @@ def _snippet(record: Record, repo_id: str, weight_name: str | None, prompt: str)
     # A backtick is written as an escape, so that no prompt can end the code block.
     literal = repr(prompt).replace("`", r"\x60")
     return "\n".join([*lines, f"image = pipe(prompt={literal}, guidance_scale={job.guidance}).images[0]"])
+
+
+def _vae_loader(base: BaseRecord) -> str:
+    repo, file = base.vae or (None, "")
+    if repo and Path(file).name.startswith("diffusion_pytorch_model"):
+        return f"from_pretrained({repo!r}, subfolder={file.rpartition('/')[0]!r})"
+    source = f"https://huggingface.co/{repo}/blob/main/{file}" if repo else "path/to/the/vae.safetensors"
+    return f"from_single_file({source!r})"
 
 
 def _plain(text: str) -> str:

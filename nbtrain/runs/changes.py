@@ -41,7 +41,7 @@ def described(job: Job, base: Base, marks: dict[str, str], begun: Record | None)
         name=run_name(Path(job.output)),
         job=job.model_dump(mode="json"),
         given=[],
-        base=BaseRecord.of(base, job),
+        base=BaseRecord.of(base),
         resolution=job.resolution or base.resolution,
         photos=marks,
         photos_mark=digest(list(marks.values())),
@@ -90,6 +90,10 @@ def accept_changes(old: Record, new: Record, job: Job, step: int) -> list[str]:
     return _differences(old, new, Resume.LISTED, Resume.ADJUSTABLE)
 
 
+def names_same_base(old: Record, job: Job) -> bool:
+    return (old.job["model"], old.job.get("vae")) == (job.model, job.vae)
+
+
 def differs_in_training(old: Record, job: Job) -> bool:
     now = job.model_dump(mode="json")
     return any(old.job.get(name) != now[name] for name in _ruled(Resume.FIXED, Resume.ADJUSTABLE))
@@ -113,7 +117,10 @@ def _refused(old: Record, new: Record) -> list[str]:
         refused.append(f"optimizer: {before['optimizer']!r} -> {now['optimizer']!r}")
     if old.resolution != new.resolution:
         refused.append(f"resolution: {old.resolution} -> {new.resolution}")
-    if (old.base.identity, old.base.prediction_type) != (new.base.identity, new.base.prediction_type):
+    has_other_vae = before["model"] == now["model"] and before.get("vae") != now["vae"]
+    if has_other_vae and old.base.identity != new.base.identity:
+        refused.append(f"vae: {before.get('vae')!r} -> {now['vae']!r}")
+    elif (old.base.identity, old.base.prediction_type) != (new.base.identity, new.base.prediction_type):
         refused.append(
             f"model: {now['model']} is not the {before['model']} ({old.base.prediction_type}) that the run began with"
         )

@@ -1,11 +1,13 @@
-"""A mirrored run keeps its generated class images, so that a fresh machine need not draw them again."""
+"""A run that outlives its machine keeps its generated class images, so that the next need not draw them again."""
 
 from __future__ import annotations
 
 from contextlib import suppress
 from pathlib import Path
 
+from nbtrain import events
 from nbtrain.core import pictures
+from nbtrain.core.errors import UserError
 from nbtrain.core.job import Job
 from nbtrain.core.run_folder import CLASS_IMAGES, FORM, RECORD, SPARE_PREFIX
 from nbtrain.runs import manifest, placing
@@ -48,10 +50,19 @@ class ClassCopies:
         if damaged:
             self.say(f"{damaged} of the class images in {run} are damaged, and will be made again.")
 
+    def follow(self, event: events.Event) -> None:
+        """Store pictures as they are drawn. A full disk must not end the job."""
+        is_drawing = isinstance(event, events.Progress) and event.stage == events.Stage.CLASS_IMAGES
+        if is_drawing or isinstance(event, events.ClassImages):
+            with suppress(OSError, UserError):
+                self.store(is_complete=not is_drawing)
+
     def store(self, is_complete: bool) -> None:
         """The entry is written only for a set that `is_complete`, so that there is one and not a hundred."""
         for cached, home in self.homes.items():
-            sums = {file: Sum.of(file) for file in sorted(cached.glob(_NAMES))}
+            sums = {
+                file: Sum.of(file) for file in sorted(cached.glob(_NAMES)) if is_complete or file not in self.stored
+            }
             for file in sums.keys() - self.stored:
                 if not sums[file].is_met_by(home / file.name) and pictures.is_whole(file):
                     placing.copy_over(self.output, file, home / file.name, self.say)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import re
 import uuid
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -14,11 +13,12 @@ from pydantic import BaseModel, ConfigDict, Field
 from nbtrain.core import pictures
 from nbtrain.core.errors import UserError
 from nbtrain.core.families.catalog import FAMILIES
+from nbtrain.core.families.spec import Terms
 from nbtrain.core.files import LONGEST_NAME, digest, read_json, write_json
 from nbtrain.core.job import Job
 from nbtrain.core.methods import METHODS, Layout
 from nbtrain.core.run_folder import FORM, RECORD
-from nbtrain.models.base import Base
+from nbtrain.models.base import Base, HubLocation
 from nbtrain.runs import first_release, manifest, placing
 from nbtrain.runs.lineage import Leg
 
@@ -34,17 +34,31 @@ class BaseRecord(BaseModel):
     file: str | None = None
     """The name of a single-file checkpoint."""
     licence: str | None = None
+    terms: Terms | None = None
+    """The base's own licence, as a model card states it. None in a record that gave it its family's."""
+    page: str | None = None
+    """For a model from another site than the Hub."""
+    vae: tuple[str, str] | None = None
+    """The repo and file of the job's `vae`, if that is on the Hub."""
+    ends_in_pure_noise: bool = False
+    """Its schedule has zero terminal SNR."""
 
     @classmethod
-    def of(cls, base: Base, job: Job) -> Self:
-        licence = "apache-2.0" if job.model == "practice" else base.licence
-        known = {
-            "family": base.family,
-            "identity": base.identity,
-            "prediction_type": base.prediction_type,
-            "licence": licence,
-        }
-        return cls(**known | (asdict(base.hub) if base.hub else {"file": base.single_file and base.single_file.name}))
+    def of(cls, base: Base) -> Self:
+        named, vae = base.link or base.single_file, base.vae and base.vae.source
+        return cls(
+            family=base.family,
+            identity=base.identity,
+            prediction_type=base.prediction_type,
+            repo=base.hub.repo if base.hub else None,
+            revision=base.revision,
+            file=base.hub.file if base.hub else named.name if named else None,
+            licence=base.terms.get("license_name") or base.terms.get("license"),
+            terms=base.terms,
+            page=base.link.page if base.link else None,
+            vae=(vae.repo, vae.file or "") if isinstance(vae, HubLocation) else None,
+            ends_in_pure_noise=bool(base.configs["scheduler"].get("rescale_betas_zero_snr")),
+        )
 
 
 class Record(BaseModel):
@@ -68,6 +82,8 @@ class Record(BaseModel):
     """For each photo, a hash of its bytes and one of its caption and repeats. A checkpoint's copy leaves them out."""
     photos_mark: str
     """One hash of all those."""
+    tags: dict[str, int] = {}
+    """The captions' most common comma-separated parts, each with its number of photos."""
     kept_photos: dict[int, str] = {}
     """For the job's places of pictures, by their order: where the run keeps a copy."""
     init_lora: str | None = None

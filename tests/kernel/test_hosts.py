@@ -1,6 +1,10 @@
 """Machines that are not a plain Linux box with a whole card."""
 
+import os
 import platform
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from support.helpers import Log, train
@@ -54,3 +58,77 @@ def test_a_mig_slice_is_a_card_of_its_own_size(fake_card, monkeypatch, visible, 
     assert 0.9 * size < plan.hardware.free_gib <= size
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "MIG-none")
     assert hardware.nvidia_cards() == []
+
+
+@pytest.fixture
+def volumes(tmp_path, monkeypatch):
+    """Free GiB by folder. Everything else is on a large disk."""
+    sizes = {}
+
+    def usage(path):
+        free = next((size for name, size in sizes.items() if Path(path).is_relative_to(tmp_path / name)), 999)
+        return SimpleNamespace(total=(free + 1) * 2**30, free=free * 2**30)
+
+    monkeypatch.setattr(shutil, "disk_usage", usage)
+    monkeypatch.setattr(hardware, "available_ram_gib", lambda: 29.0)
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "hub"))
+    for name in ("working", "hub", "cache"):
+        (tmp_path / name).mkdir()
+    return sizes
+
+
+@pytest.mark.parametrize("settings", [{"model": "flux1", "quantize": "nf4"}, {"model": "sd15", "method": "full"}])
+def test_each_need_is_charged_to_its_own_file_system(fake_card, move_to, volumes, tmp_path, settings):
+    fake_card(("Tesla T4", 14910, 7.5))
+    move_to("kaggle")
+    job = Job(images="a", prompt="sks dog", class_prompt="a dog", output="working/run", **settings)
+    volumes["working"] = 18.6
+    plan = nbtrain.plan(job)
+    assert (plan.fits, plan.disk_gib > 18.6) == (True, True)
+    for name, need, mirror in (
+        ("hub", "the download", False),
+        ("working", "the run", False),
+        ("cache", "the run", True),
+        ("working", "the run's copy", True),
+    ):
+        volumes.clear()
+        volumes[name] = 0.2
+        assert f"at {tmp_path / name}" in (advice := nbtrain.plan(job.replace(mirror=mirror)).advice)
+        assert f"mostly for {need}, and 0.2 are free" in advice
+
+
+@pytest.mark.parametrize("first", [nbtrain.cache_priors, nbtrain.train])
+def test_kaggle_keeps_class_images_with_the_output(job, inline, move_to, first):
+    move_to("kaggle")
+    job = job.replace(class_prompt="a ball", steps=1)
+    first(job, Log())
+    shutil.rmtree("cache")
+    assert train(job, steps=2).class_images == {"generated": 0, "reused": 3}
+
+
+def test_a_large_file_on_colab_is_left_to_drive(move_to, monkeypatch, tmp_path):
+    account, drive = move_to("colab"), tmp_path / "drive"
+    monkeypatch.setattr(hosts, "DRIVE_MOUNT", drive)
+    files = {drive / "MyDrive/small": 5, drive / "MyDrive/large": 2**31, tmp_path / "local": 2**31}
+    for file, size in files.items():
+        file.touch()
+        os.truncate(file, size)
+    small, large, local = map(hosts.download_in_colab, files)
+    assert (small, account.requests) == ("", ["download small 5"])
+    assert ("My Drive > large" in large, "flush_drive" in large, "shutil.copy" in local) == (True, True, True)
+
+
+def test_a_tracker_without_a_login_is_left_out_and_a_missing_one_is_refused_first(job, inline, monkeypatch, tmp_path):
+    pytest.importorskip("wandb")
+    for name, value in {
+        "NETRC": tmp_path / "none",
+        "WANDB_ERROR_REPORTING": "false",
+        "WANDB_BASE_URL": os.environ["HF_ENDPOINT"],
+    }.items():
+        monkeypatch.setenv(name, str(value))
+    assert train(job, log := Log(), trackers=["wandb", "tensorboard"], steps=1).finished
+    assert all(words in log.text for words in ("wandb did not start", "WANDB_API_KEY"))
+    assert list(Path("run/logs").rglob("events.*"))
+    with pytest.raises(UserError, match="pip install comet_ml"):
+        train(job, log := Log(), trackers=["comet_ml"], output="other")
+    assert log == []

@@ -1,41 +1,21 @@
+import json
 import pickle
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import save
 from support import tiny
+from support.checkpoints import described, header_only, single_file
 from support.helpers import Log, identical, tensors, train, write_files
 
 import nbtrain
 from nbtrain import UserError
 from nbtrain.core.families import catalog
-from nbtrain.models.describe import describe
 from nbtrain.worker.families import open_family
 
 pytestmark = pytest.mark.usefixtures("inline")
-FIRST_LAYER = "model.diffusion_model.input_blocks.0.0.weight"
-
-
-def single_file(job, folder):
-    """The model as one file: a LoRA of no strength, merged."""
-    run = train(job, model=folder, steps=1, learning_rate=1e-30, output="merging")
-    return run.export(layout="single_file", on_event=Log()).rename(Path("model.safetensors").absolute())
-
-
-def header_only(family, more=(), metadata=None, channels=4):
-    names = [prefix + "x" for prefix in catalog.FAMILIES[family].text_prefixes.values()]
-    save_file(
-        {FIRST_LAYER: torch.zeros(320, channels, 3, 3)} | {name: torch.zeros(1) for name in [*names, *more]},
-        "a.safetensors",
-        metadata,
-    )
-    return "a.safetensors"
-
-
-def described(job, model, **settings):
-    return describe(job.replace(model=model, **settings).anchored())
 
 
 @pytest.mark.parametrize(
@@ -69,6 +49,9 @@ def test_a_single_file_trains_like_its_folder(job, models, family):
         ("sdxl", [], None, "epsilon"),
         ("sdxl", ["v_pred"], None, "v_prediction"),
         ("sdxl", [], {"modelspec.prediction_type": "v"}, "v_prediction"),
+        ("sd15", [], {"modelspec.predict_key": "v"}, "v_prediction"),
+        ("sd21", [], {"modelspec.predict_key": "epsilon"}, "epsilon"),
+        ("sd15", ["lora_te_text_model_encoder_layers_0_mlp_fc1.alpha"], None, "epsilon"),
         ("sd21", [], None, "v_prediction"),
         ("sd21", [], {"modelspec.prediction_type": "epsilon"}, "epsilon"),
     ],
@@ -106,7 +89,10 @@ class Trap:
         (lambda: Path(header_only("sd15")).read_bytes()[:-100], "incomplete"),
         (lambda: Path(header_only("sd15")).read_bytes()[:40], "incomplete"),
         (lambda: Path(header_only("sd15", channels=9)).read_bytes(), "inpainting"),
-        (lambda: Path(header_only("sd15", ["lora_unet_x.alpha"])).read_bytes(), "is a LoRA"),
+        (lambda: save({"lora_unet_x.alpha": torch.zeros(1)}), "is a LoRA"),
+        (lambda: Path(header_only("sd15", vae=[])).read_bytes(), "has no VAE. Set vae"),
+        (lambda: Path(header_only("sdxl", ["edm_mean", "edm_std"])).read_bytes(), "EDM model.*edm_mean"),
+        (lambda: Path(header_only("sdxl", ["edm_vpred.sigma_max"])).read_bytes(), "CosXL.*edm_vpred"),
     ],
 )
 def test_a_file_that_is_no_model_is_named_for_what_it_is(job, content, message):
@@ -201,7 +187,7 @@ def test_missing_gated_and_offline_each_get_their_own_next_step(job, hub, models
         ({"model": "maker/nothing"}, "was not found.*spelling"),
         ({"model": "maker/gated"}, "gated. Accept its licence"),
         ({"model": "maker/gated", "revision": "v9"}, "no such revision"),
-        ({"model": "https://models.example/12345"}, "Download the file"),
+        ({"model": "ftp://models.example/12345"}, "not an https link"),
     ):
         with pytest.raises(UserError, match=message):
             train(job, **settings)
@@ -209,3 +195,65 @@ def test_missing_gated_and_offline_each_get_their_own_next_step(job, hub, models
     with pytest.raises(UserError, match="not in the cache, and the Hub cannot be reached"):
         train(job, model="maker/far")
     assert not Path("run").exists()
+
+
+def edited(folder, changes):
+    copy = shutil.copytree(folder, Path("edited").absolute())
+    for name, values in changes.items():
+        (copy / name).write_text(json.dumps(json.loads((copy / name).read_text()) | values))
+    return copy
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"scheduler/scheduler_config.json": {"_class_name": "EDMEulerScheduler"}}, "EDM model.*EDMEulerScheduler"),
+        ({"model_index.json": {"scheduler": ["diffusers", "EDMDPMSolverMultistepScheduler"]}}, "Playground v2.5"),
+        ({"scheduler/scheduler_config.json": {"_class_name": "FlowMatchEulerDiscreteScheduler"}}, "flow matching"),
+        ({"vae/config.json": {"latents_mean": [-1.6, 1.9, -1.4, 2.5]}}, "VAE with latents_mean"),
+    ],
+)
+def test_another_noise_schedule_is_refused_by_name_before_its_weights_come(
+    job, hub, models, changes, message, tmp_path
+):
+    hub.publish(name := f"maker/{tmp_path.name}", edited(models["sdxl"], changes))
+    with pytest.raises(UserError, match=f"^{name} .*{message}"):
+        train(job, model=name, prediction_type="epsilon")
+    assert all(file.endswith(".json") for file in hub.downloads)
+
+
+@pytest.mark.parametrize("version", ["0.6.0", "0.9.0"])
+def test_an_old_repo_has_the_size_that_diffusers_gives_it_and_so_has_its_export(job, models, version):
+    folder = edited(models["sd15"], {"unet/config.json": {"_diffusers_version": version, "sample_size": 32}})
+    stock = tiny.stock(folder)
+    side = stock.unet.config.sample_size * stock.vae_scale_factor
+    assert described(job, folder).resolution == side == (256 if version == "0.6.0" else 128)
+    merged = train(job, model=folder, resolution=32, steps=1).export(layout="folder", on_event=Log())
+    assert described(job, merged).resolution == side
+
+
+@pytest.mark.parametrize(
+    ("preset", "prediction"),
+    [("illustrious", "epsilon"), ("Pony", "epsilon"), ("noobai", "epsilon"), ("noobai-vpred", "v_prediction")],
+)
+def test_derivatives_are_planned_without_the_hub(job, hub, preset, prediction):
+    hub.drop = "."
+    base, plan = described(job, preset), nbtrain.plan(job.replace(model=preset), "T4")
+    assert (base.family, base.prediction_type, plan.fits, round(plan.download_gib)) == ("sdxl", prediction, True, 6)
+
+
+def test_a_presets_schedule_holds_for_its_downloaded_file_and_reaches_the_card(job, hub, models):
+    preset = catalog.DERIVATIVES["noobai-vpred"]
+    hub.publish(preset.repo, write_files("repo", {preset.file: single_file(job, models["sdxl"]).read_bytes()}))
+    run = train(job, model="noobai-vpred", config_from=models["sdxl"], device="cpu", resolution=32, steps=1)
+    run.push("me/anime")
+    card = hub.repos["me/anime"].files["README.md"].decode()
+    assert "prediction_type='v_prediction', rescale_betas_zero_snr=True" in card
+    assert "ModelSamplingDiscrete" not in card
+    assert run._tasks.base.configs["scheduler"]["rescale_betas_zero_snr"]
+
+
+def test_a_folder_keeps_a_name_that_has_since_become_a_presets(job, models):
+    Path("illustrious").mkdir()
+    shutil.copytree(models["sd15"], "pony")
+    assert (described(job, "pony").family, described(job, "illustrious").family) == ("sd15", "sdxl")

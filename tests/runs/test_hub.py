@@ -1,17 +1,24 @@
 """The real Hub client, against a server on the loopback interface."""
 
+import base64
+import io
+import json
 import re
-import sys
+import shutil
 import tomllib
-import types
 from pathlib import Path
 
 import pytest
 from huggingface_hub import ModelCard
+from PIL import Image
+from safetensors.torch import load
 from support import hub_server, tiny
-from support.helpers import Log, command, pixel_gap, train
+from support.helpers import Log, command, pixel_gap, train, write_files
 
-from nbtrain import Job, UserError
+from nbtrain import Job, Run, UserError
+from nbtrain.core.families.stable_diffusion import SD15
+from nbtrain.runs.card import model_card
+from nbtrain.runs.record import BaseRecord
 
 pytestmark = pytest.mark.usefixtures("inline")
 AWKWARD = 'sks ball: "quoted", it\'s <img src=x> ``` # [a](b) \\ 犬'
@@ -22,6 +29,15 @@ def run(job):
     run = train(job, steps=2, learning_rate=0.01)
     run.sample(job.prompt, 2, on_event=Log())
     return run
+
+
+def same_tensors(content, file):
+    pushed, own = load(content), load(file.read_bytes())
+    return pushed.keys() == own.keys() and all(pushed[name].equal(own[name]) for name in own)
+
+
+def metadata(content):
+    return json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])["__metadata__"]
 
 
 def run_snippet(card):
@@ -37,7 +53,7 @@ def test_a_push_is_one_private_commit_of_the_listed_files(run, hub, capsys, tmp_
     repo = hub.repos["me/ball"]
     assert (code, result["url"], repo.private, len(repo.commits)) == (0, f"{hub.url}/me/ball", True, 1)
     assert sorted(repo.files) == ["README.md", "ball.safetensors", "images/0.png", "images/1.png", "job.toml"]
-    assert repo.files["ball.safetensors"] == run.weights.read_bytes()
+    assert same_tensors(repo.files["ball.safetensors"], run.weights)
     assert Job(**tomllib.loads(repo.files["job.toml"].decode())).rank == run.job.rank
     assert not any(str(tmp_path).encode() in content for content in repo.files.values())
     written = [*repo.files.values(), *(file.read_bytes() for file in tmp_path.rglob("*") if file.is_file())]
@@ -94,7 +110,7 @@ def test_a_public_push_that_fails_leaves_the_repo_private(run, hub, exists):
 
 
 def test_a_silent_hub_is_given_up_on(run, hub, monkeypatch):
-    monkeypatch.setattr("nbtrain.runs.hub.SILENCE_SECONDS", 0.1)
+    monkeypatch.setattr("nbtrain.runs.hub_access.SILENCE_SECONDS", 0.1)
     hub.drop, hub.silence = "/create", 20
     with pytest.raises(UserError, match="timed out"):
         run.push("me/ball")
@@ -158,16 +174,80 @@ def test_write_access_is_checked_before_training_and_at_the_push(run, job, hub, 
     assert not Path("next").exists()
 
 
-def test_the_job_names_the_repo_and_kaggle_holds_the_token(job, hub, monkeypatch):
-    monkeypatch.delenv("HF_TOKEN")
-    monkeypatch.setenv("KAGGLE_KERNEL_RUN_TYPE", "Interactive")
-    secrets = types.SimpleNamespace(get_secret={"HF_TOKEN": hub_server.WRITE_TOKEN}.get)
-    monkeypatch.setitem(sys.modules, "kaggle_secrets", types.SimpleNamespace(UserSecretsClient=lambda: secrets))
+def test_the_job_names_the_repo_and_kaggle_holds_the_token(job, hub, move_to):
+    move_to("kaggle").set(secrets={"HF_TOKEN": hub_server.WRITE_TOKEN})
     log = Log()
     run = train(job, log, hub_repo="processes/ball", checkpoint_every=2)
     assert "as me" in log.text
     assert hub.repos == {}
     run.push(step=2)
-    assert (
-        hub.repos["processes/ball"].files["ball.safetensors"] == run.export(2).read_bytes() != run.weights.read_bytes()
+    pushed = hub.repos["processes/ball"].files["ball.safetensors"]
+    assert (same_tensors(pushed, run.export(2)), same_tensors(pushed, run.weights)) == (True, False)
+
+
+def test_a_lora_describes_itself_and_a_push_leaves_its_tags_out(job, hub, models, tmp_path):
+    captions = {"beach.png": "sks ball, my garden, 犬", "room.png": "sks ball, my garden, my garden"}
+    settings = {"preview_every": 2, "checkpoint_every": 2, "learning_rate": 0.002, "text_encoder_learning_rate": 5e-4}
+    run = train(job, model=models["sd15"], captions=captions, train_text_encoder=True, **settings)
+    own, earlier = metadata(run.weights.read_bytes()), metadata(Run("run").export(2, on_event=Log()).read_bytes())
+    expected = {
+        "modelspec.sai_model_spec": "1.0.0",
+        "modelspec.architecture": "stable-diffusion-v1/lora",
+        "modelspec.resolution": "32x32",
+        "modelspec.prediction_type": "epsilon",
+        "ss_sd_model_name": models["sd15"].name,
+        "ss_unet_lr": "0.002",
+        "ss_text_encoder_lr": "0.0005",
+    }
+    assert expected.items() <= own.items()
+    tags = {"photos": {job.prompt: 4, "sks ball": 2, "my garden": 2, "犬": 1}}
+    assert json.loads(own["ss_tag_frequency"]) == json.loads(earlier["ss_tag_frequency"]) == tags
+    assert Image.open(io.BytesIO(base64.b64decode(own["modelspec.thumbnail"].partition(",")[2]))).format == "JPEG"
+    assert own["modelspec.thumbnail"] != earlier["modelspec.thumbnail"]
+
+    for gallery, missing in ((None, {"ss_tag_frequency"}), ([], {"ss_tag_frequency", "modelspec.thumbnail"})):
+        run.push("me/ball", gallery=gallery)
+        files = hub.repos["me/ball"].files
+        assert own.keys() - metadata(files["ball.safetensors"]).keys() == missing
+        assert not any(b"garden" in content for content in files.values())
+
+
+OTHER = "license: other\nlicense_name: fair-ai\nlicense_link: LICENSE.txt"
+
+
+@pytest.mark.parametrize(
+    ("card", "terms"),
+    [
+        ("license: cc-by-nc-4.0", ("cc-by-nc-4.0", None, None)),
+        (OTHER, ("other", "fair-ai", "https://huggingface.co/{}/blob/main/LICENSE.txt")),
+        ("license: [", (None, None, None)),
+        (None, (None, None, None)),
+    ],
+)
+def test_the_card_has_the_bases_own_licence_or_none(job, hub, models, tmp_path, card, terms):
+    folder, name = shutil.copytree(models["sd15"], tmp_path / "base"), f"maker/{tmp_path.name}"
+    hub.publish(name, write_files(folder, {"README.md": f"---\r\n{card}\r\n---\r\n# A mix"} if card else {}))
+    train(job, model=name, steps=1).push("me/ball")
+    stated = ModelCard(hub.repos["me/ball"].files["README.md"].decode()).data
+    assert (stated.license, stated.license_name, stated.license_link) == (
+        *terms[:2],
+        terms[2] and terms[2].format(name),
     )
+
+
+@pytest.mark.parametrize(("repo", "licence"), [("maker/mix", None), (SD15.repo, "creativeml-openrail-m")])
+def test_an_older_record_keeps_its_familys_licence_only_for_the_preset(run, repo, licence):
+    base = BaseRecord(family="sd15", identity="", prediction_type="epsilon", repo=repo, licence="creativeml-openrail-m")
+    record = run.record.model_copy(update={"base": base, "job": run.record.job | {"model": repo}})
+    assert ModelCard(model_card(record, "me/ball", "ball.safetensors", 2, {})).data.license == licence
+
+
+def test_what_a_ui_gets_wrong_is_said_on_the_card_and_at_the_export(job, hub, models):
+    run = train(job, log := Log(), model=models["sd21"], dora=True, steps=1)
+    run.push("me/ball")
+    card = hub.repos["me/ball"].files["README.md"].decode()
+    for text in (card, log.text):
+        assert all(words in text for words in ("A1111 gets a DoRA wrong", "v_pred mark only for SDXL"))
+    assert "models/Lora" not in card
+    run.export(layout="single_file", on_event=(log := Log()))
+    assert ("DoRA" in log.text, "ModelSamplingDiscrete" in log.text) == (False, True)

@@ -11,6 +11,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlparse
 
 WRITE_TOKEN, READ_TOKEN = "hf_" + "w" * 30, "hf_" + "r" * 30
+NARROW_TOKEN = "hf_" + "n" * 30
 
 
 @dataclass
@@ -50,6 +51,9 @@ class Hub:
         """A pattern: matching requests have their connection closed without an answer."""
         self.silence = 0
         """Seconds that they are kept waiting first."""
+        self.limited, self.limit_headers = [], {}
+        """Patterns: each has one matching request refused with 429."""
+        self.scopes, self.has_licence, self.offers_xet = [], False, False
 
     def publish(self, name, folder, **options):
         files = {file.relative_to(folder).as_posix(): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
@@ -79,6 +83,9 @@ class _Handler(BaseHTTPRequestHandler):
         if self.hub.drop and re.search(self.hub.drop, path):
             time.sleep(self.hub.silence)
             return self.connection.close()
+        if pattern := next((pattern for pattern in self.hub.limited if re.search(pattern, path)), None):
+            self.hub.limited.remove(pattern)
+            return self.answer({"error": "Too many requests"}, 429, **self.hub.limit_headers)
         repo = r"([^/]+/[^/]+)"
         for pattern, handle in {
             r"/api/whoami-v2": self.whoami,
@@ -109,12 +116,14 @@ class _Handler(BaseHTTPRequestHandler):
     do_GET = do_HEAD = do_POST = do_PUT = route
 
     def whoami(self):
-        role = {WRITE_TOKEN: "write", READ_TOKEN: "read"}.get(self.token)
+        role = {WRITE_TOKEN: "write", READ_TOKEN: "read", NARROW_TOKEN: "fineGrained"}.get(self.token)
         account = {
             "name": "me",
             "orgs": [{"name": "processes", "roleInOrg": "write"}],
             "auth": {"accessToken": {"role": role}},
         }
+        if role == "fineGrained":
+            account["auth"]["accessToken"]["fineGrained"] = {"scoped": self.hub.scopes}
         self.answer(account if role else {"error": "Invalid credentials"}, 200 if role else 401)
 
     def create(self):
@@ -214,7 +223,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def resolve(self, repo, revision, path):
         files = repo.at(revision)
-        if repo.gated:
+        if repo.gated and not (self.hub.has_licence and self.token in (READ_TOKEN, WRITE_TOKEN)):
             return self.refuse(403, "GatedRepo")
         if files is None or path not in files:
             return self.refuse(404, "RevisionNotFound" if files is None else "EntryNotFound")
@@ -222,6 +231,9 @@ class _Handler(BaseHTTPRequestHandler):
             files[path],
             {"ETag": f'"{hashlib.sha256(files[path]).hexdigest()}"', "X_Repo_Commit": repo.sha(files)},
         )
+        if self.hub.offers_xet and path.endswith(".safetensors"):  # and then has no Xet service to give
+            route = f"{self.hub.url}/api/models/{self.name}/xet-read-token/main"
+            headers |= {"X_Xet_Hash": headers["ETag"].strip('"'), "X_Xet_Refresh_Route": route}
         if span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
             return self.answer(data[int(span[1]) : int(span[2]) + 1], 206, **headers)
         if self.command == "GET":

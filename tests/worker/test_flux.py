@@ -5,6 +5,7 @@ import math
 import re
 import shutil
 import weakref
+from dataclasses import replace
 from pathlib import Path
 
 import diffusers
@@ -211,13 +212,15 @@ def test_a_hub_model_gets_its_familys_defaults_and_a_card_with_its_licence(job, 
     assert math.isclose(preset.guidance, 3.5 if name == "flux1" else 4)
     run.push("me/flux")
     assert "flux.safetensors" in hub.repos["me/flux"].files
-    record = run.record.model_copy(update={"base": BaseRecord.of(describe(preset), preset)})
+    record = run.record.model_copy(
+        update={"base": BaseRecord.of(replace(base := describe(preset), terms=base.spec.terms))}
+    )
     card = model_card(record, "me/flux", run.weights.name, 1, {})
     header = yaml.safe_load(card.split("---")[1])
     licence = ("other", "flux-1-dev-non-commercial-license") if name == "flux1" else ("apache-2.0", None)
     assert (header["license"], header.get("license_name")) == licence
     assert "A1111" not in card
-    assert run.record.base.licence is None  # a model of another shape may have other terms
+    assert run.record.base.licence is None  # it states none of its own
 
 
 def test_what_these_families_cannot_do_is_refused_first(job, name):

@@ -1,13 +1,39 @@
-"""Every family, and how to tell which one a model is of."""
+"""Every family and preset, and how to tell which one a model is of."""
 
 from __future__ import annotations
 
+from dataclasses import dataclass, field
+
 from nbtrain.core.families.flux import FLUX1, KLEIN
-from nbtrain.core.families.spec import FamilySpec
-from nbtrain.core.families.stable_diffusion import SD15, SD21, SDXL
+from nbtrain.core.families.spec import Config, FamilySpec
+from nbtrain.core.families.stable_diffusion import SD15, SD21, SDXL, ZERO_TERMINAL_SNR
+
+
+@dataclass(frozen=True)
+class Preset:
+    spec: FamilySpec
+    repo: str
+    file: str | None = None
+    scheduler: Config = field(default_factory=dict)
+    """What holds, whatever the model's files say."""
+
 
 FAMILIES: dict[str, FamilySpec] = {spec.name: spec for spec in (SD15, SD21, SDXL, KLEIN, FLUX1)}
-PRESETS = ("practice", *FAMILIES)
+DERIVATIVES = {
+    "illustrious": Preset(SDXL, "OnomaAIResearch/Illustrious-xl-early-release-v0", "Illustrious-XL-v0.1.safetensors"),
+    "pony": Preset(SDXL, "hollowstrawberry/67AB2F"),
+    "noobai": Preset(SDXL, "Laxhar/noobai-XL-1.1", "NoobAI-XL-v1.1.safetensors"),
+    "noobai-vpred": Preset(
+        SDXL,
+        "Laxhar/noobai-XL-Vpred-1.0",
+        "NoobAI-XL-Vpred-v1.0.safetensors",
+        {"prediction_type": "v_prediction", **ZERO_TERMINAL_SNR},
+    ),
+}
+HUB_PRESETS = {name: Preset(spec, spec.repo) for name, spec in FAMILIES.items()} | DERIVATIVES
+PRESETS = ("practice", *HUB_PRESETS)
+ARCHITECTURES = ("practice", *FAMILIES)
+"""The presets that differ in shape."""
 
 
 def families_of_pipeline(pipeline: str) -> list[FamilySpec]:

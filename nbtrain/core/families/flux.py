@@ -28,6 +28,7 @@ class FlowSpec(FamilySpec):
     trains_whole: bool = False
     trains_text_encoders: bool = False
     exports_whole_model: bool = False
+    takes_other_vae: bool = False
     has_large_text_encoder: bool = True
     denoiser_overflows_in_fp16: bool = True
     text_overflows_in_fp16: bool = True
@@ -42,10 +43,6 @@ class FlowSpec(FamilySpec):
     def width(self, configs: Configs) -> int:
         return int(configs["transformer"]["num_attention_heads"] * configs["transformer"]["attention_head_dim"])
 
-    def shares_licence(self, configs: Configs) -> bool:
-        # Siblings of another size come under other terms.
-        return all(configs["transformer"].get(name) == value for name, value in self.configs["transformer"].items())
-
     def takes_negative_prompt(self, configs: Configs) -> bool:
         return not (self.has_distilled_guidance or configs.get("pipeline", {}).get("is_distilled"))
 
@@ -59,7 +56,7 @@ KLEIN = FlowSpec(
     implementation="klein:Klein",
     pipeline="Flux2KleinPipeline",
     repo="black-forest-labs/FLUX.2-klein-base-4B",
-    licence="apache-2.0",
+    terms={"license": "apache-2.0"},
     configs={
         "transformer": _FLOW_HEADS
         | {"num_layers": 5, "num_single_layers": 20, "joint_attention_dim": 7680, "guidance_embeds": False},
@@ -77,6 +74,8 @@ KLEIN = FlowSpec(
         "scheduler": _FLOW_SCHEDULER,
     },
     lora_metadata={"ss_base_model_version": "flux2_klein"},
+    implementation_link="https://github.com/black-forest-labs/flux2",
+    model_architecture="Flux.2-klein-4b",
     streamed_parts=("transformer", "text_encoder"),
     token_lengths={"text_encoder": 512},
     caption_limit=("tokenizer", 500),  # its chat template takes the rest
@@ -87,8 +86,11 @@ FLUX1 = FlowSpec(
     implementation="flux1:Flux1",
     pipeline="FluxPipeline",
     repo="black-forest-labs/FLUX.1-dev",
-    licence="flux-1-dev-non-commercial-license",
-    licence_link="https://huggingface.co/black-forest-labs/FLUX.1-dev/blob/main/LICENSE.md",
+    terms={
+        "license": "other",
+        "license_name": "flux-1-dev-non-commercial-license",
+        "license_link": "https://huggingface.co/black-forest-labs/FLUX.1-dev/blob/main/LICENSE.md",
+    },
     configs={
         "transformer": _FLOW_HEADS
         | {"num_layers": 19, "num_single_layers": 38, "joint_attention_dim": 4096, "guidance_embeds": True},
@@ -107,6 +109,8 @@ FLUX1 = FlowSpec(
         "scheduler": _FLOW_SCHEDULER,
     },
     lora_metadata={"ss_base_model_version": "flux1"},
+    implementation_link="https://github.com/black-forest-labs/flux",
+    model_architecture="flux-1-dev",
     streamed_parts=("transformer", "text_encoder_2"),
     token_lengths={"text_encoder_2": 512},
     caption_limit=("tokenizer_2", 511),

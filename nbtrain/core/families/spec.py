@@ -9,6 +9,8 @@ from typing import Any, ClassVar, Literal
 Config = dict[str, Any]
 Configs = dict[str, Config]
 """A model's configs by part, as a diffusers folder has them. Those of model_index.json are under `pipeline`."""
+Terms = dict[str, str]
+"""A licence, in the keys of a model card: license, and for one that the Hub has no name for, its name and link."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +45,7 @@ class FamilySpec(ABC):
     trains_whole: bool = True
     trains_text_encoders: bool = True
     exports_whole_model: bool = True
+    takes_other_vae: bool = True
     has_safety_checker: bool = False
 
     # Size and precision
@@ -65,9 +68,13 @@ class FamilySpec(ABC):
     """Where a single file keeps each text encoder, if the family comes in single files."""
     pipeline_defaults: Config = field(default_factory=dict)
     """What model_index.json holds besides the components, for a model that came without one."""
-    licence: str
-    licence_link: str | None = None
-    """For a licence that the Hub has no name for."""
+    implementation_link: str
+    """The code that `modelspec.implementation` names."""
+    model_architecture: str
+    """As `modelspec.architecture` names it."""
+    comfyui_reads_v_mark: bool = False
+    terms: Terms
+    """The preset's own, which say nothing of another model of the family."""
 
     @property
     def text_encoders(self) -> list[str]:
@@ -93,9 +100,16 @@ class FamilySpec(ABC):
         """Whether a model of this spec's pipeline is of this family. Several families can share a pipeline."""
         return True
 
-    def shares_licence(self, configs: Configs) -> bool:
-        """Whether a model of this family can be taken to have the preset's terms."""
-        return True
+    def obstacle(self, configs: Configs) -> str | None:
+        """What makes a model of the family's shape one that nbtrain would train wrongly."""
+        return None
+
+    def corrections(self, configs: Configs) -> Configs:
+        """By part: the values that diffusers puts in place of stored ones."""
+        return {}
+
+    def architecture(self, configs: Configs) -> str:
+        return self.model_architecture
 
     def takes_negative_prompt(self, configs: Configs) -> bool:
         """A model with distilled guidance makes one prediction a step, and steers away from nothing."""

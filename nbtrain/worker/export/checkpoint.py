@@ -11,9 +11,9 @@ from torch import Tensor
 from nbtrain import events
 from nbtrain.core.errors import DivergedError
 from nbtrain.core.methods import Layout
-from nbtrain.data.captions import trigger_word
 from nbtrain.events import Stage
 from nbtrain.runs import manifest
+from nbtrain.runs.caveats import caveats
 from nbtrain.runs.checkpoints import Checkpoint
 from nbtrain.runs.manifest import Entry
 from nbtrain.runs.record import Record, diffusers_twin, weights_name
@@ -21,7 +21,7 @@ from nbtrain.tasks import Channel, Export
 from nbtrain.worker import meter
 from nbtrain.worker.adapters.weights import file_key, scaled_up
 from nbtrain.worker.context import Context
-from nbtrain.worker.export import whole_model
+from nbtrain.worker.export import metadata, whole_model
 from nbtrain.worker.tensorfiles import TensorFiles, write_tensors
 
 
@@ -36,7 +36,7 @@ def export_checkpoint(
     layout, step = layout or context.job.training_method.usual_layout, checkpoint.step
     weights = TensorFiles(checkpoint.files("ema") or checkpoint.files("weights"))
     writers: dict[Layout, Callable[[Path], None]] = {
-        "lora": lambda file: _write_lora(context, weights, step, file),
+        "lora": lambda file: _write_lora(context, weights, metadata.of_lora(context, record, step, run), file),
         "folder": lambda folder: whole_model.write_folder(context, weights, folder),
         "single_file": lambda file: whole_model.write_single_file(context, weights, file),
     }
@@ -53,10 +53,12 @@ def export_checkpoint(
     wanted = Entry(run=run, kind=layout, name=weights_name(record, step, layout), leg=checkpoint.leg, step=step)
     with meter.uncounted():
         entry = manifest.publish(wanted, write, context.say)
+    for caveat in caveats(record, layout):
+        context.say(caveat)
     context.emit(events.Exported(step, str(entry.path)))
 
 
-def _write_lora(context: Context, weights: Mapping[str, Tensor], step: int, file: Path) -> None:
+def _write_lora(context: Context, weights: Mapping[str, Tensor], about: dict[str, str], file: Path) -> None:
     job, base = context.job, context.family.base
     tensors = {file_key(context.family, name): weight for name, weight in weights.items()}
     for key, weight in tensors.items():
@@ -64,21 +66,9 @@ def _write_lora(context: Context, weights: Mapping[str, Tensor], step: int, file
             tensors[key] = weight.reshape(-1, *[1] * max(1, weight.ndim - 1))
         elif key.endswith(".lora_B.weight"):  # this layout has no place for alpha that every program reads
             tensors[key] = scaled_up(weight, job)
-    metadata = base.spec.lora_metadata | {
-        "format": "pt",
-        "ss_network_dim": str(job.rank),
-        "ss_steps": str(step),
-        "ss_resolution": str((context.setup.resolution,) * 2),
-        "modelspec.trigger_phrase": ", ".join(filter(None, map(trigger_word, job.all_concepts))),
-    }
     if base.spec.lora_layout == "kohya":
         tensors |= {key.partition(".")[0] + ".alpha": torch.tensor(job.alpha) for key in tensors}
-        metadata |= {
-            "ss_network_module": "networks.lora",
-            "ss_network_alpha": str(job.alpha),
-            "ss_v_parameterization": str(base.prediction_type == "v_prediction"),
-        }
-    write_tensors(tensors, file, metadata)
+    write_tensors(tensors, file, about)
 
 
 def _write_diffusers_twin(context: Context, weights: Mapping[str, Tensor], file: Path) -> None:

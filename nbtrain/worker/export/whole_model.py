@@ -15,6 +15,7 @@ from nbtrain.models.downloads import component_files
 from nbtrain.worker.adapters.weights import stable_name
 from nbtrain.worker.context import Context
 from nbtrain.worker.devices import HOST
+from nbtrain.worker.export import metadata
 from nbtrain.worker.families import single_file
 from nbtrain.worker.tensorfiles import stream_tensors
 
@@ -30,6 +31,8 @@ def write_folder(context: Context, weights: Mapping[str, Tensor], folder: Path) 
     index.pop("_name_or_path", None)
     for part in base.spec.weighted_parts:
         module = _trained(context, weights, part)
+        if corrections := base.spec.corrections(base.configs).get(part):  # they would not be made for today's version
+            module.register_to_config(**corrections)
         module.save_pretrained(folder / part)
         index[part] = [type(module).__module__.partition(".")[0], type(module).__name__]
         del module
@@ -61,7 +64,7 @@ def write_single_file(context: Context, weights: Mapping[str, Tensor], file: Pat
         marks = {"v_pred": velocity, "ztsnr": base.configs["scheduler"].get("rescale_betas_zero_snr")}
         yield from ((mark, torch.empty(0)) for mark, holds in marks.items() if holds)
 
-    stream_tensors(tensors(), file, {"format": "pt", "modelspec.prediction_type": "v" if velocity else "epsilon"})
+    stream_tensors(tensors(), file, metadata.of_model(context))
 
 
 def _trained(context: Context, weights: Mapping[str, Tensor], part: str) -> Any:

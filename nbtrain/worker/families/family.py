@@ -80,7 +80,7 @@ class Family(ABC):
     def load(self, part: str, dtype: torch.dtype, device: torch.device, storage: Storage = "plain") -> Any:
         """The part, frozen, on `device`, computing in `dtype`."""
         base = self.base
-        if not (base.single_file or storage == "nf4" or part in base.spec.streamed_parts):
+        if not (base.file_of(part) or storage == "nf4" or part in base.spec.streamed_parts):
             return loading.from_folder(self.classes[part], base, part, dtype, device)
         with meter.uncounted():
             module = self.trimmed(part, self.empty(part, dtype, storage))

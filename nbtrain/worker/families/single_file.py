@@ -14,6 +14,7 @@ from nbtrain.core.errors import UserError
 from nbtrain.core.families.spec import Config
 from nbtrain.models.base import Base
 from nbtrain.models.header import read_header
+from nbtrain.models.vae import PREFIXES
 from nbtrain.worker.tensorfiles import read_tensor
 
 Rules = Mapping[str, str | Callable[[re.Match[str]], str]]
@@ -46,7 +47,7 @@ class Place:
 
 def source(base: Base, part: str) -> Callable[[str, torch.Size], Tensor]:
     """Reads one of the part's weights, given its diffusers name and shape."""
-    file = base.single_file
+    file = base.file_of(part)
     assert file
     header = read_header(file)
 
@@ -54,6 +55,8 @@ def source(base: Base, part: str) -> Callable[[str, torch.Size], Tensor]:
         usual = place_of(base, part, name)
         # Some tools keep the text encoders under transformers' own names.
         others = [Place(usual.name.replace("text_model.", "")), Place(usual.name + ".weight")]
+        if base.vae and part == "vae":
+            others = _vae_places(name, base.configs[part])
         place = next((one for one in [usual, *others] if one.name in header.shapes), None)
         if place is None:
             raise UserError(f"{file} lacks {usual.name}. Use a whole checkpoint of the {base.family} family.")
@@ -119,6 +122,12 @@ def unet_name(name: str, config: Config) -> str:
         r"^conv_out": "out.2",
     }
     return _renamed(name, rules)
+
+
+def _vae_places(name: str, config: Config) -> list[Place]:
+    """A VAE of its own comes with the original names, with diffusers', or with those of diffusers before 0.18."""
+    older = _renamed(name, {r"to_q": "query", r"to_k": "key", r"to_v": "value", r"to_out\.0": "proj_attn"})
+    return [Place(prefix + one) for prefix in PREFIXES for one in (_vae_name(name, config), name, older)]
 
 
 def _vae_name(name: str, config: Config) -> str:

@@ -48,7 +48,7 @@ def lay_out(
 
 def fill(module: nn.Module, base: Base, part: str, device: torch.device) -> None:
     """Give a laid-out part its weights."""
-    source = single_file.source(base, part) if base.single_file else _folder_source(base, part)
+    source = single_file.source(base, part) if base.file_of(part) else _folder_source(base, part)
     for path, layer in module.named_modules():
         prefix = f"{path}." if path else ""
         own = dict(layer.named_parameters(recurse=False))

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from nbtrain import events
-from nbtrain.core.families.catalog import PRESETS
+from nbtrain.core.families.catalog import ARCHITECTURES
 from nbtrain.core.field_types import Targets
 from nbtrain.core.files import read_json, write_text
 from nbtrain.core.job import Job
@@ -247,7 +247,7 @@ def variants(job: Job, base: Base) -> dict[str, tuple[Job, str]]:
 
 
 def main() -> None:
-    for preset in sys.argv[1:] or PRESETS:
+    for preset in sys.argv[1:] or ARCHITECTURES:
         job = Job(model=preset, images="none", output="none")
         fitter = Fitter(job, describe(job))
         sections = {"architecture": profile.architecture(fitter.base), **fitter.common()}

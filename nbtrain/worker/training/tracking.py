@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from nbtrain import events
-from nbtrain.core.errors import UserError, summary
+from nbtrain.core import credentials
+from nbtrain.core.errors import summary
 from nbtrain.worker.context import Context
 
 
@@ -20,20 +22,9 @@ def tracked(context: Context, folder: Path) -> Iterator[Context]:
         yield context
         return
     from accelerate import PartialState
-    from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
 
-    if missing := sorted(set(names) - set(map(str, get_available_trackers()))):
-        raise UserError(
-            f"The tracker {missing[0]} is not installed. Run `pip install {missing[0]}`, or take it out of trackers."
-        )
     PartialState(cpu=context.device.type == "cpu")  # trackers ask it whether this is the main process
-    kinds = [LOGGER_TYPE_TO_CLASS[name] for name in names]
-    run_name = Path(context.job.output).name
-    trackers = [
-        kind(run_name, folder / "logs") if kind.requires_logging_directory else kind(run_name) for kind in kinds
-    ]
-    for tracker in trackers:
-        tracker.start()
+    trackers = [tracker for name in names if (tracker := _started(name, context, folder))]
 
     def emit(event: events.Event) -> None:
         context.emit(event)
@@ -58,4 +49,20 @@ def tracked(context: Context, folder: Path) -> Iterator[Context]:
         yield replace(context, channel=replace(context.channel, emit=emit))
     finally:
         for tracker in trackers:
-            tracker.finish()
+            with suppress(Exception):  # the run is saved by now
+                tracker.finish()
+
+
+def _started(name: str, context: Context, folder: Path) -> Any:
+    from accelerate.tracking import LOGGER_TYPE_TO_CLASS
+
+    kind, title = LOGGER_TYPE_TO_CLASS[name], Path(context.job.output).name
+    try:
+        tracker = kind(title, folder / "logs") if kind.requires_logging_directory else kind(title)
+        tracker.start()
+    except Exception as error:
+        key = credentials.TRACKER_KEYS.get(name)
+        login = f" To log in, it needs your key. {credentials.how_to_give(key)}" if key else ""
+        context.say(f"The tracker {name} did not start ({summary(error)}), so training goes on without it.{login}")
+        return None
+    return tracker

@@ -1,0 +1,72 @@
+"""Which file system takes which of a job's files, and how much room it has for them."""
+
+from __future__ import annotations
+
+import shutil
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+
+from nbtrain.core import hosts
+from nbtrain.core.files import GIB, cache_folder, files_under, nearest_existing
+from nbtrain.core.job import Job
+from nbtrain.core.run_folder import CHECKPOINTS
+from nbtrain.models import downloads, links
+from nbtrain.models.base import Base
+from nbtrain.runs.mirror import is_mirrored
+
+
+class Need(StrEnum):
+    DOWNLOAD = "the download"
+    CLASS_IMAGES = "class images"
+    RUN = "the run"
+    MIRROR = "the run's copy"
+    KEPT_CLASS_IMAGES = "the run's class images"
+
+
+@dataclass(frozen=True)
+class Disk:
+    folder: Path
+    free_gib: float
+    """With what an earlier start of this job has already taken of its needs."""
+    needs: tuple[Need, ...]
+
+
+@dataclass(frozen=True)
+class _Place:
+    need: Need
+    folder: Path
+    taken: Path | None = None
+
+
+def probe(job: Job, base: Base) -> tuple[Disk, ...]:
+    systems: dict[tuple[int, int], list[_Place]] = {}
+    for place in _places(job, base):
+        folder = nearest_existing(place.folder)
+        # A folder with a quota has a size of its own, and some network mounts report none.
+        if total := shutil.disk_usage(folder).total:
+            systems.setdefault((folder.stat().st_dev, total), []).append(place)
+    return tuple(map(_disk, systems.values()))
+
+
+def _places(job: Job, base: Base) -> list[_Place]:
+    output, places = Path(job.output), [_Place(Need.CLASS_IMAGES, cache_folder())]
+    if is_mirrored(job):
+        places += [_Place(Need.RUN, cache_folder()), _Place(Need.MIRROR, output, output / CHECKPOINTS)]
+    else:
+        places.append(_Place(Need.RUN, output, output / CHECKPOINTS))
+    if is_mirrored(job) or hosts.keeps_only_output():
+        places.append(_Place(Need.KEPT_CLASS_IMAGES, output))
+    if base.hub:
+        blobs = downloads.cache_home() / f"models--{base.hub.repo.replace('/', '--')}" / "blobs"
+        places.append(_Place(Need.DOWNLOAD, downloads.cache_home(), blobs))
+    if base.link:
+        places.append(_Place(Need.DOWNLOAD, links.home(), links.file_of(base.link).parent))
+    return places
+
+
+def _disk(places: list[_Place]) -> Disk:
+    folder = next((place.folder for place in places if place.need is not Need.CLASS_IMAGES), places[0].folder)
+    taken = sum(file.stat().st_size for place in places if place.taken for file in files_under(place.taken))
+    free = shutil.disk_usage(nearest_existing(folder)).free
+    return Disk(folder, (free + taken) / GIB, tuple(place.need for place in places))

@@ -1,0 +1,84 @@
+"""What an exported file says about itself, in the keys that image UIs read."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path, PurePath
+
+from nbtrain.core import pictures
+from nbtrain.data.captions import trigger_word
+from nbtrain.models.base import Base
+from nbtrain.runs import past
+from nbtrain.runs.caveats import caveats
+from nbtrain.runs.hub import TAGS_KEY, THUMBNAIL_KEY
+from nbtrain.runs.record import Record
+from nbtrain.worker.context import Context
+
+_PREDICTIONS = {"epsilon": "epsilon", "v_prediction": "v"}
+_THUMBNAIL_SIDE = 256
+
+
+def of_model(context: Context) -> dict[str, str]:
+    base, side = context.family.base, context.setup.resolution
+    prompts = [concept.prompt for concept in context.job.all_concepts if concept.prompt]
+    return _without_blanks(
+        {
+            "format": "pt",
+            "modelspec.sai_model_spec": "1.0.0",
+            "modelspec.architecture": base.spec.architecture(base.configs),
+            "modelspec.implementation": base.spec.implementation_link,
+            # Not the run's name, so that the same training gives the same file in any folder.
+            "modelspec.title": next(iter(prompts), f"A fine-tune of {base.family}"),
+            "modelspec.resolution": f"{side}x{side}",
+            "modelspec.prediction_type": _PREDICTIONS.get(base.prediction_type, ""),
+            "modelspec.trigger_phrase": ", ".join(filter(None, map(trigger_word, context.job.all_concepts))),
+        }
+    )
+
+
+def of_lora(context: Context, record: Record, step: int, run: Path) -> dict[str, str]:
+    job, base = context.job, context.family.base
+    text_rate = (job.text_encoder_learning_rate or job.learning_rate) if job.train_text_encoder else 0.0
+    own = {
+        "modelspec.architecture": f"{base.spec.architecture(base.configs)}/lora",
+        "modelspec.usage_hint": " ".join(caveats(record, "lora")),
+        THUMBNAIL_KEY: _thumbnail(record, step, run),
+        "ss_sd_model_name": _base_name(record),
+        "ss_network_dim": str(job.rank),
+        "ss_steps": str(step),
+        "ss_resolution": str((context.setup.resolution,) * 2),
+        "ss_learning_rate": str(job.learning_rate),
+        "ss_unet_lr": str(job.learning_rate),
+        "ss_text_encoder_lr": str(text_rate),
+        "ss_lr_scheduler": job.lr_schedule,
+        TAGS_KEY: json.dumps({"photos": record.tags}) if record.tags else "",
+    }
+    return base.spec.lora_metadata | of_model(context) | _without_blanks(own) | _of_kohya(base, job.alpha)
+
+
+def _of_kohya(base: Base, alpha: float) -> dict[str, str]:
+    if base.spec.lora_layout != "kohya":
+        return {}
+    return {
+        "ss_network_module": "networks.lora",
+        "ss_network_alpha": str(alpha),
+        "ss_v_parameterization": str(base.prediction_type == "v_prediction"),
+    }
+
+
+def _base_name(record: Record) -> str:
+    """Never a path."""
+    base = record.base
+    return PurePath(base.file).name if base.file else base.repo or PurePath(record.job["model"]).name
+
+
+def _thumbnail(record: Record, step: int, run: Path) -> str:
+    """The latest sound preview up to `step`. Never a photo, since the file gets passed on."""
+    sound = [file for file in past.previews(run, record) if "fault" not in pictures.notes(file)]
+    earlier = [file for file in sound if pictures.origin(file)[1] <= step]
+    latest = max(earlier, key=lambda file: pictures.origin(file)[1], default=None)
+    return pictures.thumbnail_url(pictures.load(latest), _THUMBNAIL_SIDE) if latest else ""
+
+
+def _without_blanks(metadata: dict[str, str]) -> dict[str, str]:
+    return {key: text for key, text in metadata.items() if text}
