@@ -1,7 +1,7 @@
 """Fine-tune an image model from a notebook."""
 
 from nbtrain import events
-from nbtrain.api import cache_priors, check, demo, plan, train
+from nbtrain.api import cache_priors, check, demo, notebook, plan, train
 from nbtrain.core.errors import NbtrainError, TrainingError, UserError
 from nbtrain.core.hosts import flush_drive, project
 from nbtrain.core.job import Concept, Job
@@ -29,6 +29,7 @@ __all__ = [
     "doctor",
     "events",
     "flush_drive",
+    "notebook",
     "plan",
     "practice_job",
     "practice_model",

@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 
 from nbtrain.core import pictures
+from nbtrain.core.bars import say
 from nbtrain.core.errors import UserError
 from nbtrain.core.job import Job
 from nbtrain.core.limits import require_within_limits
@@ -22,6 +23,7 @@ from nbtrain.planning import hardware
 from nbtrain.planning.plan import Plan
 from nbtrain.practice import world
 from nbtrain.practice.demo import NEW_SCENES, PHOTO_SCENES, practice_job
+from nbtrain.sharing.notebook import write_notebook
 
 JobOrFile = Job | str | os.PathLike[str]
 
@@ -63,6 +65,16 @@ def plan(job: JobOrFile, gpu: str | float | None = None) -> Plan:
             job, base, hardware.T4, ProgressBar(), notes=("There is no GPU here, so this plan is for a T4.",)
         )
     return local.make_plan(job, base, machine, ProgressBar())
+
+
+def notebook(name: str, job: JobOrFile | None = None, output: str | os.PathLike[str] | None = None) -> Path:
+    """Write the tutorial `name` as a notebook that installs nbtrain by itself, and return its path.
+
+    Its form starts with `job`'s settings, without private paths, captions or tokens.
+    """
+    shared = write_notebook(name, job, output)
+    say(shared.describe())
+    return shared.path
 
 
 def demo(output: str | os.PathLike[str] = "nbtrain-demo", on_event: Listener | None = None) -> tuple[Run, Path]:

@@ -16,6 +16,8 @@ from typing import Any
 
 import nbtrain
 from nbtrain.core import hosts, pictures
+from nbtrain.sharing.notebook import write_notebook
+from nbtrain.sharing.tutorials import TUTORIALS
 
 FAILED, MISTAKE, STOPPED = 1, 2, 130
 
@@ -118,6 +120,13 @@ def _push(options: argparse.Namespace) -> Result:
     return Result(pushed.describe(), {"url": pushed.url, "files": list(pushed.files)})
 
 
+def _notebook(options: argparse.Namespace) -> Result:
+    shared = write_notebook(options.name, options.job, options.output)
+    return Result(
+        shared.describe(), {"notebook": str(shared.path), "git_url": shared.git_url, "left_out": list(shared.left_out)}
+    )
+
+
 def _doctor(options: argparse.Namespace) -> Result:
     checkup = nbtrain.doctor(options.full)
     return Result(repr(checkup), checkup.to_json(), 0 if checkup.ok else FAILED)
@@ -175,6 +184,10 @@ def _parser() -> argparse.ArgumentParser:
     push.add_argument("--dry-run", action="store_true", help="list the files, and send nothing")
     for sub in (sample, export, push):
         sub.add_argument("--step", type=int, help="a kept checkpoint; default: the latest")
+    notebook = command(_notebook, "write a tutorial that is ready to share: it installs nbtrain by itself")
+    notebook.add_argument("name", metavar="NAME", help=", ".join(TUTORIALS))
+    notebook.add_argument("--job", metavar="JOB.toml", help="the settings that its form starts with")
+    notebook.add_argument("--output", metavar="FILE", help="default: NAME.ipynb")
     command(_doctor, "check this installation").add_argument(
         "--full", action="store_true", help="also train, resume and time real jobs, and write a report; takes minutes"
     )

@@ -1,24 +1,31 @@
 """The tutorials, under Run All in a real kernel."""
 
 import json
+import os
 import re
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import nbformat
 import pytest
-from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError
 from support.helpers import write_files
+from support.hub_server import READ_TOKEN, WRITE_TOKEN
+from support.machines import Machine, run_all
 
 import nbtrain
+from nbtrain.sharing import first_cell, wheel
+from nbtrain.sharing.tutorials import TUTORIALS
 
 HOME = Path(__file__).parents[1] / "notebooks"
 GPU_NOTEBOOKS = {
-    "sd15_lora": ("my-subject", "sd15", {}),
-    "sd15_full_dreambooth": ("my-full-model", "sd15", {}),
-    "sdxl_lora": ("my-sdxl-subject", "sdxl", {}),
-    "flux_lora": ("my-flux-subject", "flux2-klein", {}),
-    "captioned_dataset": ("my-data-set", "sd21", {"beach.txt": "a ball on the beach"}),
+    "sd15_lora": ("my-subject", "sd15", "colab", {}),
+    "sd15_full_dreambooth": ("my-full-model", "sd15", "kaggle", {}),
+    "sdxl_lora": ("my-sdxl-subject", "sdxl", "colab", {}),
+    "flux_lora": ("my-flux-subject", "flux2-klein", "kaggle", {}),
+    "captioned_dataset": ("my-data-set", "sd21", "colab", {"beach.txt": "a ball on the beach"}),
 }
 
 
@@ -26,33 +33,64 @@ def read(name):
     return nbformat.read(HOME / f"{name}.ipynb", 4)
 
 
-def run_all(notebook, *more):
-    notebook.cells += map(nbformat.v4.new_code_cell, more)
-    NotebookClient(notebook, timeout=600, kernel_name="python3", resources={"metadata": {"path": "."}}).execute()
-    return json.dumps([cell.get("outputs") for cell in notebook.cells])
+def test_notebooks_are_clean_and_share_one_install_cell():
+    assert {file.stem for file in HOME.glob("*.ipynb")} == TUTORIALS.keys() == {"quickstart", *GPU_NOTEBOOKS}
+    for name, tutorial in TUTORIALS.items():
+        nbformat.validate(notebook := read(name))
+        code = [cell for cell in notebook.cells if cell.cell_type == "code"]
+        assert not any(cell.outputs for cell in code)
+        assert code[0].source == first_cell.searching(tutorial.extras)
+        assert not re.search(r"pip install\s+nbtrain|\"nbtrain\"\]", json.dumps(notebook))
+        assert notebook.metadata.get("colab", {}).get("gpuType") == (None if name == "quickstart" else "T4")
 
 
-@pytest.mark.parametrize("name", ["quickstart", *GPU_NOTEBOOKS])
-def test_notebooks_are_clean_and_share_one_install_cell(name):
-    notebook = read(name)
-    nbformat.validate(notebook)
-    code = [cell for cell in notebook.cells if cell.cell_type == "code"]
-    assert not any(cell.outputs for cell in code)
-    assert code[0].source.replace(', "datasets>=4"', "") == read("quickstart").cells[1].source
-    assert not re.search(r"pip install\s+nbtrain|\"nbtrain\"\]", json.dumps(notebook))
-    assert notebook.metadata.get("colab", {}).get("gpuType") == (None if name == "quickstart" else "T4")
+@pytest.fixture
+def install(monkeypatch, tmp_path):
+    """Run the first cell where nbtrain is missing, and return what pip was asked for."""
+
+    def run(git_url="", pip=None):
+        def call(command, **options):
+            asked.append(command[-1])
+            return pip or subprocess.CompletedProcess(command, 0)
+
+        asked, cell = [], first_cell.searching([]).replace('GIT_URL = ""', f"GIT_URL = {git_url!r}")
+        with monkeypatch.context() as patch:
+            patch.setattr("importlib.util.find_spec", lambda name: None)
+            patch.setattr("subprocess.run", call)
+            exec(re.sub('"/(content|kaggle)/', f'"{tmp_path}/\\1/', cell).partition("import nbtrain\n")[0], {})
+        return asked[0]
+
+    return run
 
 
-def test_the_install_cell_takes_a_wheel_then_a_checkout_then_the_git_url(monkeypatch):
-    cell, installed = read("quickstart").cells[1].source, []
-    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
-    monkeypatch.setattr("subprocess.run", lambda command, check: installed.append(str(command[-1])))
+def test_the_install_cell_takes_what_is_beside_it_then_the_git_url_then_the_hosts(install, monkeypatch):
     with pytest.raises(SystemExit, match="Upload nbtrain's wheel"):
-        exec(cell, {})
-    for files in ({}, {"nbtrain/job.py": ""}, {"nbtrain-0.1.0-py3-none-any.whl": ""}):
-        write_files(".", files)
-        exec(cell.replace('GIT_URL = ""', 'GIT_URL = "file:///clone"').partition("import nbtrain\n")[0], {})
-    assert installed == ["git+file:///clone", str(Path.cwd()), str(Path.cwd() / "nbtrain-0.1.0-py3-none-any.whl")]
+        install()
+    write_files(
+        ".", {"content/drive/MyDrive/nbtrain-1-py3-none-any (1).whl": "", "kaggle/input/a/b/c/nbtrain-2-x.whl": ""}
+    )
+    assert Path(install()).name == "nbtrain-1-py3-none-any.whl"
+    monkeypatch.setenv("KAGGLE_KERNEL_RUN_TYPE", "Interactive")
+    assert Path(install()).name == "nbtrain-2-x.whl"
+    assert install("file:///clone") == "git+file:///clone"
+    write_files(
+        "nbtrain", dict.fromkeys(["nbtrain/a", "widgets/nbtrain_widgets/a", "notebooks/a", "pyproject.toml"], "")
+    )
+    assert Path(install("file:///clone"), "pyproject.toml").is_file()
+    write_files(".", {"nbtrain-3-x.whl": ""})
+    assert Path(install()).name == "nbtrain-3-x.whl"
+
+
+def test_pips_errors_are_shown_and_kaggles_switch_is_named(install, hub, monkeypatch, capsys):
+    hub.drop = "."
+    ask = ["-m", "pip", "--isolated", "download", "-q", "--retries", "1", "-i", hub.url, "anything"]
+    environment = os.environ | {"PIP_CONFIG_FILE": os.devnull}
+    offline = subprocess.run([sys.executable, *ask], capture_output=True, text=True, env=environment)
+    monkeypatch.setenv("KAGGLE_KERNEL_RUN_TYPE", "Interactive")
+    for pip, message in ((offline, "Internet switch is off"), (subprocess.CompletedProcess([], 1, "", "Bad"), "above")):
+        with pytest.raises(SystemExit, match=message):
+            install("file:///clone", pip)
+        assert pip.stderr in capsys.readouterr().out
 
 
 @pytest.mark.slow
@@ -66,24 +104,88 @@ def test_the_quickstart_runs_straight_through_and_pushes_only_when_asked(hub):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", GPU_NOTEBOOKS)
-def test_a_gpu_notebook_waits_for_photos_and_then_runs_with_a_small_model(name, models, hub):
-    project, family, files = GPU_NOTEBOOKS[name]
-    notebook = read(name)
+def test_a_gpu_notebook_waits_for_photos_and_then_runs_with_a_small_private_model(name, models, hub, monkeypatch):
+    project, family, host, files = GPU_NOTEBOOKS[name]
+    machine, notebook = Machine(host, Path.cwd(), monkeypatch), read(name)
     with pytest.raises(CellExecutionError):
-        run_all(notebook)
+        machine.run_all(notebook)
     [stop] = [output for cell in notebook.cells for output in cell.get("outputs", []) if output.output_type == "error"]
     assert stop.traceback == ["Add your photos in the form above, then run all cells again."]
 
-    photos = Path(nbtrain.practice_job(project).images)
+    photos = Path(nbtrain.practice_job(machine.projects / project).images)
     write_files(photos, {f"{file.stem}.txt": "a ball" for file in photos.glob("*.png") if files} | files)
+    hub.publish("maker/small", models[family], private=True)
+    machine.account.set(secrets={"HF_TOKEN": READ_TOKEN})
     notebook = read(name)
     [form] = [cell for cell in notebook.cells if "form = JobForm" in cell.source]
-    small = {"model": str(models[family]), "steps": 3, "num_class_images": 2, "sample_steps": 2}
+    small = {"model": "maker/small", "steps": 3, "num_class_images": 2, "sample_steps": 2}
     form.source += f"\nform.questions['category'].control.value = 'ball'\nform.update(**{small!r})"
-    assert "Finished at step 3 of 3" in run_all(notebook)
-    run = nbtrain.Run(f"{project}/run")
-    assert (run.job.method == "full", run.class_images["reused"], hub.repos) == (
-        "full" in name,
-        0 if files else 2,
-        {},
+    outputs = machine.run_all(notebook)
+    assert ("Finished at step 3 of 3" in outputs, READ_TOKEN in outputs) == (True, False)
+    run = nbtrain.Run(machine.projects / project / "run")
+    kept = len(list(run.path.glob("class-images/*/*.png")))
+    assert (run.job.method == "full", run.class_images["reused"], kept) == ("full" in name, *[0 if files else 2] * 2)
+    assert list(hub.repos) == ["maker/small"]
+
+
+STOP_HALFWAY = """
+def listen(event, dashboard=Dashboard()):
+    dashboard(event)
+    if isinstance(event, nbtrain.events.Step) and event.step == 3:
+        raise KeyboardInterrupt
+"""
+ADD_THE_TOKEN_AND_PUSH = f"""
+import json, os
+from google.colab import account
+json.dump(account() | {{"secrets": {{"HF_TOKEN": {WRITE_TOKEN!r}}}}}, open(os.environ["STAND_IN_ACCOUNT"] + "~", "w"))
+os.replace(os.environ["STAND_IN_ACCOUNT"] + "~", os.environ["STAND_IN_ACCOUNT"])
+panel = PushPanel(run); panel.repo.value = "me/ball"; panel.push.click()
+DownloadPanel(run).download.click()
+"""
+EDIT_AFTER_FLUSHING = """
+panel = SamplePanel(run)
+nbtrain.flush_drive()
+form.update(steps=99); form.receive({"a.txt": b"a"}); panel.draw.click()
+assert "not mounted" in form.status.value and not os.path.exists("/content/drive")
+os.makedirs("/content/drive/My Drive/left by another program")
+assert (nbtrain.project("quickstart") / "run/run.json").exists()
+"""
+
+
+@pytest.mark.slow
+def test_a_shared_notebook_installs_itself_and_goes_on_after_the_machine_is_wiped(hub, monkeypatch):
+    """NBTRAIN_BARE_PYTHON names an environment with other packages, such as Colab's."""
+    machine = Machine("colab", Path.cwd(), monkeypatch, bare=os.environ.get("NBTRAIN_BARE_PYTHON", sys.executable))
+    job = nbtrain.practice_job("teacher").replace(steps=40, num_class_images=2, sample_steps=2, preview_every=0)
+    path = nbtrain.notebook("quickstart", job)
+    shutil.rmtree("teacher")
+
+    notebook = nbformat.read(path, 4)
+    [cell] = [cell for cell in notebook.cells if "nbtrain.train(" in cell.source]
+    cell.source = STOP_HALFWAY + cell.source.replace("Dashboard()", "listen")
+    with pytest.raises(CellExecutionError, match="unfinished"):
+        machine.run_all(notebook)
+    stopped = nbtrain.Run(machine.projects / "quickstart/run").step
+
+    is_its_own = "assert 'disk-2' in nbtrain.__file__ and nbtrain.notebook('sd15_lora').exists()"
+    outputs = machine.run_all(nbformat.read(path, 4), is_its_own, ADD_THE_TOKEN_AND_PUSH, EDIT_AFTER_FLUSHING)
+    run = nbtrain.Run(machine.projects / "quickstart/run")
+    assert (run.step, run.resumed_from, run.class_images) == (40, stopped, {"generated": 0, "reused": 2})
+    assert 0 < stopped < 40
+    assert ("Installing nbtrain" in outputs, len(hub.repos["me/ball"].commits)) == (True, 1)
+    assert any(line.startswith("download quickstart-40.safetensors") for line in machine.account.requests)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("host", ["colab", "kaggle"])
+def test_a_committed_notebook_needs_its_wheel_only_once(host, monkeypatch):
+    machine, built = Machine(host, Path.cwd(), monkeypatch, bare=sys.executable), wheel.build(False)
+    upload = write_files(
+        machine.uploads / ("" if host == "colab" else "datasets/me/wheel"), {built.name: built.content}
     )
+    for _ in range(2 if host == "colab" else 1):
+        notebook = read("sd15_lora")
+        with pytest.raises(CellExecutionError, match="Add your photos"):
+            machine.run_all(notebook)
+        assert "Installing nbtrain" in json.dumps(notebook.cells[1].outputs)
+        (upload / built.name).unlink(missing_ok=True)

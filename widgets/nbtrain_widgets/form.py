@@ -22,6 +22,7 @@ from nbtrain_widgets import parts
 from nbtrain_widgets.fields import GROUPS, Field, Labelled
 from nbtrain_widgets.memory import MemoryBar
 from nbtrain_widgets.photos import PhotoManager
+from nbtrain_widgets.share import Share
 
 
 class NotReady(UserError):
@@ -72,8 +73,9 @@ class JobForm(widgets.VBox):
         self.questions = self._first_screen()
         self.folds = {title: parts.Fold(title, partial(self._build_fields, names)) for title, names in GROUPS.items()}
         self.files = parts.Fold("Job file and Python", self._build_files)
+        self.sharing = parts.Fold("Share as a notebook", lambda: [Share(self.project)])
         first = [*self.questions.values(), self.status, self.grid, self.memory, self.outlook]
-        super().__init__([*first, *self.folds.values(), self.files], layout={"max_width": "960px"})
+        super().__init__([*first, *self.folds.values(), self.files, self.sharing], layout={"max_width": "960px"})
         self.add_class("nbtrain-form")
         self._refresh()
         _forms[self.folder] = self
@@ -146,7 +148,7 @@ class JobForm(widgets.VBox):
             "model": Labelled(
                 "Base model",
                 typed(placeholder="sd15"),
-                "A preset, a Hub id, a diffusers folder or a .safetensors file.",
+                "A preset, a Hub id, a Civitai link, a diffusers folder or a .safetensors file.",
                 presets,
             ),
         }

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import base64
-import html
 from pathlib import Path
 from typing import Any
 
 import ipywidgets as widgets
 
 from nbtrain import Run
-from nbtrain.core import hosts, pictures
-from nbtrain_widgets import parts
+from nbtrain.core import pictures
+from nbtrain.runs.caveats import caveats
+from nbtrain_widgets import parts, saving
 from nbtrain_widgets.panel import Panel
-
-_LARGEST_LINK = 25 * 2**20
 
 
 def _labelled(label: str, control: Any, width: str = "70px") -> Any:
@@ -92,20 +89,10 @@ class DownloadPanel(Panel):
         self.lay_out(parts.row(self.download, self.step))
 
     def _download(self) -> str:
-        file = self.run.export(self.step.value, self.run.job.training_method.file_layout, self.listen)
+        layout = self.run.job.training_method.file_layout
+        file = self.run.export(self.step.value, layout, self.listen)
         where = parts.text(f"The file is {file} ({file.stat().st_size / 1e6:.1f} MB).", small=True)
-        if hosts.on_colab():
-            hosts.download_in_colab(file)
-            return where
-        if file.stat().st_size > _LARGEST_LINK:
-            return where + parts.text(
-                "It is too large for a link: right-click it in the file browser, and choose Download.", small=True
-            )
-        content, name = base64.b64encode(file.read_bytes()).decode(), html.escape(file.name)
-        return (
-            f'<a style="color:{parts.BLUE}" download="{name}"'
-            f' href="data:application/octet-stream;base64,{content}">Save {name}</a>{where}'
-        )
+        return saving.offer(file) + where + parts.text("\n".join(caveats(self.run.record, layout)), parts.AMBER)
 
 
 class PushPanel(Panel):

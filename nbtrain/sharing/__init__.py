@@ -1,0 +1,1 @@
+"""Notebooks that are ready to hand to others. Imports no torch."""

@@ -1,0 +1,114 @@
+"""The cell that opens the form with a teacher's settings, and without what is the teacher's own."""
+
+from __future__ import annotations
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from nbtrain.core import jobfile
+from nbtrain.core.errors import UserError
+from nbtrain.core.job import POLICIES, Job
+from nbtrain.core.policy import Group
+from nbtrain.core.private import is_private_place, without_private
+from nbtrain.core.text import clean_location
+from nbtrain.models import hub_calls
+from nbtrain.projects.draft import UNSET, Draft
+from nbtrain.sharing.tutorials import Tutorial
+
+_OF_THIS_MACHINE = ("device", "memory_limit", "mirror", *POLICIES.where(lambda policy: policy.per_machine))
+_ABOUT_THE_MODEL = POLICIES.where(lambda policy: policy.group is Group.MODEL)
+_PRACTICE_PROMPT = "a photo of sks ball"
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """A job's settings as a student gets them."""
+
+    settings: dict[str, Any]
+    left_out: dict[str, str]
+    """The reason, by setting."""
+
+    @property
+    def uses_a_data_set(self) -> bool:
+        return bool(self.settings.get("images") or self.settings.get("concepts") or self.settings.get("class_images"))
+
+
+def read_job(path: str | os.PathLike[str], tutorial: Tutorial) -> Job:
+    """A job file for sharing need not name a model, photos or an output."""
+    file = Path(clean_location(path)).absolute()
+    usual = {"model": tutorial.model, "images": "./photos", "output": "./run"}
+    settings = jobfile.read(file, POLICIES)
+    try:
+        return Job(**usual | settings).anchored(file.parent)
+    except UserError as error:
+        raise UserError(f"{file}: {error}") from None
+
+
+def lesson_of(job: Job, tutorial: Tutorial, has_practice_model: bool) -> Lesson:
+    given = job.given()
+    left_out = dict.fromkeys(given.keys() - without_private(given).keys(), "they are of your photos")
+    left_out |= dict.fromkeys(_private_places(given), "a path, a signed link, or a data set that the Hub does not show")
+    left_out |= {name: "it is about your machine" for name in _OF_THIS_MACHINE if name in given}
+    if job.hub_repo:
+        left_out["hub_repo"] = "others cannot write to it"
+    if any(_private_places(concept) for concept in given.get("concepts", [])):
+        left_out["concepts"] = "they name paths of yours"
+    if job.model == "practice" and not has_practice_model:
+        left_out["model"] = "only the quickstart carries the practice model"
+    if "model" in left_out:
+        left_out["model"] += f"; the notebook uses {tutorial.model}"
+        left_out |= {name: "it goes with the model" for name in _ABOUT_THE_MODEL if name in given}
+    if "class_images" in left_out and not job.generate_class_images:
+        left_out["generate_class_images"] = "it goes with class_images"
+    kept = {"model": tutorial.model} | {name: value for name, value in given.items() if name not in left_out}
+    expected = ["output", *(["images"] if is_private_place(job.images or "") else [])]  # everyone has their own
+    return Lesson(kept, {name: why for name, why in sorted(left_out.items()) if name not in expected})
+
+
+def form_call(lesson: Lesson, tutorial: Tutorial) -> str:
+    folder = Path(os.path.abspath("project"))
+    own_photos = {} if lesson.settings.get("concepts") else {"images": folder / "photos"}
+    job, draft = Job(**own_photos | lesson.settings, output=folder / "run"), Draft()
+    draft.adopt(job, folder)
+    # Where the form's usual value is not the job's, it has to be said.
+    settings = {
+        name: getattr(job, name) if value == UNSET and getattr(job, name) is not None else value
+        for name, value in draft.settings.items()
+    }
+    answers = {name: value for name, value in draft.answers().items() if value}
+    arguments = {name: _literal(value) for name, value in (answers | {"model": job.model} | settings).items()}
+    if tutorial.is_practice and "images" not in arguments:
+        arguments["images"] = "practice.images"
+        if job.prompt == _PRACTICE_PROMPT:
+            arguments["captions"] = "practice.captions"
+    return "\n".join(
+        ["form = JobForm(", "    project,", *(f"    {name}={text}," for name, text in arguments.items()), ")"]
+    )
+
+
+def _private_places(settings: dict[str, Any]) -> list[str]:
+    places = {name: settings[name] for name in POLICIES.where(lambda policy: policy.path) if settings.get(name)}
+    pictures = POLICIES.where(lambda policy: policy.path and policy.path.holds_pictures)
+    return [
+        name
+        for name, place in places.items()
+        if is_private_place(place) or (name in pictures and not _is_on_hub(place))
+    ]
+
+
+def _is_on_hub(data_set: str) -> bool:
+    """A relative path to a folder that is missing has the shape of a Hub id too."""
+    from huggingface_hub import HfApi
+
+    name = data_set.removeprefix("https://huggingface.co/datasets/").strip("/")
+    try:
+        return bool(hub_calls.read(name, lambda token: HfApi().dataset_info(name, token=token, timeout=20), "data set"))
+    except UserError:
+        return False
+
+
+def _literal(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, str) else repr(value)

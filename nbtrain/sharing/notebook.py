@@ -1,0 +1,116 @@
+"""Write a tutorial that needs nothing from whoever opens it."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from nbtrain.core.errors import UserError, listing
+from nbtrain.core.files import digest, numbered, read_json, write_text
+from nbtrain.core.job import Job
+from nbtrain.core.practice import has_practice_model
+from nbtrain.core.secrets import refuse_tokens
+from nbtrain.core.text import clean_location
+from nbtrain.sharing import first_cell, form_cell, origin, tutorials, wheel
+from nbtrain.sharing.form_cell import Lesson
+from nbtrain.sharing.tutorials import Cell, Notebook, Tutorial
+
+_BADGE = "[![Open In Colab](https://colab.research.google.com/assets/colab-badge.svg)]({})"
+_FORM = re.compile(r"(?m)^form = JobForm\(.*\)$")
+_MARK = "nbtrain_written"
+
+
+@dataclass(frozen=True)
+class Shared:
+    path: Path
+    git_url: str | None
+    """With the commit. None if the notebook carries the code."""
+    left_out: dict[str, str]
+
+    def describe(self) -> str:
+        source = f"installs {self.git_url}" if self.git_url else "carries nbtrain in its first cell"
+        lines = [f"{name}: {why}" for name, why in self.left_out.items()]
+        size = f"{self.path.stat().st_size / 1e6:.2f} MB"
+        return listing(f"{self.path} ({size}) {source}.{' It leaves out:' if lines else ''}", lines)
+
+
+def write_notebook(
+    name: str,
+    job: Job | str | os.PathLike[str] | None = None,
+    output: str | os.PathLike[str] | None = None,
+    may_rename: bool = False,
+) -> Shared:
+    """With `may_rename`, or without `output`, a name that is taken gets a number."""
+    tutorial = tutorials.named(name)
+    job = job.anchored() if isinstance(job, Job) else form_cell.read_job(job, tutorial) if job else None
+    path = _free_place(tutorial, output, may_rename or not output)
+    source = origin.reachable_origin()
+    git_url = source.pinned if source else None
+    carries = not (source and source.is_on_the_internet)
+    if carries and tutorial.is_practice and not has_practice_model():
+        raise UserError("This nbtrain came inside a notebook, without the practice model. Choose another tutorial.")
+    lesson = form_cell.lesson_of(job, tutorial, tutorial.is_practice or not carries) if job else None
+    notebook = tutorial.read()
+    for cell in notebook["cells"]:
+        cell["source"] = _adapted(cell, tutorial, lesson)
+    extras = [tutorials.DATASETS] if lesson and lesson.uses_a_data_set else tutorial.extras
+    install = next(cell for cell in notebook["cells"] if cell["cell_type"] == "code")
+    carried = wheel.build(tutorial.is_practice) if carries else None
+    install |= {"source": first_cell.exact(git_url, carried, extras), "metadata": first_cell.FOLDED}
+    notebook["cells"][0]["source"] += _badge(path, tutorial, source)
+    _save(notebook, path)
+    return Shared(path, git_url, lesson.left_out if lesson else {})
+
+
+def _adapted(cell: Cell, tutorial: Tutorial, lesson: Lesson | None) -> str:
+    text = str(cell["source"])
+    if cell["cell_type"] == "markdown":  # the other tutorials are not beside it
+        return re.sub(r"\[([^\]]+)\]\((\w+)\.ipynb\)", r"\1 (`!nbtrain notebook \2` writes it)", text)
+    text = text.replace('"quickstart", drive=False)', '"quickstart")')  # a lesson may outlast the machine
+    return _FORM.sub(lambda _: form_cell.form_call(lesson, tutorial), text) if lesson else text
+
+
+def _badge(path: Path, tutorial: Tutorial, source: origin.Origin | None) -> str:
+    published = source and source.colab_link(tutorial.name)
+    if not (source and published):
+        return ""
+    if own := origin.colab_link_of(path):
+        return f"\n\n{_BADGE.format(own)}"
+    return (
+        f"\n\n{_BADGE.format(published)} That opens the tutorial as it is published, with its own settings. Set"
+        f" `GIT_URL` in its first cell to `{source.pinned}`."
+    )
+
+
+def _free_place(tutorial: Tutorial, output: str | os.PathLike[str] | None, may_rename: bool) -> Path:
+    refuse_tokens({"output": output})
+    path = Path(clean_location(output or ".")).absolute()
+    if os.path.isdir(path) or os.fspath(output or "").endswith(("/", "\\")):
+        path /= f"{tutorial.name}.ipynb"
+    elif path.suffix != ".ipynb":
+        path = path.with_name(f"{path.name}.ipynb")
+    free = next(filter(_can_be_replaced, numbered(path)))
+    if free != path and not may_rename:
+        raise UserError(
+            f"{path} holds work that would be lost. Delete it, or choose another name, such as {free.name}."
+        )
+    return free
+
+
+def _can_be_replaced(path: Path) -> bool:
+    """Only an empty file, or a notebook that is just as it was written here."""
+    with suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
+        if path.stat().st_size == 0:
+            return path.is_file()
+        stored = read_json(path)
+        return bool(stored["metadata"][_MARK] == digest(stored["cells"]))
+    return not os.path.lexists(path)
+
+
+def _save(notebook: Notebook, path: Path) -> None:
+    notebook["metadata"][_MARK] = digest(notebook["cells"])
+    write_text(path, json.dumps(notebook, indent=1) + "\n")

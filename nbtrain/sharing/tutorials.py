@@ -1,0 +1,75 @@
+"""The tutorials that ship with nbtrain."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from nbtrain.core.errors import UserError
+from nbtrain.core.files import read_json
+from nbtrain.core.secrets import holds_token, without_tokens
+from nbtrain.core.validation import did_you_mean
+
+Notebook = dict[str, Any]
+Cell = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Tutorial:
+    name: str
+    model: str
+    extras: list[str] = field(default_factory=list)
+    """Optional packages that its first cell installs."""
+
+    @property
+    def is_practice(self) -> bool:
+        return self.model == "practice"
+
+    def read(self) -> Notebook:
+        """Without what running it in a checkout has left in it."""
+        package = Path(__file__).parents[1]
+        home = package / "notebooks" if (package / "notebooks").is_dir() else package.parent / "notebooks"
+        notebook = dict(read_json(home / f"{self.name}.ipynb"))
+        notebook["metadata"].pop("widgets", None)
+        for cell in notebook["cells"]:
+            cell["metadata"], cell["source"] = {}, "".join(cell["source"])
+            if cell["cell_type"] == "code":
+                cell |= {"outputs": [], "execution_count": None}
+        if holds_token(notebook):
+            raise UserError(f"{home / self.name}.ipynb holds what looks like an access token. Take it out.")
+        return notebook
+
+
+DATASETS = "datasets>=4"
+TUTORIALS = {
+    tutorial.name: tutorial
+    for tutorial in (
+        Tutorial("quickstart", "practice"),
+        Tutorial("sd15_lora", "sd15"),
+        Tutorial("sd15_full_dreambooth", "sd15"),
+        Tutorial("sdxl_lora", "sdxl"),
+        Tutorial("flux_lora", "flux2-klein"),
+        Tutorial("captioned_dataset", "sd15", [DATASETS]),
+    )
+}
+
+
+def named(name: str) -> Tutorial:
+    word = Path(str(name).strip()).name.removesuffix(".ipynb").lower().replace("-", "_")
+    if word not in TUTORIALS:
+        raise UserError(
+            f'There is no tutorial called "{without_tokens(str(name))}".{did_you_mean(word, TUTORIALS)} Choose one of'
+            f" {', '.join(TUTORIALS)}."
+        )
+    return TUTORIALS[word]
+
+
+def nearest(family: str, method: str, kind: str, model: str) -> str:
+    """The tutorial whose text suits a job best. `kind` is the form's first answer."""
+    if model == "practice":
+        return "quickstart"
+    if kind == "captioned":
+        return "captioned_dataset"
+    by_family = {"sdxl": "sdxl_lora", "flux1": "flux_lora", "flux2-klein": "flux_lora"}
+    return "sd15_full_dreambooth" if method == "full" else by_family.get(family, "sd15_lora")

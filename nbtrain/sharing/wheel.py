@@ -1,0 +1,87 @@
+"""A wheel of the nbtrain that is running, made from its installed files. That needs no build tool and no network."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import importlib.metadata
+import importlib.util
+import io
+import json
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from nbtrain.core.files import digest, files_under
+from nbtrain.core.practice import practice_model
+from nbtrain.sharing.tutorials import TUTORIALS
+
+_CODE = ("*.py", "py.typed", "static/*.js", "static/*.css", "profiles/*.json")
+_ABOUT_WHEEL = "Wheel-Version: 1.0\nGenerator: nbtrain\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
+
+
+@dataclass(frozen=True)
+class Wheel:
+    version: str
+    """With a hash of the content, so that pip can tell two builds apart."""
+    content: bytes
+
+    @property
+    def name(self) -> str:
+        return f"nbtrain-{self.version}-py3-none-any.whl"
+
+
+def build(with_practice_model: bool) -> Wheel:
+    installed, files = importlib.metadata.distribution("nbtrain"), _package_files(with_practice_model)
+    mark = digest({name: _hash(content) for name, content in files.items()})[:10]
+    version = f"{installed.version.partition('+')[0]}+shared{mark}"
+    about = {
+        "METADATA": _metadata(installed, version),
+        "WHEEL": _ABOUT_WHEEL,
+        "entry_points.txt": installed.read_text("entry_points.txt") or "",
+        "licenses/LICENSE": installed.read_text("licenses/LICENSE") or "",
+    }
+    info = f"nbtrain-{version}.dist-info"
+    files |= {f"{info}/{name}": text.encode() for name, text in about.items() if text}
+    lines = [f"{name},sha256={_hash(content)},{len(content)}\n" for name, content in files.items()]
+    files[f"{info}/RECORD"] = "".join([*lines, f"{info}/RECORD,,\n"]).encode()
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name, content in files.items():
+            entry = zipfile.ZipInfo(name)  # without a date, so that the same code gives the same bytes
+            entry.external_attr = 0o100644 << 16
+            archive.writestr(entry, content, zipfile.ZIP_DEFLATED, compresslevel=9)
+    return Wheel(version, buffer.getvalue())
+
+
+def _package_files(with_practice_model: bool) -> dict[str, bytes]:
+    """By kind, since a checkout may also hold its owner's photos and runs."""
+    files = {f"nbtrain/notebooks/{name}.ipynb": json.dumps(one.read()).encode() for name, one in TUTORIALS.items()}
+    for package in ("nbtrain", "nbtrain_widgets"):
+        spec = importlib.util.find_spec(package)
+        assert spec and spec.origin
+        home = Path(spec.origin).parent
+        found = [file for pattern in _CODE for file in home.rglob(pattern)]
+        if package == "nbtrain" and with_practice_model:
+            found += files_under(practice_model())
+        for file in sorted(found):
+            inside = file.relative_to(home)
+            if not any(part.startswith(".") for part in inside.parts):
+                files[f"{package}/{inside.as_posix()}"] = file.read_bytes()
+    return files
+
+
+def _metadata(installed: importlib.metadata.Distribution, version: str) -> str:
+    needs = [need for need in installed.requires or [] if "extra ==" not in need]
+    lines = [
+        "Metadata-Version: 2.1",
+        "Name: nbtrain",
+        f"Version: {version}",
+        f"Requires-Python: {installed.metadata['Requires-Python']}",
+        *(f"Requires-Dist: {need}" for need in needs),
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _hash(content: bytes) -> str:
+    return base64.urlsafe_b64encode(hashlib.sha256(content).digest()).rstrip(b"=").decode()
