@@ -7,10 +7,13 @@ from __future__ import annotations
 
 import argparse
 import random
+from dataclasses import replace
 from typing import Any
 
 import nbtrain
+from nbtrain.data.text_load import TextLoad
 from nbtrain.models.describe import describe
+from nbtrain.planning.plan import Plan
 from nbtrain.worker.profiling.trace import trace_step
 
 SIDES = {
@@ -55,13 +58,14 @@ def main() -> None:
     parser.add_argument("--count", type=int, default=40)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--models", nargs="+", default=list(SIDES))
+    parser.add_argument("--chunks", type=int, default=1, help="of 75 tokens, in the longest caption")
     options = parser.parse_args()
     rng, errors = random.Random(options.seed), []
     for index in range(options.count):
         settings = configuration(rng, options.models[index % len(options.models)])
         job = nbtrain.Job(images="none", output="none", **settings)
-        plan = nbtrain.plan(job, gpu="H100")
-        traced = trace_step(job, describe(job), plan.setup)
+        plan = Plan(replace(nbtrain.plan(job, gpu="H100").planner, texts=TextLoad(chunks=options.chunks)))
+        traced = trace_step(job, describe(job), plan.setup, options.chunks)
         errors.append(plan.peak_gib / traced - 1)
         shown = " ".join(name if value is True else f"{name}={value}" for name, value in settings.items() if value)
         print(f"{errors[-1]:+6.1%}  predicted {plan.peak_gib:6.2f}  traced {traced:6.2f} GiB  {shown}", flush=True)

@@ -1,7 +1,7 @@
 """Fine-tune an image model from a notebook."""
 
 from nbtrain import events
-from nbtrain.api import cache_priors, check, demo, notebook, plan, train
+from nbtrain.api import cache_priors, caption, check, demo, notebook, plan, train
 from nbtrain.core.errors import NbtrainError, TrainingError, UserError
 from nbtrain.core.hosts import flush_drive, project
 from nbtrain.core.job import Concept, Job
@@ -24,6 +24,7 @@ __all__ = [
     "TrainingError",
     "UserError",
     "cache_priors",
+    "caption",
     "check",
     "demo",
     "doctor",

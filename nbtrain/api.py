@@ -11,10 +11,11 @@ from nbtrain.core.errors import UserError
 from nbtrain.core.job import Job
 from nbtrain.core.limits import require_within_limits
 from nbtrain.core.pictures import Pictures
-from nbtrain.data.check import check_photos
 from nbtrain.data.report import Report
+from nbtrain.data.survey import survey_if_at_hand
+from nbtrain.data.text_load import text_load
 from nbtrain.events import Listener
-from nbtrain.kernel import local, training
+from nbtrain.kernel import captioning, local, masking, training
 from nbtrain.kernel.process import saving_on_sigterm
 from nbtrain.kernel.progress import ProgressBar, or_progress_bar
 from nbtrain.kernel.run import Run
@@ -46,25 +47,36 @@ def cache_priors(job: JobOrFile, on_event: Listener | None = None) -> Pictures:
 
 
 def check(job: JobOrFile) -> Report:
-    """Decode every photo and caption, and show what the model will see. No weights are loaded."""
+    """Decode every photo and caption, and show what the model will see. Only automatic masks load any weights."""
     job = _as_job(job)
-    base = describe(job)
-    return check_photos(job, job.resolution or base.resolution, base)
+    return masking.check_with_masks(job, describe(job), ProgressBar())
+
+
+def caption(job: JobOrFile, on_event: Listener | None = None) -> captioning.Captions:
+    """Have the job's `caption_model` describe each photo that has no caption of its own. Running it again continues.
+
+    The captions are kept in the project, or in the run's folder. `check` and `train` then use them.
+    """
+    return captioning.caption(_as_job(job), or_progress_bar(on_event))
 
 
 def plan(job: JobOrFile, gpu: str | float | None = None) -> Plan:
     """The fastest settings that fit this machine, or `gpu`: a card's name, or a size in GiB. It needs no photos."""
     job = _as_job(job)
-    base = describe(job)
-    job = job.for_family(base.spec)
+    base, photos = describe(job), survey_if_at_hand(job)
+    job = (job.in_steps(photos.photos_in_epoch) if photos else job).for_family(base.spec)
+    notes = (
+        [f"Without the photos, epochs cannot be counted, so the time is for {job.steps} steps."] if job.epochs else []
+    )
     if gpu is not None:
-        return local.make_plan(job, base, hardware.named(gpu), ProgressBar())
-    machine = local.this_machine(job.replace(device="auto") if job.device == "cuda" else job, base)
-    if local.lacks_gpu(job, base, machine) or (job.device == "cuda" and machine.device != "cuda"):
-        return local.make_plan(
-            job, base, hardware.T4, ProgressBar(), notes=("There is no GPU here, so this plan is for a T4.",)
-        )
-    return local.make_plan(job, base, machine, ProgressBar())
+        machine = hardware.named(gpu)
+    else:
+        machine = local.this_machine(job.replace(device="auto") if job.device == "cuda" else job, base)
+        if local.lacks_gpu(job, base, machine) or (job.device == "cuda" and machine.device != "cuda"):
+            machine = hardware.T4
+            notes.append("There is no GPU here, so this plan is for a T4.")
+    texts = text_load(job, base, photos.captions if photos else None)
+    return local.make_plan(job, base, machine, ProgressBar(), notes=tuple(notes), texts=texts)
 
 
 def notebook(name: str, job: JobOrFile | None = None, output: str | os.PathLike[str] | None = None) -> Path:

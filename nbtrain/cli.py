@@ -16,6 +16,7 @@ from typing import Any
 
 import nbtrain
 from nbtrain.core import hosts, pictures
+from nbtrain.data.remarks import summed_up
 from nbtrain.sharing.notebook import write_notebook
 from nbtrain.sharing.tutorials import TUTORIALS
 
@@ -76,6 +77,9 @@ def _check(options: argparse.Namespace) -> Result:
             "saved": path and str(path),
             "size": photo.bucket,
             "repeats": photo.repeats,
+            "other_captions": photo.other_captions,
+            "written_by": photo.written_by,
+            "mask": photo.mask and str(Path(photo.mask.source, photo.mask.file)),
         }
         for photo, path in zip(report.photos, saved, strict=True)
     ]
@@ -83,11 +87,17 @@ def _check(options: argparse.Namespace) -> Result:
         "images": images,
         "skipped": [{"file": file, "reason": reason} for file, reason in report.skipped],
         "warnings": [f"{file}: {remark}" for file, remark in report.warnings],
+        "remarks": report.remarks(),
         "sheet": sheet and str(sheet),
     }
-    for file, remark in report.warnings if options.json else []:
-        print(f"{file}: {remark}")
+    for line in summed_up(report.warnings) if options.json else []:
+        print(line)
     return Result(f"{report!r}\n" + (f"Look at {sheet}" if sheet else "Add --save FOLDER to see the crops."), data)
+
+
+def _caption(options: argparse.Namespace) -> Result:
+    captions = nbtrain.caption(options.job)
+    return Result(repr(captions), {"captions": captions})
 
 
 def _plan(options: argparse.Namespace) -> Result:
@@ -161,6 +171,7 @@ def _parser() -> argparse.ArgumentParser:
     command(_check, "decode the photos and captions, and show what the model will see", "job").add_argument(
         "--save", metavar="DIR"
     )
+    command(_caption, "have a model caption the photos that have no caption of their own", "job")
     command(_plan, "choose the fastest settings that fit", "job").add_argument("--gpu", metavar="NAME_OR_GIB")
     command(_train, "train a job, or continue it", "job").add_argument(
         "--from-step", type=int, metavar="STEP", help="go on from this earlier checkpoint; later ones are set aside"

@@ -16,6 +16,8 @@ class Stage(StrEnum):
 
     STARTING = "starting"
     CHECKING_PHOTOS = "checking photos"
+    CAPTIONING = "writing captions"
+    MASKING = "finding the subject"
     PROFILING = "measuring this architecture"
     DOWNLOADING = "downloading the model"
     CHECKING_INSTALLATION = "checking the installation"
@@ -169,6 +171,15 @@ class Sampled(Event):
     paths: list[str]
     held_gib: float = 0.0
     """GPU memory that the idle worker keeps."""
+
+
+@dataclass(frozen=True)
+class Captioned(Event):
+    """What a model says of one photo, before the trigger word is put in."""
+
+    file: str
+    digest: str
+    text: str
 
 
 @dataclass(frozen=True)

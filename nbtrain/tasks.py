@@ -159,6 +159,24 @@ class Embed(ModelRequest):
     file: Path
 
 
+@dataclass(frozen=True)
+class WriteCaptions(_Request):
+    job: Job
+    photos: list[tuple[Photo, str]]
+    """Each with the class of its subject, if that is known."""
+    model: Path
+    is_tagger: bool
+
+
+@dataclass(frozen=True)
+class FindMasks(_Request):
+    """Put a mask for each photo into the cache."""
+
+    job: Job
+    photos: list[Photo]
+    dino: Path
+
+
 class FitProfile(ModelRequest):
     """Trace an architecture that ships with no profile, in the setup's precision."""
 
@@ -179,4 +197,15 @@ class TimeStep(ModelRequest):
         return ()
 
 
-Request = Train | MakeClassImages | Export | Sample | Embed | FitProfile | CheckInstallation | TimeStep
+Request = (
+    Train
+    | MakeClassImages
+    | Export
+    | Sample
+    | Embed
+    | WriteCaptions
+    | FindMasks
+    | FitProfile
+    | CheckInstallation
+    | TimeStep
+)

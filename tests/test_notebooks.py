@@ -11,6 +11,7 @@ from pathlib import Path
 import nbformat
 import pytest
 from nbclient.exceptions import CellExecutionError
+from support.captioners import tagger
 from support.helpers import write_files
 from support.hub_server import READ_TOKEN, WRITE_TOKEN
 from support.machines import Machine, run_all
@@ -34,7 +35,11 @@ def read(name):
 
 
 def test_notebooks_are_clean_and_share_one_install_cell():
-    assert {file.stem for file in HOME.glob("*.ipynb")} == TUTORIALS.keys() == {"quickstart", *GPU_NOTEBOOKS}
+    assert (
+        {file.stem for file in HOME.glob("*.ipynb")}
+        == TUTORIALS.keys()
+        == {"quickstart", "sdxl_character", *GPU_NOTEBOOKS}
+    )
     for name, tutorial in TUTORIALS.items():
         nbformat.validate(notebook := read(name))
         code = [cell for cell in notebook.cells if cell.cell_type == "code"]
@@ -128,6 +133,19 @@ def test_a_gpu_notebook_waits_for_photos_and_then_runs_with_a_small_private_mode
     assert list(hub.repos) == ["maker/small"]
 
 
+@pytest.mark.slow
+def test_the_character_notebook_tags_what_has_no_tags_and_trains(models, monkeypatch):
+    machine, notebook = Machine("colab", Path.cwd(), monkeypatch), read("sdxl_character")
+    write_files(nbtrain.practice_job(machine.projects / "my-character").images, {"beach.txt": "ball, my own tag"})
+    [form] = [cell for cell in notebook.cells if "form = JobForm" in cell.source]
+    small = {"model": str(models["sdxl"]), "caption_model": str(tagger(Path.cwd())), "epochs": 1, "sample_steps": 2}
+    form.source += f"\nform.update(**{small!r})"
+    outputs = machine.run_all(notebook)
+    assert all(words in outputs for words in ("5 photos with a model-written", "Finished at step 3 of 3"))
+    tags = nbtrain.Run(machine.projects / "my-character/run").record.tags
+    assert (tags["zwx"], tags["my own tag"], tags["solo"]) == (6, 1, 5)
+
+
 STOP_HALFWAY = """
 def listen(event, dashboard=Dashboard()):
     dashboard(event)
@@ -148,7 +166,7 @@ nbtrain.flush_drive()
 form.update(steps=99); form.receive({"a.txt": b"a"}); panel.draw.click()
 assert "not mounted" in form.status.value and not os.path.exists("/content/drive")
 os.makedirs("/content/drive/My Drive/left by another program")
-assert (nbtrain.project("quickstart") / "run/run.json").exists()
+assert (nbtrain.project("lesson") / "run/run.json").exists()
 """
 
 
@@ -157,7 +175,7 @@ def test_a_shared_notebook_installs_itself_and_goes_on_after_the_machine_is_wipe
     """NBTRAIN_BARE_PYTHON names an environment with other packages, such as Colab's."""
     machine = Machine("colab", Path.cwd(), monkeypatch, bare=os.environ.get("NBTRAIN_BARE_PYTHON", sys.executable))
     job = nbtrain.practice_job("teacher").replace(steps=40, num_class_images=2, sample_steps=2, preview_every=0)
-    path = nbtrain.notebook("quickstart", job)
+    path = nbtrain.notebook("quickstart", job, "lesson")
     shutil.rmtree("teacher")
 
     notebook = nbformat.read(path, 4)
@@ -165,15 +183,15 @@ def test_a_shared_notebook_installs_itself_and_goes_on_after_the_machine_is_wipe
     cell.source = STOP_HALFWAY + cell.source.replace("Dashboard()", "listen")
     with pytest.raises(CellExecutionError, match="unfinished"):
         machine.run_all(notebook)
-    stopped = nbtrain.Run(machine.projects / "quickstart/run").step
+    stopped = nbtrain.Run(machine.projects / "lesson/run").step
 
     is_its_own = "assert 'disk-2' in nbtrain.__file__ and nbtrain.notebook('sd15_lora').exists()"
     outputs = machine.run_all(nbformat.read(path, 4), is_its_own, ADD_THE_TOKEN_AND_PUSH, EDIT_AFTER_FLUSHING)
-    run = nbtrain.Run(machine.projects / "quickstart/run")
+    run = nbtrain.Run(machine.projects / "lesson/run")
     assert (run.step, run.resumed_from, run.class_images) == (40, stopped, {"generated": 0, "reused": 2})
     assert 0 < stopped < 40
     assert ("Installing nbtrain" in outputs, len(hub.repos["me/ball"].commits)) == (True, 1)
-    assert any(line.startswith("download quickstart-40.safetensors") for line in machine.account.requests)
+    assert any(line.startswith("download lesson-40.safetensors") for line in machine.account.requests)
 
 
 @pytest.mark.slow

@@ -123,6 +123,17 @@ def test_a_project_opens_in_the_form_and_its_run_ends_as_it_would_have(released,
     assert gap(run, released / "project/unbroken.safetensors") < 0.02
 
 
+def test_a_released_run_reads_its_photos_as_it_began_and_a_new_attempt_by_todays_rules(released, inline):
+    photos = Path(Job.load(released / "project/job.toml").images)
+    write_files(photos, {"room.json": '{"caption": "zwx ball in a room"}'})
+    form = JobForm(released / "project")
+    assert "Train continues attempt 1" in form.outlook.value and "reading=2" in form.outlook.value
+    run = train(form.ready_job())
+    assert gap(run, released / "project/unbroken.safetensors") < 0.02
+    assert (run.record.job["caption_tokens"], train(run.job, steps=21).resumed_from) == (75, 20)
+    assert Path(JobForm(released / "project", reading=2).job.output).name == "run-2"
+
+
 def test_a_finished_run_is_left_as_it_is_and_can_be_used_and_extended(released, inline):
     job, run = (
         Job.load(released / "project/job.toml").replace(output=released / "project/whole"),

@@ -47,6 +47,8 @@ Auto = Literal["auto"]
 Choice = BeforeValidator(_choice)
 Numeric = BeforeValidator(_not_a_switch)
 Whole = BeforeValidator(_whole_number)
+AsNumber = BeforeValidator(lambda value: int(value) if isinstance(value, str) and value.strip().isdecimal() else value)
+Layer = Annotated[int, Field(ge=1, le=12), Whole]
 Count = Annotated[int, Field(ge=1), Whole]
 Natural = Annotated[int, Field(ge=0), Whole]
 Positive = Annotated[float, Field(gt=0), Numeric]

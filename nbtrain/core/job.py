@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 from collections.abc import Collection
@@ -17,9 +18,11 @@ from nbtrain.core.families.catalog import DERIVATIVES, PRESETS
 from nbtrain.core.families.spec import FamilySpec
 from nbtrain.core.field_types import (
     Amount,
+    AsNumber,
     Auto,
     Choice,
     Count,
+    Layer,
     Location,
     Natural,
     Numeric,
@@ -42,13 +45,15 @@ from nbtrain.core.methods import METHODS, Method
 from nbtrain.core.policy import Group, PathKind, Policies, Policy, Resume
 from nbtrain.core.practice import practice_model
 from nbtrain.core.secrets import refuse_tokens
-from nbtrain.core.text import as_stored, clean_location, is_windows_path, looks_like_hub_id
+from nbtrain.core.text import as_stored, clean_location, is_windows_path, looks_like_hub_id, with_trigger
 from nbtrain.core.validation import explain
 
 _MODEL = PathKind("base-model", takes_hub_id=True, takes_preset=True)
 _PHOTOS = PathKind("photos", takes_hub_id=True, holds_pictures=True)
 _CLASS_IMAGES = PathKind("class-images", holds_pictures=True)
 _VAE = PathKind("vae", takes_hub_id=True)
+_MASKS = PathKind("masks", holds_pictures=True, words=("auto", "alpha", "off", "masklabel", "-masklabel"))
+_CAPTION_MODEL = PathKind("caption-model", takes_hub_id=True, words=("auto", "wd"))
 _RUN = PathKind("run", is_created=True)
 _LORA_FILE = PathKind("start.safetensors")
 
@@ -118,6 +123,28 @@ class Job(_Settings):
     """Mirror half of the draws. Leave it off for faces and lettering."""
     caption_dropout: Annotated[float, Field(ge=0, lt=1), Numeric, Policy(Group.CROPS, Resume.ADJUSTABLE)] = 0.0
     """The share of draws that are trained with an empty caption."""
+    shuffle_tags: Annotated[bool, Policy(Group.CROPS, Resume.ADJUSTABLE)] = False
+    """Vary the order of a caption's tags: its parts between commas."""
+    tag_dropout: Annotated[float, Field(ge=0, lt=1), Numeric, Policy(Group.CROPS, Resume.ADJUSTABLE)] = 0.0
+    """The chance that a tag is left out of a draw. The trigger's tag always stays."""
+    add_trigger: Annotated[bool, Policy(Group.CROPS, Resume.BY_EFFECT, photos=True)] = False
+    """Put the trigger word before each caption that lacks it."""
+    keep_tags: Annotated[Natural, Policy(Group.CROPS, Resume.ADJUSTABLE)] = Field(
+        default_factory=lambda job: int(job.get("add_trigger", False))
+    )
+    """How many of the first tags are neither shuffled nor dropped. Default: 1 with `add_trigger`, and else 0."""
+    caption_tokens: Annotated[Literal[75, 150, 225], AsNumber, Policy(Group.CROPS, Resume.FIXED, adapter=True)] = 225
+    """The most tokens of a caption or prompt that CLIP reads, 75 at a time. FLUX always reads about 500."""
+    caption_model: Annotated[Location, Policy(Group.CROPS, Resume.FREE, path=_CAPTION_MODEL)] = "auto"
+    """What `nbtrain.caption` writes with: `auto`, `wd` for booru tags, or an image-text model's Hub id or folder."""
+    use_model_captions: Annotated[bool, Policy(Group.CROPS, Resume.BY_EFFECT, photos=True)] = True
+    """Give photos without a caption of their own the one that `nbtrain.caption` wrote."""
+    masks: Annotated[OptionalLocation, Policy(Group.CROPS, Resume.BY_EFFECT, path=_MASKS, photos=True)] = None
+    """Where the subject is: `auto`, `alpha`, a folder or zip, or `off`. Default: masks that lie with the photos."""
+    mask_background: Annotated[Share, Numeric, Policy(Group.CROPS, Resume.ADJUSTABLE)] = 0.0
+    """The loss's weight outside a mask."""
+    crop_to_subject: Annotated[bool, Policy(Group.CROPS, Resume.FIXED, photos=True)] = False
+    """Crop each photo that has a mask to its subject, with a margin."""
     repeats: Annotated[Count, Policy(Group.CROPS, Resume.BY_EFFECT)] = 1
     """How often each photo of `images` is used in one epoch, beside those of `concepts`."""
     trigger: Annotated[OptionalText, Policy(Group.PROMPTS, Resume.FREE, photos=True)] = None
@@ -138,6 +165,8 @@ class Job(_Settings):
     """The column that holds the captions. Default: detected."""
     split: Annotated[str, Policy(Group.CROPS, Resume.BY_EFFECT, photos=True)] = "train"
     """The data set's split."""
+    reading: Annotated[Literal[1, 2], Policy(Group.NO_FIELD, Resume.BY_EFFECT, photos=True)] = 2
+    """The rules by which folders, captions and colours are read. A run keeps those that it began with."""
 
     # What is trained
     rank: Annotated[Rank, Policy(Group.TRAINING, Resume.FIXED, adapter=True)] = Field(default_factory=default("rank"))
@@ -162,6 +191,8 @@ class Job(_Settings):
     # Optimisation
     steps: Annotated[Count, Policy(Group.TRAINING, Resume.LISTED)] = Field(default_factory=default("steps"))
     """Optimizer updates. Default: 500 for LoRA, 400 for full, 800 with any class prompt."""
+    epochs: Annotated[Positive | None, Policy(Group.TRAINING, Resume.FREE)] = None
+    """In place of `steps`: how often training goes through the photos, with their repeats."""
     batch_size: Annotated[Count, Policy(Group.TRAINING, Resume.FIXED, pace=True)] = Field(
         default_factory=default("batch_size")
     )
@@ -200,6 +231,8 @@ class Job(_Settings):
         Literal["auto", "epsilon", "v_prediction"], Choice, Policy(Group.MODEL, Resume.BY_EFFECT)
     ] = "auto"
     """Overrides what the model is taken to predict."""
+    clip_skip: Annotated[Layer | None, Policy(Group.MODEL, Resume.FIXED, adapter=True)] = None
+    """CLIP's layer, counted from the last as in A1111: 2 for most SD1 anime models. SDXL never takes the last."""
     config_from: Annotated[OptionalLocation, Policy(Group.MODEL, Resume.BY_EFFECT, path=_MODEL)] = None
     """A diffusers folder or Hub id that lends a single file its configs and tokenizers."""
     vae: Annotated[OptionalLocation, Policy(Group.MODEL, Resume.BY_EFFECT, path=_VAE)] = None
@@ -212,6 +245,8 @@ class Job(_Settings):
     """Steps between previews. 0 turns them off."""
     preview_prompts: Annotated[tuple[str, ...], OneOrMore, Policy(Group.SAVING, Resume.FREE)] = ()
     """Default: the prompt."""
+    preview_negative_prompt: Annotated[OptionalText, Policy(Group.SAVING, Resume.FREE)] = None
+    """What previews steer away from."""
     sample_steps: Annotated[SampleSteps, Policy(Group.SAVING, Resume.LISTED)] = Field(
         default_factory=default("sample_steps")
     )
@@ -268,7 +303,7 @@ class Job(_Settings):
     def __init__(self, /, **settings: Any) -> None:
         refuse_tokens(settings)
         try:
-            super().__init__(**settings)
+            super().__init__(**_with_trigger_in_prompts(settings))
         except ValidationError as error:
             raise UserError(explain(error, type(self), Concept)) from None
 
@@ -281,6 +316,10 @@ class Job(_Settings):
             raise ValueError('class_images needs a class_prompt that describes them, such as "a photo of dog"')
         if self.class_prompt and self.class_prompt == self.prompt:
             raise ValueError('class_prompt equals prompt. Put a trigger word in prompt only: "a photo of sks dog"')
+        if self.epochs and "steps" in self.model_fields_set:
+            raise ValueError("steps and epochs both say how long to train. Give only one")
+        if self.crop_to_subject and (self.masks or "").lower() == "off":
+            raise ValueError('crop_to_subject needs masks. Set masks = "auto", with mask_background = 1 to only crop')
         if self.init_lora and not method.has_frozen_base:
             raise ValueError('init_lora needs method = "lora". To go on from a full model, give its folder as model')
         if self.quantize != "none" and not method.has_frozen_base:
@@ -313,7 +352,8 @@ class Job(_Settings):
             usual = cls.model_fields[name].get_default(call_default_factory=True, validated_data=values)
             return bool(values[name] == usual)
 
-        return cls(**{name: value for name, value in settings.items() if name in given or not is_usual(name)})
+        unusual = {name for name in settings if name not in BEFORE_THEY_EXISTED and not is_usual(name)}
+        return cls(**{name: value for name, value in settings.items() if name in given or name in unusual})
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the settings that were given as a TOML job file, which means the same job wherever it is run from."""
@@ -325,7 +365,7 @@ class Job(_Settings):
 
     def replace(self, **changes: Any) -> Self:
         """A copy with some settings changed. Defaults that depend on them follow."""
-        return type(self)(**(self.given() | changes))
+        return type(self)(**merged(self.given(), changes))
 
     def for_family(self, family: FamilySpec) -> Self:
         """A copy with that family's defaults, for a model whose name did not tell its family."""
@@ -357,6 +397,28 @@ class Job(_Settings):
         return bool(self.class_prompt or any(concept.class_prompt for concept in self.concepts))
 
     @property
+    def varies_tags(self) -> bool:
+        return self.shuffle_tags or self.tag_dropout > 0
+
+    @property
+    def mask_folder(self) -> str | None:
+        return None if self.masks is None or self.masks in _MASKS.words else self.masks
+
+    @property
+    def places_of_pictures(self) -> list[str]:
+        """In an order that a run's kept copies rely on."""
+        places = [place for concept in self.all_concepts for place in (concept.images, concept.class_images)]
+        return [place for place in dict.fromkeys([*places, self.mask_folder]) if place]
+
+    def in_steps(self, photos_in_epoch: int) -> Self:
+        """A copy that has its `epochs` as `steps`."""
+        if not self.epochs:
+            return self
+        return self.replace(
+            steps=math.ceil(self.epochs * photos_in_epoch / (self.batch_size * self.gradient_accumulation))
+        )
+
+    @property
     def images_per_batch(self) -> int:
         """The most pictures in one batch, class images included."""
         return self.batch_size * (2 if self.preserves_prior else 1)
@@ -364,9 +426,35 @@ class Job(_Settings):
 
 POLICIES = Policies(Job)
 """A concept's fields go by the job's of the same name."""
+BEFORE_THEY_EXISTED = {"reading": 1, "caption_tokens": 75}
+"""What a run did that has no record of these settings, where that is not their default."""
+
+
+def merged(settings: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """Of steps and epochs, the later one takes the other's place."""
+    rivals = [other for name, other in (("steps", "epochs"), ("epochs", "steps")) if changes.get(name) is not None]
+    return {name: value for name, value in settings.items() if name not in rivals} | changes
+
+
+def _with_trigger_in_prompts(settings: dict[str, Any]) -> dict[str, Any]:
+    trigger, prompts = settings.get("trigger"), settings.get("preview_prompts")
+    if not isinstance(trigger, str) or settings.get("reading") == 1:
+        return settings
+
+    def filled(text: Any) -> Any:
+        return with_trigger(text, trigger) if isinstance(text, str) else text
+
+    changed = {"prompt": filled(settings.get("prompt"))} if "prompt" in settings else {}
+    if prompts:
+        changed["preview_prompts"] = (
+            list(map(filled, prompts)) if isinstance(prompts, list | tuple) else filled(prompts)
+        )
+    return settings | changed
 
 
 def _anchor(key: str, kind: PathKind, value: str, folder: Path) -> str:
+    if value.lower() in kind.words:
+        return value.lower()
     if kind.takes_preset and Path(value) == practice_model():
         return "practice"
     # A model of the user's may have had its name before a preset did.

@@ -23,8 +23,12 @@ def require_within_limits(job: Job) -> None:
         "micro_batch": (0 if job.micro_batch == "auto" else job.micro_batch, 2 * MOST_PHOTOS_IN_A_STEP),
         "num_class_images": (job.num_class_images if job.generate_class_images else 0, MOST_CLASS_IMAGES),
         "steps": (job.steps, MOST_STEPS),
+        "epochs": (job.epochs or 0, MOST_STEPS),
         "warmup_steps": (job.warmup_steps or 0, MOST_STEPS),
-        "prompt's length": (max(map(len, [*texts, *job.preview_prompts]), default=0), MOST_CAPTION_CHARACTERS),
+        "prompt's length": (
+            max(map(len, [*texts, *job.preview_prompts, job.preview_negative_prompt or ""]), default=0),
+            MOST_CAPTION_CHARACTERS,
+        ),
     }
     for name, (amount, most) in amounts.items():
         if amount > most:

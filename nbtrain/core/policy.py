@@ -45,6 +45,8 @@ class PathKind:
     takes_hub_id: bool = False
     takes_preset: bool = False
     holds_pictures: bool = False
+    words: tuple[str, ...] = ()
+    """Values that are no path."""
     is_created: bool = False
     """It need not exist, so its spelling is not matched against the disk's."""
 
@@ -62,7 +64,7 @@ class Policy:
     pace: bool = False
     """With another value, a step's measured time no longer holds."""
     adapter: bool = False
-    """It decides which adapters a loaded model has."""
+    """It decides which adapters a loaded model has, or how it reads text."""
     per_machine: bool = False
     """It was chosen for the machine that trained, and goes back to `auto` when the run is opened."""
     switch: bool = False

@@ -2,6 +2,8 @@
 
 RECORD = "run.json"
 LOG = "log.jsonl"
+MODEL_CAPTIONS = "model-captions.json"
+"""In a project, its attempts share one beside them."""
 SCORES = "scores.json"
 CHECKPOINTS = "checkpoints"
 MANIFEST = "manifest"

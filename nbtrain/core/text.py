@@ -21,6 +21,7 @@ _BOMS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 _LEGACY_ENCODINGS = ["cp932", "gb18030", "cp949", "cp950", "cp1251", "cp1253", "cp1255", "cp1256", "cp874"]
+PLACEHOLDER = re.compile(r"\[trigger\]", re.IGNORECASE)
 OPENING_QUOTES, CLOSING_QUOTES = "\"'“”„‘’«", "\"'“”‘’»"
 
 
@@ -61,6 +62,11 @@ def tidy(text: str) -> str:
     """One line in one Unicode form, with single spaces, and without halves of an emoji."""
     visible = re.sub(r"\x1b\[[\d;]*m|[\x00-\x08\x0e-\x1b\x7f\u200b\ud800-\udfff]", "", text)
     return " ".join(unicodedata.normalize("NFC", visible).split())
+
+
+def with_trigger(text: str, trigger: str | None) -> str:
+    """Other trainers' captions say [trigger] where the trigger word goes."""
+    return PLACEHOLDER.sub(lambda _: trigger, text) if trigger else text
 
 
 def counted(count: int, noun: str) -> str:

@@ -8,6 +8,8 @@ import math
 from PIL import Image, ImageOps
 
 Size = tuple[int, int]
+Box = tuple[float, float, float, float]
+"""Left, top, right and bottom, as shares of a picture's sides."""
 WIDEST = 2.5
 
 
@@ -29,8 +31,15 @@ def nearest_bucket(size: Size, resolution: int, multiple: int = 8) -> Size:
     )
 
 
-def crop(image: Image.Image, bucket: Size) -> Image.Image:
-    return ImageOps.fit(image, bucket, Image.Resampling.LANCZOS)
+def inside(image: Image.Image, box: Box | None) -> Image.Image:
+    if box is None:
+        return image
+    left, top, right, bottom = (round(share * side) for share, side in zip(box, image.size * 2, strict=True))
+    return image.crop((left, top, max(right, left + 1), max(bottom, top + 1)))
+
+
+def crop(image: Image.Image, bucket: Size, box: Box | None = None) -> Image.Image:
+    return ImageOps.fit(inside(image, box), bucket, Image.Resampling.LANCZOS)
 
 
 def crop_corner(size: Size, bucket: Size) -> Size:

@@ -1,13 +1,16 @@
-"""What can be wrong with a caption: no trigger word, or more tokens than the model reads."""
+"""Words and tokens of captions and prompts: the trigger, the class, and what the model will not read."""
 
 from __future__ import annotations
 
+import functools
+import itertools
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from nbtrain.core.job import Concept
+from nbtrain.core.job import Concept, Job
+from nbtrain.core.text import PLACEHOLDER
 from nbtrain.data.photos import Photo
 from nbtrain.models.base import Base
 from nbtrain.models.fetch import caption_tokenizer
@@ -33,16 +36,38 @@ _FILLER = frozenset(
         "close-up",
     ]
 )
+_PRAISE = re.compile(
+    r"(?i)(?<![\w-])(score[_ ]\d(_up| up)?|source_\w+|rating[_:]\w+|masterpiece|\w+[ _]quality|(very[ _])?aesthetic"
+    r"|very[ _]awa|(absurd|high|hi)[ _-]?res(olution)?|newest|(ultra|highly)[ _-]detailed|(photo)?realistic"
+    r"|raw(?= photo)|[48]k|n?sfw|year[ _]\d{4})(?![\w-])"
+)
+_COUNT_TAG = re.compile(r"\d\+?(girl|boy|other)s?|solo|safe|general")
+_UI_SYNTAX = re.compile(
+    r"\([^()]{1,200}: ?-?\d*\.?\d+ ?\)|\(\([^()]{1,200}\)\)|<(lora|lyco|hypernet):[^<>]{1,200}>|\bBREAK\b"
+    r"|\[[^\[\]|:]{0,100}[|:][^\[\]]{1,100}\]|\bembedding:\S+"
+)
 _MOST_TAGS, _LONGEST_TAG = 500, 300
 _CLIP_WORD = r"'s|'t|'re|'ve|'m|'ll|'d|\p{L}+|\p{N}|[^\s\p{L}\p{N}]+"
 
 
 def trigger_word(concept: Concept) -> str | None:
-    """The given trigger, or the first word of the prompt that is neither filler nor in the class prompt."""
-    common = _FILLER | set(_words((concept.class_prompt or "").casefold()))
-    return concept.trigger or next(
-        (word for word in _words(concept.prompt or "") if word.casefold() not in common), None
-    )
+    """The given trigger, or the first word of the prompt that is not filler, praise, or in the class prompt."""
+    return concept.trigger or _guessed_trigger(concept.prompt or "", concept.class_prompt or "")
+
+
+def class_noun(concept: Concept) -> str:
+    """What the subject is, as far as the prompts say: "dog" for "a photo of sks dog"."""
+    trigger, words = trigger_word(concept), _words(concept.class_prompt or "")
+    if not words and trigger and (found := re.search(rf"{_whole(trigger)} ([\w -]+)", concept.prompt or "")):
+        words = list(itertools.takewhile(lambda word: word.casefold() not in _FILLER, _words(found[1])))
+    return " ".join(word for word in words if word.casefold() not in _FILLER and not _PRAISE.fullmatch(word))
+
+
+@functools.lru_cache(maxsize=64)
+def _guessed_trigger(prompt: str, class_prompt: str) -> str | None:
+    common = _FILLER | set(_words(class_prompt.casefold()))
+    words = [word for word in _words(_PRAISE.sub(" ", PLACEHOLDER.sub(" ", prompt))) if word.casefold() not in common]
+    return min(words, key=lambda word: bool(_COUNT_TAG.fullmatch(word)), default=None)
 
 
 def has_word(caption: str, word: str) -> bool:
@@ -55,18 +80,24 @@ def replace_word(text: str, old: str, new: str) -> str:
 
 def common_tags(photos: list[Photo]) -> dict[str, int]:
     """The captions' parts between commas, with the number of photos that have each."""
-    tags = (dict.fromkeys(part.strip() for part in photo.caption.split(",")) for photo in photos)
+    tags = (dict.fromkeys(part.strip() for text in photo.captions for part in text.split(",")) for photo in photos)
     return dict(Counter(tag for own in tags for tag in own if 0 < len(tag) <= _LONGEST_TAG).most_common(_MOST_TAGS))
 
 
-def cut_off_warnings(photos: list[Photo], base: Base) -> list[tuple[str, str]]:
-    remark_on = cut_off_remarks(base)
-    return [(photo.file, remark) for photo in photos if (remark := remark_on(photo.caption))]
+def token_limit(base: Base, job: Job) -> int:
+    return job.caption_tokens if base.spec.reads_in_chunks else base.spec.caption_limit[1]
 
 
-def cut_off_remarks(base: Base) -> Callable[[str], str]:
+def cut_off_warnings(photos: list[Photo], base: Base, job: Job) -> list[tuple[str, str]]:
+    remark_on = cut_off_remarks(base, job)
+    return [
+        (photo.file, remark) for photo in photos if (remark := next(filter(None, map(remark_on, photo.captions)), ""))
+    ]
+
+
+def cut_off_remarks(base: Base, job: Job, what: str = "its caption") -> Callable[[str], str]:
     """Without the model's tokenizer, each word and sign counts as one token, which can only be too few."""
-    token_starts, limit = _tokenizer(caption_tokenizer(base)), base.spec.caption_limit[1]
+    token_starts, limit = tokenizer_of(base), token_limit(base, job)
 
     def remark_on(caption: str) -> str:
         starts = token_starts(caption)
@@ -74,9 +105,28 @@ def cut_off_remarks(base: Base) -> Callable[[str], str]:
             return ""
         lost = caption[starts[limit] :]
         shown = lost if len(lost) <= 80 else f"{lost[:40]} ... {lost[-35:]}"
-        return f'its caption is cut off after {limit} tokens; the model will not see "{shown}"'
+        return f'{what} is cut off after {limit} tokens; the model will not see "{shown}"'
 
     return remark_on
+
+
+def prompt_warnings(prompts: Iterable[str | None], base: Base, job: Job) -> list[str]:
+    """For prompts to draw from."""
+    found = []
+    for prompt in filter(None, prompts):
+        if len(prompt.encode()) > token_limit(base, job) and (cut := cut_off_remarks(base, job, "The prompt")(prompt)):
+            found.append(f"{cut}.")
+        if syntax := _UI_SYNTAX.search(prompt):
+            found.append(
+                f'The prompt holds "{syntax[0][:60]}", which is an image UI\'s syntax. Here it is read as plain'
+                " words, so take it out."
+            )
+    return list(dict.fromkeys(found))
+
+
+def tokenizer_of(base: Base) -> Callable[[str], list[int]]:
+    """Gives the place where each token of a text starts."""
+    return _tokenizer(caption_tokenizer(base))
 
 
 def _whole(word: str) -> str:

@@ -10,9 +10,19 @@ from typing import Any
 
 from nbtrain.core.errors import NbtrainError, UserError, summary
 from nbtrain.core.files import cache_folder
-from nbtrain.core.job import Job
+from nbtrain.core.job import Concept, Job
+from nbtrain.data.caption_lines import from_cell
+from nbtrain.data.captions import trigger_word
 from nbtrain.data.photos import Entry, Findings
-from nbtrain.data.tables import CAPTION_COLUMNS, FILE_COLUMNS, caption_text, pick_column
+from nbtrain.data.tables import (
+    CAPTION_COLUMNS,
+    FILE_COLUMNS,
+    TAG_COLUMNS,
+    first_text,
+    other_caption_columns,
+    pick_column,
+    unused_columns,
+)
 from nbtrain.models import hub_calls
 
 SAVED_MARKS = ("dataset_dict.json", "dataset_info.json")
@@ -37,24 +47,32 @@ class DatasetSource:
             raise UserError(f"{location} has no column of pictures among {list(kinds)}. Set image_column.")
         texts = [name for name in texts if name != self.pictures and not pick_column([name], None, FILE_COLUMNS)]
         self.captions = _column(kinds, job.caption_column, CAPTION_COLUMNS, texts, "caption_column", location)
+        self.location, self.job = location, job
+        self.unused = [] if job.caption_column else other_caption_columns(texts, self.captions)
         # Left undecoded, the pictures go through the same decoder as any other photo.
         if isinstance(kinds[self.pictures], datasets.Image):
             rows = rows.cast_column(self.pictures, datasets.Image(decode=False))
         self.rows, self.picture_rows = rows, rows.select_columns([self.pictures])
         self.folder = Path(location) if os.path.isdir(location) else Path(location).parent
 
-    def entries(self, findings: Findings, prompt: str | None) -> Iterator[Entry]:
-        for index, caption in enumerate(self._all_captions()):
-            yield Entry(f"row {index}", caption)
+    def entries(self, findings: Findings, concept: Concept) -> Iterator[Entry]:
+        trigger, is_tags = (
+            trigger_word(concept),
+            bool(self.captions and pick_column([self.captions], None, TAG_COLUMNS)),
+        )
+        findings.warnings += unused_columns(self.location, self.unused)
+        for index, value in enumerate(self._all_captions()):
+            captions = (first_text(value),) if self.job.reading == 1 else from_cell(value, trigger, is_tags)
+            yield Entry(f"row {index}", tuple(filter(None, captions)))
 
-    def _all_captions(self) -> Iterator[str]:
+    def _all_captions(self) -> Iterator[Any]:
         if self.captions is None:
             yield from [""] * len(self.rows)
             return
         label_names = getattr(self.rows.features[self.captions], "names", None)
         for batch in self.rows.select_columns([self.captions]).iter(_ROWS_AT_A_TIME):
             for value in batch[self.captions]:
-                yield caption_text(label_names[value] if label_names and value is not None else value)
+                yield label_names[value] if label_names and value is not None else value
 
     def read(self, file: str) -> bytes:
         cell = self.picture_rows[int(file.removeprefix("row "))][self.pictures]

@@ -13,6 +13,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageCms, ImageFile, UnidentifiedImageError
 
 from nbtrain.core.errors import summary
+from nbtrain.data import colour
 
 MAX_PIXELS = 300_000_000
 BACKGROUND = (255, 255, 255)
@@ -50,11 +51,6 @@ _TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-# Linear light to linear sRGB, by the code that HEIF files give their primaries: BT.2020 and Display P3.
-_PRIMARIES = {
-    9: [[1.6605, -0.5876, -0.0728], [-0.1246, 1.1329, -0.0083], [-0.0182, -0.1006, 1.1187]],
-    12: [[1.2249, -0.2249, 0.0], [-0.0421, 1.0421, 0.0], [-0.0196, -0.0786, 1.0983]],
-}
 
 
 class PhotoError(Exception):
@@ -67,17 +63,20 @@ class Decoded:
     """Possibly shrunk, but never below what was asked for."""
     size: tuple[int, int]
     """The upright size in the file."""
+    alpha: Image.Image | None = None
+    """If any of it is transparent."""
+    was_hdr: bool = False
 
 
-def decode(data: bytes, resolution: int) -> Decoded:
+def decode(data: bytes, resolution: int, reading: int = 2) -> Decoded:
     """Decode every pixel, keeping at least twice `resolution` on the short side."""
     if not data:
         raise PhotoError("the file is empty. Copy it again, or remove it")
     try:
         with _pillow_settings():
-            return _decode(data, 2 * resolution)
+            return _decode(data, 2 * resolution, reading)
     except UnidentifiedImageError:
-        raise PhotoError("not a picture that can be read. Export it again as JPEG or PNG, or remove it") from None
+        raise PhotoError(_why_unreadable(data)) from None
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise PhotoError(f"larger than the limit of {MAX_PIXELS // 10**6} megapixels. Scale it down") from None
     except Exception as error:  # each decoder has its own ways to say so
@@ -95,7 +94,7 @@ def is_blank(image: Image.Image) -> bool:
     return bool(np.ptp(np.asarray(image), axis=(0, 1)).max() <= 2)
 
 
-def _decode(data: bytes, keep: int) -> Decoded:
+def _decode(data: bytes, keep: int, reading: int) -> Decoded:
     file = Image.open(io.BytesIO(data), formats=_formats())
     long_side, short_side = max(file.size), min(file.size)
     stored_as = str(file.tile[0][3]) if file.format == "PNG" else ""
@@ -107,13 +106,15 @@ def _decode(data: bytes, keep: int) -> Decoded:
     if (factor := min(image.size) // keep) > 1:
         image = image.reduce(factor)
     alpha = image.getchannel("A") if image.mode in ("RGBA", "LA") else None
-    image = _to_srgb(image.convert(image.mode[:-1]) if alpha else image, file)
+    coding = _coding(file, data, reading)
+    image = _to_srgb(image.convert(image.mode[:-1]) if alpha else image, file, coding)
     if alpha:
         image = Image.composite(image, Image.new("RGB", image.size, BACKGROUND), alpha)
     if (turn := _TURNS.get(_orientation(file))) is not None:
-        image = image.transpose(turn)
+        image, alpha = image.transpose(turn), alpha and alpha.transpose(turn)
     image.info.clear()
-    return Decoded(image, (long_side, short_side) if image.width > image.height else (short_side, long_side))
+    size = (long_side, short_side) if image.width > image.height else (short_side, long_side)
+    return Decoded(image, size, alpha if alpha and np.asarray(alpha).min() < 128 else None, coding.is_hdr)
 
 
 def _to_eight_bits(image: Image.Image, stored_as: str) -> Image.Image:
@@ -143,17 +144,28 @@ def _to_eight_bits(image: Image.Image, stored_as: str) -> Image.Image:
     return image if image.mode == mode else image.convert(mode)
 
 
-def _to_srgb(image: Image.Image, file: Image.Image) -> Image.Image:
-    if profile := file.info.get("icc_profile"):
+def _to_srgb(image: Image.Image, file: Image.Image, coding: colour.Coding) -> Image.Image:
+    if (profile := file.info.get("icc_profile")) and not coding.is_hdr:
         with suppress(ImageCms.PyCMSError, OSError):  # viewers ignore a broken or mismatched profile too
             return _transform(profile, image.mode).apply(image)
-    elif matrix := _PRIMARIES.get((file.info.get("nclx_profile") or {}).get("color_primaries", 0)):
-        coded = np.asarray(image.convert("RGB"), dtype=np.float32) / 255
-        linear = np.where(coded <= 0.04045, coded / 12.92, ((coded + 0.055) / 1.055) ** 2.4)
-        linear = (linear @ np.array(matrix, dtype=np.float32).T).clip(0, 1)
-        coded = np.where(linear <= 0.0031308, linear * 12.92, 1.055 * linear ** (1 / 2.4) - 0.055)
-        return Image.fromarray((coded * 255 + 0.5).astype(np.uint8))
+    elif not coding.is_srgb:
+        return colour.to_srgb(image, coding)
     return image.convert("RGB")
+
+
+def _coding(file: Image.Image, data: bytes, reading: int) -> colour.Coding:
+    coding = colour.coding_of(file, data)
+    if reading == 1:  # it knew only a HEIF file's primaries
+        return colour.Coding(coding.primaries) if file.info.get("nclx_profile") else colour.Coding()
+    return coding
+
+
+def _why_unreadable(data: bytes) -> str:
+    if data.startswith(b"8BPS\0\2"):
+        return "a Photoshop file in the large format (PSB). Export it as PNG or TIFF"
+    if data.startswith(b"8BPS") and (bits := int.from_bytes(data[22:24])) in (16, 32):
+        return f"a {bits}-bit Photoshop file, and only 8-bit ones can be read. Export it as PNG or TIFF"
+    return "not a picture that can be read. Export it again as JPEG or PNG, or remove it"
 
 
 @functools.lru_cache(maxsize=8)

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from nbtrain.data.buckets import Size
+from nbtrain.core.job import Concept
+from nbtrain.data.buckets import Box, Size
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,9 +15,23 @@ class Entry:
     """A picture that a source lists, not yet decoded."""
 
     file: str
-    caption: str = ""
+    captions: tuple[str, ...] = ()
+    """Those that its own files give it."""
     repeats: int = 1
-    trigger: str | None = None
+    name: str = ""
+    """Its kohya folder's, where that stands for a caption."""
+    mask: str | None = None
+    """A file of the same source."""
+    is_class_image: bool = False
+
+    @property
+    def caption(self) -> str:
+        """One on each line."""
+        return "\n".join(self.captions) or self.name
+
+    @property
+    def trigger(self) -> str | None:
+        return self.name.partition(" ")[0] or None
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +53,7 @@ class Photo:
     digest: str
     """Of the file's bytes."""
     size: Size
+    """Of `box`, if it has one."""
     bucket: Size
     repeats: int = 1
     class_prompt: str | None = None
@@ -45,6 +61,19 @@ class Photo:
     """Its brightness weighs the loss at each place."""
     source_picture: Companion | None = None
     """What the model is given to make the photo from."""
+    other_captions: tuple[str, ...] = ()
+    """Draws choose among these and `caption`."""
+    trigger: str | None = None
+    written_by: str | None = None
+    """The model that wrote its caption."""
+    box: Box | None = None
+    """The part of it that is used."""
+    has_auto_mask: bool = False
+    """Its `mask` is a model's, and None until that has been found."""
+
+    @property
+    def captions(self) -> tuple[str, ...]:
+        return self.caption, *self.other_captions
 
 
 @dataclass
@@ -55,10 +84,15 @@ class Findings:
     warnings: list[tuple[str, str]] = field(default_factory=list)
     skipped: list[tuple[str, str]] = field(default_factory=list)
 
+    def skip_caption(self, file: str, reason: str) -> None:
+        """Whoever wrote it meant it to be used."""
+        self.skipped.append((file, reason))
+        self.warnings.append((file, f"is not used: {reason}"))
+
 
 class Source(Protocol):
-    def entries(self, findings: Findings, prompt: str | None) -> Iterator[Entry]:
-        """Each picture with its own caption, if it has one, in an order that is the same on every system."""
+    def entries(self, findings: Findings, concept: Concept) -> Iterator[Entry]:
+        """Each picture with its own captions, in an order that is the same on every system."""
 
     def read(self, file: str) -> bytes:
         """A picture's bytes. Raises OSError."""

@@ -13,7 +13,10 @@ def prior_folder(base: Base, job: Job, prompt: str, resolution: int) -> Path:
     scheduler = {key: value for key, value in base.configs["scheduler"].items() if not key.startswith("_")}
     screened = base.has_safety_checker and job.safety_checker
     sampler = (job.sample_steps, job.guidance, job.class_guided_share, scheduler)
-    return cache_folder() / "class-images" / digest(base.identity, prompt, resolution, sampler, screened, job.quantize)
+    is_long = job.caption_tokens > 75 and len(prompt.encode()) > 75
+    reading = [(job.clip_skip, job.caption_tokens)] if job.clip_skip or is_long else []
+    key = digest(base.identity, prompt, resolution, sampler, screened, job.quantize, *reading)
+    return cache_folder() / "class-images" / key
 
 
 def prior_file(folder: Path, index: int) -> Path:

@@ -14,6 +14,7 @@ from nbtrain.core import pictures
 from nbtrain.core.errors import listing
 from nbtrain.core.text import as_html
 from nbtrain.data.photos import Photo
+from nbtrain.data.remarks import summed_up
 from nbtrain.data.sources import PhotoReader
 
 SHOWN = 48
@@ -32,9 +33,9 @@ class Report:
         return self.reader.crop(photo)
 
     def sheet(self) -> Image.Image:
-        """A contact sheet of the first crops, with their captions."""
+        """A contact sheet of the first crops, under their masks and with their captions."""
         shown = self.photos[:SHOWN]
-        return pictures.contact_sheet([(self.crop(photo), [photo.file, photo.caption]) for photo in shown])
+        return pictures.contact_sheet([(self.reader.shown(photo), [photo.file, _captions(photo)]) for photo in shown])
 
     def save(self, folder: str | os.PathLike[str]) -> list[Path]:
         """Write every crop as a PNG. A file that is already there with other pixels is never replaced."""
@@ -45,13 +46,11 @@ class Report:
         ]
 
     def remarks(self) -> list[str]:
-        return [f"{file}: {remark}" for file, remark in self.warnings] + [
-            f"{file}: skipped, {reason}" for file, reason in self.skipped
-        ]
+        return summed_up(self.warnings, self.skipped)
 
     def __repr__(self) -> str:
         rows = [
-            f"{photo.file}  {photo.bucket[0]}x{photo.bucket[1]}{_times(photo)}  {photo.caption}"
+            f"{photo.file}  {photo.bucket[0]}x{photo.bucket[1]}{_times(photo)}  {_captions(photo)}"
             for photo in self.photos
         ]
         remarks = [listing("Worth a look:", self.remarks())] if self.remarks() else []
@@ -59,7 +58,7 @@ class Report:
 
     def _repr_html_(self) -> str:
         shown = self.photos[:SHOWN]
-        tiles = [(self.crop(photo), f"{photo.file}{_times(photo)}\n{photo.caption}") for photo in shown]
+        tiles = [(self.reader.shown(photo), f"{photo.file}{_times(photo)}\n{_captions(photo)}") for photo in shown]
         heading = f"{self._count()} ready"
         if len(self.photos) > SHOWN:
             heading += f"; the first {SHOWN} are shown"
@@ -71,6 +70,10 @@ class Report:
 
 def _times(photo: Photo) -> str:
     return f" (x{photo.repeats})" if photo.repeats > 1 else ""
+
+
+def _captions(photo: Photo) -> str:
+    return " | ".join(photo.captions) + (" (model-written)" if photo.written_by else "")
 
 
 def _html_list(lines: Sequence[str]) -> str:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
+import math
 import os
 import zipfile
 from pathlib import Path
@@ -13,10 +15,12 @@ from nbtrain.core.errors import UserError
 from nbtrain.core.files import cache_folder, nearest_existing
 from nbtrain.core.job import Job
 from nbtrain.core.validation import did_you_mean
-from nbtrain.data import buckets, decode
+from nbtrain.data import buckets, decode, masks
 from nbtrain.data.datasets import SAVED_MARKS, DatasetSource
+from nbtrain.data.first_reading import FirstFileSource
 from nbtrain.data.folders import FileSource
-from nbtrain.data.photos import Companion, Photo, Source
+from nbtrain.data.photos import Companion, Entry, Photo, Source
+from nbtrain.data.roles import Namesakes
 from nbtrain.data.trees import Folder, Zip
 
 
@@ -29,22 +33,24 @@ def open_source(location: str, job: Job) -> Source:
             return DatasetSource(location, job, matches)
         parent = nearest_existing(path)
         hint = did_you_mean(path.relative_to(parent).parts[0], os.listdir(parent) if parent.is_dir() else [])
+        if location == job.mask_folder:
+            raise UserError(f'masks is {path}, which does not exist.{hint} Give a folder, "auto", "alpha" or "off".')
         raise UserError(f"There are no photos at {path}: it does not exist.{hint} Give a folder, a zip or a data set.")
     if path.suffix == ".parquet" and path.is_file():
         return DatasetSource(location, job, [path])
+    files = FirstFileSource if job.reading == 1 else FileSource
     if path.is_file() and (
         path.suffix.lower() == ".zip" or (path.suffix.lower() not in decode.SUFFIXES and zipfile.is_zipfile(path))
     ):
-        return FileSource(Zip(path), path.stem, job)
-    others = [job.output, *(place for concept in job.all_concepts for place in (concept.images, concept.class_images))]
-    folder = Folder(path, frozenset([cache_folder(), *(Path(place) for place in others if place)]))
+        return files(Zip(path), path.stem, job)
+    folder = Folder(path, frozenset([cache_folder(), Path(job.output), *map(Path, job.places_of_pictures)]))
     parquet = sorted(name for name in folder.names if name.endswith(".parquet"))
     has_pictures = any(os.path.splitext(name)[1].lower() in decode.SUFFIXES for name in folder.names)
     if any(name.endswith("metadata.parquet") for name in parquet) or (
         not has_pictures and (parquet or any(mark in folder.names for mark in SAVED_MARKS))
     ):
         return DatasetSource(location, job, [path / name for name in parquet])
-    return FileSource(folder, folder.root.name, job)
+    return files(folder, folder.root.name, job)
 
 
 def content_digest(data: bytes) -> str:
@@ -57,14 +63,37 @@ class PhotoReader:
     def __init__(self, job: Job, resolution: int, size_multiple: int = 8) -> None:
         self.job, self.resolution, self.size_multiple = job, resolution, size_multiple
         self.sources: dict[str, Source] = {}
+        self.class_images_among: dict[str, list[Entry]] = {}
+        """By the place of the photos that they were listed with."""
 
     def source(self, location: str) -> Source:
         if location not in self.sources:
             self.sources[location] = open_source(location, self.job)
         return self.sources[location]
 
+    @functools.cached_property
+    def mask_folder(self) -> Namesakes | None:
+        """Unless the job's masks lie with its photos."""
+        place = self.job.mask_folder
+        if place is None or any(place == concept.images for concept in self.job.all_concepts):
+            return None
+        source = self.source(place)
+        if not isinstance(source, FileSource):
+            raise UserError(f"masks is {place}, a data set. Give a folder or a zip.")
+        return masks.in_folder(source.tree, place)
+
     def crop(self, photo: Photo, companion: Companion | None = None) -> Image.Image:
         """The photo's crop, or the same part of its `companion`."""
+        return buckets.crop(self.decoded(photo, companion).image, photo.bucket, photo.box)
+
+    def mask(self, photo: Photo) -> Image.Image:
+        return buckets.crop(masks.weights(self.decoded(photo, photo.mask)), photo.bucket, photo.box)
+
+    def shown(self, photo: Photo) -> Image.Image:
+        """The crop, under its mask."""
+        return masks.shown_over(self.crop(photo), self.mask(photo)) if photo.mask else self.crop(photo)
+
+    def decoded(self, photo: Photo, companion: Companion | None = None) -> decode.Decoded:
         picture = companion or photo
         try:
             data = self.source(picture.source).read(picture.file)
@@ -74,4 +103,5 @@ class PhotoReader:
             raise UserError(
                 f"{picture.file} in {picture.source} changed or vanished after it was checked. Run the job again."
             )
-        return buckets.crop(decode.decode(data, self.resolution).image, photo.bucket)
+        left, top, right, bottom = photo.box or (0, 0, 1, 1)
+        return decode.decode(data, math.ceil(self.resolution / min(right - left, bottom - top)), self.job.reading)

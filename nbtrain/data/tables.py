@@ -1,4 +1,4 @@
-"""Caption tables: metadata.csv and metadata.jsonl, as scripts and spreadsheets write them."""
+"""Caption tables, as scripts, spreadsheets and other trainers write them."""
 
 from __future__ import annotations
 
@@ -7,11 +7,15 @@ import io
 import json
 import re
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
 from nbtrain.core.text import tidy, unfenced
 
-TABLE_NAME = re.compile(r"metadata\.(jsonl|json|csv|tsv)(\.txt|\.csv)?", re.IGNORECASE)
+METADATA_NAME = re.compile(r"metadata\.(jsonl|json|csv|tsv)(\.txt|\.csv)?", re.IGNORECASE)
+TABLE_NAME = re.compile(
+    rf"{METADATA_NAME.pattern}|(meta_\w+|captions?)\.(jsonl|json|csv|tsv)|captions\.txt", re.IGNORECASE
+)
 FILE_COLUMNS = (
     "filename",
     "file",
@@ -25,6 +29,7 @@ FILE_COLUMNS = (
     "name",
 )
 CAPTION_COLUMNS = ("text", "caption", "captions", "prompt", "description", "additionalfeature", "tags", "txt")
+TAG_COLUMNS = ("tags", "tagstringgeneral", "tagstring")
 _LONGEST_HEADER = 20_000
 
 
@@ -42,18 +47,65 @@ def pick_column(columns: Iterable[str], given: str | None, usual: tuple[str, ...
     return next((by_plain_name[name] for name in ([plain(given)] if given else usual) if name in by_plain_name), None)
 
 
-def caption_text(value: Any) -> str:
-    """A cell as a caption. Of several captions the first is used."""
+def other_caption_columns(columns: Iterable[str], used: str | None) -> list[str]:
+    return [
+        name for name in columns if pick_column([name], None, CAPTION_COLUMNS) and not pick_column([name], used, ())
+    ]
+
+
+def unused_columns(table: str, columns: list[str]) -> list[tuple[str, str]]:
+    return [(table, f"its column {name} is not used; caption_column chooses") for name in columns]
+
+
+def first_text(value: Any) -> str:
+    """A cell as the first rules of reading took it: on one line, and only the first of a list."""
     if isinstance(value, list):
-        return caption_text(value[0]) if value else ""
+        return first_text(value[0]) if value else ""
     return "" if value is None else tidy(str(value))
 
 
-def read_table(text: str, file_column: str | None, caption_column: str | None) -> list[tuple[str, str]]:
-    """The file name and caption of each row."""
+@dataclass(frozen=True)
+class Row:
+    file: str
+    caption: Any
+    tags: Any = None
+
+
+@dataclass(frozen=True)
+class Table:
+    rows: list[Row]
+    unused_columns: list[str] = field(default_factory=list)
+    """Those that have a caption's name too."""
+    has_named_captions: bool = True
+    """False if their column was only the one that was left."""
+
+
+def row_of(file: str, record: Any, caption_column: str | None) -> Row:
+    """From all that a JSON file says about one picture."""
+    if not isinstance(record, dict):
+        return Row(file, record)
+    filled = [key for key, value in record.items() if value]
+    caption = pick_column(filled, caption_column, tuple(name for name in CAPTION_COLUMNS if name not in TAG_COLUMNS))
+    tags = None if caption_column and caption else pick_column(filled, None, TAG_COLUMNS)
+    return Row(file, record.get(caption), record.get(tags))
+
+
+def read_table(text: str, file_column: str | None, caption_column: str | None) -> Table:
     text = unfenced(text)
     is_json = re.match(r"(?:\s++|(?:#|//).*+)*+[\[{]", text)
-    rows = _json_rows(text) if is_json else _csv_rows(text, file_column)
+    rows = json_rows(text) if is_json else _csv_rows(text, file_column)
+    # kohya's tables are one object, with a picture's name or path as each key.
+    if (
+        is_json
+        and len(rows) == 1
+        and not isinstance(rows[0].get(pick_column(rows[0], file_column, FILE_COLUMNS) or ""), str)
+    ):
+        inner = [
+            value for value in rows[0].values() if isinstance(value, list) and value and isinstance(value[0], dict)
+        ]
+        if not inner:
+            return Table([row_of(file, record, caption_column) for file, record in rows[0].items()])
+        rows = [row for row in max(inner, key=len) if isinstance(row, dict)]
     columns = list(dict.fromkeys(column for row in rows for column in row))
     files = pick_column(columns, file_column, FILE_COLUMNS)
     if rows and files is None:
@@ -70,18 +122,21 @@ def read_table(text: str, file_column: str | None, caption_column: str | None) -
     def cell(row: dict[str, Any], column: str | None) -> Any:
         return row[column] if column in row else row.get(pick_column(row, column, ()) or "")
 
-    return [
-        (str(name).strip(), caption_text(cell(row, captions)))
-        for row in rows
-        if (name := cell(row, files)) and str(name).strip()
-    ]
+    def row_from(name: Any, row: dict[str, Any]) -> Row:
+        value = cell(row, captions)
+        return Row(str(name).strip(), None, value) if holds_tags else Row(str(name).strip(), value)
+
+    holds_tags = bool(captions and pick_column([captions], None, TAG_COLUMNS))
+    unused = other_caption_columns(others, captions)
+    named = [row_from(name, row) for row in rows if (name := cell(row, files)) and str(name).strip()]
+    return Table(named, [] if caption_column else unused, bool(pick_column(others, caption_column, CAPTION_COLUMNS)))
 
 
 def _few(columns: list[str]) -> list[str]:
     return [column[:60] for column in columns[:20]]
 
 
-def _json_rows(text: str) -> list[dict[str, Any]]:
+def json_rows(text: str) -> list[dict[str, Any]]:
     """One object a line, or spread over lines, or all in one list."""
     decoder, between = json.JSONDecoder(strict=False), re.compile(r"(?:[\s,\[\]]++|(?:#|//).*+)*+")
     # Outside strings, a comma before a closing bracket means nothing.

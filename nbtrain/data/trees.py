@@ -16,7 +16,9 @@ from nbtrain.core.errors import UserError, summary
 from nbtrain.core.files import GIB
 from nbtrain.core.run_folder import RECORD
 
-CAPTION_SUFFIXES = (".txt", ".caption")
+CAPTION_SUFFIXES = (".txt", ".caption", ".tags", ".cap", ".text")
+DOCUMENT_SUFFIXES = (".rtf", ".md", ".doc", ".docx", ".odt", ".yaml", ".yml")
+TEXT_SUFFIXES = (*CAPTION_SUFFIXES, *DOCUMENT_SUFFIXES, ".json", ".jsonl", ".csv", ".tsv")
 MAX_FILES = 200_000
 MAX_FILE_BYTES = 2 * GIB
 MAX_UNPACKED_BYTES = 50 * GIB
@@ -57,11 +59,13 @@ def _check_size(size: int) -> None:
 class Folder:
     def __init__(self, path: Path, leave_out: frozenset[Path] = frozenset()) -> None:
         self.root = path if path.is_dir() else path.parent
-        # One photo alone brings its caption along.
+        # One photo alone brings its caption and its mask along.
         beside = (
             file.name
             for file in self.root.iterdir()
-            if file == path or (file.stem == path.stem and file.suffix in CAPTION_SUFFIXES)
+            if file == path
+            or (file.stem in (path.stem, path.name) and file.suffix in (*CAPTION_SUFFIXES, ".json"))
+            or file.stem == f"{path.stem}-masklabel"
         )
         self.names = _limited(self._walk(leave_out) if path.is_dir() else beside, path)
 

@@ -17,15 +17,13 @@ from nbtrain.data.check import check_photos
 from nbtrain.events import Stage
 from nbtrain.kernel.progress import without_progress
 from nbtrain.kernel.run_tasks import RunTasks
-from nbtrain.models import downloads
-from nbtrain.models.base import HubLocation
+from nbtrain.models.helpers import fetch_dino
 from nbtrain.runs.kept_photos import with_kept_photos
 from nbtrain.runs.likeness import Looks
 from nbtrain.runs.metrics import Drawn, rate
 from nbtrain.runs.scores import Scores
 from nbtrain.tasks import Embed, SampleOrder
 
-DINO = HubLocation("facebook/dinov2-small")
 PLACES = ("on the beach", "in the snow", "in the forest", "at night", "on the moon", "in the desert")
 _MOST_PHOTOS = 64
 
@@ -35,8 +33,7 @@ def score(tasks: RunTasks, weights: dict[int, Path | None], count: int, listener
     job, side = with_kept_photos(tasks.job.replace(output=tasks.run), tasks.record), tasks.record.resolution
     each = max(1, count // len(PLACES))
     orders, photos = _orders(job, side, each), _photos(job, side)
-    for name in ("config.json", "preprocessor_config.json", "model.safetensors"):
-        dino = downloads.download(DINO, name).parent
+    dino = fetch_dino()
     subject, total = each * len(PLACES), sum(order.count for order in orders)
     listener(
         events.Notice(
@@ -78,6 +75,8 @@ def _orders(job: Job, side: int, each: int) -> list[SampleOrder]:
 
 
 def _photos(job: Job, side: int) -> list[Image.Image]:
-    report = check_photos(job.replace(class_images=None, generate_class_images=True), side, None)
+    report = check_photos(
+        job.replace(class_images=None, generate_class_images=True, masks="off", crop_to_subject=False), side, None
+    )
     own = [photo for photo in report.photos if photo.source == job.all_concepts[0].images]
     return [report.crop(photo) for photo in own[:: -(-len(own) // _MOST_PHOTOS)]]

@@ -10,6 +10,7 @@ from nbtrain import events
 from nbtrain.core import credentials, hosts
 from nbtrain.core.errors import UserError
 from nbtrain.core.job import POLICIES, Job
+from nbtrain.data.text_load import TextLoad
 from nbtrain.kernel import warm_worker
 from nbtrain.kernel.process import run_alone
 from nbtrain.models.base import Base
@@ -79,6 +80,7 @@ def make_plan(
     listener: events.Listener,
     mixed_shapes: bool = False,
     notes: tuple[str, ...] = (),
+    texts: TextLoad | None = None,
 ) -> Plan:
     precision = starting_setup(job, base, machine).precision
     found = profile.find(job, base, precision)
@@ -88,7 +90,7 @@ def make_plan(
     assert found
     if emulates(machine, precision):
         notes += ('This card only emulates bf16, which is slow. Use precision = "auto".',)
-    plan = Plan(SetupSearch(job, base, machine, found, mixed_shapes), notes)
+    plan = Plan(SetupSearch(job, base, machine, found, mixed_shapes, texts or TextLoad()), notes)
     plan.timed_seconds = _timed_seconds(plan)
     return plan
 

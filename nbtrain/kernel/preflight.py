@@ -11,13 +11,17 @@ from typing import Any
 from nbtrain import events
 from nbtrain.core import hosts
 from nbtrain.core.errors import UserError, listing
-from nbtrain.core.job import Job
-from nbtrain.data.captions import common_tags, cut_off_warnings
+from nbtrain.core.job import BEFORE_THEY_EXISTED, Job
+from nbtrain.core.limits import require_within_limits
+from nbtrain.data.captions import common_tags, cut_off_warnings, prompt_warnings
 from nbtrain.data.check import check_photos
 from nbtrain.data.priors import prior_file, prior_folder
 from nbtrain.data.report import Report
+from nbtrain.data.survey import survey
+from nbtrain.data.text_load import text_load
 from nbtrain.events import Stage
 from nbtrain.kernel import local, versions, warm_worker
+from nbtrain.kernel.masking import check_with_masks
 from nbtrain.models.base import Base
 from nbtrain.models.describe import describe
 from nbtrain.models.fetch import fetch
@@ -70,13 +74,21 @@ class Preflight:
         self.history = open_history(self.output, thorough=True)
         resuming.require_ours(self.history)
         self.old = old = self.history.record
+        self.given = sorted(job.in_steps(1).given())
+        if old and self.history.step and from_step != 0:
+            job = changes.with_earlier_rules(job, old)
         self.job = with_kept_photos(job, old, self.say)
+        if job.epochs:
+            self.job = self.job.in_steps(survey(self.job).photos_in_epoch)
+            require_within_limits(self.job)
+            self.say(f"{job.epochs:g} epochs are {self.job.steps} steps. To train on, raise epochs.")
         # A run stays on the commit, or the version, that it began with.
         pinned = old.base.revision if old and old.job["model"] == job.model else None
         self.source = job.replace(revision=job.revision or pinned) if pinned else job
+        if old and old.base.pinned_vae and old.job.get("vae") == job.vae:
+            self.source = self.source.replace(vae=old.base.pinned_vae)
         self.base = describe(self.source)
         self.job = self.job.for_family(self.base.spec)
-        self.given = sorted(job.given())
         self.kept: dict[str, Any] = {}
         """What the run began with, where today's defaults differ."""
         as_given = self.job, self.source
@@ -116,7 +128,7 @@ class Preflight:
         versions.require_supported()
         machine = local.this_machine(job, self.base, self.old)
         local.require_gpu(job, self.base, machine)
-        report = check_photos(job, self.resolution, self.base, self._on_photo)
+        report = check_with_masks(job, self.base, self.listener, self._on_photo)
         changes.init_lora_mark(job, self.old if self.start.step else None)
         local.prepare_trackers(job)
         if job.hub_repo:
@@ -128,9 +140,11 @@ class Preflight:
             self.listener(events.Progress(Stage.DOWNLOADING))
         base = fetch(self.base, self.source)
         if base.folder != self.base.folder:  # the tokenizer may have only just arrived
-            report.warnings[:] = sorted({*report.warnings, *cut_off_warnings(report.photos, base)})
+            report.warnings[:] = sorted({*report.warnings, *cut_off_warnings(report.photos, base, job)})
         if report.remarks():
             say(listing("About the photos:", report.remarks(), most=12))
+        for line in prompt_warnings([*job.preview_prompts, job.preview_negative_prompt], base, job):
+            say(line)
         launch = Launch(job, base, report, machine, plan)
         for package, wanted in (("xformers", job.attention == "xformers"), ("bitsandbytes", "8bit" in job.optimizer)):
             if wanted and package in machine.broken:
@@ -151,7 +165,7 @@ class Preflight:
         new = self._described(launch.base, launch.report, old if checkpoint else None)
         if old and checkpoint and checkpoint.step == self.job.steps and "record" in checkpoint.state:
             # Nothing is left to train, so what counts are the settings that made this step.
-            old = old.model_copy(update={"job": checkpoint.state["record"]["job"]})
+            old = old.model_copy(update={"job": BEFORE_THEY_EXISTED | checkpoint.state["record"]["job"]})
         applied = changes.accept_changes(old, new, self.job, self.step) if old and self.step else []
         for note in self.start.notes:
             self.say(note)
@@ -190,7 +204,8 @@ class Preflight:
             photo.bucket for own in report.own_class_images.values() for photo in own
         }
         shapes |= {(self.resolution, self.resolution)} if report.own_class_images else set()
-        plan = local.make_plan(job, base, machine, self.listener, mixed_shapes=len(shapes) > 1)
+        texts = text_load(job, base, [photo.captions for photo in report.photos])
+        plan = local.make_plan(job, base, machine, self.listener, len(shapes) > 1, texts=texts)
         if not plan.fits:
             raise UserError(plan.advice)
         return plan

@@ -72,3 +72,8 @@ def or_progress_bar(listener: events.Listener | None) -> events.Listener:
 def without_progress(listener: events.Listener) -> events.Listener:
     """For the parts of a task that reports its progress as a whole."""
     return lambda event: None if isinstance(event, events.Progress | events.Finished) else listener(event)
+
+
+def without_end(listener: events.Listener) -> events.Listener:
+    """For a worker that runs ahead of the task's own."""
+    return lambda event: None if isinstance(event, events.Finished) else listener(event)

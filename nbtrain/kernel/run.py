@@ -18,7 +18,8 @@ from nbtrain.core.job import Job
 from nbtrain.core.methods import Layout
 from nbtrain.core.pictures import Pictures
 from nbtrain.core.run_folder import FORM
-from nbtrain.core.text import clean_location, tidy
+from nbtrain.core.text import clean_location, tidy, with_trigger
+from nbtrain.data.captions import trigger_word
 from nbtrain.events import Listener, Notice, Progress, Stage
 from nbtrain.kernel import evaluate, exports
 from nbtrain.kernel.progress import or_progress_bar, without_progress
@@ -132,9 +133,10 @@ class Run:
         The pictures are also saved in the run's `samples` folder, with their settings.
         """
         listener = or_progress_bar(on_event)
+        trigger = trigger_word(self.job.all_concepts[0])
         width, height = _sides(size or self.record.resolution)
         order = SampleOrder.checked(
-            prompt=tidy(prompt) if isinstance(prompt, str) else prompt,
+            prompt=with_trigger(tidy(prompt), trigger) if isinstance(prompt, str) else prompt,
             count=count,
             seed=seed,
             step=0,

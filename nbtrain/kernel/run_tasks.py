@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from nbtrain.core.errors import Fp16OverflowError, OutOfMemoryError, UserError
 from nbtrain.core.families.catalog import FAMILIES
 from nbtrain.core.job import POLICIES, Job
 from nbtrain.core.methods import Layout
+from nbtrain.data.captions import prompt_warnings
 from nbtrain.kernel import local, warm_worker
 from nbtrain.models.base import Base
 from nbtrain.models.describe import describe, require_side
@@ -50,6 +51,7 @@ class RunTasks:
             revision=None if model else record.base.revision,
             prediction_type="auto" if FAMILIES[record.base.family].fixed_prediction else record.base.prediction_type,
             init_lora=None,
+            vae=record.base.pinned_vae or trained.vae,
         )
 
     def export(self, checkpoint: Checkpoint, layout: Layout, listener: events.Listener) -> None:
@@ -74,10 +76,18 @@ class RunTasks:
 
         step, leg = (weights.step, weights.leg) if weights else (0, "")
         request = functools.partial(Sample, order=order.model_copy(update={"step": step}), run=self.run, leg=leg)
-        self.draw(request, max(order.width, order.height), weights.path if weights else None, collect)
+        prompts = (order.prompt, order.negative_prompt)
+        self.draw(request, max(order.width, order.height), weights.path if weights else None, collect, prompts)
         return paths
 
-    def draw(self, request: Drawing, side: int, weights: Path | None, listener: events.Listener) -> None:
+    def draw(
+        self,
+        request: Drawing,
+        side: int,
+        weights: Path | None,
+        listener: events.Listener,
+        prompts: Iterable[str | None] = (),
+    ) -> None:
         """Send a request that draws pictures, and again with a leaner setup if memory runs out."""
         job = self.job.replace(resolution=side)
         if weights and not job.training_method.has_frozen_base:
@@ -85,6 +95,8 @@ class RunTasks:
             base, lora = fetch(describe(job), job), None
         else:
             base, lora = self.base, weights
+        for line in prompt_warnings(prompts, base, job):
+            listener(events.Notice(line))
         machine = local.this_machine(job, base, self.record)
         local.require_gpu(job, base, machine)
 

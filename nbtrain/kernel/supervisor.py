@@ -116,8 +116,8 @@ class Supervisor:
         try:
             starting_setup(launch.job, launch.base, machine)
             if launch.plan:
-                mixed = launch.plan.planner.mixed_shapes
-                launch.plan = local.make_plan(launch.job, launch.base, machine, self.listener, mixed)
+                mixed, texts = launch.plan.planner.mixed_shapes, launch.plan.planner.texts
+                launch.plan = local.make_plan(launch.job, launch.base, machine, self.listener, mixed, texts=texts)
                 if not launch.plan.fits:
                     raise UserError(launch.plan.advice)
         except UserError as error:

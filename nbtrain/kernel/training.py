@@ -9,6 +9,7 @@ from nbtrain.core import hosts
 from nbtrain.core.errors import StoppedByUser, UserError
 from nbtrain.core.job import Job
 from nbtrain.core.pictures import Pictures
+from nbtrain.data import model_captions
 from nbtrain.events import Stage
 from nbtrain.kernel.keeper import Keeper
 from nbtrain.kernel.preflight import Launch, Preflight
@@ -128,6 +129,8 @@ def _begin(preflight: Preflight, launch: Launch, record: Record) -> Keeper:
             f"An earlier run in {output} left saved steps in {folder}. Keep that folder if you moved the run, and"
             " delete it if the run is no longer wanted."
         )
+    if any(photo.written_by for photo in launch.report.photos) and not model_captions.file_of(job).exists():
+        model_captions.save(job, model_captions.read(job))  # they were another run's
     mirrored = is_mirrored(job) and not hosts.launched_processes()
     folder = working_folder(history, record) if mirrored else output
     if mirrored:

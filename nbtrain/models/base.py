@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from urllib.parse import quote
 
 from nbtrain.core.families.catalog import FAMILIES
 from nbtrain.core.families.spec import Config, FamilySpec, Terms
@@ -40,6 +41,15 @@ class Vae:
 
     source: HubLocation | Link | None
     file: Path | None = None
+
+    @property
+    def pinned(self) -> str | None:
+        """A link to this very version, once it is fetched."""
+        if isinstance(self.source, HubLocation):
+            return (
+                f"https://huggingface.co/{self.source.repo}/blob/{self.source.revision}/{quote(self.source.file or '')}"
+            )
+        return self.source.page if self.source else None
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,10 @@ def is_civitai(url: str) -> bool:
     return bool(_HOSTS.fullmatch(web.origin(url)[1])) or web.origin(url) == web.origin(web.civitai_endpoint())
 
 
+def means_newest(url: str) -> bool:
+    return bool(_MODEL.fullmatch(urlsplit(url).path)) and "modelVersionId=" not in url
+
+
 def resolve(url: str, version: str | None, setting: str) -> Link:
     """A link without a version means the model's newest. `setting` is "model" or "vae"."""
     try:

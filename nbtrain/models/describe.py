@@ -47,6 +47,13 @@ def _require_suitable(job: Job, base: Base) -> None:
         raise UserError(f'{base.family} is too large to train whole. Use method = "lora".')
     if job.train_text_encoder and not base.spec.trains_text_encoders:
         raise UserError(f"The text encoder of {base.family} is too large to train. Leave train_text_encoder out.")
+    if job.clip_skip and not base.spec.reads_in_chunks:
+        raise UserError(f"{base.family} takes no text from CLIP's layers. Leave clip_skip out.")
+    layers = min(int(base.configs[part].get("num_hidden_layers", 12)) for part in base.spec.text_encoders)
+    if job.clip_skip and job.clip_skip > layers:
+        raise UserError(f"clip_skip is {job.clip_skip}, and this model's text encoder has {layers} layers. Lower it.")
+    if job.preview_negative_prompt and not base.takes_negative_prompt:
+        raise UserError("This model's guidance is distilled, so it takes no preview_negative_prompt. Leave it out.")
     if base.spec.fixed_prediction and job.prediction_type != "auto":
         raise UserError(f"{base.family} always predicts its {base.spec.fixed_prediction}. Leave prediction_type out.")
 

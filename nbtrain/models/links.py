@@ -27,16 +27,28 @@ _PIECE = 2**20
 
 
 def look_up(url: str, version: str | None, setting: str) -> tuple[Link, Header]:
-    """Once the file is here, this needs no network."""
-    note = _note(url, version, setting)
+    """Once the file is here, this needs no network. A link that means "the newest" still asks, if it can."""
+    note, here = _note(url, version, setting), None
     with suppress(OSError, ValueError, KeyError, TypeError):
         stored = read_json(note)
-        link = Link(**stored["link"])
-        if file_of(link).is_file():
-            return link, read_header(file_of(link))
-        if time.time() - note.stat().st_mtime < _FRESH_SECONDS:
-            return link, Header(**stored["header"])
-    link, header = _probe(civitai.resolve(url, version, setting) if civitai.is_civitai(url) else _plain(url))
+        link, is_fresh = Link(**stored["link"]), time.time() - note.stat().st_mtime < _FRESH_SECONDS
+        here = (link, read_header(file_of(link))) if file_of(link).is_file() else None
+        if here and not (link.version and not version and civitai.means_newest(url)):
+            return here
+        if is_fresh:
+            return here or (link, Header(**stored["header"]))
+    try:
+        stated = _plain(url)
+        found = civitai.resolve(url, version, setting) if civitai.is_civitai(url) else stated
+        link, header = (
+            here
+            if here and here[0].version == found.version
+            else _probe(replace(found, sha256=stated.sha256 or found.sha256))
+        )
+    except UserError:
+        if here:
+            return here
+        raise
     for known_as in {version, link.version}:
         write_json(_note(url, known_as, setting), {"link": asdict(link), "header": asdict(header)})
     return link, header
@@ -47,7 +59,9 @@ def home() -> Path:
 
 
 def file_of(link: Link) -> Path:
-    return home() / digest(link.sha256 or [link.url, link.validator, link.size]) / "model.safetensors"
+    # A signed link is renewed with another query.
+    address = web.shown(link.url) if link.validator else link.url
+    return home() / digest(link.sha256 or [address, link.validator, link.size]) / "model.safetensors"
 
 
 def download(link: Link) -> Path:

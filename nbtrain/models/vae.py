@@ -39,7 +39,10 @@ def describe_vae(name: str, base: Base) -> Vae:
 def fetch_vae(vae: Vae) -> Vae:
     if isinstance(vae.source, Link):
         return replace(vae, file=links.download(vae.source))
-    return replace(vae, file=downloads.download(vae.source, vae.source.file or "")) if vae.source else vae
+    if vae.source and vae.source.file:
+        file = downloads.download(vae.source, vae.source.file)
+        return Vae(replace(vae.source, revision=downloads.snapshot_of(file, vae.source.file).name), file)
+    return vae
 
 
 def _shape(header: Header, name: str) -> list[int]:

@@ -19,9 +19,13 @@ from nbtrain.runs.mirror import is_mirrored
 class Need(StrEnum):
     DOWNLOAD = "the download"
     CLASS_IMAGES = "class images"
+    TEXT = "encoded captions"
     RUN = "the run"
     MIRROR = "the run's copy"
     KEPT_CLASS_IMAGES = "the run's class images"
+
+
+_CACHED = (Need.CLASS_IMAGES, Need.TEXT)
 
 
 @dataclass(frozen=True)
@@ -44,13 +48,13 @@ def probe(job: Job, base: Base) -> tuple[Disk, ...]:
     for place in _places(job, base):
         folder = nearest_existing(place.folder)
         # A folder with a quota has a size of its own, and some network mounts report none.
-        if total := shutil.disk_usage(folder).total:
-            systems.setdefault((folder.stat().st_dev, total), []).append(place)
+        if any(usage := shutil.disk_usage(folder)):
+            systems.setdefault((folder.stat().st_dev, usage[0]), []).append(place)
     return tuple(map(_disk, systems.values()))
 
 
 def _places(job: Job, base: Base) -> list[_Place]:
-    output, places = Path(job.output), [_Place(Need.CLASS_IMAGES, cache_folder())]
+    output, places = Path(job.output), [_Place(need, cache_folder()) for need in _CACHED]
     if is_mirrored(job):
         places += [_Place(Need.RUN, cache_folder()), _Place(Need.MIRROR, output, output / CHECKPOINTS)]
     else:
@@ -66,7 +70,7 @@ def _places(job: Job, base: Base) -> list[_Place]:
 
 
 def _disk(places: list[_Place]) -> Disk:
-    folder = next((place.folder for place in places if place.need is not Need.CLASS_IMAGES), places[0].folder)
+    folder = next((place.folder for place in places if place.need not in _CACHED), places[0].folder)
     taken = sum(file.stat().st_size for place in places if place.taken for file in files_under(place.taken))
     free = shutil.disk_usage(nearest_existing(folder)).free
     return Disk(folder, (free + taken) / GIB, tuple(place.need for place in places))

@@ -11,6 +11,7 @@ from typing import Any
 
 from nbtrain.core.files import GIB
 from nbtrain.core.job import Job
+from nbtrain.data.text_load import TextLoad
 from nbtrain.events import Stage
 from nbtrain.models.base import Base
 from nbtrain.planning.disks import Need
@@ -25,6 +26,7 @@ _SAFETY_CHECKER_PARAMETERS = 304e6
 _PROCESS_RAM = {"cuda": 3.5 * GIB, "mps": 1.2 * GIB, "cpu": 0.8 * GIB}
 _ALLOCATOR_SLACK = 1.3  # what the C allocator keeps beyond the live tensors, on a CPU
 _LAUNCH_SECONDS_PER_BLOCK = 0.002
+_TEXT_LAUNCH_SECONDS = 0.03
 _INFERENCE_SPEED = 2  # in FLOPs a second, beside training
 _BUS_BYTES_PER_SECOND = 4e9
 _SLICE_BYTES = 4 * 4 * ATTENTION_SLICE  # the backward pass has four fp32 tensors of a slice's size
@@ -33,7 +35,10 @@ _SLICE_BYTES = 4 * 4 * ATTENTION_SLICE  # the backward pass has four fp32 tensor
 class Estimate:
     """Sizes are in bytes. `mixed_shapes` says that buckets may split a batch into more passes."""
 
-    def __init__(self, job: Job, base: Base, profile: Profile, setup: Setup, mixed_shapes: bool = False) -> None:
+    def __init__(
+        self, job: Job, base: Base, profile: Profile, setup: Setup, mixed_shapes: bool, texts: TextLoad
+    ) -> None:
+        self.texts = texts
         self.job, self.base, self.profile, self.mixed_shapes = job, base, profile, mixed_shapes
         self.method = job.training_method
         self.training = profile[variant(job, setup.precision)]
@@ -83,7 +88,7 @@ class Estimate:
     def text_encoding(self, setup: Setup) -> float:
         form = f"{width(setup.text_precision)} {'disk' if setup.text_from_disk else 'none'}"
         weights = sum(self.profile["stored"][part][form]["bytes"] for part in self.base.spec.text_encoders)
-        return float(weights + self.profile["text_work"])
+        return float(weights + self.profile["text_work"] * self.texts.chunks)
 
     def step(self, setup: Setup) -> float:
         share, gradients = setup.gradient_checkpointing, 4 * self.trainable
@@ -156,6 +161,10 @@ class Estimate:
     def class_images(self, setup: Setup) -> float:
         return self.job.num_class_images * setup.resolution**2 * 1.8 * self.job.preserves_prior
 
+    def text_cache(self, setup: Setup) -> float:
+        width = 2 if self.base.spec.has_large_text_encoder else _BYTES[setup.text_precision]
+        return self.texts.count * self.texts.chunks * self.base.spec.text_numbers(self.base.configs) * width
+
     def disk_needs(self, setup: Setup) -> dict[Need, float]:
         job = self.job
         scheduled = job.steps // job.checkpoint_every if self.method.has_small_state and job.checkpoint_every else 0
@@ -164,13 +173,14 @@ class Estimate:
         return {
             Need.DOWNLOAD: self.download(),
             Need.CLASS_IMAGES: self.class_images(setup),
+            Need.TEXT: self.text_cache(setup),
             Need.KEPT_CLASS_IMAGES: self.class_images(setup),
             Need.RUN: self.checkpoint(setup) * (3 + scheduled) + self.export(),
             Need.MIRROR: mirrored * (2 + scheduled) + self.export(),
         }
 
     def disk(self, setup: Setup) -> float:
-        return sum(self.disk_needs(setup)[need] for need in (Need.DOWNLOAD, Need.CLASS_IMAGES, Need.RUN))
+        return sum(self.disk_needs(setup)[need] for need in (Need.DOWNLOAD, Need.CLASS_IMAGES, Need.TEXT, Need.RUN))
 
     def step_seconds(self, setup: Setup, hardware: Hardware, overflow: float = 0.0) -> float:
         """Rough, but good for ranking setups. `overflow` is the paged state that does not fit on the card."""
@@ -194,6 +204,12 @@ class Estimate:
         count = self.job.num_class_images * self.job.preserves_prior
         return count * self.picture_seconds(setup, hardware, self.job.class_guided_share) / setup.processes
 
+    def text_seconds(self, setup: Setup, hardware: Hardware) -> float:
+        """To fill the text cache, one text at a time."""
+        tokens = self.texts.chunks * self.base.token_length(self.base.spec.text_encoders[-1])
+        each = 2 * self.text * tokens / self.flop_rate(setup, hardware) + _TEXT_LAUNCH_SECONDS
+        return float(self.texts.count * each / setup.processes)
+
     def recomputed_share(self, setup: Setup) -> float:
         """Of the forward pass, in FLOPs."""
         return self.recomputed_flops(setup.gradient_checkpointing) / self._at(self.profile["denoise"]["flops"], 1)
@@ -209,7 +225,8 @@ class Estimate:
         # The encoder's activations outlast the denoiser's, and meet all of its gradients.
         gradients = 4 * (self.trainable - self.text_trainable * (which == "later"))
         cast = self.text_trainable * self.width * (self.method.has_frozen_base and self.width < 4)
-        return max(peak, gradients) + cast + self._at(self.training["text"]["kept"], images)
+        kept = evaluate(self.training["text"]["kept"], images, self.pixels, self.job.rank, self.texts.chunks)
+        return max(peak, gradients) + cast + kept
 
     def _find_recomputed_flops(self, share: float) -> float:
         return self._between_rows(share, lambda row: self._at(row["recomputed"], 1))
@@ -242,4 +259,4 @@ class Estimate:
         return max(evaluate(formula, images, pixels) for formula in self.profile[stage]["peaks"])
 
     def _at(self, formula: Formula, images: int) -> float:
-        return evaluate(formula, images, self.pixels, self.job.rank)
+        return evaluate(formula, images, self.pixels, self.job.rank, self.texts.chunks_in_a_pass)

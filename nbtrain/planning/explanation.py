@@ -94,6 +94,10 @@ def _rows(plan: Plan) -> list[tuple[str, str, str]]:
         ("time", *duration(plan)),
         ("a disconnect loses", f"{plan.minutes_at_risk:g} min", "at most, if the output folder outlives the machine"),
     ]
+    if plan.job.varies_tags and plan.text_cache_gib:
+        rows.append(
+            ("varied captions", f"{plan.text_cache_gib:.2f} GiB", f"of the disk, for {plan.estimate.texts.count} texts")
+        )
     if plan.mirrored_gib:
         rows.append(("mirrored", f"{plan.mirrored_gib:.2f} GiB", "copied to the output folder in all"))
     return rows

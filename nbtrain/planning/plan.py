@@ -37,6 +37,7 @@ class Plan:
         self.ram_gib = self.estimate.ram(self.setup) / GIB
         self.disk_gib = self.estimate.disk(self.setup) / GIB
         self.download_gib = self.estimate.download() / GIB
+        self.text_cache_gib = self.estimate.text_cache(self.setup) / GIB
         self.timed_seconds: float | None = None
         """Of a step, once the job has taken a few."""
 
@@ -46,8 +47,9 @@ class Plan:
 
     @property
     def minutes(self) -> float:
-        """For all steps, and for the class images if training has yet to begin."""
-        before = 0 if self.timed_seconds else self.estimate.class_image_seconds(self.setup, self.hardware)
+        """For all steps, and for the captions and class images if training has yet to begin."""
+        stages = (self.estimate.text_seconds, self.estimate.class_image_seconds)
+        before = 0 if self.timed_seconds else sum(seconds(self.setup, self.hardware) for seconds in stages)
         return (before + self.job.steps * self.step_seconds) / 60
 
     @property
@@ -145,6 +147,7 @@ class Plan:
             "budget_gib",
             "disk_gib",
             "download_gib",
+            "text_cache_gib",
             "minutes",
             "duration",
             "mirrored_gib",
@@ -166,7 +169,7 @@ class Plan:
         job = self.job.replace(**changes)
         base = describe(job) if "model" in changes else self.planner.base
         found = profile.find(job, base, starting_setup(job, base, self.hardware).precision)
-        return found is not None and Plan(SetupSearch(job, base, self.hardware, found, self.planner.mixed_shapes)).fits
+        return found is not None and Plan(replace(self.planner, job=job, base=base, profile=found, ceilings={})).fits
 
 
 def _retreats(job: Job, resolution: int, base: Base) -> Iterator[dict[str, Any]]:

@@ -20,9 +20,13 @@ Profile = dict[str, Any]
 SHIPPED = Path(__file__).with_name("profiles")
 
 
-def evaluate(formula: Formula, m: float = 1, p: float = 1, r: float = 1) -> float:
+def evaluate(formula: Formula, m: float = 1, p: float = 1, r: float = 1, chunks: int = 1) -> float:
+    """What grows with the images and not with their pixels is their text, which was traced as one chunk."""
     values = {"m": m, "p": p, "r": r}
-    return sum(coefficient * math.prod(map(values.__getitem__, term)) for term, coefficient in formula.items())
+    return sum(
+        coefficient * math.prod(map(values.__getitem__, term)) * (chunks if "m" in term and "p" not in term else 1)
+        for term, coefficient in formula.items()
+    )
 
 
 def architecture(base: Base) -> str:

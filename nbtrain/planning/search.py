@@ -11,6 +11,7 @@ from typing import TypeVar
 from nbtrain.core.errors import UserError
 from nbtrain.core.files import GIB
 from nbtrain.core.job import Job
+from nbtrain.data.text_load import TextLoad
 from nbtrain.events import Stage
 from nbtrain.models.base import Base
 from nbtrain.planning.estimate import Estimate
@@ -88,12 +89,13 @@ class SetupSearch:
     hardware: Hardware
     profile: Profile
     mixed_shapes: bool = False
+    texts: TextLoad = field(default_factory=TextLoad)
     ceilings: Mapping[Stage, float] = field(default_factory=dict)
     """Lower budgets, in bytes, for stages that have already run out of memory."""
 
     def __post_init__(self) -> None:
         self.first = starting_setup(self.job, self.base, self.hardware)
-        self.estimate = Estimate(self.job, self.base, self.profile, self.first, self.mixed_shapes)
+        self.estimate = Estimate(self.job, self.base, self.profile, self.first, self.mixed_shapes, self.texts)
         limit, free = self.first.memory_limit or math.inf, self.hardware.free_gib
         on_card = self.hardware.device == "cuda"
         self.budget = GIB * (

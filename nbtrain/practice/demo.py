@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import random
 from pathlib import Path
+from typing import Any
 
 from nbtrain.core import pictures
 from nbtrain.core.job import Job
@@ -23,17 +24,24 @@ def practice_job(folder: str | os.PathLike[str] = "nbtrain-demo", subject: int =
         file = home / "photos" / f"{scene}.png"
         if not file.exists():
             pictures.save_png(world.draw(toy, scene, random.Random(index)), file)
-    prompt = f"a photo of sks {toy.shape}"
+    settings = practice_settings(subject)
     return Job(
         model="practice",
         images=home / "photos",
-        prompt=prompt,
-        class_prompt=f"a photo of {toy.shape}",
         # Captions that name the place teach that it is no part of the subject.
-        captions={f"{scene}.png": f"{prompt} {world.SCENES[scene][0]}" for scene in CAPTIONED_SCENES},
+        captions={f"{scene}.png": f"{settings['prompt']} {world.SCENES[scene][0]}" for scene in CAPTIONED_SCENES},
         output=home / "run",
-        train_text_encoder=True,
-        batch_size=2,
-        learning_rate=5e-3,
-        lr_schedule="linear",
+        **settings,
     )
+
+
+def practice_settings(subject: int = 0) -> dict[str, Any]:
+    shape = world.SUBJECTS[subject].shape
+    return {
+        "prompt": f"a photo of sks {shape}",
+        "class_prompt": f"a photo of {shape}",
+        "train_text_encoder": True,
+        "batch_size": 2,
+        "learning_rate": 5e-3,
+        "lr_schedule": "linear",
+    }

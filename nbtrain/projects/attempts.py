@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,11 +13,18 @@ from pathlib import Path
 from nbtrain.core.errors import UserError
 from nbtrain.core.job import Job
 from nbtrain.core.run_folder import RECORD
+from nbtrain.data.photos import Photo
 from nbtrain.models.base import Base
 from nbtrain.models.fetch import fetch
 from nbtrain.runs import changes
 from nbtrain.runs.record import Record
 from nbtrain.runs.working_copies import open_history
+
+_EARLIER_READING = (
+    " It reads the photos as it did when it began. For a new attempt with them as shown, add reading=2 to the cell."
+)
+PhotosOf = Callable[[Job], tuple[list[Photo], dict[str, list[Photo]]]]
+"""A job's photos, and its own class images."""
 
 
 @dataclass(frozen=True)
@@ -58,15 +66,20 @@ def read_attempts(output: Path) -> list[Attempt]:
     return found
 
 
-def outlook(job: Job, base: Base, marks: dict[str, str], attempts: list[Attempt]) -> Outlook:
+def outlook(job: Job, base: Base, photos_of: PhotosOf, attempts: list[Attempt]) -> Outlook:
     """Continue an attempt if the job can, and else start the next one."""
-    output, reasons = Path(job.output), []
+    output, reasons, length = Path(job.output), [], "epochs" if job.epochs else "steps"
     for attempt in attempts:
-        found, name = _obstacles(attempt, job, base, marks), f"attempt {number_of(attempt.output)}"
-        if not found:
-            if attempt.is_finished and attempt.step == job.steps:
-                return Outlook(attempt.output, f"{name.capitalize()} has finished. Raise steps to train on.")
-            return Outlook(attempt.output, f"Train continues {name} from step {attempt.step}.")
+        continued, name = changes.with_earlier_rules(job, attempt.record), f"attempt {number_of(attempt.output)}"
+        photos, class_images = photos_of(continued)
+        continued = continued.in_steps(max(1, sum(photo.repeats for photo in photos)))
+        marks = changes.photo_marks(photos, class_images)
+        if not (found := _obstacles(attempt, continued, base, marks)):
+            is_as_shown = continued.reading == job.reading or marks == changes.photo_marks(*photos_of(job))
+            note = "" if is_as_shown else _EARLIER_READING
+            if attempt.is_finished and attempt.step == continued.steps:
+                return Outlook(attempt.output, f"{name.capitalize()} has finished. Raise {length} to train on.{note}")
+            return Outlook(attempt.output, f"Train continues {name} from step {attempt.step}.{note}")
         more = f"; and {len(found) - 3} more" if len(found) > 3 else ""
         reasons.append(
             f"{name.capitalize()} is kept, and cannot go on with these changes: {'; '.join(found[:3])}{more}."

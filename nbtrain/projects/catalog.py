@@ -7,7 +7,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,16 +15,20 @@ from nbtrain.core import pictures
 from nbtrain.core.errors import UserError
 from nbtrain.core.job import POLICIES, Concept, Job
 from nbtrain.core.run_folder import RECORD
-from nbtrain.data import buckets, check
+from nbtrain.data import check, model_captions, reading
 from nbtrain.data.captions import cut_off_remarks
+from nbtrain.data.decode import PhotoError
 from nbtrain.data.duplicates import find_duplicates, signature
+from nbtrain.data.final_captions import Chosen, choose, names_of
+from nbtrain.data.masks import auto_mask_file
+from nbtrain.data.model_captions import Written
 from nbtrain.data.photos import Entry, Findings, Photo
 from nbtrain.data.sources import PhotoReader
 from nbtrain.models.base import Base
 
 THUMBNAIL = 200
 _NEEDS_A_SCAN = {*POLICIES.where(lambda policy: policy.photos), "class_images", "num_class_images", "repeats"}
-_NEEDS_A_SCAN = (_NEEDS_A_SCAN | {"generate_class_images"}) - {"captions", "excluded"}
+_NEEDS_A_SCAN = (_NEEDS_A_SCAN | {"generate_class_images", "caption_tokens"}) - {"captions", "excluded"}
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,12 @@ class Look:
     thumbnail: str = ""
     signature: bytes = b""
     error: str = ""
+    warnings: tuple[str, ...] = ()
+    """About the picture, whatever its caption."""
+
+    @property
+    def awaits_mask(self) -> bool:
+        return bool(self.photo and self.photo.has_auto_mask and not self.photo.mask)
 
 
 @dataclass
@@ -42,33 +52,35 @@ class Tile:
     concept: Concept
     concept_number: int
     entry: Entry
-    """With the caption that the photo's own files give it."""
+    """With the captions that the photo's own files give it."""
     look: Look
     among_captioned: bool
-    warnings: list[str]
-    """About the picture, whatever its caption."""
     file: str
     """Its name in `captions` and `excluded`, which has its concept's number if another has such a file too."""
+    by_model: Written | None = None
     duplicate_of: str = ""
-    _last: tuple[object, Photo | None] = (None, None)
+    _last: tuple[object, Chosen, Photo | None] | None = None
 
     def is_in(self, names: Collection[str]) -> bool:
-        return bool(names) and any(name in names for name in check.names_of(self.entry.file, self.concept_number))
+        return bool(names) and any(name in names for name in names_of(self.entry.file, self.concept_number))
 
-    def written(self, job: Job) -> str:
-        return check.edited_caption(job, self.entry.file, self.concept_number) or self.entry.caption
+    def chosen(self, job: Job) -> Chosen:
+        return self._current(job)[1]
 
     def caption(self, job: Job) -> str:
-        return self.written(job) or self.concept.prompt or ""
+        """One on each line."""
+        return "\n".join(self.chosen(job).texts)
 
     def photo(self, job: Job) -> Photo | None:
+        return self._current(job)[2]
+
+    def _current(self, job: Job) -> tuple[object, Chosen, Photo | None]:
         """Made anew only after an edit, since this is asked of thousands at every one."""
-        edits = [job.captions.get(name) for name in check.names_of(self.entry.file, self.concept_number)]
-        if self.look.photo and edits != self._last[0]:
-            repeats, class_prompt = self.entry.repeats * self.concept.repeats, self.concept.class_prompt
-            photo = replace(self.look.photo, caption=self.caption(job), repeats=repeats, class_prompt=class_prompt)
-            self._last = edits, photo
-        return self._last[1]
+        edits = [job.captions.get(name) for name in names_of(self.entry.file, self.concept_number)]
+        if self._last is None or edits != self._last[0]:
+            chosen = choose(job, self.concept, self.concept_number, self.entry, self.by_model)
+            self._last = edits, chosen, self.look.photo and chosen.given_to(self.look.photo, self.entry, self.concept)
+        return self._last
 
 
 class Catalog:
@@ -88,8 +100,9 @@ class Catalog:
 
     def follow(self, job: Job, base: Base) -> bool:
         """Scan again if the files or the settings have changed, and say whether they had."""
-        places = [place for concept in job.all_concepts for place in (concept.images, concept.class_images) if place]
-        state = (job.model_dump(include=_NEEDS_A_SCAN), list(map(_stamps, places)))
+        made = (model_captions.file_of(job), auto_mask_file("").parent if job.masks == "auto" else "")
+        stamps = [*map(_stamps, job.places_of_pictures), *(_stamp(str(place)) for place in made)]
+        state = (job.model_dump(include=_NEEDS_A_SCAN), stamps)
         if state == self._scanned:
             return False
         self.clear()
@@ -102,14 +115,13 @@ class Catalog:
 
     def judge(self, tile: Tile, job: Job, excluded: set[str]) -> tuple[list[str], list[str]]:
         """A photo's errors and its warnings."""
-        found, written = Findings(), tile.written(job)
-        check.check_caption(replace(tile.entry, caption=written), tile.concept, found, tile.among_captioned)
-        errors = [tile.look.error, *(remark for _, remark in found.errors)]
-        warnings = [*tile.warnings, *(remark for _, remark in found.warnings)]
-        warnings += [] if found.errors else [self._cut_off(written or tile.concept.prompt or "")]
+        chosen = tile.chosen(job)
+        fault, warnings = chosen.error(job), list(tile.look.warnings)
+        if not fault:
+            warnings += [chosen.warning(tile.among_captioned), next(filter(None, map(self._cut_off, chosen.texts)), "")]
         is_duplicate = tile.duplicate_of and tile.duplicate_of not in excluded
         warnings += [f"is a duplicate of {tile.duplicate_of}"] if is_duplicate else []
-        return list(filter(None, errors)), list(filter(None, warnings))
+        return list(filter(None, [tile.look.error, fault])), list(filter(None, warnings))
 
     def photos(self, job: Job) -> list[Photo]:
         """Those that would be trained on, as `check` gives them."""
@@ -118,22 +130,23 @@ class Catalog:
 
     def _scan(self, job: Job, base: Base) -> None:
         reader, looks = PhotoReader(job, job.resolution or base.resolution, base.size_multiple), dict[Any, Look]()
-        self._cut_off = functools.cache(cut_off_remarks(base))
+        self._cut_off, written = functools.cache(cut_off_remarks(base, job)), model_captions.read(job)
         for number, concept in enumerate(job.all_concepts, 1):
             entries = check.list_entries(reader, concept, self.findings)
             among_captioned = any(entry.caption for entry in entries)
             for done, entry in enumerate(entries):
-                key = (concept.images, entry.file, _stamp(concept.images, entry.file), _cropping(reader))
-                if key not in self._looks:
+                mask = reading.mask_place(reader, concept.images, entry)
+                files = [(concept.images, entry.file), *([mask] if mask else [])]
+                key = (*((file, _stamp(*file)) for file in files), _cropping(reader))
+                if key not in self._looks or _has_got_its_mask(self._looks[key]):
                     self.on_progress(done, len(entries))
                     self._looks[key] = _look(reader, concept, entry)
                 looks[key] = look = self._looks[key]
-                small = check.size_warnings(look.photo, reader.resolution) if look.photo else []
-                remarks = [remark for _, remark in small]
-                self.tiles.append(Tile(concept, number, entry, look, among_captioned, remarks, entry.file))
+                by_model = written.get(look.photo.digest) if look.photo else None
+                self.tiles.append(Tile(concept, number, entry, look, among_captioned, entry.file, by_model))
         self._looks, counts = looks, Counter(tile.file for tile in self.tiles)
         for tile in [tile for tile in self.tiles if counts[tile.file] > 1]:
-            tile.file = check.names_of(tile.file, tile.concept_number)[0]
+            tile.file = names_of(tile.file, tile.concept_number)[0]
         whole = [tile for tile in self.tiles if tile.look.photo]
         for later, first in find_duplicates([tile.look.signature for tile in whole]):
             whole[later].duplicate_of = whole[first].file
@@ -143,15 +156,31 @@ class Catalog:
 
 
 def _look(reader: PhotoReader, concept: Concept, entry: Entry) -> Look:
-    found = Findings()
-    for photo, image in check.decode_all(reader, concept.images, [entry], concept, found):
-        return Look(photo, pictures.thumbnail_url(buckets.crop(image, photo.bucket), THUMBNAIL), signature(image))
-    return Look(error=found.errors[0][1])
+    try:
+        seen = reading.read_photo(reader, concept.images, entry)
+    except PhotoError as error:
+        return Look(error=str(error))
+    shown = reader.shown(seen.photo) if seen.photo.box else seen.shown()  # a close crop needs more of its pixels
+    return Look(
+        seen.photo, pictures.thumbnail_url(shown, THUMBNAIL), signature(seen.image), warnings=tuple(seen.warnings)
+    )
+
+
+def _has_got_its_mask(look: Look) -> bool:
+    return bool(look.photo and look.awaits_mask and auto_mask_file(look.photo.digest).exists())
 
 
 def _cropping(reader: PhotoReader) -> tuple[object, ...]:
     job = reader.job
-    return reader.resolution, reader.size_multiple, job.buckets, job.image_column, job.split
+    return (
+        reader.resolution,
+        reader.size_multiple,
+        job.buckets,
+        job.image_column,
+        job.split,
+        job.masks,
+        job.crop_to_subject,
+    )
 
 
 def _stamp(place: str, file: str = "") -> tuple[int, ...]:

@@ -7,11 +7,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from nbtrain.core.job import POLICIES, Concept, Job
+from nbtrain.core.job import POLICIES, Concept, Job, merged
 from nbtrain.core.policy import PathKind
 from nbtrain.data.captions import has_word, replace_word, trigger_word
 
-KINDS = {"subject": "A subject: a person, pet or thing", "style": "A style", "captioned": "A captioned set"}
+KINDS = {
+    "subject": "A subject: a person, pet or thing",
+    "character": "A character, from tagged pictures",
+    "style": "A style",
+    "captioned": "A captioned set",
+}
+_TAG_RECIPE = {"add_trigger": True, "shuffle_tags": True, "caption_model": "wd"}
 ANSWERS = ("kind", "name", "category")
 UPLOADS = "./photos"
 UNSET = "none"
@@ -25,6 +31,8 @@ class Mark:
     """A few pixels, which know the picture again after it was saved anew."""
     caption: str
     """A hash of its own caption."""
+    reading: int = 1
+    """The rules by which that was read."""
 
 
 @dataclass(frozen=True)
@@ -80,6 +88,8 @@ class Draft:
         name, category = self.name.strip(), self.category.strip()
         if self.kind == "captioned":
             return usual | {"steps": 1500, "rank": 16, "flip": True, "min_snr_gamma": 5.0, "caption_dropout": 0.05}
+        if self.kind == "character":
+            return usual | {"prompt": name or None, "trigger": name or None} | _TAG_RECIPE
         if self.kind == "style":
             prompt = f"a picture in {name} style" if name else None
             return usual | {"prompt": prompt, "steps": 1000, "rank": 16, "flip": True}
@@ -87,7 +97,7 @@ class Draft:
         return usual | {"prompt": prompt, "class_prompt": f"a photo of {category}" if category else None}
 
     def merged(self) -> dict[str, Any]:
-        both = self.implied() | self.settings
+        both = merged(self.implied(), self.settings)
         return {name: value for name, value in both.items() if value not in (None, UNSET) or name == "quantize"}
 
     def job(self, folder: Path) -> Job:
@@ -129,16 +139,18 @@ class Draft:
         if any(name in settings and settings[name] != self.merged().get(name) for name in ("model", "method")):
             settings, self.fitted = self.fitted | settings, {}
         self.fitted = {name: before for name, before in self.fitted.items() if name not in settings}
-        both = self.settings | portable(settings, folder)
+        both = merged(self.settings, portable(settings, folder))
         self.settings = {name: value for name, value in both.items() if value is not None}
 
     def adopt(self, job: Job, folder: Path) -> None:
         """Stand for exactly this job, with the answers that come nearest to it."""
         given, style = portable(job.given(), folder), re.fullmatch("a picture in (.+) style", job.prompt or "")
         self.kind = "style" if style and not job.class_prompt else "subject" if job.prompt else "captioned"
+        if job.prompt and job.prompt == job.trigger and job.shuffle_tags:
+            self.kind, self.name = "character", job.prompt
         self.settings = {"prompt": job.prompt or UNSET, "class_prompt": job.class_prompt or UNSET}
         self.name, self.category = (self.answers()[question] for question in ("name", "category"))
-        implied = self.implied()
+        implied = merged(self.implied(), {"epochs": job.epochs}) | {"epochs": None}
         unwanted = {name: UNSET for name, value in implied.items() if value and name not in given}
         self.settings = {name: value for name, value in given.items() if value != implied.get(name)} | unwanted
         self.fitted = {name: before for name, before in self.fitted.items() if name in self.settings}

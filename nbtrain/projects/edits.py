@@ -25,7 +25,8 @@ def follow_the_pictures(draft: Draft, tiles: list[Tile]) -> None:
     digests = {one.digest for one in now.values()}
     for file, then in list(draft.marks.items()):
         if file in now and _is_the_same_picture(then, now[file]):
-            if then.caption != now[file].caption and file in captions:  # its caption file is the later word
+            is_rewritten = then.caption != now[file].caption and then.reading == now[file].reading
+            if is_rewritten and file in captions:  # its caption file is the later word
                 draft.displaced[file] = captions.pop(file)
         # While a picture is merely missing, as on a fresh machine, the job stays as it is.
         elif (file in now or then.digest in digests) and (file in captions or file in excluded):
@@ -59,9 +60,8 @@ def follow_the_name(draft: Draft, tiles: list[Tile]) -> None:
 
 def _mark_of(tile: Tile) -> Mark:
     look = tile.look
-    return Mark(
-        look.photo.digest if look.photo else "", look.signature[::_SKETCH_STEP].hex(), digest(tile.entry.caption)[:8]
-    )
+    sketch, caption = look.signature[::_SKETCH_STEP].hex(), digest(tile.entry.caption)[:8]
+    return Mark(look.photo.digest if look.photo else "", sketch, caption, reading=2)
 
 
 def _is_the_same_picture(then: Mark, now: Mark) -> bool:

@@ -10,6 +10,8 @@ from typing import Any
 from nbtrain.core.errors import UserError
 from nbtrain.core.job import Job
 from nbtrain.core.text import counted, fold
+from nbtrain.data.reading import SMALL_SUBJECT
+from nbtrain.data.remarks import summed_up
 from nbtrain.projects.catalog import Tile
 from nbtrain.projects.project import Project
 
@@ -80,8 +82,7 @@ class Pages:
         shown = self._matches[(self.number - 1) * PAGE : self.number * PAGE]
         removed, findings = sum(tile.is_in(excluded) for tile in tiles), project.catalog.findings
         displaced = project.settings.draft.displaced
-        others = [f"{file}: {remark}" for file, remark in findings.warnings]
-        others += [f"{file}: skipped, {reason}" for file, reason in findings.skipped]
+        others = summed_up(findings.warnings, findings.skipped)
         heading = f"{counted(len(tiles) - removed, 'photo')}, as the model will see them" if tiles else ""
         return {
             "heading": heading and heading + (f"; {removed} removed." if removed else "."),
@@ -93,9 +94,30 @@ class Pages:
             "others": others[:6] + ([f"and {len(others) - 6} more"] if len(others) > 6 else []),
             "message": self.message,
             "is_error": self.is_error,
+            "offers": self._offers(job, [tile for tile in tiles if not tile.is_in(excluded)]) if job else {},
             "can_undo": self._undo is not None,
             "folder": str(project.photos),
         }
+
+    def _offers(self, job: Job, tiles: list[Tile]) -> dict[str, str]:
+        """The buttons that would do something now, by action."""
+        offers, whole = {}, [tile for tile in tiles if tile.look.photo]
+        if lacking := sum(not (chosen := tile.chosen(job)).is_the_users and not chosen.written_by for tile in whole):
+            offers["caption"] = f"{'Tag' if job.caption_model == 'wd' else 'Caption'} {counted(lacking, 'photo')}"
+        can_mask = job.masks in (None, "auto") and any(tile.look.photo and not tile.look.photo.mask for tile in whole)
+        if can_mask:
+            offers["mask"] = "Mask the subject"
+        if not job.crop_to_subject and any(
+            one.startswith(SMALL_SUBJECT) for tile in whole for one in tile.look.warnings
+        ):
+            offers["crop"] = "Crop to the subject"
+        return offers
+
+    def change(self, message: str, **settings: Any) -> None:
+        """Settings that one of the grid's buttons stands for."""
+        before = {name: self.project.settings.draft.settings.get(name) for name in settings}
+        self.project.update(**settings)
+        self.say(message, undo=functools.partial(self.project.update, **before))
 
     def _is_shown(self, tile: Tile, job: Job, excluded: set[str]) -> bool:
         if tile.is_in(excluded) != (self.filter == "removed"):
@@ -113,6 +135,7 @@ class Pages:
             "file": tile.file,
             "picture": tile.look.thumbnail,
             "caption": tile.caption(job),
+            "note": f"Written by {writer}" if (writer := tile.chosen(job).written_by) else "",
             "errors": errors,
             "warnings": warnings,
             "removed": tile.is_in(excluded),

@@ -16,6 +16,7 @@ from nbtrain.core.policy import Group
 from nbtrain.core.secrets import refuse_tokens
 from nbtrain.core.text import clean_location, counted, tidy
 from nbtrain.data.check import OnProgress
+from nbtrain.data.photos import Photo
 from nbtrain.models.base import Base
 from nbtrain.models.describe import describe
 from nbtrain.projects import attempts, edits, uploads
@@ -23,7 +24,7 @@ from nbtrain.projects.attempts import Attempt, Outlook
 from nbtrain.projects.catalog import Catalog
 from nbtrain.projects.draft import UPLOADS, Draft
 from nbtrain.projects.settings import Settings, as_stored
-from nbtrain.runs.changes import init_lora_mark, photo_marks
+from nbtrain.runs.changes import init_lora_mark
 from nbtrain.runs.output_check import check_output
 
 NO_NAME = "Give your subject a name: a trigger word such as sks."
@@ -34,6 +35,7 @@ class Project:
         self.folder = Path(clean_location(folder)).absolute()
         self.photos = self.folder / UPLOADS
         self.settings, self.catalog = Settings(self.folder), Catalog(on_progress)
+        self._earlier_catalog = Catalog(on_progress)
         self.base: Base | None = None
         self.model_problem = ""
         self.attempts: list[Attempt] = []
@@ -85,13 +87,13 @@ class Project:
             return {re.split(r"\W", line)[0]: line for line in lines}
         problems, catalog, excluded = {"model": self.model_problem, **self._refused}, self.catalog, set(job.excluded)
         tiles = [tile for tile in catalog.tiles if not tile.is_in(excluded)]
-        if not job.prompt and self.settings.draft.kind != "captioned" and not any(tile.written(job) for tile in tiles):
+        if (
+            not job.prompt
+            and self.settings.draft.kind != "captioned"
+            and not any(tile.chosen(job).texts for tile in tiles)
+        ):
             return {"name": NO_NAME}
-        faulty = [
-            tile
-            for tile in tiles
-            if tile.look.error or not (tile.concept.prompt or tile.entry.caption or tile.written(job))
-        ]
+        faulty = [tile for tile in tiles if tile.look.error or tile.chosen(job).error(job)]
         lines = [f"{tile.file}: {catalog.judge(tile, job, excluded)[0][0]}." for tile in faulty[:4]]
         lines += [f"and {len(faulty) - 4} more"] if len(faulty) > 4 else []
         lines += [f"{file}: {remark}." for file, remark in catalog.findings.errors[:4]]
@@ -106,10 +108,9 @@ class Project:
         if not (job and self.base and self.catalog.tiles) or self.problems():
             return None
         if self._outlook[0] != (question := (job, self.attempts)):
-            marks = photo_marks(self.catalog.photos(job), self.catalog.class_images) if self.attempts else {}
             self._outlook = (question, None)
             with suppress(UserError):  # a model that cannot be read, which training names
-                self._outlook = (question, attempts.outlook(job, self.base, marks, self.attempts))
+                self._outlook = (question, attempts.outlook(job, self.base, self._photos_of, self.attempts))
         return self._outlook[1]
 
     def job(self) -> Job:
@@ -162,7 +163,13 @@ class Project:
     def replace_in_captions(self, change: Callable[[str], str]) -> dict[str, str]:
         job = self.shown_job
         captions = {tile.file: tile.caption(job) for tile in self.catalog.tiles if job}
-        return self.edit_captions({file: new for file, old in captions.items() if (new := tidy(change(old))) != old})
+        return self.edit_captions(
+            {
+                file: new
+                for file, old in captions.items()
+                if (new := "\n".join(map(tidy, change(old).splitlines()))) != old
+            }
+        )
 
     def exclude(self, file: str, excluded: bool = True) -> None:
         """The file itself stays where it is."""
@@ -190,6 +197,13 @@ class Project:
         if not self._uses_uploads(draft):
             said.append("The job still uses the photos that you named; empty Photos to use the uploads.")
         return " ".join(said)
+
+    def _photos_of(self, job: Job) -> tuple[list[Photo], dict[str, list[Photo]]]:
+        """With the class images. An attempt may read them by earlier rules than the grid does."""
+        catalog = self.catalog if job.reading == self.settings.job.reading else self._earlier_catalog
+        if self.base and catalog is not self.catalog:
+            catalog.follow(job, self.base)
+        return catalog.photos(job), catalog.class_images
 
     def _uses_uploads(self, draft: Draft) -> bool:
         return self.folder / str(draft.merged().get("images")) == self.photos

@@ -21,7 +21,8 @@ from nbtrain.data.trees import MAX_FILES, MAX_UNPACKED_BYTES, Zip
 from nbtrain.runs.placing import move
 
 REPLACED = "earlier-captions"
-_CAPTION = re.compile(r"(\.(txt|caption))+$", re.IGNORECASE)
+_CAPTION = re.compile(r"(\.(txt|caption|tags|cap|text|json))+$|-masklabel\.\w+$", re.IGNORECASE)
+"""What belongs to the picture of its name: a caption or a mask."""
 _LONGEST_NAME = 200  # bytes, which leaves room for a number
 
 

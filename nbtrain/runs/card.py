@@ -51,6 +51,8 @@ def model_card(record: Record, repo_id: str, weight_name: str | None, step: int,
         sections.append("<Gallery />")
     if triggers:
         sections += ["## Trigger words", f"Put **{_plain(', '.join(triggers))}** in your prompt: {_plain(example)}"]
+    if job.clip_skip:
+        sections.append(f"It was trained with a CLIP skip of {job.clip_skip}, as A1111 and ComfyUI count it.")
     sections += ["## Use it in diffusers", f"```python\n{_snippet(record, repo_id, weight_name, example)}\n```"]
     if weight_name:
         if FAMILIES[record.base.family].lora_layout == "kohya" and not job.dora:

@@ -10,8 +10,9 @@ from typing import Any
 
 from nbtrain.core.errors import UserError, listing
 from nbtrain.core.files import digest
-from nbtrain.core.job import POLICIES, Job
+from nbtrain.core.job import BEFORE_THEY_EXISTED, POLICIES, Job
 from nbtrain.core.policy import Resume
+from nbtrain.data import model_captions
 from nbtrain.data.photos import Photo
 from nbtrain.models.base import Base
 from nbtrain.models.header import fingerprint
@@ -30,7 +31,10 @@ def photo_marks(photos: list[Photo], own_class_images: dict[str, list[Photo]]) -
         name = prefix + photo.file
         seen[name] += 1
         key = f"{name} ({seen[name]})" if seen[name] > 1 else name
-        marks[key] = f"{photo.digest[:12]} {_remembered_digest(photo.caption, photo.repeats, photo.class_prompt)[:12]}"
+        words = _remembered_digest(photo.caption, photo.repeats, photo.class_prompt, *photo.other_captions)
+        # An automatic mask may round differently on the next machine.
+        mask = " auto" if photo.has_auto_mask else f" {photo.mask.digest[:12]}" if photo.mask else ""
+        marks[key] = f"{photo.digest[:12]} {words[:12]}{mask}"
     return marks
 
 
@@ -47,6 +51,13 @@ def described(job: Job, base: Base, marks: dict[str, str], begun: Record | None)
         photos_mark=digest(list(marks.values())),
         init_lora=init_lora_mark(job, begun),
     )
+
+
+def with_earlier_rules(job: Job, old: Record) -> Job:
+    """A run reads its photos and captions as it did when it began, unless the job says otherwise."""
+    kept = {name: old.job[name] for name in BEFORE_THEY_EXISTED if name not in (*job.model_fields_set, *old.given)}
+    kept = {name: value for name, value in kept.items() if value != getattr(job, name)}
+    return job.replace(**kept) if kept else job
 
 
 def earlier_defaults(old: Record, job: Job, given: Collection[str], resolution: int) -> dict[str, Any]:
@@ -78,6 +89,8 @@ def accept_changes(old: Record, new: Record, job: Job, step: int) -> list[str]:
         heading = f"{job.output} holds a run at step {step} that cannot go on with these changes:"
         copy = kept_copy(job, old) if old.photos_mark != new.photos_mark else None
         photos = f" Its photos are in {copy}." if copy and str(copy) != job.images else ""
+        if any("its caption" in line for line in refused) and model_captions.file_of(job).exists():
+            photos += " If `nbtrain caption` has written captions since, use_model_captions = false does without them."
         raise UserError(f"{listing(heading, refused, most=20)}\nUndo them to continue it.{photos} {restart}")
     if job.steps < step:
         raise UserError(
@@ -121,9 +134,8 @@ def _refused(old: Record, new: Record) -> list[str]:
     if has_other_vae and old.base.identity != new.base.identity:
         refused.append(f"vae: {before.get('vae')!r} -> {now['vae']!r}")
     elif (old.base.identity, old.base.prediction_type) != (new.base.identity, new.base.prediction_type):
-        refused.append(
-            f"model: {now['model']} is not the {before['model']} ({old.base.prediction_type}) that the run began with"
-        )
+        what = f"the {before['model']} ({old.base.prediction_type}){', with the vae,' if now['vae'] else ''}"
+        refused.append(f"model: {now['model']} is not {what} that the run began with")
     if old.init_lora != new.init_lora:
         refused.append("init_lora: not the file that the run began with")
     return refused
@@ -148,7 +160,6 @@ def _photo_changes(old: dict[str, str], new: dict[str, str]) -> list[str]:
         f"{name}: added" for name in new if name not in old
     ]
     for name in [name for name in old if new.get(name, old[name]) != old[name]]:
-        lines.append(
-            f"{name}: {'its caption or repeats changed' if old[name][:12] == new[name][:12] else 'the picture changed'}"
-        )
+        parts = zip(("the picture", "its caption or repeats"), old[name].split(), new[name].split(), strict=False)
+        lines.append(f"{name}: {next((what for what, then, now in parts if then != now), 'its mask')} changed")
     return lines or ["the photos come in another order"]

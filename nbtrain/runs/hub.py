@@ -13,6 +13,7 @@ from typing import Any
 
 from nbtrain.core import pictures
 from nbtrain.core.errors import UserError, listing
+from nbtrain.core.job import Job
 from nbtrain.models.header import copy_without
 from nbtrain.models.hub_calls import persistently
 from nbtrain.runs import card
@@ -61,11 +62,13 @@ class Parcel:
     @contextmanager
     def packed(self) -> Iterator[dict[str, Path | bytes]]:
         """The files, with a copy of a LoRA that holds nothing of the captions."""
-        files, private = self.files(), [TAGS_KEY, *[THUMBNAIL_KEY] * self.is_gallery_chosen]
+        prompts = ",".join(concept.prompt or "" for concept in Job(**self.record.job).all_concepts)
+        has_captions = self.record.tags.keys() - set(map(str.strip, prompts.split(",")))  # prompts are on the card
+        files, private = self.files(), [TAGS_KEY] * bool(has_captions) + [THUMBNAIL_KEY] * self.is_gallery_chosen
         with tempfile.TemporaryDirectory() as scratch:
             for name, file in files.items():
                 if self.weights.kind == "lora" and file == self.weights.path:
-                    files[name] = copy = Path(scratch, "lora.safetensors")
+                    files[name] = copy = Path(scratch, name)
                     copy_without(self.weights.path, copy, private)
             yield files
 

@@ -16,7 +16,7 @@ from nbtrain.core.job import POLICIES, Job
 from nbtrain.core.policy import PathKind
 from nbtrain.core.run_folder import KEPT_PHOTOS, SPARE_PREFIX
 from nbtrain.data.report import Report
-from nbtrain.data.trees import CAPTION_SUFFIXES, Folder
+from nbtrain.data.trees import TEXT_SUFFIXES, Folder
 from nbtrain.runs import manifest, placing
 from nbtrain.runs.manifest import Entry
 from nbtrain.runs.placing import Say
@@ -25,13 +25,14 @@ from nbtrain.runs.sums import Sum
 
 _SMALL_BYTES = 2**20
 """A skipped file is left out only above this: in another of the job's folders, its name may be a caption's."""
-_BESIDE_PICTURES = (*CAPTION_SUFFIXES, ".json", ".jsonl", ".csv", ".tsv", ".toml", ".md")
+_BESIDE_PICTURES = (*TEXT_SUFFIXES, ".toml")
 
 
 def keep_photos(job: Job, report: Report, say: Say) -> dict[int, str]:
     """Copy what would die with this machine, or mend an earlier copy. Returns the record's `kept_photos`."""
     output, kept = Path(job.output), {}
     used = {photo.file for photos in (report.photos, *report.own_class_images.values()) for photo in photos}
+    used |= {photo.mask.file for photo in report.photos if photo.mask}
     unused = {file for file, _ in report.skipped} - used
     for index, place in _places(job).items():
         if place.is_relative_to(output):
@@ -96,10 +97,7 @@ def own_folder(job: Job, name: str) -> Path:
 
 
 def _places(job: Job) -> dict[int, Path]:
-    places = dict.fromkeys(
-        Path(place) for concept in job.all_concepts for place in (concept.images, concept.class_images) if place
-    )
-    return {index: place for index, place in enumerate(places) if place.is_absolute()}
+    return {index: Path(place) for index, place in enumerate(job.places_of_pictures) if os.path.isabs(place)}
 
 
 def _files(place: Path, job: Job) -> tuple[Path, list[str]]:

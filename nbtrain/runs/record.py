@@ -8,14 +8,14 @@ import uuid
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from nbtrain.core import pictures
 from nbtrain.core.errors import UserError
 from nbtrain.core.families.catalog import FAMILIES
 from nbtrain.core.families.spec import Terms
 from nbtrain.core.files import LONGEST_NAME, digest, read_json, write_json
-from nbtrain.core.job import Job
+from nbtrain.core.job import BEFORE_THEY_EXISTED, Job
 from nbtrain.core.methods import METHODS, Layout
 from nbtrain.core.run_folder import FORM, RECORD
 from nbtrain.models.base import Base, HubLocation
@@ -40,6 +40,8 @@ class BaseRecord(BaseModel):
     """For a model from another site than the Hub."""
     vae: tuple[str, str] | None = None
     """The repo and file of the job's `vae`, if that is on the Hub."""
+    pinned_vae: str | None = None
+    """A link to the version of it that the run began with."""
     ends_in_pure_noise: bool = False
     """Its schedule has zero terminal SNR."""
 
@@ -57,6 +59,7 @@ class BaseRecord(BaseModel):
             terms=base.terms,
             page=base.link.page if base.link else None,
             vae=(vae.repo, vae.file or "") if isinstance(vae, HubLocation) else None,
+            pinned_vae=base.vae.pinned if base.vae else None,
             ends_in_pure_noise=bool(base.configs["scheduler"].get("rescale_betas_zero_snr")),
         )
 
@@ -102,6 +105,11 @@ class Record(BaseModel):
     exact: bool = True
     processes: int = 1
     class_images: dict[str, int] = {"generated": 0, "reused": 0}
+
+    @field_validator("job")
+    @classmethod
+    def _with_what_it_did(cls, job: dict[str, Any]) -> dict[str, Any]:
+        return BEFORE_THEY_EXISTED | job
 
     @property
     def leg(self) -> Leg:

@@ -10,17 +10,21 @@ from typing import Any
 
 from nbtrain.core import jobfile
 from nbtrain.core.errors import UserError
-from nbtrain.core.job import POLICIES, Job
+from nbtrain.core.families.catalog import HUB_PRESETS, PRESETS
+from nbtrain.core.job import POLICIES, Job, merged
 from nbtrain.core.policy import Group
 from nbtrain.core.private import is_private_place, without_private
 from nbtrain.core.text import clean_location
+from nbtrain.core.validation import did_you_mean
 from nbtrain.models import hub_calls
+from nbtrain.models.describe import describe
+from nbtrain.practice.demo import practice_settings
 from nbtrain.projects.draft import UNSET, Draft
-from nbtrain.sharing.tutorials import Tutorial
+from nbtrain.sharing.tutorials import DATASETS, TAGGER, Tutorial
 
 _OF_THIS_MACHINE = ("device", "memory_limit", "mirror", *POLICIES.where(lambda policy: policy.per_machine))
 _ABOUT_THE_MODEL = POLICIES.where(lambda policy: policy.group is Group.MODEL)
-_PRACTICE_PROMPT = "a photo of sks ball"
+_ABOUT_THE_SUBJECT = ("prompt", "class_prompt", "trigger")
 
 
 @dataclass(frozen=True)
@@ -32,26 +36,37 @@ class Lesson:
     """The reason, by setting."""
 
     @property
-    def uses_a_data_set(self) -> bool:
-        return bool(self.settings.get("images") or self.settings.get("concepts") or self.settings.get("class_images"))
+    def extras(self) -> list[str]:
+        """The optional packages that it needs. Only photos on the Hub are ever kept."""
+        needs = {
+            DATASETS: self.settings.keys() & {"images", "concepts"},
+            TAGGER: self.settings.get("caption_model") == "wd",
+        }
+        return [*filter(needs.get, needs), *self.settings.get("trackers", [])]
 
 
 def read_job(path: str | os.PathLike[str], tutorial: Tutorial) -> Job:
-    """A job file for sharing need not name a model, photos or an output."""
+    """A file that names no photos or no output is only a list of changes to the tutorial's settings."""
     file = Path(clean_location(path)).absolute()
-    usual = {"model": tutorial.model, "images": "./photos", "output": "./run"}
     settings = jobfile.read(file, POLICIES)
+    is_whole = {"model", "output"} <= settings.keys() and settings.keys() & {"images", "concepts"}
+    usual = {} if is_whole else tutorial.settings() | {"images": "./photos", "output": "./run"}
+    if "prompt" in settings or "concepts" in settings:  # the tutorial's would be about another subject
+        usual = {name: value for name, value in usual.items() if name not in _ABOUT_THE_SUBJECT}
     try:
-        return Job(**usual | settings).anchored(file.parent)
+        return Job(**merged(usual, settings)).anchored(file.parent)
     except UserError as error:
         raise UserError(f"{file}: {error}") from None
 
 
 def lesson_of(job: Job, tutorial: Tutorial, has_practice_model: bool) -> Lesson:
+    _require_a_model(job)
     given = job.given()
     left_out = dict.fromkeys(given.keys() - without_private(given).keys(), "they are of your photos")
     left_out |= dict.fromkeys(_private_places(given), "a path, a signed link, or a data set that the Hub does not show")
     left_out |= {name: "it is about your machine" for name in _OF_THIS_MACHINE if name in given}
+    if job.precision == "bf16":
+        left_out["precision"] = "a T4 has no bf16"
     if job.hub_repo:
         left_out["hub_repo"] = "others cannot write to it"
     if any(_private_places(concept) for concept in given.get("concepts", [])):
@@ -64,6 +79,8 @@ def lesson_of(job: Job, tutorial: Tutorial, has_practice_model: bool) -> Lesson:
     if "class_images" in left_out and not job.generate_class_images:
         left_out["generate_class_images"] = "it goes with class_images"
     kept = {"model": tutorial.model} | {name: value for name, value in given.items() if name not in left_out}
+    if not kept.keys() & {"prompt", "images", "concepts"}:  # the tutorial's later cells draw the job's prompt
+        kept = {name: value for name, value in tutorial.settings().items() if name in _ABOUT_THE_SUBJECT} | kept
     expected = ["output", *(["images"] if is_private_place(job.images or "") else [])]  # everyone has their own
     return Lesson(kept, {name: why for name, why in sorted(left_out.items()) if name not in expected})
 
@@ -82,16 +99,24 @@ def form_call(lesson: Lesson, tutorial: Tutorial) -> str:
     arguments = {name: _literal(value) for name, value in (answers | {"model": job.model} | settings).items()}
     if tutorial.is_practice and "images" not in arguments:
         arguments["images"] = "practice.images"
-        if job.prompt == _PRACTICE_PROMPT:
+        if job.prompt == practice_settings()["prompt"]:
             arguments["captions"] = "practice.captions"
     return "\n".join(
         ["form = JobForm(", "    project,", *(f"    {name}={text}," for name, text in arguments.items()), ")"]
     )
 
 
+def _require_a_model(job: Job) -> None:
+    """Refuse now what every student would be refused, as far as that needs no network."""
+    if job.model in HUB_PRESETS:
+        describe(job.replace(vae=None))
+    elif os.path.isabs(job.model) and not os.path.exists(job.model) and did_you_mean(Path(job.model).name, PRESETS):
+        describe(job)
+
+
 def _private_places(settings: dict[str, Any]) -> list[str]:
     places = {name: settings[name] for name in POLICIES.where(lambda policy: policy.path) if settings.get(name)}
-    pictures = POLICIES.where(lambda policy: policy.path and policy.path.holds_pictures)
+    pictures = POLICIES.where(lambda policy: policy.path and policy.path.holds_pictures and policy.path.takes_hub_id)
     return [
         name
         for name, place in places.items()

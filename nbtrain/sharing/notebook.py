@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nbtrain.core.errors import UserError, listing
-from nbtrain.core.files import digest, numbered, read_json, write_text
+from nbtrain.core.files import digest, nearest_existing, numbered, read_json, write_text
 from nbtrain.core.job import Job
 from nbtrain.core.practice import has_practice_model
 from nbtrain.core.secrets import refuse_tokens
@@ -20,7 +20,7 @@ from nbtrain.sharing.form_cell import Lesson
 from nbtrain.sharing.tutorials import Cell, Notebook, Tutorial
 
 _BADGE = "[![Open In Colab](https://colab.research.google.com/assets/colab-badge.svg)]({})"
-_FORM = re.compile(r"(?m)^form = JobForm\(.*\)$")
+_PROJECT = re.compile(r'(?<=nbtrain\.project\(")[^"]+')
 _MARK = "nbtrain_written"
 
 
@@ -56,8 +56,8 @@ def write_notebook(
     lesson = form_cell.lesson_of(job, tutorial, tutorial.is_practice or not carries) if job else None
     notebook = tutorial.read()
     for cell in notebook["cells"]:
-        cell["source"] = _adapted(cell, tutorial, lesson)
-    extras = [tutorials.DATASETS] if lesson and lesson.uses_a_data_set else tutorial.extras
+        cell["source"] = _adapted(cell, tutorial, lesson, path)
+    extras = sorted({*tutorial.extras, *(lesson.extras if lesson else [])})
     install = next(cell for cell in notebook["cells"] if cell["cell_type"] == "code")
     carried = wheel.build(tutorial.is_practice) if carries else None
     install |= {"source": first_cell.exact(git_url, carried, extras), "metadata": first_cell.FOLDED}
@@ -66,12 +66,17 @@ def write_notebook(
     return Shared(path, git_url, lesson.left_out if lesson else {})
 
 
-def _adapted(cell: Cell, tutorial: Tutorial, lesson: Lesson | None) -> str:
+def _adapted(cell: Cell, tutorial: Tutorial, lesson: Lesson | None, path: Path) -> str:
     text = str(cell["source"])
     if cell["cell_type"] == "markdown":  # the other tutorials are not beside it
         return re.sub(r"\[([^\]]+)\]\((\w+)\.ipynb\)", r"\1 (`!nbtrain notebook \2` writes it)", text)
     text = text.replace('"quickstart", drive=False)', '"quickstart")')  # a lesson may outlast the machine
-    return _FORM.sub(lambda _: form_cell.form_call(lesson, tutorial), text) if lesson else text
+    if lesson is None:
+        return text
+    # Each lesson has a project of its own, or it would inherit the settings of the one before.
+    name = "" if path.stem.startswith(tutorial.name) else re.sub(r"^\W+|[^\w .-]", "", path.stem).strip(" .")
+    text = _PROJECT.sub(lambda usual: name or f"{usual[0]}-{digest(lesson.settings)[:4]}", text)
+    return tutorials.FORM_CALL.sub(lambda _: form_cell.form_call(lesson, tutorial), text)
 
 
 def _badge(path: Path, tutorial: Tutorial, source: origin.Origin | None) -> str:
@@ -93,6 +98,8 @@ def _free_place(tutorial: Tutorial, output: str | os.PathLike[str] | None, may_r
         path /= f"{tutorial.name}.ipynb"
     elif path.suffix != ".ipynb":
         path = path.with_name(f"{path.name}.ipynb")
+    if not (os.path.isdir(home := nearest_existing(path.parent)) and os.access(home, os.W_OK)):
+        raise UserError(f"Cannot write {path}: {home} is not a writable folder. Choose another output.")
     free = next(filter(_can_be_replaced, numbered(path)))
     if free != path and not may_rename:
         raise UserError(
@@ -113,4 +120,7 @@ def _can_be_replaced(path: Path) -> bool:
 
 def _save(notebook: Notebook, path: Path) -> None:
     notebook["metadata"][_MARK] = digest(notebook["cells"])
-    write_text(path, json.dumps(notebook, indent=1) + "\n")
+    try:
+        write_text(path, json.dumps(notebook, indent=1) + "\n")
+    except OSError as error:
+        raise UserError(f"Cannot write {path}: {error.strerror}. Choose another output.") from None

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ast
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,7 +12,10 @@ from nbtrain.core.errors import UserError
 from nbtrain.core.files import read_json
 from nbtrain.core.secrets import holds_token, without_tokens
 from nbtrain.core.validation import did_you_mean
+from nbtrain.practice.demo import practice_settings
+from nbtrain.projects.draft import ANSWERS, Draft
 
+FORM_CALL = re.compile(r"(?ms)^form = JobForm\(.*\)$")
 Notebook = dict[str, Any]
 Cell = dict[str, Any]
 
@@ -25,6 +30,18 @@ class Tutorial:
     @property
     def is_practice(self) -> bool:
         return self.model == "practice"
+
+    def settings(self) -> dict[str, Any]:
+        """Those that its form starts with, but for the photos and the output."""
+        [cell] = [cell["source"] for cell in self.read()["cells"] if FORM_CALL.search(cell["source"])]
+        call = next(
+            node for node in ast.walk(ast.parse(cell)) if getattr(getattr(node, "func", None), "id", "") == "JobForm"
+        )
+        assert isinstance(call, ast.Call)
+        given = {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords if keyword.arg}
+        draft = Draft(**{name: given.pop(name) for name in ANSWERS if name in given}, settings=given)
+        own = {"model": self.model} | (practice_settings() if self.is_practice else {})
+        return {name: value for name, value in (draft.merged() | own).items() if name not in ("images", "output")}
 
     def read(self) -> Notebook:
         """Without what running it in a checkout has left in it."""
@@ -41,7 +58,7 @@ class Tutorial:
         return notebook
 
 
-DATASETS = "datasets>=4"
+DATASETS, TAGGER = "datasets>=4", "onnxruntime>=1.18"
 TUTORIALS = {
     tutorial.name: tutorial
     for tutorial in (
@@ -49,6 +66,7 @@ TUTORIALS = {
         Tutorial("sd15_lora", "sd15"),
         Tutorial("sd15_full_dreambooth", "sd15"),
         Tutorial("sdxl_lora", "sdxl"),
+        Tutorial("sdxl_character", "illustrious", [TAGGER]),
         Tutorial("flux_lora", "flux2-klein"),
         Tutorial("captioned_dataset", "sd15", [DATASETS]),
     )
@@ -69,7 +87,7 @@ def nearest(family: str, method: str, kind: str, model: str) -> str:
     """The tutorial whose text suits a job best. `kind` is the form's first answer."""
     if model == "practice":
         return "quickstart"
-    if kind == "captioned":
-        return "captioned_dataset"
+    if kind in ("captioned", "character"):
+        return "captioned_dataset" if kind == "captioned" else "sdxl_character"
     by_family = {"sdxl": "sdxl_lora", "flux1": "flux_lora", "flux2-klein": "flux_lora"}
     return "sd15_full_dreambooth" if method == "full" else by_family.get(family, "sd15_lora")

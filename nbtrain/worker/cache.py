@@ -22,7 +22,7 @@ from nbtrain import events
 from nbtrain.core.errors import UserError
 from nbtrain.core.files import cache_folder, digest, publishing
 from nbtrain.core.text import counted
-from nbtrain.data.photos import Companion, Photo
+from nbtrain.data.photos import Photo
 from nbtrain.data.sources import PhotoReader
 from nbtrain.events import Stage
 from nbtrain.models.header import read_header
@@ -94,7 +94,10 @@ class TextCache:
         base = context.family.base
         self.is_large = base.spec.has_large_text_encoder and base.is_full_size
         kept = _LARGE_TEXTS_KEPT_IN_RAM if self.is_large else _KEPT_IN_RAM
-        self.context, self.store = context, _Store(context, "text", context.setup.text_precision, kept=kept)
+        self.context, self.store = (
+            context,
+            _Store(context, "text", context.setup.text_precision, context.family.text_rules, kept=kept),
+        )
 
     def read(self, caption: str) -> Tensors:
         return self.store.read(digest(caption))
@@ -132,7 +135,7 @@ class LatentCache:
         setup = context.setup
         self.context, self.store = (
             context,
-            _Store(context, "latents", setup.vae_precision, setup.encode_tile, setup.resolution),
+            _Store(context, "latents", setup.vae_precision, setup.encode_tile, setup.resolution, context.job.reading),
         )
 
     def read(self, photo: Photo, flipped: bool) -> Tensors:
@@ -152,16 +155,15 @@ class LatentCache:
             self.store.write(key, self._entry(vae, reader, *wanted[key]))
 
     def _entry(self, vae: Any, reader: PhotoReader, photo: Photo, flipped: bool) -> Tensors:
-        def pixels(companion: Companion | None = None) -> Tensor:
-            image = reader.crop(photo, companion)
-            return to_pixels(ImageOps.mirror(image) if flipped else image)
+        def pixels(image: Image.Image) -> Tensor:
+            return to_pixels((ImageOps.mirror(image) if flipped else image).convert("RGB"))
 
-        entry = self._encode(vae, pixels(), photo)
+        entry = self._encode(vae, pixels(reader.crop(photo)), photo)
         if photo.mask:
-            brightness = (pixels(photo.mask).mean(1, keepdim=True) + 1) / 2
+            brightness = (pixels(reader.mask(photo)).mean(1, keepdim=True) + 1) / 2
             entry["mask"] = functional.avg_pool2d(brightness, self.context.family.base.pixels_per_latent)
         if photo.source_picture:
-            entry["source"] = self._encode(vae, pixels(photo.source_picture), photo)["mean"]
+            entry["source"] = self._encode(vae, pixels(reader.crop(photo, photo.source_picture)), photo)["mean"]
         return entry
 
     def _encode(self, vae: Any, pixels: Tensor, photo: Photo) -> Tensors:
@@ -179,7 +181,7 @@ class LatentCache:
 
 def _key(photo: Photo, flipped: bool) -> str:
     companions = [companion and companion.digest for companion in (photo.mask, photo.source_picture)]
-    return digest(photo.digest, photo.bucket, flipped, *(companions if any(companions) else []))
+    return digest(photo.digest, photo.bucket, flipped, photo.box, *companions)
 
 
 def to_pixels(image: Image.Image) -> Tensor:

@@ -39,7 +39,9 @@ class Context:
 
     @classmethod
     def of(cls, request: ModelRequest, channel: Channel) -> Self:
-        return cls(request.job, request.setup, open_family(request.base), Processes(request.setup), channel)
+        return cls(
+            request.job, request.setup, open_family(request.base, request.job), Processes(request.setup), channel
+        )
 
     @property
     def device(self) -> torch.device:

@@ -10,6 +10,8 @@ from nbtrain.worker.doctor.timing import time_step
 from nbtrain.worker.export.checkpoint import export_step
 from nbtrain.worker.inference.embedding import embed_step
 from nbtrain.worker.inference.sampling import sample
+from nbtrain.worker.preparing.captions import write_captions
+from nbtrain.worker.preparing.masks import find_masks
 from nbtrain.worker.profiling.fit import fit_profile
 from nbtrain.worker.training.stages import make_class_images, train
 
@@ -26,6 +28,10 @@ def dispatch(request: tasks.Request, channel: tasks.Channel) -> None:
             sample(request, channel)
         case tasks.Embed():
             embed_step(request, channel)
+        case tasks.WriteCaptions():
+            write_captions(request, channel)
+        case tasks.FindMasks():
+            find_masks(request, channel)
         case tasks.FitProfile():
             fit_profile(request, channel)
         case tasks.CheckInstallation():

@@ -64,8 +64,8 @@ def test_no_input_makes_a_reader_backtrack_without_end():
     # Each of these is linear now, and would take minutes or years otherwise. The time-out only ends a hang.
     code = r"""
 import contextlib, pathlib, nbtrain
-from nbtrain.data.tables import TableError, read_table
-assert read_table("#" * 400 + "\nfile_name,text\na.png,b", None, None) == [("a.png", "b")]
+from nbtrain.data.tables import Row, TableError, read_table
+assert read_table("#" * 400 + "\nfile_name,text\na.png,b", None, None).rows == [Row("a.png", "b")]
 many = 500_000
 for text in ("// " * many, '{"a": "' + '\\"' * many, "[" + ", " * many + "x", "file_name,text\n" + "a" + "," * many):
     with contextlib.suppress(TableError):
@@ -74,6 +74,9 @@ for text in ("a = b" + " " * many + "c", "a" * many, "a = “b" + "” " * many 
     pathlib.Path("job.toml").write_text(text, encoding="utf-8")
     with contextlib.suppress(nbtrain.UserError):
         nbtrain.Job.load("job.toml")
+from nbtrain.data.caption_lines import from_lines
+for text in ("a\n" * many, "on b\n" * many, "(" * many, "in the " * many):
+    from_lines(text, "sks"), nbtrain.data.captions._UI_SYNTAX.search(text[:100_000])
 print("done")
 """
     assert python(code, timeout=120) == "done\n"

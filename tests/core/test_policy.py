@@ -21,6 +21,7 @@ OTHER_VALUES = {
     "quantize": "nf4",
     "lr_schedule": "cosine",
     "ema_decay": 0.5,
+    "caption_tokens": 75,
 }
 
 

@@ -190,7 +190,7 @@ def test_warnings():
         "small.txt": "sks",
         "resaved.txt": "sks",
     }
-    report = check(files | texts | {"metadata.csv": "file_name,text\ngone.png,sks"})
+    report = check(files | texts | {"metadata.csv": "file_name,text\ngone.png,sks"}, caption_tokens=75)
     assert report.warnings == [
         ("bare.png", "has no caption, so the prompt is used"),
         ("long.png", 'its caption is cut off after 75 tokens; the model will not see "ball red ball red ball sks"'),
@@ -203,7 +203,7 @@ def test_warnings():
 
 
 def test_a_preset_is_checked_without_its_download(hub):
-    report = check({"a.png": noise_png(0, (600, 600)), "a.txt": "sks, " * 50}, model="sd15")
+    report = check({"a.png": noise_png(0, (600, 600)), "a.txt": "sks, " * 150}, model="sd15")
     assert report.photos[0].bucket == (512, 512)
     assert "cut off" in report.warnings[0][1]
     assert hub.downloads == []

@@ -3,8 +3,8 @@
 import os
 import platform
 import shutil
+from collections import namedtuple
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 from support.helpers import Log, train
@@ -67,7 +67,7 @@ def volumes(tmp_path, monkeypatch):
 
     def usage(path):
         free = next((size for name, size in sizes.items() if Path(path).is_relative_to(tmp_path / name)), 999)
-        return SimpleNamespace(total=(free + 1) * 2**30, free=free * 2**30)
+        return namedtuple("Usage", "total used free")((free + 1) * 2**30, 2**30, free * 2**30)
 
     monkeypatch.setattr(shutil, "disk_usage", usage)
     monkeypatch.setattr(hardware, "available_ram_gib", lambda: 29.0)

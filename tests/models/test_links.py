@@ -67,6 +67,19 @@ def test_each_form_of_link_gets_its_file(site, job, link, chosen):
     assert nbtrain.plan(job.replace(model=link), "T4").download_gib == len(sd15(chosen)) / 2**30
 
 
+def test_the_cache_follows_a_page_to_its_newest_and_outlives_a_signature(site, monkeypatch):
+    monkeypatch.setattr(links, "_FRESH_SECONDS", 0)
+    for version in (1, 2):
+        site.publish(version, {f"{version}.safetensors": (sd15(str(version)), FP16)})
+        assert fetched("https://civitai.com/models/7") == sd15(str(version))
+    fetched(f"{site.storage}/1.safetensors?signature=a")
+    site.requests.clear()
+    fetched(f"{site.storage}/1.safetensors?signature=b")
+    assert len(site.requests) == 1  # for its header
+    site.close()
+    assert fetched("https://civitai.com/models/7") == sd15("2")
+
+
 def test_a_token_goes_to_its_own_host_only(site, hub, monkeypatch):
     site.publish(1, {"mix.safetensors": (LARGE, FP16)})
     site.needs_token = True

@@ -55,8 +55,10 @@ def test_it_goes_into_samples_merges_and_the_card_and_cannot_change_in_a_run(job
     assert all(merged[name].equal(own[name]) for name in own)
     run.push("me/ball")
     assert b"from_pretrained('maker/for-the-card', subfolder='vae')" in hub.repos["me/ball"].files["README.md"]
+    hub.publish("maker/for-the-card", models["sd15"])
+    assert train(job, model=models["sd15"], vae="maker/for-the-card", steps=2).resumed_from == 1
     with pytest.raises(UserError, match="vae: 'maker/for-the-card' -> None"):
-        train(job, model=models["sd15"], steps=2)
+        train(job, model=models["sd15"], steps=3)
 
 
 def test_what_is_no_fitting_vae_is_refused_at_once(job, models, other):

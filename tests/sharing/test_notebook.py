@@ -38,9 +38,10 @@ def carried(path):
 
 
 def students_job(path):
-    [cell] = [cell.source for cell in cells(path) if "form = JobForm(" in cell.source]
-    space = {"nbtrain": nbtrain, "JobForm": JobForm, "project": nbtrain.project("student")}
-    exec(cell, space)
+    space = {"nbtrain": nbtrain, "JobForm": JobForm}
+    for cell in cells(path):
+        if cell.source.startswith(("project = ", "form = ")):
+            exec(cell.source, space)
     return space["form"].job
 
 
@@ -98,8 +99,9 @@ def test_the_students_job_is_the_teachers_without_what_is_private(name, settings
     private = {"captions": {"a.png": "my daughter"}, "excluded": ["my daughter.png"], "hub_repo": "teacher/mine"}
     private |= {"init_lora": "secret/a.safetensors"} if "method" not in settings else {"device": "mps"}
     job = Job(images="secret/photos", output="secret/run", **settings)
+    Path("lesson").mkdir()
     job.replace(**private).save("job.toml")
-    path = nbtrain.notebook(name, "job.toml", "lesson")
+    path = nbtrain.notebook(name, "job.toml", "lesson.ipynb")
     wheel = carried(path)
     texts = [path.read_bytes(), *map(wheel.read, wheel.namelist())]
     assert not any(
@@ -109,14 +111,30 @@ def test_the_students_job_is_the_teachers_without_what_is_private(name, settings
     )
     assert (
         students_job(path).model_dump()
-        == job.replace(images="student/photos", output="student/run").anchored().model_dump()
+        == job.replace(images="lesson/photos", output="lesson/run").anchored().model_dump()
     )
 
 
 def test_the_quickstarts_own_job_comes_back_whole():
     job = nbtrain.practice_job("teacher").replace(steps=77)
     students = students_job(nbtrain.notebook("quickstart", job))
-    assert students.model_dump() == nbtrain.practice_job("quickstart").replace(steps=77).model_dump()
+    assert students.model_dump() == nbtrain.practice_job(Path(students.output).parent).replace(steps=77).model_dump()
+
+
+def test_a_few_settings_change_the_tutorials_own_and_each_lesson_has_its_project():
+    def shared(name, settings, output=None):
+        write_files(".", {"job.toml": settings})
+        return students_job(nbtrain.notebook(name, "job.toml", output))
+
+    first, second = shared("sdxl_lora", "rank = 64", "week 3"), shared("sdxl_lora", "steps = 9", "week 4")
+    assert (first.rank, Path(first.output).parent.name, first.num_class_images) == (64, "week 3", 50)
+    assert (second.rank, second.steps, second.prompt) == (4, 9, "a photo of sks")
+    assert shared("sd15_full_dreambooth", 'prompt = "zwx cat"').method == "full"
+    character = shared("sdxl_character", "steps = 9")
+    assert (character.trigger, character.shuffle_tags, character.steps, character.epochs) == ("zwx", True, 9, None)
+    assert len(nbtrain.check(shared("quickstart", "steps = 30")).photos) == 6
+    with pytest.raises(UserError, match='Did you mean "pony"'):
+        shared("sdxl_lora", 'model = "ponny"')
 
 
 @pytest.mark.parametrize(

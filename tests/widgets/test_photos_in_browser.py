@@ -1,15 +1,18 @@
 """The photo manager at a person's pace, without waiting for the kernel. These run on ipywidgets 7 and 8."""
 
 import os
+import re
 import shutil
 from pathlib import Path
 
 import nbformat
 import numpy as np
 import pytest
+from nbtrain_widgets import JobForm
 from PIL import Image
 from playwright.sync_api import expect
 from support.browser import opened, photograph, run_all, wait_until_idle
+from support.captioners import tagger
 from support.drive import contents
 from support.helpers import encoded, noise_png, wait_for, write_files
 
@@ -90,6 +93,24 @@ def test_nothing_that_is_given_to_the_grid_is_lost():
         expect(grid.get_by_label("Caption of p1.png")).to_have_value("sks second, $1 <b>")
     assert saved().captions == {"p0.png": "sks 1st", "p1.png": "sks second, $1 <b>", "p7.png": "sks third"}
     assert (saved().excluded, (PHOTOS / "broken.png").exists()) == (("broken.png",), True)
+
+
+def test_the_grids_buttons_caption_and_crop():
+    pytest.importorskip("onnxruntime")
+    mask = Image.new("L", (256, 256))
+    mask.paste(255, (20, 20, 70, 70))
+    write_files(PHOTOS, {"a.png": noise_png(0, (256, 256)), "a-masklabel.png": encoded(mask), "b.png": noise_png(1)})
+    JobForm("project", caption_model=tagger("."))
+    with opened("form.ipynb") as page:
+        grid = page.locator(".nbtrain-photos")
+        run_all(page)
+        grid.get_by_role("button", name="Crop to the subject").click()
+        grid.get_by_role("button", name="Caption 2 photos").dblclick()
+        expect(grid).to_contain_text("A model wrote 2 captions")
+        expect(grid.get_by_label("Caption of b.png")).to_have_value(re.compile("^sks ball, .*solo"))
+        expect(grid.get_by_text("Written by tagger")).to_have_count(2)
+        expect(grid.get_by_role("button", name=re.compile("Caption 2|Crop"))).to_have_count(0)
+    assert (saved().crop_to_subject, saved().captions) == (True, {})
 
 
 def test_plain_widgets_take_over_where_anywidget_does_not_load():

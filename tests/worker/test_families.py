@@ -41,7 +41,7 @@ def test_conditioning(name, models):
 
 def test_text_is_always_padded_to_one_length(name, models):
     family = opened(models[name])
-    assert {ids.shape[1] for text in ("", "ball", "x " * 200) for ids in family.tokenize([text]).values()} == {77}
+    assert {ids.shape[1] for text in ("", "ball", "x " * 300) for ids in family.tokenize([text]).values()} == {77, 231}
 
 
 def test_latents(name, models):

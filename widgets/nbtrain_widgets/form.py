@@ -75,7 +75,7 @@ class JobForm(widgets.VBox):
         self.files = parts.Fold("Job file and Python", self._build_files)
         self.sharing = parts.Fold("Share as a notebook", lambda: [Share(self.project)])
         first = [*self.questions.values(), self.status, self.grid, self.memory, self.outlook]
-        super().__init__([*first, *self.folds.values(), self.files, self.sharing], layout={"max_width": "960px"})
+        super().__init__([*first, *self.folds.values(), self.sharing, self.files], layout={"max_width": "960px"})
         self.add_class("nbtrain-form")
         self._refresh()
         _forms[self.folder] = self

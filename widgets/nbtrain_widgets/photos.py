@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import base64
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import ipywidgets as widgets
 
-from nbtrain import NbtrainError, UserError
+import nbtrain
+from nbtrain import NbtrainError, UserError, events
 from nbtrain.core.secrets import refuse_tokens
+from nbtrain.core.text import counted
 from nbtrain.data.trees import CAPTION_SUFFIXES
+from nbtrain.kernel import masking
 from nbtrain.projects.pages import Pages
 from nbtrain.projects.project import Project
 from nbtrain.projects.uploads import Batch
@@ -38,6 +42,9 @@ class PhotoManager(widgets.VBox):
             self.plain.display(view)
 
     def act(self, action: str, **arguments: Any) -> None:
+        if action in ("caption", "mask"):
+            self._run_model(self._caption if action == "caption" else self._mask)
+            return
         pages = self.pages
         actions: dict[str, Callable[..., None]] = {
             "show": pages.show,
@@ -46,6 +53,7 @@ class PhotoManager(widgets.VBox):
             "restore": pages.restore,
             "replace": pages.replace,
             "undo": pages.undo,
+            "crop": lambda: pages.change("The photos are cropped to their subject.", crop_to_subject=True),
         }
         with self.project.settings.lock:
             try:
@@ -58,7 +66,7 @@ class PhotoManager(widgets.VBox):
                     pages.say(self.project.settings.note, is_error=True)
             except (NbtrainError, OSError) as error:
                 pages.say(str(error), is_error=True)
-            self.on_change(action in ("remove", "restore", "undo"))
+            self.on_change(action in ("remove", "restore", "undo", "crop"))
 
     def receive(self, files: dict[str, bytes]) -> None:
         """Whole files, as the plain button gives them."""
@@ -75,6 +83,33 @@ class PhotoManager(widgets.VBox):
             return batch
 
         self._store(as_batch)
+
+    def _run_model(self, work: Callable[[events.Listener], None]) -> None:
+        """Without the project's lock, since it takes minutes."""
+        remarks: list[str] = []
+
+        def show(event: events.Event) -> None:
+            remarks.extend([event.text] if isinstance(event, events.Notice) else [])
+            if isinstance(event, events.Progress):
+                count = f": {event.done} of {event.total}" if event.total else "..."
+                self.pages.say(" ".join([*remarks[-2:], event.stage.capitalize() + count]))
+                self.display()
+
+        try:
+            work(show)
+        except (NbtrainError, OSError, KeyboardInterrupt) as error:
+            self.pages.say(str(error) or "Stopped.", is_error=True)
+        self.on_change(True)
+
+    def _caption(self, listener: events.Listener) -> None:
+        written = nbtrain.caption(self.project.settings.job, listener)
+        self.pages.say(f"A model wrote {counted(len(written), 'caption')}. Read them, and mend what is wrong.")
+
+    def _mask(self, listener: events.Listener) -> None:
+        project, job = self.project, self.project.settings.job
+        photos = [replace(photo, has_auto_mask=True) for photo in project.catalog.photos(job)]
+        masking.find_missing(job, photos, listener)
+        self.pages.change("What is tinted counts for less in training. Check that the subject is whole.", masks="auto")
 
     def _store(self, get_batch: Callable[[], Batch]) -> None:
         try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import ipywidgets as widgets
@@ -35,7 +36,7 @@ class PlainTile(widgets.VBox):
         self.remarks.value = "".join(
             parts.text("; ".join(tile[kind]), colour, small=True)
             for kind, colour in (("errors", parts.RED), ("warnings", parts.AMBER))
-        )
+        ) + parts.text(tile["note"], parts.GREY, small=True)
         self.remove.description = "Put back" if tile["removed"] else "Remove"
 
     def _edited(self, change: dict[str, Any]) -> None:
@@ -65,13 +66,15 @@ class PlainGrid(widgets.VBox):
         self.undo = parts.button("Undo", lambda: act("undo"))
         replace = parts.button("Replace all", lambda: act("replace", old=self.old.value, new=self.new.value))
         back, on = (parts.button(text, self._turner(by)) for text, by in (("Previous", -1), ("Next", 1)))
+        self.offers = {name: parts.button("", partial(act, name)) for name in ("caption", "mask", "crop")}
         self.tiles = widgets.Box(layout={"flex_flow": "row wrap"})
         self.tools, self.pager = (
             parts.row(self.search, self.filter, self.old, self.new, replace),
             parts.row(back, self.place, on),
         )
         upload = parts.row(parts.Upload("Upload", receive), self.folder)
-        super().__init__([upload, parts.row(self.message, self.undo), self.heading, self.tools, self.tiles, self.pager])
+        said, offers = parts.row(self.message, self.undo), parts.row(*self.offers.values())
+        super().__init__([upload, said, self.heading, offers, self.tools, self.tiles, self.pager])
 
     def display(self, view: dict[str, Any]) -> None:
         self.number = view["number"]
@@ -91,6 +94,9 @@ class PlainGrid(widgets.VBox):
             (self.pager, view["last"] > 1),
         ):
             parts.show(widget, visible)
+        for name, button in self.offers.items():
+            button.description = view["offers"].get(name, "")
+            parts.show(button, name in view["offers"])
         for box in (self.search, self.old, self.new):
             if holds_token(box.value):
                 box.value = ""

@@ -36,6 +36,8 @@ class FamilySpec(ABC):
     """For text encoders that have no length of their own."""
     caption_limit: tuple[str, int] = ("tokenizer", 75)
     """The tokenizer that reads the most of a caption, and how many of its tokens."""
+    reads_in_chunks: bool = False
+    """Its text comes from CLIP alone, which reads a long caption piece by piece, and has layers to skip."""
     patch: int = 1
     """The side of a token, in latent pixels, where picture and text tokens share one sequence."""
     fixed_prediction: str | None = None
@@ -131,6 +133,12 @@ class FamilySpec(ABC):
 
     def token_length(self, configs: Configs, encoder: str) -> int:
         return self.token_lengths.get(encoder) or int(configs[encoder].get("max_position_embeddings", 77))
+
+    def text_numbers(self, configs: Configs) -> int:
+        """How many numbers a caption is encoded as, or one chunk of it."""
+        denoiser = configs[self.denoiser]
+        width = denoiser.get("cross_attention_dim") or denoiser.get("joint_attention_dim") or 0
+        return int(width if isinstance(width, int) else width[0]) * self.token_length(configs, self.text_encoders[-1])
 
     def shapes(self, configs: Configs) -> list[list[Any]]:
         """Equal for two models whose tensors have the same shapes."""

@@ -24,6 +24,7 @@ class UNetSpec(FamilySpec):
     }
 
     denoiser: str = "unet"
+    reads_in_chunks: bool = True
     implementation_link: str = "https://github.com/Stability-AI/generative-models"
 
     def resolution(self, configs: Configs) -> int:

@@ -51,6 +51,7 @@ def of_lora(context: Context, record: Record, step: int, run: Path) -> dict[str,
         "ss_unet_lr": str(job.learning_rate),
         "ss_text_encoder_lr": str(text_rate),
         "ss_lr_scheduler": job.lr_schedule,
+        **dict.fromkeys(["ss_clip_skip", "modelspec.encoder_layer"], str(job.clip_skip or "")),
         TAGS_KEY: json.dumps({"photos": record.tags}) if record.tags else "",
     }
     return base.spec.lora_metadata | of_model(context) | _without_blanks(own) | _of_kohya(base, job.alpha)

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import pkgutil
 
+from nbtrain.core.job import Job
 from nbtrain.models.base import Base
 from nbtrain.worker.families.family import Family
+from nbtrain.worker.families.values import TextRules
 
 
-def open_family(base: Base) -> Family:
+def open_family(base: Base, job: Job | None = None) -> Family:
     family: Family = pkgutil.resolve_name(f"{__name__}.{base.spec.implementation}")(base)
+    if job:
+        family.text_rules = TextRules(job.caption_tokens // 75, job.clip_skip)
     return family

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from nbtrain.models.base import Base
 from nbtrain.worker import meter
 from nbtrain.worker.families import loading, streaming
-from nbtrain.worker.families.values import Conditioning, Noised, Sampler, Storage, Tensors
+from nbtrain.worker.families.values import Conditioning, Noised, Sampler, Storage, Tensors, TextRules, joined_texts
 from nbtrain.worker.patches.patch import Patch
 
 
@@ -27,7 +27,7 @@ class Family(ABC):
     """Changes that make a frozen denoiser cheaper to run, with the same results."""
 
     def __init__(self, base: Base) -> None:
-        self.base = base
+        self.base, self.text_rules = base, TextRules()
 
     @abstractmethod
     def encode_text(self, encoders: Mapping[str, nn.Module], tokens: Tensors) -> Tensors:
@@ -107,6 +107,10 @@ class Family(ABC):
                 captions, padding="max_length", max_length=length, truncation=True, return_tensors="pt"
             ).input_ids
         return tokens
+
+    def join_texts(self, texts: list[Tensors]) -> Tensors:
+        """Single captions' conditioning as one batch; or their tokens, where the text encoder is trained."""
+        return joined_texts(texts)
 
     def unconditional(self, empty: Tensors) -> Tensors:
         """What guidance steers away from without a negative prompt, given the empty caption's conditioning."""

@@ -14,6 +14,7 @@ from transformers import CLIPTextModel
 
 from nbtrain.core.errors import UserError
 from nbtrain.models.base import Base
+from nbtrain.worker.families import chunks
 from nbtrain.worker.families.family import Family
 from nbtrain.worker.families.values import Conditioning, Noised, Sampler, Tensors
 from nbtrain.worker.patches.gating import GATES_IN_PLACE
@@ -57,8 +58,24 @@ class StableDiffusion(Family):
         signal_power = DDIMScheduler(**noise_settings).alphas_cumprod
         self._signal_power = functools.cache(signal_power.to)
 
+    @property
+    def chunk_length(self) -> int:
+        return self.base.token_length("text_encoder")
+
+    def tokenize(self, captions: list[str]) -> Tensors:
+        most = self.text_rules.most_chunks
+        return self.join_texts([chunks.tokenize(self.tokenizers, one, self.chunk_length, most) for one in captions])
+
+    def join_texts(self, texts: list[Tensors]) -> Tensors:
+        return super().join_texts(texts) if "states" in texts[0] else chunks.joined_tokens(texts, self.chunk_length)
+
     def encode_text(self, encoders: Mapping[str, nn.Module], tokens: Tensors) -> Tensors:
-        return {"states": encoders["text_encoder"](tokens["text_encoder"]).last_hidden_state}
+        encoder: Any = encoders["text_encoder"]
+        skip = self.text_rules.clip_skip or 1
+        output = encoder(tokens["text_encoder"].view(-1, self.chunk_length), output_hidden_states=skip > 1)
+        last_norm = getattr(encoder, "text_model", encoder).final_layer_norm
+        states = last_norm(output.hidden_states[-skip]) if skip > 1 else output.last_hidden_state
+        return {"states": chunks.side_by_side(states, tokens)}
 
     def encode_images(self, vae: Any, pixels: Tensor) -> tuple[Tensor, Tensor]:
         posterior = vae.encode(pixels.to(vae.dtype)).latent_dist

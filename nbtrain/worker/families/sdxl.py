@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers import CLIPTextModelWithProjection
 
+from nbtrain.worker.families import chunks
 from nbtrain.worker.families.sd import StableDiffusion
 from nbtrain.worker.families.single_file import unet_name
 from nbtrain.worker.families.values import Conditioning, Tensors
@@ -24,10 +25,13 @@ class StableDiffusionXL(StableDiffusion):
 
     def encode_text(self, encoders: Mapping[str, nn.Module], tokens: Tensors) -> Tensors:
         first, second = (
-            encoders[part](tokens[part], output_hidden_states=True) for part in self.base.spec.text_encoders
+            encoders[part](tokens[part].view(-1, self.chunk_length), output_hidden_states=True)
+            for part in self.base.spec.text_encoders
         )
-        states = torch.cat([first.hidden_states[-2], second.hidden_states[-2]], dim=-1)
-        return {"states": states, "pooled": second.text_embeds}
+        layer = -max(2, self.text_rules.clip_skip or 2)
+        states = torch.cat([first.hidden_states[layer], second.hidden_states[layer]], dim=-1)
+        of_first_chunk = second.text_embeds.unflatten(0, (len(tokens["text_encoder_2"]), -1))[:, 0]
+        return {"states": chunks.side_by_side(states, tokens), "pooled": of_first_chunk}
 
     def unconditional(self, empty: Tensors) -> Tensors:
         zeros = self.base.configs.get("pipeline", {}).get("force_zeros_for_empty_prompt", True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -12,6 +13,27 @@ Tensors = dict[str, Tensor]
 """Tokens, text states or cached latents, by name, with the batch first."""
 Storage = Literal["plain", "nf4", "disk"]
 """How frozen weights are kept. `nf4` is for the denoiser, and `disk` for a large text encoder."""
+
+
+@dataclass(frozen=True)
+class TextRules:
+    """How CLIP reads a caption."""
+
+    most_chunks: int = 3
+    clip_skip: int | None = None
+
+
+def joined_texts(texts: list[Tensors]) -> Tensors:
+    """As one batch. Shorter states are repeated whole, which leaves what attention makes of them as it is."""
+    length = math.lcm(*(text["states"].shape[1] for text in texts))
+
+    def lengthened(states: Tensor) -> Tensor:
+        return states if states.shape[1] == length else states.repeat(1, length // states.shape[1], 1)
+
+    return {
+        name: torch.cat([lengthened(text[name]) if name == "states" else text[name] for text in texts])
+        for name in texts[0]
+    }
 
 
 @dataclass(frozen=True)
@@ -41,7 +63,7 @@ class Conditioning:
     def for_guidance(self) -> Conditioning:
         """Twice the rows: first with the negative text, and then with the text."""
         assert self.negative is not None
-        text = {name: torch.cat([self.negative[name], value]) for name, value in self.text.items()}
+        text = joined_texts([self.negative, self.text])
         source = None if self.source is None else torch.cat([self.source, self.source])
         return Conditioning(text, torch.cat([self.geometry, self.geometry]), source)
 

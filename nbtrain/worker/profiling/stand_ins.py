@@ -16,20 +16,24 @@ def tokens(context: Context, count: int) -> Tensors:
     return {part: torch.zeros(count, base.token_length(part), dtype=torch.long) for part in base.spec.text_encoders}
 
 
-def batch(context: Context, count: int, text_shapes: dict[str, torch.Size]) -> Batch:
-    """Square pictures, every second of which is a class image."""
+def batch(context: Context, count: int, text_shapes: dict[str, torch.Size], chunks: int = 1) -> Batch:
+    """Square pictures, every second of which is a class image. Their captions have `chunks`, one fewer, and so on."""
     size = (context.setup.resolution, context.setup.resolution)
 
     def text_of(caption: str) -> Tensors:
         if context.job.train_text_encoder:
-            return tokens(context, 1)
-        return {name: torch.randn(1, *shape) for name, shape in text_shapes.items()}
+            return {part: ids.repeat(1, int(caption)) for part, ids in tokens(context, 1).items()}
+        text = {name: torch.randn(1, *shape) for name, shape in text_shapes.items()}
+        return text | {"states": text["states"].repeat(1, int(caption), 1)}
 
     def latents_of(photo: Photo, flipped: bool) -> Tensors:
         return {name: torch.randn(1, *context.family.base.latent_shape(*size)) for name in ("mean", "deviation")}
 
     photo = Photo("", "", "", "", size, size)
-    draws = [Draw(photo, "", False, 1 / count, row, is_class_image=row % 2 == 1) for row in range(count)]
+    draws = [
+        Draw(photo, str(chunks - row % chunks), False, 1 / count, row, is_class_image=row % 2 == 1)
+        for row in range(count)
+    ]
     return Batches(context, text_of, latents_of)(draws)
 
 

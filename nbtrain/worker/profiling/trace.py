@@ -42,7 +42,7 @@ class FakeJob:
         # Fake CUDA tensors abort in backward on a CPU build of torch, so these are CPU tensors under CUDA's rules.
         setup = replace(setup, device="cpu", processes=1, shard_optimizer=False, compile=False)
         self.context = Context(
-            job.replace(init_lora=None), setup, open_family(base), Processes(setup), Channel(lambda event: None)
+            job.replace(init_lora=None), setup, open_family(base, job), Processes(setup), Channel(lambda event: None)
         )
         self.mode = FakeTensorMode(allow_non_fake_inputs=True)
         self.text_shapes = text_shapes or self._text_shapes()
@@ -72,8 +72,8 @@ class FakeJob:
                 for name, value in family.encode_text(encoders, stand_ins.tokens(self.context, 1)).items()
             }
 
-    def batch(self, count: int) -> Batch:
-        return stand_ins.batch(self.context, count, self.text_shapes)
+    def batch(self, count: int, chunks: int = 1) -> Batch:
+        return stand_ins.batch(self.context, count, self.text_shapes, chunks)
 
     def empty(self, part: str, dtype: torch.dtype) -> Any:
         return self.context.family.empty(part, dtype, self.context.storage(part))
@@ -90,19 +90,19 @@ class FakeJob:
         return module
 
 
-def trace_step(job: Job, base: Base, setup: Setup) -> float:
+def trace_step(job: Job, base: Base, setup: Setup, chunks: int = 1) -> float:
     """The peak GiB of tensors in one update of square pictures, in one process."""
-    return trace_update(job, base, setup)[0] / GIB
+    return trace_update(job, base, setup, chunks)[0] / GIB
 
 
-def trace_update(job: Job, base: Base, setup: Setup) -> tuple[int, OperatorCount]:
+def trace_update(job: Job, base: Base, setup: Setup, chunks: int = 1) -> tuple[int, OperatorCount]:
     """The peak bytes, and the operators of at most two passes and the optimizer."""
     fake, operators = FakeJob(job, base, setup), OperatorCount()
     model, passes = fake.model(), stand_ins.pass_sizes(fake.context)[:2]  # a third pass is like the second
 
     def assemble(count: int) -> Batch:
         with operators.ignoring():  # the host's work
-            return fake.batch(count)
+            return fake.batch(count, chunks)
 
     with fake.running(), _without_8_bit_kernels(setup), meter.Meter() as counter:
         trainer = Trainer(meter.counted(model))

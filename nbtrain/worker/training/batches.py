@@ -42,7 +42,7 @@ class Batches:
         context, has_mask = self.context, any(draw.photo.mask for draw in draws)
         with meter.uncounted():
             columns = _joined([self._row(draw, has_mask) for draw in draws])
-            text = _joined([self.text_of(draw.caption) for draw in draws])
+            text = context.family.join_texts([self.text_of(draw.caption) for draw in draws])
             if not context.job.train_text_encoder:
                 text = {name: value.to(context.dtype) for name, value in text.items()}
             if taught := [row for row, draw in enumerate(draws) if draw.is_class_image and context.job.prior_teacher]:
@@ -70,7 +70,8 @@ class Batches:
             "geometry": torch.tensor([geometry], dtype=torch.float32),
         }
         if has_mask:
-            row["mask"] = cached["mask"] if photo.mask else torch.ones(1, 1, *shape[2:])
+            outside = self.context.job.mask_background
+            row["mask"] = outside + (1 - outside) * cached["mask"] if photo.mask else torch.ones(1, 1, *shape[2:])
         if photo.source_picture:
             row["source"] = cached["source"]
         return row

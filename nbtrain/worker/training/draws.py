@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from nbtrain.core.job import Job
 from nbtrain.data.photos import Photo
 from nbtrain.worker.seeds import seed_for
+from nbtrain.worker.training.captions import Variants
 
 
 @dataclass(frozen=True)
@@ -27,8 +28,10 @@ class Draw:
 
 
 class Draws:
-    def __init__(self, job: Job, photos: list[Photo], class_images: dict[str, list[Photo]]) -> None:
-        self.job = job
+    def __init__(
+        self, job: Job, photos: list[Photo], class_images: dict[str, list[Photo]], variants: Variants | None = None
+    ) -> None:
+        self.job, self.variants = job, variants or Variants(job, None)
         self.pools: dict[str | None, list[Photo]] = {None: [photo for photo in photos for _ in range(photo.repeats)]}
         self.pools.update(class_images.items())
         self._epoch = functools.lru_cache(2 * len(self.pools))(self._shuffled)
@@ -40,13 +43,12 @@ class Draws:
         for index in range(number * count, (number + 1) * count):
             photo, chance = self._pick(None, index), random.Random(seed_for(job.seed, "chance", index))
             flipped, dropped = chance.random() < 0.5 and job.flip, chance.random() < job.caption_dropout
-            draws.append(
-                Draw(photo, "" if dropped else photo.caption, flipped, 1 / count, seed_for(job.seed, "subject", index))
-            )
+            caption = "" if dropped else self.variants.of_draw(photo, index)
+            draws.append(Draw(photo, caption, flipped, 1 / count, seed_for(job.seed, "subject", index)))
             if photo.class_prompt:
                 image = self._pick(photo.class_prompt, index)
-                seed = seed_for(job.seed, "class", index)
-                draws.append(Draw(image, image.caption, False, job.prior_weight / count, seed, is_class_image=True))
+                seed, caption = seed_for(job.seed, "class", index), self.variants.of_draw(image, index, True)
+                draws.append(Draw(image, caption, False, job.prior_weight / count, seed, is_class_image=True))
         return draws
 
     def _pick(self, pool: str | None, index: int) -> Photo:

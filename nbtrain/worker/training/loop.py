@@ -116,7 +116,7 @@ class Loop:
         ):
             return
         largest = max(photos, key=lambda photo: math.prod(photo.bucket))
-        draw = Draw(largest, largest.caption, False, 0.0, 0)
+        draw = Draw(largest, max((photo.caption for photo in self.draws.pools[None]), key=len), False, 0.0, 0)
         count = math.ceil(job.images_per_batch * job.gradient_accumulation / self.context.processes.size)
         # A full pass alone, then the largest pass that can find gradients already there.
         attempts = [[min(setup.micro_batch, count)]]

@@ -50,7 +50,10 @@ class Previews:
     def _generate(self, step: int, index: int, prompt: str) -> str:
         context, model, seed = self.context, self.trainer.model, self.context.job.seed + index
         with model.predicting():
-            text, negative = self._text(prompt), self.generator.negative(self._text)
+            text, negative = (
+                self._text(prompt),
+                self.generator.negative(self._text, context.job.preview_negative_prompt),
+            )
             [result] = self.generator.generate(model.denoiser, text, negative, [seed], context.sampler)
         notes = result.notes(prompt, seed, context.sampler) | {"step": step, "leg": self.leg}
         return str(save_new(result.image, self.folder / PREVIEWS / f"step-{step}-{index}.png", notes))

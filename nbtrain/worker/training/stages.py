@@ -9,6 +9,7 @@ from dataclasses import replace
 from nbtrain import events
 from nbtrain.core.errors import DivergedError, TrainingError, UserError
 from nbtrain.data.photos import Photo
+from nbtrain.data.text_load import variants_each
 from nbtrain.events import Stage
 from nbtrain.runs.checkpoints import Checkpoint
 from nbtrain.tasks import Channel, JobRequest, MakeClassImages, Stopped, Train
@@ -17,6 +18,7 @@ from nbtrain.worker.cache import LatentCache, TextCache
 from nbtrain.worker.context import Context
 from nbtrain.worker.export import checkpoint as export
 from nbtrain.worker.training.batches import Batches
+from nbtrain.worker.training.captions import Variants
 from nbtrain.worker.training.class_images import gather_class_images
 from nbtrain.worker.training.draws import Draws
 from nbtrain.worker.training.loop import Loop
@@ -72,11 +74,21 @@ def _class_images(
     return gather_class_images(context, request.own_class_images, texts)
 
 
+def _variants(context: Context, request: JobRequest) -> Variants:
+    job = context.job
+    return Variants(
+        job, None if job.train_text_encoder else variants_each(job, context.family.base, len(request.photos))
+    )
+
+
 def _cached_captions(context: Context, request: JobRequest) -> list[str]:
     """What the loop and its previews read from the cache."""
     if context.job.train_text_encoder:
         return []
-    captions = [*(photo.caption for photo in request.photos), *request.preview_prompts]
+    variants, negative = _variants(context, request), context.job.preview_negative_prompt
+    captions = [text for photo in request.photos for text in variants.all_of(photo)]
+    captions += [text for own in request.own_class_images.values() for image in own for text in image.captions]
+    captions += [*request.preview_prompts, *([negative] if negative and request.preview_prompts else [])]
     if context.job.caption_dropout or (request.preview_prompts and context.family.base.takes_negative_prompt):
         captions.append("")
     return captions
@@ -113,7 +125,9 @@ def _encoded(context: Context, request: Train) -> tuple[Batches, Draws]:
     latents.fill(views + [(image, False) for images in class_images.values() for image in images])
     context.release_memory()
     text_of = (lambda caption: context.family.tokenize([caption])) if job.train_text_encoder else texts.read
-    return Batches(context, text_of, latents.read), Draws(job, request.photos, class_images)
+    return Batches(context, text_of, latents.read), Draws(
+        job, request.photos, class_images, _variants(context, request)
+    )
 
 
 def _train(context: Context, request: Train, checkpoint: Checkpoint | None) -> None:

@@ -12,6 +12,7 @@ function tile(file, kernel, redraw) {
   const caption = element("textarea", { rows: 4, ariaLabel: `Caption of ${file}`, placeholder: "Caption" });
   const errors = element("div", { className: "error" });
   const warnings = element("div", { className: "warning" });
+  const note = element("div", { className: "quiet" });
   let removed = false;
   let unsent = false;
   let typing = false;
@@ -44,12 +45,13 @@ function tile(file, kernel, redraw) {
 
   const name = element("span", { className: "name", textContent: file, title: file });
   const head = element("div", { className: "head" }, name, remove);
-  const node = element("div", { className: "tile" }, picture, head, caption, errors, warnings);
+  const node = element("div", { className: "tile" }, picture, head, caption, note, errors, warnings);
   function show(state, url) {
     removed = state.removed;
     if (url && picture.getAttribute("src") !== url) picture.src = url;
     if (!url) picture.removeAttribute("src");
     if (!typing && !unsent && !unanswered && caption.value !== state.caption) caption.value = state.caption;
+    note.textContent = state.note;
     errors.textContent = state.errors.join("; ");
     warnings.textContent = state.warnings.join("; ");
     remove.textContent = removed ? "Put back" : "Remove";
@@ -101,6 +103,12 @@ function render({ model, el }) {
   const tools = line(search, filter, element("span", { className: "gap" }), line(old, replacement, replace));
   const pager = line(previous, "Page", number, last, next);
   const said = line(message, undo);
+  const offers = new Map(["caption", "mask", "crop"].map((action) => [action, button("", once(() => offer(action)))]));
+
+  async function offer(action) {
+    offers.forEach((one) => (one.disabled = true));
+    await kernel.ask(action, {}, { isSlow: true }).finally(() => offers.forEach((one) => (one.disabled = false)));
+  }
 
   function redraw() {
     const page = model.get("page");
@@ -123,6 +131,7 @@ function render({ model, el }) {
     Object.assign(message, { textContent: page.message, className: page.is_error ? "error" : "done" });
     last.textContent = `of ${page.last}`;
     if (!turning && !number.matches(":focus")) number.value = page.number;
+    offers.forEach((one, action) => Object.assign(one, { textContent: page.offers[action], hidden: !page.offers[action] }));
     undo.hidden = !page.can_undo;
     tools.hidden = !page.heading;
     nothing.hidden = !page.heading || keys.length > 0;
@@ -139,7 +148,7 @@ function render({ model, el }) {
   filter.value = model.get("page").filter;
   el.classList.add("nbtrain-photos");
   el.dataset.lmSuppressShortcuts = "true"; // or a key on a button would delete the notebook's cell
-  el.append(zone, late, heading, others, tools, said, grid, nothing, pager);
+  el.append(zone, late, heading, others, line(...offers.values()), tools, said, grid, nothing, pager);
   model.on("change:page", redraw);
   model.on("change:pictures", redraw);
   model.on("change:calls", reveal);

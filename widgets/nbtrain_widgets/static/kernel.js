@@ -20,7 +20,8 @@ function connect(model, onLate) {
   const watch = () => {
     clearTimeout(timer);
     onLate(false);
-    if (waiting.size) timer = setTimeout(() => onLate(true), PATIENCE_MS);
+    // A slow request shows its own progress.
+    if ([...waiting.values()].some((request) => !request.isSlow)) timer = setTimeout(() => onLate(true), PATIENCE_MS);
   };
   model.on("msg:custom", ({ id, error }) => {
     const request = waiting.get(id);
@@ -32,11 +33,11 @@ function connect(model, onLate) {
   });
   return {
     tell: (kind) => model.send({ kind, id: "" }),
-    ask: (kind, content = {}) =>
+    ask: (kind, content = {}, { isSlow = false } = {}) =>
       new Promise((resolve, reject) => {
         const id = `${prefix}-${++count}`;
-        waiting.set(id, { resolve, reject });
-        if (waiting.size === 1) watch();
+        waiting.set(id, { resolve, reject, isSlow });
+        if ([...waiting.values()].filter((request) => !request.isSlow).length === 1) watch();
         model.send({ kind, id, ...content });
       }),
   };

@@ -1,0 +1,74 @@
+"""Colour that a file states by code, and not with a profile: wide gamuts, and HDR."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image
+
+# Linear light to linear sRGB, by the code for the primaries: BT.2020 and Display P3.
+_PRIMARIES = {
+    9: [[1.6605, -0.5876, -0.0728], [-0.1246, 1.1329, -0.0083], [-0.0182, -0.1006, 1.1187]],
+    12: [[1.2249, -0.2249, 0.0], [-0.0421, 1.0421, 0.0], [-0.0196, -0.0786, 1.0983]],
+}
+_PQ, _HLG = 16, 18
+_PAPER_WHITE_NITS, _HLG_PEAK_NITS = 203, 1000
+_KNEE = 0.6  # of paper white: all below stays as it is
+_HEAD = 2**16
+
+
+@dataclass(frozen=True)
+class Coding:
+    """The codes of ITU-T H.273."""
+
+    primaries: int = 1
+    transfer: int = 13
+
+    @property
+    def is_hdr(self) -> bool:
+        return self.transfer in (_PQ, _HLG)
+
+    @property
+    def is_srgb(self) -> bool:
+        return not self.is_hdr and self.primaries not in _PRIMARIES
+
+
+def coding_of(file: Image.Image, data: bytes) -> Coding:
+    """Pillow passes it on only for HEIF."""
+    if stated := file.info.get("nclx_profile"):
+        return Coding(stated.get("color_primaries", 1), stated.get("transfer_characteristics", 13))
+    patterns = {"AVIF": rb"colrnclx\0(.)\0(.)", "PNG": rb"\0{3}\x04cICP(.)(.)"}
+    found = re.search(patterns[file.format], data[:_HEAD], re.DOTALL) if file.format in patterns else None
+    found = found or re.search(rb"cicp\0{4}(.)(.)", file.info.get("icc_profile") or b"", re.DOTALL)
+    return Coding(found[1][0], found[2][0]) if found else Coding()
+
+
+def to_srgb(image: Image.Image, coding: Coding) -> Image.Image:
+    linear = _light(np.asarray(image.convert("RGB"), dtype=np.float32) / 255, coding.transfer)
+    if matrix := _PRIMARIES.get(coding.primaries):
+        linear = linear @ np.array(matrix, dtype=np.float32).T
+    linear = (_tone_mapped(linear.clip(0)) if coding.is_hdr else linear).clip(0, 1)
+    coded = np.where(linear <= 0.0031308, linear * 12.92, 1.055 * linear ** (1 / 2.4) - 0.055)
+    return Image.fromarray((coded * 255 + 0.5).astype(np.uint8))
+
+
+def _light(coded: np.ndarray, transfer: int) -> np.ndarray:
+    """Linear, with paper white at 1. The curves are those of ITU-R BT.2100."""
+    if transfer == _PQ:
+        power = coded ** (1 / 78.84375)
+        share = ((power - 0.8359375).clip(0) / (18.8515625 - 18.6875 * power)) ** (1 / 0.1593017578125)
+        return share * (10_000 / _PAPER_WHITE_NITS)
+    if transfer == _HLG:
+        scene = np.where(coded <= 0.5, coded**2 / 3, (np.exp((coded - 0.55991073) / 0.17883277) + 0.28466892) / 12)
+        luminance = scene @ np.array([0.2627, 0.678, 0.0593], dtype=np.float32)
+        return scene * luminance[..., None] ** 0.2 * (_HLG_PEAK_NITS / _PAPER_WHITE_NITS)
+    return np.where(coded <= 0.04045, coded / 12.92, ((coded + 0.055) / 1.055) ** 2.4)
+
+
+def _tone_mapped(linear: np.ndarray) -> np.ndarray:
+    """Highlights roll off toward white. All channels are scaled alike, which keeps the hue."""
+    peak = linear.max(axis=-1, keepdims=True).clip(_KNEE)
+    over = peak - _KNEE
+    return linear * (_KNEE + (1 - _KNEE) * over / (over + 1 - _KNEE)) / peak

@@ -1,0 +1,82 @@
+"""Captions that a model wrote. They are kept by picture, apart from the user's files, and without the trigger word."""
+
+from __future__ import annotations
+
+import os
+import re
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+from nbtrain.core.errors import UserError
+from nbtrain.core.files import read_json, write_json
+from nbtrain.core.job import Concept, Job
+from nbtrain.core.run_folder import FORM, MODEL_CAPTIONS, RECORD
+from nbtrain.data.captions import class_noun, has_word, trigger_word
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Written:
+    file: str
+    model: str
+    text: str
+    is_tags: bool = False
+
+    def caption(self, concept: Concept) -> str:
+        """The trigger and the class, and then what varies."""
+        trigger, noun = trigger_word(concept), class_noun(concept)
+        lead = concept.prompt or " ".join(filter(None, [trigger, noun]))
+        if trigger and not has_word(lead, trigger):
+            lead = f"{trigger}, {lead}"
+        if self.is_tags:
+            tags = [re.sub(r"^an? (photo|picture) (of|in) (an? )?", "", lead), *self.text.split(", ")]
+            return ", ".join(dict.fromkeys(tag.strip() for one in tags for tag in one.split(",") if tag.strip()))
+        # What the model says of the subject's own looks goes, since the trigger word is to stand for those.
+        subject = noun and re.match(rf"(?i)(an?|the) ([\w-]+,? ){{0,4}}?{re.escape(noun)}\b(?!['’])", self.text)
+        if subject and lead.casefold().endswith(noun.casefold()):
+            return lead + self.text[subject.end() :]
+        return ", ".join(filter(None, [lead, self.text]))
+
+
+ByDigest = dict[str, Written]
+_STORED = TypeAdapter(ByDigest)
+
+
+def file_of(job: Job) -> Path:
+    output = Path(job.output)
+    return (output.parent if os.path.isfile(output.parent / FORM) else output) / MODEL_CAPTIONS
+
+
+def read(job: Job) -> ByDigest:
+    """A run that has yet to begin takes over those of the runs beside it, so that a new output loses none."""
+    own, found = file_of(job), ByDigest()
+    if not job.use_model_captions:
+        return found
+    if os.path.isfile(own):
+        return _read(own)
+    if not os.path.exists(Path(job.output, RECORD)):
+        with suppress(OSError):
+            for file in sorted(Path(job.output).parent.glob(f"*/{MODEL_CAPTIONS}"), key=os.path.getmtime):
+                with suppress(UserError):
+                    found |= _read(file)
+    return found
+
+
+def save(job: Job, captions: ByDigest) -> None:
+    about = "Written by a model. A caption of your own takes the place of any of these."
+    stored = {digest: asdict(one) for digest, one in captions.items()}
+    write_json(file_of(job), {"format": FORMAT, "about": about, "captions": stored})
+
+
+def _read(file: Path) -> ByDigest:
+    try:
+        stored = read_json(file)
+        if stored["format"] <= FORMAT:
+            return _STORED.validate_python(stored["captions"])
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise UserError(f"{file} is damaged. Restore it, or delete it and write the captions again.") from None
+    raise UserError(f"{file} is from a newer nbtrain. Upgrade nbtrain.")

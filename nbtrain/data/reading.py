@@ -1,0 +1,109 @@
+"""Decode one listed picture, with its mask, into a `Photo` that has yet to get its captions."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from PIL import Image
+
+from nbtrain.data import buckets, decode, masks, roles
+from nbtrain.data.photos import Companion, Entry, Photo
+from nbtrain.data.sources import PhotoReader, content_digest
+
+SMALL_SUBJECT = "its subject fills only"
+_LARGEST_SHAPE_GAP = 0.03
+
+
+@dataclass
+class Seen:
+    photo: Photo
+    image: Image.Image
+    """All of it, possibly shrunk."""
+    mask: Image.Image | None = None
+    warnings: list[str] = field(default_factory=list)
+
+    def shown(self) -> Image.Image:
+        crop = buckets.crop(self.image, self.photo.bucket, self.photo.box)
+        return masks.shown_over(crop, buckets.crop(self.mask, self.photo.bucket, self.photo.box)) if self.mask else crop
+
+
+def read_picture(reader: PhotoReader, location: str, entry: Entry) -> tuple[Photo, decode.Decoded]:
+    """Raises `PhotoError`."""
+    side, data = reader.resolution, _bytes(reader, location, entry.file)
+    decoded = decode.decode(data, side, reader.job.reading)
+    bucket = buckets.nearest_bucket(decoded.size, side, reader.size_multiple) if reader.job.buckets else (side, side)
+    return Photo(location, entry.file, "", content_digest(data), decoded.size, bucket), decoded
+
+
+def read_photo(reader: PhotoReader, location: str, entry: Entry) -> Seen:
+    """Raises `PhotoError`."""
+    photo, decoded = read_picture(reader, location, entry)
+    seen = Seen(photo, decoded.image, warnings=["is HDR, and was tone-mapped; check its look"] * decoded.was_hdr)
+    _add_mask(reader, entry, seen, decoded)
+    if seen.mask:
+        _frame(seen, seen.mask, reader.job.crop_to_subject)
+    elif reader.job.masks in ("alpha", "masklabel", "-masklabel") or reader.job.mask_folder:
+        lack = "nothing transparent" if reader.job.masks == "alpha" else "no mask"
+        seen.warnings.append(f"has {lack}, so all of it is trained on")
+    (width, height), bucket = seen.photo.size, photo.bucket
+    if width < bucket[0] or height < bucket[1]:
+        seen.warnings.append(
+            f"{width}x{height} is smaller than the resolution, {reader.resolution}; it is scaled up and will look soft"
+        )
+    return seen
+
+
+def mask_place(reader: PhotoReader, location: str, entry: Entry) -> tuple[str, str] | None:
+    """The source and the name of a photo's own mask file."""
+    job = reader.job
+    if job.masks in ("off", "alpha"):
+        return None
+    if job.mask_folder and reader.mask_folder and (found := reader.mask_folder.find(roles.stem(entry.file))):
+        return job.mask_folder, found
+    return (location, entry.mask) if entry.mask else None
+
+
+def _bytes(reader: PhotoReader, location: str, file: str) -> bytes:
+    try:
+        return reader.source(location).read(file)
+    except OSError as error:
+        raise decode.PhotoError(f"cannot be read ({error.strerror or error}). Copy it again, or remove it") from None
+
+
+def _add_mask(reader: PhotoReader, entry: Entry, seen: Seen, decoded: decode.Decoded) -> None:
+    photo = seen.photo
+    if reader.job.masks == "alpha" and decoded.alpha:
+        seen.photo, seen.mask = replace(photo, mask=Companion(photo.source, photo.file, photo.digest)), decoded.alpha
+    elif place := mask_place(reader, photo.source, entry):
+        try:
+            data = _bytes(reader, *place)
+            mask = decode.decode(data, reader.resolution)
+        except decode.PhotoError as error:
+            raise decode.PhotoError(f"its mask {place[1]}: {error}") from None
+        if abs(mask.size[0] * photo.size[1] / (mask.size[1] * photo.size[0]) - 1) > _LARGEST_SHAPE_GAP:
+            sizes = ["{}x{}".format(*size) for size in (mask.size, photo.size)]
+            raise decode.PhotoError(
+                f"its mask {place[1]} is {sizes[0]}, and not of its shape, {sizes[1]}. Make it again"
+            )
+        seen.photo, seen.mask = replace(photo, mask=Companion(*place, content_digest(data))), masks.weights(mask)
+    elif reader.job.masks == "auto":
+        seen.photo, file = replace(photo, has_auto_mask=True), masks.auto_mask_file(photo.digest)
+        with suppress(OSError, decode.PhotoError):  # it has yet to be found, or is found again
+            seen.mask = masks.weights(decode.decode(data := file.read_bytes(), reader.resolution))
+            seen.photo = replace(seen.photo, mask=Companion(str(file.parent), file.name, content_digest(data)))
+
+
+def _frame(seen: Seen, mask: Image.Image, crops: bool) -> None:
+    photo = seen.photo
+    closer = masks.box_around(mask, photo.size, photo.bucket)
+    if crops and closer:
+        size = (round(photo.size[0] * (closer[2] - closer[0])), round(photo.size[1] * (closer[3] - closer[1])))
+        seen.photo = replace(photo, box=closer, size=size)
+    share = np.asarray(buckets.crop(mask, photo.bucket, seen.photo.box)).mean() / 255
+    if share == 0 and closer is None:
+        raise decode.PhotoError("its mask is all black, so nothing of it would be learned. White marks the subject")
+    if share < masks.SMALL_SUBJECT:
+        fix = "crop_to_subject = true crops closer" if closer and not crops else "a closer photo would teach more"
+        seen.warnings.append(f"{SMALL_SUBJECT} {share:.0%} of the frame; {fix}")

@@ -1,0 +1,1 @@
+"""Models that look at the photos before training: for captions, tags and masks."""

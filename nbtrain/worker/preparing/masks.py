@@ -1,0 +1,101 @@
+"""Find a photo's subject among DINOv2's patches: where the model looks, and whatever is like that."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image, ImageFilter
+from torch import Tensor
+from torch.nn import functional
+
+from nbtrain import events
+from nbtrain.core.pictures import save_png
+from nbtrain.data.masks import auto_mask_file
+from nbtrain.data.sources import PhotoReader
+from nbtrain.events import Stage
+from nbtrain.tasks import Channel, FindMasks
+from nbtrain.worker.preparing.captions import in_turn
+from nbtrain.worker.processes import Processes
+
+_PATCH = 14
+_MEAN, _DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+_TEMPERATURE, _SPREADS, _ROUNDS = 0.07, 3, 6
+_RIVAL = 0.6  # a region with this share of the best one's attention is kept too
+
+
+def find_masks(request: FindMasks, channel: Channel) -> None:
+    from transformers import Dinov2Model
+
+    channel.emit(events.Progress(Stage.LOADING))
+    side, device = request.setup.resolution, Processes(request.setup).device
+    model = Dinov2Model.from_pretrained(request.dino, attn_implementation="eager").to(device)
+    reader = PhotoReader(request.job, side)
+    for photo in in_turn(request.photos, Stage.MASKING, channel):
+        save_png(subject_mask(model, reader.decoded(photo).image, side), auto_mask_file(photo.digest))
+
+
+@torch.no_grad()
+def subject_mask(model: Any, image: Image.Image, side: int) -> Image.Image:
+    """`side` is that of a square with as many pixels as the model is shown."""
+    scale = side / (image.width * image.height) ** 0.5
+    columns, rows = (min(128, max(2, round(length * scale / _PATCH))) for length in image.size)
+    seen = image.resize((columns * _PATCH, rows * _PATCH), Image.Resampling.BICUBIC)
+    pixels = torch.from_numpy(((np.array(seen) / 255 - _MEAN) / _DEVIATION).astype(np.float32)).permute(2, 0, 1)
+    output = model(pixels[None].to(model.device), output_attentions=True)
+    patches = functional.normalize(output.last_hidden_state[0, 1:].cpu(), dim=1)
+    interest = _spread(output.attentions[-1][0, :, 0, 1:].mean(0).cpu(), patches)
+    margins = _margins(patches, interest > _threshold(interest)).view(1, rows, columns)
+    inside = functional.avg_pool2d(margins, 3, 1, 1, count_include_pad=False)[0] > 0
+    kept = _without_holes(_main_regions(inside, interest.view(rows, columns))) if inside.any() else ~inside
+    mask = Image.fromarray(kept.numpy()).convert("L").resize(seen.size, Image.Resampling.BICUBIC)
+    return mask.filter(ImageFilter.GaussianBlur(_PATCH / 4))
+
+
+def _spread(attention: Tensor, patches: Tensor) -> Tensor:
+    """The class token attends to a few details, such as eyes. This passes that on to the patches that are like them."""
+    likeness, interest = (
+        torch.softmax(patches @ patches.T / _TEMPERATURE, 1),
+        attention.clamp(max=attention.quantile(0.98)),
+    )
+    for _ in range(_SPREADS):
+        interest = likeness @ interest
+    return interest - interest.min()
+
+
+def _threshold(values: Tensor) -> Tensor:
+    """Otsu's: where the two sides differ most."""
+    ordered, below = values.sort().values, torch.arange(1, len(values))
+    sums, above = ordered.cumsum(0), len(values) - below
+    return ordered[(below * above * (sums[:-1] / below - (sums[-1] - sums[:-1]) / above) ** 2).argmax()]
+
+
+def _margins(patches: Tensor, inside: Tensor) -> Tensor:
+    """How much nearer each patch is to the subject's mean than to the background's, once the two have settled."""
+    margins = inside.float()
+    for _ in range(_ROUNDS):
+        if inside.any() and not inside.all():
+            subject, background = (functional.normalize(patches[side].mean(0), dim=0) for side in (inside, ~inside))
+            margins = patches @ (subject - background)
+            inside = margins > 0
+    return margins
+
+
+def _regions(inside: Tensor) -> Tensor:
+    """A number for each connected region, and 0 outside."""
+    labels = torch.arange(1, inside.numel() + 1).view_as(inside).float() * inside
+    while not (grown := functional.max_pool2d(labels[None], 3, 1, 1)[0] * inside).equal(labels):
+        labels = grown
+    return labels.long()
+
+
+def _main_regions(inside: Tensor, interest: Tensor) -> Tensor:
+    labels = _regions(inside)
+    totals = torch.bincount(labels.flatten(), (interest * inside).flatten())
+    return (totals >= _RIVAL * totals.max())[labels] & inside
+
+
+def _without_holes(inside: Tensor) -> Tensor:
+    around = _regions(functional.pad(~inside, (1, 1, 1, 1), value=True))
+    return (around != around[0, 0])[1:-1, 1:-1]
