@@ -13,25 +13,37 @@ from nbtrain.core.run_folder import FORM, MODEL_CAPTIONS
 from nbtrain.core.text import decode_text, fold, unfenced
 from nbtrain.data import caption_lines
 from nbtrain.data.photos import Findings
-from nbtrain.data.roles import Namesakes, stem
-from nbtrain.data.tables import METADATA_NAME, TABLE_NAME, Row, TableError, read_table, row_of, unused_columns
+from nbtrain.data.roles import Namesakes, Roles, stem
+from nbtrain.data.tables import (
+    METADATA_NAME,
+    TABLE_NAME,
+    Row,
+    TableError,
+    is_markup,
+    read_table,
+    row_of,
+    unused_columns,
+)
 from nbtrain.data.trees import CAPTION_SUFFIXES, DOCUMENT_SUFFIXES, Tree
 
 Captions = dict[str, tuple[str, ...]]
 MOST_CAPTION_MIB, MOST_TABLE_MIB = 1, 256
 _ENDINGS = re.compile(r"(\.(txt|caption|tags|cap|text|json|rtf|md|docx?|odt|ya?ml))+$")
-_TAKEOUT_ENDING = re.compile(r"\.s[a-z-]*(\(\d+\))?$")  # .supplemental-metadata, cut to any length
+_TAKEOUT_ENDING = re.compile(
+    r"(?<=\.\w{3})\.s(up?|upp[a-z-]*)?(\(\d+\))?$|\.supp[a-z-]*(\(\d+\))?$"
+)  # .supplemental-metadata, cut to any length
 _TAKEOUT_KEYS = {"photoTakenTime", "creationTime", "googlePhotosOrigin"}
 _OWN_FILES = (FORM, MODEL_CAPTIONS)
 
 
 class CaptionFiles:
-    def __init__(self, tree: Tree, pictures: list[str], job: Job, trigger: str | None, findings: Findings) -> None:
-        self.tree, self.pictures, self.job, self.trigger, self.findings = tree, pictures, job, trigger, findings
+    def __init__(self, tree: Tree, roles: Roles, job: Job, trigger: str | None, findings: Findings) -> None:
+        self.tree, self.roles, self.job, self.trigger, self.findings = tree, roles, job, trigger, findings
+        self.pictures = roles.photos + roles.class_images
 
-    def read(self, texts: list[str]) -> Captions:
+    def read(self) -> Captions:
         """A file of the picture's own comes before its row in a table."""
-        beside, others = self._paired(texts)
+        beside, others = self._paired(self.roles.texts)
         captions = {picture: found for picture, names in beside.items() if (found := self._own(picture, names))}
         own = set(captions)
         for name in sorted(others, key=lambda name: not METADATA_NAME.fullmatch(posixpath.basename(name))):
@@ -63,11 +75,11 @@ class CaptionFiles:
         """The pictures that a table's row may mean."""
         by_path, by_name = self._index
         home = posixpath.dirname(table)
-        path = posixpath.normpath(posixpath.join(home, name.replace("\\", "/")))
+        path = _path_in(table, name)
         if found := by_path.get(path) or by_path.get("folded:" + fold(path)):
             return found
         namesakes = {one for one in by_name.get(posixpath.basename(fold(path)), ()) if one.startswith(home)}
-        nearest = self._namesakes.find(stem(name)) if len(namesakes) != 1 and self.job.reading != 1 else None
+        nearest = self._namesake(stem(name)) if len(namesakes) != 1 and self.job.reading != 1 else None
         return {nearest} if nearest else namesakes
 
     @functools.cached_property
@@ -83,8 +95,16 @@ class CaptionFiles:
         return by_path, by_name
 
     @functools.cached_property
-    def _namesakes(self) -> Namesakes:
-        return Namesakes({picture: stem(picture) for picture in self.pictures})
+    def _left_out(self) -> set[str]:
+        return set(self.tree.names) - set(self.pictures)
+
+    def _namesake(self, path: str) -> str | None:
+        """A photo comes before a class image."""
+        return next(filter(None, (among.find(path) for among in self._namesakes)), None)
+
+    @functools.cached_property
+    def _namesakes(self) -> list[Namesakes]:
+        return [Namesakes({name: stem(name) for name in names}) for names in (self.pictures, self.roles.photos)]
 
     def _paired(self, texts: list[str]) -> tuple[dict[str, list[str]], list[str]]:
         """Each picture's own files, the likeliest first, and the files that are no picture's."""
@@ -93,14 +113,14 @@ class CaptionFiles:
             # Windows hides extensions, so a caption is often saved as a.jpg.txt or a.txt.txt.
             for start in {fold(picture), posixpath.splitext(fold(picture))[0]}:
                 owners[start].append(picture)
-        homes = set(map(posixpath.dirname, self.pictures))
+        homes = set(map(posixpath.dirname, self.pictures)) - {""}  # uploads of single files land at the top
         for name in sorted(texts, key=_likelihood):
             start = _ENDINGS.sub("", fold(name))
             found = owners.get(start) or owners.get(
                 _TAKEOUT_ENDING.sub("", start) if name.endswith(".json") else "", []
             )
             if not found and posixpath.dirname(name) not in homes and start != fold(name):  # a folder of captions
-                found = list(filter(None, [self._namesakes.find(stem(f"{start}.png"))]))
+                found = list(filter(None, [self._namesake(stem(f"{start}.png"))]))
             # Where pictures' names differ only in case, so do their captions'.
             for picture in [one for one in found if name.startswith(posixpath.splitext(one)[0])] or found:
                 beside[picture].append(name)
@@ -125,6 +145,9 @@ class CaptionFiles:
         text = self.text(name, MOST_CAPTION_MIB)
         if suffix == ".json":
             return self._sidecar(name, text)
+        if re.fullmatch(r"[\d\s.e-]*\d\.\d+[\d\s.e-]*", text[:200]):
+            self.findings.skip_caption(name, "it holds only numbers, as a detector's labels do")
+            return ()
         captions, how = caption_lines.from_lines(text, self.trigger)
         self.findings.warnings += [(name, how)] if how else []
         return captions
@@ -142,6 +165,8 @@ class CaptionFiles:
             self.findings.skip_caption(name, "a description in Google Photos is not taken for a caption")
         elif is_takeout:
             self.findings.skipped.append((name, "Google Photos' notes"))
+        elif isinstance(record, dict) and any(is_markup(record[key]) for key in keys & {"caption", "description"}):
+            self.findings.warnings.append((name, "its caption is a web page's text, and is not used"))
         elif not captions:
             self.findings.skip_caption(name, 'it has no caption under "caption", "text" or "tags"; set caption_column')
         return () if is_takeout else captions
@@ -156,13 +181,17 @@ class CaptionFiles:
             return {}
         # Only a table with the usual name must be readable. Any other may be about something else.
         is_meant, quiet = bool(METADATA_NAME.fullmatch(file)), Findings()
-        text = (self if is_meant else CaptionFiles(self.tree, [], self.job, None, quiet)).text(name, MOST_TABLE_MIB)
+        text = (self if is_meant else CaptionFiles(self.tree, Roles(), self.job, None, quiet)).text(
+            name, MOST_TABLE_MIB
+        )
         try:
             table = read_table(text, self.job.image_column, self.job.caption_column)
         except TableError as error:
             self._refuse(name, text, str(error), is_meant)
             return {}
-        rows = [(row, self.named_by(name, row.file)) for row in table.rows]
+        rows = [
+            (row, self.named_by(name, row.file)) for row in table.rows if _path_in(name, row.file) not in self._left_out
+        ]
         is_about_them = any(pictures and self._of(row) for row, pictures in rows)
         if not is_about_them and (suffix == ".json" or not is_meant):
             self._refuse(name, text, "it gives no picture a caption", is_meant=False)
@@ -199,6 +228,10 @@ class CaptionFiles:
         return caption_lines.with_tags(
             caption_lines.from_cell(row.caption, self.trigger), caption_lines.from_cell(row.tags, self.trigger, True)
         )
+
+
+def _path_in(table: str, name: str) -> str:
+    return posixpath.normpath(posixpath.join(posixpath.dirname(table), name.replace("\\", "/")))
 
 
 def _likelihood(name: str) -> tuple[int, int]:

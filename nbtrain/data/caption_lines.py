@@ -47,9 +47,11 @@ def from_cell(value: Any, trigger: str | None, is_tags: bool = False) -> tuple[s
         are_tags = texts and (is_tags or _are_tags(texts, trigger))
         return (", ".join(texts),) if are_tags else tuple(dict.fromkeys(texts))
     text = "" if value is None else str(value)
-    if is_tags and "," not in text and "_" in text:  # as boorus write them
+    if is_tags and "," not in text and ("_" in text or len(text.split()) > 2):  # as boorus write them
         return from_cell(text.split(), trigger, is_tags)
-    return from_lines(text, trigger)[0]
+    # A cell is one caption, paragraphs and all, unless each of its lines is about the subject.
+    found = from_lines(text, trigger)[0]
+    return found if len(found) < 2 or all(_names(one, trigger) for one in found) else (tidy(text),)
 
 
 def with_tags(captions: tuple[str, ...], tags: tuple[str, ...]) -> tuple[str, ...]:
@@ -65,8 +67,9 @@ def _names(line: str, trigger: str | None) -> bool:
 
 
 def _are_tags(lines: list[str], trigger: str | None) -> bool:
-    are_short = all(
+    short = sum(
         len(line.split()) <= _MOST_WORDS_IN_A_TAG and not re.search(r",|^(?i:an?|the) ", line) for line in lines
     )
+    are_short = short >= 0.75 * len(lines)
     is_wrapped = len(lines) == 2 and bool(_ENDS_OPEN.search(lines[0]) or (" " in lines[1] and _GOES_ON.match(lines[1])))
     return are_short and not is_wrapped and sum(_names(line, trigger) for line in lines) < 2

@@ -65,8 +65,10 @@ def class_noun(concept: Concept) -> str:
 
 @functools.lru_cache(maxsize=64)
 def _guessed_trigger(prompt: str, class_prompt: str) -> str | None:
+    if PLACEHOLDER.search(prompt):
+        return None
     common = _FILLER | set(_words(class_prompt.casefold()))
-    words = [word for word in _words(_PRAISE.sub(" ", PLACEHOLDER.sub(" ", prompt))) if word.casefold() not in common]
+    words = [word for word in _words(_PRAISE.sub(" ", prompt)) if word.casefold() not in common]
     return min(words, key=lambda word: bool(_COUNT_TAG.fullmatch(word)), default=None)
 
 

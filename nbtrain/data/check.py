@@ -11,7 +11,7 @@ from nbtrain.core import run_folder
 from nbtrain.core.errors import UserError, listing
 from nbtrain.core.job import Concept, Job
 from nbtrain.core.limits import MOST_PHOTOS_IN_AN_EPOCH
-from nbtrain.core.text import counted
+from nbtrain.core.text import PLACEHOLDER, counted, tidy
 from nbtrain.data import decode, model_captions
 from nbtrain.data.captions import cut_off_warnings
 from nbtrain.data.duplicates import find_duplicates, signature
@@ -138,7 +138,8 @@ def read_class_images(reader: PhotoReader, concept: Concept, findings: Findings)
         except decode.PhotoError as error:
             own.errors.append((entry.file, str(error)))
             continue
-        caption, *others = (entry.captions if job.reading != 1 else ()) or (concept.class_prompt or "",)
+        texts = [tidy(PLACEHOLDER.sub("", text)).lstrip(", ") for text in entry.captions if job.reading != 1]
+        caption, *others = list(filter(None, texts)) or [concept.class_prompt or ""]
         photos.append(replace(photo, caption=caption, other_captions=tuple(others), class_prompt=concept.class_prompt))
     findings.errors += [(f"{location}/{file}", remark) for file, remark in own.errors]
     findings.warnings += [(f"{location}/{file}", remark) for file, remark in own.warnings]

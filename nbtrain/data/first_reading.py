@@ -12,7 +12,7 @@ from nbtrain.core.text import fold, tidy
 from nbtrain.data.caption_files import MOST_CAPTION_MIB, MOST_TABLE_MIB, CaptionFiles
 from nbtrain.data.folders import FileSource
 from nbtrain.data.photos import Entry, Findings
-from nbtrain.data.roles import SPLITS, in_order, is_picture
+from nbtrain.data.roles import SPLITS, Roles, in_order, is_picture
 from nbtrain.data.tables import METADATA_NAME, TableError, first_text, read_table
 
 _SUFFIXES = (".txt", ".caption")
@@ -26,7 +26,7 @@ class FirstFileSource(FileSource):
         tables = [name for name in names if METADATA_NAME.fullmatch(posixpath.basename(name))]
         side_files = {name for name in names if name.lower().endswith(_SUFFIXES)} - set(tables)
         pictures = [name for name in names if name not in side_files and is_picture(self.tree, name)]
-        files, captions = CaptionFiles(self.tree, pictures, self.job, None, findings), dict[str, str]()
+        files, captions = CaptionFiles(self.tree, Roles(pictures), self.job, None, findings), dict[str, str]()
         for table in tables:
             captions |= self._in_table(files, table)
         folded = {fold(name): name for name in names if name in side_files}

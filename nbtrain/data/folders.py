@@ -27,8 +27,7 @@ class FileSource:
 
     def entries(self, findings: Findings, concept: Concept) -> Iterator[Entry]:
         roles = sort_files(self.tree, self.job.split, findings)
-        files = CaptionFiles(self.tree, roles.photos + roles.class_images, self.job, trigger_word(concept), findings)
-        captions = files.read(roles.texts)
+        captions = CaptionFiles(self.tree, roles, self.job, trigger_word(concept), findings).read()
         for picture, (repeats, name) in self.repeats_and_names(roles.photos, concept).items():
             yield Entry(picture, captions.get(picture, ()), repeats, name, roles.masks.get(picture))
         for picture, (_, name) in self.repeats_and_names(roles.class_images, None).items():

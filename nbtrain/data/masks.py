@@ -13,7 +13,7 @@ from nbtrain.data import decode, roles
 from nbtrain.data.buckets import Box, Size
 from nbtrain.data.trees import Tree
 
-SMALL_SUBJECT = 0.1
+SMALL_SUBJECT = 0.15
 """Of the frame."""
 _MARGIN = 1.3
 _MOST_ENLARGEMENT = 2
@@ -28,9 +28,7 @@ def in_folder(tree: Tree, place: str) -> roles.Namesakes:
     pictures = [name for name in roles.in_order(tree) if roles.is_picture(tree, name)]
     if not pictures:
         raise UserError(f"There are no masks in {place}. Put a picture there for each photo, under the photo's name.")
-    return roles.Namesakes(
-        {name: roles.stem(roles.MASK_ENDING.sub("", roles.stem(name)) + ".png") for name in pictures}
-    )
+    return roles.Namesakes({name: roles.masked_stem(name) for name in pictures})
 
 
 def weights(decoded: decode.Decoded) -> Image.Image:

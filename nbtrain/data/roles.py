@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import posixpath
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 import numpy as np
 
+from nbtrain.core.errors import UserError
 from nbtrain.core.text import fold
 from nbtrain.data import decode
 from nbtrain.data.photos import Findings
-from nbtrain.data.trees import TEXT_SUFFIXES, Tree
+from nbtrain.data.trees import TABLE_SUFFIXES, TEXT_SUFFIXES, Tree
 
 SPLITS = {"train", "test", "validation", "valid", "val"}
 SKIP_REASONS = {
@@ -28,7 +30,10 @@ SKIP_REASONS = {
 MASK_ENDING = re.compile(r"[-_. ](masklabel|mask)$")
 _MASK_FOLDER = re.compile(r"(.*[-_ ])?(masks?|masklabels?|mattes?)([-_ ].*)?")
 _CLASS_FOLDER = re.compile(r"(reg|regulari[sz]ation)([-_ ]?(images?|imgs?|data|dir))?|class[-_ ](images?|data|dir)")
-_SAMPLES = re.compile(r"(^|/)((models?|outputs?|workspace)/(.+/)?samples?|logs?)/")
+_CLASS_IMAGES = re.compile(rf"/({_CLASS_FOLDER.pattern})/"), re.compile(r"/(regs?|class)([-_ ][^/]*)?/\d+_")
+_SAMPLES = re.compile(r"/((models?|outputs?|workspace)/(.+/)?samples?|logs?)/"), re.compile(r"/samples?/(?!\d+_)")
+_COUNTED = re.compile(r"\d+_.+")
+_VALIDATION = {"validation", "valid", "val"}
 _TRIED = 3
 
 
@@ -43,10 +48,11 @@ class Roles:
 
 def sort_files(tree: Tree, split: str, findings: Findings) -> Roles:
     roles, names = Roles(), in_order(tree)
-    homes = {home for name in names for home, folder in _folders(name) if folder == split}
+    others = _other_splits(names, fold(split))
     for name in names:
         suffix = posixpath.splitext(name)[1].lower()
-        if any(home in homes and folder in SPLITS - {split} for home, folder in _folders(name)):
+        table_of = re.split(r"[\W_]", posixpath.basename(fold(name))) if suffix in TABLE_SUFFIXES else []
+        if not others.isdisjoint([*_folders(name), *table_of]):
             findings.skipped.append((name, f"not in the {split} split"))
         elif suffix in TEXT_SUFFIXES:
             roles.texts.append(name)
@@ -55,7 +61,7 @@ def sort_files(tree: Tree, split: str, findings: Findings) -> Roles:
         else:
             findings.skipped.append((name, SKIP_REASONS.get(suffix, "not a picture")))
     _take_samples(roles, findings)
-    roles.class_images = _taken(roles, [name for name in roles.photos if _in_folder(name, _CLASS_FOLDER)])
+    roles.class_images = _taken(roles, _in_folders(roles, roles.photos, *_CLASS_IMAGES))
     _take_masks(roles, tree, findings)
     return roles
 
@@ -80,6 +86,11 @@ def stem(name: str) -> str:
     return inner if suffix in decode.SUFFIXES else bare
 
 
+def masked_stem(name: str) -> str:
+    """That of the photo which a mask of this name belongs to."""
+    return stem(MASK_ENDING.sub("", stem(name)) + ".png")
+
+
 class Namesakes:
     """Finds a file by its stem: of several with that name, the one whose folders are most like the asker's."""
 
@@ -98,14 +109,32 @@ class Namesakes:
         return found[0] if len(found) == 1 else None
 
 
-def _folders(name: str) -> list[tuple[str, str]]:
-    """Each folder that the file is in, as the place that holds it and its own name."""
-    parts = fold(name).split("/")[:-1]
-    return [("/".join(parts[:depth]), part) for depth, part in enumerate(parts)]
+def has_meaning(folder: str) -> bool:
+    """Whether a folder's name says how its pictures are read."""
+    return fold(folder) in SPLITS or any(one.fullmatch(fold(folder)) for one in (_COUNTED, _CLASS_FOLDER, _MASK_FOLDER))
 
 
-def _in_folder(name: str, pattern: re.Pattern[str]) -> bool:
-    return any(pattern.fullmatch(folder) for _, folder in _folders(name))
+def _folders(name: str) -> list[str]:
+    return fold(name).split("/")[:-1]
+
+
+def _other_splits(names: list[str], split: str) -> set[str]:
+    folders = {folder for name in names for folder in _folders(name)}
+    wanted = _VALIDATION if split in _VALIDATION else {split}
+    if folders & wanted:
+        return SPLITS - wanted
+    if split != "train" and folders & SPLITS:
+        raise UserError(f"There is no split called {split}. Set split to one of {sorted(folders & SPLITS)}.")
+    return set()
+
+
+def _in_folders(roles: Roles, names: list[str], pattern: re.Pattern[str], in_a_project: re.Pattern[str]) -> list[str]:
+    """What all pictures have in their path tells none apart. Some names count only in a kohya project."""
+    levels = zip(*map(_folders, roles.photos), strict=False)
+    shared = len(list(takewhile(lambda folders: len(set(folders)) == 1, levels)))
+    is_project = any(_COUNTED.fullmatch(folder) for name in roles.photos for folder in _folders(name))
+    paths = {name: "/".join(["", *_folders(name)[shared:], ""]) for name in names}
+    return [name for name, path in paths.items() if pattern.search(path) or (is_project and in_a_project.search(path))]
 
 
 def _taken(roles: Roles, names: list[str]) -> list[str]:
@@ -118,30 +147,34 @@ def _taken(roles: Roles, names: list[str]) -> list[str]:
 
 
 def _take_samples(roles: Roles, findings: Findings) -> None:
-    if samples := _taken(roles, [name for name in roles.photos if _SAMPLES.search(fold(name))]):
-        texts = [name for name in roles.texts if _SAMPLES.search(fold(name))]
-        findings.skipped += [(name, "another trainer's samples or logs") for name in samples + texts]
-        roles.texts = [name for name in roles.texts if not _SAMPLES.search(fold(name))]
+    texts = set(_in_folders(roles, roles.texts, *_SAMPLES))
+    if samples := _taken(roles, _in_folders(roles, roles.photos, *_SAMPLES)):
+        findings.skipped += [(name, "another trainer's samples or logs") for name in [*samples, *sorted(texts)]]
+        roles.texts = [name for name in roles.texts if name not in texts]
     conditions = _taken(roles, [name for name in roles.photos if stem(name).endswith("-condlabel")])
     findings.skipped += [(name, "OneTrainer's picture to inpaint from") for name in conditions]
 
 
 def _take_masks(roles: Roles, tree: Tree, findings: Findings) -> None:
-    kinds = defaultdict(list)
+    """People also photograph masks, so only OneTrainer's name is taken on trust."""
+    groups, sharing_a_name = defaultdict(list), Counter(posixpath.basename(masked_stem(name)) for name in roles.photos)
     for name in roles.photos:
         ending = MASK_ENDING.search(stem(name))
-        if ending or _in_folder(name, _MASK_FOLDER):
-            kinds[ending[1] if ending else "folder"].append(name)
-    # People also photograph masks, so only OneTrainer's name is taken on trust.
-    masks = [
-        name for kind, names in kinds.items() if kind == "masklabel" or _look_like_masks(tree, names) for name in names
-    ]
-    masks = _taken(roles, masks)
+        if ending or any(map(_MASK_FOLDER.fullmatch, _folders(name))):
+            groups[posixpath.dirname(name), ending and ending[1]].append(name)
+    found = []
+    for (_, suffix), names in groups.items():
+        paired = {name for name in names if sharing_a_name[posixpath.basename(masked_stem(name))] > 1}
+        if suffix == "masklabel":
+            found += names
+        elif paired and _look_like_masks(tree, sorted(paired)):
+            found += [name for name in names if name in paired or _look_like_masks(tree, [name])]
+    masks = _taken(roles, found)
     photos = Namesakes({name: stem(name) for name in roles.photos})
     for mask in masks:
-        photo = photos.find(stem(MASK_ENDING.sub("", stem(mask)) + ".png"))
+        photo = photos.find(masked_stem(mask))
         if not photo or roles.masks.setdefault(photo, mask) != mask:
-            findings.skipped.append((mask, "a second mask" if photo else "a mask with no photo of that name"))
+            findings.skipped.append((mask, "a second mask" if photo else "a mask that fits no one photo by its name"))
 
 
 def _look_like_masks(tree: Tree, names: list[str]) -> bool:

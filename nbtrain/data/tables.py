@@ -7,6 +7,7 @@ import io
 import json
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -80,11 +81,16 @@ class Table:
     """False if their column was only the one that was left."""
 
 
+def is_markup(value: Any) -> bool:
+    """As downloaders save a post's description."""
+    return isinstance(value, str) and re.search(r"</(p|a|div|span)>|<br ?/?>", value) is not None
+
+
 def row_of(file: str, record: Any, caption_column: str | None) -> Row:
     """From all that a JSON file says about one picture."""
     if not isinstance(record, dict):
         return Row(file, record)
-    filled = [key for key, value in record.items() if value]
+    filled = [key for key, value in record.items() if value and not is_markup(value)]
     caption = pick_column(filled, caption_column, tuple(name for name in CAPTION_COLUMNS if name not in TAG_COLUMNS))
     tags = None if caption_column and caption else pick_column(filled, None, TAG_COLUMNS)
     return Row(file, record.get(caption), record.get(tags))
@@ -105,14 +111,14 @@ def read_table(text: str, file_column: str | None, caption_column: str | None) -
         ]
         if not inner:
             return Table([row_of(file, record, caption_column) for file, record in rows[0].items()])
-        rows = [row for row in max(inner, key=len) if isinstance(row, dict)]
+        rows = _coco_rows(rows[0]) or [row for row in max(inner, key=len) if isinstance(row, dict)]
     columns = list(dict.fromkeys(column for row in rows for column in row))
     files = pick_column(columns, file_column, FILE_COLUMNS)
     if rows and files is None:
         raise TableError(f"no column of file names among {_few(columns)}. Call it file_name, or set image_column")
     others = [column for column in columns if column != files and column.strip()]
     captions = pick_column(others, caption_column, CAPTION_COLUMNS)
-    if captions is None and len(others) == 1 and not caption_column:
+    if captions is None and len(others) == 1 and others != ["id"] and not caption_column:
         captions = others[0]
     if rows and captions is None:
         raise TableError(
@@ -130,6 +136,13 @@ def read_table(text: str, file_column: str | None, caption_column: str | None) -
     unused = other_caption_columns(others, captions)
     named = [row_from(name, row) for row in rows if (name := cell(row, files)) and str(name).strip()]
     return Table(named, [] if caption_column else unused, bool(pick_column(others, caption_column, CAPTION_COLUMNS)))
+
+
+def _coco_rows(table: dict[str, Any]) -> list[dict[str, Any]]:
+    with suppress(KeyError, TypeError):
+        names = {image["id"]: image["file_name"] for image in table["images"]}
+        return [{"file_name": names[one["image_id"]], "text": one["caption"]} for one in table["annotations"]]
+    return []
 
 
 def _few(columns: list[str]) -> list[str]:

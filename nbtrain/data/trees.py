@@ -18,7 +18,8 @@ from nbtrain.core.run_folder import RECORD
 
 CAPTION_SUFFIXES = (".txt", ".caption", ".tags", ".cap", ".text")
 DOCUMENT_SUFFIXES = (".rtf", ".md", ".doc", ".docx", ".odt", ".yaml", ".yml")
-TEXT_SUFFIXES = (*CAPTION_SUFFIXES, *DOCUMENT_SUFFIXES, ".json", ".jsonl", ".csv", ".tsv")
+TABLE_SUFFIXES = (".json", ".jsonl", ".csv", ".tsv")
+TEXT_SUFFIXES = (*CAPTION_SUFFIXES, *DOCUMENT_SUFFIXES, *TABLE_SUFFIXES)
 MAX_FILES = 200_000
 MAX_FILE_BYTES = 2 * GIB
 MAX_UNPACKED_BYTES = 50 * GIB

@@ -17,7 +17,7 @@ from pydantic_core import to_jsonable_python
 from nbtrain.core import hosts, jobfile
 from nbtrain.core.errors import UserError
 from nbtrain.core.files import digest, file_digest, free_name, read_json, write_text
-from nbtrain.core.job import POLICIES, Job
+from nbtrain.core.job import POLICIES, Job, merged
 from nbtrain.core.run_folder import FORM
 from nbtrain.core.secrets import refuse_tokens, without_tokens
 from nbtrain.projects.draft import ANSWERS, KINDS, Draft, portable
@@ -86,7 +86,7 @@ class Settings:
             if isinstance(changed.get("captions"), dict):
                 changed["captions"] = _merged(draft.captions, earlier.get("captions"), changed["captions"])
             draft.update(changed, self.folder)
-            draft.arguments = earlier | arguments if arguments or is_fresh else draft.arguments
+            draft.arguments = merged(earlier, arguments) if arguments or is_fresh else draft.arguments
             draft.former_name = "" if is_fresh else draft.former_name
 
     def _files_state(self) -> list[str]:

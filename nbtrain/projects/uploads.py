@@ -16,8 +16,9 @@ from nbtrain.core.files import GIB, files_under, publishing
 from nbtrain.core.secrets import refuse_tokens
 from nbtrain.core.text import fold
 from nbtrain.data.decode import SUFFIXES
+from nbtrain.data.roles import has_meaning
 from nbtrain.data.tables import TABLE_NAME
-from nbtrain.data.trees import MAX_FILES, MAX_UNPACKED_BYTES, Zip
+from nbtrain.data.trees import MAX_FILES, MAX_UNPACKED_BYTES, TABLE_SUFFIXES, Zip
 from nbtrain.runs.placing import move
 
 REPLACED = "earlier-captions"
@@ -77,13 +78,16 @@ def store(files: list[tuple[str, Path]], photos: Path, uploads: dict[str, str]) 
             (str(_safe(name).with_suffix("")), _unpacked(name, file, Path(scratch, str(index))))
             for index, (name, file) in enumerate(zips)
         ]
-        if any(TABLE_NAME.fullmatch(name.name) for name, _ in loose):
+        pictures = {_stem(name) for name, _ in loose if not _is_text(name)}
+        if any(_is_table(name, pictures | uploads.keys()) for name, _ in loose):
             sets, loose = [*sets, ("", loose)], []  # a table names its pictures, so they keep their names
         for home, members in sets:
             _store_together(members, photos, home, stored)
     groups = defaultdict(list)
     for member in loose:
-        groups[_stem(member[0])].append(member)
+        stem = _stem(member[0])
+        of_photo = re.sub(r"(?i)[-_. ]mask$", "", stem)
+        groups[of_photo if of_photo in pictures else stem].append(member)
     stems = defaultdict(list)
     for file in files_under(photos):
         stems[fold(_stem(PurePosixPath(file.relative_to(photos).as_posix())))].append(file)
@@ -105,8 +109,14 @@ def _store_together(members: list[tuple[PurePosixPath, Path]], photos: Path, hom
             for file in files_under(folder)
         )
 
-    folders = (photos / (home if number == 1 else f"{home or 'upload'}-{number}") for number in itertools.count(1))
-    folder = next(filter(suits, folders))
+    def place(number: int) -> Path:
+        if number == 1:
+            return photos / home
+        # A name such as "reg" or "10_sks dog" has to stay as it is.
+        keeps_its_name = not home or has_meaning(PurePosixPath(home).name)
+        return photos / f"upload-{number}" / home if keeps_its_name else photos / f"{home}-{number}"
+
+    folder = next(filter(suits, map(place, itertools.count(1))))
     for name, file in members:
         stored.put(file, folder / name, photos)
 
@@ -119,8 +129,8 @@ def _store_group(
     uploads: dict[str, str],
     stored: Stored,
 ) -> None:
-    """A picture and its captions, which are given one new name together."""
-    pictures = [(name, file) for name, file in group if not _CAPTION.search(name.name)]
+    """A picture with its captions and mask, which are given one new name together."""
+    pictures = [(name, file) for name, file in group if _stem(name) == stem and not _CAPTION.search(name.name)]
     captions = [one for one in group if one not in pictures]
 
     def target(name: PurePosixPath, new: str) -> Path:
@@ -143,7 +153,12 @@ def _store_group(
 
 
 def _is_text(name: PurePath) -> bool:
-    return bool(_CAPTION.search(name.name) or TABLE_NAME.fullmatch(name.name))
+    return bool(_CAPTION.search(name.name) or name.suffix.lower() in TABLE_SUFFIXES)
+
+
+def _is_table(name: PurePosixPath, pictures: set[str]) -> bool:
+    is_no_pictures = name.suffix.lower() in TABLE_SUFFIXES and _stem(name) not in pictures
+    return is_no_pictures or TABLE_NAME.fullmatch(name.name) is not None
 
 
 def _unpacked(name: str, file: Path, scratch: Path) -> list[tuple[PurePosixPath, Path]]:

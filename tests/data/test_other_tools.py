@@ -1,10 +1,12 @@
 """Folders and captions as other programs leave them."""
 
 import json
+import shutil
 import struct
 from pathlib import Path
 
 import pytest
+from nbtrain_widgets import JobForm
 from PIL import Image
 from support.helpers import command, encoded, noise_png, write_files
 
@@ -32,6 +34,19 @@ def check(files, **settings):
     [
         ({"a.txt": "sks\nblue sky\non bed\n"}, ["sks, blue sky, on bed"]),
         ({"a.txt": "sks, red\r\n\r\na sks dog on a lawn\r\n"}, ["sks, red", "a sks dog on a lawn"]),
+        ({"a.txt": "sks\nsolo\nthe legend of zelda\nstanding"}, ["sks, solo, the legend of zelda, standing"]),
+        ({"a.json": {"text": "A sks dog.\n\nOverall a nice photo."}}, ["A sks dog. Overall a nice photo."]),
+        ({"a.json": {"caption": "<p>Follow me</p>", "tags": "sks solo smile"}}, ["sks, solo, smile"]),
+        ({"reg/a.png": B, "meta_cap.json": {"a": {"caption": "sks, red"}}}, ["sks, red"]),
+        (
+            {
+                "coco.json": {
+                    "images": [{"id": 1, "file_name": "a.png"}],
+                    "annotations": [{"image_id": 1, "caption": "sks"}],
+                }
+            },
+            ["sks"],
+        ),
         ({"a.txt": "sks dog\nsks puppy"}, ["sks dog", "sks puppy"]),
         ({"a.txt": "a photo of sks dog\non the beach"}, ["a photo of sks dog on the beach"]),
         ({"a.txt": "sks dog\non grass"}, ["sks dog on grass"]),
@@ -63,6 +78,7 @@ def test_captions_are_read_whole(files, captions):
     [
         ({"b.txt": "sks"}, "no picture of that name"),
         ({"a.rtf": "{\\rtf1 sks}"}, "plain text"),
+        ({"labels/a.txt": "0 0.5 0.5 0.2 0.3"}, "only numbers"),
         ({"a.json": "{oops"}, "not valid JSON"),
         ({"a.json": {"blip2": "sks dog"}}, "set caption_column"),
         ({"a.png.supplemental-metadata.json": {"title": "a.png", "description": "Rex"}}, "Google Photos"),
@@ -101,11 +117,39 @@ def test_a_kohya_project_is_used_for_what_each_part_is():
         ({"images/a.jpg": A, "masks/a.jpg.png": MASK}, {"images/a.jpg": "masks/a.jpg.png"}),
         ({"x/a.png": A, "y/a.png": B, "mask/y/a_mask.png": MASK}, {"x/a.png": None, "y/a.png": "mask/y/a_mask.png"}),
         ({"a.png": A, "a_mask.png": B, "masks/c.png": C}, dict.fromkeys(["a.png", "a_mask.png", "masks/c.png"])),
-        ({"set/train/a.png": A, "set/test/b.png": B, "test/c.png": C}, {"set/train/a.png": None, "test/c.png": None}),
+        ({"set/train/a.png": A, "set/test/b.png": B, "set/c.png": C}, {"set/train/a.png": None, "set/c.png": None}),
+        ({"mask set/img/a.jpg": A, "mask set/masks/a.png": MASK}, {"mask set/img/a.jpg": "mask set/masks/a.png"}),
+        ({"b.jpg": A, "b_mask.png": MASK, "a mask.jpg": B}, {"a mask.jpg": None, "b.jpg": "b_mask.png"}),
+        ({"a.png": A, "red_mask.png": MASK}, {"a.png": None, "red_mask.png": None}),
+        ({"log/img/1_a/a.png": A, "log/sample/b.png": B, "log/reg_dog/1_dog/c.png": C}, {"log/img/1_a/a.png": None}),
     ],
 )
 def test_masks_and_other_splits_are_no_photos_but_photos_of_masks_are(files, masks):
     assert {photo.file: photo.mask and photo.mask.file for photo in check(files).photos} == masks
+
+
+def test_a_split_keeps_to_its_own_captions_and_has_to_exist():
+    files = {"Train/a.png": A, "val/a.png": B, "val.csv": "file,text\na.png,sks val"}
+    report = check(files | {"metadata.csv": "file,text\nval/a.png,sks val\nTrain/a.png,sks train"})
+    assert ([photo.captions for photo in report.photos], report.warnings) == ([("sks train",)], [])
+    assert [photo.file for photo in check({}, split="Validation").photos] == ["val/a.png"]
+    with pytest.raises(UserError, match="no split called tset"):
+        check({}, split="tset")
+
+
+def test_later_uploads_of_the_same_names_keep_their_meaning():
+    form = JobForm("project", model="practice")
+    for number, (first, second, third) in enumerate([(0, 1, 2), (3, 4, 5)]):
+        shutil.make_archive("reg", "zip", write_files("zipped", {"a.png": noise_png(first)}))
+        form.receive({"reg.zip": Path("reg.zip").read_bytes()})
+        form.receive({"b.png": noise_png(second)} | ({"b_mask.png": MASK} if number else {}))
+        form.receive({"c.png": noise_png(third), "my.json": json.dumps({"c": f"sks {number}"}).encode()})
+    assert [(photo.file, photo.caption, bool(photo.mask)) for photo in nbtrain.check(form.job).photos] == [
+        ("b-2.png", "a photo of sks", True),
+        ("b.png", "a photo of sks", False),
+        ("c.png", "sks 0", False),
+        ("upload-2/c.png", "sks 1", False),
+    ]
 
 
 def test_the_first_rules_of_reading_stay_as_they_were():
@@ -154,6 +198,7 @@ def test_a_deep_psd_is_refused_with_its_cause():
         ("masterpiece, best quality, very aesthetic, absurdres, 1girl, solo, rex", "rex"),
         ("RAW photo of sks dog, 8k", "sks"),
         ("masterpiece", None),
+        ("a photo of [trigger] dog", None),
     ],
 )
 def test_praise_is_never_the_trigger(prompt, trigger):

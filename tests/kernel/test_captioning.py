@@ -147,5 +147,5 @@ def test_the_real_default_model_describes_a_picture(outside_environment):
     Job(model="practice", images=photo, prompt="a photo of sks ball", output="run").save("job.toml")
     call = [sys.executable, "-m", "nbtrain", "caption", "job.toml", "--json"]
     [text] = json.loads(subprocess.check_output(call, env=outside_environment))["captions"].values()
-    assert text.startswith("a photo of sks ball ")
+    assert text.startswith("a photo of sks ball")
     assert 6 < len(text.split()) < 40 and "image" not in text

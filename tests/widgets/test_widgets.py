@@ -74,7 +74,14 @@ def test_every_setting_has_a_place_and_only_plain_boxes_are_used(form):
     for fold in form.folds.values():
         assert fold.body.layout.display == "none"
         fold.heading.click()
-    assert Job.model_fields.keys() - form.fields.keys() == {"model", "images", "concepts", "captions", "excluded"}
+    assert Job.model_fields.keys() - form.fields.keys() == {
+        "model",
+        "images",
+        "concepts",
+        "captions",
+        "excluded",
+        "reading",
+    }
     assert not any(isinstance(part, ipywidgets.Tab | ipywidgets.Accordion) for part in everything_in(form))
     assert form.draft.settings == {"model": "practice"}
 

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from nbtrain_widgets import JobForm
 from support import tiny
 from support.helpers import Log, distance, identical, pixel_gap, train, write_files
 
@@ -112,6 +113,8 @@ def test_epochs_count_the_photos_with_their_repeats(job):
     job = job.replace(epochs=1.5, repeats=2, batch_size=4)
     assert nbtrain.plan(job).job.steps == train(job).step == 5
     assert (train(job, epochs=2).resumed_from, train(job, steps=7).step) == (5, 7)
+    for length in ({"epochs": 1}, {"steps": 3}) * 2:
+        assert JobForm("project", model="practice", **length).job.given().keys() & {"steps", "epochs"} == length.keys()
     with pytest.raises(UserError, match="Give only one"):
         Job(model="sd15", images="a", output="b", steps=5, epochs=1)
 

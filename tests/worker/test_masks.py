@@ -127,7 +127,7 @@ def test_automatic_masks_find_the_toy(job, outside_environment):
     assert train(job, steps=3).resumed_from == 2
 
 
-DISTRACTOR = (2, 2, 14, 14)
+BANNER = (0, 0, 64, 12)
 
 
 @pytest.mark.slow
@@ -135,15 +135,15 @@ def test_a_mask_keeps_out_what_every_photo_has_beside_the_subject():
     job = nbtrain.practice_job("toy").replace(class_prompt=None, preview_every=0)
     for seed, scene in enumerate(PHOTO_SCENES):
         photo, toy = drawn(scene, seed)
-        photo.paste(world.COLOURS["red"], DISTRACTOR)
+        photo.paste(world.COLOURS["red"], BANNER)
         write_files("toy", {f"photos/{scene}.png": encoded(photo), f"masks/{scene}.png": encoded(Image.fromarray(toy))})
 
-    def has_distractor(picture):
-        return np.abs(np.asarray(picture.crop(DISTRACTOR), dtype=int).mean((0, 1)) - world.COLOURS["red"]).max() < 70
+    def has_banner(picture):
+        return np.abs(np.asarray(picture.crop(BANNER), dtype=int).mean((0, 1)) - world.COLOURS["red"]).max() < 70
 
     def share_alone(run):
         pictures = run.sample(job.prompt, 32, on_event=Log())
-        return sum(judge.shows(one, SUBJECT) and not has_distractor(one) for one in pictures) / 32
+        return sum(judge.shows(one, SUBJECT) and not has_banner(one) for one in pictures) / 32
 
     shares = share_alone(train(job, masks="toy/masks")), share_alone(train(job, output="plain"))
     print(shares)

@@ -25,6 +25,7 @@ _OPENING = re.compile(
     rf"|(?:this|the) {_PICTURE} (?:shows|depicts|features|contains|captures|displays|presents|is of|is))? ?"
     rf"(?:an? (?:close-up )?{_PICTURE} of )?"
 )
+_A_PLACE = re.compile(r"\b(on|in|at|against|under|near|beside|inside|background)\b")
 _PLACE_FIRST = re.compile(r"(?i)^((?:in|at|on) the \w+(?: side)?),? (?:there (?:is|are)|(?:we|i) can see) (.+)")
 
 
@@ -48,6 +49,7 @@ class Describer:
                 f"transformers cannot load this caption_model: {summary(error)} Install what that names, or choose"
                 " another; a model's own code is never run."
             ) from None
+        self.chats = bool(getattr(self.processor, "chat_template", None))
         with suppress(AttributeError):  # one look at the whole picture is enough, and several times as fast
             self.prepare.do_image_splitting = False
         if precision == "fp16" and (last_layer := self.model.get_output_embeddings()):
@@ -57,31 +59,37 @@ class Describer:
     def describe(self, image: Image.Image, noun: str) -> str:
         """With `noun`, what varies around a subject of that class."""
         image.thumbnail((_SIDE, _SIDE))
-        inputs, begun = self._inputs(image, noun)
-        inputs = inputs.to(self.model.device, self.model.dtype)
+        if not self.chats:
+            return self._answer(image, noun, "")
+        caption = self._answer(
+            image, noun, f"A photo of {'an' if noun[0] in 'aeiou' else 'a'} {noun}" if noun else "A picture of"
+        )
+        if not _A_PLACE.search(caption):  # a small model often stops at the subject
+            caption = self._answer(image, noun, f"A photo of {caption}. The background is")
+        return caption
+
+    def _answer(self, image: Image.Image, noun: str, begun: str) -> str:
+        """`begun` is put in a chat model's mouth, to keep it to the point."""
+        inputs = self._inputs(image, noun, begun).to(self.model.device, self.model.dtype)
         tokens = self.model.generate(**inputs, max_new_tokens=_MOST_TOKENS, do_sample=False)[0]
         asked = inputs["input_ids"][0] if "input_ids" in inputs else tokens[:0]
         answer = tokens[len(asked) :] if tokens[: len(asked)].equal(asked) else tokens
         text = self.processor.decode(answer, skip_special_tokens=True)
         return as_caption(f"{begun} {text}", is_cut=len(answer) >= _MOST_TOKENS)
 
-    def _inputs(self, image: Image.Image, noun: str) -> tuple[Any, str]:
-        """And the start of the answer, which is put in a chat model's mouth to keep it to the point."""
-        if not getattr(self.processor, "chat_template", None):
+    def _inputs(self, image: Image.Image, noun: str, begun: str) -> Any:
+        if not self.chats:
             if task := _TASK_PROMPTS.get(self.model.config.model_type):
-                return self.processor(images=image, text=task, return_tensors="pt"), ""
-            return self.prepare(images=image, return_tensors="pt"), ""
-        if noun:
-            question = f"Describe the {noun}'s pose, the place and the light in one short sentence."
-            begun = f"A photo of {'an' if noun[0] in 'aeiou' else 'a'} {noun}"
-        else:
-            question, begun = "Describe what is shown, and where, in one short sentence.", "A picture of"
+                return self.processor(images=image, text=task, return_tensors="pt")
+            return self.prepare(images=image, return_tensors="pt")
+        asked_for = f"the {noun}'s pose, the place and the light" if noun else "what is shown, and where,"
+        question = f"Describe {asked_for} in one short sentence."
         turn = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": question}]}
         chat = self.processor.apply_chat_template([turn], add_generation_prompt=True)
         text = chat + ("" if chat[-1].isspace() else " ") + begun
         first = self.processor.tokenizer.bos_token
         options = {"add_special_tokens": not (first and text.startswith(first)), "return_tensors": "pt"}
-        return self.processor(text=text, images=[image], **options), begun
+        return self.processor(text=text, images=[image], **options)
 
 
 def as_caption(answer: str, is_cut: bool = False) -> str:

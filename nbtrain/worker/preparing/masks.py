@@ -21,7 +21,9 @@ from nbtrain.worker.processes import Processes
 
 _PATCH = 14
 _MEAN, _DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-_TEMPERATURE, _SPREADS, _ROUNDS = 0.07, 3, 6
+_TEMPERATURE, _SPREADS = 0.07, 3
+_FIRST_ROUNDS, _LATER_ROUNDS = 2, 4
+_REACH = 0.4  # of the side of a square as large as the subject's core
 _RIVAL = 0.6  # a region with this share of the best one's attention is kept too
 
 
@@ -46,9 +48,13 @@ def subject_mask(model: Any, image: Image.Image, side: int) -> Image.Image:
     output = model(pixels[None].to(model.device), output_attentions=True)
     patches = functional.normalize(output.last_hidden_state[0, 1:].cpu(), dim=1)
     interest = _spread(output.attentions[-1][0, :, 0, 1:].mean(0).cpu(), patches)
-    margins = _margins(patches, interest > _threshold(interest)).view(1, rows, columns)
-    inside = functional.avg_pool2d(margins, 3, 1, 1, count_include_pad=False)[0] > 0
-    kept = _without_holes(_main_regions(inside, interest.view(rows, columns))) if inside.any() else ~inside
+    core = _subject(patches, interest > _threshold(interest), _FIRST_ROUNDS, (rows, columns))
+    core = _main_regions(core, interest.view(rows, columns))
+    # More rounds take in the rest of a body, but also what it stands on, so they reach only so far.
+    reach = round(_REACH * core.sum().item() ** 0.5)
+    near = functional.max_pool2d(core[None].float(), 2 * reach + 1, 1, reach)[0].bool()
+    whole = core | (near & _subject(patches, core.flatten(), _LATER_ROUNDS, (rows, columns)))
+    kept = _without_holes(_main_regions(whole, interest.view(rows, columns))) if whole.any() else ~whole
     mask = Image.fromarray(kept.numpy()).convert("L").resize(seen.size, Image.Resampling.BICUBIC)
     return mask.filter(ImageFilter.GaussianBlur(_PATCH / 4))
 
@@ -71,15 +77,15 @@ def _threshold(values: Tensor) -> Tensor:
     return ordered[(below * above * (sums[:-1] / below - (sums[-1] - sums[:-1]) / above) ** 2).argmax()]
 
 
-def _margins(patches: Tensor, inside: Tensor) -> Tensor:
-    """How much nearer each patch is to the subject's mean than to the background's, once the two have settled."""
+def _subject(patches: Tensor, inside: Tensor, rounds: int, shape: tuple[int, int]) -> Tensor:
+    """The patches that are nearer to the mean of those `inside` than to the others', asked again in each round."""
     margins = inside.float()
-    for _ in range(_ROUNDS):
+    for _ in range(rounds):
         if inside.any() and not inside.all():
             subject, background = (functional.normalize(patches[side].mean(0), dim=0) for side in (inside, ~inside))
             margins = patches @ (subject - background)
             inside = margins > 0
-    return margins
+    return functional.avg_pool2d(margins.view(1, *shape), 3, 1, 1, count_include_pad=False)[0] > 0
 
 
 def _regions(inside: Tensor) -> Tensor:
