@@ -16,6 +16,7 @@ import atheris
 with atheris.instrument_imports(include=["nbtrain", "tomllib"]):
     from nbtrain import Job, UserError
     from nbtrain.core.text import decode_text
+    from nbtrain.data import caption_lines
     from nbtrain.data.tables import TableError, read_table
     from nbtrain.models.header import fingerprint, read_header
 
@@ -30,6 +31,8 @@ SEEDS = {
         '# title\nfile_name,text\na.jpg,"a, b"\nb.png,c, d\n',
         "image;caption;more\na.jpg;b;c\n",
         '// note\n[{"file_name": "a.jpg", "text": ["b\\u00e9"]},\n{"File Name": "b", "text": null},]',
+        '{"a": {"caption": "b", "tags": ["c", "d"]}}',
+        '{"images": [{"id": 1, "file_name": "a.jpg"}], "annotations": [{"image_id": 1, "caption": "b"}]}',
     ],
     "header": [json.dumps({"__metadata__": {"format": "pt"}, "a": TENSOR, "b": TENSOR | {"dtype": "BOOL"}})],
 }
@@ -60,9 +63,14 @@ def job(data: bytes, file: Path) -> None:
 
 
 def table(data: bytes, file: Path) -> None:
+    text = decode_text(data)[0]
+    captions = list(caption_lines.from_lines(text, "sks")[0])
     with suppress(TableError):
-        for _, caption in read_table(decode_text(data)[0], None, None):
-            caption.encode()
+        for row in read_table(text, None, None).rows:
+            captions += caption_lines.with_tags(
+                caption_lines.from_cell(row.caption, "sks"), caption_lines.from_cell(row.tags, "sks", True)
+            )
+    "".join(captions).encode()
 
 
 def header(data: bytes, file: Path) -> None:

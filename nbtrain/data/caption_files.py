@@ -20,6 +20,7 @@ from nbtrain.data.tables import (
     Row,
     TableError,
     is_markup,
+    plain_json,
     read_table,
     row_of,
     unused_columns,
@@ -154,7 +155,7 @@ class CaptionFiles:
 
     def _sidecar(self, name: str, text: str) -> tuple[str, ...]:
         try:
-            record = json.loads(unfenced(text), strict=False)
+            record = json.loads(plain_json(unfenced(text)), strict=False)
         except (ValueError, RecursionError):
             self.findings.skip_caption(name, "it is not valid JSON, so its caption cannot be read")
             return ()

@@ -149,11 +149,17 @@ def _few(columns: list[str]) -> list[str]:
     return [column[:60] for column in columns[:20]]
 
 
+def plain_json(text: str) -> str:
+    """Without what people add by hand: lines of comment, and a comma before a closing bracket."""
+    string = r'("(?:\\(?s:.)|[^"\\]++)*+"?)'
+    text = re.sub(rf"(?m){string}|^[ \t]*+(?:#|//).*+", r"\1", text)
+    return re.sub(rf"{string}|,(?=\s*+[}}\]])", r"\1", text)
+
+
 def json_rows(text: str) -> list[dict[str, Any]]:
     """One object a line, or spread over lines, or all in one list."""
     decoder, between = json.JSONDecoder(strict=False), re.compile(r"(?:[\s,\[\]]++|(?:#|//).*+)*+")
-    # Outside strings, a comma before a closing bracket means nothing.
-    text = re.sub(r'(?s)("(?:\\.|[^"\\]++)*+"?)|,(?=\s*+[}\]])', r"\1", text)
+    text = plain_json(text)
     rows, position = [], 0
     while (gap := between.match(text, position)) and gap.end() < len(text):
         try:

@@ -55,6 +55,7 @@ def check(files, **settings):
         ({"a.tags": "[Trigger], red"}, ["sks, red"]),
         ({"captions/a.txt": "sks, red"}, ["sks, red"]),
         ({"a.json": {"caption": "sks dog", "tags": ["dog", "grass"]}}, ["sks dog, grass"]),
+        ({"a.json": '// my "notes\n{"caption": "sks dog,}\n# 1", "tags": ["red",],}'}, ["sks dog,} # 1, red"]),
         ({"a.png.json": {"id": 5, "tags": "sks long_ears"}}, ["sks, long_ears"]),
         ({"a.json": {"captions": ["a sks dog", "a sks puppy"]}}, ["a sks dog", "a sks puppy"]),
         (

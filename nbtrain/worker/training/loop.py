@@ -110,13 +110,16 @@ class Loop:
         """Meet a lack of memory now, and not an hour in. Where all steps are alike, the first one shows it."""
         photos = [photo for pool in self.draws.pools.values() for photo in pool]
         job, setup = self.context.job, self.context.setup
+        captions = sorted((caption for photo in photos for caption in photo.captions), key=len)
+        texts = [self.batches.text_of(caption) for caption in (captions[0], captions[-1])]
         if (
             len({photo.bucket for photo in photos}) == 1
+            and all(texts[0][name].shape == value.shape for name, value in texts[1].items())
             and len({bool(photo.class_prompt) for photo in self.draws.pools[None]}) == 1
         ):
             return
         largest = max(photos, key=lambda photo: math.prod(photo.bucket))
-        draw = Draw(largest, max((photo.caption for photo in self.draws.pools[None]), key=len), False, 0.0, 0)
+        draw = Draw(largest, captions[-1], False, 0.0, 0)
         count = math.ceil(job.images_per_batch * job.gradient_accumulation / self.context.processes.size)
         # A full pass alone, then the largest pass that can find gradients already there.
         attempts = [[min(setup.micro_batch, count)]]
