@@ -1,4 +1,4 @@
-"""Fuzz a reader of users' files with atheris (`pip install atheris`): `fuzz.py job|table|header [SECONDS]`.
+"""Fuzz a reader of users' files with atheris (`pip install atheris`): `fuzz.py job|table|header|recipe [SECONDS]`.
 
 A reader has to give a result or a clear error, within two seconds. Inputs that break that are saved in `runs/fuzz`.
 """
@@ -15,10 +15,12 @@ import atheris
 
 with atheris.instrument_imports(include=["nbtrain", "tomllib"]):
     from nbtrain import Job, UserError
+    from nbtrain.core.other_names import OTHER_NAMES
     from nbtrain.core.text import decode_text
     from nbtrain.data import caption_lines
     from nbtrain.data.tables import TableError, read_table
     from nbtrain.models.header import fingerprint, read_header
+    from nbtrain.recipes.importing import import_recipe, without_secrets
 
 TENSOR = {"dtype": "F16", "shape": [2, 1], "data_offsets": [0, 4]}
 SEEDS = {
@@ -33,6 +35,15 @@ SEEDS = {
         '// note\n[{"file_name": "a.jpg", "text": ["b\\u00e9"]},\n{"File Name": "b", "text": null},]',
         '{"a": {"caption": "b", "tags": ["c", "d"]}}',
         '{"images": [{"id": 1, "file_name": "a.jpg"}], "annotations": [{"image_id": 1, "caption": "b"}]}',
+    ],
+    "recipe": [
+        'export A="sd15"\nn = 2 * 3\n!accelerate launch --num_processes 2 train_dreambooth_lora_flux.py \\\n'
+        '--instance_prompt="a $A" --rank={n} --with_prior_preservation --class_prompt b --lr_scheduler cosine',
+        "train_network.py --reg_data_dir=r --network_args conv_dim=4 --optimizer_type Prodigy --resolution 512,768",
+        'network_dim = 4\nlr_warmup_steps = 0.1\nlr_scheduler = "linear"\n[general]\nkeep_tokens = 1\n[[datasets]]\n'
+        '[[datasets.subsets]]\nimage_dir = "a"\nnum_repeats = 2\n[[datasets.subsets]]\nis_reg = true',
+        '{"LoRA_type": "LyCORIS/LoCon", "epoch": 2, "lr_warmup": 10, "sample_prompts": "a --n b", "unet_lr": "1e-4"}',
+        '{"ss_steps": "9", "ss_optimizer": "a.AdamW(b=1)", "ss_datasets": "[{\\"subsets\\": [{}]}]"}',
     ],
     "header": [json.dumps({"__metadata__": {"format": "pt"}, "a": TENSOR, "b": TENSOR | {"dtype": "BOOL"}})],
 }
@@ -53,6 +64,7 @@ WORDS += [
     "[[",
     "~x",
 ]
+WORDS += [form.format(name) for name in OTHER_NAMES for form in (" --{}=", "\n{} = ", '"{}": ')]
 WORDS += ["file://[", "://", "\ufeff", "“", "\r", "\0", ".jpg,", "{}", "[]"]
 
 
@@ -84,13 +96,21 @@ def header(data: bytes, file: Path) -> None:
         fingerprint(file)
 
 
+def recipe(data: bytes, file: Path) -> None:
+    text = decode_text(data)[0]
+    without_secrets(text)
+    with suppress(UserError):
+        imported = import_recipe(text, folder=file.parent)
+        json.dumps([imported.to_json(), imported.report()])
+
+
 def _as_entry(word: str) -> str:
     return '"' + "".join(f"\\x{byte:02x}" for byte in word.encode()) + '"\n'
 
 
 def main() -> None:
     name, seconds = sys.argv[1], sys.argv[2] if len(sys.argv) > 2 else "600"
-    reader, corpus = {"job": job, "table": table, "header": header}[name], Path("runs/fuzz", name)
+    reader, corpus = {"job": job, "table": table, "header": header, "recipe": recipe}[name], Path("runs/fuzz", name)
     corpus.mkdir(parents=True, exist_ok=True)
     for index, seed in enumerate(SEEDS[name]):
         (corpus / f"seed-{index}").write_text(seed, encoding="utf-8")

@@ -15,6 +15,7 @@ import nbtrain
 def work(what: str, model: str, folder: str, target: str) -> None:
     import torch
 
+    from nbtrain.loras.shapes import shapes_for
     from nbtrain.models.describe import describe
     from nbtrain.models.fetch import fetch
     from nbtrain.planning.setup import Setup
@@ -31,15 +32,12 @@ def work(what: str, model: str, folder: str, target: str) -> None:
         parts = [family.load(part, torch.float16, torch.device("cpu")) for part in family.base.spec.weighted_parts]
         assert all(weight.max().isfinite() for part in parts for weight in part.parameters())
         return
-    denoiser = family.base.spec.denoiser
-    with torch.device("meta"):
-        shapes = family.build(denoiser)
-    lora = {}
-    for path in family.adapter_targets(denoiser, shapes, "attention"):
-        rows, columns = shapes.get_submodule(path).weight.shape
+    lora, layers = {}, family.base.layers
+    for name in shapes_for(job, family.base):
+        rows, columns = layers[name]
         lora |= {
-            f"{denoiser}.{path}.lora_A.weight": torch.randn(4, columns) / 99,
-            f"{denoiser}.{path}.lora_B.weight": torch.randn(rows, 4) / 99,
+            f"{name}.lora_A.weight": torch.randn(4, columns) / 99,
+            f"{name}.lora_B.weight": torch.randn(rows, 4) / 99,
         }
     write = whole_model.write_single_file if what == "file" else whole_model.write_folder
     write(Context(job, setup, family, Processes(setup), Channel(print)), lora, Path(target))

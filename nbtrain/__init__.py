@@ -1,12 +1,13 @@
 """Fine-tune an image model from a notebook."""
 
 from nbtrain import events
-from nbtrain.api import cache_priors, caption, check, demo, notebook, plan, train
+from nbtrain.api import cache_priors, caption, check, compare, demo, notebook, plan, train, train_all
 from nbtrain.core.errors import NbtrainError, TrainingError, UserError
 from nbtrain.core.hosts import flush_drive, project
 from nbtrain.core.job import Concept, Job
 from nbtrain.core.practice import practice_model
 from nbtrain.kernel.doctor import doctor
+from nbtrain.kernel.lora import Lora
 from nbtrain.kernel.run import Run
 from nbtrain.kernel.warm_worker import release
 from nbtrain.moved import forward_old_names
@@ -18,6 +19,7 @@ forward_old_names()
 __all__ = [
     "Concept",
     "Job",
+    "Lora",
     "NbtrainError",
     "Plan",
     "Run",
@@ -26,6 +28,7 @@ __all__ = [
     "cache_priors",
     "caption",
     "check",
+    "compare",
     "demo",
     "doctor",
     "events",
@@ -37,4 +40,5 @@ __all__ = [
     "project",
     "release",
     "train",
+    "train_all",
 ]

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import os
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 from nbtrain.core import pictures
 from nbtrain.core.bars import say
@@ -11,11 +14,12 @@ from nbtrain.core.errors import UserError
 from nbtrain.core.job import Job
 from nbtrain.core.limits import require_within_limits
 from nbtrain.core.pictures import Pictures
+from nbtrain.core.rates import rate_warnings
 from nbtrain.data.report import Report
 from nbtrain.data.survey import survey_if_at_hand
 from nbtrain.data.text_load import text_load
 from nbtrain.events import Listener
-from nbtrain.kernel import captioning, local, masking, training
+from nbtrain.kernel import captioning, comparison, job_queue, local, masking, training
 from nbtrain.kernel.process import saving_on_sigterm
 from nbtrain.kernel.progress import ProgressBar, or_progress_bar
 from nbtrain.kernel.run import Run
@@ -24,6 +28,8 @@ from nbtrain.planning import hardware
 from nbtrain.planning.plan import Plan
 from nbtrain.practice import world
 from nbtrain.practice.demo import NEW_SCENES, PHOTO_SCENES, practice_job
+from nbtrain.runs.changes import with_init_lora
+from nbtrain.runs.working_copies import begun_at
 from nbtrain.sharing.notebook import write_notebook
 
 JobOrFile = Job | str | os.PathLike[str]
@@ -41,6 +47,37 @@ def train(job: JobOrFile, on_event: Listener | None = None, *, from_step: int | 
         return training.train(_as_job(job), or_progress_bar(on_event), from_step)
 
 
+def train_all(jobs: Iterable[JobOrFile], on_event: Listener | None = None, **changes: Any) -> job_queue.Runs:
+    """Check all of the jobs, and then train one after another. `changes` are settings for every one of them.
+
+    A job that fails does not end the rest. Interrupting saves and ends the queue, and running it again continues.
+    """
+    jobs = [jobs] if isinstance(jobs, Job | str) or not isinstance(jobs, Iterable) else jobs  # type: ignore[list-item]
+    loaders = [
+        (Path(job.output).name if isinstance(job, Job) else "", functools.partial(_as_job, job, **changes))
+        for job in jobs
+    ]
+    with saving_on_sigterm():
+        return job_queue.train_all(loaders, or_progress_bar(on_event))
+
+
+def compare(
+    runs: Any,
+    prompts: str | Sequence[str] | None = None,
+    count: int = 2,
+    seed: int = 0,
+    *,
+    score: bool = True,
+    on_event: Listener | None = None,
+) -> comparison.Comparison:
+    """One picture with a row for each run, from the same seeds, labelled by the settings that differ; and their scores.
+
+    `runs` is a list of runs or their folders, each alone or as (run, step). One run, or a project's folder, stands for
+    all of the project's attempts.
+    """
+    return comparison.compare(runs, prompts, count, seed, score, or_progress_bar(on_event))
+
+
 def cache_priors(job: JobOrFile, on_event: Listener | None = None) -> Pictures:
     """Make the job's class images now, so that they can be looked at before training."""
     return training.cache_priors(_as_job(job), or_progress_bar(on_event))
@@ -49,7 +86,11 @@ def cache_priors(job: JobOrFile, on_event: Listener | None = None) -> Pictures:
 def check(job: JobOrFile) -> Report:
     """Decode every photo and caption, and show what the model will see. Only automatic masks load any weights."""
     job = _as_job(job)
-    return masking.check_with_masks(job, describe(job), ProgressBar())
+    base = describe(job)
+    beginning = with_init_lora(job, base, begun_at(Path(job.output)) if job.init_lora else None)
+    report = masking.check_with_masks(job, base, ProgressBar())
+    report.notes = [*beginning.notes, *rate_warnings(job)]
+    return report
 
 
 def caption(job: JobOrFile, on_event: Listener | None = None) -> captioning.Captions:
@@ -68,6 +109,12 @@ def plan(job: JobOrFile, gpu: str | float | None = None) -> Plan:
     notes = (
         [f"Without the photos, epochs cannot be counted, so the time is for {job.steps} steps."] if job.epochs else []
     )
+    if job.init_lora and not os.path.exists(job.init_lora) and not begun_at(Path(job.output)):
+        notes.append("init_lora is not here, so this plan is for the job's own rank and targets.")
+    elif job.init_lora:
+        beginning = with_init_lora(job, base, begun_at(Path(job.output)))
+        job, base, notes = beginning.job, beginning.base, notes + beginning.notes
+    notes += rate_warnings(job)
     if gpu is not None:
         machine = hardware.named(gpu)
     else:
@@ -118,9 +165,9 @@ def demo(output: str | os.PathLike[str] = "nbtrain-demo", on_event: Listener | N
     return run, pictures.save_new(pictures.labelled_rows(rows), run.path.parent / "sheet.png")
 
 
-def _as_job(job: JobOrFile) -> Job:
+def _as_job(job: JobOrFile, /, **changes: Any) -> Job:
     if not isinstance(job, Job | str | os.PathLike):
         raise UserError(f"Expected a Job or a job file's path, not a {type(job).__name__}. From a form, pass form.job.")
-    job = job.anchored() if isinstance(job, Job) else Job.load(job)
+    job = (job.replace(**changes) if changes else job).anchored() if isinstance(job, Job) else Job.load(job, **changes)
     require_within_limits(job)
     return job

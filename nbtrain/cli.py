@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 import os
+import re
 import signal
 import sys
 from collections.abc import Sequence
@@ -15,8 +16,11 @@ from pathlib import Path
 from typing import Any
 
 import nbtrain
-from nbtrain.core import hosts, pictures
+from nbtrain.core import hosts, jobfile, pictures
+from nbtrain.core.text import clean_location, decode_text
 from nbtrain.data.remarks import summed_up
+from nbtrain.recipes.documents import MOST_BYTES
+from nbtrain.recipes.importing import import_recipe
 from nbtrain.sharing.notebook import write_notebook
 from nbtrain.sharing.tutorials import TUTORIALS
 
@@ -58,14 +62,36 @@ def _train(options: argparse.Namespace) -> Result:
     # A scheduler's request to end is answered like the stop button: with a save.
     before = signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     try:
-        run = nbtrain.train(options.job, from_step=options.from_step)
+        if options.more:
+            return _train_all(options)
+        run = nbtrain.train(_job(options), from_step=options.from_step)
     finally:
         signal.signal(signal.SIGTERM, before)
     return Result(repr(run), run.to_json(), 0 if run.finished or not hosts.is_main_process() else STOPPED)
 
 
+def _train_all(options: argparse.Namespace) -> Result:
+    if options.from_step is not None:
+        raise nbtrain.UserError("--from-step is for one job. Train that one alone.")
+    runs = nbtrain.train_all([options.job, *options.more], **_changes(options))
+    is_cut_short = not {"stopped", "waiting"}.isdisjoint(runs.states)
+    return Result(repr(runs), {"runs": runs.to_json()}, STOPPED if is_cut_short else FAILED if runs.failures else 0)
+
+
+def _import(options: argparse.Namespace) -> Result:
+    sources = [decode_text(sys.stdin.buffer.read(MOST_BYTES + 1))[0] if one == "-" else one for one in options.source]
+    imported = import_recipe(*sources)
+    lines, file = [imported.report()], options.output and Path(clean_location(options.output)).absolute()
+    if file and (kept := imported.save(file)):
+        lines.append(f"What was in {file.name} is now in {kept.name}.")
+    lines.append(f"Wrote {file}." if file else "Add --output JOB.toml to save it.")
+    if options.json:
+        print("\n".join(lines))
+    return Result("\n".join(lines), imported.to_json() | {"output": file and str(file)})
+
+
 def _check(options: argparse.Namespace) -> Result:
-    report = nbtrain.check(options.job)
+    report = nbtrain.check(_job(options))
     saved = report.save(options.save) if options.save else [None] * len(report.photos)
     sheet = (
         pictures.save_new(report.sheet(), Path(options.save).absolute() / "contact-sheet.png") if options.save else None
@@ -96,22 +122,44 @@ def _check(options: argparse.Namespace) -> Result:
 
 
 def _caption(options: argparse.Namespace) -> Result:
-    captions = nbtrain.caption(options.job)
+    captions = nbtrain.caption(_job(options))
     return Result(repr(captions), {"captions": captions})
 
 
 def _plan(options: argparse.Namespace) -> Result:
-    plan = nbtrain.plan(options.job, options.gpu)
+    plan = nbtrain.plan(_job(options), options.gpu)
     return Result(repr(plan), plan.to_json())
 
 
 def _sample(options: argparse.Namespace) -> Result:
     given = {
-        name: getattr(options, name)
-        for name in ("base", "step", "strength", "negative_prompt", "size", "steps", "guidance")
+        name: getattr(options, name) for name in ("base", "strength", "negative_prompt", "size", "steps", "guidance")
     }
-    paths = [str(path) for path in _open(options).sample(options.prompt, options.count, options.seed, **given).paths]
+    given["loras"] = list(map(_with_strength, options.lora or []))
+    drawn: nbtrain.Run | nbtrain.Lora
+    if os.path.isfile(clean_location(options.run)) or options.run.endswith(".safetensors"):
+        drawn = nbtrain.Lora(options.run, options.model, options.device, options.memory_limit)
+    else:
+        drawn, given["step"] = _open(options), options.step
+    paths = [str(path) for path in drawn.sample(options.prompt, options.count, options.seed, **given).paths]
     return Result("\n".join(paths), {"images": paths})
+
+
+def _compare(options: argparse.Namespace) -> Result:
+    comparison = nbtrain.compare(options.runs, options.prompt, options.count, options.seed, score=not options.no_score)
+    grid = pictures.save_new(comparison, Path(clean_location(options.output)).absolute())
+    return Result(f"{comparison!r}\nLook at {grid}", comparison.to_json() | {"grid": str(grid)})
+
+
+def _lora(options: argparse.Namespace) -> Result:
+    lora = nbtrain.Lora(options.file, options.model)
+    if options.merge:
+        lora = lora.merge(list(map(_with_strength, options.merge)), options.output, strength=options.strength)
+    elif options.resize is not None:
+        lora = lora.resize(options.resize, options.output)
+    elif options.layout:
+        lora = lora.convert(options.layout, options.output)
+    return Result(repr(lora), lora.to_json())
 
 
 def _export(options: argparse.Namespace) -> Result:
@@ -142,6 +190,19 @@ def _doctor(options: argparse.Namespace) -> Result:
     return Result(repr(checkup), checkup.to_json(), 0 if checkup.ok else FAILED)
 
 
+def _job(options: argparse.Namespace) -> nbtrain.Job:
+    return nbtrain.Job.load(options.job, **_changes(options))
+
+
+def _changes(options: argparse.Namespace) -> dict[str, Any]:
+    return dict(map(jobfile.assignment, options.set or []))
+
+
+def _with_strength(typed: str) -> tuple[str, float]:
+    found = re.fullmatch(r"(.+):(-?\d*\.?\d+)", typed)
+    return (found[1], float(found[2])) if found else (typed, 1.0)
+
+
 def _open(options: argparse.Namespace) -> nbtrain.Run:
     return nbtrain.Run(options.run, options.model, options.device, options.memory_limit)
 
@@ -158,6 +219,7 @@ def _parser() -> argparse.ArgumentParser:
         sub.add_argument("--json", action="store_true", default=argparse.SUPPRESS, help="print one JSON object")
         if takes == "job":
             sub.add_argument("job", metavar="JOB.toml")
+            sub.add_argument("--set", action="append", metavar="NAME=VALUE", help="overrule a setting; can be repeated")
         elif takes == "run":
             sub.add_argument("run", metavar="RUN", help="the job's output folder")
             sub.add_argument("--model", help="where the base model is, if it has moved")
@@ -173,10 +235,16 @@ def _parser() -> argparse.ArgumentParser:
     )
     command(_caption, "have a model caption the photos that have no caption of their own", "job")
     command(_plan, "choose the fastest settings that fit", "job").add_argument("--gpu", metavar="NAME_OR_GIB")
-    command(_train, "train a job, or continue it", "job").add_argument(
+    train = command(_train, "train a job, or several in turn, or continue them", "job")
+    train.add_argument("more", nargs="*", metavar="JOB.toml")
+    train.add_argument(
         "--from-step", type=int, metavar="STEP", help="go on from this earlier checkpoint; later ones are set aside"
     )
-    sample = command(_sample, "draw pictures from a run", "run")
+    recipe = command(_import, "turn another trainer's command, config or LoRA into a job")
+    recipe.add_argument("source", nargs="+", metavar="SOURCE", help="a file, the text itself, or - for standard input")
+    recipe.add_argument("--output", metavar="JOB.toml")
+    sample = command(_sample, "draw pictures from a run, or from a LoRA file", "run")
+    sample.add_argument("--lora", action="append", metavar="FILE[:STRENGTH]", help="stack another; can be repeated")
     sample.add_argument("--prompt", required=True)
     sample.add_argument("--count", type=int, default=4)
     sample.add_argument("--seed", type=int, default=0)
@@ -187,6 +255,22 @@ def _parser() -> argparse.ArgumentParser:
     sample.add_argument("--guidance", type=float)
     sample.add_argument("--strength", type=float, default=1.0, help="scales a LoRA")
     command(_score, "rate the kept checkpoints, draw them side by side, and recommend one", "run")
+    compare = command(_compare, "draw several runs from the same seeds, and score them")
+    compare.add_argument("runs", nargs="+", metavar="RUN", help="or a project's folder, for all of its attempts")
+    compare.add_argument("--prompt", action="append", help="can be repeated; default: the first run's")
+    compare.add_argument("--count", type=int, default=2)
+    compare.add_argument("--seed", type=int, default=0)
+    compare.add_argument("--no-score", action="store_true")
+    compare.add_argument("--output", default="compare.png", metavar="FILE")
+    lora = command(_lora, "describe a LoRA file, or write a resized, merged or converted one")
+    lora.add_argument("file", metavar="FILE")
+    change = lora.add_mutually_exclusive_group()
+    change.add_argument("--resize", type=int, metavar="RANK")
+    change.add_argument("--merge", action="append", metavar="FILE[:STRENGTH]", help="can be repeated")
+    change.add_argument("--layout", choices=["kohya", "diffusers", "peft"])
+    lora.add_argument("--strength", type=float, default=1.0, help="of FILE, in a merge")
+    lora.add_argument("--model", help="its base; default: its family's preset")
+    lora.add_argument("--output", metavar="FILE", help="default: beside FILE")
     export = command(_export, "write a step's weights, or merge a LoRA into its base", "run")
     export.add_argument("--layout", choices=["lora", "folder", "single_file"])
     push = command(_push, "upload a run to the Hub, privately", "run")

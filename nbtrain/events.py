@@ -199,5 +199,19 @@ class Failed(Event):
 
 
 @dataclass(frozen=True)
+class Queue(Event):
+    """Sent by `train_all` before each job and at the end, with all of its jobs."""
+
+    names: list[str]
+    states: list[Literal["waiting", "training", "finished", "stopped", "failed"]]
+    errors: list[str]
+    """Empty, but for a job that failed."""
+
+    @property
+    def is_over(self) -> bool:
+        return "training" not in self.states
+
+
+@dataclass(frozen=True)
 class Finished(Event):
     stopped: bool = False

@@ -18,6 +18,7 @@ from nbtrain.core.secrets import refuse_tokens
 from nbtrain.core.validation import explain
 from nbtrain.data.photos import Photo
 from nbtrain.events import Failed, Listener
+from nbtrain.loras.stacks import Stack
 from nbtrain.models.base import Base
 from nbtrain.planning.setup import Setup
 from nbtrain.runs.checkpoints import Checkpoint
@@ -63,6 +64,8 @@ class SampleOrder(BaseModel):
     height: Side
     steps: int = Field(ge=1, le=999)
     guidance: float = Field(ge=0)
+    further_loras: str | None = None
+    """Their names and strengths, for the pictures' notes."""
 
     @classmethod
     def checked(cls, **settings: Any) -> Self:
@@ -140,19 +143,20 @@ class Export(ModelRequest):
 
 @dataclass(frozen=True)
 class Sample(ModelRequest):
-    """Draw pictures into the run's `samples` folder."""
+    """Draw pictures into `folder`, under names that begin with `name`."""
 
-    lora: Path | None
+    loras: Stack
     order: SampleOrder
-    run: Path
-    leg: str
+    folder: Path
+    name: str
+    leg: str = ""
 
 
 @dataclass(frozen=True)
 class Embed(ModelRequest):
     """Draw the orders' pictures, and save their embeddings and thumbnails in `file`, followed by those of `photos`."""
 
-    lora: Path | None
+    loras: Stack
     orders: list[SampleOrder]
     photos: list[Image.Image]
     dino: Path

@@ -60,7 +60,7 @@ Rank = Annotated[int, Field(ge=1, le=1024), Whole]
 SampleSteps = Annotated[int, Field(ge=1, le=999), Numeric]
 OneOrMore = BeforeValidator(_one_or_more)
 Schedule = Literal["constant", "constant_with_warmup", "linear", "cosine", "cosine_with_restarts", "polynomial"]
-Targets = Literal["attention", "attention_ff", "all"]
+Targets = Literal["attention", "attention_ff", "kohya", "all"]
 Tracker = Literal["tensorboard", "wandb", "trackio", "mlflow", "comet_ml"]
 Precision = Literal["fp16", "bf16", "fp32"]
 Optimizer = Literal["adamw", "adamw8bit", "paged_adamw8bit", "prodigy"]

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
-import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -12,9 +12,9 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from nbtrain.core import jobfile
+from nbtrain.core.bars import say
 from nbtrain.core.defaults import default, usual_values
 from nbtrain.core.errors import UserError
-from nbtrain.core.families.catalog import DERIVATIVES, PRESETS
 from nbtrain.core.families.spec import FamilySpec
 from nbtrain.core.field_types import (
     Amount,
@@ -42,10 +42,10 @@ from nbtrain.core.field_types import (
     Tracker,
 )
 from nbtrain.core.methods import METHODS, Method
+from nbtrain.core.places import anchor
 from nbtrain.core.policy import Group, PathKind, Policies, Policy, Resume
-from nbtrain.core.practice import practice_model
 from nbtrain.core.secrets import refuse_tokens
-from nbtrain.core.text import as_stored, clean_location, is_windows_path, looks_like_hub_id, with_trigger
+from nbtrain.core.text import clean_location, with_trigger
 from nbtrain.core.validation import explain
 
 _MODEL = PathKind("base-model", takes_hub_id=True, takes_preset=True)
@@ -91,9 +91,7 @@ class Job(_Settings):
     """The caption for photos that have none, with a rare trigger word: "a photo of sks dog"."""
     output: Annotated[Location, Policy(Group.SAVING, Resume.FREE, path=_RUN)]
     """The run's folder."""
-    method: Annotated[
-        Literal["lora", "full"], Choice, Policy(Group.TRAINING, Resume.FIXED, pace=True, adapter=True)
-    ] = "lora"
+    method: Annotated[Literal["lora", "full"], Choice, Policy(Group.TRAINING, Resume.FIXED, pace=True)] = "lora"
     """`lora` trains a small adapter; `full` trains the whole model."""
     class_prompt: Annotated[OptionalText, Policy(Group.PROMPTS, Resume.FIXED, photos=True, pace=True)] = None
     """The prompt without the trigger word: "a photo of dog". Turns prior preservation on."""
@@ -133,7 +131,7 @@ class Job(_Settings):
         default_factory=lambda job: int(job.get("add_trigger", False))
     )
     """How many of the first tags are neither shuffled nor dropped. Default: 1 with `add_trigger`, and else 0."""
-    caption_tokens: Annotated[Literal[75, 150, 225], AsNumber, Policy(Group.CROPS, Resume.FIXED, adapter=True)] = 225
+    caption_tokens: Annotated[Literal[75, 150, 225], AsNumber, Policy(Group.CROPS, Resume.FIXED, text=True)] = 225
     """The most tokens of a caption or prompt that CLIP reads, 75 at a time. FLUX always reads about 500."""
     caption_model: Annotated[Location, Policy(Group.CROPS, Resume.FREE, path=_CAPTION_MODEL)] = "auto"
     """What `nbtrain.caption` writes with: `auto`, `wd` for booru tags, or an image-text model's Hub id or folder."""
@@ -169,20 +167,24 @@ class Job(_Settings):
     """The rules by which folders, captions and colours are read. A run keeps those that it began with."""
 
     # What is trained
-    rank: Annotated[Rank, Policy(Group.TRAINING, Resume.FIXED, adapter=True)] = Field(default_factory=default("rank"))
+    rank: Annotated[Rank, Policy(Group.TRAINING, Resume.FIXED)] = Field(default_factory=default("rank"))
     """The LoRA's rank. Default: 4; 16 for FLUX."""
-    alpha: Annotated[Positive, Policy(Group.TRAINING, Resume.FIXED, adapter=True)] = Field(
+    alpha: Annotated[Positive, Policy(Group.TRAINING, Resume.FIXED)] = Field(
         default_factory=lambda job: float(job.get("rank", 1))
     )
     """The LoRA is scaled by alpha / rank. Default: the rank."""
-    targets: Annotated[Targets, Choice, Policy(Group.TRAINING, Resume.FIXED, adapter=True)] = "attention"
-    """The layers to adapt: `attention` (q, k, v, out), `attention_ff` (feed-forward too), or `all`."""
-    dora: Annotated[bool, Policy(Group.TRAINING, Resume.FIXED, adapter=True)] = False
+    targets: Annotated[Targets, Choice, Policy(Group.TRAINING, Resume.FIXED)] = "attention"
+    """The layers to adapt: `attention` (q, k, v, out), `attention_ff` (feed-forward too), `kohya`'s usual, or `all`."""
+    conv_rank: Annotated[Rank | None, Policy(Group.TRAINING, Resume.FIXED)] = None
+    """Also adapt a UNet's 3x3 convolutions, at this rank: a LoCon."""
+    conv_alpha: Annotated[Positive | None, Policy(Group.TRAINING, Resume.FIXED)] = None
+    """Their alpha. Default: the one that gives them the other layers' scale."""
+    dora: Annotated[bool, Policy(Group.TRAINING, Resume.FIXED)] = False
     """Train a DoRA: a LoRA that also learns the length of each weight's rows."""
-    train_text_encoder: Annotated[bool, Policy(Group.TRAINING, Resume.FIXED, adapter=True)] = False
+    train_text_encoder: Annotated[bool, Policy(Group.TRAINING, Resume.FIXED)] = False
     """Train the text encoder too."""
     init_lora: Annotated[OptionalLocation, Policy(Group.TRAINING, Resume.BY_EFFECT, path=_LORA_FILE)] = None
-    """A LoRA file to start from, in the layout that nbtrain exports for this family."""
+    """A LoRA to start from, in kohya's, diffusers' or peft's layout. It decides the layers and their ranks."""
     ema: Annotated[bool, Policy(Group.TRAINING, Resume.FIXED)] = False
     """Export a moving average of the weights."""
     ema_decay: Annotated[float, Field(gt=0, lt=1), Policy(Group.TRAINING, Resume.ADJUSTABLE)] = 0.9999
@@ -231,7 +233,7 @@ class Job(_Settings):
         Literal["auto", "epsilon", "v_prediction"], Choice, Policy(Group.MODEL, Resume.BY_EFFECT)
     ] = "auto"
     """Overrides what the model is taken to predict."""
-    clip_skip: Annotated[Layer | None, Policy(Group.MODEL, Resume.FIXED, adapter=True)] = None
+    clip_skip: Annotated[Layer | None, Policy(Group.MODEL, Resume.FIXED, text=True)] = None
     """CLIP's layer, counted from the last as in A1111: 2 for most SD1 anime models. SDXL never takes the last."""
     config_from: Annotated[OptionalLocation, Policy(Group.MODEL, Resume.BY_EFFECT, path=_MODEL)] = None
     """A diffusers folder or Hub id that lends a single file its configs and tokenizers."""
@@ -334,14 +336,32 @@ class Job(_Settings):
         return self
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> Self:
-        """Read a TOML job file. Its relative paths are relative to the file."""
+    def load(cls, path: str | os.PathLike[str], **changes: Any) -> Self:
+        """Read a TOML job file. Its relative paths are relative to the file.
+
+        `changes` overrule its settings, and None goes back to the default. Their paths start at the working directory.
+        """
         file = Path(clean_location(path)).absolute()
-        settings = jobfile.read(file, POLICIES)
+        stored = jobfile.read(file, POLICIES)
         try:
-            return cls(**settings).anchored(file.parent)
+            both = {name: value for name, value in merged(stored, changes).items() if value is not None}
+            job = cls(**both)
+            here = {name: value for name, value in job.given().items() if name in changes}
+            return job.replace(**_anchored(here, Path.cwd())).anchored(file.parent)
         except UserError as error:
             raise UserError(f"{file}: {error}") from None
+
+    @classmethod
+    def from_recipe(cls, source: str | os.PathLike[str], *more: str | os.PathLike[str]) -> Self:
+        """The job that another trainer's command, config or LoRA describes, with a report of what became of it.
+
+        A source is a file or the text itself, and is never run. `more` are for a data set file beside a config.
+        """
+        from nbtrain.recipes.importing import import_recipe
+
+        imported = import_recipe(source, *more)
+        say(imported.report())
+        return cls(**imported.job.given())
 
     @classmethod
     def from_stored(cls, settings: dict[str, Any], given: Collection[str] = ()) -> Self:
@@ -375,9 +395,7 @@ class Job(_Settings):
 
     def anchored(self, folder: Path | None = None) -> Self:
         """A copy whose paths are absolute, taken from `folder` or the working directory."""
-        base = folder or Path.cwd()
-
-        return type(self)(**POLICIES.with_paths(self.given(), lambda key, kind, value: _anchor(key, kind, value, base)))
+        return type(self)(**_anchored(self.given(), folder or Path.cwd()))
 
     @property
     def training_method(self) -> Method:
@@ -452,22 +470,5 @@ def _with_trigger_in_prompts(settings: dict[str, Any]) -> dict[str, Any]:
     return settings | changed
 
 
-def _anchor(key: str, kind: PathKind, value: str, folder: Path) -> str:
-    if value.lower() in kind.words:
-        return value.lower()
-    if kind.takes_preset and Path(value) == practice_model():
-        return "practice"
-    # A model of the user's may have had its name before a preset did.
-    is_own = value.lower() in DERIVATIVES and os.path.isfile(folder / value / "model_index.json")
-    if kind.takes_preset and value.lower() in PRESETS and not is_own:
-        return value.lower()
-    if kind.takes_hub_id and re.match(r"(www\.)?(civitai\.(com|green|red)|huggingface\.co)/", value):
-        return f"https://{value}"
-    if kind.takes_hub_id and looks_like_hub_id(value, folder):
-        return value
-    if os.name != "nt" and is_windows_path(value):
-        raise UserError(
-            f"{key} is the Windows path {value}, which this machine cannot see. Use a path on this machine."
-        )
-    path = Path(os.path.abspath(folder / value))
-    return str(path if kind.is_created else as_stored(path))
+def _anchored(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
+    return POLICIES.with_paths(settings, functools.partial(anchor, folder=folder))

@@ -34,12 +34,15 @@ def read(file: Path, policies: Policies) -> dict[str, Any]:
         raise UserError(f"Cannot read the job file {file}: {error.strerror}. Check its path.") from None
     if len(data) > _MOST_MIB * 2**20:
         raise UserError(f"{file} is over the limit of {_MOST_MIB} MiB for a job file. Is it the right file?")
-    text, _ = decode_text(data)
+    return parse(decode_text(data)[0], policies.where(lambda policy: policy.path), str(file))
+
+
+def parse(text: str, path_keys: tuple[str, ...], label: str) -> dict[str, Any]:
     try:
-        return tomllib.loads(_repaired(unfenced(text), policies.where(lambda policy: policy.path)))
+        return tomllib.loads(_repaired(unfenced(text), path_keys))
     except (ValueError, RecursionError) as error:
         raise UserError(
-            f'{file} is not valid TOML: {without_tokens(str(error))}. Write each setting once, as name = "value".'
+            f'{label} is not valid TOML: {without_tokens(str(error))}. Write each setting once, as name = "value".'
         ) from None
 
 
@@ -102,3 +105,14 @@ def _parses(text: str) -> bool:
     except (ValueError, RecursionError):
         return False
     return True
+
+
+def assignment(typed: str) -> tuple[str, Any]:
+    """`name=value`, as on a command line. Only lists, tables and quotes need TOML; an empty value is the default."""
+    name, has_value, value = (part.strip() for part in typed.partition("="))
+    if not (name and has_value):
+        raise UserError(f"{without_tokens(typed)!r} is not a setting with its value. Write name=value, as in rank=16.")
+    name = name.lstrip("-").replace("-", "_")
+    if value.startswith(("[", "{", '"', "'")) and _parses(f"x = {value}"):
+        return name, tomllib.loads(f"x = {value}")["x"]
+    return name, value or None

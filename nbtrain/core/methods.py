@@ -24,6 +24,8 @@ class Method:
     defaults: dict[str, float]
     """The recipe that diffusers publishes for Stable Diffusion."""
     practice_rate: float
+    sane_rates: tuple[float, float]
+    """Outside these, a learning rate is more likely a mistake than a choice."""
     lighter: str | None = None
     """The method to propose when this one does not fit."""
 
@@ -47,6 +49,7 @@ LORA = Method(
         "checkpoint_minutes": 4.0,
     },
     practice_rate=3e-3,
+    sane_rates=(1e-5, 5e-3),
 )
 FULL = Method(
     name="full",
@@ -63,6 +66,7 @@ FULL = Method(
         "checkpoint_minutes": 15.0,
     },
     practice_rate=2e-4,
+    sane_rates=(1e-7, 5e-5),
     lighter="lora",
 )
 METHODS = {method.name: method for method in (LORA, FULL)}

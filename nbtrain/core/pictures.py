@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import hashlib
 import io
+import itertools
 import os
 import textwrap
 from collections.abc import Callable, Iterable, Sequence
@@ -16,6 +17,7 @@ from nbtrain.core.files import numbered, publishing
 from nbtrain.core.text import as_html
 
 TILE, GAP, LINE = 192, 8, 16
+_HEADING_LINE = 20
 _INK = (32, 32, 40)
 _PIXELS = "pixels"
 _UNREADABLE = (OSError, SyntaxError, ValueError, Image.DecompressionBombError)
@@ -147,22 +149,29 @@ def labelled_rows(
     rows: Sequence[tuple[str, Sequence[Image.Image]]], side: int = 128, footer: Sequence[str] = ()
 ) -> Image.Image:
     """Rows of pictures, each under its heading. `footer` labels equal groups of columns."""
-    height = side + 2 * LINE + GAP
-    columns = max(len(images) for _, images in rows)
-    sheet = Image.new(
-        "RGB", (columns * (side + GAP) + GAP, len(rows) * height + GAP + (4 * LINE if footer else 0)), "white"
-    )
+    width = max(len(images) for _, images in rows) * (side + GAP) + GAP
+    headings = [_wrapped(heading, width - 2 * GAP, _font(16)) for heading, _ in rows]
+    tops = list(itertools.accumulate((side + _HEADING_LINE * (len(lines) + 1) for lines in headings), initial=0))
+    sheet = Image.new("RGB", (width, tops[-1] + GAP + (4 * LINE if footer else 0)), "white")
+    pen = ImageDraw.Draw(sheet)
     for index, label in enumerate(footer):
-        width = sheet.width // len(footer)
-        lines = textwrap.wrap(_printable(label), width // 7 - 1, max_lines=4)
-        ImageDraw.Draw(sheet).multiline_text(
-            (GAP + index * width, len(rows) * height + GAP), "\n".join(lines), _INK, _font(12)
-        )
-    for row, (heading, images) in enumerate(rows):
-        ImageDraw.Draw(sheet).text((GAP, row * height + GAP + 4), _printable(heading), _INK, _font(16))
+        lines = _wrapped(label, width // len(footer) - 2 * GAP, _font(12))[:4]
+        pen.multiline_text((GAP + index * (width // len(footer)), tops[-1] + GAP), "\n".join(lines), _INK, _font(12))
+    for (_, images), lines, top, bottom in zip(rows, headings, tops, tops[1:], strict=False):
+        for number, line in enumerate(lines):
+            pen.text((GAP, top + GAP + 4 + number * _HEADING_LINE), line, _INK, _font(16))
         for column, image in enumerate(images):
-            sheet.paste(_fitted(image, side), (GAP + column * (side + GAP), row * height + 2 * LINE + GAP))
+            sheet.paste(_fitted(image, side), (GAP + column * (side + GAP), bottom - side))
     return sheet
+
+
+def _wrapped(text: str, pixels: int, font: ImageFont.FreeTypeFont | ImageFont.ImageFont) -> list[str]:
+    text = _printable(text)[:2000]
+    if font.getlength(text) <= pixels:
+        return [text]
+    return textwrap.wrap(
+        text, max(1, int(0.9 * len(text) * pixels / font.getlength(text))), max_lines=12, placeholder="…"
+    )
 
 
 def _fitted(image: Image.Image, side: int) -> Image.Image:

@@ -63,8 +63,8 @@ class Policy:
     """It decides what `check` shows."""
     pace: bool = False
     """With another value, a step's measured time no longer holds."""
-    adapter: bool = False
-    """It decides which adapters a loaded model has, or how it reads text."""
+    text: bool = False
+    """It decides how a loaded model reads text."""
     per_machine: bool = False
     """It was chosen for the machine that trained, and goes back to `auto` when the run is opened."""
     switch: bool = False

@@ -7,6 +7,7 @@ import html
 import os
 import re
 import unicodedata
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlparse
@@ -81,6 +82,18 @@ def unfenced(text: str) -> str:
 def as_html(text: str) -> str:
     # In an element of its own, a dollar sign cannot start one of a notebook's formulas.
     return html.escape(text).replace("$", "<span>$</span>")
+
+
+def html_table(rows: Sequence[Sequence[str]], align: str = "right") -> str:
+    cells = (
+        "".join(f'<td style="padding:0 10px;text-align:{align}">{as_html(cell)}</td>' for cell in row) for row in rows
+    )
+    return f"<table><tr>{'</tr><tr>'.join(cells)}</tr></table>"
+
+
+def text_table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("   ".join(map(str.rjust, row, widths)) for row in rows)
 
 
 def fold(name: str) -> str:

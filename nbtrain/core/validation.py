@@ -10,30 +10,12 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from nbtrain.core.errors import listing
+from nbtrain.core.other_names import OTHER_NAMES, SECRET, Fate
 
-# What other trainers call our settings.
-_OTHER_NAMES = {
-    "pretrained_model_name_or_path": "model",
-    "instance_data_dir": "images",
-    "train_data_dir": "images",
-    "dataset_name": "images",
-    "photos": "images",
-    "instance_prompt": "prompt",
-    "output_dir": "output",
-    "class_data_dir": "class_images",
-    "max_train_steps": "steps",
-    "max_train_epochs": "epochs",
-    "num_train_epochs": "epochs",
-    "shuffle_caption": "shuffle_tags",
-    "caption_tag_dropout_rate": "tag_dropout",
-    "negative_prompt": "preview_negative_prompt",
-    "train_batch_size": "batch_size",
-    "lr": "learning_rate",
-    "network_dim": "rank",
-    "network_alpha": "alpha",
-    "mixed_precision": "precision",
-    "use_ema": "ema",
-}
+_IMPORT = (
+    "These look like another trainer's settings. `nbtrain import`, or Job.from_recipe, turns its whole command or"
+    " config into a job, with that trainer's method and defaults."
+)
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = _SHORT.maxother = 120
 
@@ -51,7 +33,10 @@ def explain(error: ValidationError, job: type[BaseModel], concept: type[BaseMode
         if finding["type"] != "default_factory_not_called":
             by_field.setdefault(place[:3] if place[:1] == ("concepts",) else place[:1], []).append(finding)
     lines = [_line(place, findings, concept if len(place) == 3 else job) for place, findings in by_field.items()]
-    return lines[0] if len(lines) == 1 else listing(f"The job has {len(lines)} problems:", lines)
+    if len(lines) == 1:
+        return lines[0]
+    foreign = [place for place in by_field if place and place[0] in OTHER_NAMES and place[0] not in job.model_fields]
+    return listing(f"The job has {len(lines)} problems:", lines) + (f"\n{_IMPORT}" if len(foreign) > 1 else "")
 
 
 def _line(place: tuple[int | str, ...], findings: list[ErrorDetails], owner: type[BaseModel]) -> str:
@@ -62,11 +47,28 @@ def _line(place: tuple[int | str, ...], findings: list[ErrorDetails], owner: typ
     label = f"concept {int(place[1]) + 1}, {key}" if len(place) == 3 else str(place[0])
     if kind == "extra_forbidden":
         # The value is left out on purpose: it may be a token.
-        if "token" in key.lower():
+        if SECRET.search(key):
             return f"{label}: a token does not belong in a job. Run `hf auth login`, or set HF_TOKEN."
-        hint = did_you_mean(_OTHER_NAMES.get(key.lower(), key), owner.model_fields)
-        return f"{label}: no such setting.{hint or ' The settings are listed in docs/settings.md.'}"
+        return f"{label}: no such setting. {_hint(key, owner)}"
     if kind == "missing" or value is None:
         return f"{label}: missing. {owner.model_fields[key].description if key in owner.model_fields else ''}"
     demand = ", or ".join(dict.fromkeys(demand.split(", unable to")[0] for demand in demands))
     return f"{label}: {demand}, not {_SHORT.repr(value)}."
+
+
+def _hint(key: str, owner: type[BaseModel]) -> str:
+    typed = key.lower().lstrip("-").replace("-", "_")
+    # Among so many names, a loose match would nearly always find a wrong one.
+    close = difflib.get_close_matches(typed, [*owner.model_fields, *OTHER_NAMES], n=1, cutoff=0.75)
+    name = typed if typed in OTHER_NAMES else next(iter(close), "")
+    meaning = None if name in owner.model_fields else OTHER_NAMES.get(name)
+    if meaning and meaning.fate is Fate.DROPPED:
+        return f"Leave it out: {meaning.why}."
+    if meaning and meaning.fate is Fate.PLANNED:
+        return f'The planner decides that. Leave it out, or pin "{meaning.setting}".'
+    setting = meaning.setting if meaning else name
+    return (
+        f'Did you mean "{setting}"?'
+        if setting in owner.model_fields
+        else "The settings are listed in docs/settings.md."
+    )

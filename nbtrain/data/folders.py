@@ -18,6 +18,12 @@ _YEAR_OR_CAMERA = re.compile(r"(19|20)\d\d_.+|\d{3}_(FUJI|PANA|\d{4})")
 _SURELY_REPEATS = 999
 
 
+def kohya_folder(folder: str) -> tuple[int, str] | None:
+    """The repeats and the name in "10_sks dog"."""
+    match = None if _YEAR_OR_CAMERA.fullmatch(folder) else _KOHYA_FOLDER.fullmatch(folder)
+    return (int(match[1]), tidy(match[2])) if match else None
+
+
 class FileSource:
     def __init__(self, tree: Tree, own_name: str, job: Job) -> None:
         self.tree, self.own_name, self.job = tree, own_name, job
@@ -38,22 +44,18 @@ class FileSource:
         """From kohya's folders, such as "10_sks dog". The name is empty where the prompt stands for it."""
         found = {}
         for picture in pictures:
-            counted = filter(None, map(self.kohya_folder, reversed(self._folders_of(picture))))
+            counted = filter(None, map(kohya_folder, reversed(self._folders_of(picture))))
             found[picture] = next(counted, (1, ""))
         # One prompt cannot stand for several concepts, so then each folder's name does.
         names_win = not (concept and concept.prompt) or len({name for _, name in found.values() if name}) > 1
         return {picture: (repeats, name if names_win else "") for picture, (repeats, name) in found.items()}
-
-    def kohya_folder(self, folder: str) -> tuple[int, str] | None:
-        match = None if _YEAR_OR_CAMERA.fullmatch(folder) else _KOHYA_FOLDER.fullmatch(folder)
-        return (int(match[1]), tidy(match[2])) if match else None
 
     def _folders_of(self, picture: str) -> list[str]:
         return [self.own_name, *picture.split("/")[:-1]]
 
     def _doubts(self, pictures: list[str]) -> list[tuple[str, str]]:
         folders = {folder for picture in pictures for folder in self._folders_of(picture)}
-        read = {folder: self.kohya_folder(folder) for folder in sorted(folders) if _KOHYA_FOLDER.fullmatch(folder)}
+        read = {folder: kohya_folder(folder) for folder in sorted(folders) if _KOHYA_FOLDER.fullmatch(folder)}
         doubts = []
         for folder, found in read.items():
             if found and found[0] > _SURELY_REPEATS:

@@ -28,6 +28,8 @@ class Report:
     warnings: list[tuple[str, str]]
     skipped: list[tuple[str, str]]
     reader: PhotoReader = field(repr=False)
+    notes: list[str] = field(default_factory=list)
+    """About the job's other settings."""
 
     def crop(self, photo: Photo) -> Image.Image:
         return self.reader.crop(photo)
@@ -46,7 +48,7 @@ class Report:
         ]
 
     def remarks(self) -> list[str]:
-        return summed_up(self.warnings, self.skipped)
+        return [*self.notes, *summed_up(self.warnings, self.skipped)]
 
     def __repr__(self) -> str:
         rows = [

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -30,51 +30,63 @@ _MOST_PHOTOS = 64
 
 def score(tasks: RunTasks, weights: dict[int, Path | None], count: int, listener: events.Listener) -> Scores:
     """`weights` starts with step 0, the base model. Every step draws the same prompts from the same seeds."""
-    job, side = with_kept_photos(tasks.job.replace(output=tasks.run), tasks.record), tasks.record.resolution
-    each = max(1, count // len(PLACES))
-    orders, photos = _orders(job, side, each), _photos(job, side)
-    dino = fetch_dino()
-    subject, total = each * len(PLACES), sum(order.count for order in orders)
-    listener(
-        events.Notice(
-            f"Scoring draws {total * len(weights)} pictures, which takes {tasks.duration(total * len(weights))}."
-        )
-    )
-    looks = {}
+    concept = tasks.job.all_concepts[0]
+    orders = orders_for(concept.prompt, concept.class_prompt, tasks, count)
+    photos, dino = photos_of(tasks), fetch_dino()
+    total = sum(order.count for order in orders) * len(weights)
+    listener(events.Notice(f"Scoring draws {total} pictures, which takes {tasks.duration(total)}."))
+    drawn, of_photos = {}, {}
+    for done, (step, path) in enumerate(weights.items()):
+        listener(events.Progress(Stage.SCORING, done, len(weights)))
+        drawn[step], of_photos[step] = look(tasks, path, orders, [] if step else photos, dino, listener)
+    listener(events.Progress(Stage.SCORING, len(weights), len(weights)))
+    return rate(of_photos[0], drawn)
+
+
+def look(
+    tasks: RunTasks,
+    weights: Path | None,
+    orders: list[SampleOrder],
+    photos: list[Image.Image],
+    dino: Path,
+    listener: events.Listener,
+) -> tuple[Drawn, Looks]:
+    """How the orders' pictures look to DINOv2, and how the photos do."""
+    subject, total = (sum(order.count for order in some) for some in (orders[: len(PLACES)], orders))
     with tempfile.TemporaryDirectory() as scratch:
         file = Path(scratch, "looks.npz")
-        for done, (step, path) in enumerate(weights.items()):
-            listener(events.Progress(Stage.SCORING, done, len(weights)))
-            request = functools.partial(Embed, orders=orders, photos=[] if step else photos, dino=dino, file=file)
-            tasks.draw(request, side, path, without_progress(listener))
-            with np.load(file) as arrays:
-                looks[step] = Looks(arrays["embeddings"], arrays["thumbnails"] / np.float32(255))
-    listener(events.Progress(Stage.SCORING, len(weights), len(weights)))
-    return rate(
-        looks[0][total:], {step: Drawn(one[:subject], one[subject:total], len(PLACES)) for step, one in looks.items()}
-    )
+        request = functools.partial(Embed, orders=orders, photos=photos, dino=dino, file=file)
+        tasks.draw(request, orders, weights, without_progress(listener))
+        with np.load(file) as arrays:
+            looks = Looks(arrays["embeddings"], arrays["thumbnails"] / np.float32(255))
+    return Drawn(looks[:subject], looks[subject:total], len(PLACES)), looks[total:]
 
 
-def _orders(job: Job, side: int, each: int) -> list[SampleOrder]:
-    concept = job.all_concepts[0]
-    if not concept.prompt:
+def prompts_to_compare(job: Job, prompts: str | Sequence[str] | None) -> list[str]:
+    usual = [text for concept in job.all_concepts for text in (concept.prompt, concept.class_prompt) if text]
+    chosen = [prompts] if isinstance(prompts, str) else list(prompts or job.preview_prompts or dict.fromkeys(usual))
+    if not chosen:
+        raise UserError('This job has captions but no prompt, so say what to draw: prompts=["a photo of ..."].')
+    return chosen
+
+
+def orders_for(subject: str | None, of_class: str | None, sampler: RunTasks, count: int) -> list[SampleOrder]:
+    """The subject in each of the places, and then its class, with the size and settings of `sampler`."""
+    each = max(1, count // len(PLACES))
+    if not subject:
         raise UserError("Scoring rates a subject, and this job has no prompt that names one. Use run.compare().")
-    prompts = [(f"{concept.prompt} {place}", each) for place in PLACES]
-    prompts += [(concept.class_prompt, each * len(PLACES) // 2)] if concept.class_prompt else []
-    plain: dict[str, Any] = {
-        "step": 0,
-        "strength": 1,
-        "negative_prompt": None,
-        "steps": job.sample_steps,
-        "guidance": job.guidance,
-    }
+    prompts = [(f"{subject} {place}", each) for place in PLACES]
+    prompts += [(of_class, each * len(PLACES) // 2)] if of_class else []
     return [
-        SampleOrder(prompt=prompt, count=count, seed=1000 * index, width=side, height=side, **plain)
+        sampler.order(
+            None, None, None, (), prompt=prompt, count=count, seed=1000 * index, strength=1, negative_prompt=None
+        )
         for index, (prompt, count) in enumerate(prompts, 1)
     ]
 
 
-def _photos(job: Job, side: int) -> list[Image.Image]:
+def photos_of(tasks: RunTasks) -> list[Image.Image]:
+    job, side = with_kept_photos(tasks.job.replace(output=tasks.run), tasks.record), tasks.resolution
     report = check_photos(
         job.replace(class_images=None, generate_class_images=True, masks="off", crop_to_subject=False), side, None
     )

@@ -19,20 +19,20 @@ from nbtrain.planning.hardware import Hardware
 from nbtrain.planning.plan import Plan
 from nbtrain.planning.search import SetupSearch, emulates, starting_setup
 from nbtrain.planning.setup import Setup
-from nbtrain.runs.record import Record, read_record
+from nbtrain.runs.record import read_record
 from nbtrain.tasks import FitProfile
 
 _SETUP_THAT_SETS_THE_PACE = ("resolution", "precision", "processes", "micro_batch", "gradient_checkpointing")
 
 
-def this_machine(job: Job, base: Base, run: Record | None = None) -> Hardware:
-    """A `run` that has once overflowed in fp16 does not try it again."""
+def this_machine(job: Job, base: Base, overflowed: bool = False) -> Hardware:
+    """A model that has once `overflowed` in fp16 does not try it again."""
     processes = 1 if job.processes == "auto" else job.processes
     if processes > 1 and hosts.on_windows() and not hosts.launched_processes():
         raise UserError(f"processes is {processes}, but Windows can start only one. Leave processes out, or use WSL.")
     found = hardware.probe(job.device, processes)
     missing = {package for package in ("bitsandbytes", "xformers") if not _is_installed(package)}
-    missing |= {"fp16"} if run and run.plan.get("overflowed") else set()
+    missing |= {"fp16"} if overflowed else set()
     return replace(
         found,
         # An idle sampling worker is released before anything else starts.

@@ -13,6 +13,7 @@ from nbtrain.core import hosts
 from nbtrain.core.errors import UserError, listing
 from nbtrain.core.job import BEFORE_THEY_EXISTED, Job
 from nbtrain.core.limits import require_within_limits
+from nbtrain.core.rates import rate_warnings
 from nbtrain.data.captions import common_tags, cut_off_warnings, prompt_warnings
 from nbtrain.data.check import check_photos
 from nbtrain.data.priors import prior_file, prior_folder
@@ -88,7 +89,9 @@ class Preflight:
         if old and old.base.pinned_vae and old.job.get("vae") == job.vae:
             self.source = self.source.replace(vae=old.base.pinned_vae)
         self.base = describe(self.source)
-        self.job = self.job.for_family(self.base.spec)
+        begun = old if self.history.step and from_step != 0 else None
+        beginning = changes.with_init_lora(self.job.for_family(self.base.spec), self.base, begun)
+        self.job, self.base, self.notes = beginning.job, beginning.base, beginning.notes
         self.kept: dict[str, Any] = {}
         """What the run began with, where today's defaults differ."""
         as_given = self.job, self.source
@@ -115,26 +118,25 @@ class Preflight:
         old, job = self.old, self.job
         if not (old and self.back_to is None and job.steps == old.job["steps"] and self.history.is_finished):
             return False
-        report = check_photos(job, self.resolution, None)
-        same_commit = (
-            self.base.is_remote and self.base.revision == old.base.revision and changes.names_same_base(old, job)
-        )
-        base = replace(self.base, identity=old.base.identity) if same_commit else fetch(self.base, self.source)
-        changes.accept_changes(old, self._described(base, report, old), job, self.step)
+        self._require_same_run(old, check_photos(job, self.resolution, None))
         return True
 
+    def check(self) -> None:
+        """Raise what training would be refused for. No weights are downloaded, unless the run is under way."""
+        if self.is_finished():
+            return
+        report = check_photos(self.job, self.resolution, self.base)
+        self._plan(self._machine(), report)
+        self._require_companions()
+        if self.old and self.start.step:
+            self._require_same_run(self.old, report)
+
     def launch(self) -> Launch:
-        job, say = self.job, self.say
-        versions.require_supported()
-        machine = local.this_machine(job, self.base, self.old)
-        local.require_gpu(job, self.base, machine)
+        job, say, machine = self.job, self.say, self._machine()
         report = check_with_masks(job, self.base, self.listener, self._on_photo)
-        changes.init_lora_mark(job, self.old if self.start.step else None)
-        local.prepare_trackers(job)
-        if job.hub_repo:
-            say(hub_access.check_write_access(job.hub_repo))
+        self._require_companions()
         plan = self._plan(machine, report)
-        for line in self.base.notes + (plan.notes if plan else ()):
+        for line in (*self.base.notes, *self.notes, *rate_warnings(job), *(plan.notes if plan else ())):
             say(line)
         if self.base.is_remote:
             self.listener(events.Progress(Stage.DOWNLOADING))
@@ -184,6 +186,25 @@ class Preflight:
 
     def say(self, text: str) -> None:
         self.listener(events.Notice(text))
+
+    def _machine(self) -> hardware.Hardware:
+        versions.require_supported()
+        machine = local.this_machine(self.job, self.base, bool(self.old and self.old.has_overflowed))
+        local.require_gpu(self.job, self.base, machine)
+        return machine
+
+    def _require_companions(self) -> None:
+        """The LoRA to start from, the trackers, and the right to push."""
+        changes.init_lora_mark(self.job, self.old if self.start.step else None)
+        local.prepare_trackers(self.job)
+        if self.job.hub_repo:
+            self.say(hub_access.check_write_access(self.job.hub_repo))
+
+    def _require_same_run(self, old: Record, report: Report) -> None:
+        base, job = self.base, self.job
+        is_same_commit = base.is_remote and base.revision == old.base.revision and changes.names_same_base(old, job)
+        base = replace(base, identity=old.base.identity) if is_same_commit else fetch(base, self.source)
+        changes.accept_changes(old, self._described(base, report, old), job, self.step)
 
     def _described(self, base: Base, report: Report, begun: Record | None) -> Record:
         marks = changes.photo_marks(report.photos, report.own_class_images)

@@ -29,6 +29,8 @@ _BOOT = (
     " Server().serve()"
 )
 _KILLED_CODES = (-9, 137, 0xC0000017)
+stop_pressed = threading.Event()
+"""For whoever has further work in line: a request that was nearly done finishes in spite of the stop button."""
 
 
 class Worker:
@@ -182,6 +184,7 @@ def _deferred_interrupts() -> Iterator[list[bool]]:
         if seen:
             raise KeyboardInterrupt
         seen.append(True)
+        stop_pressed.set()
 
     if threading.current_thread() is not threading.main_thread():
         yield seen

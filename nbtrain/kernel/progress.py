@@ -36,6 +36,10 @@ class ProgressBar:
                 say(text)
             case events.Planned(summary, _, duration):
                 say(f"{summary}. It takes {duration}." if duration else summary)
+            case events.Queue(names, states) if not event.is_over:
+                self._close()
+                self.loss, self.preview, now = None, None, states.index("training")
+                say(f"Job {now + 1} of {len(names)}: {names[now]}")
             case events.Finished() | events.Failed():
                 self._close()
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import html
 import os
-import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,13 +16,14 @@ from nbtrain.core.families.catalog import FAMILIES
 from nbtrain.core.job import Job
 from nbtrain.core.methods import Layout
 from nbtrain.core.pictures import Pictures
-from nbtrain.core.run_folder import FORM
+from nbtrain.core.run_folder import FORM, SAMPLES
 from nbtrain.core.text import clean_location, tidy, with_trigger
 from nbtrain.data.captions import trigger_word
 from nbtrain.events import Listener, Notice, Progress, Stage
 from nbtrain.kernel import evaluate, exports
 from nbtrain.kernel.progress import or_progress_bar, without_progress
 from nbtrain.kernel.run_tasks import RunTasks
+from nbtrain.loras.stacks import as_stack
 from nbtrain.projects.attempts import attempts_beside
 from nbtrain.runs import hub, hub_access, past
 from nbtrain.runs.gallery import chosen_gallery, default_gallery
@@ -31,7 +31,6 @@ from nbtrain.runs.history import History
 from nbtrain.runs.manifest import Entry
 from nbtrain.runs.scores import Best, Scores, stored_scores
 from nbtrain.runs.working_copies import open_history
-from nbtrain.tasks import SampleOrder
 
 
 class Run:
@@ -125,36 +124,43 @@ class Run:
         size: int | str | tuple[int, int] | None = None,
         steps: int | None = None,
         guidance: float | None = None,
+        loras: Any = None,
         on_event: Listener | None = None,
     ) -> Pictures:
         """Draw from the exported file, or with `base` from the model as it was. Picture n has the seed `seed + n`.
 
         `step` picks a checkpoint, `strength` scales a LoRA, and `size` is a side, (width, height) or "512x768".
+        `loras` stacks further ones: files, each alone or as (file, strength).
         The pictures are also saved in the run's `samples` folder, with their settings.
         """
-        listener = or_progress_bar(on_event)
+        listener, further = or_progress_bar(on_event), as_stack(loras)
         trigger = trigger_word(self.job.all_concepts[0])
-        width, height = _sides(size or self.record.resolution)
-        order = SampleOrder.checked(
-            prompt=with_trigger(tidy(prompt), trigger) if isinstance(prompt, str) else prompt,
+        text = with_trigger(tidy(prompt), trigger) if isinstance(prompt, str) else prompt
+        order = self._tasks.order(
+            size,
+            steps,
+            guidance,
+            further,
+            prompt=text,
             count=count,
             seed=seed,
-            step=0,
             strength=strength,
             negative_prompt=negative_prompt,
-            width=width,
-            height=height,
-            steps=self.job.sample_steps if steps is None else steps,
-            guidance=self.job.guidance if guidance is None else guidance,
         )
         if strength != 1 and (self.job.dora or not self.job.training_method.has_frozen_base):
             raise UserError("strength scales a plain LoRA, not a DoRA or a full model. Leave it out.")
-        weights = None if base else self._exported(step, None, listener)
-        paths = self._tasks.sample(order, weights, listener)
-        if weights is None:
-            return Pictures(paths, f"{order.prompt} (base model)")
+        folder = self.path / SAMPLES
+        stacked = f", with {order.further_loras}" if further else ""
+        if base:
+            paths = self._tasks.sample(order, None, further, listener, folder=folder, name="base")
+            return Pictures(paths, f"{order.prompt} (base model{stacked})")
+        weights = self._exported(step, None, listener)
+        order, name = order.model_copy(update={"step": weights.step}), f"step-{weights.step}"
+        paths = self._tasks.sample(order, weights.path, further, listener, folder=folder, name=name, leg=weights.leg)
         scaled = f", strength {order.strength:g}" if order.strength != 1 else ""
-        return Pictures(paths, f"{order.prompt} (step {weights.step}{scaled}) {self.unfinished_note()}".rstrip())
+        return Pictures(
+            paths, f"{order.prompt} (step {weights.step}{scaled}{stacked}) {self.unfinished_note()}".rstrip()
+        )
 
     def compare(
         self,
@@ -170,14 +176,7 @@ class Run:
         history = self._history(thorough=True)
         scores = stored_scores(history)
         labels = {0: "Base model"} | ({int(scores.best): f"Step {int(scores.best)}: recommended"} if scores else {})
-        usual = [text for concept in self.job.all_concepts for text in (concept.prompt, concept.class_prompt) if text]
-        chosen = (
-            [prompts] if isinstance(prompts, str) else list(prompts or self.job.preview_prompts or dict.fromkeys(usual))
-        )
-        if not chosen:
-            raise UserError(
-                'This job has captions but no prompt, so say what to draw: run.compare(["a photo of ..."]).'
-            )
+        chosen = evaluate.prompts_to_compare(self.job, prompts)
         listener, steps, rows = or_progress_bar(on_event), [0, *history.steps], []
         for done, step in enumerate(steps):
             listener(Progress(Stage.COMPARING, done, len(steps)))
@@ -260,10 +259,3 @@ class Run:
         history = self._history(thorough=True)
         layout = layout or self.job.training_method.usual_layout
         return exports.exported(history, step, layout, self._tasks, listener)
-
-
-def _sides(size: Any) -> Sequence[Any]:
-    sides = re.split(r"[xX×*,]", size) if isinstance(size, str) else size if isinstance(size, Sequence) else [size]
-    if len(sides) not in (1, 2):
-        raise UserError("size is one side, or a width and a height: size=512, or size=(512, 768).")
-    return sides[0], sides[-1]

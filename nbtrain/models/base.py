@@ -7,7 +7,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from nbtrain.core.families.catalog import FAMILIES
-from nbtrain.core.families.spec import Config, FamilySpec, Terms
+from nbtrain.core.families.spec import Config, FamilySpec, Layers, Terms
 
 _FULL_SIZE_WIDTH = 640
 
@@ -53,6 +53,13 @@ class Vae:
 
 
 @dataclass(frozen=True)
+class LoraShape:
+    rank: int
+    alpha: float
+    dora: bool = False
+
+
+@dataclass(frozen=True)
 class Base:
     """`describe` fills in what can be known without weights; `fetch` adds the paths and `identity`."""
 
@@ -70,6 +77,14 @@ class Base:
     vae: Vae | None = None
     terms: Terms = field(default_factory=dict)
     """The model's own licence, where it states one."""
+    adapters: dict[str, LoraShape] = field(default_factory=dict)
+    """By part and path: those of a LoRA that is put on the model, in place of the ones that the job would give it."""
+
+    @property
+    def layers(self) -> Layers:
+        """All that a LoRA can adapt, by part and path."""
+        parts = self.spec.layers(self.configs)
+        return {f"{part}.{path}": shape for part, layers in parts.items() for path, shape in layers.items()}
 
     @property
     def is_remote(self) -> bool:

@@ -47,6 +47,8 @@ def _require_suitable(job: Job, base: Base) -> None:
         raise UserError(f'{base.family} is too large to train whole. Use method = "lora".')
     if job.train_text_encoder and not base.spec.trains_text_encoders:
         raise UserError(f"The text encoder of {base.family} is too large to train. Leave train_text_encoder out.")
+    if job.conv_rank and not base.spec.convolution_targets:
+        raise UserError(f"{base.family} has no convolutions to adapt. Leave conv_rank out.")
     if job.clip_skip and not base.spec.reads_in_chunks:
         raise UserError(f"{base.family} takes no text from CLIP's layers. Leave clip_skip out.")
     layers = min(int(base.configs[part].get("num_hidden_layers", 12)) for part in base.spec.text_encoders)

@@ -20,11 +20,11 @@ from nbtrain.models.vae import fetch_vae
 
 
 def fetch(base: Base, job: Job) -> Base:
-    vae = base.vae and fetch_vae(base.vae)
+    vae, adapters = base.vae and fetch_vae(base.vae), base.adapters
     is_one_file = base.single_file or base.link or (base.hub and base.hub.file)
     base = _fetch_single_file(base, job) if is_one_file else _fetch_folder(base, job)
     identity = digest(base.identity, fingerprint(vae.file)) if vae and vae.file else base.identity
-    return replace(base, vae=vae, identity=identity, terms=_terms(base, job))
+    return replace(base, vae=vae, identity=identity, terms=_terms(base, job), adapters=adapters)
 
 
 def caption_tokenizer(base: Base) -> Path | None:

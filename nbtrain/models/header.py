@@ -125,3 +125,15 @@ def copy_without(source: Path, target: Path, keys: Collection[str]) -> None:
             table["__metadata__"] = {key: text for key, text in table["__metadata__"].items() if key not in keys}
             file.seek(8)
             file.write(json.dumps(table, separators=(",", ":"), ensure_ascii=False).encode().ljust(length))
+
+
+def sort_metadata(file: Path) -> None:
+    """safetensors writes it in a random order, and the same weights should give the same bytes."""
+    with file.open("rb+") as stream:
+        length = int.from_bytes(stream.read(8), "little")
+        table = json.loads(stream.read(length))
+        table["__metadata__"] = dict(sorted(table["__metadata__"].items()))
+        header = json.dumps(table, separators=(",", ":"), ensure_ascii=False).encode().ljust(length)
+        if len(header) == length:
+            stream.seek(8)
+            stream.write(header)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import functools
 import math
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -13,6 +14,7 @@ from nbtrain.core.files import GIB
 from nbtrain.core.job import Job
 from nbtrain.data.text_load import TextLoad
 from nbtrain.events import Stage
+from nbtrain.loras.shapes import part_of, shapes_for
 from nbtrain.models.base import Base
 from nbtrain.planning.disks import Need
 from nbtrain.planning.hardware import Hardware
@@ -56,6 +58,9 @@ class Estimate:
         )
         self.text_trainable = evaluate(self.training["text"]["trainable"], r=job.rank) * job.train_text_encoder
         self.trainable = evaluate(self.training["trainable"], r=job.rank) + self.text_trainable
+        self.rank = float(job.rank)
+        if base.adapters or (job.conv_rank and self.method.has_frozen_base):
+            self._count_adapters()
         stored = profile["stored"][base.spec.denoiser][f"{width(setup.precision)} {setup.quantize}"]
         adapters = (4 + self.width) * self.trainable if self.method.has_frozen_base else 0
         self.drawing: float = stored["bytes"] + profile["streamlining"] * self.width + adapters
@@ -218,6 +223,16 @@ class Estimate:
     def flop_rate(setup: Setup, hardware: Hardware) -> float:
         return hardware.tflops * 1e12 / (2.2 if setup.precision == "fp32" and setup.device == "cuda" else 1)
 
+    def _count_adapters(self) -> None:
+        """Where layers differ in rank, the formulas get the one rank at which the denoiser trains as many weights."""
+        layers, counts = self.base.layers, Counter[str]()
+        for name, shape in shapes_for(self.job, self.base).items():
+            rows, *inputs = layers[name]
+            counts[part_of(name)] += shape.rank * (rows + math.prod(inputs)) + rows * shape.dora
+        self.trainable, of_denoiser = counts.total(), counts[self.base.spec.denoiser]
+        self.text_trainable = self.trainable - of_denoiser
+        self.rank = of_denoiser / evaluate(self.training["trainable"])
+
     def _find_pass_peak(self, which: str, images: int, share: float) -> float:
         peak = self._between_rows(share, lambda row: max(self._at(formula, images) for formula in row[which]))
         if not self.job.train_text_encoder:
@@ -259,4 +274,4 @@ class Estimate:
         return max(evaluate(formula, images, pixels) for formula in self.profile[stage]["peaks"])
 
     def _at(self, formula: Formula, images: int) -> float:
-        return evaluate(formula, images, self.pixels, self.job.rank, self.texts.chunks_in_a_pass)
+        return evaluate(formula, images, self.pixels, self.rank, self.texts.chunks_in_a_pass)

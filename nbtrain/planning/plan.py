@@ -12,6 +12,7 @@ from typing import Any
 from nbtrain.core.files import GIB
 from nbtrain.core.job import POLICIES, Job
 from nbtrain.events import INTERLUDES, Stage
+from nbtrain.loras.shapes import part_of
 from nbtrain.models.base import Base
 from nbtrain.models.describe import describe
 from nbtrain.planning import explanation, profile
@@ -177,10 +178,12 @@ def _retreats(job: Job, resolution: int, base: Base) -> Iterator[dict[str, Any]]
     pinned = [name for name in (*SWITCHES, "memory_limit") if getattr(job, name) not in ("auto", "prodigy")]
     yield from ({name: "auto"} for name in pinned)
     steps: list[dict[str, Any]] = [dict.fromkeys(pinned, "auto")]
-    steps += [{name: False} for name in ("ema", "train_text_encoder") if getattr(job, name)]
+    has_fixed_text = any(part_of(name) != base.spec.denoiser for name in base.adapters)
+    steps += [{"ema": False}] if job.ema else []
+    steps += [{"train_text_encoder": False}] if job.train_text_encoder and not has_fixed_text else []
     if job.training_method.lighter:
         steps.append({"method": job.training_method.lighter})
-    elif job.rank > 16:
+    elif job.rank > 16 and not job.init_lora:
         steps.append({"rank": 16})
     quantised: list[dict[str, Any]] = [{}, {"quantize": "nf4"}] if job.quantize == "none" else [{}]
     yield from filter(None, [*steps, *quantised] if job.training_method.has_frozen_base else steps)
@@ -189,5 +192,5 @@ def _retreats(job: Job, resolution: int, base: Base) -> Iterator[dict[str, Any]]
     sides = [resolution * eighths // 8 // multiple * multiple for eighths in (7, 6, 5, 4) if resolution >= 32]
     for size, storage in itertools.product([{}, *({"resolution": side} for side in sides)], quantised):
         yield together | size | storage
-    if base.is_full_size and job.model != "sd15":
+    if base.is_full_size and job.model != "sd15" and not job.init_lora:
         yield together | {"model": "sd15", "resolution": 512}

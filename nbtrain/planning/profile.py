@@ -36,7 +36,12 @@ def architecture(base: Base) -> str:
 def variant(job: Job, precision: str) -> str:
     if not job.training_method.has_frozen_base:
         return f"{job.method} {width(precision)}"
-    return f"{job.targets} dora {width(precision)}" if job.dora else f"{job.targets} {width(precision)}"
+    return f"{targets(job)} dora {width(precision)}" if job.dora else f"{targets(job)} {width(precision)}"
+
+
+def targets(job: Job) -> str:
+    """The traced choice that stands for the job's layers."""
+    return "all" if job.conv_rank else job.targets
 
 
 def width(precision: str) -> str:

@@ -103,6 +103,8 @@ def _is_free(path: Path, attempts: list[Attempt]) -> bool:
 def _obstacles(attempt: Attempt, job: Job, base: Base, marks: dict[str, str]) -> list[str]:
     old, given = attempt.record, job.given()
     job = job.replace(captions={}).for_family(base.spec)
+    with suppress(UserError):  # another file than the attempt's, which is an obstacle of its own
+        job = changes.with_init_lora(job, base, old).job
     with suppress(UserError):  # they clash with a changed setting, which is an obstacle of its own
         job = job.replace(**changes.earlier_defaults(old, job, given, base.resolution))
     if changes.names_same_base(old, job) and old.job["revision"] == job.revision:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import re
 from collections.abc import Callable
@@ -22,9 +23,10 @@ from nbtrain.models.describe import describe
 from nbtrain.projects import attempts, edits, uploads
 from nbtrain.projects.attempts import Attempt, Outlook
 from nbtrain.projects.catalog import Catalog
-from nbtrain.projects.draft import UPLOADS, Draft
+from nbtrain.projects.draft import ANSWERS, UPLOADS, Draft
 from nbtrain.projects.settings import Settings, as_stored
-from nbtrain.runs.changes import init_lora_mark
+from nbtrain.recipes.importing import Imported, import_recipe
+from nbtrain.runs.changes import with_init_lora
 from nbtrain.runs.output_check import check_output
 
 NO_NAME = "Give your subject a name: a trigger word such as sks."
@@ -150,6 +152,24 @@ class Project:
         with self.settings.changing() as draft:
             draft.adopt(job, self.folder)
 
+    def take_recipe(self, source: str) -> tuple[Imported, Callable[[], None]]:
+        """Take over another trainer's settings. Returns them, and what undoes that."""
+        imported = import_recipe(source, folder=self.folder)
+        with self.settings.changing() as draft:
+            before, now = copy.deepcopy(draft), draft.merged()
+            imported = imported.keeping(now, self.folder)
+            draft.adopt(imported.job, self.folder)
+            draft.keep_edits(before.captions, before.excluded)
+
+        def undo() -> None:
+            with self.settings.changing() as draft:
+                captions, excluded = draft.captions, draft.excluded
+                for name in (*ANSWERS, "settings", "fitted"):
+                    setattr(draft, name, copy.deepcopy(getattr(before, name)))
+                draft.keep_edits(captions, excluded)
+
+        return imported, undo
+
     def edit_captions(self, captions: dict[str, str]) -> dict[str, str]:
         """An empty one goes back to the photo's own, whose files are never touched. Returns the edits before."""
         refuse_tokens({"A caption": captions})
@@ -215,7 +235,7 @@ class Project:
         checks: dict[str, Callable[[], object]] = {
             "limits": lambda: require_within_limits(job),
             "output": lambda: check_output(job),
-            "init_lora": lambda: init_lora_mark(job, begun),
+            "init_lora": lambda: self.base and with_init_lora(job, self.base, begun),
         }
         found = {}
         for name, check in checks.items():

@@ -14,8 +14,9 @@ from nbtrain.core.job import BEFORE_THEY_EXISTED, POLICIES, Job
 from nbtrain.core.policy import Resume
 from nbtrain.data import model_captions
 from nbtrain.data.photos import Photo
+from nbtrain.loras.starting import Beginning, from_init_lora
+from nbtrain.loras.stored import mark_of
 from nbtrain.models.base import Base
-from nbtrain.models.header import fingerprint
 from nbtrain.runs.kept_photos import kept_copy
 from nbtrain.runs.lineage import Leg
 from nbtrain.runs.record import BaseRecord, Record, run_name
@@ -50,7 +51,15 @@ def described(job: Job, base: Base, marks: dict[str, str], begun: Record | None)
         photos=marks,
         photos_mark=digest(list(marks.values())),
         init_lora=init_lora_mark(job, begun),
+        adapters=base.adapters,
     )
+
+
+def with_init_lora(job: Job, base: Base, begun: Record | None) -> Beginning:
+    """`begun` is the job's run, if that has a checkpoint. One that recorded no layers took them from its settings."""
+    if not job.init_lora or (begun and begun.init_lora and not begun.adapters):
+        return Beginning(job, base)
+    return from_init_lora(job, base, begun.adapters if begun else None)
 
 
 def with_earlier_rules(job: Job, old: Record) -> Job:
@@ -116,9 +125,10 @@ def init_lora_mark(job: Job, old: Record | None) -> str | None:
     """`old` is given for a run that has a checkpoint, and so no longer needs the file."""
     if not job.init_lora or (old and old.init_lora and not Path(job.init_lora).exists()):
         return old.init_lora if job.init_lora and old else None
-    if not Path(job.init_lora).is_file() or Path(job.init_lora).suffix != ".safetensors":
-        raise UserError(f"init_lora is {job.init_lora}, which is not a .safetensors file here. Check its path.")
-    return fingerprint(Path(job.init_lora))
+    try:
+        return mark_of(Path(job.init_lora))
+    except UserError as error:
+        raise UserError(f"init_lora: {error}") from None
 
 
 def _refused(old: Record, new: Record) -> list[str]:

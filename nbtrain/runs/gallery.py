@@ -54,5 +54,7 @@ def _sound(folder: Path, record: Record, step: int) -> Gallery:
     return {
         file: notes["prompt"]
         for file, notes in noted
-        if "prompt" in notes and "fault" not in notes and notes.get("strength", "1") in ("1", "1.0")
+        if "prompt" in notes
+        and notes.keys().isdisjoint(("fault", "further_loras"))
+        and notes.get("strength", "1") in ("1", "1.0")
     }

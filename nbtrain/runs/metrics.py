@@ -25,16 +25,22 @@ class Drawn:
 
 def rate(photos: Looks, drawn: dict[int, Drawn]) -> Scores:
     """`drawn` starts with the base model, as step 0."""
-    measures = {"DINOv2": likeness.by_dino(photos, drawn[0].subject)}
+    return Scores(*rate_each(photos, [(step, one, drawn[0]) for step, one in drawn.items()]))
+
+
+def rate_each(photos: Looks, steps: list[tuple[int, Drawn, Drawn]]) -> tuple[list[Row], str]:
+    """Each step comes with its own base model's pictures. All are rated by one measure, whose name is returned."""
+    untrained = steps[0][2].subject
+    measures = {"DINOv2": likeness.by_dino(photos, untrained)}
 
     def reach(name: str) -> float:
-        return max(float(measures[name](step.subject).mean()) for step in drawn.values())
+        return max(float(measures[name](drawn.subject).mean()) for _, drawn, _ in steps)
 
     # If no step gets halfway to the photos in DINOv2's eyes, it may be blind to this subject.
     if reach("DINOv2") < _DINO_REACH and len(photos.thumbnails) > 1:
-        measures["recurring patches of pixels"] = likeness.by_patches(photos, drawn[0].subject)
+        measures["recurring patches of pixels"] = likeness.by_patches(photos, untrained)
     name = max(measures, key=reach)
-    return Scores([_row(step, one, drawn[0], photos, measures[name]) for step, one in drawn.items()], name)
+    return [_row(*step, photos, measures[name]) for step in steps], name
 
 
 def _row(step: int, drawn: Drawn, base: Drawn, photos: Looks, measure: Likeness) -> Row:

@@ -18,7 +18,7 @@ from nbtrain.core.files import LONGEST_NAME, digest, read_json, write_json
 from nbtrain.core.job import BEFORE_THEY_EXISTED, Job
 from nbtrain.core.methods import METHODS, Layout
 from nbtrain.core.run_folder import FORM, RECORD
-from nbtrain.models.base import Base, HubLocation
+from nbtrain.models.base import Base, HubLocation, LoraShape
 from nbtrain.runs import first_release, manifest, placing
 from nbtrain.runs.lineage import Leg
 
@@ -91,6 +91,8 @@ class Record(BaseModel):
     """For the job's places of pictures, by their order: where the run keeps a copy."""
     init_lora: str | None = None
     """The fingerprint of the file that the run began with."""
+    adapters: dict[str, LoraShape] = {}
+    """The layers that it gave the run. Without them, the job's settings say."""
     plan: dict[str, Any] = {}
     status: Literal["training", "stopped", "failed", "finished"] = "training"
     sound_step: int | None = None
@@ -114,6 +116,10 @@ class Record(BaseModel):
     @property
     def leg(self) -> Leg:
         return self.lineage[-1]
+
+    @property
+    def has_overflowed(self) -> bool:
+        return bool(self.plan.get("overflowed"))
 
     def leg_at(self, step: int) -> Leg:
         return next((leg for leg in reversed(self.lineage) if leg.start < step), self.lineage[0])

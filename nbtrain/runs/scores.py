@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import Any, Self
@@ -11,11 +10,13 @@ import numpy as np
 
 from nbtrain.core.files import read_json, write_json
 from nbtrain.core.run_folder import SCORES
-from nbtrain.core.text import as_html
+from nbtrain.core.text import as_html, html_table, text_table
 from nbtrain.runs import manifest
 from nbtrain.runs.history import History
 from nbtrain.runs.manifest import Entry
 from nbtrain.runs.placing import Say
+
+COLUMNS = ("DINOv2 cosine", "likeness", "follows prompt", "drift", "copying", "score")
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,13 @@ class Row:
     score: float
     error: float
     """The standard error of `score`."""
+
+    def cells(self) -> list[str]:
+        numbers = (self.similarity, self.likeness, self.follows_prompt, self.drift, self.copying)
+        return [*(f"{number:.2f}" for number in numbers), f"{self.score:.2f} ± {self.error:.2f}"]
+
+    def is_close_to(self, other: Row) -> bool:
+        return bool(abs(self.score - other.score) < np.hypot(self.error, other.error))
 
 
 class Best(int):
@@ -69,11 +77,7 @@ class Scores:
     @property
     def best(self) -> Best:
         top, last = max(self.rows[1:], key=lambda row: row.score), self.rows[-1]
-        close = [
-            str(row.step)
-            for row in self.rows[1:]
-            if row is not top and top.score - row.score < np.hypot(top.error, row.error)
-        ]
+        close = [str(row.step) for row in self.rows[1:] if row is not top and row.is_close_to(top)]
         worse = {
             "looks less like the subject": top.likeness - last.likeness,
             "follows the prompt less": top.follows_prompt - last.follows_prompt,
@@ -94,26 +98,16 @@ class Scores:
         return best
 
     def __repr__(self) -> str:
-        return "\n".join([*("".join(f"{cell:>16}" for cell in row) for row in self._table()), self._footer()])
+        return f"{text_table(self._table())}\n{self._footer()}"
 
     def _repr_html_(self) -> str:
-        rows = (
-            "".join(f'<td style="padding:0 10px;text-align:right">{cell}</td>' for cell in row) for row in self._table()
-        )
-        return f"<table><tr>{'</tr><tr>'.join(rows)}</tr></table><p>{as_html(self._footer())}</p>"
+        return f"{html_table(self._table())}<p>{as_html(self._footer())}</p>"
 
     def _footer(self) -> str:
         return f"{self.best.reason} Likeness and drift are measured by {self.measure}."
 
-    def _table(self) -> Iterator[list[str]]:
-        yield ["step", "DINOv2 cosine", "likeness", "follows prompt", "drift", "copying", "score"]
-        for row in self.rows:
-            numbers = (row.similarity, row.likeness, row.follows_prompt, row.drift, row.copying)
-            yield [
-                str(row.step or "base"),
-                *(f"{number:.2f}" for number in numbers),
-                f"{row.score:.2f} ± {row.error:.2f}",
-            ]
+    def _table(self) -> list[list[str]]:
+        return [["step", *COLUMNS], *([str(row.step or "base"), *row.cells()] for row in self.rows)]
 
 
 def stored_scores(history: History) -> Scores | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -81,3 +82,11 @@ def _working_copies() -> list[WorkingCopy]:
 
 def _is_same(first: Path, second: Path) -> bool:
     return os.path.realpath(first) == os.path.realpath(second)
+
+
+def begun_at(output: Path) -> Record | None:
+    """The record of the run there, if it has a saved step."""
+    with suppress(UserError, OSError):
+        history = open_history(output)
+        return history.record if history.step else None
+    return None

@@ -9,11 +9,11 @@ from diffusers.models.attention import BasicTransformerBlock
 
 from nbtrain import events
 from nbtrain.core.errors import FeatureError, UserError, summary
+from nbtrain.models.base import LoraShape
 from nbtrain.planning.hardware import PAGING
 from nbtrain.planning.setup import Setup
 from nbtrain.tasks import Channel
 from nbtrain.worker.adapters import lora
-from nbtrain.worker.adapters.layer import LoraShape
 from nbtrain.worker.context import Context
 from nbtrain.worker.devices import DTYPES
 from nbtrain.worker.failures import is_out_of_memory

@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from nbtrain.core.errors import UserError
-from nbtrain.models.header import Header, read_header
+from nbtrain.models.header import Header, read_header, sort_metadata
 from nbtrain.worker import meter
 
 SHARD_BYTES = 256 * 2**20
@@ -72,20 +72,8 @@ def write_tensors(tensors: Mapping[str, Tensor], file: Path, metadata: dict[str,
         except SafetensorError as error:  # its I/O errors are no OSError
             raise OSError(errno.EIO, str(error)) from None
     if len(metadata or ()) > 1:
-        _sort_metadata(file)
+        sort_metadata(file)
     file.chmod(0o666 & file.parent.stat().st_mode)
-
-
-def _sort_metadata(file: Path) -> None:
-    """safetensors writes it in a random order, and the same weights should give the same bytes."""
-    with file.open("rb+") as stream:
-        length = int.from_bytes(stream.read(8), "little")
-        table = json.loads(stream.read(length))
-        table["__metadata__"] = dict(sorted(table["__metadata__"].items()))
-        header = json.dumps(table, separators=(",", ":"), ensure_ascii=False).encode().ljust(length)
-        if len(header) == length:
-            stream.seek(8)
-            stream.write(header)
 
 
 def stream_tensors(tensors: Iterable[tuple[str, Tensor]], file: Path, metadata: dict[str, str]) -> None:

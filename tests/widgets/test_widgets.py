@@ -384,3 +384,40 @@ def test_panels_follow_the_run_and_show_only_what_still_holds(job, inline, hub, 
     monkeypatch.setattr(run, "sample", lambda *arguments, **options: press_stop())
     sample.draw.click()
     assert "Stopped" in sample.status.value
+
+
+def test_the_dashboard_shows_the_queue_and_each_jobs_end(job, inline, monkeypatch):
+    screen, board = Screen(monkeypatch), Dashboard()
+
+    def stop_the_second(event):
+        board(event)
+        if isinstance(event, events.Step) and board.title == "b" and event.step == 1:
+            raise KeyboardInterrupt
+
+    nbtrain.train_all([job.replace(output=name) for name in ("<i>a", "b", "c")], stop_the_second)
+    shown = "".join(content for _, content in screen.updates)
+    assert "&lt;i&gt;a: Finished at step 4" in shown and "<i>" not in shown
+    assert all(
+        words in board._repr_html_()
+        for words in ("1 of 3 finished", "2. b: stopped", "3. c: waiting", "b: Stopped at step 2")
+    )
+
+
+def test_a_pasted_recipe_keeps_the_projects_photos_and_can_be_undone(job):
+    form = JobForm("project", model="practice", images=job.images, steps=7, captions={"a.png": "mine"})
+    before, key = form.job, "0123456789abcdef" * 2
+    form.recipe.toggle()
+    [box] = form.recipe.body.children
+    box.text.value = (
+        f"train_network.py --pretrained_model_name_or_path practice --train_data_dir /gone --wandb_api_key {key}"
+    )
+    assert key not in box.text.value
+    box.take.click()
+    assert (form.job.steps, form.job.targets, form.job.alpha) == (1600, "kohya", 1)
+    assert all(getattr(form.job, name) == getattr(before, name) for name in ("images", "output", "prompt", "captions"))
+    assert "wandb_api_key" in box.report.value and "/gone" not in box.report.value
+    box.undo.click()
+    assert form.job == before
+    box.text.value = "train_network.py --network_dim=many"
+    box.take.click()
+    assert "has to be a number" in box.report.value and form.job == before

@@ -2,9 +2,9 @@
 
 import json
 import re
-from dataclasses import replace
 
 import diffusers
+import numpy as np
 import pytest
 import torch
 from safetensors import safe_open
@@ -13,10 +13,10 @@ from support.helpers import Log, identical, pixel_gap, tensors, train
 
 import nbtrain
 from nbtrain import UserError
+from nbtrain.loras.layouts import in_kohyas
+from nbtrain.loras.matrices import Matrices
 from nbtrain.models.describe import describe
-from nbtrain.worker.adapters import lora
 from nbtrain.worker.export import checkpoint as export
-from nbtrain.worker.families import open_family
 
 pytestmark = pytest.mark.usefixtures("inline")
 FAMILIES = ["sd15", "sd21", "sdxl"]
@@ -95,7 +95,7 @@ def test_keys_and_metadata_are_kohyas(job, models):
 
 
 def test_full_size_sdxl_names():
-    family = open_family(describe(nbtrain.Job(model="sdxl", images="none", output="none")))
+    base = describe(nbtrain.Job(model="sdxl", images="none", output="none"))
     paths = [
         "down_blocks.1.attentions.0.proj_in",
         "down_blocks.2.resnets.1.conv2",
@@ -108,7 +108,10 @@ def test_full_size_sdxl_names():
         "output_blocks_5_1_proj_out",
         "output_blocks_2_2_conv",
     ]
-    assert [family.adapter_name("unet", path) for path in paths] == [f"lora_unet_{name}" for name in names]
+    for path, name in zip(paths, names, strict=True):
+        assert f"lora_unet_{name}.alpha" in in_kohyas(
+            {f"unet.{path}": Matrices(np.ones((1, 1)), np.ones((1, 1)), 1)}, base
+        )
 
 
 def test_strength_scales_a_lora(job, models):
@@ -187,28 +190,14 @@ def test_an_export_that_cannot_be_read_back_is_not_reported(job, monkeypatch):
     assert "training" not in log.stages
 
 
-def test_a_new_run_starts_from_a_lora_file_at_its_strength(job):
-    first = train(job, alpha=8)
-    second = train(job, output="second", init_lora=first.weights, alpha=2, steps=1, learning_rate=1e-9)
-    assert pixel_gap(sample(first), sample(second)) <= 1
-    with pytest.raises(UserError, match="rank"):
-        train(job, output="third", init_lora=first.weights, rank=2)
-    with pytest.raises(UserError, match="train_text_encoder"):
-        train(job, output="fourth", init_lora=first.weights, train_text_encoder=False)
-
-
-def test_each_layer_can_have_a_rank_of_its_own(job, models, monkeypatch):
-    shapes_for = lora.shapes_for
-
-    def mixed(*arguments):
-        shapes = shapes_for(*arguments)
-        return {path: replace(shape, rank=4 if ".to_" in path else 2) for path, shape in shapes.items()}
-
-    monkeypatch.setattr(lora, "shapes_for", mixed)
-    job = job.replace(model=models["sd15"], targets="all", alpha=3, steps=3, train_text_encoder=False)
+def test_convolutions_have_a_rank_of_their_own(job, models):
+    job = job.replace(model=models["sd15"], targets="kohya", conv_rank=2, conv_alpha=1, alpha=3, steps=3)
     train(job, Log(at_step=1))
     run = train(job)
     assert {len(value) for name, value in tensors(run.weights).items() if "lora_down" in name} == {2, 4}
     assert identical(run, train(job, output="unbroken"))
     for pipe in (tiny.stock(job.model, run.weights), tiny.stock(run.export(layout="folder", on_event=Log()))):
         assert pixel_gap(sample(run), stock_sample(pipe, run)) <= 1 < pixel_gap(sample(run), sample(run, base=True))
+    alphas = {name: float(value) for name, value in tensors(run.weights).items() if name.endswith(".alpha")}
+    block = "lora_unet_up_blocks_0_resnets_0"
+    assert [alphas[f"{block}_{name}.alpha"] for name in ("conv1", "conv_shortcut", "time_emb_proj")] == [1, 3, 3]

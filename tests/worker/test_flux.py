@@ -18,6 +18,7 @@ from support.helpers import Log, distance, encoded, identical, learned, pixel_ga
 
 import nbtrain
 from nbtrain import Job, UserError, events
+from nbtrain.loras.shapes import targeted
 from nbtrain.models.describe import describe
 from nbtrain.planning import hardware, search
 from nbtrain.runs.card import model_card
@@ -53,7 +54,9 @@ def test_the_presets_have_the_published_sizes(name):
     counts = [sum(weight.numel() for weight in part.parameters()) for part in parts.values()]
     if name == "flux1":
         assert [round(count / 1e9, 2) for count in counts] == [11.90, 4.76]
-        layers = map(parts["transformer"].get_submodule, family.adapter_targets("", parts["transformer"], "attention"))
+        layers = map(
+            torch.nn.ModuleDict(parts).get_submodule, targeted(family.base, family.base.layers, "attention", False)
+        )
         assert 4 * sum(layer.in_features + layer.out_features for layer in layers) == 4_669_440
     else:
         assert counts == [3_875_544_576, 4_022_468_096]

@@ -10,11 +10,12 @@ from support import tiny
 from support.helpers import Log, distance, train
 
 from nbtrain import Job, UserError, events, plan
+from nbtrain.loras.shapes import shapes_for
+from nbtrain.models.base import LoraShape
 from nbtrain.models.describe import describe
 from nbtrain.planning.setup import Setup
 from nbtrain.tasks import Channel
 from nbtrain.worker.adapters import lora
-from nbtrain.worker.adapters.layer import LoraShape
 from nbtrain.worker.adapters.weights import trainable
 from nbtrain.worker.context import Context
 from nbtrain.worker.families import open_family
@@ -50,7 +51,7 @@ def plain_peft(model):
     pipe, parts = tiny.stock(job.model), torch.nn.ModuleDict()
     for part in model.parts:
         module = torch.nn.Module.to(copy.deepcopy(getattr(pipe, part)), dtype)
-        paths = family.adapter_targets(part, module, job.targets)
+        paths = [name.partition(".")[2] for name in shapes_for(job, family.base) if name.startswith(f"{part}.")]
         config = peft.LoraConfig(r=job.rank, lora_alpha=job.alpha, target_modules=paths, use_dora=job.dora)
         parts[part] = peft.inject_adapter_in_model(config, module)
     weights = {name.replace(".default", ""): weight for name, weight in trainable(parts).items()}

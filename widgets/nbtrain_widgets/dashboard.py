@@ -13,6 +13,7 @@ from nbtrain.events import Stage
 from nbtrain.kernel.progress import ProgressBar
 from nbtrain_widgets import parts
 from nbtrain_widgets.chart import loss_chart
+from nbtrain_widgets.queue_view import QueueView
 
 REDRAW_SECONDS = 0.5
 MOST_PREVIEWS = 12
@@ -25,6 +26,7 @@ class Dashboard:
     """
 
     def __init__(self) -> None:
+        self.queue = QueueView()
         self._reset()
 
     def _reset(self) -> None:
@@ -37,7 +39,7 @@ class Dashboard:
         self.previews: list[tuple[int, str]] = []
         self.remarks: list[tuple[str, str]] = []
         self.kept: dict[str, str] = {}
-        self.ending = ""
+        self.ending = self.title = ""
         self.peak_gib = 0.0
         self._pace: deque[tuple[float, int]] = deque(maxlen=50)
         self._outputs: list[Any] = []
@@ -45,6 +47,13 @@ class Dashboard:
         self._fallback = None if hosts.in_notebook() else ProgressBar()
 
     def __call__(self, event: events.Event) -> None:
+        if isinstance(event, events.Queue) and not self._fallback:
+            self._follow(event)
+            return
+        if self.ending and self.queue.is_under_way and isinstance(event, events.Notice):
+            self._note(event)  # it is still about the job that has just ended
+            self._draw()
+            return
         if self.ending:
             self._reset()
         self._note(event)
@@ -55,7 +64,19 @@ class Dashboard:
             self._draw()
 
     def _repr_html_(self) -> str:
-        return self._figures() + self._gallery()
+        return self.queue.page() + self._figures() + self._gallery()
+
+    def _follow(self, queue: events.Queue) -> None:
+        """Each job gets outputs of its own under the queue's, so that all of them stay in the notebook."""
+        if self._outputs and not self.ending and not self.queue.is_under_way:
+            self._outputs[0].update({"text/html": "", "text/plain": ""}, raw=True)  # the checks' progress
+        elif self._outputs and not self.ending:
+            self.ending = "Failed" if queue.errors[self.queue.current] else "Stopped"
+            self._draw()
+        self.queue.show(queue)
+        if not queue.is_over:
+            self._reset()
+            self.title = queue.names[self.queue.current]
 
     def _note(self, event: events.Event) -> None:
         match event:
@@ -118,6 +139,7 @@ class Dashboard:
 
     def _figures(self) -> str:
         headline, share = self._headline()
+        headline = f"{self.title}: {headline}" if self.title else headline
         colour = {"Finished": parts.GREEN, "Stopped": parts.AMBER, "Failed": parts.RED}.get(self.ending, parts.BLUE)
         plan, facts = self.plan, [self.plan.summary]
         if plan.duration and not self.has_stepped and not self.ending:

@@ -21,6 +21,7 @@ from nbtrain.projects.project import Project
 from nbtrain_widgets import parts
 from nbtrain_widgets.fields import GROUPS, Field, Labelled
 from nbtrain_widgets.memory import MemoryBar
+from nbtrain_widgets.paste import PasteBox
 from nbtrain_widgets.photos import PhotoManager
 from nbtrain_widgets.share import Share
 
@@ -74,8 +75,11 @@ class JobForm(widgets.VBox):
         self.folds = {title: parts.Fold(title, partial(self._build_fields, names)) for title, names in GROUPS.items()}
         self.files = parts.Fold("Job file and Python", self._build_files)
         self.sharing = parts.Fold("Share as a notebook", lambda: [Share(self.project)])
+        self.recipe = parts.Fold("Import a recipe", lambda: [PasteBox(self.project, self._refresh)])
         first = [*self.questions.values(), self.status, self.grid, self.memory, self.outlook]
-        super().__init__([*first, *self.folds.values(), self.sharing, self.files], layout={"max_width": "960px"})
+        super().__init__(
+            [*first, *self.folds.values(), self.recipe, self.sharing, self.files], layout={"max_width": "960px"}
+        )
         self.add_class("nbtrain-form")
         self._refresh()
         _forms[self.folder] = self

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
-from nbtrain.core.families.parts import TEXT_SHAPES, VAE_SHAPES, clip_config, vae_config
-from nbtrain.core.families.spec import Config, Configs, FamilySpec
+from nbtrain.core.families.flux_layers import Stacks, flux1_stacks, klein_stacks
+from nbtrain.core.families.parts import TEXT_SHAPES, VAE_SHAPES, clip_config, clip_layers, vae_config
+from nbtrain.core.families.spec import Config, Configs, FamilySpec, Layers
 
 _RESOLUTION = 512  # the published recipes' size; 1024 px is over three times the work
 
@@ -36,6 +38,16 @@ class FlowSpec(FamilySpec):
     least_activation_share: float = 0.75  # rotary positions and norms
     lora_layout: Literal["kohya", "peft"] = "peft"
     has_distilled_guidance: bool = False
+    swapped_halves: tuple[str, ...] = ("norm_out.linear",)
+    stacks: Callable[[Config], Stacks]
+
+    def layers(self, configs: Configs) -> dict[str, Layers]:
+        stacks = self.stacks(configs["transformer"]).values()
+        clips = {part: clip_layers(configs[part]) for part in self.text_encoders if part in self.kohya_prefixes}
+        return {"transformer": {path: shape for stack in stacks for path, shape in stack.items()}} | clips
+
+    def original_layers(self, configs: Configs) -> dict[str, tuple[str, ...]]:
+        return {name: tuple(stack) for name, stack in self.stacks(configs["transformer"]).items()}
 
     def resolution(self, configs: Configs) -> int:
         return min(_RESOLUTION, int(configs["vae"].get("sample_size", 32)))
@@ -47,6 +59,13 @@ class FlowSpec(FamilySpec):
         return not (self.has_distilled_guidance or configs.get("pipeline", {}).get("is_distilled"))
 
 
+def _targets(**added: str) -> dict[str, str]:
+    """Each choice adds layers of the blocks to those before it."""
+    layers = list(added.values())
+    return {choice: rf"\w+_blocks\.\d+\.({'|'.join(layers[: index + 1])})" for index, choice in enumerate(added)}
+
+
+_TEXT_ATTENTION = r"attn\.add_[qkv]_proj|attn\.to_add_out"
 _FLOW_SCHEDULER = {"_class_name": "FlowMatchEulerDiscreteScheduler", "shift": 3.0, "use_dynamic_shifting": True}
 _FLOW_HEADS = {"num_attention_heads": 24, "attention_head_dim": 128}
 _FLOW_DEFAULTS = {"rank": 16, "sample_steps": 28, "num_class_images": 24}
@@ -74,6 +93,15 @@ KLEIN = FlowSpec(
         "scheduler": _FLOW_SCHEDULER,
     },
     lora_metadata={"ss_base_model_version": "flux2_klein"},
+    stacks=klein_stacks,
+    # A single-stream block has its attention and its feed-forward in the same two matrices.
+    targets=_targets(
+        attention=r"attn\.(to_[qkv]|to_out(\.0)?|to_qkv_mlp_proj)",
+        attention_ff=r"ff\.linear_(in|out)",
+        all=rf"{_TEXT_ATTENTION}|ff_context\.linear_(in|out)",
+        kohya="",
+    ),
+    kohya_prefixes={"transformer": "lora_unet"},
     implementation_link="https://github.com/black-forest-labs/flux2",
     model_architecture="Flux.2-klein-4b",
     streamed_parts=("transformer", "text_encoder"),
@@ -109,6 +137,14 @@ FLUX1 = FlowSpec(
         "scheduler": _FLOW_SCHEDULER,
     },
     lora_metadata={"ss_base_model_version": "flux1"},
+    stacks=flux1_stacks,
+    targets=_targets(
+        attention=r"attn\.(to_[qkv]|to_out\.0)",
+        attention_ff=r"ff\.net\.(0\.proj|2)|proj_mlp|proj_out",
+        all=rf"{_TEXT_ATTENTION}|ff_context\.net\.(0\.proj|2)",
+        kohya=r"norm(1|1_context)?\.linear",
+    ),
+    kohya_prefixes={"transformer": "lora_unet", "text_encoder": "lora_te1_text_model"},
     implementation_link="https://github.com/black-forest-labs/flux",
     model_architecture="flux-1-dev",
     streamed_parts=("transformer", "text_encoder_2"),

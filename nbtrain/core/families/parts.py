@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from nbtrain.core.families.spec import Config
+from nbtrain.core.families.spec import Config, Layers
 
 VAE_SHAPES: Config = {
     "block_out_channels": None,
@@ -43,3 +43,11 @@ def vae_config(resolution: int) -> Config:
         "layers_per_block": 2,
         "sample_size": resolution,
     }
+
+
+def clip_layers(config: Config) -> Layers:
+    width, inner = config.get("hidden_size", 512), config.get("intermediate_size", 2048)
+    block = {f"self_attn.{name}_proj": (width, width) for name in ("q", "k", "v", "out")}
+    block |= {"mlp.fc1": (inner, width), "mlp.fc2": (width, inner)}
+    count = config.get("num_hidden_layers", 12)
+    return {f"encoder.layers.{index}.{name}": shape for index in range(count) for name, shape in block.items()}

@@ -9,6 +9,8 @@ from typing import Any, ClassVar, Literal
 Config = dict[str, Any]
 Configs = dict[str, Config]
 """A model's configs by part, as a diffusers folder has them. Those of model_index.json are under `pipeline`."""
+Layers = dict[str, tuple[int, ...]]
+"""The shapes of linear layers' and convolutions' weights, by their paths."""
 Terms = dict[str, str]
 """A licence, in the keys of a model card: license, and for one that the Hub has no name for, its name and link."""
 
@@ -63,6 +65,15 @@ class FamilySpec(ABC):
     """Of fp32's activations, what a half-precision pass still takes because some layers work in fp32."""
 
     # Files and terms
+    targets: dict[str, str]
+    """For each choice of `targets`: a pattern for the ends of its layers' paths."""
+    convolution_targets: dict[str, str] = field(default_factory=dict)
+    """What `conv_rank` adds to each choice."""
+    kohya_prefixes: dict[str, str]
+    """By part: how its layers' names begin in kohya's layout."""
+    kohya_has_original_names: bool = True
+    swapped_halves: tuple[str, ...] = ()
+    """Layers whose two halves of rows the original code has the other way round."""
     lora_layout: Literal["kohya", "peft"] = "kohya"
     lora_metadata: dict[str, str]
     """How image UIs recognise a LoRA of this family."""
@@ -97,6 +108,14 @@ class FamilySpec(ABC):
     @abstractmethod
     def width(self, configs: Configs) -> int:
         """The channels of the denoiser's widest layers."""
+
+    @abstractmethod
+    def layers(self, configs: Configs) -> dict[str, Layers]:
+        """By part: all that a LoRA can adapt. A text encoder's paths have no `text_model` level."""
+
+    @abstractmethod
+    def original_layers(self, configs: Configs) -> dict[str, tuple[str, ...]]:
+        """The denoiser's layers as the original code names them, each with the paths whose rows it stacks."""
 
     def recognises(self, configs: Configs) -> bool:
         """Whether a model of this spec's pipeline is of this family. Several families can share a pipeline."""

@@ -3,13 +3,25 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
-from nbtrain.core.families.parts import TEXT_SHAPES, VAE_SHAPES, clip_config, vae_config
-from nbtrain.core.families.spec import Config, Configs, FamilySpec
+from nbtrain.core.families.parts import TEXT_SHAPES, VAE_SHAPES, clip_config, clip_layers, vae_config
+from nbtrain.core.families.spec import Config, Configs, FamilySpec, Layers
+from nbtrain.core.families.unet import unet_layers, unet_name
 
 ZERO_TERMINAL_SNR: Config = {"rescale_betas_zero_snr": True, "timestep_spacing": "trailing"}
+_ATTENTION = r"attn\d\.(to_[qkv]|to_out\.0)|self_attn\.(q|k|v|out)_proj"
+_WITH_FEED_FORWARD = _ATTENTION + r"|ff\.net\.(0\.proj|2)|mlp\.fc[12]"
+_TRANSFORMERS = _WITH_FEED_FORWARD + "|proj_(in|out)"
+_3X3 = r"resnets\.\d+\.conv[12]|(up|down)samplers\.0\.conv"
+_TARGETS = {
+    "attention": _ATTENTION,
+    "attention_ff": _WITH_FEED_FORWARD,
+    "kohya": _TRANSFORMERS,
+    "all": f"{_TRANSFORMERS}|{_3X3}|conv_shortcut",
+}
+_CONVOLUTION_TARGETS = dict.fromkeys(_TARGETS, _3X3) | {"kohya": f"{_3X3}|conv_shortcut|time_emb_proj"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +38,16 @@ class UNetSpec(FamilySpec):
     denoiser: str = "unet"
     reads_in_chunks: bool = True
     implementation_link: str = "https://github.com/Stability-AI/generative-models"
+    targets: dict[str, str] = field(default_factory=_TARGETS.copy)
+    convolution_targets: dict[str, str] = field(default_factory=_CONVOLUTION_TARGETS.copy)
+
+    def layers(self, configs: Configs) -> dict[str, Layers]:
+        return {"unet": unet_layers(configs["unet"])} | {
+            part: clip_layers(configs[part]) for part in self.text_encoders
+        }
+
+    def original_layers(self, configs: Configs) -> dict[str, tuple[str, ...]]:
+        return {unet_name(path, configs["unet"]): (path,) for path in unet_layers(configs["unet"])}
 
     def resolution(self, configs: Configs) -> int:
         side = (configs["unet"] | self.corrections(configs).get("unet", {})).get("sample_size") or 64
@@ -98,6 +120,7 @@ def _scheduler(prediction_type: str) -> Config:
     }
 
 
+_KOHYA_PREFIXES = {"unet": "lora_unet", "text_encoder": "lora_te_text_model"}
 _NO_CHECKER = {"safety_checker": [None, None], "feature_extractor": [None, None], "requires_safety_checker": False}
 
 SD15 = _Sd1Spec(
@@ -115,6 +138,8 @@ SD15 = _Sd1Spec(
     text_prefixes={"text_encoder": "cond_stage_model.transformer."},
     lora_metadata={"ss_base_model_version": "sd_v1", "ss_v2": "False"},
     model_architecture="stable-diffusion-v1",
+    kohya_prefixes=_KOHYA_PREFIXES,
+    kohya_has_original_names=False,
     pipeline_defaults=_NO_CHECKER,
     has_safety_checker=True,
 )
@@ -134,6 +159,8 @@ SD21 = _Sd2Spec(
     text_prefixes={"text_encoder": "cond_stage_model.model."},
     lora_metadata={"ss_base_model_version": "sd_v2", "ss_v2": "True"},
     model_architecture="stable-diffusion-v2",
+    kohya_prefixes=_KOHYA_PREFIXES,
+    kohya_has_original_names=False,
     pipeline_defaults=_NO_CHECKER,
 )
 SDXL = UNetSpec(
@@ -162,6 +189,11 @@ SDXL = UNetSpec(
     },
     lora_metadata={"ss_base_model_version": "sdxl_base_v1-0", "ss_v2": "False"},
     model_architecture="stable-diffusion-xl-v1-base",
+    kohya_prefixes={
+        "unet": "lora_unet",
+        "text_encoder": "lora_te1_text_model",
+        "text_encoder_2": "lora_te2_text_model",
+    },
     comfyui_reads_v_mark=True,
     pipeline_defaults={"force_zeros_for_empty_prompt": True},
     vae_overflows_in_fp16=True,

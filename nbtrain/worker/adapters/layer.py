@@ -2,19 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-
-@dataclass(frozen=True)
-class LoraShape:
-    rank: int
-    alpha: float
-    dora: bool = False
+from nbtrain.models.base import LoraShape
 
 
 class _Weight(nn.Module):
@@ -56,6 +50,19 @@ class LoraLayer(nn.Module):
         # On plain rows the sum can be made in place, by the product's own kernel.
         rows = inputs.flatten(0, -2)
         return self._rescaled(base(rows).addmm_(rows @ down.T, up.T), (-1,)).unflatten(0, inputs.shape[:-1])
+
+    @torch.no_grad()
+    def take(self, down: Tensor, up: Tensor, lengths: Tensor | None) -> None:
+        """Without `lengths`, a DoRA gets those at which it acts as the plain LoRA does."""
+        self.lora_A.weight.copy_(down)
+        self.lora_B.weight.copy_(up.view(self.lora_B.weight.shape))
+        if not self.is_dora:
+            return
+        if lengths is None:
+            dtype = self.base_layer.weight.dtype
+            self.matrices = self.lora_A.weight.to(dtype), (self.lora_B.weight * self.scale).to(dtype)
+            lengths, self.matrices = self._row_lengths(), None
+        self.lora_magnitude_vector.weight.copy_(lengths.view(self.lora_magnitude_vector.weight.shape))
 
     @torch.no_grad()
     def _row_lengths(self) -> Tensor:

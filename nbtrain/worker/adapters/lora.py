@@ -13,20 +13,34 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from nbtrain.core.job import Job
-from nbtrain.worker.adapters.layer import LoraLayer, LoraShape
-from nbtrain.worker.families.family import Family
+from nbtrain.core.families.spec import Layers
+from nbtrain.models.base import LoraShape
+from nbtrain.worker.adapters.layer import LoraLayer
+from nbtrain.worker.adapters.weights import stable_name
 
 
-def shapes_for(job: Job, family: Family, part: str, module: nn.Module) -> dict[str, LoraShape]:
-    """The adapter that the job gives each layer of a part, by path."""
-    return dict.fromkeys(family.adapter_targets(part, module, job.targets), LoraShape(job.rank, job.alpha, job.dora))
+def layers_of(parts: nn.Module) -> Layers:
+    """By their stable names. No weight is touched, since a stored one would be expanded."""
+    layers: Layers = {}
+    for path, layer in parts.named_modules():
+        if isinstance(layer, nn.Linear):
+            layers[stable_name(path)] = (layer.out_features, layer.in_features)
+        elif isinstance(layer, nn.Conv2d):
+            layers[stable_name(path)] = (layer.out_channels, layer.in_channels, *layer.kernel_size)
+    return layers
 
 
 def attach(module: nn.Module, shapes: Mapping[str, LoraShape]) -> None:
-    for path, shape in shapes.items():
-        parent, _, name = path.rpartition(".")
-        module.get_submodule(parent).add_module(name, LoraLayer(module.get_submodule(path), shape))
+    """`shapes` go by the layers' stable names."""
+    for path, layer in list(module.named_modules()):
+        if shape := shapes.get(stable_name(path)):
+            module.set_submodule(path, LoraLayer(layer, shape))
+
+
+def detach(module: nn.Module) -> None:
+    for path, layer in list(module.named_modules()):
+        if isinstance(layer, LoraLayer):
+            module.set_submodule(path, layer.base_layer)
 
 
 class Lora:

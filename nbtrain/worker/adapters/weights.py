@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
-from nbtrain.core.errors import UserError
 from nbtrain.core.job import Job
-from nbtrain.worker.families.family import Family
+from nbtrain.loras.fitting import open_lora
+from nbtrain.loras.matrices import Adapters, Matrices
+from nbtrain.loras.shapes import shapes_for
+from nbtrain.models.base import Base
+from nbtrain.worker import meter
+from nbtrain.worker.adapters.layer import LoraLayer
 from nbtrain.worker.seeds import generator_for
-from nbtrain.worker.tensorfiles import TensorFiles
 
-_FILE_SUFFIXES = {
-    "kohya": {"A.weight": "lora_down.weight", "B.weight": "lora_up.weight", "magnitude_vector.weight": "dora_scale"},
-    "peft": {"A.weight": "lora_A.weight", "B.weight": "lora_B.weight", "magnitude_vector.weight": "dora_scale"},
-}
+_DOWN = ".lora_A.weight"
 
 
 def trainable(module: nn.Module) -> dict[str, nn.Parameter]:
@@ -25,51 +25,39 @@ def trainable(module: nn.Module) -> dict[str, nn.Parameter]:
 
 
 def stable_name(name: str) -> str:
-    """A weight's name without the level that some versions of transformers add."""
+    """A weight's or a layer's name without the level that some versions of transformers add."""
     return name.replace(".text_model.", ".")
 
 
-def scaled_up(up: Tensor, job: Job) -> Tensor:
-    """An up matrix with alpha and the layer's own rank folded in."""
-    return up * (job.alpha / up.shape[1])
-
-
-def file_key(family: Family, name: str) -> str:
-    """The key in an exported file for a weight's stable name."""
-    part, _, rest = name.partition(".")
-    path, _, suffix = rest.rpartition(".lora_")
-    return f"{family.adapter_name(part, path)}.{_FILE_SUFFIXES[family.base.spec.lora_layout][suffix]}"
-
-
 @torch.no_grad()
-def initialise(weights: Mapping[str, Tensor], family: Family, job: Job) -> None:
+def initialise(weights: Mapping[str, Tensor], seed: int) -> None:
     for name, weight in weights.items():
-        if name.endswith("lora_A.weight"):
-            weight.copy_(torch.randn(weight.shape, generator=generator_for(job.seed, "adapter", name)) / len(weight))
-    if job.init_lora and Path(job.init_lora).exists():  # a resumed run may have left the file behind
-        load_file(Path(job.init_lora), weights, family, job)
+        if name.endswith(_DOWN):
+            weight.copy_(torch.randn(weight.shape, generator=generator_for(seed, "adapter", name)) / len(weight))
+
+
+def start_from(file: Path, parts: nn.Module, job: Job, base: Base) -> None:
+    """Give the adapters a file's effect, whatever their own alpha."""
+    fitted, shapes = open_lora(file, base), shapes_for(job, base)
+    stored = fitted.shapes
+    fill(parts, lambda name: fitted.matrices(name).with_alpha(shapes[name].alpha) if name in stored else None)
 
 
 @torch.no_grad()
-def load_file(file: Path, named_weights: Mapping[str, Tensor], family: Family, job: Job) -> None:
-    """Fill adapters from a file in the family's layout, keeping its strength whatever the job's alpha."""
-    stored = TensorFiles([file])
-    weights = {file_key(family, name): weight for name, weight in named_weights.items()}
-    if unmatched := [key for key in stored if key not in weights and not key.endswith(".alpha")]:
-        raise UserError(
-            f"{file.name} has {len(unmatched)} weights that this job has no place for, such as {unmatched[0]}. "
-            "Match the job's model, targets and train_text_encoder to the file."
-        )
-    for key in weights.keys() & stored.keys():
-        tensor, weight = stored[key].float(), weights[key]
-        if key.endswith(".dora_scale") and tensor.numel() == weight.numel():
-            tensor = tensor.reshape(weight.shape)
-        if tensor.shape != weight.shape:
-            raise UserError(
-                f"{file.name}'s {key} is {list(tensor.shape)}, not {list(weight.shape)}. Match the job's model and rank"
-                " to the file."
-            )
-        if key.endswith(("lora_up.weight", "lora_B.weight")):
-            alpha = key.rpartition(".lora_")[0] + ".alpha"
-            tensor = tensor * ((stored[alpha].item() if alpha in stored else tensor.shape[1]) / job.alpha)
-        weight.copy_(tensor)
+def fill(parts: nn.Module, matrices_of: Callable[[str], Matrices | None]) -> None:
+    for path, layer in parts.named_modules():
+        if isinstance(layer, LoraLayer) and (one := matrices_of(stable_name(path))):
+            with meter.uncounted():
+                lengths = None if one.lengths is None else torch.from_numpy(one.lengths)
+                layer.take(torch.from_numpy(one.down), torch.from_numpy(one.up), lengths)
+
+
+def adapters_of(weights: Mapping[str, Tensor], job: Job, base: Base) -> Adapters:
+    """Of a checkpoint."""
+    found = {}
+    for name in [name.removesuffix(_DOWN) for name in weights if name.endswith(_DOWN)]:
+        lengths = weights.get(f"{name}.lora_magnitude_vector.weight")
+        down, up = weights[name + _DOWN].numpy(), weights[f"{name}.lora_B.weight"].flatten(1).numpy()
+        found[name] = (down, up, None if lengths is None else lengths.flatten().numpy())
+    shapes = shapes_for(job, base, {name: (len(up), *down.shape[1:]) for name, (down, up, _) in found.items()})
+    return {name: Matrices(down, up, shapes[name].alpha, lengths) for name, (down, up, lengths) in found.items()}

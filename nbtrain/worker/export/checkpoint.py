@@ -12,6 +12,7 @@ from nbtrain import events
 from nbtrain.core.errors import DivergedError
 from nbtrain.core.methods import Layout
 from nbtrain.events import Stage
+from nbtrain.loras import layouts
 from nbtrain.runs import manifest
 from nbtrain.runs.caveats import caveats
 from nbtrain.runs.checkpoints import Checkpoint
@@ -19,7 +20,7 @@ from nbtrain.runs.manifest import Entry
 from nbtrain.runs.record import Record, diffusers_twin, weights_name
 from nbtrain.tasks import Channel, Export
 from nbtrain.worker import meter
-from nbtrain.worker.adapters.weights import file_key, scaled_up
+from nbtrain.worker.adapters.weights import adapters_of
 from nbtrain.worker.context import Context
 from nbtrain.worker.export import metadata, whole_model
 from nbtrain.worker.tensorfiles import TensorFiles, write_tensors
@@ -43,8 +44,6 @@ def export_checkpoint(
 
     def write(path: Path) -> None:
         writers[layout](path)
-        if layout == "lora" and context.job.dora:
-            _write_diffusers_twin(context, weights, diffusers_twin(path))
         for file in path.parent.rglob("*.safetensors"):
             for name, tensor in TensorFiles([file]).items():
                 if not tensor.isfinite().all():
@@ -59,22 +58,17 @@ def export_checkpoint(
 
 
 def _write_lora(context: Context, weights: Mapping[str, Tensor], about: dict[str, str], file: Path) -> None:
-    job, base = context.job, context.family.base
-    tensors = {file_key(context.family, name): weight for name, weight in weights.items()}
-    for key, weight in tensors.items():
-        if key.endswith(".dora_scale"):  # one length for each row of the layer's weight
-            tensors[key] = weight.reshape(-1, *[1] * max(1, weight.ndim - 1))
-        elif key.endswith(".lora_B.weight"):  # this layout has no place for alpha that every program reads
-            tensors[key] = scaled_up(weight, job)
+    base = context.family.base
+    adapters = adapters_of(weights, context.job, base)
     if base.spec.lora_layout == "kohya":
-        tensors |= {key.partition(".")[0] + ".alpha": torch.tensor(job.alpha) for key in tensors}
-    write_tensors(tensors, file, about)
+        _write(layouts.in_kohyas(adapters, base), about, file)
+    else:
+        arrays, own = layouts.in_diffusers(adapters, lengths_for_uis=True)
+        _write(arrays, about | own, file)
+    if context.job.dora:  # diffusers drops the lengths from the usual file, so it gets one of its own
+        arrays, own = layouts.in_diffusers(adapters)
+        _write(arrays, {"format": "pt"} | own, diffusers_twin(file))
 
 
-def _write_diffusers_twin(context: Context, weights: Mapping[str, Tensor], file: Path) -> None:
-    """diffusers drops a DoRA's lengths from the usual file, so it gets a file of its own, with alpha folded in."""
-    tensors = {}
-    for name, weight in weights.items():
-        key = name.replace(".encoder.layers.", ".text_model.encoder.layers.")
-        tensors[key] = scaled_up(weight, context.job) if name.endswith("lora_B.weight") else weight
-    write_tensors(tensors, file, {"format": "pt"})
+def _write(arrays: layouts.Arrays, metadata: dict[str, str], file: Path) -> None:
+    write_tensors({key: torch.from_numpy(values) for key, values in arrays.items()}, file, metadata)

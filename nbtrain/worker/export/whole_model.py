@@ -12,7 +12,7 @@ from torch import Tensor
 
 from nbtrain.core.files import read_json, write_json
 from nbtrain.models.downloads import component_files
-from nbtrain.worker.adapters.weights import stable_name
+from nbtrain.worker.adapters.weights import adapters_of, stable_name
 from nbtrain.worker.context import Context
 from nbtrain.worker.devices import HOST
 from nbtrain.worker.export import metadata
@@ -70,16 +70,16 @@ def write_single_file(context: Context, weights: Mapping[str, Tensor], file: Pat
 def _trained(context: Context, weights: Mapping[str, Tensor], part: str) -> Any:
     job, exact = context.job, context.setup.precision == "fp32" and not context.family.base.is_full_size
     module = context.family.load(part, torch.float32 if exact else torch.float16, HOST)
+    adapters = adapters_of(weights, job, context.family.base)
     for name, parameter in module.named_parameters(prefix=part):
         name = stable_name(name)
-        layer = name.removesuffix("weight")
         if name in weights:
             parameter.data = weights[name].to(parameter.dtype)
-        elif layer + "lora_A.weight" in weights:
-            down, up = (weights[f"{layer}lora_{matrix}.weight"].flatten(1) for matrix in "AB")
-            merged = parameter.flatten(1) + (up @ down) * (job.alpha / len(down))
-            if job.dora:
-                merged *= weights[layer + "lora_magnitude_vector.weight"].view(-1, 1) / merged.norm(dim=1, keepdim=True)
+        elif one := adapters.get(name.removesuffix(".weight")):
+            change = torch.from_numpy(one.up) @ torch.from_numpy(one.down).flatten(1)
+            merged = parameter.flatten(1) + change * (one.alpha / one.rank)
+            if one.lengths is not None:
+                merged *= torch.from_numpy(one.lengths).view(-1, 1) / merged.norm(dim=1, keepdim=True)
             parameter.copy_(merged.view(parameter.shape))
     return module
 

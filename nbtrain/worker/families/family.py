@@ -58,14 +58,6 @@ class Family(ABC):
     def blocks(self, denoiser: Any) -> list[nn.Module]:
         """The units of gradient checkpointing, in the order in which they run."""
 
-    @abstractmethod
-    def adapter_targets(self, part: str, module: nn.Module, targets: str) -> list[str]:
-        """The paths of the layers that a LoRA adapts."""
-
-    @abstractmethod
-    def adapter_name(self, part: str, path: str) -> str:
-        """A layer's name in an exported LoRA file."""
-
     def build(self, part: str) -> Any:
         """The part with untrained weights."""
         return loading.from_config(self.classes[part], self.base.configs[part])

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import math
-import re
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,9 +19,6 @@ from nbtrain.worker.families.values import Noised, Sampler
 
 class FlowTransformer(Family):
     """A timestep is the share of noise, from 0 to 1."""
-
-    adapted: ClassVar[Mapping[str, Sequence[str]]]
-    """Patterns for the layers of a block that each choice of `targets` adds to those before it."""
 
     def __init__(self, base: Base) -> None:
         super().__init__(base)
@@ -59,17 +55,6 @@ class FlowTransformer(Family):
 
     def blocks(self, denoiser: Any) -> list[nn.Module]:
         return [*denoiser.transformer_blocks, *denoiser.single_transformer_blocks]
-
-    def adapter_targets(self, part: str, module: nn.Module, targets: str) -> list[str]:
-        choices = list(self.adapted)
-        layers = [layer for choice in choices[: choices.index(targets) + 1] for layer in self.adapted[choice]]
-        pattern = re.compile(rf"\w+_blocks\.\d+\.({'|'.join(layers)})")
-        return [
-            path for path, layer in module.named_modules() if isinstance(layer, nn.Linear) and pattern.fullmatch(path)
-        ]
-
-    def adapter_name(self, part: str, path: str) -> str:
-        return f"{part}.{path}"
 
 
 def along_line(x: float, first: tuple[float, float], second: tuple[float, float]) -> float:

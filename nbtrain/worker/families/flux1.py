@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -20,11 +20,6 @@ class Flux1(FlowTransformer):
         "vae": AutoencoderKL,
         "text_encoder": CLIPTextModel,
         "text_encoder_2": T5EncoderModel,
-    }
-    adapted: ClassVar[Mapping[str, Sequence[str]]] = {
-        "attention": [r"attn\.to_[qkv]", r"attn\.to_out\.0"],
-        "attention_ff": [r"ff\.net\.(0\.proj|2)", "proj_mlp", "proj_out"],
-        "all": [r"attn\.add_[qkv]_proj", r"attn\.to_add_out", r"ff_context\.net\.(0\.proj|2)"],
     }
 
     def trimmed(self, part: str, module: Any) -> Any:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -33,12 +33,6 @@ class Klein(FlowTransformer):
         "transformer": Flux2Transformer2DModel,
         "vae": AutoencoderKLFlux2,
         "text_encoder": Qwen3Model,
-    }
-    # A single-stream block has its attention and its feed-forward in the same two matrices.
-    adapted: ClassVar[Mapping[str, Sequence[str]]] = {
-        "attention": [r"attn\.to_[qkv]", r"attn\.to_out(\.0)?", r"attn\.to_qkv_mlp_proj"],
-        "attention_ff": [r"ff\.linear_(in|out)"],
-        "all": [r"attn\.add_[qkv]_proj", r"attn\.to_add_out", r"ff_context\.linear_(in|out)"],
     }
 
     def trimmed(self, part: str, module: Any) -> Any:

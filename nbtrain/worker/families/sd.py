@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import re
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -28,14 +27,6 @@ _NOISE_SETTINGS = (
     "trained_betas",
     "rescale_betas_zero_snr",
 )
-_ATTENTION = r"attn\d\.(to_[qkv]|to_out\.0)|self_attn\.(q|k|v|out)_proj"
-_FEED_FORWARD = r"ff\.net\.(0\.proj|2)|mlp\.fc[12]"
-_CONVOLUTIONS = r"proj_(in|out)|resnets\.\d+\.(conv[12]|conv_shortcut)|(up|down)samplers\.0\.conv"
-_TARGETS = {
-    "attention": [_ATTENTION],
-    "attention_ff": [_ATTENTION, _FEED_FORWARD],
-    "all": [_ATTENTION, _FEED_FORWARD, _CONVOLUTIONS],
-}
 
 
 class StableDiffusion(Family):
@@ -44,7 +35,6 @@ class StableDiffusion(Family):
         "vae": AutoencoderKL,
         "text_encoder": CLIPTextModel,
     }
-    adapter_prefixes: ClassVar[Mapping[str, str]] = {"unet": "lora_unet", "text_encoder": "lora_te_text_model"}
     patches = (FOLDED_UPSAMPLERS, GATES_IN_PLACE)
 
     def __init__(self, base: Base) -> None:
@@ -120,11 +110,3 @@ class StableDiffusion(Family):
             for resnet, attention in itertools.zip_longest(level.resnets, getattr(level, "attentions", [])):
                 found += [resnet, *getattr(attention, "transformer_blocks", [])]
         return found
-
-    def adapter_targets(self, part: str, module: nn.Module, targets: str) -> list[str]:
-        pattern = re.compile(rf"\.({'|'.join(_TARGETS[targets])})$")
-        return [path for path, _ in module.named_modules() if pattern.search(path)]
-
-    def adapter_name(self, part: str, path: str) -> str:
-        # Some text encoders have a text_model level and some do not; the file always has it.
-        return f"{self.adapter_prefixes[part]}_{path.removeprefix('text_model.').replace('.', '_')}"

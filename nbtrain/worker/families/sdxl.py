@@ -11,17 +11,11 @@ from transformers import CLIPTextModelWithProjection
 
 from nbtrain.worker.families import chunks
 from nbtrain.worker.families.sd import StableDiffusion
-from nbtrain.worker.families.single_file import unet_name
 from nbtrain.worker.families.values import Conditioning, Tensors
 
 
 class StableDiffusionXL(StableDiffusion):
     classes: ClassVar[Mapping[str, Any]] = {**StableDiffusion.classes, "text_encoder_2": CLIPTextModelWithProjection}
-    adapter_prefixes: ClassVar[Mapping[str, str]] = {
-        "unet": "lora_unet",
-        "text_encoder": "lora_te1_text_model",
-        "text_encoder_2": "lora_te2_text_model",
-    }
 
     def encode_text(self, encoders: Mapping[str, nn.Module], tokens: Tensors) -> Tensors:
         first, second = (
@@ -41,7 +35,3 @@ class StableDiffusionXL(StableDiffusion):
         added = {"text_embeds": given.text["pooled"], "time_ids": given.geometry}
         prediction: Tensor = denoiser(latents, timesteps, given.text["states"], added_cond_kwargs=added).sample
         return prediction
-
-    def adapter_name(self, part: str, path: str) -> str:
-        # For SDXL, kohya uses the original UNet's names.
-        return super().adapter_name(part, unet_name(path, self.base.configs[part]) if part == "unet" else path)

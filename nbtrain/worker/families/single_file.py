@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,16 +12,12 @@ from torch import Tensor
 
 from nbtrain.core.errors import UserError
 from nbtrain.core.families.spec import Config
+from nbtrain.core.families.unet import Rules, renamed, unet_name
 from nbtrain.models.base import Base
 from nbtrain.models.header import read_header
 from nbtrain.models.vae import PREFIXES
 from nbtrain.worker.tensorfiles import read_tensor
 
-Rules = Mapping[str, str | Callable[[re.Match[str]], str]]
-_RESNET = {"norm1": "in_layers.0", "conv1": "in_layers.2", "norm2": "out_layers.0", "conv2": "out_layers.3"} | {
-    "time_emb_proj": "emb_layers.1",
-    "conv_shortcut": "skip_connection",
-}
 _OPEN_CLIP: Rules = {
     r"embeddings\.position_embedding\.weight": "positional_embedding",
     r"embeddings\.token_embedding": "token_embedding",
@@ -94,39 +90,12 @@ def place_of(base: Base, part: str, name: str) -> Place:
     if name == "text_projection.weight":
         return Place(prefix + "text_projection", transposed=True)
     stacked = re.search(r"\.([qkv])_proj\.", name)
-    return Place(prefix + _renamed(name, _OPEN_CLIP), "qkv".index(stacked[1]) if stacked else None)
-
-
-def unet_name(name: str, config: Config) -> str:
-    """The original UNet counts its layers straight through, where diffusers groups them by level."""
-    per_level = config.get("layers_per_block", 2) + 1
-
-    def layer(match: re.Match[str]) -> str:
-        down, level, kind, index = match[1] == "down", int(match[2]), match[3], int(match[4])
-        if kind == "downsamplers":
-            return f"input_blocks.{per_level * (level + 1)}.0"
-        if kind == "upsamplers":
-            return f"output_blocks.{per_level * (level + 1) - 1}.{1 + ('Attn' in config['up_block_types'][level])}"
-        return f"{'input' if down else 'output'}_blocks.{per_level * level + index + down}.{int(kind == 'attentions')}"
-
-    rules: Rules = {
-        r"(resnets\.\d+\.)(\w+)": lambda match: match[1] + _RESNET[match[2]],
-        r"(downsamplers\.0)\.conv": r"\1.op",
-        r"^(down|up)_blocks\.(\d+)\.(\w+)\.(\d+)": layer,
-        r"^mid_block\.resnets\.(\d)": lambda match: f"middle_block.{2 * int(match[1])}",
-        r"^mid_block\.attentions\.0": "middle_block.1",
-        r"^time_embedding\.linear_(\d)": lambda match: f"time_embed.{2 * int(match[1]) - 2}",
-        r"^add_embedding\.linear_(\d)": lambda match: f"label_emb.0.{2 * int(match[1]) - 2}",
-        r"^conv_in": "input_blocks.0.0",
-        r"^conv_norm_out": "out.0",
-        r"^conv_out": "out.2",
-    }
-    return _renamed(name, rules)
+    return Place(prefix + renamed(name, _OPEN_CLIP), "qkv".index(stacked[1]) if stacked else None)
 
 
 def _vae_places(name: str, config: Config) -> list[Place]:
     """A VAE of its own comes with the original names, with diffusers', or with those of diffusers before 0.18."""
-    older = _renamed(name, {r"to_q": "query", r"to_k": "key", r"to_v": "value", r"to_out\.0": "proj_attn"})
+    older = renamed(name, {r"to_q": "query", r"to_k": "key", r"to_v": "value", r"to_out\.0": "proj_attn"})
     return [Place(prefix + one) for prefix in PREFIXES for one in (_vae_name(name, config), name, older)]
 
 
@@ -143,10 +112,4 @@ def _vae_name(name: str, config: Config) -> str:
         r"to_out\.0": "proj_out",
         r"to_([qkv])": r"\1",
     }
-    return _renamed(name, rules)
-
-
-def _renamed(name: str, rules: Rules) -> str:
-    for pattern, replacement in rules.items():
-        name = re.sub(pattern, replacement, name)
-    return name
+    return renamed(name, rules)

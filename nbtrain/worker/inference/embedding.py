@@ -23,7 +23,7 @@ _THUMBNAIL = (32, 32)
 def embed_step(request: Embed, channel: Channel) -> None:
     # Nobody sees these pictures, so they go unscreened: a placeholder would spoil the scores.
     with opened(replace(request, job=request.job.replace(safety_checker=False)), channel) as pipeline:
-        pipeline.use(request.lora, 1.0)
+        pipeline.use(request.loras)
         images = [result.image for order in request.orders for result in pipeline.generate(order)] + request.photos
     thumbnails = np.stack([np.asarray(image.resize(_THUMBNAIL, Image.Resampling.BOX)) for image in images])
     np.savez(request.file, embeddings=embed(images, request.dino, pipeline.context.device), thumbnails=thumbnails)

@@ -6,7 +6,6 @@ import functools
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,11 +15,14 @@ from nbtrain import events
 from nbtrain.core.files import GIB, digest
 from nbtrain.core.job import POLICIES
 from nbtrain.events import Stage
+from nbtrain.loras.matrices import added_up
+from nbtrain.loras.shapes import part_of
+from nbtrain.loras.stacks import Stack, open_stack
 from nbtrain.planning.search import CUDA_CONTEXT_GIB
 from nbtrain.tasks import Channel, Embed, Sample, SampleOrder
 from nbtrain.worker import meter, startup_check
 from nbtrain.worker.adapters import lora
-from nbtrain.worker.adapters.weights import load_file, trainable
+from nbtrain.worker.adapters.weights import fill
 from nbtrain.worker.cache import TextCache
 from nbtrain.worker.context import Context
 from nbtrain.worker.devices import DTYPES, HOST, visiting
@@ -36,19 +38,12 @@ class SamplingPipeline:
     """The denoiser stays on the device, and the text encoders wait on the host."""
 
     def __init__(self, context: Context) -> None:
-        job, family, spec = context.job, context.family, context.family.base.spec
         context.emit(events.Progress(Stage.LOADING))
         self.generator = ImageGenerator(context, 0)
-        adapted = nn.ModuleDict(dict(self.encoders.items()) if job.train_text_encoder else {})
-        self.denoiser = context.load(spec.denoiser)
-        adapted[spec.denoiser] = self.denoiser
-        if job.training_method.has_frozen_base:
-            for part, module in adapted.items():
-                with nullcontext() if module is self.denoiser else meter.uncounted():
-                    lora.attach(module, lora.shapes_for(job, family, part, module))
+        self.denoiser = context.load(context.family.base.spec.denoiser)
         context.apply_patches(self.denoiser)
-        self.weights, self.lora = trainable(adapted), lora.Lora(self.denoiser, context.dtype)
-        self.strength: float | None = None
+        self.adapted = nn.ModuleDict()
+        """The parts that have adapters now."""
 
     @property
     def context(self) -> Context:
@@ -65,12 +60,21 @@ class SamplingPipeline:
         return encoders
 
     @torch.no_grad()
-    def use(self, file: Path | None, strength: float) -> None:
-        self.lora.switch_off()
-        self.strength = strength if file else None
-        if file:
-            load_file(file, self.weights, self.context.family, self.context.job)
-            self.lora.switch_on(strength)
+    def use(self, loras: Stack) -> None:
+        """These, in place of any before."""
+        context, denoiser = self.context, self.context.family.base.spec.denoiser
+        lora.detach(self.adapted)
+        opened = open_stack(loras, context.family.base)
+        adapters = added_up((fitted.adapters(), strength) for fitted, strength in opened)
+        parts = sorted({part_of(name) for name in adapters})
+        self.adapted = nn.ModuleDict(
+            {part: self.denoiser if part == denoiser else self.encoders[part] for part in parts}
+        )
+        for part in parts:
+            with nullcontext() if part == denoiser else meter.uncounted():
+                lora.attach(self.adapted, {name: one.shape for name, one in adapters.items() if part_of(name) == part})
+        fill(self.adapted, adapters.get)
+        lora.Lora(self.denoiser, context.dtype).switch_on()
 
     def generate(self, order: SampleOrder) -> list[Generated]:
         context, text = self.context, self._text(order.prompt)
@@ -90,7 +94,8 @@ class SamplingPipeline:
     @torch.no_grad()
     def _text(self, prompt: str) -> Tensors:
         context = self.context
-        if context.family.base.spec.has_large_text_encoder:
+        is_adapted = any(part in self.adapted for part in context.family.base.spec.text_encoders)
+        if context.family.base.spec.has_large_text_encoder and not is_adapted:
             texts = TextCache(context)
             texts.fill([prompt], self._encoders_on_device)
             context.release_memory()
@@ -100,11 +105,10 @@ class SamplingPipeline:
 
     @contextmanager
     def _encoders_on_device(self) -> Iterator[dict[str, Any]]:
-        adapters = lora.Lora(self.encoders, self.context.dtype)
+        adapters = lora.Lora(self.encoders, DTYPES[self.context.setup.text_precision])
         with visiting(self.encoders, self.context.device):
             try:
-                if self.strength is not None:
-                    adapters.switch_on(self.strength)
+                adapters.switch_on()
                 yield dict(self.encoders.items())
             finally:
                 adapters.switch_off()
@@ -114,8 +118,8 @@ class SamplingPipeline:
 def opened(request: Sample | Embed, channel: Channel) -> Iterator[SamplingPipeline]:
     """The loaded pipeline if it suits the request, and else a new one in its place."""
     job, base, setup = request.job, request.base, request.setup
-    adapters = job.model_dump(include=set(POLICIES.where(lambda policy: policy.adapter)))
-    key = digest(base.identity, base.configs["scheduler"], setup.device, setup.precision, setup.quantize, adapters)
+    reading = job.model_dump(include=set(POLICIES.where(lambda policy: policy.text)))
+    key = digest(base.identity, base.configs["scheduler"], setup.device, setup.precision, setup.quantize, reading)
     if key in _loaded:
         context = replace(_loaded[key].context, job=job, setup=setup, channel=channel)
     else:

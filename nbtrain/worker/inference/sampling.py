@@ -5,7 +5,6 @@ from __future__ import annotations
 from nbtrain import events
 from nbtrain.core.files import digest
 from nbtrain.core.pictures import save_new
-from nbtrain.core.run_folder import SAMPLES
 from nbtrain.tasks import Channel, Sample
 from nbtrain.worker.inference.pipeline import opened, sampler_of
 
@@ -13,13 +12,12 @@ from nbtrain.worker.inference.pipeline import opened, sampler_of
 def sample(request: Sample, channel: Channel) -> None:
     order, paths = request.order, []
     with opened(request, channel) as pipeline:
-        pipeline.use(request.lora, order.strength)
+        pipeline.use(request.loras)
         results = pipeline.generate(order)
-    name = f"step-{order.step}" if order.step else "base"
     settings = order.model_dump(exclude={"count", "seed"}, exclude_none=True)
     origin = {"leg": request.leg} if order.step else {}
     for seed, result in enumerate(results, order.seed):
-        file = request.run / SAMPLES / f"{name}-{digest(settings)[:6]}-seed-{seed}.png"
+        file = request.folder / f"{request.name}-{digest(settings)[:6]}-seed-{seed}.png"
         notes = result.notes(order.prompt, seed, sampler_of(order)) | settings | origin
         paths.append(str(save_new(result.image, file, notes)))
         if result.fault:

@@ -27,7 +27,8 @@ def fold_upsamplers(frozen: nn.Module) -> None:
 
 
 def _forward(layer: Any, states: Tensor, output_size: Sequence[int] | None = None) -> Tensor:
-    if output_size is None or list(output_size) == [2 * side for side in states.shape[2:]]:
+    is_doubled = output_size is None or list(output_size) == [2 * side for side in states.shape[2:]]
+    if is_doubled and type(layer.conv) is nn.Conv2d:  # sampling attaches adapters later
         return functional.conv_transpose2d(states, layer.folded, layer.conv.bias, stride=2, padding=1)
     return Upsample2D.forward(layer, states, output_size)
 

@@ -41,7 +41,7 @@ _SHARES = 16
 
 class Fitter:
     def __init__(self, job: Job, base: Base) -> None:
-        self.job, self.base = job, base
+        self.job, self.base = job, replace(base, adapters={})
         self.fake = FakeJob(job, base, Setup(base.resolution))
         self.parts = {part: self.fake.part(part, torch.float32) for part in base.spec.weighted_parts}
         self.text_shapes = self.fake.text_shapes
@@ -110,7 +110,9 @@ class Fitter:
 
     def training(self, job: Job, precision: str) -> dict[str, Any]:
         """What a pass holds beside the weights, as more and more of the first blocks are checkpointed."""
-        job = job.replace(rank=self.rank, train_text_encoder=False, prior_teacher=False)
+        job = job.replace(
+            rank=self.rank, targets=profile.targets(job), conv_rank=None, train_text_encoder=False, prior_teacher=False
+        )
         setup = Setup(self.latent_side * self.base.pixels_per_latent, precision=precision)
         plain, lean = (self._pass(job, replace(setup, gradient_checkpointing=share)) for share in (0.0, 1.0))
         count, rows = len(plain.entered) - 1, []

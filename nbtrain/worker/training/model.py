@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from nbtrain.loras.shapes import shapes_for
 from nbtrain.worker.adapters import lora
 from nbtrain.worker.adapters.weights import initialise, trainable
 from nbtrain.worker.context import Context
@@ -29,10 +30,9 @@ class TrainingModel(nn.Module):
         if job.training_method.has_frozen_base:
             self.weight_dtype = context.dtype
             self.parts = nn.ModuleDict({part: load(part, self.weight_dtype) for part in parts})
-            for part, module in self.parts.items():
-                lora.attach(module, lora.shapes_for(job, family, part, module))
+            lora.attach(self.parts, shapes_for(job, family.base, lora.layers_of(self.parts)))
             context.apply_patches(self.denoiser)
-            initialise(self.trainable, family, job)
+            initialise(self.trainable, job.seed)
         else:
             self.weight_dtype = torch.float32
             self.parts = nn.ModuleDict({part: load(part, self.weight_dtype).requires_grad_(True) for part in parts})

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 
 from nbtrain import events
 from nbtrain.core.errors import DivergedError, TrainingError, UserError
@@ -14,6 +15,7 @@ from nbtrain.events import Stage
 from nbtrain.runs.checkpoints import Checkpoint
 from nbtrain.tasks import Channel, JobRequest, MakeClassImages, Stopped, Train
 from nbtrain.worker import meter, startup_check
+from nbtrain.worker.adapters.weights import start_from
 from nbtrain.worker.cache import LatentCache, TextCache
 from nbtrain.worker.context import Context
 from nbtrain.worker.export import checkpoint as export
@@ -133,7 +135,10 @@ def _encoded(context: Context, request: Train) -> tuple[Batches, Draws]:
 def _train(context: Context, request: Train, checkpoint: Checkpoint | None) -> None:
     batches, draws = _encoded(context, request)
     context.emit(events.Progress(Stage.LOADING))
-    trainer = Trainer(TrainingModel(context, context.load))
+    model = TrainingModel(context, context.load)
+    if context.job.init_lora and not checkpoint:
+        start_from(Path(context.job.init_lora), model.parts, context.job, context.family.base)
+    trainer = Trainer(model)
     if checkpoint:
         trainer.restore(checkpoint)
     context.emit(events.Started(trainer.step, context.processes.size, not checkpoint or checkpoint.is_exact))

@@ -1,0 +1,30 @@
+"""Notice a learning rate that is far from what its method needs, as when it was copied from another method's recipe."""
+
+from __future__ import annotations
+
+from nbtrain.core.defaults import is_practice
+from nbtrain.core.job import Job
+
+_LEAST_FOR_PRODIGY = 0.1
+
+
+def rate_warnings(job: Job) -> list[str]:
+    if job.optimizer == "prodigy":
+        said = f"learning_rate is {job.learning_rate:g}, and with prodigy it only scales the rate that is found. Use 1."
+        return [said] if job.learning_rate < _LEAST_FOR_PRODIGY else []
+    method = job.training_method
+    least, most = method.sane_rates
+    usual = method.practice_rate if is_practice(job.model) else method.defaults["learning_rate"]
+    most = max(most, 10 * usual)
+    hint = f'{usual:g} is usual for method = "{method.name}"'
+    found = [f"learning_rate is {job.learning_rate:g}, at which little will be learned: {hint}."] * (
+        job.learning_rate < least
+    )
+    # A text encoder is often given a very low rate on purpose.
+    rates = {
+        "learning_rate": job.learning_rate,
+        "text_encoder_learning_rate": (job.text_encoder_learning_rate or 0) * job.train_text_encoder,
+    }
+    return found + [
+        f"{name} is {rate:g}, which may wreck the model: {hint}." for name, rate in rates.items() if rate > most
+    ]

@@ -1,0 +1,214 @@
+"""`compare`: several runs in one grid, from the same seeds, and their scores by one measure."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from nbtrain import events
+from nbtrain.core import pictures
+from nbtrain.core.errors import UserError
+from nbtrain.core.files import digest
+from nbtrain.core.run_folder import FORM, RECORD
+from nbtrain.core.text import as_html, clean_location, html_table, text_table
+from nbtrain.events import Stage
+from nbtrain.kernel import evaluate
+from nbtrain.kernel.job_queue import short_names
+from nbtrain.kernel.progress import without_progress
+from nbtrain.kernel.run import Run
+from nbtrain.models.helpers import fetch_dino
+from nbtrain.projects.attempts import attempts_beside
+from nbtrain.runs.differences import differences, in_words
+from nbtrain.runs.metrics import Drawn, rate_each
+from nbtrain.runs.scores import COLUMNS, Row
+
+_SCORED_PICTURES = 12
+
+
+@dataclass
+class Entrant:
+    run: Run
+    step: int
+    name: str
+    settings: dict[str, Any]
+    """Its values of those that differ between the runs."""
+    scores: Row | None = None
+
+    @property
+    def label(self) -> str:
+        return f"{self.name}, step {self.step}" + (f": {in_words(self.settings)}" if self.settings else "")
+
+
+class Comparison(Image.Image):
+    """The grid, as a PIL image. `rows` has each run with its label and scores, and `best` the run that scores best."""
+
+    def __init__(self, grid: Image.Image | None = None, rows: Sequence[Entrant] = (), verdict: str = "") -> None:
+        super().__init__()
+        if grid:
+            self.__setstate__(grid.__getstate__())
+        self.rows, self.verdict = list(rows), verdict
+
+    @property
+    def labels(self) -> list[str]:
+        return [row.label for row in self.rows]
+
+    @property
+    def best(self) -> Run | None:
+        best = _best(self.rows)
+        return best.run if best else None
+
+    def to_json(self) -> dict[str, Any]:
+        rows = [
+            {
+                "run": str(row.run.path),
+                "step": row.step,
+                "settings": row.settings,
+                "scores": row.scores and asdict(row.scores),
+            }
+            for row in self.rows
+        ]
+        return {"runs": rows, "best": self.best and str(self.best.path), "reason": self.verdict}
+
+    def __repr__(self) -> str:
+        return "\n".join(filter(None, [*self.labels, text_table(self._table()) if self.best else "", self.verdict]))
+
+    def _repr_html_(self) -> str:
+        image = f'<img alt="the runs side by side" style="max-width:100%" src="{pictures.data_url(self)}">'
+        return f"{image}{html_table(self._table()) if self.best else ''}<p>{as_html(self.verdict)}</p>"
+
+    def _table(self) -> list[list[str]]:
+        scored = [[row.name, str(row.step), *row.scores.cells()] for row in self.rows if row.scores]
+        return [["run", "step", *COLUMNS], *scored]
+
+
+def compare(
+    runs: Any, prompts: str | Sequence[str] | None, count: int, seed: int, score: bool, listener: events.Listener
+) -> Comparison:
+    entrants = _entrants(runs)
+    first = entrants[0].run
+    texts = evaluate.prompts_to_compare(first.job, prompts)
+    # Each distinct base model gets a row too. Runs of one base come together, so that it is loaded once.
+    by_base: dict[str, list[Entrant]] = {}
+    for entrant in entrants:
+        by_base.setdefault(entrant.run.record.base.identity, []).append(entrant)
+    drawn: list[tuple[Entrant, bool, list[Image.Image]]] = []
+    total = len(entrants) + len(by_base)
+    for group in by_base.values():
+        for entrant, is_base in [(group[0], True), *((one, False) for one in group)]:
+            listener(events.Progress(Stage.COMPARING, len(drawn), total))
+            like = _sampled_like(entrant.run, first)
+            options: dict[str, Any] = {"base": is_base, "step": entrant.step, "on_event": without_progress(listener)}
+            options |= {"size": like.record.resolution, "steps": like.job.sample_steps, "guidance": like.job.guidance}
+            own = texts if prompts else [_in_own_words(text, first, entrant.run) for text in texts]
+            drawn.append(
+                (entrant, is_base, [one for text in own for one in entrant.run.sample(text, count, seed, **options)])
+            )
+    listener(events.Progress(Stage.COMPARING, total, total))
+    verdict = _scored(entrants, listener) if score else ""
+    best = _best(entrants)
+
+    def heading(entrant: Entrant, is_base: bool) -> str:
+        if is_base:
+            return "Base model" + (f" of {entrant.name}" if len(by_base) > 1 else "")
+        return entrant.label + " (scores best)" * (entrant is best)
+
+    rows = [(heading(entrant, is_base), images) for entrant, is_base, images in drawn]
+    return Comparison(
+        pictures.labelled_rows(rows, 128 if first.record.resolution <= 128 else 256, texts), entrants, verdict
+    )
+
+
+def _entrants(runs: Any) -> list[Entrant]:
+    is_one = isinstance(runs, str) or not isinstance(runs, Iterable) or _is_with_step(runs)
+    chosen: list[tuple[Run, int]] = []
+    items: list[Any] = runs.attempts if isinstance(runs, Run) else [runs] if is_one else list(runs)
+    for item in items:
+        one, step = item if _is_with_step(item) else (item, None)
+        for run in _opened(one):
+            if not run.step and is_one:  # an attempt that never got going
+                continue
+            if not run.step or step not in (None, *run.steps):
+                raise UserError(f"{run.path} has no saved step{f' {step}' * bool(step)}. It has {run.steps or 'none'}.")
+            chosen.append((run, run.step if step is None else int(step)))
+    if not chosen:
+        raise UserError(
+            "There is no run with a saved step to compare. Give runs, their folders, or a project's folder."
+        )
+    names, settings = short_names([run.path for run, _ in chosen]), differences([run.record for run, _ in chosen])
+    return [Entrant(run, step, name, own) for (run, step), name, own in zip(chosen, names, settings, strict=True)]
+
+
+def _opened(one: Any) -> list[Run]:
+    if isinstance(one, Run):
+        return [one]
+    if not isinstance(one, str | os.PathLike):
+        raise UserError(f"Expected a Run or its folder, not a {type(one).__name__}. For a job, pass job.output.")
+    folder = Path(clean_location(one)).absolute()
+    is_a_project = (folder / FORM).is_file() and not (folder / RECORD).is_file()
+    return [Run(path) for path in (attempts_beside(folder / "run") if is_a_project else [folder])]
+
+
+def _is_with_step(item: Any) -> bool:
+    return isinstance(item, tuple) and len(item) == 2 and isinstance(item[1], int)
+
+
+def _sampled_like(run: Run, first: Run) -> Run:
+    """A seed gives the same noise only at the same size. Another family needs its own settings."""
+    return first if run.record.base.family == first.record.base.family else run
+
+
+def _in_own_words(text: str, first: Run, run: Run) -> str:
+    """Runs may call their subject by different names."""
+    theirs, own = (one.job.all_concepts[0].prompt for one in (first, run))
+    return text.replace(theirs, own) if theirs and own else text
+
+
+def _scored(entrants: list[Entrant], listener: events.Listener) -> str:
+    """Give each its scores, against the first one's photos. Returns the verdict, or why there is none."""
+    first = entrants[0].run
+    photos_in = [{mark.split()[0] for mark in one.run.record.photos.values()} for one in entrants]
+    if any(photos.isdisjoint(photos_in[0]) for photos in photos_in):
+        return "There are no scores, since these runs learned from different photos."
+    if not all(one.run.job.all_concepts[0].prompt for one in entrants):
+        return "There are no scores, since they rate a subject, and not every run has a prompt that names one."
+    try:
+        photos, dino = evaluate.photos_of(first._tasks), fetch_dino()
+    except UserError as error:
+        return f"There are no scores. {error}"
+    # Drift counts for all or for none: a run without prior preservation drifts most.
+    class_prompt = next(filter(None, (one.run.job.all_concepts[0].class_prompt for one in entrants)), None)
+    bases: dict[str, Drawn] = {}
+    steps, of_photos = [], []
+    for done, entrant in enumerate(entrants):
+        listener(events.Progress(Stage.SCORING, done, len(entrants)))
+        run, prompt = entrant.run, entrant.run.job.all_concepts[0].prompt
+        orders = evaluate.orders_for(prompt, class_prompt, _sampled_like(run, first)._tasks, _SCORED_PICTURES)
+        key = digest(run.record.base.identity, orders)
+        if key not in bases:
+            bases[key], looks = evaluate.look(run._tasks, None, orders, [] if bases else photos, dino, listener)
+            of_photos.append(looks)
+        weights = run.export(entrant.step, on_event=without_progress(listener))
+        steps.append((entrant.step, evaluate.look(run._tasks, weights, orders, [], dino, listener)[0], bases[key]))
+    listener(events.Progress(Stage.SCORING, len(entrants), len(entrants)))
+    rows, measure = rate_each(of_photos[0], steps)
+    for entrant, row in zip(entrants, rows, strict=True):
+        entrant.scores = row
+    best, top = max(zip(entrants, rows, strict=True), key=lambda pair: pair[1].score)
+    close = [
+        one.name
+        for one, row in zip(entrants, rows, strict=True)
+        if one is not best and (row.is_close_to(top) or row.score == top.score)
+    ]
+    verdict = f"{best.name} scores best: {top.score:.2f} ± {top.error:.2f}."
+    verdict += f" Too close to tell apart from it: {', '.join(close)}." * bool(close)
+    return f"{verdict} Likeness and drift are measured by {measure}."
+
+
+def _best(entrants: Sequence[Entrant]) -> Entrant | None:
+    scored = [(one.scores.score, one) for one in entrants if one.scores]
+    return max(scored, key=lambda pair: pair[0])[1] if scored else None

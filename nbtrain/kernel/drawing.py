@@ -1,0 +1,137 @@
+"""`Drawer`: has the warm worker draw pictures, for a run or for a bare LoRA."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from nbtrain import events
+from nbtrain.core.errors import Fp16OverflowError, OutOfMemoryError, UserError
+from nbtrain.core.job import Job
+from nbtrain.data.captions import prompt_warnings
+from nbtrain.kernel import local, warm_worker
+from nbtrain.loras.stacks import Stack, open_stack, shapes_of
+from nbtrain.models.base import Base
+from nbtrain.models.describe import describe, require_side
+from nbtrain.models.fetch import fetch
+from nbtrain.planning.hardware import Hardware
+from nbtrain.planning.search import starting_setup
+from nbtrain.planning.setup import Setup
+from nbtrain.tasks import Embed, Sample, SampleOrder
+
+Drawing = Callable[[Setup, Job, Base, Stack], Sample | Embed]
+"""Makes a request, given the model to draw with and its LoRAs."""
+_RAM_TO_SPARE_GIB = 1.5
+
+
+class Drawer:
+    def __init__(self, job: Job, resolution: int, overflowed: bool = False) -> None:
+        self.job, self.resolution, self.overflowed = job, resolution, overflowed
+
+    @functools.cached_property
+    def base(self) -> Base:
+        return fetch(describe(self.job), self.job)
+
+    def order(self, size: Any, steps: int | None, guidance: float | None, further: Stack, **rest: Any) -> SampleOrder:
+        """What is None follows the job."""
+        width, height = _sides(size or self.resolution)
+        return SampleOrder.checked(
+            width=width,
+            height=height,
+            steps=self.job.sample_steps if steps is None else steps,
+            guidance=self.job.guidance if guidance is None else guidance,
+            further_loras=", ".join(f"{path.name} at {strength:g}" for path, strength in further) or None,
+            step=0,
+            **rest,
+        )
+
+    def sample(
+        self, order: SampleOrder, weights: Path | None, further: Stack, listener: events.Listener, **place: Any
+    ) -> list[str]:
+        """`weights` is None for the base model. `place` has the rest of `Sample`'s fields."""
+        paths: list[str] = []
+        if self.job.training_method.has_frozen_base:
+            for side in (order.width, order.height):
+                require_side(side, self.base, "size")
+            if order.negative_prompt and not self.base.takes_negative_prompt:
+                raise UserError("This model's guidance is distilled, so it takes no negative prompt. Leave it out.")
+
+        def collect(event: events.Event) -> None:
+            paths.extend(event.paths if isinstance(event, events.Sampled) else [])
+            listener(event)
+
+        self.draw(functools.partial(Sample, order=order, **place), [order], weights, collect, further)
+        return paths
+
+    def draw(
+        self,
+        request: Drawing,
+        orders: list[SampleOrder],
+        weights: Path | None,
+        listener: events.Listener,
+        further: Stack = (),
+    ) -> None:
+        """Send a request that draws pictures, and again with a leaner setup if memory runs out."""
+        first = orders[0]
+        side, loras = max(first.width, first.height), further
+        job = self.job.replace(resolution=side)
+        if weights and not job.training_method.has_frozen_base:
+            job = job.replace(model=weights, vae=None)  # the export holds it
+            base = fetch(describe(job), job)
+        else:
+            base, loras = self.base, ((weights, first.strength), *further) if weights else further
+        opened = open_stack(loras, base)
+        base = replace(base, adapters=shapes_of(opened))
+        prompts = [text for order in orders for text in (order.prompt, order.negative_prompt)]
+        for line in [*(note for lora, _ in opened for note in lora.notes), *prompt_warnings(prompts, base, job)]:
+            listener(events.Notice(line))
+        machine = local.this_machine(job, base, self.overflowed)
+        local.require_gpu(job, base, machine)
+
+        def attempt(machine: Hardware, **leaner: Any) -> None:
+            plan = local.make_plan(job, base, machine, listener) if local.needs_plan(job, base, machine) else None
+            setup = plan.setup if plan else starting_setup(job, base, machine)
+            spare = machine.ram_gib - (plan.ram_gib if plan else 0) - _RAM_TO_SPARE_GIB
+            warm_worker.run(request(replace(setup, text_ram_gib=max(0, spare), **leaner), job, base, loras), listener)
+
+        try:
+            attempt(machine)
+        except OutOfMemoryError:
+            listener(events.Recovered("Memory ran out while sampling; going on one picture at a time, in tiles."))
+            try:
+                attempt(machine, sample_batch=1, decode_tile=max(32, side // 32 * 8))
+            except OutOfMemoryError as error:
+                raise OutOfMemoryError(_too_large(job, side), error.details) from None
+        except Fp16OverflowError as error:
+            listener(events.Recovered(f"{error}; going on in fp32."))
+            self.overflowed = True
+            attempt(replace(machine, broken=machine.broken | {"fp16"}))
+
+    def duration(self, pictures: int) -> str:
+        """Roughly how long drawing takes on this machine, in words."""
+        machine = local.this_machine(self.job, self.base)
+        if not local.needs_plan(self.job, self.base, machine):
+            return "a moment"
+        plan = local.make_plan(self.job.replace(resolution=self.resolution), self.base, machine, lambda event: None)
+        return f"roughly {max(1, round(pictures * plan.estimate.picture_seconds(plan.setup, machine) / 60))} min"
+
+
+def _too_large(job: Job, side: int) -> str:
+    start = f"Memory ran out while sampling at {side} px. Choose a smaller size, or"
+    if job.memory_limit == "auto":
+        return f"{start} close other programs that use the GPU."
+    return (
+        f"{start} lift the run's memory_limit of {job.memory_limit:g} GiB:"
+        ' nbtrain.Run(run, memory_limit="auto"), or --memory-limit auto.'
+    )
+
+
+def _sides(size: Any) -> Sequence[Any]:
+    sides = re.split(r"[xX×*,]", size) if isinstance(size, str) else size if isinstance(size, Sequence) else [size]
+    if len(sides) not in (1, 2):
+        raise UserError("size is one side, or a width and a height: size=512, or size=(512, 768).")
+    return sides[0], sides[-1]

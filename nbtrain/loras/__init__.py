@@ -1,0 +1,1 @@
+"""LoRA files of any layout: read, fitted to a model, changed and written, without torch."""

@@ -1,0 +1,61 @@
+"""Several LoRAs with their strengths, as people name them."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+from nbtrain.core.errors import UserError
+from nbtrain.core.secrets import refuse_tokens
+from nbtrain.core.text import clean_location
+from nbtrain.loras.fitting import FittedLora, open_lora
+from nbtrain.models.base import Base, LoraShape
+
+Stack = tuple[tuple[Path, float], ...]
+
+
+def as_stack(loras: Any) -> Stack:
+    """One LoRA, a list of them or of (LoRA, strength), or a dict. A LoRA is a path, or has one as its `weights`."""
+    if loras is None:
+        return ()
+    is_one = isinstance(loras, str) or not isinstance(loras, Iterable) or _is_with_strength(loras)
+    stack = []
+    for item in loras.items() if isinstance(loras, Mapping) else [loras] if is_one else loras:
+        lora, strength = item if _is_with_strength(item) else (item, 1.0)
+        path = getattr(lora, "weights", lora)
+        if not isinstance(path, str | os.PathLike) or not math.isfinite(strength):
+            raise UserError(
+                'Give each LoRA as a file, a Lora or a Run, alone or with a strength: [("a.safetensors", 0.8)].'
+            )
+        refuse_tokens({"A LoRA's path": path})
+        stack.append((Path(clean_location(path)).absolute(), float(strength)))
+    return tuple(stack)
+
+
+def open_stack(stack: Stack, base: Base) -> list[tuple[FittedLora, float]]:
+    opened = [(open_lora(path, base), strength) for path, strength in stack]
+    for lora, strength in opened:
+        if lora.is_dora and (len(opened) > 1 or strength != 1):
+            raise UserError(
+                f"{lora.stored.path.name} is a DoRA, whose effect neither scales nor adds to another's. Use it alone,"
+                " at strength 1."
+            )
+    return opened
+
+
+def shapes_of(opened: list[tuple[FittedLora, float]]) -> dict[str, LoraShape]:
+    """Of all together."""
+    shapes: dict[str, LoraShape] = {}
+    for lora, _ in opened:
+        for name, shape in lora.shapes.items():
+            shapes[name] = replace(shape, rank=shape.rank + (shapes[name].rank if name in shapes else 0))
+    return shapes
+
+
+def _is_with_strength(item: Any) -> bool:
+    return isinstance(item, tuple | list) and len(item) == 2 and isinstance(item[1], Real)

@@ -1,0 +1,147 @@
+"""Find the training command in text from a notebook, a shell script, a batch file or PowerShell."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from nbtrain.core.other_names import OTHER_NAMES
+from nbtrain.recipes.variables import Unknown, Variables
+
+_PIECE = re.compile(
+    r"""(?P<single>'[^']*+')|(?P<double>"(?:\\"(?=\S)|[^"])*+")|(?P<space>\s++)|(?P<blank><[^<>\s][^<>]{0,200}+>)"""
+    r"""|(?P<end>&&|\|\|?|;|\d?>>?|&)|(?P<bare>(?:\\ |\{[^{}\n]{0,200}+\}|[^\s'"&|;<>])++|.)"""
+)
+_PYTHON = re.compile(r"""(?:os\.environ\[["'](\w+)["']\]\s*+=|(\w+)\s++=|(\w+)=(?=\s|[fr]["']))(?!=)(.+)""")
+_WHOLE_LINE = re.compile(r"""(?i)(?:set\s++"?(\w+)=|%(?:set_)?env\s++(\w+)[=\s])(.*)""")
+_POWERSHELL = re.compile(r"(?i)\$(?:env:)?(\w+)\s*+=(.*)")
+_FLAG = re.compile(r"(?s)--?([A-Za-z][\w-]*+)(?:(=)(.*))?")
+
+
+@dataclass
+class Command:
+    script: str
+    """Its file's name; empty if the text has only flags."""
+    flags: dict[str, Any]
+    launcher: dict[str, Any] = field(default_factory=dict)
+    """The flags of `accelerate launch`."""
+    unknown: list[str] = field(default_factory=list)
+    """Variables that stand for whole flags, and are not set."""
+
+
+def find_commands(text: str) -> list[Command]:
+    variables, found = Variables(), list[Command]()
+    for line in _lines(text):
+        if python := _PYTHON.fullmatch(line):
+            variables[python[1] or python[2] or python[3]] = variables.of_python(python[4])
+        elif whole := _WHOLE_LINE.fullmatch(line):
+            variables[whole[1] or whole[2]] = variables.expand(whole[3].strip().strip("\"'"), False)
+        elif shell := _POWERSHELL.fullmatch(line):
+            words = next(statements(shell[2], variables), [])
+            variables[shell[1]] = words[0] if len(words) == 1 else Unknown("PowerShell code")
+        else:
+            found += filter(None, (_command(words, variables) for words in statements(line, variables)))
+    return found
+
+
+def statements(line: str, variables: Variables) -> Iterator[list[str]]:
+    """Each one's words. A backslash stays, for Windows' paths, unless it escapes a space or a quote."""
+    in_notebook, words, word = line.startswith("!"), list[str](), None
+    for piece in _PIECE.finditer(line.removeprefix("!") + " ;"):
+        kind, text = piece.lastgroup, piece[0]
+        is_comment = word is None and text.startswith("#")
+        if kind in ("space", "end") or is_comment:
+            words, word = words if word is None else [*words, word], None
+            if kind != "space":
+                yield words
+                words = []
+            if is_comment:
+                return
+            continue
+        if kind == "blank" or re.fullmatch(r"""["']<[^<>]+>["']""", text):
+            text = Unknown("a blank to fill in")
+        elif kind == "single":
+            text = variables.expand(text[1:-1], True) if in_notebook else text[1:-1]
+        else:
+            text = text[1:-1].replace('\\"', '"') if kind == "double" else text.replace("\\ ", " ")
+            # What comes before an unknown value still names its flag or variable.
+            name = re.match(r"[\w-]++=", text) if word is None else None
+            word, text = (name[0], text[name.end() :]) if name else (word, text)
+            text = variables.expand(text, in_notebook)
+        word = _joined(word or "", text)
+    yield words
+
+
+def flags_of(words: list[str]) -> dict[str, Any]:
+    """A flag without a value is true, and one with several has a list. The last of a name counts."""
+    values: dict[str, list[str]] = {}
+    current: list[str] = []
+    for word in words:
+        flag = _FLAG.fullmatch(word)
+        if flag and (word.startswith("--") or flag[1] in OTHER_NAMES):
+            current = values[_whole_name(flag[1])] = []
+            current += [Unknown(flag[3]) if isinstance(word, Unknown) else flag[3]] if flag[2] else []
+        elif not isinstance(word, Unknown) or not current:
+            current.append(word)
+    return {name: given[0] if len(given) == 1 else given or True for name, given in values.items()}
+
+
+def _lines(text: str) -> list[str]:
+    text = re.sub(r"[\u00a0\u2007\u202f]", " ", text).replace("\u200b", "")
+    text = re.sub(r"(?<!\S)[–—]-?(?=[a-z]\w*_)", "--", text)
+    text = re.sub(r'(?<=[=\s])[“”„]([^“”"\n]*+)[“”]', r'"\1"', text)
+    text = re.sub(r"(?<=[=\s])‘([^‘’'\n]*+)’", r"'\1'", text)
+    text = re.sub(r"%~dp0\\?", "./", text).replace("$(pwd)", ".")
+    lines: list[list[str]] = []
+    goes_on = False
+    for line in map(str.strip, text.split("\n")):
+        if re.match(r"(?i)#|::|rem\s|```", line):
+            continue
+        line = re.sub(r"^[$>] ", "", line)
+        mark = re.search(r"(?:[\\^]|(?<!\S)`)(?:\s++#.*)?$", line)
+        line = re.sub(r"\\\s*+(?=--)", " ", line[: mark.start()] if mark else line)
+        # Docs and logs often lack the marks that join a command's lines.
+        if lines and line and (goes_on or line.startswith("--")):
+            lines[-1].append(re.sub(r"""\s#[^"']*+$""", "", line))
+        elif line:
+            lines.append([line])
+        goes_on = mark is not None
+    return [" ".join(parts) for parts in lines]
+
+
+def _joined(word: str, more: str) -> str:
+    if isinstance(word, Unknown):
+        return word
+    name = re.match(r"[\w-]++=", word)
+    return Unknown((name[0] if name else "") + more) if isinstance(more, Unknown) else word + more
+
+
+def _command(words: list[str], variables: Variables) -> Command | None:
+    """Takes note of the variables that the statement sets."""
+    for word in words[words[:1] == ["export"] :]:
+        if not (assigned := re.fullmatch(r"(?s)(\w+)=(.*)", word)):
+            break
+        name, value = assigned.groups()
+        # Python may leave out the spaces too, and then a bare word is another variable.
+        variables[name] = Unknown(value) if isinstance(word, Unknown) else variables.get(value, value)
+    at = next((index for index, word in enumerate(words) if re.search(r"(?<!=)\.py$", word) and word[0] != "-"), -1)
+    flags = flags_of(words[at + 1 :])
+    if not any(name in OTHER_NAMES for name in flags):
+        return None
+    script = re.split(r"[/\\]", words[at])[-1] if at >= 0 else ""
+    is_flag = [bool(_FLAG.fullmatch(word)) and "=" not in word for word in words]
+    unknown: list[str] = [
+        word
+        for word, before in zip(words[at + 1 :], [False, *is_flag[at + 1 :]], strict=False)
+        if isinstance(word, Unknown) and not before and "=" not in word
+    ]
+    return Command(script, flags, flags_of(words[: max(at, 0)]), unknown)
+
+
+def _whole_name(typed: str) -> str:
+    """argparse takes the start of a flag for the whole."""
+    name = typed.replace("-", "_")
+    longer = [known for known in OTHER_NAMES if known.startswith(name)]
+    return longer[0] if len(longer) == 1 and len(name) > 8 else name

@@ -1,0 +1,204 @@
+"""Tell what kind of recipe a source is, and report what becomes of it."""
+
+from __future__ import annotations
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from nbtrain.core.errors import UserError, listing
+from nbtrain.core.files import free_name
+from nbtrain.core.job import Job
+from nbtrain.core.other_names import OTHER_NAMES
+from nbtrain.core.rates import rate_warnings
+from nbtrain.core.secrets import without_tokens
+from nbtrain.core.text import clean_location, decode_text, unfenced
+from nbtrain.models.header import read_header
+from nbtrain.recipes import common, diffusers_scripts, documents, kohya, kohya_gui, metadata
+from nbtrain.recipes.commands import Command, find_commands
+from nbtrain.recipes.translation import Translation
+from nbtrain.runs.differences import in_words
+
+Source = str | os.PathLike[str]
+_KOHYA_SCRIPT = re.compile(r"(\w+_)?(train_network|train_db|fine_tune)\.py|(sdxl|flux|sd3|lumina)_train\.py")
+_ONLY_KOHYAS = ("network_module", "network_dim", "dataset_config", "config_file", "optimizer_type", "max_train_epochs")
+_KINDS = (
+    "Give a command for diffusers' train_dreambooth or train_text_to_image scripts; a kohya command, config or GUI"
+    " file; or a LoRA file."
+)
+_SECRET_VALUE = re.compile(
+    r"""(?i)((?:_token|\btoken|api_?key|secret|password)["']?\s*+[=:]\s*+["']?|--\w*(?:_token|api_key)\s++["']?)(?![$%{-])[\w.-]{8,}"""
+)
+
+
+@dataclass(frozen=True)
+class Imported:
+    job: Job
+    kind: str
+    recipe: Translation
+
+    @property
+    def to_check(self) -> list[str]:
+        return [*dict.fromkeys(self.recipe.to_check), *rate_warnings(self.job)]
+
+    def report(self) -> str:
+        recipe, reasons = self.recipe, dict[str, list[str]]()
+        for name, why in recipe.dropped.items():
+            reasons.setdefault(why, []).append(name)
+        given = self.job.given()
+        sections = {
+            "Taken:": [f"{in_words({name: given[name]}, 200)}  ({recipe.origins[name]})" for name in given],
+            "The planner now decides:": [", ".join(recipe.planned)] if recipe.planned else [],
+            "Dropped:": [f"{', '.join(names)}: {why}." for why, names in reasons.items()],
+            "Before you train:": self.to_check,
+        }
+        parts = [listing(heading, lines) for heading, lines in sections.items() if lines]
+        return str(without_tokens("\n".join([f"Read as {self.kind}.", *parts])))
+
+    def to_json(self) -> dict[str, Any]:
+        recipe = self.recipe
+        dropped = [{"name": name, "reason": why} for name, why in recipe.dropped.items()]
+        found = {"job": self.job.given(), "taken": {name: recipe.origins[name] for name in self.job.given()}}
+        return dict(without_tokens(found | {"planned": recipe.planned, "dropped": dropped, "to_check": self.to_check}))
+
+    def keeping(self, own: dict[str, Any], folder: Path) -> Imported:
+        """For a project, whose `own` output stays, and whose photos do if the recipe's are not here."""
+        recipe, kept = self.recipe, ["output"]
+        if "images" in recipe.stand_ins:
+            recipe.settings.pop("concepts", None)
+            kept += ["images", "concepts", *(["prompt"] if "prompt" not in recipe.settings else [])]
+        for name in filter(own.__contains__, kept):
+            recipe.put(name, own[name], how="the project's")
+            recipe.to_check = [line for line in recipe.to_check if not line.startswith(f"{name}: ")]
+        recipe.folders = [folder]
+        return _imported(recipe, self.kind)
+
+    def save(self, file: Path) -> Path | None:
+        """Returns where another job that was in the file is now."""
+        if file.is_dir():
+            raise UserError(f"{file} is a folder. Name the job file, such as {file / 'job.toml'}.")
+        before = file.read_bytes() if file.exists() else b""
+        kept = free_name(file.with_stem(f"{file.stem}-before-import"))
+        if before:
+            kept.write_bytes(before)
+        self.job.save(file)
+        if before == file.read_bytes():
+            kept.unlink()
+        return kept if kept.exists() else None
+
+
+def import_recipe(source: Source, *more: Source, folder: Path | None = None) -> Imported:
+    """`folder` is where a text's relative paths start, if not at the working directory."""
+    here = folder or Path.cwd()
+    sources = [_file_or_text(one, here) for one in (source, *more)]
+    folders = list(dict.fromkeys([*(one.parent for one in sources if isinstance(one, Path)), here, Path.cwd()]))
+    commands: list[Command] = []
+    options: dict[str, Any] = {}
+    for one in sources:
+        if isinstance(one, Path) and _is_safetensors(one):
+            return _imported(metadata.translate(read_header(one).metadata, one, folders), "a LoRA's metadata")
+        text, label = (documents.read_text(one), str(one)) if isinstance(one, Path) else (one, "The text")
+        found, config = _understood(text, label)
+        commands, options = commands + found, options | config
+    if commands:
+        return _of_command(commands, options, folders)
+    if any(name.startswith("ss_") for name in options):
+        return _imported(metadata.translate(options, None, folders), "a LoRA's metadata")
+    if "model" in options and "output" in options:
+        raise UserError("This is a job file of nbtrain's already. Use it as it is: `nbtrain train`, or Job.load.")
+    if options.keys().isdisjoint(OTHER_NAMES):
+        raise UserError(f"This holds no settings of a trainer that nbtrain knows. {_KINDS}")
+    script, kind = "", "a kohya config"
+    if kohya_gui.is_of_the_gui(options):
+        (script, options), kind = kohya_gui.as_script(options), "a file of kohya's GUI"
+    recipe = Translation(options, folders)
+    if "instance_prompt" in options:
+        diffusers_scripts.translate(recipe, "", 1)
+        return _imported(recipe, "the arguments of diffusers' DreamBooth script")
+    if options.keys() <= {"general", "datasets"}:
+        recipe.add({"network_module": "networks.lora", "learning_rate": 1e-4})
+        recipe.to_check.append("This is only a data set file. Import it together with its config or command.")
+    kohya.translate(recipe, script, _processes(recipe))
+    return _imported(recipe, kind)
+
+
+def without_secrets(text: str) -> str:
+    """For a box that keeps what is pasted. A key that has no shape of its own is known by its name."""
+    return str(without_tokens(_SECRET_VALUE.sub(r"\1...", text)))
+
+
+def _file_or_text(source: Source, folder: Path) -> Path | str:
+    if not isinstance(source, str | os.PathLike):
+        raise UserError(f"Expected a recipe's text or file, not a {type(source).__name__}. {_KINDS}")
+    text = os.fspath(source)
+    if len(text) > documents.MOST_BYTES:
+        raise UserError(
+            f"The text is over the limit of {documents.MOST_BYTES >> 20} MiB for a recipe. Paste only that."
+        )
+    if text.strip() and "\n" not in text.strip() and "\0" not in text and len(text) < 4096:
+        for path in (start / clean_location(text) for start in (folder, Path.cwd())):
+            if os.path.exists(path):
+                return Path(os.path.abspath(path))
+        if not isinstance(source, str) or not re.search(r"--|=|\{", text):
+            raise UserError(f"There is no file {without_tokens(text.strip())}, and it is no recipe itself. {_KINDS}")
+    return decode_text(text.encode(errors="replace"))[0]
+
+
+def _is_safetensors(file: Path) -> bool:
+    return file.suffix.lower() in (".safetensors", ".ckpt", ".pt") and file.is_file()
+
+
+def _understood(text: str, label: str) -> tuple[list[Command], dict[str, Any]]:
+    """Its commands, or else its settings."""
+    if unfenced(text).lstrip().startswith("{"):
+        options = documents.parse_config(text, label)
+        if not isinstance(cells := options.get("cells"), list):
+            return [], options
+        text = "\n".join(
+            "".join(map(str, cell.get("source", "")))
+            for cell in cells
+            if isinstance(cell, dict) and cell.get("cell_type") == "code"
+        )
+        return find_commands(text), {}
+    commands = find_commands(text)
+    is_a_config = not commands and re.search(r"(?m)^[ \t]*+(\[|\w++[ \t]*+=)", text)
+    return commands, documents.parse_config(text, label) if is_a_config else {}
+
+
+def _of_command(commands: list[Command], config: dict[str, Any], folders: list[Path]) -> Imported:
+    command = next((one for one in commands if "train" in one.script or "fine_tune" in one.script), commands[0])
+    script, recipe = command.script, Translation({}, folders)
+    flags = dict(command.flags)
+    if typed := flags.pop("config_file", None):
+        file = recipe.find(str(typed), also_by_name=True) or recipe.find(f"{typed}.toml", also_by_name=True)
+        if not file and config.keys() <= {"general", "datasets"}:
+            raise UserError(
+                f"The command takes its settings from {without_tokens(str(typed))}, which is not here. Import that"
+                " file, alone or together with the command."
+            )
+        config = (documents.parse_config(documents.read_text(file), str(file)) if file else {}) | config
+    launcher = {name: value for name, value in command.launcher.items() if name in (*OTHER_NAMES, "num_processes")}
+    recipe.add(launcher | config | flags)
+    if others := [one.script for one in commands if one is not command and one.script]:
+        recipe.to_check.append(f"The text has further commands, which are left out: {', '.join(others[:5])}.")
+    for name in command.unknown:
+        recipe.to_check.append(f"The command holds {name}, which may stand for further flags.")
+    is_kohyas = bool(_KOHYA_SCRIPT.fullmatch(script))
+    if not is_kohyas and not re.match("train_(dreambooth|text_to_image)", script):
+        is_kohyas = not command.flags.keys().isdisjoint(_ONLY_KOHYAS)
+        common.family_named(script)  # refuses one for another kind of model
+        recipe.to_check.append(f"method: {script or 'the script'} is not known, so it is guessed from the flags.")
+        script = "" if is_kohyas else script
+    (kohya if is_kohyas else diffusers_scripts).translate(recipe, script, _processes(recipe))
+    owner = "kohya's" if is_kohyas else "diffusers'"
+    return _imported(recipe, f"a command for {owner} {command.script or 'scripts'}")
+
+
+def _processes(recipe: Translation) -> int:
+    return max(1, int(recipe.number("num_processes", 1)))
+
+
+def _imported(recipe: Translation, kind: str) -> Imported:
+    return Imported(recipe.job(), kind, recipe)

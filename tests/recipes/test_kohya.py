@@ -1,0 +1,201 @@
+"""kohya's commands, configs, GUI files and metadata."""
+
+import json
+from pathlib import Path
+
+import pytest
+from support import loras, tiny
+from support.helpers import Log, noise_png, train, write_files
+
+import nbtrain
+from nbtrain import Job, UserError
+from nbtrain.recipes.importing import import_recipe
+
+CONFIG = r"""
+[model_arguments]
+pretrained_model_name_or_path = "practice"
+[additional_network_arguments]
+network_module = "networks.lora"
+network_dim = 8
+network_args = ["conv_dim=4"]
+unet_lr = 5e-4
+text_encoder_lr = 1e-4
+[training_arguments]
+dataset_config = "D:\new\data.toml"
+max_train_epochs = 2
+train_batch_size = 9
+lr_scheduler = "cosine"
+lr_warmup_steps = 0.25
+output_dir = "out"
+output_name = "dog"
+"""
+DATA_SET = """
+[general]
+shuffle_caption = true
+keep_tokens = 1
+[[datasets]]
+resolution = 64
+batch_size = 4
+  [[datasets.subsets]]
+  image_dir = "img/2_sks dog"
+  class_tokens = "sks dog"
+  num_repeats = 4
+  [[datasets.subsets]]
+  image_dir = "reg/1_dog"
+  class_tokens = "dog"
+  is_reg = true
+"""
+GUI = {
+    "LoRA_type": "Standard", "pretrained_model_name_or_path": "sd15", "train_data_dir": "img", "reg_data_dir": "",
+    "epoch": 6, "max_train_epochs": "", "max_train_steps": 0, "max_resolution": "512,512", "network_dim": 32,
+    "network_alpha": 16, "conv_dim": 1, "conv_alpha": 1, "optimizer": "AdamW8bit", "learning_rate": "0.0001",
+    "unet_lr": 0.0002, "text_encoder_lr": 0.0, "train_batch_size": 2, "lr_scheduler": "cosine", "lr_warmup": 10,
+    "seed": "", "keep_tokens": "0", "clip_skip": "2", "huggingface_token": "", "min_snr_gamma": 0, "factor": -1,
+    "sample_prompts": "sks dog --n blurry --w 512\n# off\nsks dog, snow", "additional_parameters": "--flip_aug",
+}  # fmt: skip
+
+
+@pytest.fixture
+def folders():
+    pictures = [f"img/2_sks dog/{index}.png" for index in range(2)] + [f"reg/1_dog/{index}.png" for index in range(3)]
+    write_files(".", {name: noise_png(seed) for seed, name in enumerate(pictures)})
+
+
+def values(job, expected):
+    return {name: getattr(job, name) for name in expected}
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("train_network.py", {"method": "lora", "rank": 4, "alpha": 1, "targets": "kohya", "train_text_encoder": True}),
+        (
+            "train_network.py",
+            {"learning_rate": 2e-6, "steps": 1600, "batch_size": 1, "buckets": False, "caption_tokens": 75},
+        ),
+        ("train_network.py --max_train_steps=9 --max_train_epochs=3", {"epochs": 3}),
+        (
+            "train_network.py --learning_rate=1e-4 --unet_lr=5e-4",
+            {"learning_rate": 5e-4, "text_encoder_learning_rate": 1e-4},
+        ),
+        ("train_network.py --network_train_unet_only", {"train_text_encoder": False}),
+        ("train_network.py --text_encoder_lr=0", {"train_text_encoder": False}),
+        ('train_network.py --network_args "conv_dim=8" "conv_alpha=2"', {"conv_rank": 8, "conv_alpha": 2}),
+        (
+            "train_network.py --network_module=lycoris.kohya --network_dim=8 --network_args algo=locon dora_wd=True",
+            {"conv_rank": 8, "dora": True},
+        ),
+        (
+            "train_network.py --optimizer_type=Prodigy --learning_rate=1 --optimizer_args d_coef=2 weight_decay=0.1",
+            {"optimizer": "prodigy", "weight_decay": 0.1},
+        ),
+        ("train_network.py --optimizer_type=Adafactor --learning_rate=1", {"learning_rate": 1e-4}),
+        (
+            "train_network.py --optimizer_type=Adafactor --learning_rate=4e-4 --optimizer_args relative_step=False",
+            {"learning_rate": 4e-4},
+        ),
+        (
+            "train_network.py --v2 --resolution=512,768 --clip_skip=2",
+            {"model": "sd21", "prediction_type": "epsilon", "resolution": 640, "clip_skip": 2},
+        ),
+        (
+            "sdxl_train_network.py --clip_skip=2 --max_token_length=225 --enable_bucket",
+            {"clip_skip": None, "caption_tokens": 225, "buckets": True},
+        ),
+        (
+            "flux_train_network.py --pretrained_model_name_or_path=flux1-dev.sft",
+            {"model": "flux1", "train_text_encoder": False},
+        ),
+        ("train_db.py --learning_rate=1e-6", {"method": "full", "train_text_encoder": True, "learning_rate": 1e-6}),
+        ("sdxl_train.py", {"method": "full", "train_text_encoder": False}),
+        (
+            "train_network.py --reg_data_dir=reg",
+            {"batch_size": 1, "steps": 800, "class_prompt": "dog", "num_class_images": 3},
+        ),
+        (
+            "train_network.py --reg_data_dir=reg --train_batch_size=4",
+            {"batch_size": 2, "steps": 1600, "generate_class_images": False},
+        ),
+        (
+            "train_network.py --reg_data_dir=later",
+            {"class_prompt": "dog", "class_images": None, "generate_class_images": True},
+        ),
+    ],
+)
+def test_it_means_what_kohya_meant(folders, line, expected):
+    assert values(import_recipe(f"accelerate launch {line} --train_data_dir=img").job, expected) == expected
+
+
+def test_a_config_with_its_data_set_trains(folders, inline, tmp_path):
+    write_files(".", {"config.toml": CONFIG, "data.toml": DATA_SET})
+    job = Job.from_recipe("config.toml")
+    expected = {
+        "repeats": 2, "batch_size": 2, "epochs": 2, "warmup_steps": 2, "class_prompt": "dog", "keep_tags": 1,
+        "conv_rank": 4, "conv_alpha": 1, "output": str(tmp_path / "out/dog"), "text_encoder_learning_rate": 1e-4,
+    }  # fmt: skip
+    assert values(job, expected) == expected
+    assert job == Job.from_recipe(CONFIG + DATA_SET) == Job.from_recipe(CONFIG, "data.toml")
+    assert Job.from_recipe("train_network.py --config_file=config --network_dim 2") == job.replace(rank=2)
+    # kohya: 2 photos x 4 repeats, doubled by class images, in batches of 4, for 2 epochs.
+    assert nbtrain.train(job.replace(preview_every=0), Log()).step == 8
+
+
+def test_files_that_are_not_here_are_named():
+    assert "D:\\new\\data.toml is not here" in import_recipe(CONFIG).report()
+    with pytest.raises(UserError, match=r"takes its settings from my\.toml"):
+        Job.from_recipe("train_network.py --config_file my.toml --seed=1")
+    imported = import_recipe(r'train_network.py --train_data_dir="C:\my pics\img" --output_dir="C:\out\" --seed 3')
+    assert (Path(imported.job.images).name, imported.job.seed) == ("img", 3)
+    assert r"C:\my pics\img is not on this machine" in imported.report()
+
+
+def test_the_guis_file(folders):
+    imported = import_recipe(json.dumps(GUI, indent=2).removesuffix("\n}") + ",\n}")
+    expected = {
+        "rank": 32, "alpha": 16, "conv_rank": None, "learning_rate": 2e-4, "train_text_encoder": False, "epochs": 6,
+        "warmup_steps": 1, "clip_skip": 2, "min_snr_gamma": None, "flip": True,
+        "preview_prompts": ("sks dog", "sks dog, snow"), "preview_negative_prompt": "blurry",
+    }  # fmt: skip
+    assert values(imported.job, expected) == expected and not imported.to_json()["dropped"]
+    locon = Job.from_recipe(json.dumps(GUI | {"LoRA_type": "Kohya LoCon", "conv_dim": 8, "max_train_steps": "50"}))
+    assert (locon.conv_rank, locon.steps, locon.warmup_steps) == (8, 50, 5)
+    assert "trains no LoKr" in import_recipe(json.dumps(GUI | {"LoRA_type": "LyCORIS/LoKr"})).report()
+
+
+def test_a_loras_metadata(tmp_path):
+    noted = {
+        "ss_learning_rate": "0.0001", "ss_unet_lr": "0.0003", "ss_text_encoder_lr": "None", "ss_max_train_steps": "900",
+        "ss_num_epochs": "10", "ss_network_dim": "8", "ss_network_alpha": "2.0", "ss_seed": "7", "ss_flip_aug": "False",
+        "ss_optimizer": "bitsandbytes.optim.adamw.AdamW8bit(weight_decay=0.1,betas=(0.9, 0.99))",
+        "ss_noise_offset": "None",
+        "ss_batch_size_per_device": "2", "ss_total_batch_size": "4", "ss_gradient_accumulation_steps": "2",
+        "ss_resolution": "(64, 64)", "ss_num_reg_images": "50", "ss_sd_model_name": "mine.safetensors",
+        "ss_dataset_dirs": '{"10_sks ball": {}}', "ss_reg_dataset_dirs": '{"1_ball": {}}', "ss_shuffle_caption": "True",
+    }  # fmt: skip
+    ranks = {loras.CONVOLUTIONS: (4, 1.0), r"^unet.*(to_q|proj_in)$": (8, 2.0)}
+    adapters = loras.random_adapters(tiny.stock(nbtrain.practice_model()), ranks)
+    imported = import_recipe(loras.save_kohya(adapters, tmp_path / "a.safetensors", noted))
+    expected = {
+        "model": "practice", "rank": 8, "alpha": 2, "conv_rank": 4, "train_text_encoder": False, "learning_rate": 3e-4,
+        "steps": 900, "batch_size": 1, "gradient_accumulation": 2, "weight_decay": 0.1, "seed": 7, "flip": False,
+        "prompt": "sks ball", "class_prompt": "ball", "shuffle_tags": True, "resolution": 64, "init_lora": None,
+    }  # fmt: skip
+    assert values(imported.job, expected) == expected and "trained on mine.safetensors" in imported.report()
+    with pytest.raises(UserError, match="give it as init_lora"):
+        Job.from_recipe(loras.save_kohya(adapters, tmp_path / "b.safetensors"))
+
+
+def test_nbtrains_own_file_gives_its_recipe_back(job, inline):
+    run = train(job, conv_rank=2, alpha=2, lr_schedule="cosine")
+    names = (
+        "model",
+        "rank",
+        "alpha",
+        "conv_rank",
+        "targets",
+        "steps",
+        "learning_rate",
+        "lr_schedule",
+        "train_text_encoder",
+    )
+    assert values(Job.from_recipe(run.weights), names) == values(run.job, names)

@@ -1,0 +1,55 @@
+"""The form's box for another trainer's recipe."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import ipywidgets as widgets
+
+from nbtrain import UserError
+from nbtrain.projects.project import Project
+from nbtrain.recipes.importing import without_secrets
+from nbtrain_widgets import parts
+
+_ABOUT = (
+    "Paste a command for diffusers or kohya, a kohya config, or the path of one or of a LoRA file. It is read, and"
+    " never run. Its settings take the place of the form's; your photos and captions stay."
+)
+
+
+class PasteBox(widgets.VBox):
+    def __init__(self, project: Project, refresh: Callable[[], None]) -> None:
+        self.project, self.refresh, self.report = project, refresh, widgets.HTML()
+        self.text = widgets.Textarea(
+            placeholder="accelerate launch train_dreambooth_lora.py ...", rows=6, layout={"width": "98%"}
+        )
+        self.text.observe(self._wipe_secrets, "value")
+        self.take = parts.button("Import", self._import, self.report, primary=True)
+        self.undo = parts.button("Undo", self._undo, self.report)
+        self._restore: Callable[[], None] = lambda: None
+        parts.show(self.undo, False)
+        about = widgets.HTML(parts.text(_ABOUT, parts.GREY, small=True))
+        super().__init__([about, self.text, parts.row(self.take, self.undo), self.report])
+        self.add_class("nbtrain-paste")
+
+    def _wipe_secrets(self, change: dict[str, Any]) -> None:
+        """At once, since a widget's state can be saved with the notebook."""
+        self.text.value = without_secrets(change["new"])
+
+    def _import(self) -> None:
+        if not self.text.value.strip():
+            raise UserError("Paste a recipe first.")
+        imported, self._restore = self.project.take_recipe(self.text.value)
+        self.refresh()
+        report, _, to_check = imported.report().partition("\nBefore you train:")
+        self.report.value = parts.text(to_check and f"Before you train:{to_check}", parts.AMBER) + parts.text(
+            report, small=True
+        )
+        parts.show(self.undo, True)
+
+    def _undo(self) -> None:
+        self._restore()
+        self.refresh()
+        self.report.value = parts.text("The settings are as they were before.", parts.GREEN)
+        parts.show(self.undo, False)

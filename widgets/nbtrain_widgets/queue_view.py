@@ -1,0 +1,54 @@
+"""The dashboard's list of `train_all`'s jobs."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from nbtrain import events
+from nbtrain_widgets import parts
+
+_COLOURS = {
+    "waiting": parts.GREY,
+    "training": parts.BLUE,
+    "finished": parts.GREEN,
+    "stopped": parts.AMBER,
+    "failed": parts.RED,
+}
+
+
+class QueueView:
+    def __init__(self) -> None:
+        self.queue = events.Queue([], [], [])
+        self._output: Any = None
+
+    @property
+    def is_under_way(self) -> bool:
+        return not self.queue.is_over
+
+    @property
+    def current(self) -> int:
+        return self.queue.states.index("training")
+
+    def show(self, queue: events.Queue) -> None:
+        from IPython.display import display
+
+        is_new, self.queue = not self.is_under_way, queue
+        bundle = {"text/html": self.page(), "text/plain": "\n".join(line for line, _ in self._lines())}
+        if is_new:
+            self._output = display(bundle, raw=True, display_id=True)
+        else:
+            self._output.update(bundle, raw=True)
+
+    def page(self) -> str:
+        if not (states := self.queue.states):
+            return ""
+        heading = parts.text(f"Queue: {states.count('finished')} of {len(states)} finished")
+        lines = "".join(parts.text(line, colour) for line, colour in self._lines())
+        return f'<div class="nbtrain-queue" style="max-width:820px"><b>{heading}</b>{lines}</div>'
+
+    def _lines(self) -> list[tuple[str, str]]:
+        jobs = enumerate(zip(self.queue.names, self.queue.states, self.queue.errors, strict=True), 1)
+        return [
+            (f"{number}. {name}: {state}{f'. {error}' * bool(error)}", _COLOURS[state])
+            for number, (name, state, error) in jobs
+        ]
