@@ -59,10 +59,18 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--models", nargs="+", default=list(SIDES))
     parser.add_argument("--chunks", type=int, default=1, help="of 75 tokens, in the longest caption")
+    parser.add_argument("--kohya", action="store_true", help="LoRAs on kohya's layers, or with a conv_rank")
     options = parser.parse_args()
     rng, errors = random.Random(options.seed), []
     for index in range(options.count):
         settings = configuration(rng, options.models[index % len(options.models)])
+        if options.kohya:
+            settings |= {"method": "lora", "targets": "kohya"}
+            if not settings["model"].startswith("flux") and rng.random() < 0.7:
+                settings |= {
+                    "conv_rank": rng.choice([2, 8, 32]),
+                    "targets": rng.choice(["attention", "kohya", "kohya"]),
+                }
         job = nbtrain.Job(images="none", output="none", **settings)
         plan = Plan(replace(nbtrain.plan(job, gpu="H100").planner, texts=TextLoad(chunks=options.chunks)))
         traced = trace_step(job, describe(job), plan.setup, options.chunks)

@@ -17,14 +17,10 @@ def rate_warnings(job: Job) -> list[str]:
     usual = method.practice_rate if is_practice(job.model) else method.defaults["learning_rate"]
     most = max(most, 10 * usual)
     hint = f'{usual:g} is usual for method = "{method.name}"'
-    found = [f"learning_rate is {job.learning_rate:g}, at which little will be learned: {hint}."] * (
-        job.learning_rate < least
-    )
-    # A text encoder is often given a very low rate on purpose.
-    rates = {
-        "learning_rate": job.learning_rate,
-        "text_encoder_learning_rate": (job.text_encoder_learning_rate or 0) * job.train_text_encoder,
-    }
-    return found + [
-        f"{name} is {rate:g}, which may wreck the model: {hint}." for name, rate in rates.items() if rate > most
-    ]
+    found = []
+    if job.learning_rate < least:  # a text encoder's is often very low on purpose
+        found.append(f"learning_rate is {job.learning_rate:g}, at which little will be learned: {hint}.")
+    for name in ("learning_rate", "text_encoder_learning_rate") if job.train_text_encoder else ("learning_rate",):
+        if (rate := getattr(job, name) or 0) > most:
+            found.append(f"{name} is {rate:g}, which may wreck the model: {hint}.")
+    return found

@@ -115,7 +115,7 @@ def compare(
     def heading(entrant: Entrant, is_base: bool) -> str:
         if is_base:
             return "Base model" + (f" of {entrant.name}" if len(by_base) > 1 else "")
-        return entrant.label + " (scores best)" * (entrant is best)
+        return f"{entrant.label} (scores best)" if entrant is best else entrant.label
 
     rows = [(heading(entrant, is_base), images) for entrant, is_base, images in drawn]
     return Comparison(
@@ -133,7 +133,7 @@ def _entrants(runs: Any) -> list[Entrant]:
             if not run.step and is_one:  # an attempt that never got going
                 continue
             if not run.step or step not in (None, *run.steps):
-                raise UserError(f"{run.path} has no saved step{f' {step}' * bool(step)}. It has {run.steps or 'none'}.")
+                raise UserError(f"{run.path} has no such saved step. It has {run.steps or 'none'}.")
             chosen.append((run, run.step if step is None else int(step)))
     if not chosen:
         raise UserError(
@@ -205,7 +205,7 @@ def _scored(entrants: list[Entrant], listener: events.Listener) -> str:
         if one is not best and (row.is_close_to(top) or row.score == top.score)
     ]
     verdict = f"{best.name} scores best: {top.score:.2f} ± {top.error:.2f}."
-    verdict += f" Too close to tell apart from it: {', '.join(close)}." * bool(close)
+    verdict += f" Too close to tell apart from it: {', '.join(close)}." if close else ""
     return f"{verdict} Likeness and drift are measured by {measure}."
 
 

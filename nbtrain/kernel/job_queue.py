@@ -113,7 +113,7 @@ def _checked(loaders: Sequence[tuple[str, Loader]], listener: events.Listener) -
             listener(event)
 
     for number, (name, load) in enumerate(loaders, 1):
-        label = f"Job {number}{f' ({name})' * bool(name)}"
+        label = f"Job {number} ({name})" if name else f"Job {number}"
         try:
             jobs[label] = load()
             Preflight(jobs[label], only_progress).check()

@@ -185,11 +185,10 @@ class Lora:
             written = write_lora(adapters, self._fitted.base, layout, path, about, self._fitted.stored.is_half)
         except OSError as error:
             raise UserError(f"{path} cannot be written: {error.strerror}. Give another place as output.") from None
-        for note in [
-            *self._fitted.notes,
-            *[f"{path} holds something else, so this is {written.name}."] * (written != path),
-        ]:
+        for note in self._fitted.notes:
             say(note)
+        if written != path:
+            say(f"{path} holds something else, so this is {written.name}.")
         return type(self)(written, *self._given)
 
 

@@ -124,8 +124,8 @@ class Run:
         size: int | str | tuple[int, int] | None = None,
         steps: int | None = None,
         guidance: float | None = None,
-        loras: Any = None,
         on_event: Listener | None = None,
+        loras: Any = None,
     ) -> Pictures:
         """Draw from the exported file, or with `base` from the model as it was. Picture n has the seed `seed + n`.
 

@@ -67,12 +67,12 @@ def in_pefts(of_part: Adapters, prefix: str, lengths_for_uis: bool = False) -> A
     return arrays
 
 
-def by_part(adapters: Adapters, text_level: str = "text_model.") -> dict[str, Adapters]:
+def by_part(adapters: Adapters) -> dict[str, Adapters]:
     """Each part's, by their paths."""
     parts: dict[str, Adapters] = defaultdict(dict)
     for name, one in adapters.items():
         part, _, path = name.partition(".")
-        parts[part][text_level * part.startswith("text_encoder") + path] = one
+        parts[part][f"text_model.{path}" if part.startswith("text_encoder") else path] = one
     return parts
 
 

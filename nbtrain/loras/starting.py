@@ -58,9 +58,8 @@ def from_init_lora(job: Job, base: Base, recorded: Shapes | None = None) -> Begi
         if name in given and getattr(job, name) != settings[name]
     ]
     said = f"{file.name} decides the layers and their ranks: {in_words(shapes, base)}."
-    said += f" So the job's {' and '.join(overruled)} {'is' if len(overruled) == 1 else 'are'} not used." * bool(
-        overruled
-    )
+    if overruled:
+        said += f" So the job's {' and '.join(overruled)} {'is' if len(overruled) == 1 else 'are'} not used."
     return Beginning(job.replace(**settings), replace(base, adapters=shapes), [said, *notes])
 
 

@@ -97,10 +97,8 @@ def files_of(path: Path) -> list[Path]:
     for names in (["pytorch_lora_weights.safetensors"], [PEFT_WEIGHTS], [f"{part}/{PEFT_WEIGHTS}" for part in _PARTS]):
         if found := [path / name for name in names if (path / name).is_file()]:
             return found
-    example = max(path.glob("*.safetensors"), default=None)
-    raise UserError(
-        f"{path} is a folder, and no LoRA. Name a .safetensors file{f', such as {example}' * bool(example)}."
-    )
+    inside = "".join(f", such as {file}" for file in sorted(path.glob("*.safetensors"))[-1:])
+    raise UserError(f"{path} is a folder, and no LoRA. Name a .safetensors file{inside}.")
 
 
 def mark_of(path: Path) -> str:

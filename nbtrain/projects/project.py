@@ -25,7 +25,8 @@ from nbtrain.projects.attempts import Attempt, Outlook
 from nbtrain.projects.catalog import Catalog
 from nbtrain.projects.draft import ANSWERS, UPLOADS, Draft
 from nbtrain.projects.settings import Settings, as_stored
-from nbtrain.recipes.importing import Imported, import_recipe
+from nbtrain.recipes.imported import Imported
+from nbtrain.recipes.importing import import_recipe
 from nbtrain.runs.changes import with_init_lora
 from nbtrain.runs.output_check import check_output
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -60,7 +61,7 @@ def statements(line: str, variables: Variables) -> Iterator[list[str]]:
             if is_comment:
                 return
             continue
-        if kind == "blank" or re.fullmatch(r"""["']<[^<>]+>["']""", text):
+        if kind == "blank" or re.fullmatch(r"""["']<[^<> ]*+ [^<>]++>["']""", text):
             text = Unknown("a blank to fill in")
         elif kind == "single":
             text = variables.expand(text[1:-1], True) if in_notebook else text[1:-1]
@@ -82,15 +83,25 @@ def flags_of(words: list[str]) -> dict[str, Any]:
         flag = _FLAG.fullmatch(word)
         if flag and (word.startswith("--") or flag[1] in OTHER_NAMES):
             current = values[_whole_name(flag[1])] = []
-            current += [Unknown(flag[3]) if isinstance(word, Unknown) else flag[3]] if flag[2] else []
+            if flag[2]:
+                current.append(Unknown(flag[3]) if isinstance(word, Unknown) else flag[3])
         elif not isinstance(word, Unknown) or not current:
             current.append(word)
     return {name: given[0] if len(given) == 1 else given or True for name, given in values.items()}
 
 
+def _stray_unknowns(words: list[str]) -> list[str]:
+    """Those that are not a flag's one value."""
+    return [
+        word
+        for before, word in itertools.pairwise(["", *words])
+        if isinstance(word, Unknown) and not word.startswith("-") and not (before.startswith("-") and "=" not in before)
+    ]
+
+
 def _lines(text: str) -> list[str]:
     text = re.sub(r"[\u00a0\u2007\u202f]", " ", text).replace("\u200b", "")
-    text = re.sub(r"(?<!\S)[–—]-?(?=[a-z]\w*_)", "--", text)
+    text = re.sub(r"(?<!\S)[–—]-?(\w+)", lambda dash: f"--{dash[1]}" if dash[1] in OTHER_NAMES else dash[0], text)
     text = re.sub(r'(?<=[=\s])[“”„]([^“”"\n]*+)[“”]', r'"\1"', text)
     text = re.sub(r"(?<=[=\s])‘([^‘’'\n]*+)’", r"'\1'", text)
     text = re.sub(r"%~dp0\\?", "./", text).replace("$(pwd)", ".")
@@ -120,24 +131,21 @@ def _joined(word: str, more: str) -> str:
 
 def _command(words: list[str], variables: Variables) -> Command | None:
     """Takes note of the variables that the statement sets."""
-    for word in words[words[:1] == ["export"] :]:
+    is_exported = words[:1] == ["export"]
+    for word in words[1:] if is_exported else words:
         if not (assigned := re.fullmatch(r"(?s)(\w+)=(.*)", word)):
             break
         name, value = assigned.groups()
-        # Python may leave out the spaces too, and then a bare word is another variable.
-        variables[name] = Unknown(value) if isinstance(word, Unknown) else variables.get(value, value)
+        # Python may leave out the spaces too, around another variable or a call.
+        is_python = not is_exported and (value in variables or re.match(r"[\w.]+\(", value))
+        known = variables.of_python(value) if is_python else value
+        variables[name] = Unknown(value) if isinstance(word, Unknown) else known
     at = next((index for index, word in enumerate(words) if re.search(r"(?<!=)\.py$", word) and word[0] != "-"), -1)
     flags = flags_of(words[at + 1 :])
     if not any(name in OTHER_NAMES for name in flags):
         return None
     script = re.split(r"[/\\]", words[at])[-1] if at >= 0 else ""
-    is_flag = [bool(_FLAG.fullmatch(word)) and "=" not in word for word in words]
-    unknown: list[str] = [
-        word
-        for word, before in zip(words[at + 1 :], [False, *is_flag[at + 1 :]], strict=False)
-        if isinstance(word, Unknown) and not before and "=" not in word
-    ]
-    return Command(script, flags, flags_of(words[: max(at, 0)]), unknown)
+    return Command(script, flags, flags_of(words[: max(at, 0)]), _stray_unknowns(words[at + 1 :]))
 
 
 def _whole_name(typed: str) -> str:

@@ -106,7 +106,7 @@ def put_resolution(recipe: Translation, default: int, family: str) -> None:
         "resolution",
         max(1, round(side / multiple)) * multiple,
         "resolution",
-        how="of the same area" * (sides[0] != sides[-1]),
+        how="" if sides[0] == sides[-1] else "of the same area",
     )
     if sides[0] != sides[-1]:
         recipe.put("buckets", True, "resolution", how="which is not square")
@@ -130,8 +130,10 @@ def put_schedule(recipe: Translation, cycles_name: str, power_name: str, warmup:
         recipe.drop("lr_scheduler", f"nbtrain has no {name[:40]} schedule, so the rate is constant")
         name = "constant"
     recipe.put("lr_schedule", name, "lr_scheduler")
-    if name != "constant":  # both trainers' constant schedule has no warm-up
+    if name != "constant":
         recipe.put("warmup_steps", round(warmup), "lr_warmup_steps")
+    elif warmup and "lr_warmup_steps" in recipe.said:
+        recipe.drop("lr_warmup_steps", "the recipe's constant schedule has no warm-up")
 
 
 def put_clipping_and_seed(recipe: Translation) -> None:

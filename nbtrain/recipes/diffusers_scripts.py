@@ -57,7 +57,10 @@ def translate(recipe: Translation, name: str, processes: int) -> None:
     _text(recipe, script)
     batch = recipe.number("train_batch_size", 4 if script.is_dreambooth else 16)
     recipe.put(
-        "batch_size", batch * processes, "train_batch_size", how=f"in each of {processes} processes" * (processes > 1)
+        "batch_size",
+        batch * processes,
+        "train_batch_size",
+        how=f"in each of {processes} processes" if processes > 1 else "",
     )
     recipe.put_number("gradient_accumulation", "gradient_accumulation_steps", 1)
     _optimizer(recipe, script)
@@ -100,7 +103,7 @@ def _photos(recipe: Translation, script: Script) -> None:
                 recipe.drop(name, "the script ignores it without --with_prior_preservation")
         return
     if class_prompt := recipe.text("class_prompt"):
-        recipe.put("class_prompt", class_prompt, "class_prompt")
+        recipe.put("class_prompt", class_prompt, "class_prompt", "with_prior_preservation")
         common.put_class_folder(recipe, recipe.text("class_data_dir"), "class_data_dir")
     elif not any(concept.get("class_prompt") for concept in recipe.settings.get("concepts", [])):
         recipe.to_check.append("class_prompt: the recipe asks for prior preservation, which needs one. Set it.")
@@ -145,7 +148,7 @@ def _adapter(recipe: Translation, script: Script) -> None:
     wanted = {name for name in layers if name.endswith(tuple(f".{end.strip()}" for end in ends.split(",")))}
     choices = {choice: set(targeted(base, layers, choice, False)) for choice in base.spec.targets}
     nearest = min(choices, key=lambda choice: (len(wanted - choices[choice]), len(choices[choice])))
-    more = f"which are {len(wanted)} of these {len(choices[nearest])} layers" * (choices[nearest] != wanted)
+    more = f"which are {len(wanted)} of these {len(choices[nearest])} layers" if choices[nearest] != wanted else ""
     recipe.put("targets", nearest, "lora_layers", how=more if "lora_layers" in recipe.said else f"its default, {more}")
 
 
@@ -172,7 +175,7 @@ def _optimizer(recipe: Translation, script: Script) -> None:
             "learning_rate",
             float(f"{rate * factor:.12g}"),
             "learning_rate",
-            how=f"times {factor} for scale_lr" * (factor != 1),
+            how=f"times {factor} for scale_lr" if factor != 1 else "",
         )
     if is_prodigy and script.is_lora:
         recipe.put("optimizer", "prodigy", "optimizer")

@@ -16,7 +16,7 @@ _PATH_KEYS = (
     *("pretrained_model_name_or_path", "vae", "network_weights", "dataset_config", "sample_prompts", "output_dir"),
     *("train_data_dir", "reg_data_dir", "image_dir", "conditioning_data_dir"),
 )
-_STRING_OR_SPARE_COMMA = re.compile(r'("(?:\\.|[^"\\])*+"?)|,(?=\s*+[}\]])')
+_STRING_OR_SPARE = re.compile(r'("(?:\\.|[^"\\])*+"?)|//.*|,(?=\s*+[}\]])')  # comments and last commas
 
 
 def read_text(file: Path) -> str:
@@ -30,9 +30,13 @@ def read_text(file: Path) -> str:
     return decode_text(data)[0]
 
 
+def is_json(text: str) -> bool:
+    return re.match(r"(?:\s|//.*+)*+\{", unfenced(text)) is not None
+
+
 def parse_json(text: str, label: str) -> Any:
     try:
-        return json.loads(_STRING_OR_SPARE_COMMA.sub(lambda found: found[1] or "", unfenced(text)), strict=False)
+        return json.loads(_STRING_OR_SPARE.sub(lambda found: found[1] or "", unfenced(text)), strict=False)
     except (ValueError, RecursionError) as error:
         raise UserError(f"{label} is not valid JSON: {error}. Save it again from the tool that wrote it.") from None
 
@@ -43,9 +47,7 @@ def read_json_file(file: Path) -> Any:
 
 def parse_config(text: str, label: str) -> dict[str, Any]:
     """kohya's config, whose sections mean nothing, or its data set file; in TOML or JSON."""
-    tree = (
-        parse_json(text, label) if unfenced(text).lstrip().startswith("{") else jobfile.parse(text, _PATH_KEYS, label)
-    )
+    tree = parse_json(text, label) if is_json(text) else jobfile.parse(text, _PATH_KEYS, label)
     return flattened(tree)
 
 

@@ -4,22 +4,18 @@ from __future__ import annotations
 
 import os
 import re
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nbtrain.core.errors import UserError, listing
-from nbtrain.core.files import free_name
-from nbtrain.core.job import Job
+from nbtrain.core.errors import UserError
 from nbtrain.core.other_names import OTHER_NAMES
-from nbtrain.core.rates import rate_warnings
 from nbtrain.core.secrets import without_tokens
-from nbtrain.core.text import clean_location, decode_text, unfenced
+from nbtrain.core.text import clean_location, decode_text
 from nbtrain.models.header import read_header
 from nbtrain.recipes import common, diffusers_scripts, documents, kohya, kohya_gui, metadata
 from nbtrain.recipes.commands import Command, find_commands
+from nbtrain.recipes.imported import Imported
 from nbtrain.recipes.translation import Translation
-from nbtrain.runs.differences import in_words
 
 Source = str | os.PathLike[str]
 _KOHYA_SCRIPT = re.compile(r"(\w+_)?(train_network|train_db|fine_tune)\.py|(sdxl|flux|sd3|lumina)_train\.py")
@@ -33,62 +29,6 @@ _SECRET_VALUE = re.compile(
 )
 
 
-@dataclass(frozen=True)
-class Imported:
-    job: Job
-    kind: str
-    recipe: Translation
-
-    @property
-    def to_check(self) -> list[str]:
-        return [*dict.fromkeys(self.recipe.to_check), *rate_warnings(self.job)]
-
-    def report(self) -> str:
-        recipe, reasons = self.recipe, dict[str, list[str]]()
-        for name, why in recipe.dropped.items():
-            reasons.setdefault(why, []).append(name)
-        given = self.job.given()
-        sections = {
-            "Taken:": [f"{in_words({name: given[name]}, 200)}  ({recipe.origins[name]})" for name in given],
-            "The planner now decides:": [", ".join(recipe.planned)] if recipe.planned else [],
-            "Dropped:": [f"{', '.join(names)}: {why}." for why, names in reasons.items()],
-            "Before you train:": self.to_check,
-        }
-        parts = [listing(heading, lines) for heading, lines in sections.items() if lines]
-        return str(without_tokens("\n".join([f"Read as {self.kind}.", *parts])))
-
-    def to_json(self) -> dict[str, Any]:
-        recipe = self.recipe
-        dropped = [{"name": name, "reason": why} for name, why in recipe.dropped.items()]
-        found = {"job": self.job.given(), "taken": {name: recipe.origins[name] for name in self.job.given()}}
-        return dict(without_tokens(found | {"planned": recipe.planned, "dropped": dropped, "to_check": self.to_check}))
-
-    def keeping(self, own: dict[str, Any], folder: Path) -> Imported:
-        """For a project, whose `own` output stays, and whose photos do if the recipe's are not here."""
-        recipe, kept = self.recipe, ["output"]
-        if "images" in recipe.stand_ins:
-            recipe.settings.pop("concepts", None)
-            kept += ["images", "concepts", *(["prompt"] if "prompt" not in recipe.settings else [])]
-        for name in filter(own.__contains__, kept):
-            recipe.put(name, own[name], how="the project's")
-            recipe.to_check = [line for line in recipe.to_check if not line.startswith(f"{name}: ")]
-        recipe.folders = [folder]
-        return _imported(recipe, self.kind)
-
-    def save(self, file: Path) -> Path | None:
-        """Returns where another job that was in the file is now."""
-        if file.is_dir():
-            raise UserError(f"{file} is a folder. Name the job file, such as {file / 'job.toml'}.")
-        before = file.read_bytes() if file.exists() else b""
-        kept = free_name(file.with_stem(f"{file.stem}-before-import"))
-        if before:
-            kept.write_bytes(before)
-        self.job.save(file)
-        if before == file.read_bytes():
-            kept.unlink()
-        return kept if kept.exists() else None
-
-
 def import_recipe(source: Source, *more: Source, folder: Path | None = None) -> Imported:
     """`folder` is where a text's relative paths start, if not at the working directory."""
     here = folder or Path.cwd()
@@ -98,14 +38,14 @@ def import_recipe(source: Source, *more: Source, folder: Path | None = None) -> 
     options: dict[str, Any] = {}
     for one in sources:
         if isinstance(one, Path) and _is_safetensors(one):
-            return _imported(metadata.translate(read_header(one).metadata, one, folders), "a LoRA's metadata")
+            return Imported.of(metadata.translate(read_header(one).metadata, one, folders), "a LoRA's metadata")
         text, label = (documents.read_text(one), str(one)) if isinstance(one, Path) else (one, "The text")
-        found, config = _understood(text, label)
+        found, config = _understood(re.sub(r"\x1b\[[\d;]*m", "", text), label)  # a log's colours
         commands, options = commands + found, options | config
     if commands:
         return _of_command(commands, options, folders)
     if any(name.startswith("ss_") for name in options):
-        return _imported(metadata.translate(options, None, folders), "a LoRA's metadata")
+        return Imported.of(metadata.translate(options, None, folders), "a LoRA's metadata")
     if "model" in options and "output" in options:
         raise UserError("This is a job file of nbtrain's already. Use it as it is: `nbtrain train`, or Job.load.")
     if options.keys().isdisjoint(OTHER_NAMES):
@@ -116,12 +56,12 @@ def import_recipe(source: Source, *more: Source, folder: Path | None = None) -> 
     recipe = Translation(options, folders)
     if "instance_prompt" in options:
         diffusers_scripts.translate(recipe, "", 1)
-        return _imported(recipe, "the arguments of diffusers' DreamBooth script")
+        return Imported.of(recipe, "the arguments of diffusers' DreamBooth script")
     if options.keys() <= {"general", "datasets"}:
         recipe.add({"network_module": "networks.lora", "learning_rate": 1e-4})
         recipe.to_check.append("This is only a data set file. Import it together with its config or command.")
     kohya.translate(recipe, script, _processes(recipe))
-    return _imported(recipe, kind)
+    return Imported.of(recipe, kind)
 
 
 def without_secrets(text: str) -> str:
@@ -152,7 +92,7 @@ def _is_safetensors(file: Path) -> bool:
 
 def _understood(text: str, label: str) -> tuple[list[Command], dict[str, Any]]:
     """Its commands, or else its settings."""
-    if unfenced(text).lstrip().startswith("{"):
+    if documents.is_json(text):
         options = documents.parse_config(text, label)
         if not isinstance(cells := options.get("cells"), list):
             return [], options
@@ -193,12 +133,8 @@ def _of_command(commands: list[Command], config: dict[str, Any], folders: list[P
         script = "" if is_kohyas else script
     (kohya if is_kohyas else diffusers_scripts).translate(recipe, script, _processes(recipe))
     owner = "kohya's" if is_kohyas else "diffusers'"
-    return _imported(recipe, f"a command for {owner} {command.script or 'scripts'}")
+    return Imported.of(recipe, f"a command for {owner} {command.script or 'scripts'}")
 
 
 def _processes(recipe: Translation) -> int:
     return max(1, int(recipe.number("num_processes", 1)))
-
-
-def _imported(recipe: Translation, kind: str) -> Imported:
-    return Imported(recipe.job(), kind, recipe)

@@ -86,7 +86,10 @@ def _adapter(recipe: Translation, family: str, module: str) -> None:
     rank, alpha = recipe.number("network_dim", 4) or 4, recipe.number("network_alpha", 1)
     recipe.put("rank", rank, "network_dim")
     recipe.put("alpha", alpha or rank, "network_alpha")
-    recipe.put("targets", {"attn-only": "attention"}.get(preset, "kohya"), "network_args" * (preset == "attn-only"))
+    if preset == "attn-only":
+        recipe.put("targets", "attention", "network_args")
+    else:
+        recipe.put("targets", "kohya")
     adapts_convolutions = is_lycoris and preset not in ("attn-only", "attn-mlp", "full-lin", "unet-transformer-only")
     conv_rank = recipe.number("conv_dim", rank if adapts_convolutions else 0)
     conv_alpha = recipe.number("conv_alpha", alpha if is_lycoris else 1)
@@ -121,7 +124,7 @@ def _optimizer(recipe: Translation, is_lora: bool) -> bool:
     elif kind != "adamw":
         recipe.planned.append("optimizer_type")
     if has_a_rate:
-        recipe.put("weight_decay", decay, "optimizer_args" * (decay not in (0, 0.01)))
+        recipe.put("weight_decay", decay, "" if decay in (0, 0.01) else "optimizer_args")
     if arguments:
         recipe.drop("optimizer_args", f"the optimizer keeps its usual {', '.join(arguments)[:200]}")
     return has_a_rate
@@ -181,7 +184,8 @@ def _length(recipe: Translation, processes: int, has_class_images: bool) -> None
     pictures = max(1, recipe.number("train_batch_size", 1)) * processes
     batch = math.ceil(pictures / 2) if has_class_images else pictures
     scale = pictures / (2 * batch) if has_class_images else 1
-    how = [f"in each of {processes} processes"] * (processes > 1) + ["without the class images"] * has_class_images
+    how = [f"in each of {processes} processes"] if processes > 1 else []
+    how += ["without the class images"] if has_class_images else []
     recipe.put("batch_size", batch, "train_batch_size", how=", ".join(how))
     recipe.put_number("gradient_accumulation", "gradient_accumulation_steps", 1)
     steps, epochs = recipe.number("max_train_steps", _STEPS) or _STEPS, recipe.number("max_train_epochs", 0)
@@ -190,7 +194,7 @@ def _length(recipe: Translation, processes: int, has_class_images: bool) -> None
         if "max_train_steps" in recipe.said:
             recipe.drop("max_train_steps", "max_train_epochs overrules it, in kohya too")
     else:
-        how_long = f"{steps} of kohya's see as many pictures" * (scale != 1)
+        how_long = f"{steps} of kohya's see as many pictures" if scale != 1 else ""
         recipe.put("steps", math.ceil(steps * scale), "max_train_steps", how=how_long)
     for setting, name in (("checkpoint_every", "save_every_n_steps"), ("preview_every", "sample_every_n_steps")):
         if every := recipe.number(name, 0):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from contextlib import suppress
 from typing import Any
 
+from nbtrain.core.text import tidy
 from nbtrain.recipes.commands import flags_of, statements
 from nbtrain.recipes.translation import is_nothing
 from nbtrain.recipes.variables import Variables
@@ -25,33 +26,11 @@ _RENAMED = {
     },
 }
 # The GUI saves every control, also those that the chosen kind of training never looks at.
-_OF_THE_GUI = (
-    "model_list",
-    "noise_offset_type",
-    "save_as_bool",
-    "num_machines",
-    "gpu_ids",
-    "multi_gpu",
-    "main_process_port",
-)
-_OF_LYCORIS = (
-    *(
-        "factor",
-        "decompose_both",
-        "train_on_input",
-        "unit",
-        "constrain",
-        "rescaled",
-        "use_cp",
-        "use_tucker",
-        "use_scalar",
-    ),
-    *("train_norm", "rank_dropout_scale", "bypass_mode", "dora_wd"),
-)
-_OF_FLUX = (
-    *("ae", "clip_l", "t5xxl", "t5xxl_max_token_length", "apply_t5_attn_mask", "discrete_flow_shift", "guidance_scale"),
-    *("model_prediction_type", "timestep_sampling", "weighting_scheme"),
-)
+_OF_THE_GUI = "model_list noise_offset_type save_as_bool num_machines gpu_ids multi_gpu main_process_port"
+_OF_LYCORIS = """factor decompose_both train_on_input unit constrain rescaled use_cp use_tucker use_scalar train_norm
+    rank_dropout_scale bypass_mode dora_wd"""
+_OF_FLUX = """ae clip_l t5xxl t5xxl_max_token_length apply_t5_attn_mask discrete_flow_shift guidance_scale
+    model_prediction_type timestep_sampling weighting_scheme"""
 
 
 def is_of_the_gui(options: dict[str, Any]) -> bool:
@@ -59,42 +38,46 @@ def is_of_the_gui(options: dict[str, Any]) -> bool:
 
 
 def as_script(saved: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-    options = {_RENAMED.get(name, name): value for name, value in saved.items() if name not in _OF_THE_GUI}
-    kind = str(options.pop("LoRA_type", "Standard" if "network_dim" in options else ""))
-    ticked = [
-        name.removesuffix("_checkbox") for name in list(options) if name.endswith("_checkbox") and options.pop(name)
-    ]
-    is_flux, is_lycoris = "flux1" in ticked or "flux" in kind.lower(), kind.startswith("LyCORIS")
-    for name in (*(() if is_lycoris else _OF_LYCORIS), *(() if is_flux else _OF_FLUX)):
-        options.pop(name, None)
-    convolutions = [f"{name}={options.pop(name)}" for name in ("conv_dim", "conv_alpha") if name in options]
-    preset = options.pop("LyCORIS_preset", None) or "full"
-    if is_lycoris:
-        arguments = [f"algo={kind.partition('/')[2] or 'lora'}", f"preset={preset}", *convolutions]
-        options |= {"network_module": "lycoris.kohya", "network_args": arguments}
-    elif kind:
-        is_plain = kind in ("Standard", "Kohya LoCon", "Kohya DyLoRA", "LoRA-FA", "Flux1")
-        options["network_module"] = "networks." + ("lora" if is_plain else kind.split()[-1].lower())
-        options["network_args"] = convolutions if kind in ("Kohya LoCon", "Kohya DyLoRA") else []
-    if kind and _is_zero(options, "text_encoder_lr") and _is_zero(options, "unet_lr"):
-        options.pop("text_encoder_lr", None)  # both then train at learning_rate
-    elif kind and _is_zero(options, "text_encoder_lr"):
-        options["network_train_unet_only"] = True
-    elif kind and _is_zero(options, "unet_lr"):
-        options["network_train_text_encoder_only"] = True
+    options = {_RENAMED.get(name, name): value for name, value in saved.items()}
+    kind = tidy(str(options.pop("LoRA_type", "standard" if "network_dim" in options else ""))).lower()
+    ticked = [name for name in list(options) if name.endswith("_checkbox") and options.pop(name)]
+    models = [name.removesuffix("_checkbox") for name in ticked] + (["flux1"] if "flux" in kind else [])
+    for names, are_unused in (
+        (_OF_THE_GUI, True),
+        (_OF_LYCORIS, "lycoris" not in kind),
+        (_OF_FLUX, "flux1" not in models),
+    ):
+        for name in names.split() if are_unused else []:
+            options.pop(name, None)
+    if kind:
+        script = "train_network"
+        _network(options, kind)
+    elif options.get("sdxl"):
+        script = "sdxl_train"
+        options.setdefault("train_text_encoder", not _is_zero(options, "learning_rate_te1"))
+    else:
+        script = "fine_tune" if saved.keys() & {"image_folder", "create_caption"} else "train_db"
     _length(options)
     typed = str(options.pop("additional_parameters", None) or "")
-    options |= flags_of(next(statements(typed, Variables())))
-    whole = (
-        "sdxl_train"
-        if options.get("sdxl")
-        else "fine_tune"
-        if saved.keys() & {"image_folder", "create_caption"}
-        else "train_db"
-    )
-    if whole == "sdxl_train" and "train_text_encoder" not in options and not kind:
-        options["train_text_encoder"] = not _is_zero(options, "learning_rate_te1")
-    return "_".join([*ticked, *["flux"] * is_flux, "train_network" if kind else whole]) + ".py", options
+    return "_".join([*models, script]) + ".py", options | flags_of(next(statements(typed, Variables())))
+
+
+def _network(options: dict[str, Any], kind: str) -> None:
+    convolutions = [f"{name}={options.pop(name)}" for name in ("conv_dim", "conv_alpha") if name in options]
+    preset = options.pop("LyCORIS_preset", None) or "full"
+    if "lycoris" in kind:
+        arguments = [f"algo={kind.partition('/')[2] or 'lora'}", f"preset={preset}", *convolutions]
+        options |= {"network_module": "lycoris.kohya", "network_args": arguments}
+    else:
+        is_plain = kind in ("standard", "kohya locon", "kohya dylora", "lora-fa", "flux1")
+        options["network_module"] = "networks." + ("lora" if is_plain else kind.split()[-1])
+        options["network_args"] = convolutions if kind in ("kohya locon", "kohya dylora") else []
+    if _is_zero(options, "text_encoder_lr") and _is_zero(options, "unet_lr"):
+        options.pop("text_encoder_lr", None)  # both then train at learning_rate
+    elif _is_zero(options, "text_encoder_lr"):
+        options["network_train_unet_only"] = True
+    elif _is_zero(options, "unet_lr"):
+        options["network_train_text_encoder_only"] = True
 
 
 def _length(options: dict[str, Any]) -> None:

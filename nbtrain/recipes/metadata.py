@@ -31,11 +31,8 @@ def translate(metadata: dict[str, Any], file: Path | None, folders: list[Path]) 
             " as init_lora."
         )
     data_set = _first(_parsed(noted.get("datasets")))
-    subsets = (
-        [one for one in data_set.get("subsets") or [] if isinstance(one, dict)]
-        if isinstance(data_set.get("subsets"), list)
-        else []
-    )
+    listed = data_set.get("subsets")
+    subsets = [one for one in listed if isinstance(one, dict)] if isinstance(listed, list) else []
     noted |= {name: value for name, value in (data_set | _first(subsets)).items() if name not in _OF_THE_DATA}
     options = {_RENAMED.get(name, name): value for name, value in noted.items() if name not in _OF_THE_DATA}
     options = {name: value for name, value in options.items() if name in OTHER_NAMES or name in _ALSO_READ}

@@ -27,6 +27,8 @@ class Translation:
         self.options: dict[str, Any] = {}
         """What has not been dealt with yet."""
         self.folders, self.said = folders, set[str]()
+        self.unmentioned: dict[str, None] = {}
+        """The source's settings that have a value, and no place in the report so far."""
         self.settings: dict[str, Any] = {}
         self.origins: dict[str, str] = {}
         self.planned: list[str] = []
@@ -53,6 +55,7 @@ class Translation:
             else:
                 self.options[name] = value
                 self.said.add(name)
+                self.unmentioned |= {} if is_nothing(value) else {name: None}
 
     def take(self, *names: str) -> Any:
         """The first of these that has a value. All of them count as dealt with."""
@@ -85,6 +88,7 @@ class Translation:
     def put(self, setting: str, value: Any, *names: str, how: str = "") -> None:
         """`names` are the source's settings that it follows from."""
         self.settings[setting] = value
+        self.unmentioned = {name: None for name in self.unmentioned if name not in names}
         self.origins[setting] = (
             ", ".join(filter(None, [*(name for name in names if name in self.said), how])) or DEFAULT
         )

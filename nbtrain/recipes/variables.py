@@ -3,11 +3,19 @@
 from __future__ import annotations
 
 import ast
+import operator
 import posixpath
 import re
 import warnings
+from collections.abc import Callable
 
 _LONGEST = 10_000
+_ARITHMETIC: dict[type[ast.operator], Callable[[float, float], float]] = {
+    ast.Add: operator.add,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+}
 _USE = re.compile(
     r"\$\{(?P<braced>\w+)(?::?[-=](?P<fallback>[^{}]*+))?\}|\$(?i:env:)?(?P<plain>\w+)|%(?P<batch>[A-Za-z_]\w*+)%"
     r"|\$?\{(?P<python>[^{}\n]{1,200}+)\}|(?P<computed>\$\(|`|%~|\$[@*])"
@@ -66,22 +74,18 @@ class Variables(dict[str, str | float]):
                 return _unless_unknown(
                     values, "".join(texts) if isinstance(node, ast.JoinedStr) else posixpath.join(*texts)
                 )
-            case ast.BinOp(left, ast.Add() | ast.Mult() | ast.Div() as operator, right):
-                first, second = self._computed(left), self._computed(right)
-                if isinstance(first, str) or isinstance(second, str):
-                    between = {ast.Add: "", ast.Div: "/"}.get(type(operator))
-                    return _unless_unknown(
-                        [first, second], Unknown("Python code") if between is None else f"{first}{between}{second}"
-                    )
-                number = (
-                    first + second
-                    if isinstance(operator, ast.Add)
-                    else first * second
-                    if isinstance(operator, ast.Mult)
-                    else first / second
-                )
-                return number if abs(number) < 1e18 else Unknown("a number that is too large")
+            case ast.BinOp(left, operation, right) if type(operation) in _ARITHMETIC:
+                return _combined(self._computed(left), type(operation), self._computed(right))
         return Unknown("Python code")
+
+
+def _combined(first: str | float, operation: type[ast.operator], second: str | float) -> str | float:
+    if not (isinstance(first, str) or isinstance(second, str)):
+        number: float = _ARITHMETIC[operation](first, second)
+        return number if abs(number) < 1e18 else Unknown("a number that is too large")
+    if operation not in (ast.Add, ast.Div):
+        return Unknown("Python code")
+    return _unless_unknown([first, second], f"{first}/{second}" if operation is ast.Div else f"{first}{second}")
 
 
 def _unless_unknown(parts: list[str | float], whole: str) -> str:

@@ -159,7 +159,7 @@ def test_the_guis_file(folders):
     assert values(imported.job, expected) == expected and not imported.to_json()["dropped"]
     locon = Job.from_recipe(json.dumps(GUI | {"LoRA_type": "Kohya LoCon", "conv_dim": 8, "max_train_steps": "50"}))
     assert (locon.conv_rank, locon.steps, locon.warmup_steps) == (8, 50, 5)
-    assert "trains no LoKr" in import_recipe(json.dumps(GUI | {"LoRA_type": "LyCORIS/LoKr"})).report()
+    assert "trains no lokr" in import_recipe(json.dumps(GUI | {"LoRA_type": "LyCORIS/LoKr"})).report()
 
 
 def test_a_loras_metadata(tmp_path):

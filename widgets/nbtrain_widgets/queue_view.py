@@ -49,6 +49,6 @@ class QueueView:
     def _lines(self) -> list[tuple[str, str]]:
         jobs = enumerate(zip(self.queue.names, self.queue.states, self.queue.errors, strict=True), 1)
         return [
-            (f"{number}. {name}: {state}{f'. {error}' * bool(error)}", _COLOURS[state])
+            (f"{number}. {name}: {state}" + (f". {error}" if error else ""), _COLOURS[state])
             for number, (name, state, error) in jobs
         ]
