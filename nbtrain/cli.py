@@ -19,7 +19,11 @@ from nbtrain.sharing.tutorials import TUTORIALS
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
+    options, rest = _parser().parse_known_args(arguments)
+    if rest and (not hasattr(options, "more") or any(word.startswith("-") for word in rest)):
+        _parser().error(f"unrecognized arguments: {' '.join(rest)}")
+    elif rest:  # argparse ends a list of job files at the first flag
+        options.more += rest
     try:
         with redirect_stdout(sys.stderr):
             result: Result = options.command(options)

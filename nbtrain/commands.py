@@ -58,6 +58,8 @@ def import_(options: argparse.Namespace) -> Result:
     sources = [decode_text(sys.stdin.buffer.read(MOST_BYTES + 1))[0] if one == "-" else one for one in options.source]
     imported = import_recipe(*sources)
     lines, file = [imported.report()], options.output and Path(clean_location(options.output)).absolute()
+    if file and any(file == Path(one).absolute() for one in options.source if len(one) < 4096):
+        raise nbtrain.UserError(f"{file} is the recipe itself. Give another file as --output, such as job.toml.")
     if file and (kept := imported.save(file)):
         lines.append(f"What was in {file.name} is now in {kept.name}.")
     lines.append(f"Wrote {file}." if file else "Add --output JOB.toml to save it.")

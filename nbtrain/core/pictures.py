@@ -150,12 +150,12 @@ def labelled_rows(
 ) -> Image.Image:
     """Rows of pictures, each under its heading. `footer` labels equal groups of columns."""
     width = max(len(images) for _, images in rows) * (side + GAP) + GAP
-    headings = [_wrapped(heading, width - 2 * GAP, _font(16)) for heading, _ in rows]
+    headings = [_wrapped(heading, width - 2 * GAP, _font(16), 12) for heading, _ in rows]
     tops = list(itertools.accumulate((side + _HEADING_LINE * (len(lines) + 1) for lines in headings), initial=0))
     sheet = Image.new("RGB", (width, tops[-1] + GAP + (4 * LINE if footer else 0)), "white")
     pen = ImageDraw.Draw(sheet)
     for index, label in enumerate(footer):
-        lines = _wrapped(label, width // len(footer) - 2 * GAP, _font(12))[:4]
+        lines = _wrapped(label, width // len(footer) - 2 * GAP, _font(12), 4)
         pen.multiline_text((GAP + index * (width // len(footer)), tops[-1] + GAP), "\n".join(lines), _INK, _font(12))
     for (_, images), lines, top, bottom in zip(rows, headings, tops, tops[1:], strict=False):
         for number, line in enumerate(lines):
@@ -165,12 +165,12 @@ def labelled_rows(
     return sheet
 
 
-def _wrapped(text: str, pixels: int, font: ImageFont.FreeTypeFont | ImageFont.ImageFont) -> list[str]:
+def _wrapped(text: str, pixels: int, font: ImageFont.FreeTypeFont | ImageFont.ImageFont, most: int) -> list[str]:
     text = _printable(text)[:2000]
     if font.getlength(text) <= pixels:
         return [text]
     return textwrap.wrap(
-        text, max(1, int(0.9 * len(text) * pixels / font.getlength(text))), max_lines=12, placeholder="…"
+        text, max(1, int(0.9 * len(text) * pixels / font.getlength(text))), max_lines=most, placeholder="…"
     )
 
 

@@ -124,6 +124,15 @@ def clean_location(value: str | os.PathLike[str]) -> str:
     return os.path.expanduser(text)
 
 
+def short_names(paths: Sequence[Path]) -> list[str]:
+    """As many of their last parts as tell them apart."""
+    for length in range(1, max(len(path.parts) for path in paths) + 1):
+        names = [Path(*path.parts[-length:]).as_posix() for path in paths]
+        if len(set(names)) == len(set(paths)):
+            break
+    return names
+
+
 def is_windows_path(text: str) -> bool:
     return re.match(r"[A-Za-z]:[/\\]", text) is not None
 

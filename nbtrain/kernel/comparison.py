@@ -15,10 +15,9 @@ from nbtrain.core import pictures
 from nbtrain.core.errors import UserError
 from nbtrain.core.files import digest
 from nbtrain.core.run_folder import FORM, RECORD
-from nbtrain.core.text import as_html, clean_location, html_table, text_table
+from nbtrain.core.text import as_html, clean_location, html_table, short_names, text_table
 from nbtrain.events import Stage
 from nbtrain.kernel import evaluate
-from nbtrain.kernel.job_queue import short_names
 from nbtrain.kernel.progress import without_progress
 from nbtrain.kernel.run import Run
 from nbtrain.models.helpers import fetch_dino
@@ -149,8 +148,10 @@ def _opened(one: Any) -> list[Run]:
     if not isinstance(one, str | os.PathLike):
         raise UserError(f"Expected a Run or its folder, not a {type(one).__name__}. For a job, pass job.output.")
     folder = Path(clean_location(one)).absolute()
-    is_a_project = (folder / FORM).is_file() and not (folder / RECORD).is_file()
-    return [Run(path) for path in (attempts_beside(folder / "run") if is_a_project else [folder])]
+    if (folder / RECORD).is_file():
+        return [Run(folder)]
+    inside = attempts_beside(folder / "run") if (folder / FORM).is_file() else []
+    return [Run(path) for path in inside or sorted(file.parent for file in folder.glob(f"*/{RECORD}")) or [folder]]
 
 
 def _is_with_step(item: Any) -> bool:

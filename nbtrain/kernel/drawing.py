@@ -14,7 +14,7 @@ from nbtrain.core.errors import Fp16OverflowError, OutOfMemoryError, UserError
 from nbtrain.core.job import Job
 from nbtrain.data.captions import prompt_warnings
 from nbtrain.kernel import local, warm_worker
-from nbtrain.loras.stacks import Stack, open_stack, shapes_of
+from nbtrain.loras.stacks import Stack, named, open_stack, shapes_of
 from nbtrain.models.base import Base
 from nbtrain.models.describe import describe, require_side
 from nbtrain.models.fetch import fetch
@@ -44,7 +44,7 @@ class Drawer:
             height=height,
             steps=self.job.sample_steps if steps is None else steps,
             guidance=self.job.guidance if guidance is None else guidance,
-            further_loras=", ".join(f"{path.name} at {strength:g}" for path, strength in further) or None,
+            further_loras=named(further) if further else None,
             step=0,
             **rest,
         )

@@ -12,7 +12,7 @@ from nbtrain import events
 from nbtrain.core import hosts
 from nbtrain.core.errors import NbtrainError, UserError, listing
 from nbtrain.core.job import Job
-from nbtrain.core.text import counted, html_table
+from nbtrain.core.text import counted, html_table, short_names
 from nbtrain.kernel import process, training
 from nbtrain.kernel.preflight import Preflight
 from nbtrain.kernel.run import Run
@@ -92,15 +92,6 @@ def train_all(loaders: Sequence[tuple[str, Loader]], listener: events.Listener) 
         listener(events.Notice(f"{counted(runs.states.count('waiting'), 'job')} left. Run them all again to continue."))
     listener(runs.as_event())
     return runs
-
-
-def short_names(paths: Sequence[Path]) -> list[str]:
-    """As many of their last parts as tell them apart."""
-    for length in range(1, max(len(path.parts) for path in paths) + 1):
-        names = [Path(*path.parts[-length:]).as_posix() for path in paths]
-        if len(set(names)) == len(set(paths)):
-            break
-    return names
 
 
 def _checked(loaders: Sequence[tuple[str, Loader]], listener: events.Listener) -> list[Job]:

@@ -18,10 +18,10 @@ from nbtrain.kernel.drawing import Drawer
 from nbtrain.kernel.progress import or_progress_bar
 from nbtrain.loras import origins
 from nbtrain.loras.fitting import open_lora
-from nbtrain.loras.layouts import LoraLayout
+from nbtrain.loras.layouts import LoraLayout, kohya_caveats
 from nbtrain.loras.matrices import Adapters, Kept, added_up, resized
 from nbtrain.loras.shapes import part_of
-from nbtrain.loras.stacks import as_stack, open_stack
+from nbtrain.loras.stacks import as_stack, named, open_stack
 from nbtrain.loras.starting import in_words, settings_of
 from nbtrain.loras.writing import write_lora
 from nbtrain.models.describe import describe
@@ -131,11 +131,12 @@ class Lora:
 
         It is exact, and its ranks are the sums of theirs. `resize` makes it smaller.
         """
-        opened = open_stack(as_stack([(self, strength)]) + as_stack(others), self._fitted.base)
+        stack = as_stack([(self, strength)]) + as_stack(others)
+        opened = open_stack(stack, self._fitted.base)
         for note in [note for lora, _ in opened for note in lora.notes]:
             say(note)
         adapters = added_up((lora.adapters(), strength) for lora, strength in opened)
-        merged_from = ", ".join(f"{lora.stored.path.name} at {strength:g}" for lora, strength in opened)
+        merged_from = named(stack)
         about = origins.shared([lora.stored.metadata for lora, _ in opened]) | {"modelspec.merged_from": merged_from}
         return self._written(adapters, output, "merged", self.layout, about)
 
@@ -171,6 +172,10 @@ class Lora:
     def _written(
         self, adapters: Adapters, output: Place | None, suffix: str, layout: Any, about: dict[str, str]
     ) -> Self:
+        if not isinstance(output, str | os.PathLike | None):
+            raise UserError(
+                f'output is {output!r}, and must be a path. A strength goes with its file: ("b.safetensors", 0.5).'
+            )
         refuse_tokens({"output": output})
         stem = self.path.stem if self.path.is_file() else self.path.name
         path = Path(clean_location(output)).absolute() if output else self.path.with_name(f"{stem}-{suffix}")
@@ -179,13 +184,17 @@ class Lora:
                 raise UserError("peft's layout is a folder. Give output without .safetensors.")
             layout = "diffusers"  # the nearest that is one file
         if layout != "peft" and path.suffix != ".safetensors":
-            path = path / f"{stem}-{suffix}" if path.is_dir() and output else path
+            path = (
+                path / f"{stem}-{suffix}"
+                if output and (path.is_dir() or os.fspath(output).endswith(("/", "\\")))
+                else path
+            )
             path = path.with_name(f"{path.name}.safetensors")
         try:
             written = write_lora(adapters, self._fitted.base, layout, path, about, self._fitted.stored.is_half)
         except OSError as error:
             raise UserError(f"{path} cannot be written: {error.strerror}. Give another place as output.") from None
-        for note in self._fitted.notes:
+        for note in [*self._fitted.notes, *(kohya_caveats(adapters) if layout == "kohya" else [])]:
             say(note)
         if written != path:
             say(f"{path} holds something else, so this is {written.name}.")

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import json
 from collections import Counter, defaultdict
+from collections.abc import Collection
 from typing import Any, Literal
 
 import numpy as np
 
 from nbtrain.core.errors import UserError
 from nbtrain.loras.matrices import Adapters, Matrices
+from nbtrain.loras.shapes import part_of
 from nbtrain.loras.stored import PEFT_METADATA
 from nbtrain.models.base import Base
 
@@ -40,6 +42,17 @@ def in_kohyas(adapters: Adapters, base: Base) -> Arrays:
         if one.lengths is not None:
             arrays[f"{key}.dora_scale"] = np.roll(_as_column(one), swapped, 0)
     return arrays
+
+
+def kohya_caveats(names: Collection[str]) -> list[str]:
+    """For a LoRA of these layers in kohya's layout."""
+    parts = {part_of(name) for name in names if name.startswith("text_encoder")}
+    if parts <= {part_of(name) for name in names if name.endswith(".out_proj")}:
+        return []
+    return [
+        "diffusers misreads a kohya file whose text encoder has no out_proj layers, as this one's. For diffusers, use"
+        ' nbtrain.Lora(file).convert("diffusers").'
+    ]
 
 
 def in_diffusers(adapters: Adapters, lengths_for_uis: bool = False) -> tuple[Arrays, dict[str, str]]:

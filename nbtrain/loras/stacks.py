@@ -12,7 +12,7 @@ from typing import Any
 
 from nbtrain.core.errors import UserError
 from nbtrain.core.secrets import refuse_tokens
-from nbtrain.core.text import clean_location
+from nbtrain.core.text import clean_location, short_names
 from nbtrain.loras.fitting import FittedLora, open_lora
 from nbtrain.models.base import Base, LoraShape
 
@@ -35,6 +35,11 @@ def as_stack(loras: Any) -> Stack:
         refuse_tokens({"A LoRA's path": path})
         stack.append((Path(clean_location(path)).absolute(), float(strength)))
     return tuple(stack)
+
+
+def named(stack: Stack) -> str:
+    names = short_names([path for path, _ in stack])
+    return ", ".join(f"{name} at {strength:g}" for name, (_, strength) in zip(names, stack, strict=True))
 
 
 def open_stack(stack: Stack, base: Base) -> list[tuple[FittedLora, float]]:

@@ -17,6 +17,7 @@ from nbtrain.models.base import Base, LoraShape
 
 Shapes = dict[str, LoraShape]
 _MOST_RANK = 1024
+_WITHOUT_TEXT = "For a copy without that part: nbtrain.Lora(path).convert(text_encoder=False)."
 
 
 @dataclass(frozen=True)
@@ -37,12 +38,9 @@ def from_init_lora(job: Job, base: Base, recorded: Shapes | None = None) -> Begi
             raise UserError(f"init_lora: {error}") from None
         shapes, notes = _with_given_alphas(job, base, fitted.shapes), fitted.notes
     settings, given = settings_of(shapes, base), job.model_fields_set
-    may_train_text = base.spec.trains_text_encoders and (job.train_text_encoder or "train_text_encoder" not in given)
-    if settings["train_text_encoder"] and not may_train_text:
-        fix = "Leave train_text_encoder out, or start" if base.spec.trains_text_encoders else "Start"
+    if settings["train_text_encoder"] and not base.spec.trains_text_encoders:
         raise UserError(
-            f"init_lora: {file} also adapts the text encoder, which this job does not train. {fix} from a copy without"
-            " that part: nbtrain.Lora(path).convert(text_encoder=False)."
+            f"init_lora: {file} also adapts the text encoder, which {base.family} cannot train. {_WITHOUT_TEXT}"
         )
     if (highest := max(shape.rank for shape in shapes.values())) > _MOST_RANK:
         raise UserError(f"init_lora: {file} has rank {highest}, over the limit of {_MOST_RANK}. Use Lora.resize on it.")
@@ -54,12 +52,14 @@ def from_init_lora(job: Job, base: Base, recorded: Shapes | None = None) -> Begi
     settings |= {name: getattr(job, name) for name in ("alpha", "conv_alpha") if name in given}
     overruled = [
         name
-        for name in ("rank", "conv_rank", "targets", "dora")
+        for name in ("rank", "conv_rank", "targets", "dora", "train_text_encoder")
         if name in given and getattr(job, name) != settings[name]
     ]
     said = f"{file.name} decides the layers and their ranks: {in_words(shapes, base)}."
     if overruled:
         said += f" So the job's {' and '.join(overruled)} {'is' if len(overruled) == 1 else 'are'} not used."
+    if "train_text_encoder" in overruled:
+        said += f" {_WITHOUT_TEXT}"
     return Beginning(job.replace(**settings), replace(base, adapters=shapes), [said, *notes])
 
 

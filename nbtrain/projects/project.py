@@ -160,11 +160,14 @@ class Project:
             before, now = copy.deepcopy(draft), draft.merged()
             imported = imported.keeping(now, self.folder)
             draft.adopt(imported.job, self.folder)
-            draft.keep_edits(before.captions, before.excluded)
+            draft.keep_edits(draft.captions | before.captions, list(dict.fromkeys(before.excluded + draft.excluded)))
 
         def undo() -> None:
             with self.settings.changing() as draft:
-                captions, excluded = draft.captions, draft.excluded
+                # Edits that were made since then stay.
+                job = imported.job
+                captions = {file: text for file, text in draft.captions.items() if job.captions.get(file) != text}
+                excluded = [file for file in draft.excluded if file in before.excluded or file not in job.excluded]
                 for name in (*ANSWERS, "settings", "fitted"):
                     setattr(draft, name, copy.deepcopy(getattr(before, name)))
                 draft.keep_edits(captions, excluded)

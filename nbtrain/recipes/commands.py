@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import posixpath
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -18,6 +19,7 @@ _PIECE = re.compile(
 _PYTHON = re.compile(r"""(?:os\.environ\[["'](\w+)["']\]\s*+=|(\w+)\s++=|(\w+)=(?=\s|[fr]["']))(?!=)(.+)""")
 _WHOLE_LINE = re.compile(r"""(?i)(?:set\s++"?(\w+)=|%(?:set_)?env\s++(\w+)[=\s])(.*)""")
 _POWERSHELL = re.compile(r"(?i)\$(?:env:)?(\w+)\s*+=(.*)")
+_OF_TRAINING = {"learning_rate", "unet_lr", "max_train_steps", "max_train_epochs", "instance_prompt"}
 _FLAG = re.compile(r"(?s)--?([A-Za-z][\w-]*+)(?:(=)(.*))?")
 
 
@@ -30,6 +32,8 @@ class Command:
     """The flags of `accelerate launch`."""
     unknown: list[str] = field(default_factory=list)
     """Variables that stand for whole flags, and are not set."""
+    folder: str = ""
+    """Where `cd` has led before it."""
 
 
 def find_commands(text: str) -> list[Command]:
@@ -104,7 +108,9 @@ def _lines(text: str) -> list[str]:
     text = re.sub(r"(?<!\S)[–—]-?(\w+)", lambda dash: f"--{dash[1]}" if dash[1] in OTHER_NAMES else dash[0], text)
     text = re.sub(r'(?<=[=\s])[“”„]([^“”"\n]*+)[“”]', r'"\1"', text)
     text = re.sub(r"(?<=[=\s])‘([^‘’'\n]*+)’", r"'\1'", text)
-    text = re.sub(r"%~dp0\\?", "./", text).replace("$(pwd)", ".")
+    text = re.sub(r"%~dp0\\?", "./", text).replace("$(pwd)", "$PWD")
+    # A command that a cell keeps in a string is read as the `!` line that would run it.
+    text = re.sub(r'''(?m)^\w++ *+= *+f?"""\s*+!?((?:accelerate|python|torchrun)[\s\S]{0,20000}?)"""''', r"!\1", text)
     lines: list[list[str]] = []
     goes_on = False
     for line in map(str.strip, text.split("\n")):
@@ -140,12 +146,16 @@ def _command(words: list[str], variables: Variables) -> Command | None:
         is_python = not is_exported and (value in variables or re.match(r"[\w.]+\(", value))
         known = variables.of_python(value) if is_python else value
         variables[name] = Unknown(value) if isinstance(word, Unknown) else known
+    if words[:1] in (["cd"], ["%cd"]) and words[1:] and not isinstance(words[-1], Unknown):
+        variables["PWD"] = posixpath.join(str(variables["PWD"]), words[-1])[:4096]
     at = next((index for index, word in enumerate(words) if re.search(r"(?<!=)\.py$", word) and word[0] != "-"), -1)
     flags = flags_of(words[at + 1 :])
-    if not any(name in OTHER_NAMES for name in flags):
-        return None
     script = re.split(r"[/\\]", words[at])[-1] if at >= 0 else ""
-    return Command(script, flags, flags_of(words[: max(at, 0)]), _stray_unknowns(words[at + 1 :]))
+    has_settings = not flags.keys().isdisjoint(OTHER_NAMES) or (script and "config_file" in flags)
+    if not has_settings or not (re.search("train|tune", script) or flags.keys() & _OF_TRAINING):
+        return None
+    folder = "" if variables["PWD"] == "." else str(variables["PWD"])
+    return Command(script, flags, flags_of(words[: max(at, 0)]), _stray_unknowns(words[at + 1 :]), folder)
 
 
 def _whole_name(typed: str) -> str:

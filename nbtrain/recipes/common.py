@@ -13,10 +13,11 @@ from nbtrain.core.errors import UserError
 from nbtrain.core.families.catalog import FAMILIES
 from nbtrain.core.field_types import Schedule, Tracker
 from nbtrain.core.job import Concept, Job
-from nbtrain.core.text import looks_like_hub_id
+from nbtrain.core.text import clean_location, looks_like_hub_id
 from nbtrain.data.photos import Entry, Findings
 from nbtrain.data.sources import PhotoReader
 from nbtrain.data.survey import survey_if_at_hand
+from nbtrain.models.describe import describe
 from nbtrain.recipes.translation import Translation
 
 _MOVED = {
@@ -40,6 +41,16 @@ def family_named(words: str) -> str:
         )
     marks = {"klein": "flux2-klein", "flux": "flux1", "sdxl": "sdxl"}
     return next((family for mark, family in marks.items() if mark in words.lower()), "")
+
+
+def family_of_model(recipe: Translation) -> str:
+    """For a config, which names no script. A model that is not here is judged by its name."""
+    typed = str(recipe.options.get("pretrained_model_name_or_path") or "")
+    if found := recipe.find(typed):
+        with suppress(UserError, OSError):
+            family = describe(Job(model=found, images="none", output="none")).family
+            return "" if family == "sd15" else family
+    return "sdxl" if re.search(r"xl|pony|illustrious|noob", Path(clean_location(typed)).name.lower()) else ""
 
 
 def put_model(recipe: Translation, family: str, method: str) -> None:

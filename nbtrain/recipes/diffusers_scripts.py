@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from nbtrain.core.errors import UserError
@@ -97,6 +98,8 @@ def _photos(recipe: Translation, script: Script) -> None:
     common.put_stand_in_photos(recipe)
     if prompt := recipe.text("instance_prompt"):
         recipe.put("prompt", prompt, "instance_prompt")
+        if script.is_dreambooth and "dataset_name" not in recipe.said and "images" in recipe.settings:
+            _as_the_script_reads(recipe, prompt)
     if not has_prior:
         for name in ("class_prompt", "class_data_dir", "num_class_images", "prior_loss_weight"):
             if recipe.take(name):
@@ -109,6 +112,21 @@ def _photos(recipe: Translation, script: Script) -> None:
         recipe.to_check.append("class_prompt: the recipe asks for prior preservation, which needs one. Set it.")
     recipe.put_number("num_class_images", "num_class_images", 100)
     recipe.put_number("prior_weight", "prior_loss_weight", 1)
+
+
+def _as_the_script_reads(recipe: Translation, prompt: str) -> None:
+    """It knows neither caption files nor the repeats in a folder's name."""
+    folder = Path(recipe.settings["images"])
+    entries = common.entries_in(folder)
+    if captioned := [entry.file for entry in entries if entry.captions]:
+        recipe.put("captions", dict.fromkeys(captioned, prompt), how="since the script reads no caption files")
+        recipe.to_check.append(
+            f"captions: {len(captioned)} photos have their own. To train on those, take this setting out."
+        )
+    if any(entry.repeats > 1 for entry in entries) and "max_train_steps" not in recipe.said:
+        recipe.to_check.append(
+            f"epochs: nbtrain takes the number in {folder.name} for repeats, and the script does not."
+        )
 
 
 def _concepts(recipe: Translation, typed: str, has_prior: bool) -> None:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -24,9 +26,13 @@ _KINDS = (
     "Give a command for diffusers' train_dreambooth or train_text_to_image scripts; a kohya command, config or GUI"
     " file; or a LoRA file."
 )
+# After such a word, a long run of letters and digits is a key. A short one may be a trigger, as in instance_token.
 _SECRET_VALUE = re.compile(
-    r"""(?i)((?:_token|\btoken|api_?key|secret|password)["']?\s*+[=:]\s*+["']?|--\w*(?:_token|api_key)\s++["']?)(?![$%{-])[\w.-]{8,}"""
+    r"(?i)((?:token|key|secret|password|login)[^\w/\\\n]{1,8}+)(?=[\w-]{0,80}\d)[\w-]{20,}+(?![/\\.])"
+    r"""|((?:hub_token|huggingface_token|api_key)["']?[ \t]*+[ =:][ \t]*+["']?)\w[\w-]*+(?![\w.(\[])"""
 )
+_CONFIG_LINE = re.compile(r"""\s*+(?:\[|\]|#|["']|[\w-]++\s*+=|$)""")
+_SECTION = re.compile(r"(?m)^[ \t]*+\[\[?[\w.]++\]\]?[ \t]*+(?:#.*)?$")
 
 
 def import_recipe(source: Source, *more: Source, folder: Path | None = None) -> Imported:
@@ -66,7 +72,7 @@ def import_recipe(source: Source, *more: Source, folder: Path | None = None) -> 
 
 def without_secrets(text: str) -> str:
     """For a box that keeps what is pasted. A key that has no shape of its own is known by its name."""
-    return str(without_tokens(_SECRET_VALUE.sub(r"\1...", text)))
+    return str(without_tokens(_SECRET_VALUE.sub(r"\1\2...", text)))
 
 
 def _file_or_text(source: Source, folder: Path) -> Path | str:
@@ -102,14 +108,28 @@ def _understood(text: str, label: str) -> tuple[list[Command], dict[str, Any]]:
             if isinstance(cell, dict) and cell.get("cell_type") == "code"
         )
         return find_commands(text), {}
-    commands = find_commands(text)
-    is_a_config = not commands and re.search(r"(?m)^[ \t]*+(\[|\w++[ \t]*+=)", text)
-    return commands, documents.parse_config(text, label) if is_a_config else {}
+    if commands := find_commands(text):
+        return commands, _config_beside(text, any("config_file" in one.flags for one in commands))
+    return [], documents.parse_config(text, label) if re.search(r"(?m)^[ \t]*+(\[|\w++[ \t]*+=)", text) else {}
+
+
+def _config_beside(text: str, may_be_flat: bool) -> dict[str, Any]:
+    """The TOML that was pasted before or after a command. A data set file is known by its sections."""
+    config: dict[str, Any] = {}
+    for is_config, lines in itertools.groupby(text.split("\n"), lambda line: bool(_CONFIG_LINE.match(line))):
+        block = "\n".join(lines)
+        section = _SECTION.search(block)
+        if is_config and (may_be_flat or section):
+            with suppress(UserError):  # it is Python, or shell
+                found = documents.parse_config(block[section.start() :] if section and not may_be_flat else block, "")
+                config |= {} if found.keys().isdisjoint(OTHER_NAMES) else found
+    return config
 
 
 def _of_command(commands: list[Command], config: dict[str, Any], folders: list[Path]) -> Imported:
-    command = next((one for one in commands if "train" in one.script or "fine_tune" in one.script), commands[0])
-    script, recipe = command.script, Translation({}, folders)
+    command = commands[0]
+    entered = [folder / clean_location(command.folder) for folder in folders] if command.folder else []
+    script, recipe = command.script, Translation({}, [*filter(os.path.isdir, entered), *folders])
     flags = dict(command.flags)
     if typed := flags.pop("config_file", None):
         file = recipe.find(str(typed), also_by_name=True) or recipe.find(f"{typed}.toml", also_by_name=True)
@@ -119,8 +139,8 @@ def _of_command(commands: list[Command], config: dict[str, Any], folders: list[P
                 " file, alone or together with the command."
             )
         config = (documents.parse_config(documents.read_text(file), str(file)) if file else {}) | config
-    launcher = {name: value for name, value in command.launcher.items() if name in (*OTHER_NAMES, "num_processes")}
-    recipe.add(launcher | config | flags)
+    launcher = {name: value for name, value in command.launcher.items() if name in OTHER_NAMES}
+    recipe.add(launcher | _launched(command.launcher, recipe) | config | flags)
     if others := [one.script for one in commands if one is not command and one.script]:
         recipe.to_check.append(f"The text has further commands, which are left out: {', '.join(others[:5])}.")
     for name in command.unknown:
@@ -134,6 +154,15 @@ def _of_command(commands: list[Command], config: dict[str, Any], folders: list[P
     (kohya if is_kohyas else diffusers_scripts).translate(recipe, script, _processes(recipe))
     owner = "kohya's" if is_kohyas else "diffusers'"
     return Imported.of(recipe, f"a command for {owner} {command.script or 'scripts'}")
+
+
+def _launched(launcher: dict[str, Any], recipe: Translation) -> dict[str, Any]:
+    """The number of processes, however the launcher was told."""
+    cards = re.fullmatch(r"\d+(,\d+)*", str(launcher.get("gpu_ids")))
+    count = launcher.get("num_processes") or launcher.get("nproc_per_node") or (cards and cards[0].count(",") + 1)
+    if count in (None, "auto", "gpu") and (count or "multi_gpu" in launcher):
+        recipe.to_check.append("batch_size: it is that of one GPU. Multiply it by as many as the recipe was made for.")
+    return {} if count in (None, "auto", "gpu") else {"num_processes": count}
 
 
 def _processes(recipe: Translation) -> int:

@@ -23,7 +23,7 @@ def translate(recipe: Translation, script: str, processes: int) -> None:
     marks = {"sdxl": recipe.is_on("sdxl"), "flux": bool(recipe.options.get("ae"))}
     family = common.family_named(" ".join([script, module, *(mark for mark, holds in marks.items() if holds)]))
     is_v2 = recipe.is_on("v2")
-    family = family or ("sd21" if is_v2 else "")
+    family = family or ("sd21" if is_v2 else "" if script else common.family_of_model(recipe))
     common.put_model(recipe, family, "lora" if is_lora else "full")
     if recipe.is_on("v_parameterization"):
         recipe.put("prediction_type", "v_prediction", "v_parameterization")
@@ -133,7 +133,11 @@ def _optimizer(recipe: Translation, is_lora: bool) -> bool:
 def _rates(recipe: Translation, script: str, family: str, is_lora: bool) -> None:
     has_a_rate = _optimizer(recipe, is_lora)
     rate = recipe.number("learning_rate", _RATE)
-    denoiser_rate = recipe.number("unet_lr", 0) or rate or _RATE
+    own_rate = recipe.number("unet_lr", -1)
+    denoiser_rate = own_rate if own_rate > 0 else rate or _RATE
+    if recipe.is_on("network_train_text_encoder_only") or not own_rate:
+        recipe.drop("network_train_text_encoder_only" if own_rate else "unet_lr", "nbtrain always trains the denoiser")
+        recipe.to_check.append("learning_rate: the recipe leaves the denoiser as it is, and this job trains it.")
     text_name = "text_encoder_lr" if is_lora else "learning_rate_te1" if family == "sdxl" else "learning_rate_te"
     text_name = "text_encoder_lr1" if "text_encoder_lr1" in recipe.said else text_name
     text_rate = recipe.number(text_name, rate or denoiser_rate)
@@ -152,7 +156,7 @@ def _rates(recipe: Translation, script: str, family: str, is_lora: bool) -> None
         trains = False
     recipe.put("train_text_encoder", trains, switch, text_name)
     if has_a_rate:
-        recipe.put("learning_rate", denoiser_rate, "unet_lr" if "unet_lr" in recipe.said else "learning_rate")
+        recipe.put("learning_rate", denoiser_rate, "unet_lr" if own_rate > 0 else "learning_rate")
     if has_a_rate and trains and text_rate != denoiser_rate:
         if recipe.settings.get("optimizer"):
             recipe.drop(text_name, "prodigy finds one rate for everything")

@@ -32,12 +32,21 @@ def put_photos(recipe: Translation) -> bool:
         return _from_subsets(recipe, subsets)
     recipe.put_place("images", "train_data_dir")
     common.put_stand_in_photos(recipe)
+    _exclude_uncounted(recipe)
     if "in_json" not in recipe.said or not recipe.options.get("in_json"):
         recipe.take("dataset_repeats")  # folders' names have the repeats
     folder = recipe.text("reg_data_dir")
     if folder:
         _put_class(recipe, folder, "", "reg_data_dir")
     return bool(folder)
+
+
+def _exclude_uncounted(recipe: Translation) -> None:
+    """kohya reads only the folders whose names begin with a count."""
+    files = [entry.file for entry in common.entries_in(Path(recipe.settings["images"])) if not entry.is_class_image]
+    uncounted = [file for file in files if not re.match(r"\d+_[^/]*/", file)]
+    if 0 < len(uncounted) < len(files) and not recipe.options.get("in_json"):
+        recipe.put("excluded", uncounted, how="since kohya reads only folders such as 10_name")
 
 
 def _subsets(recipe: Translation) -> list[Subset]:
@@ -53,7 +62,7 @@ def _from_subsets(recipe: Translation, subsets: list[Subset]) -> bool:
     own, of_class = ([one for one in subsets if bool(one.get("is_reg")) == is_reg] for is_reg in (False, True))
     shared = {name: value for name, value in own[0].items() if name not in _OF_ONE_SUBSET}
     recipe.add({"train_batch_size" if name == "batch_size" else name: value for name, value in shared.items()})
-    for name in {name for one in own for name in one if one[name] != own[0].get(name)} - set(_OF_ONE_SUBSET):
+    for name in sorted({name for one in own for name in one if one[name] != own[0].get(name)} - set(_OF_ONE_SUBSET)):
         recipe.drop(f"{name} of the other subsets", "all photos are trained as the first subset's are")
     concepts = [_concept(recipe, one) for one in own]
     for setting, value in concepts[0].items() if len(concepts) == 1 else [("concepts", concepts)]:

@@ -73,7 +73,8 @@ def _network(options: dict[str, Any], kind: str) -> None:
         options["network_module"] = "networks." + ("lora" if is_plain else kind.split()[-1])
         options["network_args"] = convolutions if kind in ("kohya locon", "kohya dylora") else []
     if _is_zero(options, "text_encoder_lr") and _is_zero(options, "unet_lr"):
-        options.pop("text_encoder_lr", None)  # both then train at learning_rate
+        for name in ("text_encoder_lr", "unet_lr"):  # both then train at learning_rate
+            options.pop(name, None)
     elif _is_zero(options, "text_encoder_lr"):
         options["network_train_unet_only"] = True
     elif _is_zero(options, "unet_lr"):

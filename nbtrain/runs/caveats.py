@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from nbtrain.core.families.catalog import FAMILIES
 from nbtrain.core.methods import Layout
+from nbtrain.loras.layouts import kohya_caveats
 from nbtrain.runs.record import Record
 
 
@@ -16,6 +17,8 @@ def caveats(record: Record, layout: Layout) -> list[str]:
             if spec.exports_whole_model
             else "ComfyUI applies a DoRA closely, but not exactly."
         )
+    if layout == "lora":
+        found += kohya_caveats(record.adapters)
     # No UI has the practice model to put a LoRA on.
     is_for_a_ui = layout == "single_file" or (layout == "lora" and record.job["model"] != "practice")
     if is_for_a_ui and record.base.prediction_type == "v_prediction" and not spec.comfyui_reads_v_mark:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import json
-from pathlib import PurePath
+import os
+from pathlib import Path
 from typing import Any
 
 from nbtrain.core.job import POLICIES, Job
 from nbtrain.core.policy import Group, Resume
+from nbtrain.core.text import short_names
 from nbtrain.runs.record import Record
 
 _SAID_OTHERWISE = ("steps", "captions", "excluded", "concepts", "images", "class_images", "revision")
@@ -40,8 +42,8 @@ def _telling(record: Record, among: list[Record]) -> dict[str, Any]:
     job = Job(**record.job | {"captions": {}}).model_dump(mode="json") | {"resolution": record.resolution}
     names = POLICIES.where(lambda policy: policy.resume is not Resume.FREE and policy.group is not Group.SAVING)
     settings: dict[str, Any] = {name: job[name] for name in names if name not in _SAID_OTHERWISE}
-    for name in [name for name in settings if POLICIES[name].path and settings[name]]:
-        settings[name] = PurePath(settings[name]).name if PurePath(settings[name]).is_absolute() else settings[name]
+    for name in [name for name in settings if POLICIES[name].path and os.path.isabs(settings[name] or "")]:
+        settings[name] = short_names([Path(settings[name]), *(Path(one.job.get(name) or "none") for one in among)])[0]
     # A prompt or a mask is part of the photos' mark, and is better named as itself.
     pictures = [{mark.split()[0] for mark in one.photos.values()} for one in (record, *among)]
     is_explained = any(one.job[name] != record.job[name] for one in among for name in ("prompt", "class_prompt"))

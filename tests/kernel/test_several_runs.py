@@ -79,7 +79,7 @@ def test_the_command_with_settings_for_all(job, inline, capsys):
         'preview_prompts=["a"]',
     ]
     flags = [word for change in changes for word in ("--set", change)]
-    code, data, _ = command(capsys, "train", "jobs/a.toml", "jobs/b.toml", *flags)
+    code, data, _ = command(capsys, "train", "jobs/a.toml", *flags, "jobs/b.toml")
     assert code == 0 and [one["step"] for one in data["runs"]] == [2, 2]
     assert data["runs"][0].keys() >= command(capsys, "train", "jobs/a.toml", *flags)[1].keys()
     made = nbtrain.Run("jobs/b").job
@@ -128,10 +128,12 @@ def test_compare_draws_each_run_from_the_same_seeds_under_the_settings_that_diff
     drawn = [run.sample("sks ball", 1, 5, steps=2, on_event=Log())[0] for run in (first, second)]
     assert pixel_gap(*drawn) > 1
     assert all(one.resize((128, 128), 1).crop((0, 64, 128, 65)).tobytes() in grid.tobytes() for one in drawn)
-    code, data, _ = command(capsys, "compare", "sweep/a", "sweep/b", "--count", 1)
+    code, data, _ = command(capsys, "compare", "sweep", "--count", 1)
     assert (
         code == 0 and Path(data["grid"]).is_file() and "There are no scores" in data["reason"]
     )  # the test Hub has no DINOv2
+    records = [first.record.model_copy(update={"job": first.record.job | {"init_lora": f"/{name}/a"}}) for name in "uv"]
+    assert differences(records) == [{"init_lora": "u/a"}, {"init_lora": "v/a"}]
     for runs, words in (([], "no run"), ([job], "job.output"), ([(first, 3)], r"It has \[2, 4\]")):
         with pytest.raises(UserError, match=words):
             nbtrain.compare(runs)

@@ -34,10 +34,10 @@ def start(job, models, tmp_path):
 @pytest.mark.parametrize("save", [loras.save_kohya, loras.save_diffusers, loras.save_peft])
 def test_it_keeps_the_files_effect_layers_ranks_and_alphas(start, tmp_path, save):
     (adapters, job), log = start, Log()
-    run = train(job, log, init_lora=save(adapters, tmp_path / "start"), targets="all", **IDLE)
+    run = train(job, log, init_lora=save(adapters, tmp_path / "start"), targets="all", train_text_encoder=False, **IDLE)
     assert shapes(run.weights) == shapes(tmp_path / "k.safetensors")
     assert (run.job.rank, run.job.conv_rank, run.job.train_text_encoder) == (8, 2, True)
-    assert "the job's rank and targets are not used" in log.text
+    assert "the job's rank and targets and train_text_encoder are not used" in log.text
     original = nbtrain.Lora(job.init_lora, job.model)
     assert pixel_gap(picture(run), picture(original)) <= 1 < pixel_gap(picture(run), picture(run, base=True))
     if save is loras.save_kohya:
@@ -80,12 +80,14 @@ def test_a_run_that_recorded_no_layers_goes_on_with_those_of_its_settings(job):
     assert identical(train(job, init_lora=first.weights), train(job, output="unbroken"))
 
 
-def test_a_wrong_file_is_refused_by_check_and_before_class_images(start, job):
+def test_a_wrong_file_is_refused_by_check_and_before_class_images(start, job, models, tmp_path):
     _, fitting = start
+    of_text = loras.random_adapters(tiny.stock(models["flux1"]), {"self_attn.q_proj$": (2, 2.0)})
+    with_text = loras.save_kohya(of_text, tmp_path / "flux.safetensors")
     for changed, words in [
         (job.replace(init_lora=fitting.init_lora), "does not fit this sd15 model"),
         (job.replace(init_lora="gone.safetensors"), "There is no LoRA at"),
-        (fitting.replace(train_text_encoder=False), r"convert\(text_encoder=False\)"),
+        (job.replace(model=models["flux1"], init_lora=with_text), r"convert\(text_encoder=False\)"),
     ]:
         changed, log = changed.replace(class_prompt="a ball"), Log()
         for call in (nbtrain.check, lambda one, log=log: train(one, log)):
@@ -107,3 +109,13 @@ def test_the_form_continues_such_an_attempt(start, tmp_path):
     train(project.begin(), Log(at_step=1))
     project.look()
     assert project.outlook().text == "Train continues attempt 1 from step 2."
+
+
+def test_a_text_encoder_that_diffusers_would_misread_is_pointed_out(job, models, tmp_path):
+    adapters, log = loras.random_adapters(tiny.stock(models["sd15"]), {"to_q$|[qv]_proj$": (2, 2.0)}), Log()
+    run = train(
+        job, log, model=models["sd15"], init_lora=loras.save_kohya(adapters, tmp_path / "k.safetensors"), **IDLE
+    )
+    assert 'convert("diffusers")' in log.text
+    pipe = tiny.stock(run.job.model, nbtrain.Lora(run.weights, run.job.model).convert("diffusers").path)
+    assert pixel_gap(tiny.stock_picture(pipe, "a ball", 0, run.job), picture(run)) <= 1

@@ -9,7 +9,7 @@ from support.helpers import Log, command, noise_png, write_files
 
 import nbtrain
 from nbtrain import Job, UserError
-from nbtrain.recipes.importing import import_recipe
+from nbtrain.recipes.importing import import_recipe, without_secrets
 
 TOKEN = "hf_" + "aB3x" * 9
 PLAIN = (
@@ -48,6 +48,8 @@ out = os.path.join("out", "dog")
     "lost line ends": "$ python " + PLAIN.replace(" --", " \\ --"),
     "lost backslashes": PLAIN.replace(" --", "\n    --"),
     "a shortened flag": PLAIN.replace("max_train_steps", "max_train_step"),
+    "a string in a cell": f'''cmd = f"""\npython {PLAIN}\n"""\n!{{cmd}}''',
+    "after another script": f"python prepare_buckets_latents.py --max_resolution 512 && python {PLAIN}",
     "a notebook file": json.dumps({"cells": [{"cell_type": "code", "source": ["!python ", PLAIN]}]}),
 }
 
@@ -94,6 +96,9 @@ def test_every_form_gives_the_plain_commands_job(form, tmp_path):
         ("train_dreambooth", "--max_train_steps=7 --num_train_epochs=3", {"steps": 7, "epochs": None}),
         ("train_dreambooth", "--scale_lr --gradient_accumulation_steps=2", {"learning_rate": 4e-5}),
         ("--num_processes 2 train_dreambooth", "--train_batch_size=3", {"batch_size": 6}),
+        ("--multi_gpu --gpu_ids 0,1 train_dreambooth", "", {"batch_size": 8}),
+        ("--nproc_per_node=3 train_dreambooth", "", {"batch_size": 12}),
+        ("train_dreambooth", "--instance_prompt='<s0>'", {"prompt": "<s0>"}),
         ("train_dreambooth", "--lr_warmup_steps=100", {"lr_schedule": "constant", "warmup_steps": None}),
         ("train_dreambooth", "--lr_scheduler=cosine", {"warmup_steps": 500}),
         ("train_dreambooth", "--lr_scheduler=polynomial", {"lr_schedule": "linear"}),
@@ -175,6 +180,8 @@ def test_an_earlier_job_file_is_kept(capsys):
     Path("job.toml").write_text("# mine")
     for _ in range(2):
         assert command(capsys, "import", PLAIN, "--output", "job.toml")[0] == 0
+    Path("train.sh").write_text(PLAIN)
+    assert command(capsys, "import", "train.sh", "--output", "train.sh")[0] == 2
     assert [file.read_text() for file in Path().glob("job-*")] == ["# mine"]
     assert tomllib.loads(Path("job.toml").read_text())["images"] == "./dog"
 
@@ -189,6 +196,7 @@ def test_an_earlier_job_file_is_kept(capsys):
         ('model = "sd15"\noutput = "run"', "job file of nbtrain's already"),
         ("train_dreambooth_lora_sd3.py --rank=4", "which nbtrain does not train"),
         ("train_controlnet.py --learning_rate=1e-5", "which nbtrain does not train"),
+        ("python gen_img.py --seed 1 --network_module networks.lora", "holds no settings"),
         ("train_dreambooth_flux.py --seed=1", "Use its LoRA recipe"),
         ("train_dreambooth.py --learning_rate=fast", "learning_rate is 'fast'"),
         ("train_dreambooth.py --train_batch_size=0", "batch_size"),
@@ -204,3 +212,23 @@ def test_what_is_no_recipe_is_refused(source, words):
 def test_variables_cannot_grow_without_bound():
     imported = import_recipe("A=xxxxxxxxxx\n" + "A=$A$A$A$A\n" * 40 + "train_dreambooth.py --instance_prompt=$A")
     assert imported.job.prompt is None and "too long" in imported.report()
+
+
+def test_cd_leads_to_the_photos_whose_caption_files_the_script_never_read(tmp_path):
+    write_files("work/dog", {"a.png": noise_png(), "a.txt": "a caption"})
+    job = Job.from_recipe(f"%cd work\n!python {PLAIN}".replace("sd15", "practice"))
+    assert job.output == str(tmp_path / "work/out/dog")
+    assert [photo.caption for photo in nbtrain.check(job).photos] == ["a sks dog"]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        'os.environ["WANDB_API_KEY"] = "{}"', "!wandb login --relogin {}", "wandb.login(key='{}')",
+        "%env WANDB_API_KEY {}", "export WANDB_KEY={}", '"huggingface_token": "{}",', "--wandb_api_key {}",
+    ],
+)  # fmt: skip
+def test_a_paste_box_loses_keys_and_nothing_else(line):
+    key = "0123456789abcdef" * 2
+    rest = f'instance_token = "ohwxperson"\n--keep_tokens 1 --vae=/monkey/{key} --hub_token=$HF_TOKEN\n'
+    assert without_secrets(rest + line.format(key)) == rest + line.format("...")

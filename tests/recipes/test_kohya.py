@@ -136,6 +136,9 @@ def test_a_config_with_its_data_set_trains(folders, inline, tmp_path):
     assert values(job, expected) == expected
     assert job == Job.from_recipe(CONFIG + DATA_SET) == Job.from_recipe(CONFIG, "data.toml")
     assert Job.from_recipe("train_network.py --config_file=config --network_dim 2") == job.replace(rank=2)
+    for text in ("train_network.py --config_file=gone.toml\n{}", "{}\npython train_network.py --config_file=gone.toml"):
+        assert Job.from_recipe(text.format(CONFIG + DATA_SET)) == job
+    assert Job.from_recipe(f"train_network.py --dataset_config=gone.toml\n{DATA_SET}").repeats == 2
     # kohya: 2 photos x 4 repeats, doubled by class images, in batches of 4, for 2 epochs.
     assert nbtrain.train(job.replace(preview_every=0), Log()).step == 8
 
@@ -199,3 +202,15 @@ def test_nbtrains_own_file_gives_its_recipe_back(job, inline):
         "train_text_encoder",
     )
     assert values(Job.from_recipe(run.weights), names) == values(run.job, names)
+
+
+def test_what_kohya_would_leave_alone(folders):
+    write_files("img", {"unused/a.png": noise_png(9)})
+    imported = import_recipe("train_network.py --train_data_dir=img --unet_lr 0 --text_encoder_lr 5e-5")
+    assert imported.job.excluded == ("unused/a.png",) and "leaves the denoiser as it is" in imported.report()
+
+
+def test_a_config_takes_its_family_from_its_model(models):
+    for model in ("stabilityai/stable-diffusion-xl-base-1.0", models["sdxl"]):
+        job = Job.from_recipe(f"pretrained_model_name_or_path = '{model}'\nclip_skip = 3")
+        assert (job.method, job.clip_skip, job.train_text_encoder) == ("full", None, False)
