@@ -89,7 +89,7 @@ def check(job: JobOrFile) -> Report:
     base = describe(job)
     beginning = with_init_lora(job, base, begun_at(Path(job.output)) if job.init_lora else None)
     report = masking.check_with_masks(job, base, ProgressBar())
-    report.notes = [*beginning.notes, *rate_warnings(job)]
+    report.notes = [*beginning.notes, *rate_warnings(job, base.is_full_size)]
     return report
 
 
@@ -114,7 +114,7 @@ def plan(job: JobOrFile, gpu: str | float | None = None) -> Plan:
     elif job.init_lora:
         beginning = with_init_lora(job, base, begun_at(Path(job.output)))
         job, base, notes = beginning.job, beginning.base, notes + beginning.notes
-    notes += rate_warnings(job)
+    notes += rate_warnings(job, base.is_full_size)
     if gpu is not None:
         machine = hardware.named(gpu)
     else:

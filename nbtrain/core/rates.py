@@ -8,14 +8,14 @@ from nbtrain.core.job import Job
 _LEAST_FOR_PRODIGY = 0.1
 
 
-def rate_warnings(job: Job) -> list[str]:
+def rate_warnings(job: Job, is_full_size: bool) -> list[str]:
     if job.optimizer == "prodigy":
         said = f"learning_rate is {job.learning_rate:g}, and with prodigy it only scales the rate that is found. Use 1."
         return [said] if job.learning_rate < _LEAST_FOR_PRODIGY else []
     method = job.training_method
     least, most = method.sane_rates
     usual = method.practice_rate if is_practice(job.model) else method.defaults["learning_rate"]
-    most = max(most, 10 * usual)
+    most = most if is_full_size else 10 * method.practice_rate  # a small model bears far more
     hint = f'{usual:g} is usual for method = "{method.name}"'
     found = []
     if job.learning_rate < least:  # a text encoder's is often very low on purpose

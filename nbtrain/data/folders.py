@@ -44,18 +44,21 @@ class FileSource:
         """From kohya's folders, such as "10_sks dog". The name is empty where the prompt stands for it."""
         found = {}
         for picture in pictures:
-            counted = filter(None, map(kohya_folder, reversed(self._folders_of(picture))))
+            counted = filter(None, map(self.kohya_folder, reversed(self._folders_of(picture))))
             found[picture] = next(counted, (1, ""))
         # One prompt cannot stand for several concepts, so then each folder's name does.
         names_win = not (concept and concept.prompt) or len({name for _, name in found.values() if name}) > 1
         return {picture: (repeats, name if names_win else "") for picture, (repeats, name) in found.items()}
+
+    def kohya_folder(self, folder: str) -> tuple[int, str] | None:
+        return kohya_folder(folder)
 
     def _folders_of(self, picture: str) -> list[str]:
         return [self.own_name, *picture.split("/")[:-1]]
 
     def _doubts(self, pictures: list[str]) -> list[tuple[str, str]]:
         folders = {folder for picture in pictures for folder in self._folders_of(picture)}
-        read = {folder: kohya_folder(folder) for folder in sorted(folders) if _KOHYA_FOLDER.fullmatch(folder)}
+        read = {folder: self.kohya_folder(folder) for folder in sorted(folders) if _KOHYA_FOLDER.fullmatch(folder)}
         doubts = []
         for folder, found in read.items():
             if found and found[0] > _SURELY_REPEATS:

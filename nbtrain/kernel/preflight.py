@@ -136,7 +136,12 @@ class Preflight:
         report = check_with_masks(job, self.base, self.listener, self._on_photo)
         self._require_companions()
         plan = self._plan(machine, report)
-        for line in (*self.base.notes, *self.notes, *rate_warnings(job), *(plan.notes if plan else ())):
+        for line in (
+            *self.base.notes,
+            *self.notes,
+            *rate_warnings(job, self.base.is_full_size),
+            *(plan.notes if plan else ()),
+        ):
             say(line)
         if self.base.is_remote:
             self.listener(events.Progress(Stage.DOWNLOADING))

@@ -13,7 +13,7 @@ from nbtrain.loras.shapes import targeted
 from nbtrain.models.base import Base
 from nbtrain.recipes import common
 from nbtrain.recipes.documents import read_json_file
-from nbtrain.recipes.translation import Translation
+from nbtrain.recipes.translation import DEFAULT, Translation
 
 _FLUX_LAYERS = "to_k,to_q,to_v,to_out.0,add_k_proj,add_q_proj,add_v_proj,to_add_out,net.0.proj,net.2"
 
@@ -167,7 +167,7 @@ def _adapter(recipe: Translation, script: Script) -> None:
     choices = {choice: set(targeted(base, layers, choice, False)) for choice in base.spec.targets}
     nearest = min(choices, key=lambda choice: (len(wanted - choices[choice]), len(choices[choice])))
     more = f"which are {len(wanted)} of these {len(choices[nearest])} layers" if choices[nearest] != wanted else ""
-    recipe.put("targets", nearest, "lora_layers", how=more if "lora_layers" in recipe.said else f"its default, {more}")
+    recipe.put("targets", nearest, "lora_layers", how=more if "lora_layers" in recipe.said else f"{DEFAULT}, {more}")
 
 
 def _text(recipe: Translation, script: Script) -> None:

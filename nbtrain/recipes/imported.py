@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from nbtrain.core.defaults import is_practice
 from nbtrain.core.errors import UserError, listing
 from nbtrain.core.files import free_name
 from nbtrain.core.job import Job
@@ -27,7 +28,7 @@ class Imported:
 
     @property
     def to_check(self) -> list[str]:
-        return [*dict.fromkeys(self.recipe.to_check), *rate_warnings(self.job)]
+        return [*dict.fromkeys(self.recipe.to_check), *rate_warnings(self.job, not is_practice(self.job.model))]
 
     def report(self) -> str:
         recipe, reasons = self.recipe, dict[str, list[str]]()

@@ -17,7 +17,7 @@ from nbtrain.core.secrets import holds_token, without_tokens
 from nbtrain.core.text import clean_location, is_windows_path, looks_like_hub_id
 from nbtrain.recipes.variables import Unknown
 
-DEFAULT = "its default"
+DEFAULT = "the source's default"
 _NOTHING: tuple[object, ...] = (None, False, "", [], "none", "no", "false")
 
 

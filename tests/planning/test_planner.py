@@ -298,3 +298,12 @@ def test_the_plan_states_what_is_mirrored_and_what_can_be_lost():
     assert 3 < full.mirrored_gib < 8
     assert "a disconnect loses" in repr(lora)
     assert "<table>" in lora._repr_html_()
+
+
+@pytest.mark.parametrize("model", ["sd15", "sd21", "sdxl", "flux1", "flux2-klein"])
+@pytest.mark.parametrize("targets", ["attention", "attention_ff", "kohya", "all"])
+def test_a_high_rank_pass_holds_a_cast_copy_and_the_gradients_of_its_weights(model, targets):
+    estimate = plan(
+        "H100", model=model, targets=targets, rank=1024, resolution=256, gradient_checkpointing=True
+    ).estimate
+    assert estimate._pass_peak("first", 1, 1.0) > 6 * estimate.trainable

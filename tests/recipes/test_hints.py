@@ -56,7 +56,7 @@ def test_a_whole_foreign_recipe_is_sent_to_import():
     ],
 )
 def test_rates(settings, words):
-    warnings = rate_warnings(Job(**PLAIN | settings))
+    warnings = rate_warnings(Job(**PLAIN | settings), "model" not in settings)
     assert [words in line for line in warnings] == [True] * bool(words)
 
 

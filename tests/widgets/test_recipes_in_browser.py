@@ -26,7 +26,9 @@ RECIPE = f"""export WANDB_API_KEY={KEY}
 
 
 def test_from_a_pasted_command_to_a_comparison():
-    nbformat.write(nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, CELLS))), "sweep.ipynb")
+    kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"}}
+    cells = list(map(nbformat.v4.new_code_cell, CELLS))
+    nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=kernel), "sweep.ipynb")
     with opened("sweep.ipynb") as page:
         run_all(page)
         page.get_by_role("button", name="Import a recipe").click()

@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import itertools
 import json
+import math
 import sys
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
@@ -23,6 +25,7 @@ from nbtrain.core.field_types import Targets
 from nbtrain.core.files import read_json, write_text
 from nbtrain.core.job import Job
 from nbtrain.events import Stage
+from nbtrain.loras.shapes import targeted
 from nbtrain.models.base import Base
 from nbtrain.models.describe import describe
 from nbtrain.planning import profile
@@ -46,7 +49,8 @@ class Fitter:
         self.parts = {part: self.fake.part(part, torch.float32) for part in base.spec.weighted_parts}
         self.text_shapes = self.fake.text_shapes
         sizes = [size for part in self.parts.values() for weight in part.parameters() for size in weight.shape]
-        self.side_prime, self.rank, self.batch = unused_primes([*sizes, *itertools.chain(*self.text_shapes.values())])
+        sizes += [*itertools.chain(*self.text_shapes.values()), *_joined_sizes(self.base)]
+        self.side_prime, self.rank, self.batch = unused_primes(sizes)
         self.latent_side = 16 * self.side_prime
         self.pixels = (base.resolution // base.pixels_per_latent) ** 2
 
@@ -221,6 +225,15 @@ class _PassTrace:
 
     def _add_gradient(self, weight: Tensor) -> None:
         self.gradients = self.gradients + self.timeline.vector(weight.nbytes)
+
+
+def _joined_sizes(base: Base) -> Iterator[int]:
+    """A pass joins all down matrices into one tensor, and all up matrices. These are their sizes at rank 1."""
+    layers = base.spec.layers(base.configs)[base.spec.denoiser]
+    layers = {f"{base.spec.denoiser}.{path}": shape for path, shape in layers.items()}
+    for targets in base.spec.targets:
+        shapes = [layers[name] for name in targeted(base, layers, targets, False)]
+        yield from filter(None, (sum(shape[0] for shape in shapes), sum(math.prod(shape[1:]) for shape in shapes)))
 
 
 def _count(module: nn.Module) -> int:
