@@ -20,6 +20,7 @@ _PYTHON = re.compile(r"""(?:os\.environ\[["'](\w+)["']\]\s*+=|(\w+)\s++=|(\w+)=(
 _WHOLE_LINE = re.compile(r"""(?i)(?:set\s++"?(\w+)=|%(?:set_)?env\s++(\w+)[=\s])(.*)""")
 _POWERSHELL = re.compile(r"(?i)\$(?:env:)?(\w+)\s*+=(.*)")
 _OF_TRAINING = {"learning_rate", "unet_lr", "max_train_steps", "max_train_epochs", "instance_prompt"}
+_LONGEST_LINE = 100_000  # a longer one is data, and no command
 _FLAG = re.compile(r"(?s)--?([A-Za-z][\w-]*+)(?:(=)(.*))?")
 
 
@@ -58,7 +59,8 @@ def statements(line: str, variables: Variables) -> Iterator[list[str]]:
         kind, text = piece.lastgroup, piece[0]
         is_comment = word is None and text.startswith("#")
         if kind in ("space", "end") or is_comment:
-            words, word = words if word is None else [*words, word], None
+            words += [] if word is None else [word]
+            word = None
             if kind != "space":
                 yield words
                 words = []
@@ -125,14 +127,16 @@ def _lines(text: str) -> list[str]:
         elif line:
             lines.append([line])
         goes_on = mark is not None
-    return [" ".join(parts) for parts in lines]
+    return [line for line in map(" ".join, lines) if len(line) <= _LONGEST_LINE]
 
 
 def _joined(word: str, more: str) -> str:
     if isinstance(word, Unknown):
         return word
+    if not isinstance(more, Unknown):
+        return word + more
     name = re.match(r"[\w-]++=", word)
-    return Unknown((name[0] if name else "") + more) if isinstance(more, Unknown) else word + more
+    return Unknown((name[0] if name else "") + more)
 
 
 def _command(words: list[str], variables: Variables) -> Command | None:

@@ -220,4 +220,4 @@ def _length(recipe: Translation, steps: float, epochs: float) -> None:
 
 
 def _as_one(words: Any) -> list[str]:
-    return [" ".join(words) if isinstance(words, list) else str(words)]
+    return [" ".join(map(str, words)) if isinstance(words, list) else str(words)]

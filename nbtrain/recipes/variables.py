@@ -32,14 +32,14 @@ class Variables(dict[str, str | float]):
 
     def expand(self, text: str, in_notebook: bool) -> str:
         """In a notebook's `!` line, braces hold Python too."""
-        pieces, start = [], 0
+        pieces, start, length = [], 0, 0
         for use in _USE.finditer(text):
             value = self._value(use, in_notebook)
             if isinstance(value, Unknown):
                 return value
             pieces += [text[start : use.start()], str(value)]
-            start = use.end()
-            if sum(map(len, pieces)) > _LONGEST:
+            start, length = use.end(), length + len(pieces[-1])
+            if length > _LONGEST:
                 return Unknown("a value that is too long")
         return "".join(pieces) + text[start:]
 
