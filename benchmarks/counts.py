@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 
 import nbtrain
+from nbtrain.core.fast_recipe import USUAL_PHOTOS
 from nbtrain.models.describe import describe
 from nbtrain.worker.families.values import Sampler
 from nbtrain.worker.profiling import stand_ins
 from nbtrain.worker.profiling.operators import OperatorCount
 from nbtrain.worker.profiling.plain_peft import PlainPeft, with_peft_adapters
 from nbtrain.worker.profiling.trace import FakeJob, trace_update
+from nbtrain.worker.training.validation import DRAWS as VALIDATION_DRAWS
 
 TERA, STEPS, CLASS_IMAGES, STOCK_SAMPLER_STEPS = 1e12, 800, 200, 50
 
@@ -66,6 +70,16 @@ def class_image_flops(job: nbtrain.Job, each: dict[str, int]) -> int:
     return job.num_class_images * (passes * each["denoise"] + each["decode"] + each["encode"])
 
 
+def default_job_flops(job: nbtrain.Job, each: dict[str, int]) -> tuple[float, float]:
+    """Of a mean step, and of the whole job on the usual number of photos, from cold caches and with its previews."""
+    photo_alone = job.replace(class_prompt=None, steps=job.steps)
+    step = (our_step(job).flops + (job.prior_every - 1) * our_step(photo_alone).flops) / job.prior_every
+    preview = (2 * job.sample_steps + VALIDATION_DRAWS) * each["denoise"] + each["decode"]
+    encoding = USUAL_PHOTOS * each["encode"] + 3 * each["text"]
+    previews = math.ceil(job.steps / job.preview_every)
+    return step, job.steps * step + class_image_flops(job, each) + previews * preview + encoding
+
+
 def compare(label: str, ours: float, theirs: float) -> None:
     print(f"{label}: {ours / TERA:,.2f} against {theirs / TERA:,.2f} TFLOP, {theirs / ours:.3f}x fewer", flush=True)
 
@@ -87,6 +101,14 @@ def main() -> None:
         "prior_teacher = true": usual_job("sd15", prior_teacher=True),
     }.items():
         compare(f"Whole job, {label}", STEPS * our_step(variant).flops + class_image_flops(variant, each), stock_job)
+    for recipe in ("classic", "fast"):
+        job = nbtrain.Job(model="sd15", images="none", output="none", class_prompt="a dog", recipe=recipe)
+        step, whole = default_job_flops(job, each)
+        compare(f"The {recipe} recipe's mean step", step, stock_step)
+        compare(f"Its whole default job of {job.steps} steps, with previews", whole, stock_job)
+        compare(
+            f"The same, without previews and with {STEPS} steps", STEPS * step + class_image_flops(job, each), stock_job
+        )
     job = usual_job("sdxl")
     ours, always = our_step(job), plain_step(job, checkpointing=True)
     compare("SDXL step, the diffusers recipe", ours.flops, always.flops + 2 * stage_flops(job)["encode"])

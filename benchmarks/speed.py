@@ -10,6 +10,7 @@ from __future__ import annotations
 import argparse
 import itertools
 import json
+import math
 import os
 import shlex
 import statistics
@@ -35,37 +36,44 @@ PROMPT, CLASS_PROMPT = "a photo of sks dog", "a photo of dog"
 class Contender:
     name: str
     command: str
+    recipe: str = "classic"
+    period: int = 1
+    """After this many steps their kinds repeat. Times and counts are means over it."""
     seconds: list[float] = field(default_factory=list)
     peak_gib: float = 0.0
     counts: dict[str, int] = field(default_factory=dict)
 
     def take_turn(self, values: dict[str, Any], timed: int, scratch: Path) -> None:
-        """The first step warms up. In the first turn the second is counted, which slows it, so it is not timed."""
-        untimed, home = 1 if self.counts else 2, Path(tempfile.mkdtemp(dir=scratch))
-        values = values | {"output": home / "run", "steps": untimed + timed}
-        _job(values).save(home / "job.toml")
+        """The first step warms up. In the first turn a period is counted next, which slows it, so it is not timed."""
+        period, home = self.period, Path(tempfile.mkdtemp(dir=scratch))
+        untimed = 1 if self.counts else 1 + period
+        values = values | {"output": home / "run", "steps": untimed + math.ceil(timed / period) * period}
+        _job(values).replace(recipe=self.recipe).save(home / "job.toml")
         probe = {
             "PYTHONPATH": os.pathsep.join([str(Path(__file__).with_name("probe")), os.environ.get("PYTHONPATH", "")]),
             "PROBE_LOG": str(home / "steps.jsonl"),
-            "PROBE_COUNT": "" if self.counts else "1",
+            "PROBE_COUNT": str(untimed - 1),
             "NBTRAIN_CACHE": str(scratch / "cache"),
         }
         command = [word.format(job=home / "job.toml", **values) for word in shlex.split(self.command)]
         _, resident = measure(command, os.environ | probe)
         rows = [json.loads(line) for line in (home / "steps.jsonl").read_text().splitlines()]
-        self.counts = self.counts or rows[1]
-        self.seconds += [after["time"] - before["time"] for before, after in itertools.pairwise(rows[untimed - 1 :])]
+        self.counts = self.counts or {
+            name: sum(row[name] for row in rows[1:untimed]) // period for name in ("flops", "launches", "trained")
+        }
+        ends = [row["time"] for row in rows[untimed - 1 :: period]]
+        self.seconds += [(after - before) / period for before, after in itertools.pairwise(ends)]
         self.peak_gib = max(self.peak_gib, rows[-1].get("card_bytes", 0) / GIB or resident)
 
     def row(self, ours: Contender, best_rate: float) -> str:
-        median, flops = statistics.median(self.seconds), self.counts["flops"]
+        mean, flops = statistics.mean(self.seconds), self.counts["flops"]
         cells = [
             self.name,
-            f"{median:.3g} ({min(self.seconds):.3g} to {max(self.seconds):.3g})",
-            f"{median / statistics.median(ours.seconds):.2f}",
+            f"{mean:.3g} ({min(self.seconds):.3g} to {max(self.seconds):.3g})",
+            f"{mean / statistics.mean(ours.seconds):.2f}",
             f"{flops / 1e12:.3g}",
             f"{flops / ours.counts['flops']:.3f}",
-            f"{flops / median / best_rate:.0%}",
+            f"{flops / mean / best_rate:.0%}",
             f"{self.counts['launches']:,}",
             f"{self.peak_gib:.2f}",
             f"{self.counts['trained']:,}",
@@ -130,7 +138,12 @@ def main() -> None:
     machine = hardware.probe()
     precision = options.precision or usual_precision(machine)
     ours = Contender("nbtrain", f"{shlex.quote(sys.executable)} -m nbtrain train {{job}}")
-    contenders = [ours, *(Contender(*peer) for peer in options.peer)]
+    period = nbtrain.Job(model="sd15", images="none", output="none", recipe="fast").prior_every
+    contenders = [
+        ours,
+        Contender("nbtrain, the fast recipe", ours.command, "fast", period),
+        *(Contender(*peer) for peer in options.peer),
+    ]
     with tempfile.TemporaryDirectory() as scratch:
         values = lay_out(options.photos, options.resolution, Path(scratch)) | {
             "model": random_model(options.model, options.models),

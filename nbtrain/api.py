@@ -11,6 +11,7 @@ from typing import Any
 from nbtrain.core import pictures
 from nbtrain.core.bars import say
 from nbtrain.core.errors import UserError
+from nbtrain.core.fast_recipe import USUAL_PHOTOS
 from nbtrain.core.job import Job
 from nbtrain.core.limits import require_within_limits
 from nbtrain.core.pictures import Pictures
@@ -109,6 +110,10 @@ def plan(job: JobOrFile, gpu: str | float | None = None) -> Plan:
     notes = (
         [f"Without the photos, epochs cannot be counted, so the time is for {job.steps} steps."] if job.epochs else []
     )
+    if photos:
+        job = job.for_photos(photos.photos)
+    elif job.is_fast and not job.model_fields_set & {"steps", "epochs"}:
+        notes.append(f"The steps follow the number of photos, and this plan is for {USUAL_PHOTOS}.")
     if job.init_lora and not os.path.exists(job.init_lora) and not begun_at(Path(job.output)):
         notes.append("init_lora is not here, so this plan is for the job's own rank and targets.")
     elif job.init_lora:

@@ -39,7 +39,7 @@ class Probe:
             row["card_bytes"] = self.cuda.max_memory_allocated()
         with open(os.environ["PROBE_LOG"], "a") as log:
             log.write(json.dumps(row | {"time": time.perf_counter()}) + "\n")
-        if self.steps == 1 and os.environ.get("PROBE_COUNT"):
+        if self.steps <= int(os.environ["PROBE_COUNT"]):
             self.count = self.kind().__enter__()
 
 

@@ -6,12 +6,21 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from nbtrain.core import fast_recipe
 from nbtrain.core.families.catalog import HUB_PRESETS
 from nbtrain.core.families.spec import FamilySpec
 from nbtrain.core.methods import METHODS
 from nbtrain.core.practice import PRACTICE_MARK
 
-_SHARED: dict[str, float] = {"rank": 4, "batch_size": 1, "guidance": 7.5, "sample_steps": 20}
+_SHARED: dict[str, float] = {
+    "rank": 4,
+    "batch_size": 1,
+    "guidance": 7.5,
+    "sample_steps": 20,
+    "prior_teacher": False,
+    "prior_every": 1,
+    "stratified_timesteps": False,
+}
 _STEPS_WITH_PRIOR = 800
 _CLASS_IMAGES_WITH_TEACHER = 16
 # The practice model is a two-hundredth of the size, and learns at other rates.
@@ -31,8 +40,10 @@ def usual_values(job: dict[str, Any], family: FamilySpec | None) -> dict[str, An
     values = _SHARED | method.defaults | (family.defaults if family else {})
     if any(dict(owner).get("class_prompt") for owner in (job, *job.get("concepts", ()))):
         values["steps"] = _STEPS_WITH_PRIOR
-    if is_practice(job.get("model", "")):
+    if practises := is_practice(job.get("model", "")):
         values |= _PRACTICE | {"learning_rate": method.practice_rate}
+    if fast_recipe.applies(job.get("recipe"), method.name):
+        values |= fast_recipe.values(practises)
     if job.get("prior_teacher"):
         values["num_class_images"] = _CLASS_IMAGES_WITH_TEACHER
     if job.get("optimizer") == "prodigy":

@@ -11,9 +11,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from nbtrain.core import jobfile
+from nbtrain.core import fast_recipe, jobfile
 from nbtrain.core.bars import say
-from nbtrain.core.defaults import default, usual_values
+from nbtrain.core.defaults import default, is_practice, usual_values
 from nbtrain.core.errors import UserError
 from nbtrain.core.families.spec import FamilySpec
 from nbtrain.core.field_types import (
@@ -93,12 +93,20 @@ class Job(_Settings):
     """The run's folder."""
     method: Annotated[Literal["lora", "full"], Choice, Policy(Group.TRAINING, Resume.FIXED, pace=True)] = "lora"
     """`lora` trains a small adapter; `full` trains the whole model."""
+    recipe: Annotated[Literal["classic", "fast"], Choice, Policy(Group.TRAINING, Resume.FIXED, pace=True)] = "classic"
+    """Where a LoRA's other defaults come from. `fast` needs a fraction of the work of `classic`, the published one."""
     class_prompt: Annotated[OptionalText, Policy(Group.PROMPTS, Resume.FIXED, photos=True, pace=True)] = None
     """The prompt without the trigger word: "a photo of dog". Turns prior preservation on."""
 
     # Prior preservation
-    prior_teacher: Annotated[bool, Policy(Group.PROMPTS, Resume.ADJUSTABLE, pace=True)] = False
-    """On class images, match the frozen base's prediction. That needs far fewer of them. For LoRA only."""
+    prior_teacher: Annotated[bool, Policy(Group.PROMPTS, Resume.ADJUSTABLE, pace=True)] = Field(
+        default_factory=default("prior_teacher")
+    )
+    """Match the frozen base's prediction on class images, so that a LoRA needs far fewer. Default: only if fast."""
+    prior_every: Annotated[Count, Policy(Group.PROMPTS, Resume.ADJUSTABLE, pace=True)] = Field(
+        default_factory=default("prior_every")
+    )
+    """One class image comes with this many photos. Default: 1; 4 if fast."""
     num_class_images: Annotated[Count, Policy(Group.PROMPTS, Resume.FIXED)] = Field(
         default_factory=default("num_class_images")
     )
@@ -107,8 +115,10 @@ class Job(_Settings):
     """Your own folder or zip of class images. It is never written to."""
     generate_class_images: Annotated[bool, Policy(Group.PROMPTS, Resume.FIXED)] = True
     """Make up a shortfall in `class_images` with the base model."""
-    prior_weight: Annotated[Amount, Policy(Group.PROMPTS, Resume.ADJUSTABLE)] = 1.0
-    """The weight of the class images' loss."""
+    prior_weight: Annotated[Amount, Policy(Group.PROMPTS, Resume.ADJUSTABLE)] = Field(
+        default_factory=lambda job: math.sqrt(job.get("prior_every", 1))
+    )
+    """The weight of a class image's loss. Default: the square root of `prior_every`."""
     class_guided_share: Annotated[Share, Numeric, Policy(Group.PROMPTS, Resume.ADJUSTABLE)] = 1.0
     """The share of a class image's sampling steps, the first, that use guidance. The others cost half as much."""
 
@@ -168,7 +178,7 @@ class Job(_Settings):
 
     # What is trained
     rank: Annotated[Rank, Policy(Group.TRAINING, Resume.FIXED)] = Field(default_factory=default("rank"))
-    """The LoRA's rank. Default: 4; 16 for FLUX."""
+    """The LoRA's rank. Default: 4; 16 for FLUX. If fast, at least 8 from 15 photos on, and 16 from 50."""
     alpha: Annotated[Positive, Policy(Group.TRAINING, Resume.FIXED)] = Field(
         default_factory=lambda job: float(job.get("rank", 1))
     )
@@ -192,21 +202,21 @@ class Job(_Settings):
 
     # Optimisation
     steps: Annotated[Count, Policy(Group.TRAINING, Resume.LISTED)] = Field(default_factory=default("steps"))
-    """Optimizer updates. Default: 500 for LoRA, 400 for full, 800 with any class prompt."""
+    """Optimizer updates. Default: 500 for LoRA, 400 for full, 800 with a class prompt; if fast, 250 + 10 a photo."""
     epochs: Annotated[Positive | None, Policy(Group.TRAINING, Resume.FREE)] = None
     """In place of `steps`: how often training goes through the photos, with their repeats."""
     batch_size: Annotated[Count, Policy(Group.TRAINING, Resume.FIXED, pace=True)] = Field(
         default_factory=default("batch_size")
     )
-    """Subject photos in a batch, over all processes. Each brings one class image. Default: 1."""
+    """Subject photos in a batch, over all processes. Class images come on top. Default: 1."""
     gradient_accumulation: Annotated[Count, Policy(Group.TRAINING, Resume.FIXED, pace=True)] = 1
     """Batches in one update."""
     optimizer: Annotated[Auto | Optimizer, Choice, Policy(Group.TRAINING, Resume.BY_EFFECT, switch=True)] = "auto"
-    """`auto` starts from AdamW for LoRA and 8-bit AdamW for full. `prodigy` finds a LoRA's learning rate itself."""
+    """`auto` starts from AdamW for LoRA, Muon if fast, and 8-bit AdamW for full. `prodigy` finds its own rate."""
     learning_rate: Annotated[Rate, Policy(Group.TRAINING, Resume.ADJUSTABLE)] = Field(
         default_factory=default("learning_rate")
     )
-    """Default: 1e-4 for LoRA, 5e-6 for full, 1 for Prodigy."""
+    """Default: 1e-4 for LoRA, 3e-4 if fast, 5e-6 for full, 1 for Prodigy."""
     text_encoder_learning_rate: Annotated[Rate | None, Policy(Group.TRAINING, Resume.ADJUSTABLE)] = None
     """Default: `learning_rate`."""
     lr_schedule: Annotated[Schedule, Choice, Policy(Group.TRAINING, Resume.ADJUSTABLE)] = "constant"
@@ -217,6 +227,10 @@ class Job(_Settings):
     """AdamW's weight decay."""
     max_grad_norm: Annotated[Positive, Policy(Group.TRAINING, Resume.ADJUSTABLE)] = 1.0
     """Gradients are clipped to this norm."""
+    stratified_timesteps: Annotated[bool, Policy(Group.TRAINING, Resume.ADJUSTABLE)] = Field(
+        default_factory=default("stratified_timesteps")
+    )
+    """Spread the noise levels of successive draws evenly, and not by chance. Default: only if fast."""
     min_snr_gamma: Annotated[Positive | None, Policy(Group.TRAINING, Resume.ADJUSTABLE)] = None
     """Turns min-SNR loss weighting on; 5 is usual."""
     noise_offset: Annotated[Share, Numeric, Policy(Group.TRAINING, Resume.ADJUSTABLE)] = 0.0
@@ -328,6 +342,8 @@ class Job(_Settings):
             raise ValueError('quantize needs method = "lora": quantised weights cannot be trained')
         if self.prior_teacher and not method.has_frozen_base:
             raise ValueError('prior_teacher needs method = "lora": a full fine-tune keeps no frozen base')
+        if self.optimizer == "muon" and not method.has_frozen_base:
+            raise ValueError('muon is for method = "lora". Leave optimizer out for a full fine-tune')
         if self.optimizer == "prodigy":
             if not method.has_small_state or self.offload_optimizer is True or self.shard_optimizer is True:
                 raise ValueError('prodigy is for method = "lora", with its state neither offloaded nor sharded')
@@ -393,6 +409,15 @@ class Job(_Settings):
         unset = [name for name in family.defaults if name not in self.model_fields_set]
         return self.replace(**{name: usual[name] for name in unset if usual[name] != getattr(self, name)})
 
+    def for_photos(self, count: int) -> Self:
+        """A copy with the steps and rank that its recipe chooses for that many photos. `for_family` comes first."""
+        if not self.follows_photos:
+            return self
+        chosen = {} if self.epochs else {"steps": fast_recipe.steps_for(count, is_practice(self.model))}
+        chosen |= {} if self.init_lora else {"rank": max(self.rank, fast_recipe.least_rank_for(count))}
+        unset = chosen.keys() - self.model_fields_set
+        return self.replace(**{name: chosen[name] for name in unset if chosen[name] != getattr(self, name)})
+
     def anchored(self, folder: Path | None = None) -> Self:
         """A copy whose paths are absolute, taken from `folder` or the working directory."""
         return type(self)(**_anchored(self.given(), folder or Path.cwd()))
@@ -400,6 +425,21 @@ class Job(_Settings):
     @property
     def training_method(self) -> Method:
         return METHODS[self.method]
+
+    @property
+    def is_fast(self) -> bool:
+        """A full fine-tune has only the classic recipe."""
+        return fast_recipe.applies(self.recipe, self.method)
+
+    @property
+    def follows_photos(self) -> bool:
+        return self.is_fast and not {"steps", "rank"} <= self.model_fields_set
+
+    @property
+    def first_optimizer(self) -> str:
+        """The planner may still put another form of AdamW in its place."""
+        usual = fast_recipe.OPTIMIZER if self.is_fast else self.training_method.optimizer
+        return usual if self.optimizer == "auto" else self.optimizer
 
     @property
     def all_concepts(self) -> list[Concept]:
@@ -439,7 +479,13 @@ class Job(_Settings):
     @property
     def images_per_batch(self) -> int:
         """The most pictures in one batch, class images included."""
-        return self.batch_size * (2 if self.preserves_prior else 1)
+        return self.batch_size + math.ceil(self.batch_size / self.prior_every) * self.preserves_prior
+
+    @property
+    def images_per_step(self) -> int:
+        """The most pictures in one update."""
+        photos = self.batch_size * self.gradient_accumulation
+        return photos + math.ceil(photos / self.prior_every) * self.preserves_prior
 
 
 POLICIES = Policies(Job)

@@ -21,6 +21,10 @@ class Survey:
     captions: list[tuple[str, ...]]
     """Each photo's."""
 
+    @property
+    def photos(self) -> int:
+        return len(self.captions)
+
 
 def survey(job: Job) -> Survey:
     listed = list_photos(PhotoReader(job, 64), Findings())

@@ -90,7 +90,10 @@ class Preflight:
             self.source = self.source.replace(vae=old.base.pinned_vae)
         self.base = describe(self.source)
         begun = old if self.history.step and from_step != 0 else None
-        beginning = changes.with_init_lora(self.job.for_family(self.base.spec), self.base, begun)
+        self.job = self.job.for_family(self.base.spec)
+        if self.job.follows_photos:
+            self.job = self.job.for_photos(survey(self.job).photos)
+        beginning = changes.with_init_lora(self.job, self.base, begun)
         self.job, self.base, self.notes = beginning.job, beginning.base, beginning.notes
         self.kept: dict[str, Any] = {}
         """What the run began with, where today's defaults differ."""

@@ -8,6 +8,7 @@ from dataclasses import replace
 from nbtrain import events
 from nbtrain.core import hosts
 from nbtrain.core.errors import TrainingError, UserError
+from nbtrain.core.job import Job
 from nbtrain.events import Stage
 from nbtrain.kernel import local, process
 from nbtrain.kernel.keeper import Keeper
@@ -168,7 +169,7 @@ class Supervisor:
             "hardware": launch.machine.name,
             **vars(launch.setup),
             "overflowed": "fp16" in launch.machine.broken,
-            "step_seconds": statistics.median(seconds) if len(seconds) >= TIMED_STEPS else timed,
+            "step_seconds": _usual_step(seconds, launch.job) if len(seconds) >= TIMED_STEPS else timed,
         }
 
     def _set_status(self, status: str) -> None:
@@ -177,3 +178,9 @@ class Supervisor:
     def _update(self, **changes: object) -> None:
         if self.keeper:
             self.keeper.update(**changes)
+
+
+def _usual_step(seconds: list[float], job: Job) -> float:
+    """The first step warms up. A median would also pass over the few that have a class image."""
+    is_uneven = job.preserves_prior and job.prior_every > 1
+    return statistics.mean(seconds[1:]) if is_uneven else statistics.median(seconds)

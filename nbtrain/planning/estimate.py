@@ -22,7 +22,7 @@ from nbtrain.planning.profile import Formula, Profile, evaluate, variant, width
 from nbtrain.planning.setup import ATTENTION_SLICE, OFFLOAD_CHUNK, Setup
 
 _BYTES = {"fp32": 4, "fp16": 2, "bf16": 2}
-_STATE_BYTES = {"adamw": 8.0, "adamw8bit": 2.04, "paged_adamw8bit": 2.04, "prodigy": 16.0}
+_STATE_BYTES = {"adamw": 8.0, "adamw8bit": 2.04, "paged_adamw8bit": 2.04, "prodigy": 16.0, "muon": 4.0}
 _SAFETY_CHECKER_PARAMETERS = 304e6
 # Python, torch and the libraries; with CUDA's, and with one tensor or shard on its way through.
 _PROCESS_RAM = {"cuda": 3.5 * GIB, "mps": 1.2 * GIB, "cpu": 0.8 * GIB}
@@ -46,7 +46,7 @@ class Estimate:
         self.training = profile[variant(job, setup.precision)]
         self.pixels = math.prod(base.latent_shape(setup.resolution, setup.resolution)[1:])
         self.width = _BYTES[setup.precision]
-        self.images = math.ceil(job.images_per_batch * job.gradient_accumulation / setup.processes)
+        self.images = math.ceil(job.images_per_step / setup.processes)
         self.blocks: int = self.training["checkpointing"][-1]["blocks"]
         self.shares = [row["blocks"] / self.blocks for row in self.training["checkpointing"]]
 
@@ -188,17 +188,13 @@ class Estimate:
         return sum(self.disk_needs(setup)[need] for need in (Need.DOWNLOAD, Need.CLASS_IMAGES, Need.TEXT, Need.RUN))
 
     def step_seconds(self, setup: Setup, hardware: Hardware, overflow: float = 0.0) -> float:
-        """Rough, but good for ranking setups. `overflow` is the paged state that does not fit on the card."""
-        passes, share = math.ceil(self.images / setup.micro_batch), setup.gradient_checkpointing
-        teaching = (
-            self._at(self.profile["denoise"]["flops"], 1) / 2 * (self.job.prior_teacher and self.job.preserves_prior)
-        )
-        flops = self.images * (self.pass_flops + self.recomputed_flops(share) + teaching)
-        compute = flops / self.flop_rate(setup, hardware)
-        launches = passes * self.blocks * (1 + share / 2) * _LAUNCH_SECONDS_PER_BLOCK
+        """A rough mean, good for ranking setups. `overflow` is the paged state that does not fit on the card."""
+        job, photos = self.job, self.job.batch_size * self.job.gradient_accumulation
+        fewest, share_with_more = divmod(photos / job.prior_every * job.preserves_prior, 1)
+        usual, more = (self._passes_seconds(setup, hardware, photos, count) for count in (fewest, fewest + 1))
         moved = 2 * self.optimizer_state(setup) * setup.offload_optimizer + 6 * overflow
         moved += 4 * self.trainable * (2 * setup.offload_ema + setup.shard_optimizer / 4 + 2 * (setup.processes > 1))
-        return compute + launches + moved / _BUS_BYTES_PER_SECOND
+        return usual + share_with_more * (more - usual) + moved / _BUS_BYTES_PER_SECOND
 
     def picture_seconds(self, setup: Setup, hardware: Hardware, guided_share: float = 1.0) -> float:
         denoise, decode = (self._at(self.profile[stage]["flops"], 1) for stage in ("denoise", "decode"))
@@ -222,6 +218,14 @@ class Estimate:
     @staticmethod
     def flop_rate(setup: Setup, hardware: Hardware) -> float:
         return hardware.tflops * 1e12 / (2.2 if setup.precision == "fp32" and setup.device == "cuda" else 1)
+
+    def _passes_seconds(self, setup: Setup, hardware: Hardware, photos: int, class_images: float) -> float:
+        images, share = math.ceil((photos + class_images) / setup.processes), setup.gradient_checkpointing
+        taught = class_images / setup.processes * self.job.prior_teacher
+        flops = images * (self.pass_flops + self.recomputed_flops(share))
+        flops += taught * self._at(self.profile["denoise"]["flops"], 1)
+        launches = math.ceil(images / setup.micro_batch) * self.blocks * (1 + share / 2) * _LAUNCH_SECONDS_PER_BLOCK
+        return flops / self.flop_rate(setup, hardware) + launches
 
     def _count_adapters(self) -> None:
         """Where layers differ in rank, the formulas get the one rank at which the denoiser trains as many weights."""

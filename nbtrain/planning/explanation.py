@@ -18,6 +18,7 @@ _WHY = {
     "adamw8bit": "a quarter of the state",
     "paged_adamw8bit": "8-bit state that makes way when memory is short",
     "prodigy": "it finds its own learning rate",
+    "muon": "it learns in fewer steps, with half of AdamW's state",
 }
 _QUANTISED = "keeps the frozen base in 4 bits, which changes the result a little"
 _ONLY_TO_FIT = ("offload_optimizer", "offload_ema", "shard_optimizer", "vae_tiling")

@@ -175,7 +175,7 @@ class Plan:
 
 def _retreats(job: Job, resolution: int, base: Base) -> Iterator[dict[str, Any]]:
     """Changes to the job, mildest first: each alone, then all together, then a smaller size or model."""
-    pinned = [name for name in (*SWITCHES, "memory_limit") if getattr(job, name) not in ("auto", "prodigy")]
+    pinned = [name for name in (*SWITCHES, "memory_limit") if getattr(job, name) not in ("auto", "prodigy", "muon")]
     yield from ({name: "auto"} for name in pinned)
     steps: list[dict[str, Any]] = [dict.fromkeys(pinned, "auto")]
     has_fixed_text = any(part_of(name) != base.spec.denoiser for name in base.adapters)

@@ -54,10 +54,10 @@ def starting_setup(job: Job, base: Base, hardware: Hardware) -> Setup:
     if limit is None and hardware.spills_to_ram:
         limit = hardware.free_gib - CUDA_CONTEXT_GIB
     eight_bit = "bitsandbytes" not in hardware.broken
-    optimizer = job.optimizer if job.optimizer != "auto" else job.training_method.optimizer
+    optimizer = job.first_optimizer
     if optimizer == "paged_adamw8bit" and PAGING in hardware.broken:
         optimizer = "adamw8bit"
-    images = job.images_per_batch * job.gradient_accumulation
+    images = job.images_per_step
     return Setup(
         resolution=job.resolution or base.resolution,
         device=hardware.device,
@@ -167,7 +167,7 @@ class SetupSearch:
         # Paging needs unified memory, which Windows lacks and which a memory limit cannot see.
         pages = hardware.device == "cuda" and start.memory_limit is None and PAGING not in hardware.broken
         eight_bit = ["adamw8bit", "paged_adamw8bit"] if pages else ["adamw8bit"]
-        thrifty = [] if "bitsandbytes" in hardware.broken else eight_bit
+        thrifty = [] if "bitsandbytes" in hardware.broken or start.optimizer == "muon" else eight_bit
         offloads = hardware.device == "cuda" or start.memory_limit is not None
         for micro_batch, optimizer, offload, offload_ema, shard in itertools.product(
             levers(job.micro_batch, start.micro_batch, *smaller),

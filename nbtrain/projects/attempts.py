@@ -72,7 +72,7 @@ def outlook(job: Job, base: Base, photos_of: PhotosOf, attempts: list[Attempt]) 
     for attempt in attempts:
         continued, name = changes.with_earlier_rules(job, attempt.record), f"attempt {number_of(attempt.output)}"
         photos, class_images = photos_of(continued)
-        continued = continued.in_steps(max(1, sum(photo.repeats for photo in photos)))
+        continued = _as_it_would_go_on(continued, base, photos, attempt.record)
         marks = changes.photo_marks(photos, class_images)
         if not (found := _obstacles(attempt, continued, base, marks)):
             is_as_shown = continued.reading == job.reading or marks == changes.photo_marks(*photos_of(job))
@@ -100,13 +100,19 @@ def _is_free(path: Path, attempts: list[Attempt]) -> bool:
     return is_an_empty_run or not os.path.lexists(path)
 
 
-def _obstacles(attempt: Attempt, job: Job, base: Base, marks: dict[str, str]) -> list[str]:
-    old, given = attempt.record, job.given()
-    job = job.replace(captions={}).for_family(base.spec)
+def _as_it_would_go_on(job: Job, base: Base, photos: list[Photo], old: Record) -> Job:
+    """With its defaults settled as training settles them. Captions are slow to check, and are left out."""
+    job = job.replace(captions={}).in_steps(max(1, sum(photo.repeats for photo in photos)))
+    given, job = job.given(), job.for_family(base.spec).for_photos(len(photos))
     with suppress(UserError):  # another file than the attempt's, which is an obstacle of its own
         job = changes.with_init_lora(job, base, old).job
     with suppress(UserError):  # they clash with a changed setting, which is an obstacle of its own
         job = job.replace(**changes.earlier_defaults(old, job, given, base.resolution))
+    return job
+
+
+def _obstacles(attempt: Attempt, job: Job, base: Base, marks: dict[str, str]) -> list[str]:
+    old = attempt.record
     if changes.names_same_base(old, job) and old.job["revision"] == job.revision:
         base = replace(base, identity=old.base.identity)
     elif not (base.is_remote or (base.vae and base.vae.source)):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from nbtrain.core import fast_recipe
 from nbtrain.core.job import POLICIES, Concept, Job, merged
 from nbtrain.core.policy import PathKind
 from nbtrain.data.captions import has_word, replace_word, trigger_word
@@ -87,12 +88,12 @@ class Draft:
         usual = {"model": "sd15", "images": UPLOADS, "output": "./run"}
         name, category = self.name.strip(), self.category.strip()
         if self.kind == "captioned":
-            return usual | {"steps": 1500, "rank": 16, "flip": True, "min_snr_gamma": 5.0, "caption_dropout": 0.05}
+            return usual | self._sized(steps=1500) | {"flip": True, "min_snr_gamma": 5.0, "caption_dropout": 0.05}
         if self.kind == "character":
             return usual | {"prompt": name or None, "trigger": name or None} | _TAG_RECIPE
         if self.kind == "style":
             prompt = f"a picture in {name} style" if name else None
-            return usual | {"prompt": prompt, "steps": 1000, "rank": 16, "flip": True}
+            return usual | self._sized(steps=1000) | {"prompt": prompt, "flip": True}
         prompt = f"a photo of {name} {category}".strip() if name else None
         return usual | {"prompt": prompt, "class_prompt": f"a photo of {category}" if category else None}
 
@@ -149,11 +150,23 @@ class Draft:
         if job.prompt and job.prompt == job.trigger and job.shuffle_tags:
             self.kind, self.name = "character", job.prompt
         self.settings = {"prompt": job.prompt or UNSET, "class_prompt": job.class_prompt or UNSET}
+        self.settings |= {"recipe": job.recipe, "method": job.method}
         self.name, self.category = (self.answers()[question] for question in ("name", "category"))
         implied = merged(self.implied(), {"epochs": job.epochs}) | {"epochs": None}
         unwanted = {name: UNSET for name, value in implied.items() if value and name not in given}
         self.settings = {name: value for name, value in given.items() if value != implied.get(name)} | unwanted
         self.fitted = {name: before for name, before in self.fitted.items() if name in self.settings}
+
+    def _sized(self, steps: int) -> dict[str, int]:
+        """For a kind that usually has many photos. The fast recipe counts them."""
+        is_fast = fast_recipe.applies(_word(self.settings, "recipe"), _word(self.settings, "method") or "lora")
+        return {} if is_fast else {"steps": steps, "rank": 16}
+
+
+def starting_recipe(arguments: dict[str, Any]) -> dict[str, str]:
+    """For a new project with a cell's `arguments`. A learning rate there was chosen for the classic recipe's steps."""
+    is_classic = "recipe" in arguments or arguments.get("learning_rate") or _word(arguments, "method") == "full"
+    return {} if is_classic else {"recipe": "fast"}
 
 
 def portable(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
@@ -166,6 +179,10 @@ def portable(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
     concepts = settings.get("concepts", [])
     is_sound = isinstance(concepts, list | tuple) and all(isinstance(concept, dict) for concept in concepts)
     return POLICIES.with_paths(settings, relative) if is_sound else settings
+
+
+def _word(settings: dict[str, Any], name: str) -> str:
+    return str(settings.get(name) or "").strip().lower().removeprefix(UNSET)
 
 
 def _first_telling_word(prompt: str, class_prompt: str) -> str:

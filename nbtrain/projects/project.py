@@ -54,6 +54,15 @@ class Project:
         return None
 
     @property
+    def settled_job(self) -> Job | None:
+        """With the defaults that follow from the model and the photos."""
+        job = self.valid_job
+        if not (job and self.base):
+            return job
+        job, count = job.for_family(self.base.spec), len(self.catalog.photos(job))
+        return job.for_photos(count) if count else job
+
+    @property
     def shown_job(self) -> Job | None:
         """While a setting is wrong, the photos are shown as the last valid job had them."""
         draft, last = self.settings.draft, self._scanned_job

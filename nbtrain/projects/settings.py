@@ -18,9 +18,9 @@ from nbtrain.core import hosts, jobfile
 from nbtrain.core.errors import UserError
 from nbtrain.core.files import digest, file_digest, free_name, read_json, write_text
 from nbtrain.core.job import POLICIES, Job, merged
-from nbtrain.core.run_folder import FORM
+from nbtrain.core.run_folder import FORM, RECORD
 from nbtrain.core.secrets import refuse_tokens, without_tokens
-from nbtrain.projects.draft import ANSWERS, KINDS, Draft, portable
+from nbtrain.projects.draft import ANSWERS, KINDS, Draft, portable, starting_recipe
 
 JOB_FILE = "job.toml"
 _DRAFT = TypeAdapter(Draft)
@@ -86,6 +86,8 @@ class Settings:
             if isinstance(changed.get("captions"), dict):
                 changed["captions"] = _merged(draft.captions, earlier.get("captions"), changed["captions"])
             draft.update(changed, self.folder)
+            if is_fresh and not os.path.exists(self.folder / str(draft.merged().get("output")) / RECORD):
+                draft.update(starting_recipe(arguments), self.folder)
             draft.arguments = merged(earlier, arguments) if arguments or is_fresh else draft.arguments
             draft.former_name = "" if is_fresh else draft.former_name
 

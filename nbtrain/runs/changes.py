@@ -117,8 +117,8 @@ def names_same_base(old: Record, job: Job) -> bool:
 
 
 def differs_in_training(old: Record, job: Job) -> bool:
-    now = job.model_dump(mode="json")
-    return any(old.job.get(name) != now[name] for name in _ruled(Resume.FIXED, Resume.ADJUSTABLE))
+    before, now = (one.model_dump(mode="json") for one in (_as_job(old.job), job))
+    return any(before[name] != now[name] for name in _ruled(Resume.FIXED, Resume.ADJUSTABLE))
 
 
 def init_lora_mark(job: Job, old: Record | None) -> str | None:
@@ -136,7 +136,7 @@ def _refused(old: Record, new: Record) -> list[str]:
     refused = _differences(old, new, Resume.FIXED)
     if old.photos_mark != new.photos_mark:
         refused += _photo_changes(old.photos, new.photos)
-    if (before["optimizer"] == "prodigy") != (now["optimizer"] == "prodigy"):
+    if before["optimizer"] != now["optimizer"] and _kind_of_state(before) != _kind_of_state(now):
         refused.append(f"optimizer: {before['optimizer']!r} -> {now['optimizer']!r}")
     if old.resolution != new.resolution:
         refused.append(f"resolution: {old.resolution} -> {new.resolution}")
@@ -152,11 +152,21 @@ def _refused(old: Record, new: Record) -> list[str]:
 
 
 def _differences(old: Record, new: Record, *rules: Resume) -> list[str]:
-    # A setting that is younger than the run has its default. Captions are slow to check, and not compared here.
-    before = Job(**old.job | {"captions": {}}).model_dump(mode="json")
+    before = _as_job(old.job).model_dump(mode="json")
     return [
         f"{name}: {before[name]!r} -> {new.job[name]!r}" for name in _ruled(*rules) if before[name] != new.job[name]
     ]
+
+
+def _kind_of_state(settings: dict[str, Any]) -> str:
+    """AdamW's forms can take over each other's."""
+    optimizer = _as_job(settings).first_optimizer
+    return "adamw" if "adamw" in optimizer else optimizer
+
+
+def _as_job(recorded: dict[str, Any]) -> Job:
+    """A setting that is younger than the run has its default. Captions are slow to check, and not compared here."""
+    return Job(**recorded | {"captions": {}})
 
 
 def _ruled(*rules: Resume) -> tuple[str, ...]:

@@ -19,7 +19,7 @@ from nbtrain.core.validation import did_you_mean
 from nbtrain.models import hub_calls
 from nbtrain.models.describe import describe
 from nbtrain.practice.demo import practice_settings
-from nbtrain.projects.draft import UNSET, Draft
+from nbtrain.projects.draft import UNSET, Draft, starting_recipe
 from nbtrain.sharing.tutorials import DATASETS, TAGGER, Tutorial
 
 _OF_THIS_MACHINE = ("device", "memory_limit", "mirror", *POLICIES.where(lambda policy: policy.per_machine))
@@ -50,7 +50,7 @@ def read_job(path: str | os.PathLike[str], tutorial: Tutorial) -> Job:
     file = Path(clean_location(path)).absolute()
     settings = jobfile.read(file, POLICIES)
     is_whole = {"model", "output"} <= settings.keys() and settings.keys() & {"images", "concepts"}
-    usual = {} if is_whole else tutorial.settings() | {"images": "./photos", "output": "./run"}
+    usual = {} if is_whole else tutorial.settings(settings) | {"images": "./photos", "output": "./run"}
     if "prompt" in settings or "concepts" in settings:  # the tutorial's would be about another subject
         usual = {name: value for name, value in usual.items() if name not in _ABOUT_THE_SUBJECT}
     try:
@@ -95,6 +95,8 @@ def form_call(lesson: Lesson, tutorial: Tutorial) -> str:
         name: getattr(job, name) if value == UNSET and getattr(job, name) is not None else value
         for name, value in draft.settings.items()
     }
+    if starting_recipe(settings):
+        settings["recipe"] = job.recipe
     answers = {name: value for name, value in draft.answers().items() if value}
     arguments = {name: _literal(value) for name, value in (answers | {"model": job.model} | settings).items()}
     if tutorial.is_practice and "images" not in arguments:

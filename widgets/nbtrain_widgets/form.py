@@ -23,6 +23,7 @@ from nbtrain_widgets.fields import GROUPS, Field, Labelled
 from nbtrain_widgets.memory import MemoryBar
 from nbtrain_widgets.paste import PasteBox
 from nbtrain_widgets.photos import PhotoManager
+from nbtrain_widgets.recipe_switch import RecipeSwitch
 from nbtrain_widgets.share import Share
 
 
@@ -42,7 +43,8 @@ class JobForm(widgets.VBox):
     """A view of the project in `folder`. `form.job` is its job.
 
     `kind` is "subject", "style" or "captioned". `name` is the trigger word, and `category` the subject's class.
-    Any `Job` setting can be given too. The latest change wins, whether made here, on screen or in job.toml.
+    Any `Job` setting can be given too. A new project starts on the fast recipe, unless a `learning_rate` is given.
+    The latest change wins, whether made here, on screen or in job.toml.
     """
 
     def __init__(
@@ -71,12 +73,13 @@ class JobForm(widgets.VBox):
         self.fields: dict[str, Field] = {}
         self.grid = PhotoManager(self.project, self._refresh)
         self.memory = MemoryBar(self._refresh, lambda changes: self._change(self.project.fit, changes))
+        self.switch = RecipeSwitch(partial(self._answer, "recipe"))
         self.questions = self._first_screen()
         self.folds = {title: parts.Fold(title, partial(self._build_fields, names)) for title, names in GROUPS.items()}
         self.files = parts.Fold("Job file and Python", self._build_files)
         self.sharing = parts.Fold("Share as a notebook", lambda: [Share(self.project)])
         self.recipe = parts.Fold("Import a recipe", lambda: [PasteBox(self.project, self._refresh)])
-        first = [*self.questions.values(), self.status, self.grid, self.memory, self.outlook]
+        first = [*self.questions.values(), self.status, self.grid, self.switch, self.memory, self.outlook]
         super().__init__(
             [*first, *self.folds.values(), self.recipe, self.sharing, self.files], layout={"max_width": "960px"}
         )
@@ -234,7 +237,7 @@ class JobForm(widgets.VBox):
 
     def _plan(self) -> None:
         project = self.project
-        job = project.valid_job if project.base else None
+        job = project.settled_job if project.base else None
         count = len(project.catalog.photos(job)) if job else 0
         question = (job, count, self.memory.card.value, [attempt.step for attempt in project.attempts])
         if question == self._planned and not self._plan_problem:
@@ -260,8 +263,10 @@ class JobForm(widgets.VBox):
             self.questions["category"],
             draft.kind == "subject" or (draft.answers()["category"] and "class_prompt" in typed),
         )
+        self.switch.display(job)
+        settled = self.project.settled_job if self.fields else None
         for name, field in self.fields.items():
-            field.display_setting(typed.get(name), getattr(job, name, None))
+            field.display_setting(typed.get(name), getattr(settled, name, None))
             field.complain(problems.get(name, ""))
         code = as_python(job) if job and (self.files.is_open or self.files.body.children) else ""
         self.code.value = f'<div style="font-family:monospace">{parts.text(code)}</div>'

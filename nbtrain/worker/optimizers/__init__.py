@@ -8,10 +8,14 @@ from typing import Any
 
 import torch
 
+from nbtrain.worker.optimizers.muon import Muon
+
 
 def optimizer_class(name: str) -> Callable[..., Any]:
     if name == "adamw":
         return functools.partial(torch.optim.AdamW, fused=True)
+    if name == "muon":
+        return Muon
     if name == "prodigy":
         from prodigyopt import Prodigy
 

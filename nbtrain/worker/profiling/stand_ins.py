@@ -38,5 +38,5 @@ def batch(context: Context, count: int, text_shapes: dict[str, torch.Size], chun
 
 
 def pass_sizes(context: Context) -> list[int]:
-    images, most = context.job.images_per_batch * context.job.gradient_accumulation, context.setup.micro_batch
+    images, most = context.job.images_per_step, context.setup.micro_batch
     return [min(most, images - start) for start in range(0, images, most)]

@@ -65,7 +65,7 @@ class Batches:
         row = {
             "latents": latents,
             "noise": noise,
-            "levels": level,
+            "levels": level if draw.level is None else torch.tensor([draw.level]),
             "weights": torch.tensor([draw.weight]),
             "geometry": torch.tensor([geometry], dtype=torch.float32),
         }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import random
 from collections import defaultdict
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ from nbtrain.core.job import Job
 from nbtrain.data.photos import Photo
 from nbtrain.worker.seeds import seed_for
 from nbtrain.worker.training.captions import Variants
+
+_GOLDEN = (math.sqrt(5) - 1) / 2  # the stride that leaves the smallest gaps, wherever a run stops
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,8 @@ class Draw:
     seed: int
     """Of its latent sample, noise and timestep."""
     is_class_image: bool = False
+    level: float | None = None
+    """Its noise level, from 0 to 1, unless that is left to the seed."""
 
 
 class Draws:
@@ -37,19 +42,29 @@ class Draws:
         self._epoch = functools.lru_cache(2 * len(self.pools))(self._shuffled)
 
     def step(self, number: int) -> list[Draw]:
-        """The subject photos of the step with this number, counted from 0, each followed by its class image."""
+        """The subject photos of the step with this number, counted from 0, each followed by any class image."""
         job, draws = self.job, []
         count = job.batch_size * job.gradient_accumulation
         for index in range(number * count, (number + 1) * count):
             photo, chance = self._pick(None, index), random.Random(seed_for(job.seed, "chance", index))
             flipped, dropped = chance.random() < 0.5 and job.flip, chance.random() < job.caption_dropout
             caption = "" if dropped else self.variants.of_draw(photo, index)
-            draws.append(Draw(photo, caption, flipped, 1 / count, seed_for(job.seed, "subject", index)))
-            if photo.class_prompt:
-                image = self._pick(photo.class_prompt, index)
-                seed, caption = seed_for(job.seed, "class", index), self.variants.of_draw(image, index, True)
-                draws.append(Draw(image, caption, False, job.prior_weight / count, seed, is_class_image=True))
+            seed, level = seed_for(job.seed, "subject", index), self._level("subject", index)
+            draws.append(Draw(photo, caption, flipped, 1 / count, seed, level=level))
+            if photo.class_prompt and index % job.prior_every == 0:
+                draws.append(self._class_draw(photo.class_prompt, index // job.prior_every, job.prior_weight / count))
         return draws
+
+    def _class_draw(self, prompt: str, index: int, weight: float) -> Draw:
+        image, seed = self._pick(prompt, index), seed_for(self.job.seed, "class", index)
+        caption, level = self.variants.of_draw(image, index, True), self._level("class", index)
+        return Draw(image, caption, False, weight, seed, is_class_image=True, level=level)
+
+    def _level(self, kind: str, index: int) -> float | None:
+        if not self.job.stratified_timesteps:
+            return None
+        level = (random.Random(seed_for(self.job.seed, "level", kind)).random() + index * _GOLDEN) % 1
+        return math.floor(level * 2**24) / 2**24  # so that fp32 cannot round it up to 1
 
     def _pick(self, pool: str | None, index: int) -> Photo:
         epoch, place = divmod(index, len(self.pools[pool]))

@@ -107,7 +107,7 @@ class Loop:
             raise Fp16OverflowError
 
     def _try_hardest_step(self) -> None:
-        """Meet a lack of memory now, and not an hour in. Where all steps are alike, the first one shows it."""
+        """Meet a lack of memory now, and not an hour in. Where all pictures are alike, the first steps show it."""
         photos = [photo for pool in self.draws.pools.values() for photo in pool]
         job, setup = self.context.job, self.context.setup
         captions = sorted((caption for photo in photos for caption in photo.captions), key=len)
@@ -120,7 +120,7 @@ class Loop:
             return
         largest = max(photos, key=lambda photo: math.prod(photo.bucket))
         draw = Draw(largest, captions[-1], False, 0.0, 0)
-        count = math.ceil(job.images_per_batch * job.gradient_accumulation / self.context.processes.size)
+        count = math.ceil(job.images_per_step / self.context.processes.size)
         # A full pass alone, then the largest pass that can find gradients already there.
         attempts = [[min(setup.micro_batch, count)]]
         if count > 1:

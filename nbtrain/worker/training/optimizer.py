@@ -142,6 +142,9 @@ def _allocate(optimizer: Any) -> None:
 
 
 def _load_state(state: dict[str, Any], stored: Mapping[str, Tensor], name: str, updates: int) -> None:
+    if "momentum" in state:  # all that Muon keeps
+        state["momentum"].copy_(stored[f"{name}.momentum"])
+        return
     state["step"] = state["step"].fill_(updates) if isinstance(state["step"], Tensor) else updates
     for key in state.keys() & {"s", "p0"}:
         state[key].copy_(stored[f"{name}.{key}"])

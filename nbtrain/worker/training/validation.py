@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import torch
 
 from nbtrain.data.photos import Photo
@@ -21,7 +19,7 @@ def validation_loss(model: TrainingModel, batches: Batches, photos: list[Photo])
     total = torch.zeros((), device=model.context.device)
     for index in range(DRAWS):
         photo = photos[index * max(1, len(photos) // DRAWS) % len(photos)]
-        batch = batches([Draw(photo, photo.caption, False, 1 / DRAWS, seed_for("validation", index))])
-        total += model(replace(batch, levels=torch.full_like(batch.levels, (index + 0.5) / DRAWS)))
+        seed, level = seed_for("validation", index), (index + 0.5) / DRAWS
+        total += model(batches([Draw(photo, photo.caption, False, 1 / DRAWS, seed, level=level)]))
     model.lora.switch_off()
     return total.item()

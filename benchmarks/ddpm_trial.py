@@ -1,0 +1,160 @@
+"""One LoRA on real pretrained weights and real photos, with nbtrain's adapters, draws and optimizers.
+
+The model has no text input, so it is no family of nbtrain's, and this file has the loop.
+"""
+
+from __future__ import annotations
+
+import functools
+import statistics
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from diffusers import DDPMScheduler, DPMSolverMultistepScheduler, UNet2DModel
+from PIL import Image, ImageOps
+from torch import Tensor
+from trials import Point
+
+import nbtrain
+from nbtrain.data.photos import Photo
+from nbtrain.models.base import LoraShape
+from nbtrain.worker.adapters import lora
+from nbtrain.worker.adapters.weights import initialise, trainable
+from nbtrain.worker.optimizers import optimizer_class
+from nbtrain.worker.profiling.operators import OperatorCount
+from nbtrain.worker.seeds import generator_for
+from nbtrain.worker.training.draws import Draw, Draws
+
+MODEL, SIDE, CLASS = "google/ddpm-cifar10-32", 32, "anything"
+CLASS_IMAGES, JUDGED_DRAWS = 16, 24
+ATTENTION = ("to_q", "to_k", "to_v", "to_out.0")
+DTYPE = torch.bfloat16
+
+
+@dataclass(frozen=True)
+class Trial:
+    settings: tuple[tuple[str, Any], ...]
+    """Of a `Job`."""
+    photos: str
+    """One subject's folder. Those beside it have the other pictures."""
+    seed: int
+    """It also says which photo is held out."""
+    tflop: tuple[float, ...] = ()
+    """Where it is judged. Without any, it is judged after the job's own steps."""
+
+    @property
+    def job(self) -> nbtrain.Job:
+        return nbtrain.Job(model="sd15", images="none", output="none", seed=self.seed, **dict(self.settings))
+
+
+class Training:
+    def __init__(self, job: nbtrain.Job, photos: list[Tensor]) -> None:
+        self.job, self.model, self.step, self.flops = job, _base(DTYPE), 0, 0
+        self.weights = _with_adapters(self.model, job)
+        self.adapters = lora.Lora(self.model, DTYPE)
+        kind = optimizer_class(job.first_optimizer)
+        self.optimizer = kind(self.weights.values(), lr=job.learning_rate, weight_decay=job.weight_decay)
+        self.pictures = [*photos, *(_class_images() if job.class_prompt else [])]
+        size = (SIDE, SIDE)
+        listed = [Photo("", str(index), "", "", size, size, class_prompt=job.class_prompt) for index in range(99)]
+        self.draws = Draws(job, listed[: len(photos)], {CLASS: listed[len(photos) : len(self.pictures)]})
+        self._flops_by_size: dict[int, int] = {}
+
+    def advance(self) -> None:
+        draws = self.draws.step(self.step)
+        if len(draws) in self._flops_by_size:
+            self._update(draws)
+        else:
+            with OperatorCount() as count:
+                self._update(draws)
+            self._flops_by_size[len(draws)] = count.flops
+        self.step, self.flops = self.step + 1, self.flops + self._flops_by_size[len(draws)]
+
+    def _update(self, draws: list[Draw]) -> None:
+        rows = [self._row(draw) for draw in draws]
+        noisy, timesteps, target = (torch.cat(column) for column in zip(*rows, strict=True))
+        self.adapters.switch_on()
+        errors = (self.model(noisy.to(DTYPE), timesteps).sample.float() - target).square().flatten(1).mean(1)
+        (errors @ torch.tensor([draw.weight for draw in draws])).backward()
+        self.adapters.switch_off()
+        torch.nn.utils.clip_grad_norm_(self.weights.values(), self.job.max_grad_norm)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+    def _row(self, draw: Draw) -> tuple[Tensor, Tensor, Tensor]:
+        random = torch.Generator().manual_seed(draw.seed)
+        noise, level = torch.randn(1, 3, SIDE, SIDE, generator=random), torch.rand(1, generator=random)
+        level = level if draw.level is None else torch.tensor([draw.level])
+        noisy, timesteps = _noised(self.pictures[int(draw.photo.file)], noise, level)
+        is_taught = draw.is_class_image and self.job.prior_teacher
+        return noisy, timesteps, self.model(noisy.to(DTYPE), timesteps).sample.float() if is_taught else noise
+
+
+def losses(trial: Trial) -> list[Point]:
+    """Each over the base model's. The FLOPs leave out the class images, which are the same for all recipes."""
+    folder, job = Path(trial.photos), trial.job
+    photos = _read(folder)
+    held_out = photos.pop(trial.seed % len(photos))
+    others = [one for other in sorted(folder.parent.glob("*/")) if other != folder for one in _read(other)]
+    sets = {"held out": [held_out], "other pictures": others}
+    training, judge, points = Training(job.for_photos(len(photos)), photos), _base(torch.float32), []
+    before = {name: _loss(judge, pictures) for name, pictures in sets.items()}
+    _with_adapters(judge, job)
+    for budget in trial.tflop or [None]:
+        while training.flops < budget * 1e12 if budget else training.step < training.job.steps:
+            training.advance()
+        judge.load_state_dict(training.weights, strict=False)
+        lora.Lora(judge, torch.float32).switch_on()
+        ratios = {name: _loss(judge, pictures) / before[name] for name, pictures in sets.items()}
+        points.append({"steps": training.step, "TFLOP": training.flops / 1e12, **ratios})
+    return points
+
+
+@torch.no_grad()
+def _loss(model: Any, pictures: list[Tensor]) -> float:
+    """At the same evenly spaced noise levels, and with the same noise, every time."""
+    clean = torch.cat([pictures[index % len(pictures)] for index in range(JUDGED_DRAWS)])
+    noise = torch.randn(clean.shape, generator=generator_for("judge"))
+    noisy, timesteps = _noised(clean, noise, (torch.arange(JUDGED_DRAWS) + 0.5) / JUDGED_DRAWS)
+    rows = zip(noisy.split(4), timesteps.split(4), noise.split(4), strict=True)
+    return statistics.mean((model(*given).sample - target).square().mean().item() for *given, target in rows)
+
+
+def _base(dtype: torch.dtype) -> Any:
+    return UNet2DModel.from_pretrained(MODEL, torch_dtype=dtype).requires_grad_(False)
+
+
+def _with_adapters(model: Any, job: nbtrain.Job) -> dict[str, torch.nn.Parameter]:
+    layers = [name for name in lora.layers_of(model) if name.endswith(ATTENTION)]
+    lora.attach(model, dict.fromkeys(layers, LoraShape(rank=job.rank, alpha=job.alpha)))
+    initialise(weights := trainable(model), job.seed)
+    return weights
+
+
+@functools.cache
+def _scheduler() -> Any:
+    return DDPMScheduler.from_pretrained(MODEL)
+
+
+def _noised(clean: Tensor, noise: Tensor, levels: Tensor) -> tuple[Tensor, Tensor]:
+    timesteps = (levels * len(_scheduler())).long()
+    return _scheduler().add_noise(clean, noise, timesteps), timesteps
+
+
+@functools.cache
+@torch.no_grad()
+def _class_images() -> list[Tensor]:
+    model, sampler = _base(DTYPE), DPMSolverMultistepScheduler.from_config(_scheduler().config)
+    pictures = torch.randn(CLASS_IMAGES, 3, SIDE, SIDE, generator=generator_for("class images"))
+    sampler.set_timesteps(20)
+    for timestep in sampler.timesteps:
+        pictures = sampler.step(model(pictures.to(DTYPE), timestep).sample.float(), timestep, pictures).prev_sample
+    return list(pictures.clamp(-1, 1).split(1))
+
+
+def _read(folder: Path) -> list[Tensor]:
+    squares = [ImageOps.fit(Image.open(file).convert("RGB"), (SIDE, SIDE)) for file in sorted(folder.glob("*.jpg"))]
+    return [torch.from_numpy(np.array(square)).permute(2, 0, 1)[None].contiguous() / 127.5 - 1 for square in squares]

@@ -1,0 +1,90 @@
+"""Held-out loss and harm against counted FLOPs on google/ddpm-cifar10-32, for each recipe at its own best rate.
+
+PHOTOS holds a folder of JPEGs for each subject. Rates are tuned on the first, and the figures are from the others.
+"""
+
+from __future__ import annotations
+
+import itertools
+import json
+import statistics
+from pathlib import Path
+from typing import Any
+
+import trials
+from ddpm_trial import CLASS, Trial, losses
+from trials import Journal, Point
+
+FIRST_RATE, TUNING_SEEDS, TUNING_TFLOP, TFLOP = 4e-3, 2, (2.0,), (1.0, 2.0, 4.0)
+RECIPES: dict[str, dict[str, Any]] = {
+    "classic": {},
+    "classic, stratified": {"stratified_timesteps": True},
+    "fast": {"recipe": "fast"},
+    "classic, with a prior": {"class_prompt": CLASS},
+    "fast, with a prior": {"recipe": "fast", "class_prompt": CLASS},
+    "fast, with a prior in every step": {"recipe": "fast", "class_prompt": CLASS, "prior_every": 1},
+}
+# What each pair shows: the second has it, and the first has not.
+INGREDIENTS = {
+    "stratified timesteps": ("classic", "classic, stratified"),
+    "Muon": ("classic, stratified", "fast"),
+    "both": ("classic", "fast"),
+    "the sparser prior": ("fast, with a prior in every step", "fast, with a prior"),
+    "the whole recipe": ("classic, with a prior", "fast, with a prior"),
+}
+Results = list[list[Point]]
+
+
+def measured(journal: Journal, settings: dict[str, Any], runs: Any, tflop: tuple[float, ...]) -> Results:
+    tried = [Trial(tuple(settings.items()), str(subject), seed, tflop) for subject, seed in runs]
+    return list(journal.results(losses, tried).values())
+
+
+def tuned_rate(journal: Journal, settings: dict[str, Any], subject: Path) -> float:
+    def score(rate: float) -> float:
+        runs = [(subject, seed) for seed in range(TUNING_SEEDS)]
+        results = measured(journal, settings | {"learning_rate": rate}, runs, TUNING_TFLOP)
+        return -statistics.mean(point["held out"] for points in results for point in points)
+
+    return trials.tuned_rate(score, FIRST_RATE)[0]
+
+
+def differences(before: Results, after: Results) -> str:
+    """Run by run, since the held-out photo decides far more than the recipe does."""
+    said = []
+    for name in ("held out", "other pictures"):
+        changes = [
+            statistics.mean(new[name] - old[name] for old, new in zip(*pair, strict=True))
+            for pair in zip(before, after, strict=True)
+        ]
+        said.append("{} {:+.4f} ± {:.4f}".format(name, *trials.mean_and_error(changes)))
+    return ", ".join(said)
+
+
+def main() -> None:
+    parser = trials.parser(__doc__)
+    parser.add_argument("photos", type=Path)
+    options = parser.parse_args()
+    journal, (tuning, *testing) = (
+        Journal(options.results / "ddpm.jsonl", options.workers),
+        sorted(options.photos.glob("*/")),
+    )
+    runs, results = list(itertools.product(testing, range(options.seeds))), {}
+    for name, settings in RECIPES.items():
+        rate = tuned_rate(journal, settings, tuning)
+        print(f"{name}: a rate of {rate:g}", flush=True)
+        results[name] = measured(journal, settings | {"learning_rate": rate}, runs, TFLOP)
+    curves = {name: trials.averaged(each) for name, each in results.items()}
+    (options.results / "ddpm.json").write_text(json.dumps(curves))
+    trials.print_table(curves, digits=4)
+    for ingredient, pair in INGREDIENTS.items():
+        print(f"{ingredient}:", differences(*(results[name] for name in pair)), flush=True)
+    print("\nWith the steps, rate and rank that Stable Diffusion gets by default:")
+    runs = [(subject, seed) for seed, subject in enumerate([tuning, *testing])]
+    usual = {name: measured(journal, RECIPES[name], runs, ()) for name in INGREDIENTS["the whole recipe"]}
+    trials.print_table({name: trials.averaged(each) for name, each in usual.items()}, digits=4)
+    print(differences(*usual.values()))
+
+
+if __name__ == "__main__":
+    main()

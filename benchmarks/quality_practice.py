@@ -1,0 +1,76 @@
+"""Quality against counted FLOPs on the practice model, for each recipe at its own best rate.
+
+Quality is the share of samples that show the subject in a place that no photo shows, times the share of the class's
+samples that do not show it. Rates are tuned on two toys, and the figures are from the three others.
+"""
+
+from __future__ import annotations
+
+import itertools
+import json
+import statistics
+from dataclasses import replace
+
+import trials
+from practice_trial import Trial, cost, quality
+from trials import Curve, Journal
+
+TUNING_SUBJECTS, TEST_SUBJECTS = (0, 1), (2, 3, 4)
+FIRST_RATE = 4e-3
+# By recipe: its batch size and schedule, with the steps at which it is tuned and those at which it is measured.
+# The classic one also gets to choose those of the demo, which were picked for it.
+CANDIDATES = {
+    "classic": [
+        (1, "constant", (200, 400), (100, 200, 400, 800)),
+        (2, "linear", (100, 200), (50, 100, 200, 400)),
+    ],
+    "fast": [(1, "constant", (80, 160), (40, 80, 120, 160, 320))],
+}
+
+
+def tuned(journal: Journal, recipe: str, train_text_encoder: bool) -> Trial:
+    found = []
+    for batch_size, schedule, tuning_steps, steps in CANDIDATES[recipe]:
+        trial = Trial(recipe, train_text_encoder, batch_size, schedule, FIRST_RATE, tuning_steps)
+
+        def score(rate: float, trial: Trial = trial) -> float:
+            tried = [replace(trial, learning_rate=rate, subject=subject) for subject in TUNING_SUBJECTS]
+            return statistics.mean(
+                point["quality"] for one in journal.results(quality, tried).values() for point in one
+            )
+
+        rate, best = trials.tuned_rate(score, FIRST_RATE)
+        found.append((best, replace(trial, learning_rate=rate, steps=steps)))
+    return max(found, key=lambda pair: pair[0])[1]
+
+
+def curve(journal: Journal, trial: Trial, seeds: int) -> Curve:
+    tried = [replace(trial, subject=one, seed=seed) for seed, one in itertools.product(range(seeds), TEST_SUBJECTS)]
+    costs = trials.averaged(journal.results(cost, [replace(trial, learning_rate=FIRST_RATE)]).values())
+    qualities = trials.averaged(journal.results(quality, tried).values())
+    return [spent | gained for spent, gained in zip(costs, qualities, strict=True)]
+
+
+def verdict(other: Curve, fast: Curve, unit: str) -> str:
+    best = max(other, key=lambda point: point["quality"][0])
+    said = f"The other's best is {best['quality'][0]:.3f}, after {best[unit][0]:.3g} {unit}."
+    reached = next((point for point in fast if point["quality"][0] >= best["quality"][0]), None)
+    if not reached:
+        return f"{said} Fast does not reach it."
+    return f"{said} Fast reaches it after {reached[unit][0]:.3g}, {best[unit][0] / reached[unit][0]:.1f} times sooner."
+
+
+def main() -> None:
+    options = trials.parser(__doc__).parse_args()
+    journal, summary = Journal(options.results / "practice.jsonl", options.workers), {}
+    for title, train_text_encoder in (("text encoder trained", True), ("text encoder frozen", False)):
+        chosen = {recipe: tuned(journal, recipe, train_text_encoder) for recipe in reversed(CANDIDATES)}
+        print(f"\n{title.capitalize()}:", *chosen.values(), sep="\n", flush=True)
+        summary[title] = curves = {recipe: curve(journal, trial, options.seeds) for recipe, trial in chosen.items()}
+        trials.print_table(curves, digits=2)
+        print(verdict(curves["classic"], curves["fast"], "TFLOP"), flush=True)
+    (options.results / "practice.json").write_text(json.dumps(summary))
+
+
+if __name__ == "__main__":
+    main()
