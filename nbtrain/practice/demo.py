@@ -17,14 +17,14 @@ CAPTIONED_SCENES = ("beach", "room", "night")
 NEW_SCENES = ("snow", "moon")
 
 
-def practice_job(folder: str | os.PathLike[str] = "nbtrain-demo", subject: int = 0) -> Job:
+def practice_job(folder: str | os.PathLike[str] = "nbtrain-demo", subject: int = 0, recipe: str = "classic") -> Job:
     """Draw photos of a toy that the practice model has never seen into `folder`, and return a job that teaches it."""
     home, toy = Path(clean_location(folder)).absolute(), world.SUBJECTS[subject]
     for index, scene in enumerate(PHOTO_SCENES):
         file = home / "photos" / f"{scene}.png"
         if not file.exists():
             pictures.save_png(world.draw(toy, scene, random.Random(index)), file)
-    settings = practice_settings(subject)
+    settings = practice_settings(subject, recipe)
     return Job(
         model="practice",
         images=home / "photos",
@@ -35,13 +35,12 @@ def practice_job(folder: str | os.PathLike[str] = "nbtrain-demo", subject: int =
     )
 
 
-def practice_settings(subject: int = 0) -> dict[str, Any]:
+def practice_settings(subject: int = 0, recipe: str = "classic") -> dict[str, Any]:
     shape = world.SUBJECTS[subject].shape
+    tuned = {"batch_size": 2, "learning_rate": 5e-3, "lr_schedule": "linear"}
     return {
         "prompt": f"a photo of sks {shape}",
         "class_prompt": f"a photo of {shape}",
         "train_text_encoder": True,
-        "batch_size": 2,
-        "learning_rate": 5e-3,
-        "lr_schedule": "linear",
+        **(tuned if recipe == "classic" else {"recipe": recipe}),
     }

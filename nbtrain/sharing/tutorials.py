@@ -39,7 +39,7 @@ class Tutorial:
         )
         assert isinstance(call, ast.Call)
         given = {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords if keyword.arg}
-        own = {"model": self.model} | (practice_settings() if self.is_practice else {})
+        own = {"model": self.model} | (practice_settings(recipe="fast") if self.is_practice else {})
         given |= starting_recipe(given | own | (changes or {}))
         given |= {name: value for name, value in (changes or {}).items() if name in ("recipe", "method")}
         draft = Draft(**{name: given.pop(name) for name in ANSWERS if name in given}, settings=given)

@@ -52,6 +52,15 @@ def test_two_processes_share_class_images_and_uneven_steps_and_get_the_same_resu
 
 
 @pytest.mark.slow
+def test_the_fast_recipe_gives_the_same_result_though_most_steps_leave_a_process_idle(job, alone):
+    job = job.replace(recipe="fast", class_prompt="a ball")
+    alone(job, steps=2, lr_schedule="constant")
+    together = train(job, lr_schedule="constant", processes=2, shard_optimizer=True)
+    assert (together.processes, together.resumed_from) == (2, 2)
+    assert distance(alone(job, lr_schedule="constant", output="alone"), together) < 0.01
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", ["adamw", "adamw8bit"])
 def test_sharded_state_resumes_under_any_process_count(job, alone, optimizer):
     job = job.replace(method="full", batch_size=3, optimizer=optimizer, lr_schedule="constant", ema=True)

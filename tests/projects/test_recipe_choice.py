@@ -1,0 +1,70 @@
+"""Which recipe a project starts on, and what follows from changing it."""
+
+from pathlib import Path
+
+import pytest
+from support.helpers import Log, noise_png, train, write_files
+
+import nbtrain
+from nbtrain import Job
+from nbtrain.projects.project import Project
+
+
+def opened(folder="new", **arguments):
+    project = Project(folder)
+    project.settings.take_arguments(arguments)
+    project.look()
+    return project
+
+
+@pytest.mark.parametrize(
+    ("arguments", "recipe"),
+    [
+        ({}, "fast"),
+        ({"model": "sdxl", "steps": 100}, "fast"),
+        ({"recipe": "classic"}, "classic"),
+        ({"learning_rate": 1e-4}, "classic"),
+        ({"learning_rate": 1e-4, "recipe": "fast"}, "fast"),
+        ({"method": "full"}, "classic"),
+    ],
+)
+def test_a_new_project_starts_on_fast_unless_its_cell_was_written_for_classic(arguments, recipe):
+    assert [opened(**arguments).job().recipe, opened(**arguments).job().recipe] == [recipe, recipe]
+    assert Job.load("new/job.toml").recipe == recipe
+
+
+def test_a_choice_outlasts_the_cell():
+    opened().update(recipe="classic")
+    assert opened().job().recipe == "classic"
+
+
+def test_a_folder_with_a_job_file_or_a_run_stays_classic(job, inline):
+    job.save("with a file/job.toml")
+    train(job, output="with a run/run", steps=1)
+    assert [opened(folder).job().recipe for folder in ("with a file", "with a run")] == ["classic", "classic"]
+
+
+@pytest.mark.parametrize(("kind", "classic_steps"), [("style", 1000), ("captioned", 1500)])
+def test_a_kind_leaves_steps_and_rank_to_the_fast_recipe(kind, classic_steps):
+    write_files("new/photos", {f"{n}.png": noise_png(n) for n in range(15)} | {"0.txt": "a cat"})
+    project = opened(kind=kind)
+    assert (project.settled_job.steps, project.settled_job.rank) == (400, 8)
+    project.update(recipe="classic")
+    assert (project.settled_job.steps, project.settled_job.rank) == (classic_steps, 16)
+    loaded = project.job().replace(recipe="fast")
+    loaded.save("mine.toml")
+    project.load("mine.toml")
+    assert project.job() == loaded
+
+
+def test_the_other_recipe_is_another_attempt_and_a_finished_one_is_known(project, inline, monkeypatch):
+    monkeypatch.setattr("nbtrain.core.fast_recipe.steps_for", lambda photos, is_practice: photos)
+    project.update(num_class_images=1, sample_steps=1, preview_every=0)
+    assert nbtrain.train(project.begin(), Log()).step == 2
+    project.look()
+    assert project.outlook().text.startswith("Attempt 1 has finished")
+    project.update(recipe="classic")
+    assert Path(project.job().output).name == "run-2"
+    assert "recipe: 'fast' -> 'classic'" in project.outlook().text
+    project.update(recipe="fast")
+    assert Path(project.job().output).name == "run"
