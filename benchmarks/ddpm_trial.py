@@ -27,6 +27,7 @@ from nbtrain.worker.optimizers import optimizer_class
 from nbtrain.worker.profiling.operators import OperatorCount
 from nbtrain.worker.seeds import generator_for
 from nbtrain.worker.training.draws import Draw, Draws
+from nbtrain.worker.training.ema import Average
 
 MODEL, SIDE, CLASS = "google/ddpm-cifar10-32", 32, "anything"
 CLASS_IMAGES, JUDGED_DRAWS = 16, 24
@@ -57,6 +58,7 @@ class Training:
         self.adapters = lora.Lora(self.model, DTYPE)
         kind = optimizer_class(job.first_optimizer)
         self.optimizer = kind(self.weights.values(), lr=job.learning_rate, weight_decay=job.weight_decay)
+        self.average = Average(self.weights, job.ema_decay, offloaded=False) if job.ema else None
         self.pictures = [*photos, *(_class_images() if job.class_prompt else [])]
         size = (SIDE, SIDE)
         listed = [Photo("", str(index), "", "", size, size, class_prompt=job.class_prompt) for index in range(99)]
@@ -72,6 +74,8 @@ class Training:
                 self._update(draws)
             self._flops_by_size[len(draws)] = count.flops
         self.step, self.flops = self.step + 1, self.flops + self._flops_by_size[len(draws)]
+        if self.average:
+            self.average.update(self.step)
 
     def _update(self, draws: list[Draw]) -> None:
         rows = [self._row(draw) for draw in draws]
@@ -106,7 +110,7 @@ def losses(trial: Trial) -> list[Point]:
     for budget in trial.tflop or [None]:
         while training.flops < budget * 1e12 if budget else training.step < training.job.steps:
             training.advance()
-        judge.load_state_dict(training.weights, strict=False)
+        judge.load_state_dict(dict((training.average or training.weights).items()), strict=False)
         lora.Lora(judge, torch.float32).switch_on()
         ratios = {name: _loss(judge, pictures) / before[name] for name, pictures in sets.items()}
         points.append({"steps": training.step, "TFLOP": training.flops / 1e12, **ratios})

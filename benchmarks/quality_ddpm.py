@@ -19,6 +19,7 @@ FIRST_RATE, TUNING_SEEDS, TUNING_TFLOP, TFLOP = 4e-3, 2, (2.0,), (1.0, 2.0, 4.0)
 RECIPES: dict[str, dict[str, Any]] = {
     "classic": {},
     "classic, stratified": {"stratified_timesteps": True},
+    "fast, not averaged": {"recipe": "fast", "ema": False},
     "fast": {"recipe": "fast"},
     "classic, with a prior": {"class_prompt": CLASS},
     "fast, with a prior": {"recipe": "fast", "class_prompt": CLASS},
@@ -27,8 +28,9 @@ RECIPES: dict[str, dict[str, Any]] = {
 # What each pair shows: the second has it, and the first has not.
 INGREDIENTS = {
     "stratified timesteps": ("classic", "classic, stratified"),
-    "Muon": ("classic, stratified", "fast"),
-    "both": ("classic", "fast"),
+    "Muon": ("classic, stratified", "fast, not averaged"),
+    "the average": ("fast, not averaged", "fast"),
+    "all three": ("classic", "fast"),
     "the sparser prior": ("fast, with a prior in every step", "fast, with a prior"),
     "the whole recipe": ("classic, with a prior", "fast, with a prior"),
 }

@@ -12,7 +12,7 @@ from nbtrain.data.photos import Photo
 from nbtrain.worker.training.draws import Draws
 
 CHOSEN = {"prior_teacher", "prior_every", "prior_weight", "num_class_images", "stratified_timesteps"}
-CHOSEN |= {"learning_rate", "steps"}
+CHOSEN |= {"learning_rate", "steps", "ema"}
 
 
 def dog(**settings):
@@ -39,10 +39,12 @@ def test_classic_is_the_default_and_fast_changes_only_defaults():
     assert chosen(dog()) == {
         **{"prior_teacher": False, "prior_every": 1, "prior_weight": 1, "num_class_images": 100},
         **{"stratified_timesteps": False, "learning_rate": 1e-4, "steps": 800, "optimizer": "adamw"},
+        "ema": False,
     }
     assert chosen(dog(recipe=" Fast")) == {
         **{"prior_teacher": True, "prior_every": 4, "prior_weight": 2, "num_class_images": 16},
         **{"stratified_timesteps": True, "learning_rate": 3e-4, "steps": 300, "optimizer": "muon"},
+        "ema": True,
     }
     assert chosen(dog(recipe="fast", **chosen(dog()))) == chosen(dog())
     assert dog(recipe="fast", prior_teacher=False).num_class_images == 100
@@ -119,7 +121,7 @@ class TestRuns:
         ("family", "settings"),
         [
             ("sd15", {"train_text_encoder": True, "dora": True, "conv_rank": 2, "precision": "fp16"}),
-            ("sdxl", {"offload_optimizer": True, "batch_size": 3, "ema": True}),
+            ("sdxl", {"offload_optimizer": True, "batch_size": 3, "ema": False}),
             ("flux2-klein", {}),
             ("flux1", {}),
         ],

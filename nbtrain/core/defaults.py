@@ -20,6 +20,7 @@ _SHARED: dict[str, float] = {
     "prior_teacher": False,
     "prior_every": 1,
     "stratified_timesteps": False,
+    "ema": False,
 }
 _STEPS_WITH_PRIOR = 800
 _CLASS_IMAGES_WITH_TEACHER = 16

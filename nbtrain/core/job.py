@@ -195,8 +195,8 @@ class Job(_Settings):
     """Train the text encoder too."""
     init_lora: Annotated[OptionalLocation, Policy(Group.TRAINING, Resume.BY_EFFECT, path=_LORA_FILE)] = None
     """A LoRA to start from, in kohya's, diffusers' or peft's layout. It decides the layers and their ranks."""
-    ema: Annotated[bool, Policy(Group.TRAINING, Resume.FIXED)] = False
-    """Export a moving average of the weights."""
+    ema: Annotated[bool, Policy(Group.TRAINING, Resume.FIXED)] = Field(default_factory=default("ema"))
+    """Export a moving average of the weights. Default: only if fast."""
     ema_decay: Annotated[float, Field(gt=0, lt=1), Policy(Group.TRAINING, Resume.ADJUSTABLE)] = 0.9999
     """The average's decay, which it approaches as training goes on."""
 

@@ -15,6 +15,7 @@ from nbtrain.runs import card, changes
 
 OTHER_VALUES = {
     "method": "full",
+    "recipe": "fast",
     "prompt": "zwx ball",
     "class_prompt": "a ball",
     "targets": "all",

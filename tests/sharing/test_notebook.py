@@ -127,7 +127,7 @@ def test_a_few_settings_change_the_tutorials_own_and_each_lesson_has_its_project
         return students_job(nbtrain.notebook(name, "job.toml", output))
 
     first, second = shared("sdxl_lora", "rank = 64", "week 3"), shared("sdxl_lora", "steps = 9", "week 4")
-    assert (first.rank, Path(first.output).parent.name, first.num_class_images) == (64, "week 3", 50)
+    assert (first.rank, Path(first.output).parent.name, first.recipe) == (64, "week 3", "fast")
     assert (second.rank, second.steps, second.prompt) == (4, 9, "a photo of sks")
     assert shared("sd15_full_dreambooth", 'prompt = "zwx cat"').method == "full"
     character = shared("sdxl_character", "steps = 9")

@@ -38,7 +38,9 @@ def test_from_photos_to_a_pushed_lora(page, hub):
     expect(page.locator(".nbtrain-photos").get_by_text("6 photos, as the model will see them")).to_be_visible()
     type_into(page, "category", "ball")
     memory = page.locator(".nbtrain-memory")
-    expect(memory).to_contain_text("800 steps")
+    for recipe, steps in (("classic", 800), ("fast", 310)):
+        page.locator(".nbtrain-recipe-switch").get_by_role("button", name=recipe).click()
+        expect(memory).to_contain_text(f"{steps} steps")
     expect(memory).to_contain_text("It fits on the T4")
     photograph(page, "form", page.locator(".nbtrain-form"))
     needs = re.search(r"It needs \S+", memory.inner_text())[0]

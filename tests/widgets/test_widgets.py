@@ -83,7 +83,7 @@ def test_every_setting_has_a_place_and_only_plain_boxes_are_used(form):
         "reading",
     }
     assert not any(isinstance(part, ipywidgets.Tab | ipywidgets.Accordion) for part in everything_in(form))
-    assert form.draft.settings == {"model": "practice"}
+    assert form.draft.settings == {"model": "practice", "recipe": "fast"}
 
 
 def test_the_first_screen_makes_a_job_for_each_kind(form):
@@ -117,7 +117,7 @@ def test_the_memory_bar_follows_the_job_and_offers_the_nearest_that_fits(form):
     fill(form, model="sd15")
     form.memory.card.value = "T4"
     small = form.memory.view.value
-    assert all(words in small for words in ("It fits on the T4", "500 steps", "a download of", "precision fp16"))
+    assert all(words in small for words in ("It fits on the T4", "300 steps", "a download of", "precision fp16"))
     fill(form, model="sdxl", method="full")
     assert "does not fit" in form.memory.view.value
     assert form.memory.offer.layout.display is None

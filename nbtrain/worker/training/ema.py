@@ -51,8 +51,7 @@ class Average:
     @torch.no_grad()
     def _move_toward_weights(self, chunk: Chunk, share: float) -> None:
         with chunk.on_device() as values:
-            for name, value in values.items():
-                value.lerp_(self.weights[name], share)
+            torch._foreach_lerp_(list(values.values()), [self.weights[name] for name in values], share)
 
     @torch.no_grad()
     def _swap(self, chunk: Chunk) -> None:
