@@ -1,6 +1,7 @@
 """One LoRA on real pretrained weights and real photos, with nbtrain's adapters, draws and optimizers.
 
-The model has no text input, so it is no family of nbtrain's, and this file has the loop.
+The model has no text input, so it is no family of nbtrain's, and this file has the loop. Nor could it tell a photo
+under the class's prompt from the same under the subject's, so every prior here has class images.
 """
 
 from __future__ import annotations
@@ -32,7 +33,6 @@ from nbtrain.worker.training.ema import Average
 MODEL, SIDE, CLASS = "google/ddpm-cifar10-32", 32, "anything"
 CLASS_IMAGES, JUDGED_DRAWS = 16, 24
 ATTENTION = ("to_q", "to_k", "to_v", "to_out.0")
-DTYPE = torch.bfloat16
 
 
 @dataclass(frozen=True)
@@ -53,9 +53,9 @@ class Trial:
 
 class Training:
     def __init__(self, job: nbtrain.Job, photos: list[Tensor]) -> None:
-        self.job, self.model, self.step, self.flops = job, _base(DTYPE), 0, 0
+        self.job, self.model, self.step, self.flops = job, _base(), 0, 0
         self.weights = _with_adapters(self.model, job)
-        self.adapters = lora.Lora(self.model, DTYPE)
+        self.adapters = lora.Lora(self.model, torch.float32)
         kind = optimizer_class(job.first_optimizer)
         self.optimizer = kind(self.weights.values(), lr=job.learning_rate, weight_decay=job.weight_decay)
         self.average = Average(self.weights, job.ema_decay, offloaded=False) if job.ema else None
@@ -81,7 +81,7 @@ class Training:
         rows = [self._row(draw) for draw in draws]
         noisy, timesteps, target = (torch.cat(column) for column in zip(*rows, strict=True))
         self.adapters.switch_on()
-        errors = (self.model(noisy.to(DTYPE), timesteps).sample.float() - target).square().flatten(1).mean(1)
+        errors = (self.model(noisy, timesteps).sample - target).square().flatten(1).mean(1)
         (errors @ torch.tensor([draw.weight for draw in draws])).backward()
         self.adapters.switch_off()
         torch.nn.utils.clip_grad_norm_(self.weights.values(), self.job.max_grad_norm)
@@ -94,18 +94,13 @@ class Training:
         level = level if draw.level is None else torch.tensor([draw.level])
         noisy, timesteps = _noised(self.pictures[int(draw.photo.file)], noise, level)
         is_taught = draw.is_class_image and self.job.prior_teacher
-        return noisy, timesteps, self.model(noisy.to(DTYPE), timesteps).sample.float() if is_taught else noise
+        return noisy, timesteps, self.model(noisy, timesteps).sample if is_taught else noise
 
 
 def losses(trial: Trial) -> list[Point]:
     """Each over the base model's. The FLOPs leave out the class images, which are the same for all recipes."""
-    folder, job = Path(trial.photos), trial.job
-    photos = _read(folder)
-    held_out = photos.pop(trial.seed % len(photos))
-    others = [one for other in sorted(folder.parent.glob("*/")) if other != folder for one in _read(other)]
-    sets = {"held out": [held_out], "other pictures": others}
-    training, judge, points = Training(job.for_photos(len(photos)), photos), _base(torch.float32), []
-    before = {name: _loss(judge, pictures) for name, pictures in sets.items()}
+    job, (photos, sets, before) = trial.job, _split(Path(trial.photos), trial.seed)
+    training, judge, points = Training(job.for_photos(len(photos)), photos), _base(), []
     _with_adapters(judge, job)
     for budget in trial.tflop or [None]:
         while training.flops < budget * 1e12 if budget else training.step < training.job.steps:
@@ -115,6 +110,16 @@ def losses(trial: Trial) -> list[Point]:
         ratios = {name: _loss(judge, pictures) / before[name] for name, pictures in sets.items()}
         points.append({"steps": training.step, "TFLOP": training.flops / 1e12, **ratios})
     return points
+
+
+@functools.cache
+def _split(folder: Path, seed: int) -> tuple[list[Tensor], dict[str, list[Tensor]], dict[str, float]]:
+    """The photos to train on, the sets to judge by, and the base's loss on each set."""
+    photos, base = _read(folder), _base()
+    held_out = photos.pop(seed % len(photos))
+    others = [one for other in sorted(folder.parent.glob("*/")) if other != folder for one in _read(other)]
+    sets = {"held out": [held_out], "other pictures": others}
+    return photos, sets, {name: _loss(base, pictures) for name, pictures in sets.items()}
 
 
 @torch.no_grad()
@@ -127,8 +132,8 @@ def _loss(model: Any, pictures: list[Tensor]) -> float:
     return statistics.mean((model(*given).sample - target).square().mean().item() for *given, target in rows)
 
 
-def _base(dtype: torch.dtype) -> Any:
-    return UNet2DModel.from_pretrained(MODEL, torch_dtype=dtype).requires_grad_(False)
+def _base() -> Any:
+    return UNet2DModel.from_pretrained(MODEL).requires_grad_(False).to(memory_format=torch.channels_last)
 
 
 def _with_adapters(model: Any, job: nbtrain.Job) -> dict[str, torch.nn.Parameter]:
@@ -151,11 +156,11 @@ def _noised(clean: Tensor, noise: Tensor, levels: Tensor) -> tuple[Tensor, Tenso
 @functools.cache
 @torch.no_grad()
 def _class_images() -> list[Tensor]:
-    model, sampler = _base(DTYPE), DPMSolverMultistepScheduler.from_config(_scheduler().config)
+    model, sampler = _base(), DPMSolverMultistepScheduler.from_config(_scheduler().config)
     pictures = torch.randn(CLASS_IMAGES, 3, SIDE, SIDE, generator=generator_for("class images"))
     sampler.set_timesteps(20)
     for timestep in sampler.timesteps:
-        pictures = sampler.step(model(pictures.to(DTYPE), timestep).sample.float(), timestep, pictures).prev_sample
+        pictures = sampler.step(model(pictures, timestep).sample, timestep, pictures).prev_sample
     return list(pictures.clamp(-1, 1).split(1))
 
 

@@ -24,7 +24,7 @@ from trials import Journal, Point
 import nbtrain
 
 # The steps at which each is tuned, and those at which it is measured.
-STEPS = {"diffusers": (200, (100, 200, 400)), "fast": (120, (80, 160, 240))}
+STEPS = {"diffusers": (200, (100, 200, 400)), "fast": (200, (100, 200, 300))}
 
 
 @dataclass(frozen=True)

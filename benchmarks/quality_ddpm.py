@@ -15,7 +15,7 @@ import trials
 from ddpm_trial import CLASS, Trial, losses
 from trials import Journal, Point
 
-FIRST_RATE, TUNING_SEEDS, TUNING_TFLOP, TFLOP = 4e-3, 2, (2.0,), (1.0, 2.0, 4.0)
+FIRST_RATE, TUNING_SEEDS, TUNING_TFLOP, TFLOP = 4e-3, 2, (1.5,), (0.75, 1.5, 3.0)
 RECIPES: dict[str, dict[str, Any]] = {
     "classic": {},
     "classic, stratified": {"stratified_timesteps": True},

@@ -2,14 +2,17 @@
 
 import itertools
 from collections import Counter
+from pathlib import Path
 
 import pytest
-from support.helpers import Log, identical, learned, noise_png, train, write_files
+from support.helpers import Log, encoded, identical, learned, noise_png, quadrants, train, write_files
 
 import nbtrain
 from nbtrain import Job, Run, UserError, events
 from nbtrain.data.photos import Photo
+from nbtrain.events import Stage
 from nbtrain.worker.training.draws import Draws
+from nbtrain.worker.training.model import TrainingModel
 
 CHOSEN = {"prior_teacher", "prior_every", "prior_weight", "num_class_images", "stratified_timesteps"}
 CHOSEN |= {"learning_rate", "steps", "ema"}
@@ -27,11 +30,11 @@ def photos(count):
     return write_files("photos", {f"{index}.png": noise_png(index) for index in range(count)})
 
 
-def draws(job, steps):
+def draws(job, steps, class_images=16):
     def some(prefix, count):
         return [Photo("", f"{prefix}{n}", "", "", (64, 64), (64, 64), class_prompt="a dog") for n in range(count)]
 
-    source = Draws(job, some("photo", 5), {"a dog": some("class", 16)})
+    source = Draws(job, some("photo", 5), {"a dog": some("class", class_images)})
     return [source.step(number) for number in range(steps)]
 
 
@@ -42,7 +45,7 @@ def test_classic_is_the_default_and_fast_changes_only_defaults():
         "ema": False,
     }
     assert chosen(dog(recipe=" Fast")) == {
-        **{"prior_teacher": True, "prior_every": 4, "prior_weight": 2, "num_class_images": 16},
+        **{"prior_teacher": True, "prior_every": 4, "prior_weight": 2, "num_class_images": 0},
         **{"stratified_timesteps": True, "learning_rate": 3e-4, "steps": 300, "optimizer": "muon"},
         "ema": True,
     }
@@ -50,6 +53,11 @@ def test_classic_is_the_default_and_fast_changes_only_defaults():
     assert dog(recipe="fast", prior_teacher=False).num_class_images == 100
     assert dog(recipe="fast", prior_every=1).prior_weight == 1
     assert dog(recipe="fast", optimizer="prodigy").learning_rate == 1
+
+
+def test_only_the_teacher_can_do_without_class_images():
+    with pytest.raises(UserError, match="0 needs prior_teacher"):
+        dog(num_class_images=0)
 
 
 def test_a_full_fine_tune_has_one_recipe():
@@ -87,6 +95,12 @@ def test_every_fourth_photo_brings_a_class_image_and_all_of_those_get_their_turn
     assert max(map(len, steps)) == job.images_per_step
 
 
+def test_without_class_images_the_photo_comes_again_under_the_class_prompt():
+    pairs = [step for step in draws(dog(recipe="fast"), 80, class_images=0) if len(step) == 2]
+    assert all((again.photo.file, again.caption) == (first.photo.file, "a dog") for first, again in pairs)
+    assert (len(pairs), len({again.photo.file for _, again in pairs})) == (20, 5)
+
+
 @pytest.mark.parametrize("of_class", [False, True])
 def test_any_ten_draws_in_a_row_cover_the_noise_levels(of_class):
     levels = [one.level for step in draws(dog(recipe="fast"), 400) for one in step if one.is_class_image == of_class]
@@ -115,7 +129,29 @@ def test_a_tight_card_never_takes_muon_away():
 class TestRuns:
     @pytest.fixture
     def job(self, job):
-        return job.replace(recipe="fast", class_prompt="a ball", steps=6)
+        settings = {name: value for name, value in job.given().items() if name != "num_class_images"}
+        return Job(**settings | {"recipe": "fast", "class_prompt": "a ball", "steps": 6})
+
+    def test_it_makes_no_class_images_unless_it_is_given_a_number(self, job):
+        assert "needs no class images" in repr(nbtrain.cache_priors(job, Log()))
+        plain, counted = train(job, log := Log()), train(job, num_class_images=2, output="counted")
+        assert [run.class_images["generated"] for run in (plain, counted)] == [0, 2]
+        assert Stage.CLASS_IMAGES not in log.stages
+        assert identical(plain, train(job, generate_class_images=False, output="again"))
+        assert not identical(plain, train(job, prior_weight=0, output="unprotected"))
+
+    def test_your_own_class_images_are_used_and_not_added_to(self, job):
+        job = job.replace(class_images=write_files("mine", {"a.png": noise_png(1), "b.png": noise_png(2)}))
+        assert len(nbtrain.cache_priors(job, Log())) == 2
+        assert train(job).class_images == {"generated": 0, "reused": 2}
+
+    def test_the_teacher_sees_all_of_a_masked_photo(self, job, monkeypatch):
+        half = encoded(quadrants([(0, 0, 0), (255, 255, 255)] * 2, (64, 64)))
+        write_files("masks", {file.name: half for file in Path(job.images).iterdir()})
+        seen, forward = [], TrainingModel.forward
+        monkeypatch.setattr(TrainingModel, "forward", lambda model, batch: seen.append(batch) or forward(model, batch))
+        train(job, masks="masks", steps=1)
+        assert seen[-1].mask.mean((1, 2, 3)).tolist() == pytest.approx([0.5, 1], abs=0.05)
 
     @pytest.mark.parametrize(
         ("family", "settings"),
@@ -123,7 +159,7 @@ class TestRuns:
             ("sd15", {"train_text_encoder": True, "dora": True, "conv_rank": 2, "precision": "fp16"}),
             ("sdxl", {"offload_optimizer": True, "batch_size": 3, "ema": False}),
             ("flux2-klein", {}),
-            ("flux1", {}),
+            ("flux1", {"num_class_images": 2}),
         ],
     )
     def test_every_family_learns_and_continues_bit_for_bit(self, job, models, family, settings):
@@ -138,12 +174,12 @@ class TestRuns:
         job = Job(model="practice", images=photos(50), prompt="sks", output="run", recipe="fast", preview_every=0)
         log = Log(at_step=1)
         stopped = train(job, log)
-        assert (log.of(events.Step)[0].total, stopped.job.rank, Run("run").job.steps) == (600, 16, 600)
+        assert (log.of(events.Step)[0].total, stopped.job.rank, Run("run").job.steps) == (640, 16, 640)
         assert not {"steps", "rank"} & set(stopped.record.given)
         monkeypatch.setattr("nbtrain.core.fast_recipe._STEPS_PER_PHOTO", 1)
         monkeypatch.setattr("nbtrain.core.fast_recipe._RANK_FROM_PHOTOS", {1: 32})
         resumed = train(job, Log(at_step=3))
-        assert (resumed.resumed_from, resumed.job.steps, resumed.job.rank) == (2, 600, 16)
+        assert (resumed.resumed_from, resumed.job.steps, resumed.job.rank) == (2, 640, 16)
 
     @pytest.mark.parametrize(
         ("before", "after", "message"),

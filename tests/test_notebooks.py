@@ -103,7 +103,7 @@ def test_the_quickstart_runs_straight_through_and_pushes_only_when_asked(hub):
     notebook = read("quickstart")
     ask = "panel = PushPanel(run); panel.repo.value = 'me/ball'; panel.push.click()"
     outputs = run_all(notebook, ask, "import sys; assert 'torch' not in sys.modules")
-    assert all(words in outputs for words in ("class images: ", "Finished at step", "loss curve", "in the snow"))
+    assert all(words in outputs for words in ("needs no class images", "Finished at step", "loss curve", "in the snow"))
     assert [(name, len(repo.commits)) for name, repo in hub.repos.items()] == [("me/ball", 1)]
 
 

@@ -43,10 +43,10 @@ def usual_values(job: dict[str, Any], family: FamilySpec | None) -> dict[str, An
         values["steps"] = _STEPS_WITH_PRIOR
     if practises := is_practice(job.get("model", "")):
         values |= _PRACTICE | {"learning_rate": method.practice_rate}
-    if fast_recipe.applies(job.get("recipe"), method.name):
+    if is_fast := fast_recipe.applies(job.get("recipe"), method.name):
         values |= fast_recipe.values(practises)
     if job.get("prior_teacher"):
-        values["num_class_images"] = _CLASS_IMAGES_WITH_TEACHER
+        values["num_class_images"] = 0 if is_fast else _CLASS_IMAGES_WITH_TEACHER
     if job.get("optimizer") == "prodigy":
         values["learning_rate"] = 1.0
     return values

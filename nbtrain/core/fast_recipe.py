@@ -27,7 +27,7 @@ def values(is_practice: bool) -> dict[str, Any]:
 
 
 def steps_for(photos: int, is_practice: bool) -> int:
-    return min(_MOST_STEPS, (100 if is_practice else 250) + _STEPS_PER_PHOTO * photos)
+    return min(_MOST_STEPS, (140 if is_practice else 250) + _STEPS_PER_PHOTO * photos)
 
 
 def least_rank_for(photos: int) -> int:

@@ -107,10 +107,11 @@ class Job(_Settings):
         default_factory=default("prior_every")
     )
     """One class image comes with this many photos. Default: 1; 4 if fast."""
-    num_class_images: Annotated[Count, Policy(Group.PROMPTS, Resume.FIXED)] = Field(
+    num_class_images: Annotated[Natural, Policy(Group.PROMPTS, Resume.FIXED)] = Field(
         default_factory=default("num_class_images")
     )
-    """Class images to train on. Default: 100 for LoRA, 200 for full, 24 for FLUX, 16 with `prior_teacher`."""
+    """Class images to train on. Default: 100 for LoRA, 200 for full, 24 for FLUX, 16 with `prior_teacher`, 0 if fast.
+    With 0 none are made: the teacher works on your own class images, or else on the photos."""
     class_images: Annotated[OptionalLocation, Policy(Group.PROMPTS, Resume.BY_EFFECT, path=_CLASS_IMAGES)] = None
     """Your own folder or zip of class images. It is never written to."""
     generate_class_images: Annotated[bool, Policy(Group.PROMPTS, Resume.FIXED)] = True
@@ -342,6 +343,8 @@ class Job(_Settings):
             raise ValueError('quantize needs method = "lora": quantised weights cannot be trained')
         if self.prior_teacher and not method.has_frozen_base:
             raise ValueError('prior_teacher needs method = "lora": a full fine-tune keeps no frozen base')
+        if not self.num_class_images and not self.prior_teacher:
+            raise ValueError("num_class_images: 0 needs prior_teacher = true. For no prior, leave class_prompt out")
         if self.optimizer == "muon" and not method.has_frozen_base:
             raise ValueError('muon is for method = "lora". Leave optimizer out for a full fine-tune')
         if self.optimizer == "prodigy":

@@ -26,6 +26,7 @@ from nbtrain.models.base import Base
 OnProgress = Callable[[int, int], None]
 Listed = list[tuple[int, Concept, list[Entry]]]
 """Each concept, after its number, with its photos that are not excluded."""
+_MOST_UNCOUNTED_CLASS_IMAGES = 100
 
 
 def check_photos(job: Job, resolution: int, base: Base | None, on_progress: OnProgress | None = None) -> Report:
@@ -126,12 +127,12 @@ def read_class_images(reader: PhotoReader, concept: Concept, findings: Findings)
         of_class = Concept(images=location, prompt=concept.class_prompt)
         found = list(reader.source(location).entries(own, of_class))
     elif not (found := reader.class_images_among.get(location, [])):
-        if not job.generate_class_images:
+        if job.num_class_images and not job.generate_class_images:
             raise UserError("generate_class_images is off, so the job needs class_images: a folder of your own.")
         return []
     photos: list[Photo] = []
     for entry in found:
-        if len(photos) == job.num_class_images:
+        if len(photos) == (job.num_class_images or _MOST_UNCOUNTED_CLASS_IMAGES):
             break
         try:
             photo, _ = read_picture(reader, location, entry)
@@ -145,7 +146,7 @@ def read_class_images(reader: PhotoReader, concept: Concept, findings: Findings)
     findings.warnings += [(f"{location}/{file}", remark) for file, remark in own.warnings]
     if not photos and not job.generate_class_images:
         findings.errors.append((location, "has no usable class images. Add some, or turn generate_class_images on"))
-    missing = job.num_class_images - len(photos) if job.generate_class_images else 0
+    missing = max(0, job.num_class_images - len(photos)) if job.generate_class_images else 0
     findings.warnings.append((location, f"{len(found)} class images found, {len(photos)} used, {missing} to generate"))
     return photos
 

@@ -51,6 +51,9 @@ def cache_priors(job: Job, listener: events.Listener) -> Pictures:
         return Pictures([], "The job has no class_prompt, so it needs no class images.")
     preflight = Preflight(job, listener)
     launch = preflight.launch()
+    if not (launch.job.num_class_images or any(launch.report.own_class_images.values())):
+        listener(events.Finished())
+        return Pictures([], "This job protects the class on your own photos, so it needs no class images.")
     is_kept = is_mirrored(launch.job) or hosts.keeps_only_output()
     copies = ClassCopies(launch.job, launch.class_folders if is_kept else [], preflight.say)
     copies.fetch()

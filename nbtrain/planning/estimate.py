@@ -79,7 +79,7 @@ class Estimate:
     def peaks(self, setup: Setup) -> dict[Stage, float]:
         """Tensor memory on the device in each stage that the job has."""
         peaks = {Stage.ENCODING_TEXT: self.text_encoding(setup)}
-        if self.job.preserves_prior:
+        if self.job.preserves_prior and self.job.num_class_images:
             peaks[Stage.CLASS_IMAGES] = self.sampling(setup)
         peaks |= {Stage.ENCODING_PHOTOS: self.encoding(setup), Stage.TRAINING: self.step(setup)}
         if self.job.preview_every:

@@ -76,3 +76,13 @@ def test_the_demo_learns_its_subject_and_prior_preservation_protects_the_class(i
     assert min(shares[scene] for scene in NEW_SCENES) >= 0.7
     assert shares["class"] <= 0.15
     assert shares["class without prior"] >= shares["class"] + 0.4
+
+
+@pytest.mark.slow
+def test_the_fast_recipe_learns_it_and_protects_the_class_without_class_images(inline):
+    run = train(nbtrain.practice_job("fast", recipe="fast"), preview_every=0)
+    assert (run.step, run.class_images["generated"]) == (200, 0)
+    assert min(share(run, f"{run.job.prompt} {world.SCENES[scene][0]}", scene) for scene in NEW_SCENES) >= 0.7
+    assert share(run, run.job.class_prompt) <= 0.15
+    toys = run.sample(run.job.class_prompt, 8, on_event=Log())
+    assert len({judge.scene_of(picture) for picture in toys}) >= 3

@@ -59,7 +59,7 @@ def test_a_kind_leaves_steps_and_rank_to_the_fast_recipe(kind, classic_steps):
 
 def test_the_other_recipe_is_another_attempt_and_a_finished_one_is_known(project, inline, monkeypatch):
     monkeypatch.setattr("nbtrain.core.fast_recipe.steps_for", lambda photos, is_practice: photos)
-    project.update(num_class_images=1, sample_steps=1, preview_every=0)
+    project.update(preview_every=0)
     assert nbtrain.train(project.begin(), Log()).step == 2
     project.look()
     assert project.outlook().text.startswith("Attempt 1 has finished")

@@ -53,7 +53,7 @@ def test_two_processes_share_class_images_and_uneven_steps_and_get_the_same_resu
 
 @pytest.mark.slow
 def test_the_fast_recipe_gives_the_same_result_though_most_steps_leave_a_process_idle(job, alone):
-    job = job.replace(recipe="fast", class_prompt="a ball")
+    job = job.replace(recipe="fast", class_prompt="a ball", num_class_images=0)
     alone(job, steps=2, lr_schedule="constant")
     together = train(job, lr_schedule="constant", processes=2, shard_optimizer=True)
     assert (together.processes, together.resumed_from) == (2, 2)

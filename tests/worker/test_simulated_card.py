@@ -20,7 +20,7 @@ JOBS = [
     ("sd21", FULL | {"optimizer": "adamw", "offload_optimizer": True}),
     ("sdxl", {"dora": True, "optimizer": "prodigy", "learning_rate": 1, "noise_offset": 0.1}),
     ("sdxl", FULL | {"train_text_encoder": True, "optimizer": "paged_adamw8bit"}),
-    ("sdxl", {"recipe": "fast", "train_text_encoder": True}),
+    ("sdxl", {"recipe": "fast", "num_class_images": 0, "train_text_encoder": True}),
     ("flux1", {"quantize": "nf4"}),
     ("flux2-klein", {"ema": True, "prior_teacher": True}),
 ]

@@ -115,7 +115,12 @@ class Fitter:
     def training(self, job: Job, precision: str) -> dict[str, Any]:
         """What a pass holds beside the weights, as more and more of the first blocks are checkpointed."""
         job = job.replace(
-            rank=self.rank, targets=profile.targets(job), conv_rank=None, train_text_encoder=False, prior_teacher=False
+            rank=self.rank,
+            targets=profile.targets(job),
+            conv_rank=None,
+            train_text_encoder=False,
+            prior_teacher=False,
+            num_class_images=1,
         )
         setup = Setup(self.latent_side * self.base.pixels_per_latent, precision=precision)
         plain, lean = (self._pass(job, replace(setup, gradient_checkpointing=share)) for share in (0.0, 1.0))

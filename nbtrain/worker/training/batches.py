@@ -70,8 +70,8 @@ class Batches:
             "geometry": torch.tensor([geometry], dtype=torch.float32),
         }
         if has_mask:
-            outside = self.context.job.mask_background
-            row["mask"] = outside + (1 - outside) * cached["mask"] if photo.mask else torch.ones(1, 1, *shape[2:])
+            outside, is_masked = self.context.job.mask_background, photo.mask and not draw.is_class_image
+            row["mask"] = outside + (1 - outside) * cached["mask"] if is_masked else torch.ones(1, 1, *shape[2:])
         if photo.source_picture:
             row["source"] = cached["source"]
         return row

@@ -42,7 +42,7 @@ def gather_class_images(context: Context, own: dict[str, list[Photo]], texts: Te
             Photo(str(folder), file.name, prompt, content_digest(file.read_bytes()), (side, side), (side, side))
             for file in files
         ]
-    if gathered:
+    if any(gathered.values()):
         paths = [str(Path(photo.source, photo.file)) for photos in gathered.values() for photo in photos]
         context.emit(events.ClassImages(generated, len(paths) - generated, paths))
     return gathered

@@ -6,7 +6,7 @@ import functools
 import math
 import random
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nbtrain.core.job import Job
 from nbtrain.data.photos import Photo
@@ -52,11 +52,13 @@ class Draws:
             seed, level = seed_for(job.seed, "subject", index), self._level("subject", index)
             draws.append(Draw(photo, caption, flipped, 1 / count, seed, level=level))
             if photo.class_prompt and index % job.prior_every == 0:
-                draws.append(self._class_draw(photo.class_prompt, index // job.prior_every, job.prior_weight / count))
+                draws.append(self._class_draw(photo, index // job.prior_every, job.prior_weight / count))
         return draws
 
-    def _class_draw(self, prompt: str, index: int, weight: float) -> Draw:
-        image, seed = self._pick(prompt, index), seed_for(self.job.seed, "class", index)
+    def _class_draw(self, photo: Photo, index: int, weight: float) -> Draw:
+        """A class without pictures has the photo itself, where the teacher shows what the base makes of it."""
+        prompt, seed = photo.class_prompt or "", seed_for(self.job.seed, "class", index)
+        image = self._pick(prompt, index) if self.pools[prompt] else replace(photo, caption=prompt, other_captions=())
         caption, level = self.variants.of_draw(image, index, True), self._level("class", index)
         return Draw(image, caption, False, weight, seed, is_class_image=True, level=level)
 
