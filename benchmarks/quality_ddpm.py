@@ -34,6 +34,7 @@ INGREDIENTS = {
     "the sparser prior": ("fast, with a prior in every step", "fast, with a prior"),
     "the whole recipe": ("classic, with a prior", "fast, with a prior"),
 }
+BOTH = ("classic", "fast")
 Results = list[list[Point]]
 
 
@@ -49,6 +50,10 @@ def tuned_rate(journal: Journal, settings: dict[str, Any], subject: Path) -> flo
         return -statistics.mean(point["held out"] for points in results for point in points)
 
     return trials.tuned_rate(score, FIRST_RATE)[0]
+
+
+def usual_steps(recipe: str) -> int:
+    return Trial((("recipe", recipe), ("class_prompt", CLASS)), "", 0).job.steps
 
 
 def differences(before: Results, after: Results) -> str:
@@ -81,9 +86,9 @@ def main() -> None:
     trials.print_table(curves, digits=4)
     for ingredient, pair in INGREDIENTS.items():
         print(f"{ingredient}:", differences(*(results[name] for name in pair)), flush=True)
-    print("\nWith the steps, rate and rank that Stable Diffusion gets by default:")
+    print("\nWith the steps, rate and rank that a Stable Diffusion subject gets by default, but no prior:")
     runs = [(subject, seed) for seed, subject in enumerate([tuning, *testing])]
-    usual = {name: measured(journal, RECIPES[name], runs, ()) for name in INGREDIENTS["the whole recipe"]}
+    usual = {name: measured(journal, {"recipe": name, "steps": usual_steps(name)}, runs, ()) for name in BOTH}
     trials.print_table({name: trials.averaged(each) for name, each in usual.items()}, digits=4)
     print(differences(*usual.values()))
 

@@ -57,6 +57,13 @@ def test_a_kind_leaves_steps_and_rank_to_the_fast_recipe(kind, classic_steps):
     assert project.job() == loaded
 
 
+def test_the_sdxl_tutorial_is_planned_at_half_an_hour_on_a_t4():
+    write_files("new/photos", {f"{index}.png": noise_png(index) for index in range(20)})
+    project = opened(model="sdxl", class_prompt="a photo of dog")
+    plan = nbtrain.plan(project.begin().for_photos(20), gpu="T4")
+    assert (plan.fits, plan.job.steps, plan.minutes <= 30) == (True, 450, True)
+
+
 def test_the_other_recipe_is_another_attempt_and_a_finished_one_is_known(project, inline, monkeypatch):
     monkeypatch.setattr("nbtrain.core.fast_recipe.steps_for", lambda photos, is_practice: photos)
     project.update(preview_every=0)
