@@ -110,7 +110,7 @@ def plan(job: JobOrFile, gpu: str | float | None = None) -> Plan:
     notes = (
         [f"Without the photos, epochs cannot be counted, so the time is for {job.steps} steps."] if job.epochs else []
     )
-    if photos:
+    if photos and photos.photos:
         job = job.for_photos(photos.photos)
     elif job.is_fast and not job.model_fields_set & {"steps", "epochs"}:
         notes.append(f"The steps follow the number of photos, and this plan is for {USUAL_PHOTOS}.")

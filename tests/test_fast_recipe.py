@@ -9,6 +9,7 @@ from support.helpers import Log, encoded, identical, learned, noise_png, quadran
 
 import nbtrain
 from nbtrain import Job, Run, UserError, events
+from nbtrain.core import fast_recipe
 from nbtrain.data.photos import Photo
 from nbtrain.events import Stage
 from nbtrain.worker.training.draws import Draws
@@ -55,6 +56,11 @@ def test_classic_is_the_default_and_fast_changes_only_defaults():
     assert dog(recipe="fast", optimizer="prodigy").learning_rate == 1
 
 
+def test_the_recipe_names_all_that_it_decides():
+    fast, classic = (dog(recipe=recipe).model_dump() for recipe in ("fast", "classic"))
+    assert {name for name in fast if fast[name] != classic[name]} <= {"recipe", *fast_recipe.SETTINGS}
+
+
 def test_only_the_teacher_can_do_without_class_images():
     with pytest.raises(UserError, match="0 needs prior_teacher"):
         dog(num_class_images=0)
@@ -71,7 +77,7 @@ def test_a_full_fine_tune_has_one_recipe():
     [
         ({}, 1, (260, 4, 4)),
         ({}, 15, (400, 8, 8)),
-        ({}, 130, (1500, 16, 16)),
+        ({}, 130, (1000, 16, 16)),
         ({"model": "flux2-klein"}, 15, (400, 16, 16)),
         ({"steps": 7, "alpha": 2}, 15, (7, 8, 2)),
         ({"rank": 2, "epochs": 2}, 15, (30, 2, 2)),
@@ -115,7 +121,7 @@ def test_it_is_planned_to_fit_a_t4_in_under_half_the_time(model):
     assert (fast.fits, fast.settings["optimizer"]) == (True, "muon")
     assert fast.minutes < classic.minutes / 2
     assert fast.step_seconds < classic.step_seconds / 1.25
-    assert "this plan is for 5" in repr(fast)
+    assert "this plan is for 5" in repr(fast) and f"300 steps at rank {fast.job.rank}" in repr(fast)
     assert nbtrain.plan(fast.job.replace(**fast.settings), gpu="T4").settings == fast.settings
 
 
@@ -175,7 +181,8 @@ class TestRuns:
         log = Log(at_step=1)
         stopped = train(job, log)
         assert (log.of(events.Step)[0].total, stopped.job.rank, Run("run").job.steps) == (640, 16, 640)
-        assert not {"steps", "rank"} & set(stopped.record.given)
+        assert not {"steps", "rank"} & {*stopped.record.given, *stopped.job.given()}
+        assert stopped.job.replace(recipe="classic") == job.anchored().replace(recipe="classic")
         monkeypatch.setattr("nbtrain.core.fast_recipe._STEPS_PER_PHOTO", 1)
         monkeypatch.setattr("nbtrain.core.fast_recipe._RANK_FROM_PHOTOS", {1: 32})
         resumed = train(job, Log(at_step=3))
@@ -186,6 +193,7 @@ class TestRuns:
         [
             ({}, {"recipe": "classic"}, "recipe: 'fast' -> 'classic'"),
             ({"recipe": "classic"}, {}, "recipe: 'classic' -> 'fast'"),
+            ({}, {"prior_teacher": False}, "changes:\n.*prior_teacher: True -> False"),
             ({}, {"optimizer": "adamw"}, "optimizer: 'auto' -> 'adamw'"),
             ({"optimizer": "adamw8bit"}, {}, "optimizer: 'adamw8bit' -> 'auto'"),
         ],
@@ -194,6 +202,12 @@ class TestRuns:
         train(job, steps=1, **before)
         with pytest.raises(UserError, match=message):
             train(job, **after)
+
+    @pytest.mark.parametrize("settings", [{}, {"recipe": "classic", "optimizer": "prodigy", "learning_rate": 1}])
+    def test_its_file_gives_the_recipe_and_the_optimizer_back(self, job, settings):
+        run = train(job, steps=1, **settings)
+        theirs, imported = chosen(run.job), chosen(Job.from_recipe(run.weights))
+        assert all(imported[name] == theirs[name] for name in ("optimizer", "learning_rate", "ema", "prior_every"))
 
     def test_naming_the_optimizer_that_it_has_is_no_change(self, job):
         train(job, steps=1)

@@ -7,7 +7,22 @@ from typing import Any
 OPTIMIZER = "muon"
 USUAL_PHOTOS = 5
 """Assumed until a job's own are counted."""
-_STEPS_PER_PHOTO, _MOST_STEPS = 10, 1500
+SETTINGS = (
+    "steps",
+    "epochs",
+    "rank",
+    "alpha",
+    "optimizer",
+    "learning_rate",
+    "stratified_timesteps",
+    "ema",
+    "prior_teacher",
+    "prior_every",
+    "prior_weight",
+    "num_class_images",
+)
+"""Those whose defaults depend on the recipe."""
+_STEPS_PER_PHOTO, _MOST_STEPS = 10, 1000
 _RANK_FROM_PHOTOS = {15: 8, 50: 16}
 
 

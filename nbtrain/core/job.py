@@ -94,7 +94,7 @@ class Job(_Settings):
     method: Annotated[Literal["lora", "full"], Choice, Policy(Group.TRAINING, Resume.FIXED, pace=True)] = "lora"
     """`lora` trains a small adapter; `full` trains the whole model."""
     recipe: Annotated[Literal["classic", "fast"], Choice, Policy(Group.TRAINING, Resume.FIXED, pace=True)] = "classic"
-    """Where a LoRA's other defaults come from. `fast` needs a fraction of the work of `classic`, the published one."""
+    """Where a LoRA's other defaults come from. `classic` is the published recipe, and `fast` learns sooner."""
     class_prompt: Annotated[OptionalText, Policy(Group.PROMPTS, Resume.FIXED, photos=True, pace=True)] = None
     """The prompt without the trigger word: "a photo of dog". Turns prior preservation on."""
 
@@ -102,11 +102,11 @@ class Job(_Settings):
     prior_teacher: Annotated[bool, Policy(Group.PROMPTS, Resume.ADJUSTABLE, pace=True)] = Field(
         default_factory=default("prior_teacher")
     )
-    """Match the frozen base's prediction on class images, so that a LoRA needs far fewer. Default: only if fast."""
+    """Keep the class as the frozen base predicts it, which needs few class images or none. Default: only if fast."""
     prior_every: Annotated[Count, Policy(Group.PROMPTS, Resume.ADJUSTABLE, pace=True)] = Field(
         default_factory=default("prior_every")
     )
-    """One class image comes with this many photos. Default: 1; 4 if fast."""
+    """The prior's loss is taken once for this many photos. Default: 1; 4 if fast."""
     num_class_images: Annotated[Natural, Policy(Group.PROMPTS, Resume.FIXED)] = Field(
         default_factory=default("num_class_images")
     )
@@ -115,11 +115,11 @@ class Job(_Settings):
     class_images: Annotated[OptionalLocation, Policy(Group.PROMPTS, Resume.BY_EFFECT, path=_CLASS_IMAGES)] = None
     """Your own folder or zip of class images. It is never written to."""
     generate_class_images: Annotated[bool, Policy(Group.PROMPTS, Resume.FIXED)] = True
-    """Make up a shortfall in `class_images` with the base model."""
+    """Have the base model draw what `class_images` lacks of `num_class_images`."""
     prior_weight: Annotated[Amount, Policy(Group.PROMPTS, Resume.ADJUSTABLE)] = Field(
         default_factory=lambda job: math.sqrt(job.get("prior_every", 1))
     )
-    """The weight of a class image's loss. Default: the square root of `prior_every`."""
+    """The weight of the prior's loss. Default: the square root of `prior_every`."""
     class_guided_share: Annotated[Share, Numeric, Policy(Group.PROMPTS, Resume.ADJUSTABLE)] = 1.0
     """The share of a class image's sampling steps, the first, that use guidance. The others cost half as much."""
 
@@ -209,7 +209,7 @@ class Job(_Settings):
     batch_size: Annotated[Count, Policy(Group.TRAINING, Resume.FIXED, pace=True)] = Field(
         default_factory=default("batch_size")
     )
-    """Subject photos in a batch, over all processes. Class images come on top. Default: 1."""
+    """Subject photos in a batch, over all processes. The prior's pictures come on top. Default: 1."""
     gradient_accumulation: Annotated[Count, Policy(Group.TRAINING, Resume.FIXED, pace=True)] = 1
     """Batches in one update."""
     optimizer: Annotated[Auto | Optimizer, Choice, Policy(Group.TRAINING, Resume.BY_EFFECT, switch=True)] = "auto"
@@ -225,7 +225,7 @@ class Job(_Settings):
     warmup_steps: Annotated[Natural | None, Policy(Group.TRAINING, Resume.ADJUSTABLE)] = None
     """Updates over which the rate rises from zero. Default: none, or 5% of `steps` for `constant_with_warmup`."""
     weight_decay: Annotated[Amount, Policy(Group.TRAINING, Resume.ADJUSTABLE)] = 0.01
-    """AdamW's weight decay."""
+    """The optimizer's decoupled weight decay."""
     max_grad_norm: Annotated[Positive, Policy(Group.TRAINING, Resume.ADJUSTABLE)] = 1.0
     """Gradients are clipped to this norm."""
     stratified_timesteps: Annotated[bool, Policy(Group.TRAINING, Resume.ADJUSTABLE)] = Field(
@@ -392,7 +392,10 @@ class Job(_Settings):
             return bool(values[name] == usual)
 
         unusual = {name for name in settings if name not in BEFORE_THEY_EXISTED and not is_usual(name)}
-        return cls(**{name: value for name, value in settings.items() if name in given or name in unusual})
+        job = cls(**{name: value for name, value in settings.items() if name in given or name in unusual})
+        if job.is_fast:  # it shows what its photos led to, and a changed copy chooses anew
+            job.model_fields_set.difference_update({"steps", "rank"} - set(given))
+        return job
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the settings that were given as a TOML job file, which means the same job wherever it is run from."""

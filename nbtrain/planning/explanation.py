@@ -87,7 +87,10 @@ def as_table(plan: Plan) -> str:
 
 def _rows(plan: Plan) -> list[tuple[str, str, str]]:
     download = f"including a download of {plan.download_gib:.1f}" if plan.download_gib else ""
+    job = plan.job
+    rank = f" at rank {job.rank}" if job.training_method.has_frozen_base else ""
     rows = [
+        ("recipe", "fast" if job.is_fast else "classic", f"{job.steps} steps{rank}"),
         *choices(plan),
         *((stage, f"{peak:.2f} GiB", f"of {plan.budget_gib:.2f}") for stage, peak in plan.stages.items()),
         ("host RAM", f"{plan.ram_gib:.1f} GiB", f"of {plan.hardware.ram_gib:.1f}"),

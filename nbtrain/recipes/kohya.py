@@ -111,7 +111,7 @@ def _optimizer(recipe: Translation, is_lora: bool) -> bool:
     kind = "lion" if recipe.is_on("use_lion_optimizer") else typed.rpartition(".")[2].lower()
     is_adamw, finds_its_rate = re.fullmatch(r"(paged)?adamw(8bit|32bit)?", kind), kind.startswith(("prodigy", "dadapt"))
     recipe.add({"weight_decay": arguments.pop("weight_decay", None)})
-    decay = recipe.number("weight_decay", 0.01 if is_adamw else 0)
+    decay = recipe.number("weight_decay", 0.01 if is_adamw or kind == "muon" else 0)
     # These take no rate, or one around 1 that would wreck a model under AdamW.
     ignores_rate = kind == "adafactor" and not is_nothing(arguments.get("relative_step", True))
     has_a_rate = not (ignores_rate or (finds_its_rate and not is_lora))
@@ -119,6 +119,10 @@ def _optimizer(recipe: Translation, is_lora: bool) -> bool:
         recipe.drop("optimizer_type", f"{typed[:40]} finds its own rate, so AdamW trains at nbtrain's usual one")
     elif finds_its_rate:
         recipe.put("optimizer", "prodigy", "optimizer_type", how="" if kind == "prodigy" else "the nearest")
+    elif kind == "muon" and is_lora:
+        recipe.put("optimizer", "muon", "optimizer_type")
+        if typed != "nbtrain.Muon":
+            recipe.to_check.append("learning_rate: Muons differ in the size of their updates. nbtrain's has AdamW's.")
     elif not is_adamw:
         recipe.drop("optimizer_type", f"nbtrain has no {kind[:40]}, so AdamW trains, which may need another rate")
     elif kind != "adamw":
@@ -158,7 +162,7 @@ def _rates(recipe: Translation, script: str, family: str, is_lora: bool) -> None
     if has_a_rate:
         recipe.put("learning_rate", denoiser_rate, "unet_lr" if own_rate > 0 else "learning_rate")
     if has_a_rate and trains and text_rate != denoiser_rate:
-        if recipe.settings.get("optimizer"):
+        if recipe.settings.get("optimizer") == "prodigy":
             recipe.drop(text_name, "prodigy finds one rate for everything")
         else:
             recipe.put(

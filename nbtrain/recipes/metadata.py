@@ -65,6 +65,8 @@ def translate(metadata: dict[str, Any], file: Path | None, folders: list[Path]) 
         recipe.settings.pop(setting, None)
         if layers[setting]:
             recipe.put(setting, layers[setting], how="the file's layers")
+    if metadata.get("nbtrain_recipe") == "fast":
+        recipe.put("recipe", "fast", how="the file's nbtrain_recipe")
     recipe.to_check = [line for line in recipe.to_check if not line.startswith("images: ")]
     recipe.to_check.append("images: a LoRA does not hold its photos. Set the folder of yours, and their prompt.")
     if not is_on_the_hub and base_name and base_name != family:

@@ -41,10 +41,11 @@ def model_card(record: Record, repo_id: str, weight_name: str | None, step: int,
     }
     header = yaml.safe_dump({key: value for key, value in metadata.items() if value}, sort_keys=False, width=10**6)
     kind = "LoRA for" if weight_name else "fine-tune of"
+    recipe = " of its fast recipe" if job.is_fast else ""
     example = next(iter([*prompts, *gallery.values()]), "a photo")
     sections = [
         f"# {_plain(repo_id.rpartition('/')[2])}",
-        f"A {kind} {_base_in_words(record)}, trained with nbtrain for {step} steps.",
+        f"A {kind} {_base_in_words(record)}, trained with nbtrain for {step} steps{recipe}.",
         "`job.toml` has the settings.",
     ]
     if gallery:

@@ -134,6 +134,9 @@ def init_lora_mark(job: Job, old: Record | None) -> str | None:
 def _refused(old: Record, new: Record) -> list[str]:
     before, now = old.job, new.job
     refused = _differences(old, new, Resume.FIXED)
+    if not before["num_class_images"] and not now["prior_teacher"]:
+        refused = [line for line in refused if not line.startswith("num_class_images")]
+        refused.append("prior_teacher: True -> False, in a run with num_class_images = 0")
     if old.photos_mark != new.photos_mark:
         refused += _photo_changes(old.photos, new.photos)
     if before["optimizer"] != now["optimizer"] and _kind_of_state(before) != _kind_of_state(now):

@@ -421,3 +421,15 @@ def test_a_pasted_recipe_keeps_the_projects_photos_and_can_be_undone(job):
     box.text.value = "train_network.py --network_dim=many"
     box.take.click()
     assert "has to be a number" in box.report.value and form.job == before
+
+
+def test_the_recipe_switch_names_what_overrules_it_and_clears_that():
+    form = JobForm("new", model="practice", kind="style", recipe="classic", optimizer="auto")
+    assert "stay with either" not in page(form.switch)
+    form.update(steps=77, ema=False)
+    form.switch.control.value = "fast"
+    assert "stay with either recipe: steps, ema." in page(form.switch)
+    form.switch.reset.click()
+    assert (form.project.settled_job.steps, form.project.settled_job.ema) == (190, True)
+    assert form.switch.reset.layout.display == "none"
+    assert "this plan is for 5" in page(form.memory)

@@ -73,7 +73,7 @@ class JobForm(widgets.VBox):
         self.fields: dict[str, Field] = {}
         self.grid = PhotoManager(self.project, self._refresh)
         self.memory = MemoryBar(self._refresh, lambda changes: self._change(self.project.fit, changes))
-        self.switch = RecipeSwitch(partial(self._answer, "recipe"))
+        self.switch = RecipeSwitch(partial(self._answer, "recipe"), self.update)
         self.questions = self._first_screen()
         self.folds = {title: parts.Fold(title, partial(self._build_fields, names)) for title, names in GROUPS.items()}
         self.files = parts.Fold("Job file and Python", self._build_files)
@@ -263,7 +263,7 @@ class JobForm(widgets.VBox):
             self.questions["category"],
             draft.kind == "subject" or (draft.answers()["category"] and "class_prompt" in typed),
         )
-        self.switch.display(job)
+        self.switch.display(job, draft.settings)
         settled = self.project.settled_job if self.fields else None
         for name, field in self.fields.items():
             field.display_setting(typed.get(name), getattr(settled, name, None))

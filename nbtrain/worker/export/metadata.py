@@ -15,6 +15,8 @@ from nbtrain.runs.record import Record
 from nbtrain.worker.context import Context
 
 _PREDICTIONS = {"epsilon": "epsilon", "v_prediction": "v"}
+_OPTIMIZERS = {"muon": "nbtrain.Muon", "prodigy": "prodigyopt.prodigy.Prodigy"}
+"""Without the key, AdamW is understood."""
 _THUMBNAIL_SIDE = 256
 
 
@@ -52,6 +54,8 @@ def of_lora(context: Context, record: Record, step: int, run: Path) -> dict[str,
         "ss_unet_lr": str(job.learning_rate),
         "ss_text_encoder_lr": str(text_rate),
         "ss_lr_scheduler": job.lr_schedule,
+        "ss_optimizer": _OPTIMIZERS.get(job.first_optimizer, ""),
+        "nbtrain_recipe": "fast" if job.is_fast else "",
         **dict.fromkeys(["ss_clip_skip", "modelspec.encoder_layer"], str(job.clip_skip or "")),
         TAGS_KEY: json.dumps({"photos": record.tags}) if record.tags else "",
     }
