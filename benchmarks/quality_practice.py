@@ -16,7 +16,7 @@ from practice_trial import Trial, cost, quality
 from trials import Curve, Journal
 
 TUNING_SUBJECTS, TEST_SUBJECTS = (0, 1), (2, 3, 4)
-FIRST_RATE = 4e-3
+FIRST_RATE, TUNING_SEEDS = 4e-3, 2
 # By recipe: its batch size and schedule, with the steps at which it is tuned and those at which it is measured.
 # The classic one also gets to choose those of the demo, which were picked for it.
 CANDIDATES = {
@@ -34,7 +34,8 @@ def tuned(journal: Journal, recipe: str, train_text_encoder: bool) -> Trial:
         trial = Trial(recipe, train_text_encoder, batch_size, schedule, FIRST_RATE, tuning_steps)
 
         def score(rate: float, trial: Trial = trial) -> float:
-            tried = [replace(trial, learning_rate=rate, subject=subject) for subject in TUNING_SUBJECTS]
+            runs = itertools.product(range(TUNING_SEEDS), TUNING_SUBJECTS)
+            tried = [replace(trial, learning_rate=rate, subject=subject, seed=seed) for seed, subject in runs]
             return statistics.mean(
                 point["quality"] for one in journal.results(quality, tried).values() for point in one
             )
