@@ -34,7 +34,7 @@ INGREDIENTS = {
     "the sparser prior": ("fast, with a prior in every step", "fast, with a prior"),
     "the whole recipe": ("classic, with a prior", "fast, with a prior"),
 }
-BOTH = ("classic", "fast")
+BOTH, MEASURES = ("classic", "fast"), ("held out", "other pictures")
 Results = list[list[Point]]
 
 
@@ -47,7 +47,8 @@ def tuned_rate(journal: Journal, settings: dict[str, Any], subject: Path) -> flo
     def score(rate: float) -> float:
         runs = [(subject, seed) for seed in range(TUNING_SEEDS)]
         results = measured(journal, settings | {"learning_rate": rate}, runs, TUNING_TFLOP)
-        return -statistics.mean(point["held out"] for points in results for point in points)
+        # By the held-out photo alone, a rate can win by a hair and do several times the harm.
+        return -statistics.mean(point[name] for points in results for point in points for name in MEASURES)
 
     return trials.tuned_rate(score, FIRST_RATE)[0]
 
@@ -59,7 +60,7 @@ def usual_steps(recipe: str) -> int:
 def differences(before: Results, after: Results) -> str:
     """Run by run, since the held-out photo decides far more than the recipe does."""
     said = []
-    for name in ("held out", "other pictures"):
+    for name in MEASURES:
         changes = [
             statistics.mean(new[name] - old[name] for old, new in zip(*pair, strict=True))
             for pair in zip(before, after, strict=True)
