@@ -25,6 +25,7 @@ class Stage(StrEnum):
     CLASS_IMAGES = "class images"
     ENCODING_PHOTOS = "encoding photos"
     LOADING = "loading the model"
+    CHECKING_PRECISION = "comparing fp16 with fp32"
     TRAINING = "training"
     PREVIEWS = "previews"
     SAVING = "saving"

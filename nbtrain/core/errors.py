@@ -35,7 +35,7 @@ class OutOfMemoryError(TrainingError):
 
 
 class Fp16OverflowError(TrainingError):
-    """A large model's values left fp16's range, so it has to compute in fp32."""
+    """A large model's values left fp16's range, or lost their digits, so it needs a safer mode."""
 
     def __init__(self, message: str = "The model overflows in fp16", details: str = "") -> None:
         super().__init__(message, details)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ from nbtrain.models.base import Base
 from nbtrain.models.describe import describe, require_side
 from nbtrain.models.fetch import fetch
 from nbtrain.planning.hardware import Hardware
-from nbtrain.planning.search import starting_setup
+from nbtrain.planning.search import after_overflow, starting_setup
 from nbtrain.planning.setup import Setup
 from nbtrain.tasks import Embed, Sample, SampleOrder
 
@@ -29,8 +29,8 @@ _RAM_TO_SPARE_GIB = 1.5
 
 
 class Drawer:
-    def __init__(self, job: Job, resolution: int, overflowed: bool = False) -> None:
-        self.job, self.resolution, self.overflowed = job, resolution, overflowed
+    def __init__(self, job: Job, resolution: int, failed_modes: Iterable[str] = ()) -> None:
+        self.job, self.resolution, self.failed_modes = job, resolution, set(failed_modes)
 
     @functools.cached_property
     def base(self) -> Base:
@@ -89,31 +89,38 @@ class Drawer:
         prompts = [text for order in orders for text in (order.prompt, order.negative_prompt)]
         for line in [*(note for lora, _ in opened for note in lora.notes), *prompt_warnings(prompts, base, job)]:
             listener(events.Notice(line))
-        machine = local.this_machine(job, base, self.overflowed)
+        machine = local.this_machine(job, base, self.failed_modes)
         local.require_gpu(job, base, machine)
 
         def attempt(machine: Hardware, **leaner: Any) -> None:
             plan = local.make_plan(job, base, machine, listener) if local.needs_plan(job, base, machine) else None
             setup = plan.setup if plan else starting_setup(job, base, machine)
             spare = machine.ram_gib - (plan.ram_gib if plan else 0) - _RAM_TO_SPARE_GIB
-            warm_worker.run(request(replace(setup, text_ram_gib=max(0, spare), **leaner), job, base, loras), listener)
+            setup = replace(setup, text_ram_gib=max(0, spare), **leaner)
+            try:
+                warm_worker.run(request(setup, job, base, loras), listener)
+            except Fp16OverflowError as error:
+                mode, remedy = after_overflow(setup)
+                listener(events.Recovered(f"{error}, so {remedy}."))
+                self.failed_modes.add(mode)
+                attempt(replace(machine, broken=machine.broken | {mode}), **leaner)
 
         try:
             attempt(machine)
         except OutOfMemoryError:
             listener(events.Recovered("Memory ran out while sampling; going on one picture at a time, in tiles."))
             try:
-                attempt(machine, sample_batch=1, decode_tile=max(32, side // 32 * 8))
+                attempt(
+                    replace(machine, broken=machine.broken | self.failed_modes),
+                    sample_batch=1,
+                    decode_tile=max(32, side // 32 * 8),
+                )
             except OutOfMemoryError as error:
                 raise OutOfMemoryError(_too_large(job, side), error.details) from None
-        except Fp16OverflowError as error:
-            listener(events.Recovered(f"{error}; going on in fp32."))
-            self.overflowed = True
-            attempt(replace(machine, broken=machine.broken | {"fp16"}))
 
     def duration(self, pictures: int) -> str:
         """Roughly how long drawing takes on this machine, in words."""
-        machine = local.this_machine(self.job, self.base)
+        machine = local.this_machine(self.job, self.base, self.failed_modes)
         if not local.needs_plan(self.job, self.base, machine):
             return "a moment"
         plan = local.make_plan(self.job.replace(resolution=self.resolution), self.base, machine, lambda event: None)

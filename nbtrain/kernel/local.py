@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+from collections.abc import Set
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,20 +20,21 @@ from nbtrain.planning.hardware import Hardware
 from nbtrain.planning.plan import Plan
 from nbtrain.planning.search import SetupSearch, emulates, starting_setup
 from nbtrain.planning.setup import Setup
-from nbtrain.runs.record import read_record
+from nbtrain.runs.record import Record, read_record
 from nbtrain.tasks import FitProfile
 
 _SETUP_THAT_SETS_THE_PACE = ("resolution", "precision", "processes", "micro_batch", "gradient_checkpointing")
 
 
-def this_machine(job: Job, base: Base, overflowed: bool = False) -> Hardware:
-    """A model that has once `overflowed` in fp16 does not try it again."""
+def this_machine(job: Job, base: Base, failed_modes: Set[str] = frozenset()) -> Hardware:
+    """A model does not try a mode of fp16 again in which it has failed."""
     processes = 1 if job.processes == "auto" else job.processes
     if processes > 1 and hosts.on_windows() and not hosts.launched_processes():
         raise UserError(f"processes is {processes}, but Windows can start only one. Leave processes out, or use WSL.")
     found = hardware.probe(job.device, processes)
     missing = {package for package in ("bitsandbytes", "xformers") if not _is_installed(package)}
-    missing |= {"fp16"} if overflowed else set()
+    # Under torchrun a job cannot move to another mode, so it starts in the one that holds.
+    missing |= {*failed_modes, *([hardware.PLAIN_FP16] if hosts.launched_processes() else [])}
     return replace(
         found,
         # An idle sampling worker is released before anything else starts.
@@ -42,6 +44,11 @@ def this_machine(job: Job, base: Base, overflowed: bool = False) -> Hardware:
         broken=found.broken | missing,
         count=hosts.launched_processes() or found.count,
     )
+
+
+def failed_modes(record: Record | None) -> set[str]:
+    plan = record.plan if record else {}
+    return {mode for mode, key in ((hardware.PLAIN_FP16, "mixed_fp16"), ("fp16", "overflowed")) if plan.get(key)}
 
 
 def lacks_gpu(job: Job, base: Base, machine: Hardware) -> bool:
@@ -70,7 +77,7 @@ def prepare_trackers(job: Job) -> None:
 def needs_plan(job: Job, base: Base, machine: Hardware) -> bool:
     """A small model on a CPU without a limit fits as it is, so an unknown one is not worth a trace."""
     at_risk = machine.device != "cpu" or job.memory_limit != "auto" or base.is_full_size
-    return at_risk or profile.find(job, base, starting_setup(job, base, machine).precision) is not None
+    return at_risk or profile.find(job, base, starting_setup(job, base, machine).mode) is not None
 
 
 def make_plan(
@@ -82,13 +89,13 @@ def make_plan(
     notes: tuple[str, ...] = (),
     texts: TextLoad | None = None,
 ) -> Plan:
-    precision = starting_setup(job, base, machine).precision
-    found = profile.find(job, base, precision)
+    mode = starting_setup(job, base, machine).mode
+    found = profile.find(job, base, mode)
     if found is None:
-        run_alone(FitProfile(Setup(base.resolution, precision=precision), job, base), listener)
-        found = profile.find(job, base, precision)
+        run_alone(FitProfile(Setup(base.resolution).in_mode(mode), job, base), listener)
+        found = profile.find(job, base, mode)
     assert found
-    if emulates(machine, precision):
+    if emulates(machine, mode):
         notes += ('This card only emulates bf16, which is slow. Use precision = "auto".',)
     plan = Plan(SetupSearch(job, base, machine, found, mixed_shapes, texts or TextLoad()), notes)
     plan.timed_seconds = _timed_seconds(plan)
@@ -103,7 +110,9 @@ def _timed_seconds(plan: Plan) -> float | None:
         return None
     now = {"hardware": plan.hardware.name} | {name: getattr(plan.setup, name) for name in _SETUP_THAT_SETS_THE_PACE}
     now |= plan.job.model_dump(mode="json", include=set(POLICIES.where(lambda policy: policy.pace)))
-    return run.plan.get("step_seconds") if run and now.items() <= (run.job | run.plan).items() else None
+    if not run or run.plan.get("mixed_fp16", False) != plan.setup.mixed_fp16:
+        return None
+    return run.plan.get("step_seconds") if now.items() <= (run.job | run.plan).items() else None
 
 
 def _is_installed(package: str) -> bool:

@@ -197,7 +197,7 @@ class Preflight:
 
     def _machine(self) -> hardware.Hardware:
         versions.require_supported()
-        machine = local.this_machine(self.job, self.base, bool(self.old and self.old.has_overflowed))
+        machine = local.this_machine(self.job, self.base, local.failed_modes(self.old))
         local.require_gpu(self.job, self.base, machine)
         return machine
 

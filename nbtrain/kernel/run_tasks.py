@@ -14,6 +14,7 @@ from nbtrain.core.job import POLICIES, Job
 from nbtrain.core.methods import Layout
 from nbtrain.kernel import warm_worker
 from nbtrain.kernel.drawing import Drawer
+from nbtrain.kernel.local import failed_modes
 from nbtrain.models.base import Base
 from nbtrain.models.describe import describe
 from nbtrain.models.fetch import fetch
@@ -44,7 +45,7 @@ class RunTasks(Drawer):
             init_lora=None,
             vae=record.base.pinned_vae or trained.vae,
         )
-        super().__init__(job, record.resolution, record.has_overflowed)
+        super().__init__(job, record.resolution, failed_modes(record))
 
     def export(self, checkpoint: Checkpoint, layout: Layout, listener: events.Listener) -> None:
         setup = Setup(self.record.resolution, precision=self.record.plan["precision"])

@@ -13,7 +13,7 @@ from nbtrain.events import Stage
 from nbtrain.kernel import local, process
 from nbtrain.kernel.keeper import Keeper
 from nbtrain.kernel.preflight import Launch
-from nbtrain.planning.search import starting_setup
+from nbtrain.planning.search import after_overflow, starting_setup
 from nbtrain.tasks import MakeClassImages, Train
 
 MOST_LIBRARY_RETRIES = 2
@@ -85,14 +85,11 @@ class Supervisor:
         # Under torchrun, each process has its own supervisor, and they could not agree on a new plan.
         if hosts.launched_processes():
             return False
-        lost = {"feature": failure.package, "overflow": "fp16"}.get(failure.kind)
+        mode, remedy = after_overflow(launch.setup)
+        lost = {"feature": failure.package, "overflow": mode}.get(failure.kind)
         if lost and lost not in launch.machine.broken:
             self._plan_without(lost, failure)
-            cause = (
-                f"{failure.message}, so it computes in fp32 from its stored weights"
-                if lost == "fp16"
-                else failure.message
-            )
+            cause = f"{failure.message}, so {remedy}" if lost == mode else failure.message
         elif failure.kind == "memory" or (failure.kind == "library" and self.library_retries < MOST_LIBRARY_RETRIES):
             following = launch.plan and launch.plan.after_running_out(self.stage)
             if following is None:

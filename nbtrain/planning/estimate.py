@@ -21,7 +21,7 @@ from nbtrain.planning.hardware import Hardware
 from nbtrain.planning.profile import Formula, Profile, evaluate, variant, width
 from nbtrain.planning.setup import ATTENTION_SLICE, OFFLOAD_CHUNK, Setup
 
-_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2}
+_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2, "mixed": 4}
 _STATE_BYTES = {"adamw": 8.0, "adamw8bit": 2.04, "paged_adamw8bit": 2.04, "prodigy": 16.0, "muon": 4.0}
 _SAFETY_CHECKER_PARAMETERS = 304e6
 # Python, torch and the libraries; with CUDA's, and with one tensor or shard on its way through.
@@ -29,6 +29,7 @@ _PROCESS_RAM = {"cuda": 3.5 * GIB, "mps": 1.2 * GIB, "cpu": 0.8 * GIB}
 _ALLOCATOR_SLACK = 1.3  # what the C allocator keeps beyond the live tensors, on a CPU
 _LAUNCH_SECONDS_PER_BLOCK = 0.002
 _TEXT_LAUNCH_SECONDS = 0.03
+_SLOWDOWN = {"mixed": 1.2, "fp32": 2.2}  # on a card, beside half precision
 _INFERENCE_SPEED = 2  # in FLOPs a second, beside training
 _BUS_BYTES_PER_SECOND = 4e9
 _SLICE_BYTES = 4 * 4 * ATTENTION_SLICE  # the backward pass has four fp32 tensors of a slice's size
@@ -43,9 +44,9 @@ class Estimate:
         self.texts = texts
         self.job, self.base, self.profile, self.mixed_shapes = job, base, profile, mixed_shapes
         self.method = job.training_method
-        self.training = profile[variant(job, setup.precision)]
+        self.training = profile[variant(job, setup.mode)]
         self.pixels = math.prod(base.latent_shape(setup.resolution, setup.resolution)[1:])
-        self.width = _BYTES[setup.precision]
+        self.width = _BYTES[setup.mode]
         self.images = math.ceil(job.images_per_step / setup.processes)
         self.blocks: int = self.training["checkpointing"][-1]["blocks"]
         self.shares = [row["blocks"] / self.blocks for row in self.training["checkpointing"]]
@@ -61,7 +62,7 @@ class Estimate:
         self.rank = float(job.rank)
         if base.adapters or (job.conv_rank and self.method.has_frozen_base):
             self._count_adapters()
-        stored = profile["stored"][base.spec.denoiser][f"{width(setup.precision)} {setup.quantize}"]
+        stored = profile["stored"][base.spec.denoiser][f"{width(setup.mode)} {setup.quantize}"]
         adapters = (4 + self.width) * self.trainable if self.method.has_frozen_base else 0
         self.drawing: float = stored["bytes"] + profile["streamlining"] * self.width + adapters
         """The weights that class images and samples are drawn with."""
@@ -217,7 +218,7 @@ class Estimate:
 
     @staticmethod
     def flop_rate(setup: Setup, hardware: Hardware) -> float:
-        return hardware.tflops * 1e12 / (2.2 if setup.precision == "fp32" and setup.device == "cuda" else 1)
+        return hardware.tflops * 1e12 / (_SLOWDOWN.get(setup.mode, 1) if setup.device == "cuda" else 1)
 
     def _passes_seconds(self, setup: Setup, hardware: Hardware, photos: int, class_images: float) -> float:
         images, share = math.ceil((photos + class_images) / setup.processes), setup.gradient_checkpointing

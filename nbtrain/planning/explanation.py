@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 _WHY = {
     "fp16": "with loss scaling: the card has no bf16",
+    "mixed": "mixed: the model needs fp32's range between its products",
     "bf16": "the card supports it",
     "fp32": "half precision gains nothing here",
     "adamw": "exact, with 32-bit state",
@@ -31,7 +32,7 @@ def reasons(plan: Plan) -> dict[str, str]:
         round(setup.gradient_checkpointing * blocks),
     )
     why = {
-        "precision": _WHY[setup.precision],
+        "precision": _WHY[setup.mode],
         "optimizer": _WHY[setup.optimizer],
         "gradient_checkpointing": f"{recomputed} of {blocks} blocks, to fit" if recomputed else "faster without",
         "micro_batch": "1 pass for each update" if passes == 1 else f"{passes} passes for each update",
@@ -40,6 +41,8 @@ def reasons(plan: Plan) -> dict[str, str]:
     why = {name: reason if getattr(plan.job, name) == "auto" else "set in the job" for name, reason in why.items()}
     if "fp16" in plan.hardware.broken and setup.precision == "fp32":
         why["precision"] = "the model overflowed in fp16"
+    elif setup.mixed_fp16:
+        why["precision"] = _WHY["mixed"]
     return why | ({"quantize": _QUANTISED} if setup.quantize != "none" else {})
 
 
@@ -67,7 +70,7 @@ def summary(plan: Plan) -> str:
     used = [name for name in ("gradient_checkpointing", "micro_batch", *_ONLY_TO_FIT) if settings[name]]
     switches = ", ".join(f"{name} = {_toml(settings[name])}" for name in used)
     base = "" if setup.quantize == "none" else ", NF4 base"
-    return f"{where}: {setup.precision}{base}, {setup.optimizer}, {switches}"
+    return f"{where}: {'mixed ' * setup.mixed_fp16}{setup.precision}{base}, {setup.optimizer}, {switches}"
 
 
 def choices(plan: Plan) -> list[tuple[str, str, str]]:

@@ -20,6 +20,8 @@ from nbtrain.planning.disks import Disk
 
 PAGING = "Paged optimizer state"
 """In `Hardware.broken`, where 8-bit state works but cannot page."""
+PLAIN_FP16 = "plain fp16"
+"""In `Hardware.broken`, where the model needs the mixed mode. With "fp16" there, even that has failed."""
 
 
 @dataclass(frozen=True)

@@ -169,7 +169,7 @@ class Plan:
             return False
         job = self.job.replace(**changes)
         base = describe(job) if "model" in changes else self.planner.base
-        found = profile.find(job, base, starting_setup(job, base, self.hardware).precision)
+        found = profile.find(job, base, starting_setup(job, base, self.hardware).mode)
         return found is not None and Plan(replace(self.planner, job=job, base=base, profile=found, ceilings={})).fits
 
 

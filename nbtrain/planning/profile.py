@@ -33,10 +33,10 @@ def architecture(base: Base) -> str:
     return digest(base.spec.shapes(base.configs))
 
 
-def variant(job: Job, precision: str) -> str:
+def variant(job: Job, mode: str) -> str:
     if not job.training_method.has_frozen_base:
-        return f"{job.method} {width(precision)}"
-    return f"{targets(job)} dora {width(precision)}" if job.dora else f"{targets(job)} {width(precision)}"
+        return f"{job.method} {width(mode)}"
+    return f"{targets(job)} dora {width(mode)}" if job.dora else f"{targets(job)} {width(mode)}"
 
 
 def targets(job: Job) -> str:
@@ -44,15 +44,15 @@ def targets(job: Job) -> str:
     return "all" if job.conv_rank else job.targets
 
 
-def width(precision: str) -> str:
-    return "fp32" if precision == "fp32" else "half"
+def width(mode: str) -> str:
+    return mode if mode in ("fp32", "mixed") else "half"
 
 
 def cached_file(base: Base) -> Path:
     return cache_folder() / "profiles" / f"{digest(architecture(base), version('nbtrain'))}.json"
 
 
-def find(job: Job, base: Base, precision: str) -> Profile | None:
+def find(job: Job, base: Base, mode: str) -> Profile | None:
     """The shipped profile, or one that was traced on this machine."""
     wanted = architecture(base)
     for preset in sorted(ARCHITECTURES, key=lambda preset: (preset != job.model, preset != base.family)):
@@ -60,7 +60,7 @@ def find(job: Job, base: Base, precision: str) -> Profile | None:
             return _shipped(preset)
     file = cached_file(base)
     traced = read_json(file) if file.exists() else {}
-    return traced if variant(job, precision) in traced else None
+    return traced if variant(job, mode) in traced else None
 
 
 @functools.cache

@@ -15,7 +15,7 @@ from nbtrain.data.text_load import TextLoad
 from nbtrain.events import Stage
 from nbtrain.models.base import Base
 from nbtrain.planning.estimate import Estimate
-from nbtrain.planning.hardware import PAGING, Hardware
+from nbtrain.planning.hardware import PAGING, PLAIN_FP16, Hardware
 from nbtrain.planning.profile import Profile
 from nbtrain.planning.setup import Setup
 
@@ -40,11 +40,21 @@ def can_compile(hardware: Hardware) -> bool:
     return "torch.compile" not in hardware.broken and (hardware.device == "cpu" or hardware.capability >= 8)
 
 
+def after_overflow(setup: Setup) -> tuple[str, str]:
+    """What counts as broken from now on, and what is done about it."""
+    if setup.mixed_fp16:
+        return "fp16", "it computes in fp32 from its stored weights"
+    return PLAIN_FP16, "it keeps its sums in fp32, and multiplies in fp16"
+
+
 def starting_setup(job: Job, base: Base, hardware: Hardware) -> Setup:
     """Everything that does not depend on how much memory there is."""
     precision = usual_precision(hardware) if job.precision == "auto" else job.precision
     if precision == "fp16" and "fp16" in hardware.broken:
         precision = "fp32"
+    is_fragile = base.spec.denoiser_overflows_in_fp16
+    mixed = precision == "fp16" and is_fragile and (base.spec.needs_mixed_fp16 or PLAIN_FP16 in hardware.broken)
+    has_xformers = job.attention == "xformers" and "xformers" not in hardware.broken
     if job.quantize != "none" and "bitsandbytes" in hardware.broken:
         raise UserError('quantize needs bitsandbytes, which does not work here. Install it, or set quantize = "none".')
     processes = 1 if job.processes == "auto" else job.processes
@@ -63,12 +73,13 @@ def starting_setup(job: Job, base: Base, hardware: Hardware) -> Setup:
         device=hardware.device,
         processes=min(processes, images),
         precision=precision,
+        mixed_fp16=mixed,
         vae_precision="fp32" if precision == "fp16" and base.spec.vae_overflows_in_fp16 else precision,
         text_precision="fp32" if precision == "fp16" and base.spec.text_overflows_in_fp16 else precision,
         quantize=job.quantize,
-        attention="xformers" if job.attention == "xformers" and "xformers" not in hardware.broken else "sdpa",
+        attention="xformers" if has_xformers and not mixed else "sdpa",
         sliced_attention=hardware.device == "mps" or emulates(hardware, precision),
-        compile=job.compile and can_compile(hardware),
+        compile=job.compile and can_compile(hardware) and not mixed,
         memory_limit=limit,
         optimizer=optimizer if eight_bit or "8bit" not in optimizer else "adamw",
         micro_batch=math.ceil(job.images_per_batch / min(processes, images))

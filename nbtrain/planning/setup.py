@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 OFFLOAD_CHUNK = 1 / 32
 """The share of an offloaded optimizer's state that is on the device at one time."""
@@ -16,6 +16,8 @@ class Setup:
     device: str = "cpu"
     processes: int = 1
     precision: str = "fp32"
+    mixed_fp16: bool = False
+    """With fp16: only the denoiser's products and attention are in it, and all between them is in fp32."""
     vae_precision: str = "fp32"
     text_precision: str = "fp32"
     quantize: str = "none"
@@ -42,6 +44,14 @@ class Setup:
     decode_tile: int = 0
     preview_tile: int = 0
     """The side of a VAE tile in pixels; 0 for the whole picture."""
+
+    @property
+    def mode(self) -> str:
+        """How the denoiser computes: in a precision, or `mixed`."""
+        return "mixed" if self.mixed_fp16 else self.precision
+
+    def in_mode(self, mode: str) -> Setup:
+        return replace(self, precision="fp16" if mode == "mixed" else mode, mixed_fp16=mode == "mixed")
 
     @property
     def needs_bitsandbytes(self) -> bool:

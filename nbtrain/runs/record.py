@@ -117,10 +117,6 @@ class Record(BaseModel):
     def leg(self) -> Leg:
         return self.lineage[-1]
 
-    @property
-    def has_overflowed(self) -> bool:
-        return bool(self.plan.get("overflowed"))
-
     def leg_at(self, step: int) -> Leg:
         return next((leg for leg in reversed(self.lineage) if leg.start < step), self.lineage[0])
 

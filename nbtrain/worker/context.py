@@ -21,6 +21,7 @@ from nbtrain.worker.devices import DTYPES
 from nbtrain.worker.families import open_family
 from nbtrain.worker.families.family import Family
 from nbtrain.worker.families.values import Sampler, Storage, Tensors
+from nbtrain.worker.fp16.clipping import expose_clipping
 from nbtrain.worker.patches.attention import SLICING, sliced_attention
 from nbtrain.worker.processes import Processes
 
@@ -49,7 +50,7 @@ class Context:
 
     @property
     def dtype(self) -> torch.dtype:
-        return DTYPES[self.setup.precision]
+        return DTYPES[self.setup.mode]
 
     @property
     def sampler(self) -> Sampler:
@@ -63,7 +64,7 @@ class Context:
 
     @property
     def may_overflow(self) -> bool:
-        """Whether a value that is not finite calls for the safer mode: 16-bit weights, computing in fp32."""
+        """Whether a value that is not finite calls for a safer mode: first the mixed one, and then fp32."""
         return self.setup.precision == "fp16" and self.family.base.spec.denoiser_overflows_in_fp16
 
     def storage(self, part: str) -> Storage:
@@ -71,10 +72,17 @@ class Context:
             return "nf4" if self.setup.quantize == "nf4" else "plain"
         return "disk" if self.setup.text_from_disk else "plain"
 
+    def is_mixed(self, part: str) -> bool:
+        return self.setup.mixed_fp16 and part == self.family.base.spec.denoiser
+
     def load(self, part: str, dtype: torch.dtype | None = None) -> Any:
-        module = self.family.load(part, dtype or self.dtype, self.device, self.storage(part))
-        if part == self.family.base.spec.denoiser and self.setup.attention == "xformers":
+        module = self.family.load(part, dtype or self.dtype, self.device, self.storage(part), self.is_mixed(part))
+        if part != self.family.base.spec.denoiser:
+            return module
+        if self.setup.attention == "xformers":
             module.enable_xformers_memory_efficient_attention()
+        if self.may_overflow and not self.setup.mixed_fp16:
+            expose_clipping(self.family.blocks(module))
         return module
 
     def apply_patches(self, frozen_denoiser: nn.Module) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor
 from nbtrain.planning.setup import OFFLOAD_CHUNK
 from nbtrain.worker import meter
 
-DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
+DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32, "mixed": torch.float32}
 HOST = torch.device("cpu")
 Key = TypeVar("Key")
 Value = TypeVar("Value", bound=Tensor)

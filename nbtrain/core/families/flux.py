@@ -151,5 +151,6 @@ FLUX1 = FlowSpec(
     token_lengths={"text_encoder_2": 512},
     caption_limit=("tokenizer_2", 511),
     has_distilled_guidance=True,
+    needs_mixed_fp16=True,
     defaults=_FLOW_DEFAULTS | {"guidance": 3.5},
 )

@@ -58,7 +58,9 @@ class FamilySpec(ABC):
     has_large_text_encoder: bool = False
     """It has no room beside the denoiser, so its layers can wait on the host. Its output is cached in 16 bits."""
     denoiser_overflows_in_fp16: bool = False
-    """It may, so it is watched, and a job goes on in fp32 if it does."""
+    """It may, so it is watched, and a job goes on in a safer mode if it does."""
+    needs_mixed_fp16: bool = False
+    """It is known to, so plain fp16 is not tried."""
     text_overflows_in_fp16: bool = False
     vae_overflows_in_fp16: bool = False
     least_activation_share: float = 0.0

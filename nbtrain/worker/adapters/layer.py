@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from nbtrain.models.base import LoraShape
+from nbtrain.worker.fp16 import products
 
 
 class _Weight(nn.Module):
@@ -47,6 +48,8 @@ class LoraLayer(nn.Module):
         if isinstance(base, nn.Conv2d):
             change = functional.conv2d(functional.conv2d(inputs, down, None, base.stride, base.padding), up)
             return self._rescaled(base(inputs) + change, (-1, 1, 1))
+        if getattr(base, "in_fp16", False):
+            return self._rescaled(products.linear(inputs, base, down, up), (-1,))
         # On plain rows the sum can be made in place, by the product's own kernel.
         rows = inputs.flatten(0, -2)
         return self._rescaled(base(rows).addmm_(rows @ down.T, up.T), (-1,)).unflatten(0, inputs.shape[:-1])

@@ -62,20 +62,22 @@ class Family(ABC):
         """The part with untrained weights."""
         return loading.from_config(self.classes[part], self.base.configs[part])
 
-    def empty(self, part: str, dtype: torch.dtype, storage: Storage = "plain") -> Any:
+    def empty(self, part: str, dtype: torch.dtype, storage: Storage = "plain", mixed: bool = False) -> Any:
         """The part on the meta device, laid out to compute in `dtype`."""
         with init_empty_weights():
             module = self.build(part)
         quantised = self.blocks(module) if storage == "nf4" else []  # the layers around them are few, and sensitive
-        return streaming.lay_out(module, self.base, part, dtype, storage, quantised)
+        return streaming.lay_out(module, self.base, part, dtype, storage, quantised, mixed)
 
-    def load(self, part: str, dtype: torch.dtype, device: torch.device, storage: Storage = "plain") -> Any:
+    def load(
+        self, part: str, dtype: torch.dtype, device: torch.device, storage: Storage = "plain", mixed: bool = False
+    ) -> Any:
         """The part, frozen, on `device`, computing in `dtype`."""
         base = self.base
         if not (base.file_of(part) or storage == "nf4" or part in base.spec.streamed_parts):
             return loading.from_folder(self.classes[part], base, part, dtype, device)
         with meter.uncounted():
-            module = self.trimmed(part, self.empty(part, dtype, storage))
+            module = self.trimmed(part, self.empty(part, dtype, storage, mixed))
             streaming.fill(module, base, part, device)
         return meter.counted(module.to(device))
 

@@ -10,10 +10,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from nbtrain.worker import meter
+from nbtrain.worker.fp16 import products
+from nbtrain.worker.fp16.products import Scaled
 
 Reader = Callable[[], Tensor]
 NF4_BLOCK = 64
-_NF4_CHUNK = 2**22  # values that are quantised at a time, since the work takes several times their size
+_CHUNK = 2**22  # values that are converted at a time, since the work takes several times their size
 
 
 class StoredLinear(nn.Linear):
@@ -23,6 +25,8 @@ class StoredLinear(nn.Linear):
         nn.Module.__init__(self)
         self.out_features, self.in_features, self.dtype = like.out_features, like.in_features, dtype
         self.register_parameter("bias", like.bias)
+        self.in_fp16 = False
+        """In the mixed mode: it takes and gives fp32, and multiplies in fp16."""
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
@@ -31,11 +35,15 @@ class StoredLinear(nn.Linear):
     def expanded(self) -> Tensor:
         raise NotImplementedError
 
+    def scaled(self) -> Scaled:
+        raise NotImplementedError
+
     def take(self, read: Reader, device: torch.device) -> None:
         raise NotImplementedError
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return _Product.apply(inputs.to(self.dtype), self)
+        inputs = inputs.to(self.dtype)
+        return products.linear(inputs, self) if self.in_fp16 else _Product.apply(inputs, self)
 
 
 class NarrowLinear(StoredLinear):
@@ -53,30 +61,58 @@ class NarrowLinear(StoredLinear):
         self.stored = _frozen(weight.to(device, weight.dtype if weight.itemsize == 2 else self.stored.dtype))
 
 
+class ScaledLinear(StoredLinear):
+    """For the mixed mode. It keeps its weight in fp16, divided by a power of two."""
+
+    def __init__(self, like: nn.Linear) -> None:
+        super().__init__(like, torch.float32)
+        self.stored, self.unit, self.in_fp16 = _frozen(like.weight.half()), 1.0, True
+
+    def expanded(self) -> Tensor:
+        return self.stored.float().mul_(self.unit)
+
+    def scaled(self) -> Scaled:
+        return Scaled(self.stored, self.unit)
+
+    def take(self, read: Reader, device: torch.device) -> None:
+        weight, stored = read(), torch.empty_like(self.stored, device=device)
+        self.unit = _unit_of(weight, device)
+        for rows, place in zip(_in_chunks(weight), _in_chunks(stored), strict=True):
+            place.copy_(rows.to(device).float() / self.unit)
+        self.stored = _frozen(stored)
+
+
 class Nf4Linear(StoredLinear):
     """bitsandbytes' NF4, in 4.5 bits a weight. Its own `Linear4bit` cannot be traced, and repacks on some CPUs."""
 
-    def __init__(self, like: nn.Linear, dtype: torch.dtype) -> None:
+    def __init__(self, like: nn.Linear, dtype: torch.dtype, in_fp16: bool = False) -> None:
         super().__init__(like, dtype)
-        count = like.weight.numel()
+        count, self.unit, self.in_fp16 = like.weight.numel(), 1.0, in_fp16
         self.packed = _frozen(like.weight.new_empty(count // 2, 1, dtype=torch.uint8))
         self.scales = _frozen(like.weight.new_empty(count // NF4_BLOCK, dtype=torch.float32))
 
     def expanded(self) -> Tensor:
-        from bitsandbytes.functional import QuantState, dequantize_4bit
+        return self._unpacked(self.scales, self.dtype)
 
-        blocks = torch.Size([len(self.scales), NF4_BLOCK])
-        state = QuantState(self.scales, blocks, blocksize=NF4_BLOCK, quant_type="nf4", dtype=self.dtype)
-        return dequantize_4bit(self.packed, state).view(self.out_features, self.in_features)
+    def scaled(self) -> Scaled:
+        return Scaled(self._unpacked(self.scales / self.unit, torch.float16), self.unit)
 
     def take(self, read: Reader, device: torch.device) -> None:
         from bitsandbytes.functional import quantize_4bit
 
         packed, scales = (torch.empty_like(empty, device=device) for empty in (self.packed, self.scales))
-        places = zip(packed.split(_NF4_CHUNK // 2), scales.split(_NF4_CHUNK // NF4_BLOCK), strict=True)
-        for values, (some_packed, some_scales) in zip(read().flatten().split(_NF4_CHUNK), places, strict=True):
+        weight, places = read(), zip(packed.split(_CHUNK // 2), scales.split(_CHUNK // NF4_BLOCK), strict=True)
+        for values, (some_packed, some_scales) in zip(weight.flatten().split(_CHUNK), places, strict=True):
             quantize_4bit(values.to(device).float(), some_scales, some_packed, NF4_BLOCK, quant_type="nf4")
         self.packed, self.scales = _frozen(packed), _frozen(scales)
+        self.unit = _unit_of(weight, device) if self.in_fp16 else 1.0
+
+    def _unpacked(self, scales: Tensor, dtype: torch.dtype) -> Tensor:
+        from bitsandbytes.functional import QuantState, dequantize_4bit
+
+        blocks = torch.Size([len(scales), NF4_BLOCK])
+        state = QuantState(scales, blocks, blocksize=NF4_BLOCK, quant_type="nf4", dtype=dtype)
+        return dequantize_4bit(self.packed, state).view(self.out_features, self.in_features)
 
 
 class DiskLinear(StoredLinear):
@@ -131,6 +167,19 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
         return gradient @ context.layer.expanded(), None
+
+
+def _unit_of(weight: Tensor, device: torch.device) -> float:
+    """From its longest row or column, since the backward pass multiplies by the transpose."""
+    longest_row, columns = torch.zeros((), device=device), torch.zeros(weight.shape[1], device=device)
+    for rows in _in_chunks(weight):
+        squares = rows.to(device).float().square()
+        longest_row, columns = longest_row.maximum(squares.sum(1).max()), columns + squares.sum(0)
+    return products.unit_for(longest_row.maximum(columns.max()).sqrt(), products.WEIGHT_LIMIT).item()
+
+
+def _in_chunks(matrix: Tensor) -> tuple[Tensor, ...]:
+    return matrix.split(max(1, _CHUNK // matrix.shape[1]))
 
 
 def _frozen(tensor: Tensor) -> nn.Parameter:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -14,28 +15,36 @@ from nbtrain.core.errors import UserError
 from nbtrain.models.base import Base
 from nbtrain.models.downloads import weight_files
 from nbtrain.worker.families import single_file
-from nbtrain.worker.families.storage import NF4_BLOCK, DiskLinear, NarrowLinear, Nf4Linear, StoredLinear
+from nbtrain.worker.families.storage import NF4_BLOCK, DiskLinear, NarrowLinear, Nf4Linear, ScaledLinear, StoredLinear
 from nbtrain.worker.families.values import Storage
+from nbtrain.worker.fp16.attention import attend_in_fp16
 from nbtrain.worker.tensorfiles import TensorFiles
 
 Source = Callable[[str, torch.Size], Tensor]
+_MODULATION = re.compile(r"norm|mod|time|(^|\.)t_embedder")  # these work on one row a picture, so fp32 costs little
 
 
 def lay_out(
-    module: Any, base: Base, part: str, dtype: torch.dtype, storage: Storage, quantised_blocks: list[nn.Module]
+    module: Any, base: Base, part: str, dtype: torch.dtype, storage: Storage, blocks: list[nn.Module], mixed: bool
 ) -> Any:
-    """Give a part on the meta device the layers that keep its weights in `storage`, and compute in `dtype`."""
+    """Give a part on the meta device the layers that keep its weights in `storage`, and compute in `dtype`.
+
+    Only `blocks` are quantised. If `mixed`, its products and attention are in fp16, and all else is in fp32.
+    """
     module.requires_grad_(False)
     if hasattr(module, "tie_weights"):
         module.tie_weights()  # an empty model has lost its ties
     for weight in module.parameters():  # not its buffers, where position tables need their precision
         weight.data = weight.data.to(dtype)
     large, widest = part in base.spec.streamed_parts, torch.bfloat16 if base.is_full_size else torch.float32
-    quantised = {layer for block in quantised_blocks for layer in block.modules()}
+    quantised = {layer for block in blocks for layer in block.modules()}
     for path, layer in list(module.named_modules()):
         if isinstance(layer, nn.Linear):
+            in_fp16 = mixed and not _MODULATION.search(path)
             if layer in quantised and layer.weight.numel() % NF4_BLOCK == 0:
-                module.set_submodule(path, Nf4Linear(layer, dtype))
+                module.set_submodule(path, Nf4Linear(layer, dtype, in_fp16))
+            elif in_fp16:
+                module.set_submodule(path, ScaledLinear(layer))
             elif large and storage == "disk":
                 module.set_submodule(path, DiskLinear(layer, dtype))
             elif large and dtype == torch.float32:
@@ -43,6 +52,8 @@ def lay_out(
         elif isinstance(layer, nn.Embedding) and large and dtype == torch.float32:
             layer.weight.data = layer.weight.data.to(widest)
             layer.register_forward_hook(lambda _layer, _inputs, output: output.to(dtype))
+    if mixed:
+        attend_in_fp16(module)
     return module
 
 

@@ -61,8 +61,10 @@ class ImageGenerator:
 
         geometry = torch.tensor([[*sides, 0.0, 0.0, *sides]] * len(seeds)).to(device)
         given = Conditioning(for_each_seed(text), geometry, negative=for_each_seed(negative) if negative else None)
-        with denoiser.register_forward_pre_hook(self._heed_stop), denoiser.register_forward_hook(self._heed_overflow):
+        with denoiser.register_forward_pre_hook(self._heed_stop):
             latents = family.sample(denoiser, noise.to(device), given, sampler)
+        if self.context.may_overflow and not latents.isfinite().all():
+            raise Fp16OverflowError
         with torch.autocast(device.type, enabled=False):  # the VAE has a precision of its own
             images = [self._decode(one[None]) for one in latents]
             faults = self._screen(images)
@@ -76,10 +78,6 @@ class ImageGenerator:
         # Several processes have to stop at the same point, so they finish their pictures first.
         if self.context.processes.size == 1 and self.context.channel.stop_requested():
             raise Stopped
-
-    def _heed_overflow(self, _denoiser: nn.Module, _inputs: object, output: Any) -> None:
-        if self.context.may_overflow and not output.sample.isfinite().all():
-            raise Fp16OverflowError
 
     @functools.cached_property
     def _vae(self) -> Any:

@@ -119,7 +119,7 @@ def opened(request: Sample | Embed, channel: Channel) -> Iterator[SamplingPipeli
     """The loaded pipeline if it suits the request, and else a new one in its place."""
     job, base, setup = request.job, request.base, request.setup
     reading = job.model_dump(include=set(POLICIES.where(lambda policy: policy.text)))
-    key = digest(base.identity, base.configs["scheduler"], setup.device, setup.precision, setup.quantize, reading)
+    key = digest(base.identity, base.configs["scheduler"], setup.device, setup.mode, setup.quantize, reading)
     if key in _loaded:
         context = replace(_loaded[key].context, job=job, setup=setup, channel=channel)
     else:

@@ -33,7 +33,7 @@ from nbtrain.planning.setup import Setup
 from nbtrain.tasks import Channel, FitProfile
 from nbtrain.worker import meter
 from nbtrain.worker.devices import DTYPES
-from nbtrain.worker.families.storage import StoredLinear
+from nbtrain.worker.families.storage import ScaledLinear, StoredLinear
 from nbtrain.worker.families.values import Conditioning, Storage
 from nbtrain.worker.profiling import stand_ins
 from nbtrain.worker.profiling.timeline import Timeline, formula, highest, unused_primes
@@ -102,17 +102,21 @@ class Fitter:
         """The part's bytes in each form that it can be kept in, and those of its largest layer while that is in use."""
         forms = {}
         other: Storage = "nf4" if part == self.base.spec.denoiser else "disk"
-        for precision, (name, storage) in itertools.product(("fp16", "fp32"), (("none", "plain"), (other, other))):
-            module = self.fake.context.family.empty(part, DTYPES[precision], storage)
-            stored = [layer for layer in module.modules() if isinstance(layer, StoredLinear)]
-            largest = max((layer.in_features * layer.out_features for layer in stored), default=0)
-            forms[f"{profile.width(precision)} {name}"] = {
+        modes = _modes(self.base) if other == "nf4" else ("fp16", "fp32")
+        for mode, (name, storage) in itertools.product(modes, (("none", "plain"), (other, other))):
+            module = self.fake.context.family.empty(part, DTYPES[mode], storage, mode == "mixed")
+            expanded = [
+                layer.in_features * layer.out_features * (2 if layer.in_fp16 else layer.dtype.itemsize)
+                for layer in module.modules()
+                if isinstance(layer, StoredLinear) and not isinstance(layer, ScaledLinear)
+            ]
+            forms[f"{profile.width(mode)} {name}"] = {
                 "bytes": sum(weight.nbytes for weight in module.parameters()),
-                "expanding": largest * DTYPES[precision].itemsize,
+                "expanding": max(expanded, default=0),
             }
         return forms
 
-    def training(self, job: Job, precision: str) -> dict[str, Any]:
+    def training(self, job: Job, mode: str) -> dict[str, Any]:
         """What a pass holds beside the weights, as more and more of the first blocks are checkpointed."""
         job = job.replace(
             rank=self.rank,
@@ -122,7 +126,7 @@ class Fitter:
             prior_teacher=False,
             num_class_images=1,
         )
-        setup = Setup(self.latent_side * self.base.pixels_per_latent, precision=precision)
+        setup = Setup(self.latent_side * self.base.pixels_per_latent).in_mode(mode)
         plain, lean = (self._pass(job, replace(setup, gradient_checkpointing=share)) for share in (0.0, 1.0))
         count, rows = len(plain.entered) - 1, []
         for blocks in sorted({round(count * step / _SHARES) for step in range(_SHARES + 1)}):
@@ -241,6 +245,10 @@ def _joined_sizes(base: Base) -> Iterator[int]:
         yield from filter(None, (sum(shape[0] for shape in shapes), sum(math.prod(shape[1:]) for shape in shapes)))
 
 
+def _modes(base: Base) -> tuple[str, ...]:
+    return ("fp16", "fp32", "mixed") if base.spec.denoiser_overflows_in_fp16 else ("fp16", "fp32")
+
+
 def _count(module: nn.Module) -> int:
     return sum(weight.numel() for weight in module.parameters())
 
@@ -252,18 +260,18 @@ def _write(file: Path, sections: dict[str, Any]) -> None:
 
 def fit_profile(request: FitProfile, channel: Channel) -> None:
     channel.emit(events.Progress(Stage.PROFILING))
-    job, precision = request.job, request.setup.precision
+    job, mode = request.job, request.setup.mode
     file, fitter = profile.cached_file(request.base), Fitter(job, request.base)
     known = read_json(file) if file.exists() else fitter.common()
-    _write(file, known | {profile.variant(job, precision): fitter.training(job, precision)})
+    _write(file, known | {profile.variant(job, mode): fitter.training(job, mode)})
 
 
 def variants(job: Job, base: Base) -> dict[str, tuple[Job, str]]:
-    """The job and precision of each training section in a shipped profile."""
+    """The job and mode of each training section in a shipped profile."""
     jobs = [job.replace(targets=targets, dora=dora) for dora in (False, True) for targets in get_args(Targets)]
     if base.spec.trains_whole:
         jobs.insert(0, job.replace(method="full"))
-    return {profile.variant(*one): one for one in itertools.product(jobs, ("fp16", "fp32"))}
+    return {profile.variant(*one): one for one in itertools.product(jobs, _modes(base))}
 
 
 def main() -> None:
@@ -271,8 +279,8 @@ def main() -> None:
         job = Job(model=preset, images="none", output="none")
         fitter = Fitter(job, describe(job))
         sections = {"architecture": profile.architecture(fitter.base), **fitter.common()}
-        for name, (kind, precision) in variants(job, fitter.base).items():
-            sections[name] = fitter.training(kind, precision)
+        for name, (kind, mode) in variants(job, fitter.base).items():
+            sections[name] = fitter.training(kind, mode)
             print(preset, name, flush=True)
         _write(profile.SHIPPED / f"{preset}.json", sections)
 

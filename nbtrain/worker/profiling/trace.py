@@ -74,7 +74,7 @@ class FakeJob:
         return stand_ins.batch(self.context, count, self.text_shapes, chunks)
 
     def empty(self, part: str, dtype: torch.dtype) -> Any:
-        return self.context.family.empty(part, dtype, self.context.storage(part))
+        return self.context.family.empty(part, dtype, self.context.storage(part), self.context.is_mixed(part))
 
     def faked(self, module: Any) -> Any:
         with self.mode:

@@ -10,8 +10,10 @@ import torch
 
 from nbtrain import events
 from nbtrain.core.errors import DivergedError, Fp16OverflowError
+from nbtrain.events import Stage
 from nbtrain.tasks import Stopped
 from nbtrain.worker import meter
+from nbtrain.worker.training.agreement import LEAST_LOSS_SCALE, require_agreement
 from nbtrain.worker.training.batches import Batches
 from nbtrain.worker.training.draws import Draw, Draws, into_passes
 from nbtrain.worker.training.previews import Previews
@@ -29,11 +31,12 @@ class Loop:
     def __init__(self, trainer: Trainer, draws: Draws, batches: Batches, saver: Saver, previews: Previews) -> None:
         self.trainer, self.draws, self.batches, self.saver, self.previews = trainer, draws, batches, saver, previews
         self.context, self.first_step = trainer.context, trainer.step
-        self.stop = self.save_due = False
+        self.stop = self.save_due = self.has_sunk = False
 
     def run(self) -> None:
         trainer, job = self.trainer, self.context.job
-        self._try_every_noise_level()
+        if self.context.may_overflow:
+            self._try_fp16()
         self._try_hardest_step()
         while trainer.step < job.steps and not self.stop:
             began, rate = time.perf_counter(), job.learning_rate * rate_factor(job, trainer.step)
@@ -65,10 +68,13 @@ class Loop:
                     trainer.calm_step = trainer.step
                 return loss
             trainer.drop_gradients()
-            if self.context.may_overflow and not (math.isfinite(loss) and trainer.scaler.get_scale() >= 1):
-                break
             # After an overflow the same pictures are tried at a lower loss scale; otherwise they are passed over.
-            if not (math.isfinite(loss) and trainer.scaler.is_enabled()):
+            tries_again = math.isfinite(loss) and trainer.scaler.is_enabled()
+            if self.context.may_overflow and (not tries_again or self._is_scale_low()):
+                break
+            if tries_again:
+                self._heed_loss_scale()
+            else:
                 trainer.passed_over += 1
                 bad_losses += 1
                 if bad_losses == MOST_BAD_LOSSES:
@@ -100,11 +106,29 @@ class Loop:
         self.stop, self.save_due = stop > 0, due > 0
         return total_loss, total_norm
 
-    def _try_every_noise_level(self) -> None:
+    def _try_fp16(self) -> None:
         """Meet an overflow now, and not at the first step that happens to draw its noise level."""
-        model, photos = self.trainer.model, self.draws.pools[None]
-        if self.context.may_overflow and not math.isfinite(validation_loss(model, self.batches, photos)):
+        trainer, photos, mode = self.trainer, self.draws.pools[None], self.context.setup.mode
+        if trainer.checked_mode == mode:
+            return
+        self.context.emit(events.Progress(Stage.CHECKING_PRECISION))
+        if not math.isfinite(validation_loss(trainer.model, self.batches, photos)):
             raise Fp16OverflowError
+        require_agreement(trainer.model, self.batches, photos[0])
+        trainer.checked_mode = mode
+        self.context.emit(events.Progress(Stage.TRAINING, trainer.step, self.context.job.steps))
+
+    def _heed_loss_scale(self) -> None:
+        """For a model that has no mixed mode to move to."""
+        if not self.has_sunk and self._is_scale_low():
+            self.has_sunk = True
+            self.context.say(
+                "The gradients keep overflowing in fp16, and at so low a loss scale small ones are lost. Lower"
+                ' learning_rate, or set precision = "fp32".'
+            )
+
+    def _is_scale_low(self) -> bool:
+        return self.trainer.scaler.is_enabled() and self.trainer.scaler.get_scale() < LEAST_LOSS_SCALE
 
     def _try_hardest_step(self) -> None:
         """Meet a lack of memory now, and not an hour in. Where all pictures are alike, the first steps show it."""

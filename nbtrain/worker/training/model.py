@@ -42,7 +42,7 @@ class TrainingModel(nn.Module):
             block.forward = functools.partial(_compiled_for_training, torch.compile(block.forward), block.forward)
         # The earliest blocks' activations are the ones that are held longest.
         for block in blocks[: round(context.setup.gradient_checkpointing * len(blocks))]:
-            block.forward = functools.partial(_recomputed, block.forward)
+            block.forward = functools.partial(recomputed, block.forward)
 
     @property
     def denoiser(self) -> nn.Module:
@@ -105,7 +105,7 @@ def _compiled_for_training(compiled: Callable[..., Any], plain: Callable[..., An
     return (compiled if torch.is_grad_enabled() else plain)(*args, **kwargs)
 
 
-def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     # The reentrant kind gives no gradients inside a block whose inputs need none.

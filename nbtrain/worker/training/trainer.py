@@ -29,12 +29,14 @@ class Trainer:
         self.weights = model.trainable
         self.optimizer = Optimizer(self.weights, self.context)
         self.average = Average(self.weights, job.ema_decay, setup.offload_ema) if job.ema else None
-        self.scaler = torch.amp.GradScaler(self.context.device.type, enabled=setup.precision == "fp16")
+        self.scaler = torch.amp.GradScaler(self.context.device.type, enabled=setup.mode == "fp16")
         self.step = 0
         self.passed_over = 0
         """Steps' worth of data that were dropped for a loss that was not finite."""
         self.calm_step = 0
         """The last one whose weights gave an ordinary loss."""
+        self.checked_mode: str | None = None
+        """The one that has been found to agree with fp32."""
         self.wrapped: nn.Module = model
         if self.context.processes.size > 1:
             self.wrapped = DistributedDataParallel(
@@ -83,6 +85,7 @@ class Trainer:
         return {
             "passed_over": self.passed_over,
             "calm_step": self.calm_step,
+            "checked_mode": self.checked_mode,
             "optimizer": self.optimizer.numbers(),
             "scaler": self.scaler.state_dict(),
         }
@@ -101,3 +104,4 @@ class Trainer:
             self.scaler.load_state_dict(state["scaler"])
         self.step, self.passed_over = checkpoint.step, state["passed_over"]
         self.calm_step = state.get("calm_step", self.step)
+        self.checked_mode = state.get("checked_mode")

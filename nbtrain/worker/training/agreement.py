@@ -1,0 +1,112 @@
+"""Compare one draw's gradient in fp16 with fp32's, on the job's own weights. Finite values do not prove it right."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nbtrain.core.errors import Fp16OverflowError
+from nbtrain.data.photos import Photo
+from nbtrain.worker import meter
+from nbtrain.worker.failures import is_out_of_memory
+from nbtrain.worker.families.storage import NarrowLinear, StoredLinear
+from nbtrain.worker.seeds import seed_for
+from nbtrain.worker.training.batches import Batch, Batches
+from nbtrain.worker.training.draws import Draw
+from nbtrain.worker.training.model import TrainingModel, recomputed
+
+MOST_GAP = 0.05
+"""The length of the two gradients' difference, over that of fp32's."""
+LEAST_LOSS_SCALE = 2.0**7
+"""Below it, much of a gradient is too small for fp16."""
+_FIRST_LOSS_SCALE = 2.0**16
+_LEAST_WEIGHT = 2.0**-12  # a matrix with nothing larger has lost digits on its way into fp16
+_NOISE_LEVEL = 0.75
+
+
+def require_agreement(model: TrainingModel, batches: Batches, photo: Photo) -> None:
+    context = model.context
+    draw = Draw(photo, photo.caption, False, 1.0, seed_for("agreement"), level=_NOISE_LEVEL)
+    try:
+        gap = gap_to_fp32(model, lambda: replace(batches, context=model.context)([draw]))
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        gap = 0.0
+        context.say("There is no room to compare fp16's gradient with fp32's, so only overflows are watched for.")
+    context.release_memory()
+    gap = torch.tensor(context.processes.gather([gap])).max().item()
+    if not gap <= MOST_GAP:
+        raise Fp16OverflowError(*([f"The gradient in fp16 is {gap:.0%} off fp32's"] if gap < torch.inf else []))
+
+
+def gap_to_fp32(model: TrainingModel, batch: Callable[[], Batch]) -> float:
+    found = _usable_gradient(model, batch)
+    if found is None:
+        return torch.inf
+    with in_fp32(model):
+        expected = gradient(model, batch())
+    with meter.uncounted():
+        return float((found - expected).norm() / expected.norm().clamp(min=torch.finfo().tiny))
+
+
+def gradient(model: TrainingModel, batch: Batch, loss_scale: float = 1.0) -> Tensor:
+    """As one vector on the host. It leaves no trace in the weights."""
+    try:
+        parts = torch.autograd.grad(model(batch) * loss_scale, list(model.trainable.values()), materialize_grads=True)
+    finally:
+        model.lora.switch_off()
+    with meter.uncounted():
+        return meter.on_host(torch.cat([part.cpu().flatten() for part in parts]) / loss_scale)
+
+
+@contextmanager
+def in_fp32(model: TrainingModel) -> Iterator[None]:
+    """The same stored weights, with every block checkpointed to make room."""
+    context = model.context
+    blocks = context.family.blocks(model.denoiser)
+    with ExitStack() as undo:
+
+        def change(owner: Any, name: str, value: object) -> None:
+            undo.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+
+        change(model, "context", replace(context, setup=context.setup.in_mode("fp32")))
+        change(model, "weight_dtype", torch.float32)
+        change(model.lora, "dtype", torch.float32)
+        for parent in list(model.denoiser.modules()):
+            for name, layer in list(parent.named_children()):
+                if isinstance(layer, StoredLinear):
+                    change(layer, "dtype", torch.float32)
+                elif isinstance(layer, nn.Linear):
+                    change(parent, name, NarrowLinear(layer, torch.float32, layer.weight.dtype))
+                if hasattr(layer, "in_fp16"):
+                    change(layer, "in_fp16", False)
+        for name, weight in model.denoiser.named_parameters():
+            if weight.dtype == torch.float16 and not name.endswith(".stored"):
+                change(weight, "data", weight.data.float())
+        for block in blocks[round(context.setup.gradient_checkpointing * len(blocks)) :]:
+            change(block, "forward", functools.partial(recomputed, block.forward))
+        yield
+
+
+def _usable_gradient(model: TrainingModel, batch: Callable[[], Batch]) -> Tensor | None:
+    if model.context.setup.mixed_fp16:
+        return gradient(model, batch())
+    plain = [layer.weight for layer in model.denoiser.modules() if type(layer) is nn.Linear]
+    if plain and torch.stack([torch.linalg.vector_norm(weight, torch.inf) for weight in plain]).min() < _LEAST_WEIGHT:
+        return None
+    loss_scale = _FIRST_LOSS_SCALE
+    while loss_scale >= LEAST_LOSS_SCALE:
+        found = gradient(model, batch(), loss_scale)
+        with meter.uncounted():
+            if found.isfinite().all():
+                return found
+        loss_scale /= 8
+    return None
