@@ -83,6 +83,7 @@ def _parser() -> argparse.ArgumentParser:
     sample.add_argument("--count", type=int, default=4)
     sample.add_argument("--seed", type=int, default=0)
     sample.add_argument("--base", action="store_true", help="use the model as it was before training")
+    sample.add_argument("--turbo", action="store_true", help="draw on the family's distilled model, in a few steps")
     sample.add_argument("--negative-prompt")
     sample.add_argument("--size", metavar="WIDTHxHEIGHT")
     sample.add_argument("--steps", type=int, help="denoising steps")

@@ -13,6 +13,7 @@ from typing import Any
 
 import nbtrain
 from nbtrain.core import hosts, jobfile, pictures
+from nbtrain.core.families.catalog import turbo_of
 from nbtrain.core.text import clean_location, decode_text
 from nbtrain.data.remarks import summed_up
 from nbtrain.recipes.documents import MOST_BYTES
@@ -116,9 +117,10 @@ def sample(options: argparse.Namespace) -> Result:
     given["loras"] = list(map(_with_strength, options.lora or []))
     drawn: nbtrain.Run | nbtrain.Lora
     if os.path.isfile(clean_location(options.run)) or options.run.endswith(".safetensors"):
-        drawn = nbtrain.Lora(options.run, options.model, options.device, options.memory_limit)
+        model = turbo_of(nbtrain.Lora(options.run, options.model).family) if options.turbo else options.model
+        drawn = nbtrain.Lora(options.run, model, options.device, options.memory_limit)
     else:
-        drawn, given["step"] = _open(options), options.step
+        drawn, given["step"], given["turbo"] = _open(options), options.step, options.turbo
     paths = [str(path) for path in drawn.sample(options.prompt, options.count, options.seed, **given).paths]
     return Result("\n".join(paths), {"images": paths})
 

@@ -38,7 +38,7 @@ def is_practice(model: str) -> bool:
 
 def usual_values(job: dict[str, Any], family: FamilySpec | None) -> dict[str, Any]:
     method = METHODS[job.get("method", "lora")]
-    values = _SHARED | method.defaults | (family.defaults if family else {})
+    values = _SHARED | method.defaults | (family.defaults_for(job.get("model", "")) if family else {})
     if any(dict(owner).get("class_prompt") for owner in (job, *job.get("concepts", ()))):
         values["steps"] = _STEPS_WITH_PRIOR
     if practises := is_practice(job.get("model", "")):

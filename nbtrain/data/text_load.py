@@ -8,13 +8,14 @@ from dataclasses import dataclass
 
 from nbtrain.core.files import GIB
 from nbtrain.core.job import Job
-from nbtrain.data.captions import tokenizer_of
+from nbtrain.data.captions import token_limit, tokenizer_of
 from nbtrain.models.base import Base
 
 MOST_VARIANTS = 32
 CACHE_FOR_VARIANTS = 2 * GIB
 """In half precision."""
 _CHUNK = 75
+_TEMPLATE_TOKENS = 8  # that a language model reads around a caption
 
 
 @dataclass(frozen=True)
@@ -24,10 +25,9 @@ class TextLoad:
     chunks: int = 1
     """Of the longest."""
 
-    @property
-    def chunks_in_a_pass(self) -> int:
-        """Texts of different lengths are repeated to a common one."""
-        return math.lcm(*range(1, self.chunks + 1))
+    def chunks_in_a_pass(self, base: Base) -> int:
+        """Texts of different lengths are padded to the longest, or else repeated to a common one."""
+        return self.chunks if base.spec.text_piece else math.lcm(*range(1, self.chunks + 1))
 
 
 def variants_each(job: Job, base: Base, photos: int) -> int:
@@ -41,13 +41,23 @@ def text_load(job: Job, base: Base, captions: Sequence[Sequence[str]] | None) ->
         return TextLoad(_most_variants(job, base) * (job.varies_tags and not job.train_text_encoder))
     distinct, each = set(map(tuple, captions)), variants_each(job, base, len(captions))
     count = sum(len(own) + (max(each, len(own)) if each else 0) for own in distinct)
-    long = (
-        {text for own in distinct for text in own if len(text.encode()) > _CHUNK} if base.spec.reads_in_chunks else ()
+    return TextLoad(
+        0 if job.train_text_encoder else count, _chunks(job, base, {text for own in distinct for text in own})
     )
-    tokens = min(job.caption_tokens, max(map(len, map(tokenizer_of(base), long)))) if long else 1
-    return TextLoad(0 if job.train_text_encoder else count, max(1, math.ceil(tokens / _CHUNK)))
+
+
+def _chunks(job: Job, base: Base, texts: set[str]) -> int:
+    piece, limit = base.spec.text_piece, token_limit(base, job)
+    if not (piece or base.spec.reads_in_chunks):
+        return 1
+    size, template = (piece, _TEMPLATE_TOKENS) if piece else (_CHUNK, 0)
+    long = [text for text in texts if len(text.encode()) + template > size]
+    tokens = min(limit, max(map(len, map(tokenizer_of(base), long)))) if long else 1
+    return max(1, math.ceil((tokens + template) / size))
 
 
 def _most_variants(job: Job, base: Base) -> int:
     chunks = job.caption_tokens // _CHUNK if base.spec.reads_in_chunks else 1
+    if base.spec.text_piece:
+        chunks = math.ceil(token_limit(base, job) / base.spec.text_piece)
     return CACHE_FOR_VARIANTS // max(1, 2 * chunks * base.spec.text_numbers(base.configs))

@@ -12,7 +12,7 @@ from PIL import Image
 
 from nbtrain.core import pictures
 from nbtrain.core.errors import UserError
-from nbtrain.core.families.catalog import FAMILIES
+from nbtrain.core.families.catalog import FAMILIES, turbo_of
 from nbtrain.core.job import Job
 from nbtrain.core.methods import Layout
 from nbtrain.core.pictures import Pictures
@@ -126,17 +126,21 @@ class Run:
         guidance: float | None = None,
         on_event: Listener | None = None,
         loras: Any = None,
+        turbo: bool = False,
     ) -> Pictures:
         """Draw from the exported file, or with `base` from the model as it was. Picture n has the seed `seed + n`.
 
         `step` picks a checkpoint, `strength` scales a LoRA, and `size` is a side, (width, height) or "512x768".
         `loras` stacks further ones: files, each alone or as (file, strength).
+        `turbo` draws on the family's distilled model, in its few steps.
         The pictures are also saved in the run's `samples` folder, with their settings.
         """
         listener, further = or_progress_bar(on_event), as_stack(loras)
-        trigger = trigger_word(self.job.all_concepts[0])
+        trigger, tasks = trigger_word(self.job.all_concepts[0]), self._tasks
+        if turbo:
+            tasks = RunTasks(self.path, self.record, turbo_of(self.record.base.family), *self._machine[1:])
         text = with_trigger(tidy(prompt), trigger) if isinstance(prompt, str) else prompt
-        order = self._tasks.order(
+        order = tasks.order(
             size,
             steps,
             guidance,
@@ -150,13 +154,13 @@ class Run:
         if strength != 1 and (self.job.dora or not self.job.training_method.has_frozen_base):
             raise UserError("strength scales a plain LoRA, not a DoRA or a full model. Leave it out.")
         folder = self.path / SAMPLES
-        stacked = f", with {order.further_loras}" if further else ""
+        stacked = (f", with {order.further_loras}" if further else "") + ", on Turbo" * turbo
         if base:
-            paths = self._tasks.sample(order, None, further, listener, folder=folder, name="base")
+            paths = tasks.sample(order, None, further, listener, folder=folder, name="base")
             return Pictures(paths, f"{order.prompt} (base model{stacked})")
         weights = self._exported(step, None, listener)
         order, name = order.model_copy(update={"step": weights.step}), f"step-{weights.step}"
-        paths = self._tasks.sample(order, weights.path, further, listener, folder=folder, name=name, leg=weights.leg)
+        paths = tasks.sample(order, weights.path, further, listener, folder=folder, name=name, leg=weights.leg)
         scaled = f", strength {order.strength:g}" if order.strength != 1 else ""
         return Pictures(
             paths, f"{order.prompt} (step {weights.step}{scaled}{stacked}) {self.unfinished_note()}".rstrip()

@@ -34,17 +34,19 @@ class RunTasks(Drawer):
         memory_limit: float | str | None,
     ) -> None:
         self.run, self.record = run, record
-        trained = Job(**record.job)
+        trained, spec = Job(**record.job), FAMILIES[record.base.family]
         job = trained.replace(
             **dict.fromkeys(POLICIES.where(lambda policy: policy.switch or policy.per_machine), "auto"),
             device=device or ("cpu" if trained.device == "cpu" else "auto"),
             memory_limit=trained.memory_limit if memory_limit is None else memory_limit,
             model=Job(model=model, images="none", output="none").anchored().model if model else trained.model,
             revision=None if model else record.base.revision,
-            prediction_type="auto" if FAMILIES[record.base.family].fixed_prediction else record.base.prediction_type,
+            prediction_type="auto" if spec.fixed_prediction else record.base.prediction_type,
             init_lora=None,
             vae=record.base.pinned_vae or trained.vae,
         )
+        if model and spec.turbo and spec.names_turbo(job.model) and not spec.names_turbo(trained.model):
+            job = job.replace(**spec.turbo.defaults)
         super().__init__(job, record.resolution, failed_modes(record))
 
     def export(self, checkpoint: Checkpoint, layout: Layout, listener: events.Listener) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections import Counter, defaultdict
 from collections.abc import Collection
 from typing import Any, Literal
@@ -65,6 +66,14 @@ def in_diffusers(adapters: Adapters, lengths_for_uis: bool = False) -> tuple[Arr
     # Without being told, diffusers gives every layer the first one's rank as its alpha.
     is_mixed = len({one.rank for one in adapters.values()}) > 1
     return arrays, {PEFT_METADATA: json.dumps(configs, sort_keys=True)} if is_mixed else {}
+
+
+def with_original_names(arrays: Arrays, base: Base) -> Arrays:
+    """`in_diffusers`' arrays, for a family whose original code joins no layers."""
+    stacks = base.spec.original_layers(base.configs).items()
+    names = {f"{base.spec.denoiser}.{path}": f"diffusion_model.{original}" for original, [path] in stacks}
+    keys = {key: re.split(r"(?=\.(?:lora_[AB]\.weight|dora_scale)$)", key) for key in arrays}
+    return {names[layer] + ending: arrays[key] for key, (layer, ending) in keys.items()}
 
 
 def in_pefts(of_part: Adapters, prefix: str, lengths_for_uis: bool = False) -> Arrays:

@@ -9,8 +9,6 @@ from urllib.parse import quote
 from nbtrain.core.families.catalog import FAMILIES
 from nbtrain.core.families.spec import Config, FamilySpec, Layers, Terms
 
-_FULL_SIZE_WIDTH = 640
-
 
 @dataclass(frozen=True)
 class HubLocation:
@@ -131,7 +129,7 @@ class Base:
 
     @property
     def is_full_size(self) -> bool:
-        return self.spec.width(self.configs) >= _FULL_SIZE_WIDTH
+        return self.spec.is_full_size(self.configs)
 
     @property
     def takes_negative_prompt(self) -> bool:

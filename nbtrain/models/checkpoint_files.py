@@ -7,13 +7,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from nbtrain.core.errors import UserError
-from nbtrain.core.families.catalog import FAMILIES, family_of_file
+from nbtrain.core.families.catalog import FAMILIES, family_of_file, transformer_of_file
 from nbtrain.core.families.stable_diffusion import ZERO_TERMINAL_SNR
 from nbtrain.core.job import Job
 from nbtrain.models.base import Base
 from nbtrain.models.header import Header
 
-SUPPORTED = "nbtrain trains text-to-image models of the SD1.x, SD2.x, SDXL, FLUX.1 and FLUX.2 klein families."
+SUPPORTED = (
+    f"nbtrain trains text-to-image models of these families: {', '.join(one.title for one in FAMILIES.values())}."
+)
 OTHER_SCHEDULE = "nbtrain would train it wrongly. Choose an epsilon or v-prediction model, such as the preset {}."
 _FIRST_LAYER = "model.diffusion_model.input_blocks.0.0.weight"
 _VAE_ENDS = ("first_stage_model.encoder.conv_in.weight", "first_stage_model.decoder.conv_out.weight")
@@ -27,6 +29,11 @@ def describe_file(header: Header, label: str, job: Job, lender: Base | None, mar
         raise UserError(f"{label} is a LoRA, not a base model. Give its base as model, and this file as init_lora.")
     if first_layer is None and any("double_blocks." in name for name in names):
         raise UserError(f"{label} is a FLUX single file. Give a preset (flux1, flux2-klein) or a diffusers folder.")
+    if first_layer is None and (transformer := transformer_of_file(names)):
+        raise UserError(
+            f"{label} is a single file of {transformer.title}, which nbtrain trains from diffusers folders. Give the"
+            f" preset {transformer.name}, or such a folder."
+        )
     spec = FAMILIES.get(job.family) or family_of_file(names)
     if spec is None or first_layer is None or len(first_layer) != 4:
         raise UserError(f"{label} is not a whole checkpoint with a UNet, a VAE and its text encoders. {SUPPORTED}")

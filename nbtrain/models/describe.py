@@ -19,6 +19,10 @@ from nbtrain.models.header import Header, read_header
 from nbtrain.models.vae import describe_vae
 
 _CONFIG_FILES = {"scheduler": "scheduler_config.json"}
+_DISTILLED = (
+    "This model is distilled to draw in a few steps. Training wears that away, and its pictures turn blurry. Train on"
+    ' model = "{}", and draw on the distilled one with run.sample(prompt, turbo=True).'
+)
 
 
 def describe(job: Job, downloaded: Path | None = None) -> Base:
@@ -32,6 +36,8 @@ def describe(job: Job, downloaded: Path | None = None) -> Base:
     _require_suitable(job, base)
     if job.prediction_type != "auto":
         base = replace(base.with_scheduler(prediction_type=job.prediction_type), notes=())
+    if base.spec.names_turbo(job.model) or base.configs.get("pipeline", {}).get("is_distilled"):
+        base = replace(base, notes=(*base.notes, _DISTILLED.format(base.family)))
     return replace(base, vae=describe_vae(job.vae, base)) if job.vae and not downloaded else base
 
 
@@ -87,11 +93,12 @@ def describe_named(name: str, job: Job) -> Base:
 
 
 def describe_folder(folder: Path, label: str) -> Base:
-    if not (folder / "model_index.json").is_file():
-        inside = [*folder.glob("*.safetensors"), *(index.parent for index in folder.glob("*/model_index.json"))]
+    index_name = next((name for name in downloads.INDEXES if (folder / name).is_file()), None)
+    if index_name is None:
+        inside = [*folder.glob("*.safetensors"), *(index.parent for index in folder.glob("*/*model_index.json"))]
         hint = f"Did you mean {inside[0]}?" if inside else "Give a diffusers folder or a .safetensors file as model."
         raise UserError(f"{label} is not a diffusers model: it has no model_index.json. {hint}")
-    index = read_config(folder / "model_index.json")
+    index = read_config(folder / index_name)
     pipeline = str(index.get("_class_name"))
     candidates = families_of_pipeline(pipeline)
     parts = dict.fromkeys(part for spec in candidates for part in spec.configs)
@@ -123,7 +130,7 @@ def lender_of(job: Job) -> Base | None:
 def _describe_on_hub(hub: HubLocation, job: Job) -> Base:
     if not hub.file:
         names = downloads.list_files(hub, _is_described_by)
-        if "model_index.json" in names:
+        if downloads.index_among(names):
             known = {part for spec in FAMILIES.values() for part in spec.configs}
             parts = sorted(part for part in known if downloads.names_in(part, names))
             return replace(describe_folder(downloads.download_parts(hub, parts), hub.repo), hub=hub, folder=None)
@@ -133,7 +140,7 @@ def _describe_on_hub(hub: HubLocation, job: Job) -> Base:
 
 def _is_described_by(names: list[str]) -> bool:
     """Whether these of a repo's files are all that describing it needs."""
-    if "model_index.json" not in names:
+    if not downloads.index_among(names):
         return any(name.endswith(".safetensors") for name in names)
     return any(all(downloads.names_in(part, names) for part in spec.configs) for spec in FAMILIES.values())
 

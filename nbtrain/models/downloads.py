@@ -19,6 +19,8 @@ from nbtrain.models import hub_calls
 from nbtrain.models.base import HubLocation
 from nbtrain.models.header import Header, read_header
 
+INDEXES = ("model_index.json", "modular_model_index.json")
+"""A diffusers folder has one of them."""
 _LINK = re.compile(
     r"https?://(?:www\.)?(?:huggingface|hf)\.co/([^/]+/[^/?#]+)(?:/(?:blob|resolve|tree)/([^/?#]+)/?([^?#]*))?.*"
 )
@@ -35,6 +37,10 @@ def hub_location(name: str, revision: str | None) -> HubLocation | None:
         return None
     owner, repo, *file = name.split("/", 2)
     return HubLocation(f"{owner}/{repo}", revision, file[0] if file else None)
+
+
+def index_among(names: Collection[str]) -> str | None:
+    return next((index for index in INDEXES if index in names), None)
 
 
 def weight_files(names: list[str]) -> tuple[list[str], str | None]:
@@ -123,7 +129,7 @@ def download_parts(hub: HubLocation, parts: list[str], weighted: Collection[str]
         return has_parts and all(has_all_weights(names_in(part, names)) for part in weighted)
 
     names = list_files(hub, is_enough)
-    folder = download(hub, "model_index.json").parent
+    folder = download(hub, index_among(names) or INDEXES[0]).parent
     wanted = [f"{part}/{name}" for part in parts for name in component_files(names_in(part, names), part in weighted)]
     for name in wanted:
         download(HubLocation(hub.repo, folder.name), name)

@@ -94,7 +94,8 @@ class Estimate:
     def text_encoding(self, setup: Setup) -> float:
         form = f"{width(setup.text_precision)} {'disk' if setup.text_from_disk else 'none'}"
         weights = sum(self.profile["stored"][part][form]["bytes"] for part in self.base.spec.text_encoders)
-        return float(weights + self.profile["text_work"] * self.texts.chunks)
+        chunks = self.texts.chunks if self.base.spec.reads_in_chunks else 1  # the others' is that of a whole text
+        return float(weights + self.profile["text_work"] * chunks)
 
     def step(self, setup: Setup) -> float:
         share, gradients = setup.gradient_checkpointing, 4 * self.trainable
@@ -208,7 +209,7 @@ class Estimate:
 
     def text_seconds(self, setup: Setup, hardware: Hardware) -> float:
         """To fill the text cache, one text at a time."""
-        tokens = self.texts.chunks * self.base.token_length(self.base.spec.text_encoders[-1])
+        tokens = self.texts.chunks * self.base.spec.chunk_tokens(self.base.configs)
         each = 2 * self.text * tokens / self.flop_rate(setup, hardware) + _TEXT_LAUNCH_SECONDS
         return float(self.texts.count * each / setup.processes)
 
@@ -279,4 +280,4 @@ class Estimate:
         return max(evaluate(formula, images, pixels) for formula in self.profile[stage]["peaks"])
 
     def _at(self, formula: Formula, images: int) -> float:
-        return evaluate(formula, images, self.pixels, self.rank, self.texts.chunks_in_a_pass)
+        return evaluate(formula, images, self.pixels, self.rank, self.texts.chunks_in_a_pass(self.base))

@@ -106,6 +106,8 @@ def _snippet(record: Record, repo_id: str, weight_name: str | None, prompt: str)
         source = repr(base.repo or "path/to/the/base/model")
     spec = FAMILIES[base.family]
     dtype = ", dtype=torch.bfloat16" if spec.denoiser_overflows_in_fp16 else ""
+    if spec.is_modular:
+        return _modular_snippet(source, _lora_loader(job, repo_id, weight_name or ""), prompt, job.guidance)
     vae = _vae_loader(base) if job.vae and weight_name else None
     lines = [
         "# Needs diffusers>=0.43 and peft>=0.22",
@@ -122,13 +124,37 @@ def _snippet(record: Record, repo_id: str, weight_name: str | None, prompt: str)
             f" prediction_type={base.prediction_type!r}{schedule})"
         )
     if weight_name:
-        weight_name = diffusers_twin(Path(weight_name)).name if job.dora else weight_name
-        lines.append(f"pipe.load_lora_weights({repo_id!r}, weight_name={weight_name!r})")
+        lines.append(_lora_loader(job, repo_id, weight_name))
     to_card = "pipe.enable_model_cpu_offload()" if spec.has_large_text_encoder else 'pipe.to("cuda", torch.float16)'
     lines += ["if torch.cuda.is_available():", f"    {to_card}"]
-    # A backtick is written as an escape, so that no prompt can end the code block.
-    literal = repr(prompt).replace("`", r"\x60")
-    return "\n".join([*lines, f"image = pipe(prompt={literal}, guidance_scale={job.guidance}).images[0]"])
+    return "\n".join([*lines, f"image = pipe(prompt={_literal(prompt)}, guidance_scale={job.guidance}).images[0]"])
+
+
+def _modular_snippet(source: str, lora_loader: str, prompt: str, guidance: float) -> str:
+    lines = [
+        "# Needs diffusers>=0.43, peft>=0.22 and torchvision",
+        "import torch",
+        "from diffusers import ClassifierFreeGuidance, ModularPipeline",
+        "",
+        f"pipe = ModularPipeline.from_pretrained({source})",
+        "pipe.load_components(dtype=torch.bfloat16)",
+        f"pipe.update_components(guider=ClassifierFreeGuidance(guidance_scale={guidance}))",
+        lora_loader,
+        "if torch.cuda.is_available():",
+        '    pipe.to("cuda")',
+        f"image = pipe(prompt={_literal(prompt)}).images[0]",
+    ]
+    return "\n".join(lines)
+
+
+def _lora_loader(job: Job, repo_id: str, weight_name: str) -> str:
+    name = diffusers_twin(Path(weight_name)).name if job.dora else weight_name
+    return f"pipe.load_lora_weights({repo_id!r}, weight_name={name!r})"
+
+
+def _literal(prompt: str) -> str:
+    """A backtick is written as an escape, so that no prompt can end the code block."""
+    return repr(prompt).replace("`", r"\x60")
 
 
 def _vae_loader(base: BaseRecord) -> str:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from nbtrain.core.errors import UserError
+from nbtrain.core.families.catalog import FAMILIES
 from nbtrain.core.files import read_json
 from nbtrain.core.secrets import holds_token, without_tokens
 from nbtrain.core.validation import did_you_mean
@@ -91,5 +92,4 @@ def nearest(family: str, method: str, kind: str, model: str) -> str:
         return "quickstart"
     if kind in ("captioned", "character"):
         return "captioned_dataset" if kind == "captioned" else "sdxl_character"
-    by_family = {"sdxl": "sdxl_lora", "flux1": "flux_lora", "flux2-klein": "flux_lora"}
-    return "sd15_full_dreambooth" if method == "full" else by_family.get(family, "sd15_lora")
+    return "sd15_full_dreambooth" if method == "full" else FAMILIES.get(family, FAMILIES["sd15"]).tutorial

@@ -29,7 +29,6 @@ from nbtrain.models.header import read_header
 from nbtrain.worker import meter
 from nbtrain.worker.context import Context
 from nbtrain.worker.devices import DTYPES
-from nbtrain.worker.families.loading import set_tile
 from nbtrain.worker.families.values import Tensors
 from nbtrain.worker.tensorfiles import TensorFiles, write_tensors
 
@@ -149,8 +148,10 @@ class LatentCache:
             return
         context.emit(events.Progress(Stage.ENCODING_PHOTOS, 0, len(missing)))
         reader = PhotoReader(context.job, context.setup.resolution)
-        vae = set_tile(context.load("vae", DTYPES[context.setup.vae_precision]), context.setup.encode_tile)
-        vae.decoder = None
+        vae = context.family.set_tile(
+            context.load("vae", DTYPES[context.setup.vae_precision]), context.setup.encode_tile
+        )
+        vae.decoder = torch.nn.Identity()
         for key in context.work_through(Stage.ENCODING_PHOTOS, missing):
             self.store.write(key, self._entry(vae, reader, *wanted[key]))
 

@@ -37,7 +37,9 @@ def product_gaps(layer, inputs, down, up, of_output):
     def exact(inputs, down, up):
         return functional.linear(inputs, layer.expanded().double() + up @ down, layer.bias.double())
 
-    return gaps(lambda inputs, *matrices: products.linear(inputs, layer, *matrices), exact, (inputs, down, up), of_output)
+    return gaps(
+        lambda inputs, *matrices: products.linear(inputs, layer, *matrices), exact, (inputs, down, up), of_output
+    )
 
 
 def test_a_unit_is_a_power_of_two_that_brings_its_size_just_under_the_limit():
@@ -58,7 +60,9 @@ def test_a_product_and_its_gradients(kind, of_inputs, of_weight, of_gradient):
 @pytest.mark.parametrize("kind", ["plain", "nf4"])
 def test_nothing_overflows_where_every_term_adds_up(kind):
     almost = 1.999  # just under a power of two, so no room is left over
-    inputs, down, up, of_output = (torch.full(shape, almost) for shape in ((1024, 256), (4, 256), (256, 4), (1024, 256)))
+    inputs, down, up, of_output = (
+        torch.full(shape, almost) for shape in ((1024, 256), (4, 256), (256, 4), (1024, 256))
+    )
     assert max(product_gaps(stored(torch.full((256, 256), almost), kind), inputs, down, up, of_output)) < 2e-3
 
 

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, field
 
+from nbtrain.core.errors import UserError
+from nbtrain.core.families.anima import ANIMA
 from nbtrain.core.families.flux import FLUX1, KLEIN
 from nbtrain.core.families.spec import Config, FamilySpec
 from nbtrain.core.families.stable_diffusion import SD15, SD21, SDXL, ZERO_TERMINAL_SNR
+from nbtrain.core.families.z_image import Z_IMAGE
 
 
 @dataclass(frozen=True)
@@ -18,7 +22,7 @@ class Preset:
     """What holds, whatever the model's files say."""
 
 
-FAMILIES: dict[str, FamilySpec] = {spec.name: spec for spec in (SD15, SD21, SDXL, KLEIN, FLUX1)}
+FAMILIES: dict[str, FamilySpec] = {spec.name: spec for spec in (SD15, SD21, SDXL, KLEIN, FLUX1, Z_IMAGE, ANIMA)}
 DERIVATIVES = {
     "illustrious": Preset(SDXL, "OnomaAIResearch/Illustrious-xl-early-release-v0", "Illustrious-XL-v0.1.safetensors"),
     "pony": Preset(SDXL, "hollowstrawberry/67AB2F"),
@@ -47,3 +51,20 @@ def family_of_file(tensor_names: list[str]) -> FamilySpec | None:
         if prefixes and all(any(name.startswith(prefix) for name in tensor_names) for prefix in prefixes):
             return spec
     return None
+
+
+def transformer_of_file(tensor_names: list[str]) -> FamilySpec | None:
+    """For a family that nbtrain does not read from single files. Most of its layers have to be there."""
+    stems = {re.sub(r"^(net|(model\.)?diffusion_model)\.|\.weight$", "", name) for name in tensor_names}
+    for spec in FAMILIES.values():
+        layers = {} if spec.text_prefixes else spec.original_layers(spec.configs)
+        if len(stems & layers.keys()) > len(layers) / 2:
+            return spec
+    return None
+
+
+def turbo_of(family: str) -> str:
+    if turbo := FAMILIES[family].turbo:
+        return turbo.repo
+    others = ", ".join(name for name, spec in FAMILIES.items() if spec.turbo)
+    raise UserError(f"Only {others} have a Turbo model to draw on, and this is {family}. Leave turbo out.")

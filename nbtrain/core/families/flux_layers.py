@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from nbtrain.core.families.spec import Config, Layers
-
-Stacks = dict[str, Layers]
-"""By an original layer's name: the layers of diffusers whose rows it holds, in order."""
+from nbtrain.core.families.flow import Stacks, repeated
+from nbtrain.core.families.spec import Config
 
 
 def flux1_stacks(config: Config) -> Stacks:
@@ -50,14 +48,8 @@ def _whole(config: Config, double: Stacks, single: Stacks, embedders: str, chann
     }
     if config.get("guidance_embeds"):
         stacks |= _embedder("guidance_in", f"{embedders}.guidance_embedder", width, waves)
-    for block, original, own, count in (
-        (double, "double_blocks", "transformer_blocks", config["num_layers"]),
-        (single, "single_blocks", "single_transformer_blocks", config["num_single_layers"]),
-    ):
-        for index in range(count):
-            for name, layers in block.items():
-                stacks[f"{original}.{index}.{name}"] = {f"{own}.{index}.{path}": one for path, one in layers.items()}
-    return stacks
+    stacks |= repeated(double, "double_blocks", "transformer_blocks", config["num_layers"])
+    return stacks | repeated(single, "single_blocks", "single_transformer_blocks", config["num_single_layers"])
 
 
 def _attention(width: int) -> Stacks:

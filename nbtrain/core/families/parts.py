@@ -19,6 +19,16 @@ TEXT_SHAPES: Config = {
     "vocab_size": None,
     "max_position_embeddings": 77,
 }
+QWEN3_4B: Config = {
+    "vocab_size": 151936,
+    "hidden_size": 2560,
+    "intermediate_size": 9728,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "max_position_embeddings": 40960,
+}
 
 
 def clip_config(width: int, layers: int, activation: str) -> Config:
@@ -51,3 +61,12 @@ def clip_layers(config: Config) -> Layers:
     block |= {"mlp.fc1": (inner, width), "mlp.fc2": (width, inner)}
     count = config.get("num_hidden_layers", 12)
     return {f"encoder.layers.{index}.{name}": shape for index in range(count) for name, shape in block.items()}
+
+
+FLUX1_VAE = vae_config(1024) | {
+    "latent_channels": 16,
+    "scaling_factor": 0.3611,
+    "shift_factor": 0.1159,
+    "use_quant_conv": False,
+    "use_post_quant_conv": False,
+}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
+from pathlib import PurePath
 from typing import Any, ClassVar, Literal
 
 Config = dict[str, Any]
@@ -13,6 +14,17 @@ Layers = dict[str, tuple[int, ...]]
 """The shapes of linear layers' and convolutions' weights, by their paths."""
 Terms = dict[str, str]
 """A licence, in the keys of a model card: license, and for one that the Hub has no name for, its name and link."""
+LoraKeys = Literal["kohya", "peft", "original"]
+"""`original` is peft's layout, with the layers' names from the original code."""
+_FULL_SIZE_WIDTH = 640
+
+
+@dataclass(frozen=True)
+class Turbo:
+    """A sibling that was distilled to draw in a few steps. LoRAs are trained on the base, and can be used on it."""
+
+    repo: str
+    defaults: Config
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +35,7 @@ class FamilySpec(ABC):
     """The config keys that decide tensor shapes, each with the value that it has when it is left out."""
 
     name: str
+    title: str
     implementation: str
     """The worker's class, as module:name inside `worker.families`."""
     pipeline: str
@@ -32,10 +45,16 @@ class FamilySpec(ABC):
     denoiser: str
     defaults: Config = field(default_factory=dict)
     """Job settings whose usual value differs for this family."""
+    turbo: Turbo | None = None
+    tutorial: str = "sd15_lora"
 
     # Text and latents
     token_lengths: dict[str, int] = field(default_factory=dict)
     """For text encoders that have no length of their own."""
+    other_tokenizers: dict[str, str] = field(default_factory=dict)
+    """By text encoder: a tokenizer that is not named after it."""
+    text_piece: int = 0
+    """If a caption keeps its own length: the tokens that it is rounded up to a multiple of. It then has a `mask`."""
     caption_limit: tuple[str, int] = ("tokenizer", 75)
     """The tokenizer that reads the most of a caption, and how many of its tokens."""
     reads_in_chunks: bool = False
@@ -76,7 +95,7 @@ class FamilySpec(ABC):
     kohya_has_original_names: bool = True
     swapped_halves: tuple[str, ...] = ()
     """Layers whose two halves of rows the original code has the other way round."""
-    lora_layout: Literal["kohya", "peft"] = "kohya"
+    lora_layout: LoraKeys = "kohya"
     lora_metadata: dict[str, str]
     """How image UIs recognise a LoRA of this family."""
     text_prefixes: dict[str, str] = field(default_factory=dict)
@@ -93,7 +112,7 @@ class FamilySpec(ABC):
 
     @property
     def text_encoders(self) -> list[str]:
-        return [part for part in self.configs if part.startswith("text_encoder")]
+        return [part for part in self.configs if part.startswith("text_")]
 
     @property
     def weighted_parts(self) -> list[str]:
@@ -101,7 +120,25 @@ class FamilySpec(ABC):
 
     @property
     def tokenizers(self) -> list[str]:
-        return [name.replace("text_encoder", "tokenizer") for name in self.text_encoders]
+        return [
+            self.other_tokenizers.get(name, name.replace("text_encoder", "tokenizer")) for name in self.text_encoders
+        ]
+
+    @property
+    def is_modular(self) -> bool:
+        """diffusers has it only as a modular pipeline."""
+        return "Modular" in self.pipeline
+
+    def defaults_for(self, model: str) -> Config:
+        return self.defaults | (self.turbo.defaults if self.turbo and self.names_turbo(model) else {})
+
+    def names_turbo(self, model: str) -> bool:
+        """Not every distilled model says so in its configs."""
+        name = PurePath(model).name.lower()
+        return self.turbo is not None and ("turbo" in name or name == PurePath(self.turbo.repo).name.lower())
+
+    def is_full_size(self, configs: Configs) -> bool:
+        return self.width(configs) >= _FULL_SIZE_WIDTH
 
     @abstractmethod
     def resolution(self, configs: Configs) -> int:
@@ -155,11 +192,18 @@ class FamilySpec(ABC):
     def token_length(self, configs: Configs, encoder: str) -> int:
         return self.token_lengths.get(encoder) or int(configs[encoder].get("max_position_embeddings", 77))
 
-    def text_numbers(self, configs: Configs) -> int:
-        """How many numbers a caption is encoded as, or one chunk of it."""
+    def text_width(self, configs: Configs) -> int:
+        """How many numbers a token is encoded as."""
         denoiser = configs[self.denoiser]
         width = denoiser.get("cross_attention_dim") or denoiser.get("joint_attention_dim") or 0
-        return int(width if isinstance(width, int) else width[0]) * self.token_length(configs, self.text_encoders[-1])
+        return int(width if isinstance(width, int) else width[0])
+
+    def chunk_tokens(self, configs: Configs) -> int:
+        """The length of an encoded caption, or of one chunk or piece of it."""
+        return self.text_piece or self.token_length(configs, self.text_encoders[-1])
+
+    def text_numbers(self, configs: Configs) -> int:
+        return self.text_width(configs) * self.chunk_tokens(configs)
 
     def shapes(self, configs: Configs) -> list[list[Any]]:
         """Equal for two models whose tensors have the same shapes."""

@@ -64,7 +64,8 @@ def _write_lora(context: Context, weights: Mapping[str, Tensor], about: dict[str
         _write(layouts.in_kohyas(adapters, base), about, file)
     else:
         arrays, own = layouts.in_diffusers(adapters, lengths_for_uis=True)
-        _write(arrays, about | own, file)
+        is_renamed = base.spec.lora_layout == "original"
+        _write(layouts.with_original_names(arrays, base) if is_renamed else arrays, about | own, file)
     if context.job.dora:  # diffusers drops the lengths from the usual file, so it gets one of its own
         arrays, own = layouts.in_diffusers(adapters)
         _write(arrays, {"format": "pt"} | own, diffusers_twin(file))

@@ -81,6 +81,13 @@ class Family(ABC):
             streaming.fill(module, base, part, device)
         return meter.counted(module.to(device))
 
+    def set_tile(self, vae: Any, pixels: int) -> Any:
+        """0 for whole pictures."""
+        vae.use_tiling = pixels > 0
+        if pixels:
+            vae.tile_sample_min_size, vae.tile_latent_min_size = pixels, pixels // self.base.pixels_per_latent
+        return vae
+
     def trimmed(self, part: str, module: Any) -> Any:
         """A part that is about to be streamed in, without what is never run."""
         return module

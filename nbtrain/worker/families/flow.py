@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,10 @@ from diffusers import FlowMatchEulerDiscreteScheduler
 from torch import Tensor, nn
 from torch.nn import functional
 
+from nbtrain.core.families.flow import FlowSpec
 from nbtrain.models.base import Base
 from nbtrain.worker.families.family import Family
-from nbtrain.worker.families.values import Noised, Sampler
+from nbtrain.worker.families.values import Conditioning, Noised, Sampler, Tensors
 
 
 class FlowTransformer(Family):
@@ -22,7 +24,27 @@ class FlowTransformer(Family):
 
     def __init__(self, base: Base) -> None:
         super().__init__(base)
+        assert isinstance(base.spec, FlowSpec)
+        self.spec = base.spec
         self._schedule = FlowMatchEulerDiscreteScheduler.from_config(base.configs["scheduler"]).config
+
+    def in_pieces(self, ids: list[list[int]]) -> Tensors:
+        """Tokens that are padded at their end, where a language model's earlier tokens cannot see it."""
+        piece = self.spec.text_piece or 1
+        length = math.ceil(max(1, *map(len, ids)) / piece) * piece
+        mask = torch.arange(length) < torch.tensor([[len(row)] for row in ids])
+        return {"text_encoder": torch.tensor([row + [0] * (length - len(row)) for row in ids]), "mask": mask.long()}
+
+    def masked(self, states: Tensor, tokens: Tensors) -> Tensors:
+        mask = tokens.get("mask", torch.ones_like(tokens["text_encoder"]))
+        return {"states": states * mask[..., None], "mask": mask.to(states.dtype)}
+
+    def encode_images(self, vae: Any, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        posterior, scale = vae.encode(pixels.to(vae.dtype)).latent_dist, vae.config.scaling_factor
+        return (posterior.mean.float() - vae.config.shift_factor) * scale, posterior.std.float() * scale
+
+    def decode(self, vae: Any, latents: Tensor) -> Tensor:
+        return vae.decode((latents / vae.config.scaling_factor + vae.config.shift_factor).to(vae.dtype)).sample
 
     def add_noise(self, latents: Tensor, noise: Tensor, levels: Tensor) -> Noised:
         # Logit-normal, moved toward more noise for larger pictures, as the model's scheduler says.
@@ -41,6 +63,18 @@ class FlowTransformer(Family):
         small, large = (config.base_image_seq_len, config.base_shift), (config.max_image_seq_len, config.max_shift)
         return along_line(patch_count(latents), small, large)
 
+    def sampling_shift(self, noise: Tensor, steps: int) -> float:
+        return self.shift(noise)
+
+    def sample(self, denoiser: nn.Module, noise: Tensor, given: Conditioning, sampler: Sampler) -> Tensor:
+        sampler = replace(sampler, guidance=sampler.guidance + self.spec.guidance_offset)
+
+        def velocity(step: int, latents: Tensor, timestep: Tensor) -> Tensor:
+            scale = sampler.guidance if sampler.is_guided(step) else 1.0
+            return self.guided_prediction(denoiser, latents, timestep, given, scale)
+
+        return self.integrate(noise, sampler, self.sampling_shift(noise, sampler.steps), velocity)
+
     def integrate(
         self, noise: Tensor, sampler: Sampler, shift: float, velocity: Callable[[int, Tensor, Tensor], Tensor]
     ) -> Tensor:
@@ -54,7 +88,7 @@ class FlowTransformer(Family):
         return latents
 
     def blocks(self, denoiser: Any) -> list[nn.Module]:
-        return [*denoiser.transformer_blocks, *denoiser.single_transformer_blocks]
+        return [*denoiser.transformer_blocks, *getattr(denoiser, "single_transformer_blocks", [])]
 
 
 def along_line(x: float, first: tuple[float, float], second: tuple[float, float]) -> float:

@@ -33,13 +33,6 @@ class Flux1(FlowTransformer):
             "pooled": encoders["text_encoder"](tokens["text_encoder"]).pooler_output,
         }
 
-    def encode_images(self, vae: Any, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        posterior, scale = vae.encode(pixels.to(vae.dtype)).latent_dist, vae.config.scaling_factor
-        return (posterior.mean.float() - vae.config.shift_factor) * scale, posterior.std.float() * scale
-
-    def decode(self, vae: Any, latents: Tensor) -> Tensor:
-        return vae.decode((latents / vae.config.scaling_factor + vae.config.shift_factor).to(vae.dtype)).sample
-
     def predict(self, denoiser: nn.Module, latents: Tensor, timesteps: Tensor, given: Conditioning) -> Tensor:
         # The loss asks for the unguided velocity, so training says 1, and the distilled guidance is left alone.
         return self._velocity(denoiser, latents, timesteps, given.text, guidance=1.0)

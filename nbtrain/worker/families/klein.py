@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import Qwen3Model
 
-from nbtrain.core.errors import UserError
+from nbtrain.worker.families import qwen
 from nbtrain.worker.families.flow import (
     FlowTransformer,
     along_line,
@@ -36,18 +36,11 @@ class Klein(FlowTransformer):
     }
 
     def trimmed(self, part: str, module: Any) -> Any:
-        if part == "text_encoder" and len(module.layers) < READ_LAYERS[-1]:
-            raise UserError(f"The text encoder in {self.base.folder} has too few layers for klein. Use its own.")
-        if part == "text_encoder" and len(module.layers) > READ_LAYERS[-1]:
-            module.layers, module.norm = module.layers[: READ_LAYERS[-1]], nn.Identity()
-        return module
+        return qwen.up_to_layer(self, module, READ_LAYERS[-1]) if part == "text_encoder" else module
 
     def tokenize(self, captions: list[str]) -> Tensors:
         tokenizer, length = self.tokenizers["text_encoder"], self.base.token_length("text_encoder")
-        if not tokenizer.chat_template:
-            raise UserError(f"The tokenizer in {self.base.folder} has no chat template. Download the model again.")
-        chats = [[{"role": "user", "content": caption}] for caption in captions]
-        texts = tokenizer.apply_chat_template(chats, tokenize=False, add_generation_prompt=True, enable_thinking=False)
+        texts = qwen.as_chats(self, captions, thinking=False)
         tokens = tokenizer(texts, padding="max_length", max_length=length, truncation=True, return_tensors="pt")
         return {"text_encoder": tokens.input_ids, "mask": tokens.attention_mask}
 
@@ -78,14 +71,13 @@ class Klein(FlowTransformer):
         return from_patches(tokens, latents)
 
     def sample(self, denoiser: nn.Module, noise: Tensor, given: Conditioning, sampler: Sampler) -> Tensor:
-        def velocity(step: int, latents: Tensor, timestep: Tensor) -> Tensor:
-            scale = sampler.guidance if sampler.is_guided(step) else 1.0
-            return self.guided_prediction(denoiser, latents, timestep, given, scale)
-
         # The stock pipeline draws its noise by patch, and a seed is to give the same picture in both.
         count, _, height, width = noise.shape
         noise = functional.pixel_shuffle(noise.reshape(count, -1, height // 2, width // 2), 2)
-        return self.integrate(noise, sampler, sampling_shift(patch_count(noise), sampler.steps), velocity)
+        return super().sample(denoiser, noise, given, sampler)
+
+    def sampling_shift(self, noise: Tensor, steps: int) -> float:
+        return sampling_shift(patch_count(noise), steps)
 
 
 def sampling_shift(patches: int, steps: int) -> float:

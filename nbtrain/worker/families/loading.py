@@ -47,11 +47,3 @@ def tokenizer(encoder: Any, folder: Path) -> Any:
     # Old CLIP folders do not always name their tokenizer's class.
     kind = transformers.CLIPTokenizer if encoder.__name__.startswith("CLIP") else transformers.AutoTokenizer
     return kind.from_pretrained(folder)
-
-
-def set_tile(vae: Any, pixels: int) -> Any:
-    vae.use_tiling = pixels > 0
-    if pixels:
-        vae.tile_sample_min_size = pixels
-        vae.tile_latent_min_size = pixels >> (len(vae.config.block_out_channels) - 1)
-    return vae

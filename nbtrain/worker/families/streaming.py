@@ -21,6 +21,7 @@ from nbtrain.worker.fp16.attention import attend_in_fp16
 from nbtrain.worker.tensorfiles import TensorFiles
 
 Source = Callable[[str, torch.Size], Tensor]
+_LEVELS = ("", "model.", "language_model.", "model.language_model.")
 _MODULATION = re.compile(r"norm|mod|time|(^|\.)t_embedder")  # these work on one row a picture, so fp32 costs little
 
 
@@ -83,8 +84,8 @@ def _folder_source(base: Base, part: str) -> Source:
         tensors = {name: tensor for shard in loaded for name, tensor in shard.items()}
 
     def read(name: str, shape: torch.Size) -> Tensor:
-        # A language model's file has one more level than its body, and T5's keeps its embedding under a shared name.
-        names = [name, f"model.{name}", name.replace("encoder.embed_tokens.", "shared.")]
+        # A language model's file has more levels than its body, and T5's keeps its embedding under a shared name.
+        names = [*(level + name for level in _LEVELS), name.replace("encoder.embed_tokens.", "shared.")]
         tensor = next((tensors[one] for one in names if one in tensors), None)
         if tensor is None or tensor.shape != shape:
             fault = f"lacks {name}" if tensor is None else f"has a {name} that does not match its config"

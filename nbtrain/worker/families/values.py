@@ -8,6 +8,7 @@ from typing import Literal
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 Tensors = dict[str, Tensor]
 """Tokens, text states or cached latents, by name, with the batch first."""
@@ -24,7 +25,10 @@ class TextRules:
 
 
 def joined_texts(texts: list[Tensors]) -> Tensors:
-    """As one batch. Shorter states are repeated whole, which leaves what attention makes of them as it is."""
+    """As one batch. Shorter states are masked, or else repeated whole, which attention cannot tell from once."""
+    if "mask" in texts[0]:
+        rows = {name: [row for text in texts for row in text[name]] for name in texts[0]}
+        return {name: pad_sequence(some, batch_first=True) for name, some in rows.items()}
     length = math.lcm(*(text["states"].shape[1] for text in texts))
 
     def lengthened(states: Tensor) -> Tensor:

@@ -17,7 +17,6 @@ from nbtrain.worker import meter
 from nbtrain.worker.context import Context
 from nbtrain.worker.devices import DTYPES, HOST, visiting
 from nbtrain.worker.families import loading
-from nbtrain.worker.families.loading import set_tile
 from nbtrain.worker.families.values import Conditioning, Sampler, Tensors
 
 
@@ -83,13 +82,13 @@ class ImageGenerator:
     def _vae(self) -> Any:
         with meter.uncounted():
             vae = self.context.family.load("vae", DTYPES[self.context.setup.vae_precision], HOST)
-        vae.encoder = None
+        vae.encoder = nn.Identity()
         return vae
 
     def _decode(self, latents: Tensor) -> Image.Image | None:
         if not latents.isfinite().all():
             return None
-        with visiting(set_tile(self._vae, self.tile), self.context.device) as vae:
+        with visiting(self.context.family.set_tile(self._vae, self.tile), self.context.device) as vae:
             pixels = self.context.family.decode(vae, latents)[0].float()
         if pixels.isfinite().all():
             return Image.fromarray(((pixels + 1) * 127.5).round().clamp(0, 255).byte().permute(1, 2, 0).cpu().numpy())

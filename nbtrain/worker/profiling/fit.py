@@ -33,7 +33,7 @@ from nbtrain.planning.setup import Setup
 from nbtrain.tasks import Channel, FitProfile
 from nbtrain.worker import meter
 from nbtrain.worker.devices import DTYPES
-from nbtrain.worker.families.storage import ScaledLinear, StoredLinear
+from nbtrain.worker.families.storage import Nf4Linear
 from nbtrain.worker.families.values import Conditioning, Storage
 from nbtrain.worker.profiling import stand_ins
 from nbtrain.worker.profiling.timeline import Timeline, formula, highest, unused_primes
@@ -99,7 +99,7 @@ class Fitter:
         }
 
     def _forms(self, part: str) -> dict[str, dict[str, int]]:
-        """The part's bytes in each form that it can be kept in, and those of its largest layer while that is in use."""
+        """The part's bytes in each form that it can be kept in, and those of its largest NF4 layer while in use."""
         forms = {}
         other: Storage = "nf4" if part == self.base.spec.denoiser else "disk"
         modes = _modes(self.base) if other == "nf4" else ("fp16", "fp32")
@@ -108,7 +108,7 @@ class Fitter:
             expanded = [
                 layer.in_features * layer.out_features * (2 if layer.in_fp16 else layer.dtype.itemsize)
                 for layer in module.modules()
-                if isinstance(layer, StoredLinear) and not isinstance(layer, ScaledLinear)
+                if isinstance(layer, Nf4Linear) and layer.in_fp16 == (mode == "mixed")
             ]
             forms[f"{profile.width(mode)} {name}"] = {
                 "bytes": sum(weight.nbytes for weight in module.parameters()),

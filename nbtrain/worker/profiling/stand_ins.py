@@ -24,7 +24,7 @@ def batch(context: Context, count: int, text_shapes: dict[str, torch.Size], chun
         if context.job.train_text_encoder:
             return {part: ids.repeat(1, int(caption)) for part, ids in tokens(context, 1).items()}
         text = {name: torch.randn(1, *shape) for name, shape in text_shapes.items()}
-        return text | {"states": text["states"].repeat(1, int(caption), 1)}
+        return text | {name: torch.cat([text[name]] * int(caption), 1) for name in text.keys() & {"states", "mask"}}
 
     def latents_of(photo: Photo, flipped: bool) -> Tensors:
         return {name: torch.randn(1, *context.family.base.latent_shape(*size)) for name in ("mean", "deviation")}

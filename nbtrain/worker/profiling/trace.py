@@ -23,7 +23,6 @@ from nbtrain.worker import meter
 from nbtrain.worker.context import Context
 from nbtrain.worker.devices import DTYPES
 from nbtrain.worker.families import open_family
-from nbtrain.worker.families.loading import set_tile
 from nbtrain.worker.patches.attention import sliced_attention
 from nbtrain.worker.processes import Processes
 from nbtrain.worker.profiling import stand_ins
@@ -61,14 +60,13 @@ class FakeJob:
             yield
 
     def _text_shapes(self) -> dict[str, torch.Size]:
-        """The shapes of one caption's conditioning."""
+        """The shapes of one caption's conditioning, or of one piece of it."""
         family = self.context.family
         encoders = {part: self.part(part, torch.float32) for part in family.base.spec.text_encoders}
         with self.mode, torch.no_grad():
-            return {
-                name: value.shape[1:]
-                for name, value in family.encode_text(encoders, stand_ins.tokens(self.context, 1)).items()
-            }
+            text = family.encode_text(encoders, stand_ins.tokens(self.context, 1))
+            piece = family.base.spec.text_piece
+            return {name: (value[:, :piece] if piece else value).shape[1:] for name, value in text.items()}
 
     def batch(self, count: int, chunks: int = 1) -> Batch:
         return stand_ins.batch(self.context, count, self.text_shapes, chunks)
@@ -137,7 +135,7 @@ def trace_stages(job: Job, base: Base, setup: Setup) -> dict[Stage, float]:
         batch = fake.batch(2 * pictures if base.takes_negative_prompt else pictures)
         family.predict(denoiser, batch.latents.to(dtype), batch.levels, batch.given)
         del batch
-        family.decode(meter.counted(set_tile(vae, tile)), fake.batch(1).latents)
+        family.decode(meter.counted(family.set_tile(vae, tile)), fake.batch(1).latents)
 
     def preview() -> None:
         with _without_8_bit_kernels(setup):
@@ -149,7 +147,7 @@ def trace_stages(job: Job, base: Base, setup: Setup) -> dict[Stage, float]:
         family.encode_text(dict(parts.items()), stand_ins.tokens(fake.context, 1))
 
     def encode_photo() -> None:
-        family.encode_images(set_tile(vae, setup.encode_tile), torch.empty(1, 3, side, side))
+        family.encode_images(family.set_tile(vae, setup.encode_tile), torch.empty(1, 3, side, side))
 
     return {
         Stage.ENCODING_TEXT: peak([encoders], lambda: encode_text(encoders)),

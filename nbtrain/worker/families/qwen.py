@@ -1,0 +1,30 @@
+"""What the families share that read their captions with a Qwen language model."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import nn
+
+from nbtrain.core.errors import UserError
+from nbtrain.worker.families.family import Family
+
+
+def up_to_layer(family: Family, encoder: Any, last: int) -> Any:
+    """Without the layers after the last one that is read."""
+    if len(encoder.layers) < last:
+        base = family.base
+        raise UserError(f"The text encoder in {base.folder} has too few layers for {base.spec.title}. Use its own.")
+    if len(encoder.layers) > last:
+        encoder.layers, encoder.norm = encoder.layers[:last], nn.Identity()
+    return encoder
+
+
+def as_chats(family: Family, captions: list[str], thinking: bool) -> list[str]:
+    tokenizer = family.tokenizers["text_encoder"]
+    if not tokenizer.chat_template:
+        raise UserError(f"The tokenizer in {family.base.folder} has no chat template. Download the model again.")
+    chats = [[{"role": "user", "content": caption}] for caption in captions]
+    return list(
+        tokenizer.apply_chat_template(chats, tokenize=False, add_generation_prompt=True, enable_thinking=thinking)
+    )
