@@ -2,8 +2,11 @@
 
 import functools
 import re
+from pathlib import Path
 
-from support import tiny_flux
+from support import tiny_flux, tiny_qwen
+
+TRANSFORMERS = ["flux2-klein", "flux1", *tiny_qwen.PIPELINES]
 
 
 class Models:
@@ -20,11 +23,16 @@ class Models:
 
     def _save(self, family, threshold=None):
         folder = self.home / f"{family}-{threshold}"
-        pipeline(family, threshold).save_pretrained(folder)
+        pipeline(family, threshold).save_pretrained(str(folder))
         return folder
 
 
 def pipeline(family, threshold=None):
+    import torch
+
+    if family in tiny_qwen.PIPELINES:
+        torch.manual_seed(0)
+        return tiny_qwen.PIPELINES[family]()
     return tiny_flux.pipeline(family) if family.startswith("flux") else stable_diffusion(family, threshold)
 
 
@@ -123,7 +131,8 @@ def stock(folder, lora=None):
     """The stock pipeline with nbtrain's sampler."""
     import diffusers
 
-    pipe = diffusers.DiffusionPipeline.from_pretrained(folder)
+    is_modular = Path(folder, "modular_model_index.json").exists()
+    pipe = tiny_qwen.stock_anima(folder) if is_modular else diffusers.DiffusionPipeline.from_pretrained(folder)
     if hasattr(pipe, "unet"):
         pipe.scheduler = diffusers.DPMSolverMultistepScheduler.from_config(pipe.scheduler.config)
     pipe.set_progress_bar_config(disable=True)
@@ -133,13 +142,18 @@ def stock(folder, lora=None):
 
 
 def stock_picture(pipe, prompt, seed, job, **options):
+    import diffusers
     import torch
 
     generator = torch.Generator().manual_seed(seed)
-    return pipe(
-        prompt=prompt,
-        **{"num_inference_steps": job.sample_steps, "guidance_scale": job.guidance, "generator": generator} | options,
-    ).images[0]
+    options = {
+        "num_inference_steps": job.sample_steps,
+        "guidance_scale": job.guidance,
+        "generator": generator,
+    } | options
+    if isinstance(pipe, diffusers.ModularPipeline):
+        pipe.update_components(guider=diffusers.ClassifierFreeGuidance(options.pop("guidance_scale")))
+    return pipe(prompt=prompt, **options).images[0]
 
 
 def overflow_vae(folder, target):

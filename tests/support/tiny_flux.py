@@ -35,25 +35,43 @@ def pipeline(family):
     return (flux1 if family == "flux1" else klein)(scheduler)
 
 
-def klein(scheduler):
-    import diffusers
+def qwen_tokenizer():
     import transformers
     from tokenizers.pre_tokenizers import ByteLevel
 
     symbols = [*sorted(ByteLevel.alphabet()), "<|endoftext|>"]
     tokenizer = transformers.Qwen2Tokenizer(vocab={symbol: index for index, symbol in enumerate(symbols)}, merges=[])
     tokenizer.chat_template = CHAT
-    text = transformers.Qwen3Config(
-        vocab_size=len(tokenizer),
-        hidden_size=8,
-        intermediate_size=16,
-        num_hidden_layers=29,
-        num_attention_heads=2,
-        num_key_value_heads=1,
-        head_dim=4,
-        initializer_range=0.2,
-        tie_word_embeddings=True,
-    )
+    return tokenizer
+
+
+def qwen_config(tokenizer, layers):
+    return {
+        "vocab_size": len(tokenizer),
+        "hidden_size": 8,
+        "intermediate_size": 16,
+        "num_hidden_layers": layers,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 1,
+        "head_dim": 4,
+        "initializer_range": 0.2,
+        "tie_word_embeddings": True,
+    }
+
+
+def t5_tokenizer():
+    import transformers
+
+    pieces = ["<pad>", "</s>", "<unk>", "▁", *string.ascii_letters, *string.punctuation]
+    return transformers.T5Tokenizer(vocab=[(piece, -1.0) for piece in pieces], extra_ids=0)
+
+
+def klein(scheduler):
+    import diffusers
+    import transformers
+
+    tokenizer = qwen_tokenizer()
+    text = transformers.Qwen3Config(**qwen_config(tokenizer, 29))
     vae = diffusers.AutoencoderKLFlux2(**VAE)
     vae.bn.running_mean.normal_()
     vae.bn.running_var.uniform_(0.5, 2)
@@ -69,9 +87,7 @@ def flux1(scheduler):
 
     from nbtrain.worker.practice.architecture import build_tokenizer
 
-    tokenizer = build_tokenizer()
-    pieces = ["<pad>", "</s>", "<unk>", "▁", *string.ascii_letters, *string.punctuation]
-    second = transformers.T5Tokenizer(vocab=[(piece, -1.0) for piece in pieces], extra_ids=0)
+    tokenizer, second = build_tokenizer(), t5_tokenizer()
     clip = transformers.CLIPTextConfig(
         vocab_size=len(tokenizer),
         hidden_size=16,

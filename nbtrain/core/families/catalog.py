@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from nbtrain.core.errors import UserError
 from nbtrain.core.families.anima import ANIMA
 from nbtrain.core.families.flux import FLUX1, KLEIN
+from nbtrain.core.families.krea2 import KREA2
 from nbtrain.core.families.spec import Config, FamilySpec
 from nbtrain.core.families.stable_diffusion import SD15, SD21, SDXL, ZERO_TERMINAL_SNR
 from nbtrain.core.families.z_image import Z_IMAGE
@@ -22,7 +23,7 @@ class Preset:
     """What holds, whatever the model's files say."""
 
 
-FAMILIES: dict[str, FamilySpec] = {spec.name: spec for spec in (SD15, SD21, SDXL, KLEIN, FLUX1, Z_IMAGE, ANIMA)}
+FAMILIES: dict[str, FamilySpec] = {spec.name: spec for spec in (SD15, SD21, SDXL, KLEIN, FLUX1, Z_IMAGE, ANIMA, KREA2)}
 DERIVATIVES = {
     "illustrious": Preset(SDXL, "OnomaAIResearch/Illustrious-xl-early-release-v0", "Illustrious-XL-v0.1.safetensors"),
     "pony": Preset(SDXL, "hollowstrawberry/67AB2F"),

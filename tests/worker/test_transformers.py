@@ -1,0 +1,283 @@
+"""The large transformers compute what their stock pipelines compute, and everything else works for them."""
+
+import math
+import re
+import shutil
+import weakref
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from PIL import Image
+from safetensors.torch import save_file
+from support import tiny, tiny_flux
+from support.helpers import Log, distance, encoded, identical, pixel_gap, tensors, train, write_files
+
+import nbtrain
+from nbtrain import Job, UserError, events
+from nbtrain.core.families.catalog import FAMILIES
+from nbtrain.models.describe import describe
+from nbtrain.planning import hardware
+from nbtrain.runs.card import model_card
+from nbtrain.runs.record import BaseRecord, diffusers_twin
+from nbtrain.worker import tensorfiles
+from nbtrain.worker.context import Context
+from nbtrain.worker.devices import HOST
+from nbtrain.worker.families import open_family
+from nbtrain.worker.families.family import Family
+from nbtrain.worker.families.values import Conditioning
+
+pytestmark = [pytest.mark.parametrize("name", tiny.TRANSFORMERS), pytest.mark.usefixtures("inline")]
+PROMPT, SIZE = "a photo of sks ball, 犬!", {"width": 64, "height": 64}
+BILLIONS = {
+    "flux2-klein": [3.88, 4.02],
+    "flux1": [11.90, 4.76],
+    "z-image": [6.15, 4.02],
+    "anima": [1.96, 0.60, 0.13],
+    "krea2": [12.82, 4.02],
+}
+LICENCES = {
+    "flux1": "flux-1-dev-non-commercial-license",
+    "anima": "circlestone-labs-non-commercial-license",
+    "krea2": "krea-2-community-license",
+}
+
+
+@pytest.fixture
+def job(job, models, name):
+    return job.replace(model=models[name], steps=2, learning_rate=1e-2, num_class_images=2)
+
+
+def opened(model):
+    return open_family(describe(Job(model=model, images="none", output="none")))
+
+
+def conditioning(family, storage="plain"):
+    encoders = {part: family.load(part, torch.float32, HOST, storage) for part in family.base.spec.text_encoders}
+    return family.encode_text(encoders, family.tokenize([PROMPT]))
+
+
+def test_the_presets_have_the_published_sizes(name):
+    family = opened(name)
+    counts = [
+        sum(map(torch.numel, family.empty(part, torch.float16).parameters())) for part in family.spec.streamed_parts
+    ]
+    assert [round(count / 1e9, 2) for count in counts] == BILLIONS[name]
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"guidance": 0}, {"negative_prompt": "a box, " * 9}, {"prompt": "a b " * 200}]
+)
+def test_the_base_draws_what_the_stock_pipeline_draws(job, name, settings):
+    if name == "flux1" and "negative_prompt" in settings:
+        pytest.skip("it takes none")
+    run, settings = train(job, steps=1), {"prompt": PROMPT, "guidance": 2.5} | settings
+    [picture] = run.sample(count=1, seed=5, base=True, size=(80, 48), on_event=Log(), **settings)
+    pipe, prompt, guidance = tiny.stock(job.model), settings.pop("prompt"), settings.pop("guidance")
+    if name in ("flux2-klein", "anima"):
+        guidance = max(1, guidance)
+    if name == "flux2-klein" and settings:
+        settings = {"negative_prompt_embeds": pipe.encode_prompt(settings["negative_prompt"], HOST)[0]}
+    options = {"width": 80, "height": 48, "guidance_scale": guidance}
+    assert pixel_gap(picture, tiny.stock_picture(pipe, prompt, 5, run.job, **options, **settings)) <= 1
+
+
+@pytest.mark.parametrize("tile", [0, 32])
+def test_a_picture_goes_through_the_vae_as_in_stock(name, models, tile):
+    family, pixels = opened(models[name]), torch.rand(1, 3, 80, 48) * 2 - 1
+    vae, stock = (
+        family.set_tile(one, tile) for one in (family.load("vae", torch.float32, HOST), tiny.stock(models[name]).vae)
+    )
+    latents, deviation = family.encode_images(vae, pixels)
+    posterior = stock.encode(pixels[:, :, None] if hasattr(stock, "z_dim") else pixels).latent_dist
+    expected = stock.decode(posterior.mean + posterior.std).sample.reshape(pixels.shape).clamp(-1, 1)
+    assert latents.shape[1:] == family.base.latent_shape(48, 80)
+    torch.testing.assert_close(family.decode(vae, latents + deviation).clamp(-1, 1), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("settings", [{}, {"targets": "all", "dora": True}])
+def test_seeded_samples_and_the_file_are_the_same_in_stock_diffusers(job, name, settings):
+    run = train(job, alpha=10, steps=3, learning_rate=0.05, sample_steps=3, preview_every=3, **settings)
+    pipe, options = tiny.stock(job.model), {"width": 48, "height": 32}
+    before = run.sample(PROMPT, 2, seed=3, base=True, size=(48, 32), on_event=Log())
+    for index, picture in enumerate(before):
+        assert pixel_gap(picture, tiny.stock_picture(pipe, PROMPT, 3 + index, run.job, **options)) <= 1
+    pipe.load_lora_weights(diffusers_twin(run.weights) if settings else run.weights)
+    [after] = run.sample(PROMPT, 1, seed=3, size=(48, 32), on_event=Log())
+    assert pixel_gap(after, tiny.stock_picture(pipe, PROMPT, 3, run.job, **options)) <= 1
+    assert pixel_gap(after, before[0]) > 5
+    assert pixel_gap(run.previews[0], tiny.stock_picture(pipe, job.prompt, 0, run.job, **SIZE)) <= 1
+    prefix = "diffusion_model" if name == "anima" else "transformer"
+    assert all(re.fullmatch(prefix + r"\..+\.(lora_[AB]\.weight|dora_scale)", key) for key in tensors(run.weights))
+
+
+@pytest.mark.parametrize("quantize", ["none", "nf4"])
+@pytest.mark.slow
+def test_the_loss_falls_on_a_fixed_batch(job, quantize):
+    log = Log()
+    train(job, log, steps=30, preview_every=1, sample_steps=1, targets="all", quantize=quantize, checkpoint_every=0)
+    losses = [event.loss for event in log.of(events.Validation)]
+    assert losses[-1] < 0.97 * losses[0]
+
+
+def test_buckets_captions_prior_and_resume(job, monkeypatch):
+    shapes = {"wide": (150, 64), "tall": (70, 100), "square": (64, 64)}
+    files = {f"{key}.png": encoded(Image.effect_noise(size, 50)) for key, size in shapes.items()}
+    write_files("mixed", files | {"wide.txt": "sks " + "a b " * 200, "tall.txt": "sks " + "a " * 100})
+    job = job.replace(images="mixed", class_prompt="a ball", steps=4, batch_size=2, quantize="nf4", ema=True)
+    report = nbtrain.check(job)
+    assert {photo.bucket for photo in report.photos} == {(80, 48), (48, 80), (64, 64)}
+    assert [file for file, remark in report.warnings if "cut off after 5" in remark] == ["wide.png"]
+
+    loaded, alive, load = [], [], Family.load
+
+    def noted(self, part, *arguments):
+        alive.append((part, {other for other, module in loaded if module()}))
+        loaded.append((part, weakref.ref(module := load(self, part, *arguments))))
+        return module
+
+    monkeypatch.setattr(Family, "load", noted)
+    whole = train(job)
+    assert alive[0] == ("text_encoder", set())
+    assert [others for part, others in alive if part == "transformer"] == [set(), set()]
+    assert whole.class_images == {"generated": 2, "reused": 0}
+    train(job, Log(at_step=2), output="broken", gradient_checkpointing=True)
+    assert identical(whole, train(job, output="broken"))
+    restarted = train(job, output="from-file", init_lora=whole.weights, alpha=8, steps=1, learning_rate=1e-9, ema=False)
+    assert distance(whole, restarted) < 1e-4
+
+
+def test_fp32_keeps_16_bit_weights(name, models, tmp_path):
+    torch.nn.Module.to(pipe := tiny.stock(models[name]).transformer, torch.bfloat16)
+    folder = tiny_flux.scaled(models[name], tmp_path / "half", "transformer", {})
+    next((folder / "transformer").glob("*.safetensors")).unlink()
+    pipe.save_pretrained(folder / "transformer", max_shard_size="40KB")
+    family = opened(folder)
+    denoiser, plain = family.load("transformer", torch.float32, HOST), family.build("transformer")
+    plain.load_state_dict(pipe.state_dict())
+    assert {weight.dtype for key, weight in denoiser.named_parameters() if "stored" in key} == {torch.bfloat16}
+    latents, gradients = torch.randn(1, 4, 4, 6, requires_grad=True), []
+    for model in (denoiser, plain):
+        prediction = family.predict(model, latents, torch.tensor([0.4]), Conditioning(conditioning(family), None))
+        gradients.append(torch.autograd.grad(prediction.square().sum(), latents)[0])
+    torch.testing.assert_close(*gradients)
+
+
+def test_a_hub_model_gets_its_familys_defaults_and_a_card_with_its_licence(job, name, hub):
+    hub.publish("owner/tuned", Path(job.model))
+    run = train(Job(model="owner/tuned", images=job.images, prompt=job.prompt, output="hub", steps=1, preview_every=0))
+    preset = Job(model=name, images="none", output="none")
+    assert (run.job.guidance, run.job.rank, run.job.alpha) == (preset.guidance, 16, 16)
+    assert math.isclose(preset.guidance, {"flux1": 3.5, "krea2": 4.5}.get(name, 4))
+    run.push("me/flux")
+    assert "flux.safetensors" in hub.repos["me/flux"].files
+    record = run.record.model_copy(
+        update={"base": BaseRecord.of(replace(base := describe(preset), terms=base.spec.terms))}
+    )
+    card = model_card(record, "me/flux", run.weights.name, 1, {})
+    header = yaml.safe_load(card.split("---")[1])
+    licence = ("other", LICENCES[name]) if name in LICENCES else ("apache-2.0", None)
+    assert (header["license"], header.get("license_name")) == licence
+    assert "A1111" not in card
+    assert run.record.base.licence is None  # it states none of its own
+
+
+def test_what_these_families_cannot_do_is_refused_first(job, name):
+    for settings, words in (
+        ({"method": "full"}, 'method = "lora"'),
+        ({"train_text_encoder": True}, "Leave train_text_encoder out"),
+        ({"resolution": 72}, "multiple of 16"),
+        ({"prediction_type": "epsilon"}, "Leave prediction_type out"),
+    ):
+        with pytest.raises(UserError, match=words):
+            train(job, **settings)
+    config = tiny_flux.scaled(job.model, Path("small"), "vae", {}) / "transformer/config.json"
+    config.write_text(config.read_text().replace("{", '{"quantization_config": {"load_in_4bit": true},', 1))
+    with pytest.raises(UserError, match="already quantised"):
+        train(job, model="./small")
+    assert not Path(job.output).exists()
+    run = train(job, steps=1)
+    with pytest.raises(UserError, match="multiple of 16"):
+        run.sample("a ball", size=(64, 40))
+    with pytest.raises(UserError, match="Choose one of lora"):
+        run.export(layout="folder")
+    if name == "flux1":
+        with pytest.raises(UserError, match="no negative prompt"):
+            run.sample("a ball", negative_prompt="a box")
+
+
+def test_new_prompts_read_the_text_encoder_once_as_far_as_ram_allows(job, name, monkeypatch):
+    run, reads, read = train(job, steps=1), [], tensorfiles.read_tensor
+    part = "text_encoder_2" if name == "flux1" else "text_encoder"
+    monkeypatch.setattr(
+        tensorfiles, "read_tensor", lambda file, *rest: reads.append(file.parent.name) or read(file, *rest)
+    )
+
+    def reads_for(*prompts):
+        nbtrain.release()
+        shutil.rmtree("cache/text")
+        counts = []
+        for prompt in prompts:
+            reads.clear()
+            [picture] = run.sample(prompt, 1, on_event=Log())
+            counts.append(reads.count(part))
+        return counts, picture.tobytes()
+
+    roomy, picture = reads_for("a first prompt", "a second one")
+    assert (roomy[0] > 0, roomy[1]) == (True, 0)
+    monkeypatch.setattr(hardware, "available_ram_gib", lambda: 1.0)
+    tight, same = reads_for("a first prompt", "a second one")
+    assert (tight[1] > 0, same) == (True, picture)
+
+
+def test_the_empty_prompt_is_encoded_only_where_it_is_used(job, name, monkeypatch):
+    captions, tokens = [], Context.tokens
+    monkeypatch.setattr(Context, "tokens", lambda self, caption: captions.append(caption) or tokens(self, caption))
+    train(job, class_prompt="a ball", preview_every=2).sample("a new prompt", 1, on_event=Log())
+    assert captions.count("") == (0 if name == "flux1" else 1)
+    assert train(job, output="dropout", caption_dropout=0.9).finished
+    assert captions.count("") == 1
+
+
+def test_the_fast_recipe_with_masks_resumes_exactly(job):
+    picture = Image.merge(
+        "RGBA", [*[Image.effect_noise((64, 64), 50)] * 3, Image.linear_gradient("L").resize((64, 64))]
+    )
+    write_files(
+        "cut-out", {"a.png": encoded(picture), "b.png": encoded(picture.rotate(90)), "b.txt": "sks " + "ab " * 20}
+    )
+    job = job.replace(images="cut-out", recipe="fast", class_prompt="a ball", num_class_images=0, batch_size=2, steps=4)
+    whole = train(job, masks="alpha")
+    train(job, Log(at_step=2), output="broken", masks="alpha")
+    assert identical(whole, train(job, output="broken", masks="alpha"))
+    assert distance(whole, train(job, output="apart", masks="alpha", micro_batch=1)) < 0.01
+    assert distance(whole, train(job, output="unmasked")) > 0.05
+
+
+def test_a_lora_is_sampled_on_turbo_and_training_on_turbo_warns(job, name, hub):
+    run, turbo = train(job, learning_rate=0.05), FAMILIES[name].turbo
+    if not turbo:
+        with pytest.raises(UserError, match="Leave turbo out"):
+            run.sample(PROMPT, turbo=True)
+        return
+    folder = tiny_flux.scaled(job.model, Path("sibling"), "transformer", {".weight": 1.1})
+    index = folder / "model_index.json"
+    index.write_text(index.read_text().replace('"is_distilled": false', '"is_distilled": true'))
+    hub.publish(turbo.repo, folder)
+    [picture], few = run.sample(PROMPT, 1, turbo=True, on_event=Log()), run.job.replace(**turbo.defaults)
+    assert pixel_gap(picture, tiny.stock_picture(tiny.stock(folder, run.weights), PROMPT, 0, few, **SIZE)) <= 1
+    assert pixel_gap(picture, nbtrain.Lora(run.weights, turbo.repo).sample(PROMPT, 1, on_event=Log())[0]) == 0
+    train(job, log := Log(), model=turbo.repo, output="on-turbo")
+    assert "is distilled to draw in a few steps. Training wears that away" in log.text
+
+
+def test_a_single_file_is_refused_by_its_name(job, name):
+    spec = FAMILIES[name]
+    save_file(
+        {f"model.diffusion_model.{layer}.weight": torch.zeros(1) for layer in spec.original_layers(spec.configs)},
+        "one.safetensors",
+    )
+    with pytest.raises(UserError, match=f"single file.*{name}"):
+        train(job, model="./one.safetensors")
