@@ -192,7 +192,8 @@ def test_a_loss_scale_that_sinks_is_noticed(job, name, monkeypatch):
 
     def steep(self, batch):
         loss = forward(self, batch)
-        loss.register_hook(lambda scale: torch.where(scale > 16, math.inf, scale))
+        if loss.requires_grad:
+            loss.register_hook(lambda scale: torch.where(scale > 16, math.inf, scale))
         return loss
 
     run = train(job, log, precision="fp16", steps=3)

@@ -35,8 +35,9 @@ def lay_out(
     module.requires_grad_(False)
     if hasattr(module, "tie_weights"):
         module.tie_weights()  # an empty model has lost its ties
-    for weight in module.parameters():  # not its buffers, where position tables need their precision
-        weight.data = weight.data.to(dtype)
+    exact = set(getattr(module, "_keep_in_fp32_modules", None) or ()) if part == base.spec.denoiser else set()
+    for name, weight in module.named_parameters():  # not its buffers, where position tables need their precision
+        weight.data = weight.data.to(dtype if exact.isdisjoint(name.split(".")) else torch.float32)
     large, widest = part in base.spec.streamed_parts, torch.bfloat16 if base.is_full_size else torch.float32
     quantised = {layer for block in blocks for layer in block.modules()}
     for path, layer in list(module.named_modules()):
