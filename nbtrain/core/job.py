@@ -213,7 +213,10 @@ class Job(_Settings):
     gradient_accumulation: Annotated[Count, Policy(Group.TRAINING, Resume.FIXED, pace=True)] = 1
     """Batches in one update."""
     optimizer: Annotated[Auto | Optimizer, Choice, Policy(Group.TRAINING, Resume.BY_EFFECT, switch=True)] = "auto"
-    """`auto` starts from AdamW for LoRA, Muon if fast, and 8-bit AdamW for full. `prodigy` finds its own rate."""
+    """`auto` starts from AdamW for LoRA, Muon if fast, and 8-bit AdamW for full. `prodigy` finds its own rate.
+
+    `adafactor` fits a full fine-tune in little more than its weights. It learns differently, so it is only proposed.
+    """
     learning_rate: Annotated[Rate, Policy(Group.TRAINING, Resume.ADJUSTABLE)] = Field(
         default_factory=default("learning_rate")
     )
@@ -227,7 +230,7 @@ class Job(_Settings):
     weight_decay: Annotated[Amount, Policy(Group.TRAINING, Resume.ADJUSTABLE)] = 0.01
     """The optimizer's decoupled weight decay."""
     max_grad_norm: Annotated[Positive, Policy(Group.TRAINING, Resume.ADJUSTABLE)] = 1.0
-    """Gradients are clipped to this norm."""
+    """Gradients are clipped to this norm. With `adafactor`, each layer's is."""
     stratified_timesteps: Annotated[bool, Policy(Group.TRAINING, Resume.ADJUSTABLE)] = Field(
         default_factory=default("stratified_timesteps")
     )
@@ -347,6 +350,14 @@ class Job(_Settings):
             raise ValueError("num_class_images: 0 needs prior_teacher = true. For no prior, leave class_prompt out")
         if self.optimizer == "muon" and not method.has_frozen_base:
             raise ValueError('muon is for method = "lora". Leave optimizer out for a full fine-tune')
+        if self.optimizer == "adafactor":
+            if method.has_frozen_base:
+                raise ValueError('adafactor is for method = "full". Leave optimizer out for a LoRA')
+            if not {self.micro_batch, self.processes} <= {"auto", 1} or self.offload_optimizer is True:
+                raise ValueError(
+                    "adafactor learns from one picture at a time, on one card, and has no state to offload. Leave"
+                    " micro_batch, processes and offload_optimizer out"
+                )
         if self.optimizer == "prodigy":
             if not method.has_small_state or self.offload_optimizer is True or self.shard_optimizer is True:
                 raise ValueError('prodigy is for method = "lora", with its state neither offloaded nor sharded')

@@ -31,6 +31,8 @@ def this_machine(job: Job, base: Base, failed_modes: Set[str] = frozenset()) -> 
     processes = 1 if job.processes == "auto" else job.processes
     if processes > 1 and hosts.on_windows() and not hosts.launched_processes():
         raise UserError(f"processes is {processes}, but Windows can start only one. Leave processes out, or use WSL.")
+    if job.optimizer == "adafactor" and (hosts.launched_processes() or 1) > 1:
+        raise UserError("adafactor trains on one card. Start the job without torchrun, or leave optimizer out.")
     found = hardware.probe(job.device, processes)
     missing = {package for package in ("bitsandbytes", "xformers") if not _is_installed(package)}
     # Under torchrun a job cannot move to another mode, so it starts in the one that holds.

@@ -20,9 +20,17 @@ from nbtrain.planning.disks import Need
 from nbtrain.planning.hardware import Hardware
 from nbtrain.planning.profile import Formula, Profile, evaluate, variant, width
 from nbtrain.planning.setup import ATTENTION_SLICE, OFFLOAD_CHUNK, Setup
+from nbtrain.runs.transfer import LARGE_COPY
 
 _BYTES = {"fp32": 4, "fp16": 2, "bf16": 2, "mixed": 4}
-_STATE_BYTES = {"adamw": 8.0, "adamw8bit": 2.04, "paged_adamw8bit": 2.04, "prodigy": 16.0, "muon": 4.0}
+_STATE_BYTES = {
+    "adamw": 8.0,
+    "adamw8bit": 2.04,
+    "paged_adamw8bit": 2.04,
+    "prodigy": 16.0,
+    "muon": 4.0,
+    "adafactor": 0.01,
+}
 _SAFETY_CHECKER_PARAMETERS = 304e6
 # Python, torch and the libraries; with CUDA's, and with one tensor or shard on its way through.
 _PROCESS_RAM = {"cuda": 3.5 * GIB, "mps": 1.2 * GIB, "cpu": 0.8 * GIB}
@@ -31,6 +39,7 @@ _LAUNCH_SECONDS_PER_BLOCK = 0.002
 _TEXT_LAUNCH_SECONDS = 0.03
 _SLOWDOWN = {"mixed": 1.2, "fp32": 2.2}  # on a card, beside half precision
 _INFERENCE_SPEED = 2  # in FLOPs a second, beside training
+_UPDATE_FLOPS = 2000  # they take as long as the sixty bytes that Adafactor moves for each weight
 _BUS_BYTES_PER_SECOND = 4e9
 _SLICE_BYTES = 4 * 4 * ATTENTION_SLICE  # the backward pass has four fp32 tensors of a slice's size
 
@@ -99,6 +108,8 @@ class Estimate:
 
     def step(self, setup: Setup) -> float:
         share, gradients = setup.gradient_checkpointing, 4 * self.trainable
+        if setup.updates_in_backward:
+            return self.resident(setup) + self.slicing + self._pass_peak("in_backward", 1, share)
         first = min(setup.micro_batch, self.images)
         later = min(setup.micro_batch, self.images - (1 if self.mixed_shapes else first))
         moving = [
@@ -158,6 +169,13 @@ class Estimate:
             setup.processes if setup.shard_optimizer else 1
         )
 
+    def mirrored(self, setup: Setup) -> float:
+        """Of a full model, the mirror holds only the weights, in half precision."""
+        return self.checkpoint(setup) if self.method.has_small_state else 2 * self.trainable * (1 + self.job.ema)
+
+    def has_large_mirror(self, setup: Setup) -> bool:
+        return not self.method.has_small_state and self.mirrored(setup) > LARGE_COPY
+
     def export(self) -> float:
         return (
             4 * self.trainable
@@ -175,15 +193,14 @@ class Estimate:
     def disk_needs(self, setup: Setup) -> dict[Need, float]:
         job = self.job
         scheduled = job.steps // job.checkpoint_every if self.method.has_small_state and job.checkpoint_every else 0
-        # Of a full model, the mirror holds two steps' weights in half precision.
-        mirrored = self.checkpoint(setup) if self.method.has_small_state else 2 * self.trainable * (1 + job.ema)
+        copies = 1 if self.has_large_mirror(setup) else 2 + scheduled
         return {
             Need.DOWNLOAD: self.download(),
             Need.CLASS_IMAGES: self.class_images(setup),
             Need.TEXT: self.text_cache(setup),
             Need.KEPT_CLASS_IMAGES: self.class_images(setup),
             Need.RUN: self.checkpoint(setup) * (3 + scheduled) + self.export(),
-            Need.MIRROR: mirrored * (2 + scheduled) + self.export(),
+            Need.MIRROR: self.mirrored(setup) * copies + max(self.export(), self.mirrored(setup) * (copies == 1)),
         }
 
     def disk(self, setup: Setup) -> float:
@@ -227,7 +244,8 @@ class Estimate:
         flops = images * (self.pass_flops + self.recomputed_flops(share))
         flops += taught * self._at(self.profile["denoise"]["flops"], 1)
         launches = math.ceil(images / setup.micro_batch) * self.blocks * (1 + share / 2) * _LAUNCH_SECONDS_PER_BLOCK
-        return flops / self.flop_rate(setup, hardware) + launches
+        updates = images * self.trainable * _UPDATE_FLOPS / (hardware.tflops * 1e12) * setup.updates_in_backward
+        return flops / self.flop_rate(setup, hardware) + launches + updates
 
     def _count_adapters(self) -> None:
         """Where layers differ in rank, the formulas get the one rank at which the denoiser trains as many weights."""
@@ -244,7 +262,7 @@ class Estimate:
         if not self.job.train_text_encoder:
             return peak
         # The encoder's activations outlast the denoiser's, and meet all of its gradients.
-        gradients = 4 * (self.trainable - self.text_trainable * (which == "later"))
+        gradients = 4 * (self.trainable - self.text_trainable * (which == "later")) * (which != "in_backward")
         cast = self.text_trainable * self.width * (self.method.has_frozen_base and self.width < 4)
         kept = evaluate(self.training["text"]["kept"], images, self.pixels, self.job.rank, self.texts.chunks)
         return max(peak, gradients) + cast + kept

@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
+from nbtrain.core.files import GIB
 from nbtrain.core.text import as_html
+from nbtrain.planning.disks import Need
 
 if TYPE_CHECKING:
     from nbtrain.planning.plan import Plan
@@ -20,6 +22,7 @@ _WHY = {
     "paged_adamw8bit": "8-bit state that makes way when memory is short",
     "prodigy": "it finds its own learning rate",
     "muon": "it learns in fewer steps, with half of AdamW's state",
+    "adafactor": "updates each weight during the backward pass, which changes what is learned",
 }
 _QUANTISED = "keeps the frozen base in 4 bits, which changes the result a little"
 _ONLY_TO_FIT = ("offload_optimizer", "offload_ema", "shard_optimizer", "vae_tiling")
@@ -43,6 +46,8 @@ def reasons(plan: Plan) -> dict[str, str]:
         why["precision"] = "the model overflowed in fp16"
     elif setup.mixed_fp16:
         why["precision"] = _WHY["mixed"]
+    if setup.updates_in_backward:
+        why |= {"optimizer": _WHY["adafactor"], "micro_batch": "adafactor learns from one picture at a time"}
     return why | ({"quantize": _QUANTISED} if setup.quantize != "none" else {})
 
 
@@ -61,6 +66,8 @@ def advice(plan: Plan) -> str:
     way_out = f"The nearest job that fits has {changes}." if changes else "Free some room, or take a smaller model."
     if "quantize" in (plan.nearest or {}):
         way_out += f" NF4 {_QUANTISED}."
+    if (plan.nearest or {}).get("optimizer") == "adafactor":
+        way_out += f" Adafactor {_WHY['adafactor']}."
     return f"This job does not fit on the {plan.hardware.name}: {plan.shortage}. {way_out}"
 
 
@@ -107,6 +114,8 @@ def _rows(plan: Plan) -> list[tuple[str, str, str]]:
         )
     if plan.mirrored_gib:
         rows.append(("mirrored", f"{plan.mirrored_gib:.2f} GiB", "copied to the output folder in all"))
+        room = plan.estimate.disk_needs(plan.setup)[Need.MIRROR] / GIB
+        rows.append(("room there", f"{room:.1f} GiB", "at the most; a free Drive has 14 for all your files"))
     return rows
 
 

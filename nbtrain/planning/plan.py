@@ -17,10 +17,11 @@ from nbtrain.models.base import Base
 from nbtrain.models.describe import describe
 from nbtrain.planning import explanation, profile
 from nbtrain.planning.search import SetupSearch, starting_setup
-from nbtrain.runs.mirror import FULL_MIRROR_MINUTES, is_mirrored
+from nbtrain.runs.mirror import is_mirrored, mirror_minutes
 
 SWITCHES = POLICIES.where(lambda policy: policy.switch)
 _RETREAT = 0.85
+_CHOSEN_FOR_LEARNING = ("auto", "prodigy", "muon", "adafactor")
 
 
 class Plan:
@@ -120,7 +121,7 @@ class Plan:
             scheduled = job.steps // job.checkpoint_every if job.checkpoint_every else 0
             checkpoints = (1 + scheduled + minutes // job.checkpoint_minutes) * estimate.checkpoint(self.setup)
         else:
-            checkpoints = (1 + minutes // FULL_MIRROR_MINUTES) * 2 * estimate.trainable * (1 + job.ema)
+            checkpoints = (1 + minutes // self._mirror_minutes) * estimate.mirrored(self.setup)
         return (checkpoints + estimate.export() + estimate.class_images(self.setup)) / GIB
 
     @property
@@ -128,7 +129,14 @@ class Plan:
         """How much training a disconnect can lose, if the run's folder outlives it."""
         every = self.job.checkpoint_minutes
         less_often = not self.job.training_method.has_small_state and is_mirrored(self.job)
-        return every * math.ceil(FULL_MIRROR_MINUTES / every) if less_often else every
+        if not less_often:
+            return every
+        # Drive may take until the next copy to upload a large one.
+        return every * math.ceil(self._mirror_minutes / every) * (1 + self.estimate.has_large_mirror(self.setup))
+
+    @property
+    def _mirror_minutes(self) -> float:
+        return mirror_minutes(self.estimate.has_large_mirror(self.setup))
 
     def after_running_out(self, stage: Stage) -> Plan | None:
         """The fastest plan that needs clearly less in `stage`, or else the leanest one; None if this is it."""
@@ -175,14 +183,18 @@ class Plan:
 
 def _retreats(job: Job, resolution: int, base: Base) -> Iterator[dict[str, Any]]:
     """Changes to the job, mildest first: each alone, then all together, then a smaller size or model."""
-    pinned = [name for name in (*SWITCHES, "memory_limit") if getattr(job, name) not in ("auto", "prodigy", "muon")]
+    pinned = [name for name in (*SWITCHES, "memory_limit") if getattr(job, name) not in _CHOSEN_FOR_LEARNING]
     yield from ({name: "auto"} for name in pinned)
     steps: list[dict[str, Any]] = [dict.fromkeys(pinned, "auto")]
     has_fixed_text = any(part_of(name) != base.spec.denoiser for name in base.adapters)
     steps += [{"ema": False}] if job.ema else []
     steps += [{"train_text_encoder": False}] if job.train_text_encoder and not has_fixed_text else []
     if job.training_method.lighter:
-        steps.append({"method": job.training_method.lighter})
+        yield from filter(None, steps)
+        yield from _with_adafactor(job, steps)
+        steps.append(
+            {"method": job.training_method.lighter} | ({"optimizer": "auto"} if job.optimizer == "adafactor" else {})
+        )
     elif job.rank > 16 and not job.init_lora:
         steps.append({"rank": 16})
     quantised: list[dict[str, Any]] = [{}, {"quantize": "nf4"}] if job.quantize == "none" else [{}]
@@ -194,3 +206,11 @@ def _retreats(job: Job, resolution: int, base: Base) -> Iterator[dict[str, Any]]
         yield together | size | storage
     if base.is_full_size and job.model != "sd15" and not job.init_lora:
         yield together | {"model": "sd15", "resolution": 512}
+
+
+def _with_adafactor(job: Job, steps: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """Alone, and then with more and more of the other `steps`."""
+    changes: dict[str, Any] = {} if job.optimizer == "adafactor" else {"optimizer": "adafactor"}
+    for step in steps if job.processes in ("auto", 1) else []:
+        changes = step | changes
+        yield changes

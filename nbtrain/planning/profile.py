@@ -18,6 +18,7 @@ Formula = dict[str, float]
 Profile = dict[str, Any]
 
 SHIPPED = Path(__file__).with_name("profiles")
+_FORM = 2  # raise it when a profile gains a figure, so that cached ones are traced again
 
 
 def evaluate(formula: Formula, m: float = 1, p: float = 1, r: float = 1, chunks: int = 1) -> float:
@@ -49,7 +50,7 @@ def width(mode: str) -> str:
 
 
 def cached_file(base: Base) -> Path:
-    return cache_folder() / "profiles" / f"{digest(architecture(base), version('nbtrain'))}.json"
+    return cache_folder() / "profiles" / f"{digest(architecture(base), version('nbtrain'), _FORM)}.json"
 
 
 def find(job: Job, base: Base, mode: str) -> Profile | None:

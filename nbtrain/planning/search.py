@@ -68,6 +68,7 @@ def starting_setup(job: Job, base: Base, hardware: Hardware) -> Setup:
     if optimizer == "paged_adamw8bit" and PAGING in hardware.broken:
         optimizer = "adamw8bit"
     images = job.images_per_step
+    whole_batch = 1 if optimizer == "adafactor" else math.ceil(job.images_per_batch / min(processes, images))
     return Setup(
         resolution=job.resolution or base.resolution,
         device=hardware.device,
@@ -82,9 +83,7 @@ def starting_setup(job: Job, base: Base, hardware: Hardware) -> Setup:
         compile=job.compile and can_compile(hardware) and not mixed,
         memory_limit=limit,
         optimizer=optimizer if eight_bit or "8bit" not in optimizer else "adamw",
-        micro_batch=math.ceil(job.images_per_batch / min(processes, images))
-        if job.micro_batch == "auto"
-        else job.micro_batch,
+        micro_batch=whole_batch if job.micro_batch == "auto" else job.micro_batch,
         gradient_checkpointing=0.0 if job.gradient_checkpointing == "auto" else float(job.gradient_checkpointing),
         offload_optimizer=job.offload_optimizer is True,
         offload_ema=job.ema and job.offload_ema is True,
@@ -183,7 +182,11 @@ class SetupSearch:
         for micro_batch, optimizer, offload, offload_ema, shard in itertools.product(
             levers(job.micro_batch, start.micro_batch, *smaller),
             levers(job.optimizer, start.optimizer, *thrifty),
-            levers(job.offload_optimizer, start.offload_optimizer, offloads and start.optimizer != "prodigy"),
+            levers(
+                job.offload_optimizer,
+                start.offload_optimizer,
+                offloads and start.optimizer not in ("prodigy", "adafactor"),
+            ),
             levers(job.offload_ema, start.offload_ema, offloads and job.ema),
             levers(
                 job.shard_optimizer,

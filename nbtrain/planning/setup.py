@@ -54,5 +54,10 @@ class Setup:
         return replace(self, precision="fp16" if mode == "mixed" else mode, mixed_fp16=mode == "mixed")
 
     @property
+    def updates_in_backward(self) -> bool:
+        """Each weight is updated as its gradient arrives, once for every picture."""
+        return self.optimizer == "adafactor"
+
+    @property
     def needs_bitsandbytes(self) -> bool:
         return "8bit" in self.optimizer or self.quantize != "none"

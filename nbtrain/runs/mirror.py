@@ -26,6 +26,11 @@ def is_mirrored(job: Job) -> bool:
     return hosts.mount_of(Path(job.output)) is not None if job.mirror == "auto" else job.mirror
 
 
+def mirror_minutes(is_large: bool) -> float:
+    """Between the copies of a full model. Drive is reported to upload about 3 GB in half an hour."""
+    return FULL_MIRROR_MINUTES * (2 if is_large else 1)
+
+
 class Mirror:
     """Copies on a thread of its own. What it has to say waits in `news` for the cell's thread."""
 
@@ -102,6 +107,8 @@ class Mirror:
         for file in set(self.work.glob(f"{PREVIEWS}/*.png")) - self.previews:
             placing.copy_beside(file, self.output / PREVIEWS / file.name)
             self.previews.add(file)
+        if final:
+            transfer.make_room(history, self.job)
         carried = transfer.copy_entries(history, self.work, self._say)
         record.save(self.output)
         if final:
@@ -110,7 +117,8 @@ class Mirror:
     def _sync_checkpoints(self, history: History, final: bool) -> None:
         began = time.monotonic()
         # A minute's grace, so that a save which comes just on time is not left for the next one.
-        due = final or began - self.last_checkpoint >= 60 * (FULL_MIRROR_MINUTES - 1)
+        is_large = any(map(transfer.is_large, history.checkpoints_in(self.work)))
+        due = final or began - self.last_checkpoint >= 60 * (mirror_minutes(is_large) - 1)
         if (due or self.job.training_method.has_small_state) and (
             step := transfer.copy_checkpoints(history, self.work, self.job, self._say)
         ):

@@ -6,13 +6,31 @@ import os
 from pathlib import Path
 from typing import Any
 
-from nbtrain.core.files import files_under, is_partial, remove
+from nbtrain.core.files import GIB, files_under, is_partial, remove
 from nbtrain.core.job import Job
 from nbtrain.core.run_folder import CHECKPOINTS, LOG, RECORD, SET_ASIDE
 from nbtrain.runs import checkpoints, log, manifest, placing
 from nbtrain.runs.checkpoints import Checkpoint
 from nbtrain.runs.history import History, Work
 from nbtrain.runs.placing import Say
+
+LARGE_COPY = 4 * GIB
+"""A free Drive has room for only two of a full model's copies that are larger, or for one and the export."""
+
+
+def is_large(checkpoint: Checkpoint) -> bool:
+    size = sum(checkpoint.sums[file.name].size for stem in ("weights", "ema") for file in checkpoint.files(stem))
+    return size / (2 if checkpoint.is_exact else 1) > LARGE_COPY
+
+
+def make_room(history: History, job: Job) -> None:
+    """Of large copies, keep only the newest, if that is intact and its loss was not wild."""
+    line = History([history.folders[0]], record=history.record).checkpoints_in(history.folders[0])
+    if job.training_method.has_small_state or len(line) < 2 or not is_large(newest := line[-1]):
+        return
+    if newest.state.get("calm_step", newest.step) >= newest.step - 1 and newest.is_intact():
+        for checkpoint in line[:-1]:
+            checkpoint.discard()
 
 
 def copy_checkpoints(history: History, work: Path, job: Job, say: Say) -> int | None:
@@ -23,6 +41,7 @@ def copy_checkpoints(history: History, work: Path, job: Job, say: Say) -> int | 
     newest = None
     for checkpoint in reversed(local):
         if not (checkpoint.step in there and there[checkpoint.step].is_intact()):
+            make_room(history, job)
             if not _copy(checkpoint, output, whole, say):
                 continue
             newest = checkpoint.step if checkpoint == local[-1] else newest

@@ -8,12 +8,15 @@ from typing import Any
 
 import torch
 
+from nbtrain.worker.optimizers.adafactor import Adafactor
 from nbtrain.worker.optimizers.muon import Muon
 
 
 def optimizer_class(name: str) -> Callable[..., Any]:
     if name == "adamw":
         return functools.partial(torch.optim.AdamW, fused=True)
+    if name == "adafactor":
+        return Adafactor
     if name == "muon":
         return Muon
     if name == "prodigy":

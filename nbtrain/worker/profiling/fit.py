@@ -25,7 +25,7 @@ from nbtrain.core.field_types import Targets
 from nbtrain.core.files import read_json, write_text
 from nbtrain.core.job import Job
 from nbtrain.events import Stage
-from nbtrain.loras.shapes import targeted
+from nbtrain.loras.shapes import shapes_for, targeted
 from nbtrain.models.base import Base
 from nbtrain.models.describe import describe
 from nbtrain.planning import profile
@@ -132,28 +132,24 @@ class Fitter:
         for blocks in sorted({round(count * step / _SHARES) for step in range(_SHARES + 1)}):
             # Each block's backward pass runs on top of what the blocks before it have kept.
             saving = plain.history[plain.entered[blocks]] - lean.history[lean.entered[blocks]]
-            first, later = (
-                np.concatenate(
-                    [
-                        trace.moments(block, again) - less
-                        for trace, less, among in (
-                            (lean, 0, [*range(blocks), count]),
-                            (plain, saving, range(blocks, count + 1)),
-                        )
-                        for block in among
-                    ]
+            peaks = {
+                kind: highest(
+                    np.concatenate(
+                        [
+                            trace.moments(block, kind) - less
+                            for trace, less, among in (
+                                (lean, 0, [*range(blocks), count]),
+                                (plain, saving, range(blocks, count + 1)),
+                            )
+                            for block in among
+                        ]
+                    ),
+                    self.pixels,
                 )
-                for again in (False, True)
-            )
+                for kind in ("first", "later", *([] if job.training_method.has_frozen_base else ["in_backward"]))
+            }
             recomputed = sum((plain.block_flops[block] for block in range(blocks) if block in plain.spans), 0 * saving)
-            rows.append(
-                {
-                    "blocks": blocks,
-                    "first": highest(first, self.pixels),
-                    "later": highest(later, self.pixels),
-                    "recomputed": formula(recomputed),
-                }
-            )
+            rows.append({"blocks": blocks, **peaks, "recomputed": formula(recomputed)})
         flops = {"flops": formula(plain.timeline.flops), "trainable": formula(plain.gradients / 4)}
         return flops | {"checkpointing": rows, "text": self._text(job, setup), "streamlining": plain.streamlining}
 
@@ -204,6 +200,7 @@ class _PassTrace:
         self.entered = [0] * (len(blocks) + 1)
         self.block_flops = [timeline.flops] * len(blocks)
         self.gradients = 0 * timeline.flops
+        self.arrivals: list[tuple[int, np.ndarray]] = []
         self.starts = [(len(blocks), 0, self.gradients)]
         for index, block in enumerate(blocks):
             block.register_forward_pre_hook(lambda *_, index=index: self._enter(index))
@@ -213,15 +210,24 @@ class _PassTrace:
 
     def finish(self) -> None:
         self.history = self.timeline.history()
+        self.held = np.zeros_like(self.history)
+        for moment, size in self.arrivals:
+            self.held[min(moment + 1, len(self.held) - 1)] += size
+        self.held = self.held.cumsum(axis=0)
         ends = [start for _, start, _ in self.starts[1:]] + [self.timeline.now]
         self.spans = {block: (start, end, made) for (block, start, made), end in zip(self.starts, ends, strict=True)}
 
-    def moments(self, block: int, again: bool) -> np.ndarray:
-        """Live bytes through one block's backward pass; `again` if an earlier pass has left every gradient in place."""
+    def moments(self, block: int, kind: str) -> np.ndarray:
+        """Live bytes through one block's backward pass.
+
+        A `later` pass finds every gradient in place, and one `in_backward` keeps none once it has been made.
+        """
         if block not in self.spans:
             return self.history[:0]
         start, end, made = self.spans[block]
-        return np.asarray(self.history[start : end + 1] + (self.gradients - made) * again)
+        if kind == "in_backward":
+            return np.asarray((self.history - self.held)[start : end + 1])
+        return np.asarray(self.history[start : end + 1] + (self.gradients - made) * (kind == "later"))
 
     def _enter(self, index: int) -> None:
         self.entered[index], self.block_flops[index] = self.timeline.now, self.timeline.flops
@@ -233,7 +239,8 @@ class _PassTrace:
             tensor.register_hook(lambda _: self.starts.append((index, self.timeline.now, self.gradients)))
 
     def _add_gradient(self, weight: Tensor) -> None:
-        self.gradients = self.gradients + self.timeline.vector(weight.nbytes)
+        self.arrivals.append((self.timeline.now, self.timeline.vector(weight.nbytes)))
+        self.gradients = self.gradients + self.arrivals[-1][1]
 
 
 def _joined_sizes(base: Base) -> Iterator[int]:
@@ -279,8 +286,11 @@ def main() -> None:
         job = Job(model=preset, images="none", output="none")
         fitter = Fitter(job, describe(job))
         sections = {"architecture": profile.architecture(fitter.base), **fitter.common()}
+        traced: dict[object, Any] = {}
         for name, (kind, mode) in variants(job, fitter.base).items():
-            sections[name] = fitter.training(kind, mode)
+            # Several choices of targets can come to the same layers.
+            work = (kind.method, mode, *shapes_for(kind, fitter.base).items())
+            sections[name] = traced[work] = traced.get(work) or fitter.training(kind, mode)
             print(preset, name, flush=True)
         _write(profile.SHIPPED / f"{preset}.json", sections)
 

@@ -150,5 +150,5 @@ class Loop:
         if count > 1:
             attempts.append([1, min(setup.micro_batch, count - 1)])
         for sizes in attempts:
-            self.trainer.accumulate([[draw] * size for size in sizes], self.batches)
+            self.trainer.accumulate([[draw] * size for size in sizes], self.batches, trial=True)
             self.trainer.drop_gradients()

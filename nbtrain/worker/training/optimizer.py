@@ -142,8 +142,9 @@ def _allocate(optimizer: Any) -> None:
 
 
 def _load_state(state: dict[str, Any], stored: Mapping[str, Tensor], name: str, updates: int) -> None:
-    if "momentum" in state:  # all that Muon keeps
-        state["momentum"].copy_(stored[f"{name}.momentum"])
+    if "step" not in state:  # Muon's or Adafactor's, which have one form
+        for key, value in state.items():
+            value.copy_(stored[f"{name}.{key}"])
         return
     state["step"] = state["step"].fill_(updates) if isinstance(state["step"], Tensor) else updates
     for key in state.keys() & {"s", "p0"}:

@@ -66,7 +66,7 @@ class Saver:
 
     def rescue(self) -> None:
         """Keep the steps since the last save, after a failure that left the weights untouched."""
-        if self.trainer.step > self.saved_step and self.context.processes.size == 1:
+        if self.trainer.step > self.saved_step and self.trainer.is_between_steps and self.context.processes.size == 1:
             self.trainer.drop_gradients()
             with suppress(Exception):  # the device may be beyond use
                 self.save(None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from pathlib import Path
@@ -15,6 +16,7 @@ from nbtrain.runs.checkpoints import Checkpoint
 from nbtrain.worker.tensorfiles import TensorFiles, write_shards
 from nbtrain.worker.training.batches import Batch
 from nbtrain.worker.training.ema import Average
+from nbtrain.worker.training.in_backward import UpdatesInBackward
 from nbtrain.worker.training.model import TrainingModel
 from nbtrain.worker.training.optimizer import Optimizer
 from nbtrain.worker.training.schedule import rate_factor
@@ -30,6 +32,9 @@ class Trainer:
         self.optimizer = Optimizer(self.weights, self.context)
         self.average = Average(self.weights, job.ema_decay, setup.offload_ema) if job.ema else None
         self.scaler = torch.amp.GradScaler(self.context.device.type, enabled=setup.mode == "fp16")
+        self.in_backward = None
+        if setup.updates_in_backward:
+            self.in_backward = UpdatesInBackward(self.optimizer.chunks[0].optimizer, job.max_grad_norm)
         self.step = 0
         self.passed_over = 0
         """Steps' worth of data that were dropped for a loss that was not finite."""
@@ -47,8 +52,14 @@ class Trainer:
                 find_unused_parameters=job.train_text_encoder,
             )
 
-    def accumulate(self, passes: Sequence[Pass], assemble: Callable[[Pass], Batch]) -> Tensor:
-        """Add up the gradients of this process's passes, and return its part of the loss."""
+    def accumulate(self, passes: Sequence[Pass], assemble: Callable[[Pass], Batch], trial: bool = False) -> Tensor:
+        """Add up the gradients of this process's passes, and return its part of the loss. A `trial` learns nothing."""
+        # Each pass's update has the full size, and unrelated ones add up as the root of their number.
+        rate = None if trial else rate_factor(self.context.job, self.step) / math.sqrt(len(passes))
+        with self.in_backward.updating(rate, self.scaler) if self.in_backward else nullcontext():
+            return self._run(passes, assemble)
+
+    def _run(self, passes: Sequence[Pass], assemble: Callable[[Pass], Batch]) -> Tensor:
         total = torch.zeros((), device=self.context.device)
         for number, one in enumerate(passes, 1):
             postpone = number < len(passes) and isinstance(self.wrapped, DistributedDataParallel)
@@ -62,6 +73,8 @@ class Trainer:
 
     def clip(self) -> Tensor:
         """Undo the loss scale and clip the gradients. Returns their norm, which is not finite after an overflow."""
+        if self.in_backward:
+            return self.in_backward.norm(self.scaler)
         for chunk in self.optimizer.chunks:
             self.scaler.unscale_(chunk.optimizer)
         return nn.utils.clip_grad_norm_(self.weights.values(), self.context.job.max_grad_norm)
@@ -70,8 +83,14 @@ class Trainer:
         self.optimizer.step(rate_factor(self.context.job, self.step))
         self.drop_gradients()
         self.step += 1
+        if self.in_backward:
+            self.in_backward.has_begun = False
         if self.average:
             self.average.update(self.step)
+
+    @property
+    def is_between_steps(self) -> bool:
+        return not (self.in_backward and self.in_backward.has_begun)
 
     def drop_gradients(self) -> None:
         for weight in self.weights.values():
