@@ -33,6 +33,11 @@ JOBS: list[tuple[str, str, dict[str, Any]]] = [
             ("flux2-klein", {}),
             ("flux2-klein", {"resolution": 1024}),
             ("flux1", {"quantize": "nf4"}),
+            ("z-image", {}),
+            ("z-image", {"resolution": 1024, "quantize": "nf4"}),
+            ("anima", {}),
+            ("krea2", {"quantize": "nf4"}),
+            ("sdxl", {"method": "full", "optimizer": "adafactor"}),
         )
         for precision in ("fp16", "fp32")
     ),

@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 import nbtrain
+from nbtrain.core.families.catalog import FAMILIES
 from nbtrain.data.text_load import TextLoad
 from nbtrain.models.describe import describe
 from nbtrain.planning.plan import Plan
@@ -22,6 +23,9 @@ SIDES = {
     "sdxl": (768, 1024),
     "flux2-klein": (512, 1024),
     "flux1": (512, 768),
+    "z-image": (512, 1024),
+    "anima": (512, 1024),
+    "krea2": (512, 768),
 }
 
 
@@ -48,8 +52,10 @@ def configuration(rng: random.Random, model: str) -> dict[str, Any]:
         "dora": rng.random() < 0.15,
         "quantize": rng.choice(["none", "none", "nf4"]),
     }
-    if model.startswith("flux"):
+    if not FAMILIES[model].trains_whole:
         settings |= {"method": "lora", "train_text_encoder": False}
+    if settings["method"] == "full" and rng.random() < 0.5:
+        settings |= {"optimizer": "adafactor", "micro_batch": 1, "offload_optimizer": False}
     return settings | (adapter if settings["method"] == "lora" else {})
 
 
@@ -58,7 +64,7 @@ def main() -> None:
     parser.add_argument("--count", type=int, default=40)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--models", nargs="+", default=list(SIDES))
-    parser.add_argument("--chunks", type=int, default=1, help="of 75 tokens, in the longest caption")
+    parser.add_argument("--chunks", type=int, default=1, help="of 75 tokens or pieces of 32, in the longest caption")
     parser.add_argument("--kohya", action="store_true", help="LoRAs on kohya's layers, or with a conv_rank")
     options = parser.parse_args()
     rng, errors = random.Random(options.seed), []
@@ -66,7 +72,7 @@ def main() -> None:
         settings = configuration(rng, options.models[index % len(options.models)])
         if options.kohya:
             settings |= {"method": "lora", "targets": "kohya"}
-            if not settings["model"].startswith("flux") and rng.random() < 0.7:
+            if FAMILIES[settings["model"]].convolution_targets and rng.random() < 0.7:
                 settings |= {
                     "conv_rank": rng.choice([2, 8, 32]),
                     "targets": rng.choice(["attention", "kohya", "kohya"]),

@@ -1,4 +1,4 @@
-"""Peak RAM, beside the size of the result, for loading FLUX.2 klein's sharded parts with random weights on the CPU."""
+"""Peak RAM, beside the size of the result, for loading a transformer's sharded parts with random weights on the CPU."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from nbtrain.core.files import GIB
 
 CASES = [
     ("transformer", "fp16", "plain"),
+    ("transformer", "mixed", "plain"),
     ("transformer", "fp32", "plain"),
     ("transformer", "fp16", "nf4"),
     ("text_encoder", "fp32", "plain"),
@@ -27,19 +28,20 @@ def work(model: str, part: str, precision: str, storage: str, answer: str) -> No
     from nbtrain.worker.families import open_family
 
     family = open_family(describe(nbtrain.Job(model=model, images="none", output="none")))
-    module = family.load(part, DTYPES[precision], HOST, storage)
+    module = family.load(part, DTYPES[precision], HOST, storage, precision == "mixed")
     Path(answer).write_text(str(sum(weight.nbytes for weight in module.parameters()) / GIB))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", type=Path, default=Path("runs/models"), help="where random models are kept")
+    parser.add_argument("--model", default="flux2-klein")
     parser.add_argument("--work", nargs=5, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.work:
         work(*options.work)
         return
-    model, extras = str(random_model("flux2-klein", options.models)), []
+    model, extras = str(random_model(options.model, options.models)), []
     with tempfile.TemporaryDirectory() as scratch:
         answer = Path(scratch, "size")
         for case in CASES:

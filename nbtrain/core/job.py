@@ -110,7 +110,9 @@ class Job(_Settings):
     num_class_images: Annotated[Natural, Policy(Group.PROMPTS, Resume.FIXED)] = Field(
         default_factory=default("num_class_images")
     )
-    """Class images to train on. Default: 100 for LoRA, 200 for full, 24 for FLUX, 16 with `prior_teacher`, 0 if fast.
+    """Class images to train on. Default: 100 for LoRA, 200 for full, 24 for transformers.
+
+    With `prior_teacher`, 16, or 0 if fast.
     With 0 none are made: the teacher works on your own class images, or else on the photos."""
     class_images: Annotated[OptionalLocation, Policy(Group.PROMPTS, Resume.BY_EFFECT, path=_CLASS_IMAGES)] = None
     """Your own folder or zip of class images. It is never written to."""
@@ -125,7 +127,7 @@ class Job(_Settings):
 
     # Photos and captions
     resolution: Annotated[Side | None, Policy(Group.CROPS, Resume.BY_EFFECT, photos=True)] = None
-    """The side of a square training picture, in pixels. Default: the base model's own; 512 for FLUX."""
+    """The side of a square training picture, in pixels. Default: the base model's own; 512 for the transformers."""
     buckets: Annotated[bool, Policy(Group.CROPS, Resume.FIXED, photos=True)] = True
     """Keep each photo's shape, at about the same area. Off crops every photo to a square."""
     flip: Annotated[bool, Policy(Group.CROPS, Resume.FIXED)] = False
@@ -143,7 +145,7 @@ class Job(_Settings):
     )
     """How many of the first tags are neither shuffled nor dropped. Default: 1 with `add_trigger`, and else 0."""
     caption_tokens: Annotated[Literal[75, 150, 225], AsNumber, Policy(Group.CROPS, Resume.FIXED, text=True)] = 225
-    """The most tokens of a caption or prompt that CLIP reads, 75 at a time. FLUX always reads about 500."""
+    """The most tokens of a caption or prompt that CLIP reads, 75 at a time. The transformers read about 500."""
     caption_model: Annotated[Location, Policy(Group.CROPS, Resume.FREE, path=_CAPTION_MODEL)] = "auto"
     """What `nbtrain.caption` writes with: `auto`, `wd` for booru tags, or an image-text model's Hub id or folder."""
     use_model_captions: Annotated[bool, Policy(Group.CROPS, Resume.BY_EFFECT, photos=True)] = True
@@ -179,7 +181,7 @@ class Job(_Settings):
 
     # What is trained
     rank: Annotated[Rank, Policy(Group.TRAINING, Resume.FIXED)] = Field(default_factory=default("rank"))
-    """The LoRA's rank. Default: 4; 16 for FLUX. If fast, at least 8 from 15 photos on, and 16 from 50."""
+    """The LoRA's rank. Default: 4; 16 for the transformers. If fast, at least 8 from 15 photos on, and 16 from 50."""
     alpha: Annotated[Positive, Policy(Group.TRAINING, Resume.FIXED)] = Field(
         default_factory=lambda job: float(job.get("rank", 1))
     )
@@ -270,9 +272,9 @@ class Job(_Settings):
     sample_steps: Annotated[SampleSteps, Policy(Group.SAVING, Resume.LISTED)] = Field(
         default_factory=default("sample_steps")
     )
-    """Steps for class images, previews and samples. Default: 20 of DPM-Solver++; 28 of Euler for FLUX."""
+    """Steps for class images, previews and samples. Default: 20 of DPM-Solver++; 28 of Euler for the transformers."""
     guidance: Annotated[Amount, Policy(Group.SAVING, Resume.LISTED)] = Field(default_factory=default("guidance"))
-    """Their guidance scale. Default: 7.5; 4 for FLUX.2 klein; 3.5 for FLUX.1."""
+    """Their guidance scale. Default: 7.5; 3.5 to 4.5 for the transformers, counted as in their own pipelines."""
     checkpoint_every: Annotated[Natural, Policy(Group.SAVING, Resume.FREE)] = Field(
         default_factory=default("checkpoint_every")
     )

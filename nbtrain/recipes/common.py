@@ -36,7 +36,7 @@ def family_named(words: str) -> str:
     """From a script's or a network module's name. Empty if that does not say."""
     if re.search(_OTHER_MODELS, words.lower()):
         raise UserError(
-            f"This recipe is for {words.strip()[:80]}, which nbtrain does not train. It takes"
+            f"This recipe is for {words.strip()[:80]}, whose recipes nbtrain does not read. It takes"
             " text-to-image recipes for SD1.x, SD2.x, SDXL, FLUX.1 and FLUX.2 klein."
         )
     marks = {"klein": "flux2-klein", "flux": "flux1", "sdxl": "sdxl"}

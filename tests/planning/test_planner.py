@@ -43,9 +43,14 @@ MUST_FIT = {
             ("flux2-klein", 512, "none"),
             ("flux2-klein", 1024, "none"),
             ("flux1", 512, "nf4"),
+            ("z-image", 512, "none"),
+            ("anima", 1024, "none"),
+            ("krea2", 512, "nf4"),
         )
         for precision in ("fp16", "fp32")
     },
+    "sd15-full-6": (6, {"model": "sd15", "method": "full", "optimizer": "adafactor", **PRIOR}, 1),
+    "sdxl-full-t4": ("T4", {"model": "sdxl", "method": "full", "optimizer": "adafactor", **PRIOR}, 1),
     "sd15-lora-ema-t4": ("T4", {"model": "sd15", "ema": True, "gradient_accumulation": 4, "precision": "fp16"}, 0),
 }
 # A step's traced peak in GiB, under the plan. A change that raises one has to be a decision.
@@ -79,7 +84,7 @@ def test_the_promised_jobs_are_planned_to_fit(case):
     assert planned.fits
     assert {"encoding text", "encoding photos", "training", "previews", "saving"} <= planned.stages.keys()
     assert planned.peak_gib == pytest.approx(TRACED[case], rel=0.02)
-    assert planned.budget_gib == pytest.approx({4: 3.30, 8: 7.08, "T4": 13.26}[gpu], abs=0.01)
+    assert planned.budget_gib == pytest.approx({4: 3.30, 6: 5.19, 8: 7.08, "T4": 13.26}[gpu], abs=0.01)
     assert planned.estimate.recomputed_share(planned.setup) <= recomputed
     assert planned.ram_gib < 10
 
@@ -91,7 +96,7 @@ def test_the_promised_jobs_fit_by_trace(case):
     traced = trace_step(planned.job, describe(planned.job), planned.setup)
     assert traced <= min(planned.budget_gib, TRACED[case] + 0.005)
     assert -0.03 <= planned.peak_gib / traced - 1 <= 0.1
-    if "flux" in case:
+    if planned.planner.base.spec.has_large_text_encoder:
         for stage, peak in trace_stages(planned.job, describe(planned.job), planned.setup).items():
             assert peak <= min(1.03 * planned.stages[stage], planned.budget_gib), stage
 
@@ -115,6 +120,7 @@ def test_the_promised_jobs_fit_by_trace(case):
             "offload_optimizer": True,
             "offload_ema": True,
         },
+        {"method": "full", "optimizer": "adafactor", "batch_size": 2, "gradient_checkpointing": 0.5},
     ],
 )
 def test_the_prediction_matches_what_a_real_step_allocates(job, inline, settings):
@@ -136,7 +142,10 @@ def test_the_prediction_matches_what_a_real_step_allocates(job, inline, settings
                 "sd21": "all dora half",
                 "sdxl": "attention_ff fp32",
                 "flux2-klein": "attention dora fp32",
-                "flux1": "all half",
+                "flux1": "all mixed",
+                "z-image": "attention mixed",
+                "anima": "all dora mixed",
+                "krea2": "attention_ff fp32",
             }.items()
         ),
     ],

@@ -108,7 +108,7 @@ def test_a_failure_inside_a_step_saves_no_half_updated_weights(job, monkeypatch)
             raise RuntimeError("the card fell off the bus")
         return update(self, *arguments)
 
-    with monkeypatch.context() as patched, pytest.raises(nbtrain.TrainingError):  # noqa: PT012
+    with monkeypatch.context() as patched, pytest.raises(nbtrain.TrainingError):
         patched.setattr(Adafactor, "update", failing)
         train(job, log, output="failed")
     assert not log.of(events.Saved)

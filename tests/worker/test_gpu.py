@@ -54,9 +54,9 @@ def test_the_limit_holds_and_no_memory_is_kept(job):
     assert hardware.probe().free_gib > free - 0.2
 
 
-@pytest.mark.parametrize("name", ["flux2-klein", "flux1"])
+@pytest.mark.parametrize("name", ["flux2-klein", "flux1", "z-image", "anima", "krea2"])
 @pytest.mark.parametrize("precision", ["fp16", "fp32"])
-def test_flux_learns_on_an_nf4_base_what_the_cpu_learns(job, models, name, precision):
+def test_a_transformer_learns_on_an_nf4_base_what_the_cpu_learns(job, models, name, precision):
     job = job.replace(model=models[name], quantize="nf4")
     on_card = train(job, precision=precision)
     assert on_card.sample("a new prompt", 1, on_event=Log())

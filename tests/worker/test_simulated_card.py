@@ -23,6 +23,10 @@ JOBS = [
     ("sdxl", {"recipe": "fast", "num_class_images": 0, "train_text_encoder": True}),
     ("flux1", {"quantize": "nf4"}),
     ("flux2-klein", {"ema": True, "prior_teacher": True}),
+    ("z-image", {"recipe": "fast", "num_class_images": 0}),
+    ("anima", {"dora": True}),
+    ("krea2", {"quantize": "nf4"}),
+    ("sdxl", {"method": "full", "optimizer": "adafactor"}),
 ]
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
+from nbtrain_widgets import SamplePanel
 from PIL import Image
 from safetensors.torch import save_file
 from support import tiny, tiny_flux
@@ -269,6 +270,9 @@ def test_a_lora_is_sampled_on_turbo_and_training_on_turbo_warns(job, name, hub):
     [picture], few = run.sample(PROMPT, 1, turbo=True, on_event=Log()), run.job.replace(**turbo.defaults)
     assert pixel_gap(picture, tiny.stock_picture(tiny.stock(folder, run.weights), PROMPT, 0, few, **SIZE)) <= 1
     assert pixel_gap(picture, nbtrain.Lora(run.weights, turbo.repo).sample(PROMPT, 1, on_event=Log())[0]) == 0
+    panel = SamplePanel(run)
+    panel.turbo.value = True
+    assert [panel.numbers[key].value for key in ("steps", "guidance")] == list(turbo.defaults.values())
     train(job, log := Log(), model=turbo.repo, output="on-turbo")
     assert "is distilled to draw in a few steps. Training wears that away" in log.text
 

@@ -9,6 +9,7 @@ import ipywidgets as widgets
 
 from nbtrain import Run
 from nbtrain.core import pictures
+from nbtrain.core.families.catalog import FAMILIES
 from nbtrain.runs.caveats import caveats
 from nbtrain_widgets import parts, saving
 from nbtrain_widgets.panel import Panel
@@ -32,11 +33,14 @@ class SamplePanel(Panel):
         }
         self.size = widgets.IntText(run.record.resolution, step=8)
         self.base = widgets.Checkbox(False, description="base model", indent=False, layout={"width": "120px"})
+        self.turbo = widgets.Checkbox(False, description="Turbo", indent=False, layout={"width": "80px"})
+        self.turbo.observe(lambda _: self._use_usual_steps(), "value")
+        self._offer_turbo()
         self.draw = self.action("Draw", self._draw)
         self.lay_out(
             parts.row(_labelled("Prompt", self.prompt, "380px"), _labelled("Without", self.negative, "160px")),
             parts.row(*(_labelled(name, control) for name, control in (self.numbers | {"size": self.size}).items())),
-            parts.row(self.draw, self.step, self.base),
+            parts.row(self.draw, self.step, self.base, self.turbo),
         )
 
     def follow_attempt(self, earlier: Run) -> None:
@@ -44,6 +48,16 @@ class SamplePanel(Panel):
             self.prompt.value = self.run.job.prompt or ""
         if self.size.value == earlier.record.resolution:
             self.size.value = self.run.record.resolution
+        self._offer_turbo()
+
+    def _offer_turbo(self) -> None:
+        has_turbo = FAMILIES[self.run.record.base.family].turbo is not None
+        self.turbo.layout.display, self.turbo.value = None if has_turbo else "none", self.turbo.value and has_turbo
+
+    def _use_usual_steps(self) -> None:
+        turbo, job = FAMILIES[self.run.record.base.family].turbo, self.run.job
+        job = job.replace(**turbo.defaults) if turbo and self.turbo.value else job
+        self.numbers["steps"].value, self.numbers["guidance"].value = job.sample_steps, job.guidance
 
     def _draw(self) -> str:
         numbers = {name: control.value for name, control in self.numbers.items()}
@@ -52,6 +66,7 @@ class SamplePanel(Panel):
             "base": self.base.value,
             "negative_prompt": self.negative.value or None,
             "size": self.size.value,
+            "turbo": self.turbo.value,
         }
         return self.run.sample(self.prompt.value, **numbers, **choices, on_event=self.listen)._repr_html_()
 
