@@ -38,7 +38,7 @@ def _stacks(config: Config) -> Stacks:
         "feed_forward.w2": {"feed_forward.w2": (width, inner)},
         "feed_forward.w3": {"feed_forward.w3": (inner, width)},
     }
-    modulated = block | {"adaLN_modulation.0": {"adaLN_modulation.0": (4 * width, time)}}
+    modulated: Stacks = block | {"adaLN_modulation.0": {"adaLN_modulation.0": (4 * width, time)}}
     return {
         "x_embedder": {"all_x_embedder.2-1": (width, patch)},
         "cap_embedder.1": {"cap_embedder.1": (width, config["cap_feat_dim"])},

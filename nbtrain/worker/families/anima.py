@@ -33,7 +33,7 @@ class Anima(QwenVaeTransformer):
         return module
 
     def tokenize(self, captions: list[str]) -> Tensors:
-        tokens = {}
+        tokens: Tensors = {}
         for part, tokenizer in self.tokenizers.items():
             ids = tokenizer(captions, max_length=self.base.token_length(part), truncation=True).input_ids
             padded = self.in_pieces(ids)
