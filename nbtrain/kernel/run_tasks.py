@@ -14,6 +14,7 @@ from nbtrain.core.job import POLICIES, Job
 from nbtrain.core.methods import Layout
 from nbtrain.kernel import warm_worker
 from nbtrain.kernel.drawing import Drawer
+from nbtrain.kernel.local import failed_modes
 from nbtrain.models.base import Base
 from nbtrain.models.describe import describe
 from nbtrain.models.fetch import fetch
@@ -33,18 +34,20 @@ class RunTasks(Drawer):
         memory_limit: float | str | None,
     ) -> None:
         self.run, self.record = run, record
-        trained = Job(**record.job)
+        trained, spec = Job(**record.job), FAMILIES[record.base.family]
         job = trained.replace(
             **dict.fromkeys(POLICIES.where(lambda policy: policy.switch or policy.per_machine), "auto"),
             device=device or ("cpu" if trained.device == "cpu" else "auto"),
             memory_limit=trained.memory_limit if memory_limit is None else memory_limit,
             model=Job(model=model, images="none", output="none").anchored().model if model else trained.model,
             revision=None if model else record.base.revision,
-            prediction_type="auto" if FAMILIES[record.base.family].fixed_prediction else record.base.prediction_type,
+            prediction_type="auto" if spec.fixed_prediction else record.base.prediction_type,
             init_lora=None,
             vae=record.base.pinned_vae or trained.vae,
         )
-        super().__init__(job, record.resolution, record.has_overflowed)
+        if model and spec.turbo and spec.names_turbo(job.model) and not spec.names_turbo(trained.model):
+            job = job.replace(**spec.turbo.defaults)
+        super().__init__(job, record.resolution, failed_modes(record))
 
     def export(self, checkpoint: Checkpoint, layout: Layout, listener: events.Listener) -> None:
         setup = Setup(self.record.resolution, precision=self.record.plan["precision"])

@@ -20,16 +20,26 @@ from nbtrain.planning.disks import Need
 from nbtrain.planning.hardware import Hardware
 from nbtrain.planning.profile import Formula, Profile, evaluate, variant, width
 from nbtrain.planning.setup import ATTENTION_SLICE, OFFLOAD_CHUNK, Setup
+from nbtrain.runs.transfer import LARGE_COPY
 
-_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2}
-_STATE_BYTES = {"adamw": 8.0, "adamw8bit": 2.04, "paged_adamw8bit": 2.04, "prodigy": 16.0, "muon": 4.0}
+_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2, "mixed": 4}
+_STATE_BYTES = {
+    "adamw": 8.0,
+    "adamw8bit": 2.04,
+    "paged_adamw8bit": 2.04,
+    "prodigy": 16.0,
+    "muon": 4.0,
+    "adafactor": 0.01,
+}
 _SAFETY_CHECKER_PARAMETERS = 304e6
 # Python, torch and the libraries; with CUDA's, and with one tensor or shard on its way through.
 _PROCESS_RAM = {"cuda": 3.5 * GIB, "mps": 1.2 * GIB, "cpu": 0.8 * GIB}
 _ALLOCATOR_SLACK = 1.3  # what the C allocator keeps beyond the live tensors, on a CPU
 _LAUNCH_SECONDS_PER_BLOCK = 0.002
 _TEXT_LAUNCH_SECONDS = 0.03
+_SLOWDOWN = {"mixed": 1.2, "fp32": 2.2}  # on a card, beside half precision
 _INFERENCE_SPEED = 2  # in FLOPs a second, beside training
+_UPDATE_FLOPS = 2000  # they take as long as the sixty bytes that Adafactor moves for each weight
 _BUS_BYTES_PER_SECOND = 4e9
 _SLICE_BYTES = 4 * 4 * ATTENTION_SLICE  # the backward pass has four fp32 tensors of a slice's size
 
@@ -43,9 +53,9 @@ class Estimate:
         self.texts = texts
         self.job, self.base, self.profile, self.mixed_shapes = job, base, profile, mixed_shapes
         self.method = job.training_method
-        self.training = profile[variant(job, setup.precision)]
+        self.training = profile[variant(job, setup.mode)]
         self.pixels = math.prod(base.latent_shape(setup.resolution, setup.resolution)[1:])
-        self.width = _BYTES[setup.precision]
+        self.width = _BYTES[setup.mode]
         self.images = math.ceil(job.images_per_step / setup.processes)
         self.blocks: int = self.training["checkpointing"][-1]["blocks"]
         self.shares = [row["blocks"] / self.blocks for row in self.training["checkpointing"]]
@@ -61,7 +71,7 @@ class Estimate:
         self.rank = float(job.rank)
         if base.adapters or (job.conv_rank and self.method.has_frozen_base):
             self._count_adapters()
-        stored = profile["stored"][base.spec.denoiser][f"{width(setup.precision)} {setup.quantize}"]
+        stored = profile["stored"][base.spec.denoiser][f"{width(setup.mode)} {setup.quantize}"]
         adapters = (4 + self.width) * self.trainable if self.method.has_frozen_base else 0
         self.drawing: float = stored["bytes"] + profile["streamlining"] * self.width + adapters
         """The weights that class images and samples are drawn with."""
@@ -93,10 +103,13 @@ class Estimate:
     def text_encoding(self, setup: Setup) -> float:
         form = f"{width(setup.text_precision)} {'disk' if setup.text_from_disk else 'none'}"
         weights = sum(self.profile["stored"][part][form]["bytes"] for part in self.base.spec.text_encoders)
-        return float(weights + self.profile["text_work"] * self.texts.chunks)
+        chunks = self.texts.chunks if self.base.spec.reads_in_chunks else 1  # the others' is that of a whole text
+        return float(weights + self.profile["text_work"] * chunks)
 
     def step(self, setup: Setup) -> float:
         share, gradients = setup.gradient_checkpointing, 4 * self.trainable
+        if setup.updates_in_backward:
+            return self.resident(setup) + self.slicing + self._pass_peak("in_backward", 1, share)
         first = min(setup.micro_batch, self.images)
         later = min(setup.micro_batch, self.images - (1 if self.mixed_shapes else first))
         moving = [
@@ -156,6 +169,13 @@ class Estimate:
             setup.processes if setup.shard_optimizer else 1
         )
 
+    def mirrored(self, setup: Setup) -> float:
+        """Of a full model, the mirror holds only the weights, in half precision."""
+        return self.checkpoint(setup) if self.method.has_small_state else 2 * self.trainable * (1 + self.job.ema)
+
+    def has_large_mirror(self, setup: Setup) -> bool:
+        return not self.method.has_small_state and self.mirrored(setup) > LARGE_COPY
+
     def export(self) -> float:
         return (
             4 * self.trainable
@@ -173,15 +193,14 @@ class Estimate:
     def disk_needs(self, setup: Setup) -> dict[Need, float]:
         job = self.job
         scheduled = job.steps // job.checkpoint_every if self.method.has_small_state and job.checkpoint_every else 0
-        # Of a full model, the mirror holds two steps' weights in half precision.
-        mirrored = self.checkpoint(setup) if self.method.has_small_state else 2 * self.trainable * (1 + job.ema)
+        copies = 1 if self.has_large_mirror(setup) else 2 + scheduled
         return {
             Need.DOWNLOAD: self.download(),
             Need.CLASS_IMAGES: self.class_images(setup),
             Need.TEXT: self.text_cache(setup),
             Need.KEPT_CLASS_IMAGES: self.class_images(setup),
             Need.RUN: self.checkpoint(setup) * (3 + scheduled) + self.export(),
-            Need.MIRROR: mirrored * (2 + scheduled) + self.export(),
+            Need.MIRROR: self.mirrored(setup) * copies + max(self.export(), self.mirrored(setup) * (copies == 1)),
         }
 
     def disk(self, setup: Setup) -> float:
@@ -207,7 +226,7 @@ class Estimate:
 
     def text_seconds(self, setup: Setup, hardware: Hardware) -> float:
         """To fill the text cache, one text at a time."""
-        tokens = self.texts.chunks * self.base.token_length(self.base.spec.text_encoders[-1])
+        tokens = self.texts.chunks * self.base.spec.chunk_tokens(self.base.configs)
         each = 2 * self.text * tokens / self.flop_rate(setup, hardware) + _TEXT_LAUNCH_SECONDS
         return float(self.texts.count * each / setup.processes)
 
@@ -217,7 +236,7 @@ class Estimate:
 
     @staticmethod
     def flop_rate(setup: Setup, hardware: Hardware) -> float:
-        return hardware.tflops * 1e12 / (2.2 if setup.precision == "fp32" and setup.device == "cuda" else 1)
+        return hardware.tflops * 1e12 / (_SLOWDOWN.get(setup.mode, 1) if setup.device == "cuda" else 1)
 
     def _passes_seconds(self, setup: Setup, hardware: Hardware, photos: int, class_images: float) -> float:
         images, share = math.ceil((photos + class_images) / setup.processes), setup.gradient_checkpointing
@@ -225,7 +244,8 @@ class Estimate:
         flops = images * (self.pass_flops + self.recomputed_flops(share))
         flops += taught * self._at(self.profile["denoise"]["flops"], 1)
         launches = math.ceil(images / setup.micro_batch) * self.blocks * (1 + share / 2) * _LAUNCH_SECONDS_PER_BLOCK
-        return flops / self.flop_rate(setup, hardware) + launches
+        updates = images * self.trainable * _UPDATE_FLOPS / (hardware.tflops * 1e12) * setup.updates_in_backward
+        return flops / self.flop_rate(setup, hardware) + launches + updates
 
     def _count_adapters(self) -> None:
         """Where layers differ in rank, the formulas get the one rank at which the denoiser trains as many weights."""
@@ -242,7 +262,7 @@ class Estimate:
         if not self.job.train_text_encoder:
             return peak
         # The encoder's activations outlast the denoiser's, and meet all of its gradients.
-        gradients = 4 * (self.trainable - self.text_trainable * (which == "later"))
+        gradients = 4 * (self.trainable - self.text_trainable * (which == "later")) * (which != "in_backward")
         cast = self.text_trainable * self.width * (self.method.has_frozen_base and self.width < 4)
         kept = evaluate(self.training["text"]["kept"], images, self.pixels, self.job.rank, self.texts.chunks)
         return max(peak, gradients) + cast + kept
@@ -278,4 +298,4 @@ class Estimate:
         return max(evaluate(formula, images, pixels) for formula in self.profile[stage]["peaks"])
 
     def _at(self, formula: Formula, images: int) -> float:
-        return evaluate(formula, images, self.pixels, self.rank, self.texts.chunks_in_a_pass)
+        return evaluate(formula, images, self.pixels, self.rank, self.texts.chunks_in_a_pass(self.base))

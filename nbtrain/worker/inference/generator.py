@@ -17,7 +17,6 @@ from nbtrain.worker import meter
 from nbtrain.worker.context import Context
 from nbtrain.worker.devices import DTYPES, HOST, visiting
 from nbtrain.worker.families import loading
-from nbtrain.worker.families.loading import set_tile
 from nbtrain.worker.families.values import Conditioning, Sampler, Tensors
 
 
@@ -61,8 +60,10 @@ class ImageGenerator:
 
         geometry = torch.tensor([[*sides, 0.0, 0.0, *sides]] * len(seeds)).to(device)
         given = Conditioning(for_each_seed(text), geometry, negative=for_each_seed(negative) if negative else None)
-        with denoiser.register_forward_pre_hook(self._heed_stop), denoiser.register_forward_hook(self._heed_overflow):
+        with denoiser.register_forward_pre_hook(self._heed_stop):
             latents = family.sample(denoiser, noise.to(device), given, sampler)
+        if self.context.may_overflow and not latents.isfinite().all():
+            raise Fp16OverflowError
         with torch.autocast(device.type, enabled=False):  # the VAE has a precision of its own
             images = [self._decode(one[None]) for one in latents]
             faults = self._screen(images)
@@ -77,21 +78,17 @@ class ImageGenerator:
         if self.context.processes.size == 1 and self.context.channel.stop_requested():
             raise Stopped
 
-    def _heed_overflow(self, _denoiser: nn.Module, _inputs: object, output: Any) -> None:
-        if self.context.may_overflow and not output.sample.isfinite().all():
-            raise Fp16OverflowError
-
     @functools.cached_property
     def _vae(self) -> Any:
         with meter.uncounted():
             vae = self.context.family.load("vae", DTYPES[self.context.setup.vae_precision], HOST)
-        vae.encoder = None
+        vae.encoder = nn.Identity()
         return vae
 
     def _decode(self, latents: Tensor) -> Image.Image | None:
         if not latents.isfinite().all():
             return None
-        with visiting(set_tile(self._vae, self.tile), self.context.device) as vae:
+        with visiting(self.context.family.set_tile(self._vae, self.tile), self.context.device) as vae:
             pixels = self.context.family.decode(vae, latents)[0].float()
         if pixels.isfinite().all():
             return Image.fromarray(((pixels + 1) * 127.5).round().clamp(0, 255).byte().permute(1, 2, 0).cpu().numpy())

@@ -25,7 +25,7 @@ from nbtrain.core.field_types import Targets
 from nbtrain.core.files import read_json, write_text
 from nbtrain.core.job import Job
 from nbtrain.events import Stage
-from nbtrain.loras.shapes import targeted
+from nbtrain.loras.shapes import shapes_for, targeted
 from nbtrain.models.base import Base
 from nbtrain.models.describe import describe
 from nbtrain.planning import profile
@@ -33,7 +33,7 @@ from nbtrain.planning.setup import Setup
 from nbtrain.tasks import Channel, FitProfile
 from nbtrain.worker import meter
 from nbtrain.worker.devices import DTYPES
-from nbtrain.worker.families.storage import StoredLinear
+from nbtrain.worker.families.storage import Nf4Linear
 from nbtrain.worker.families.values import Conditioning, Storage
 from nbtrain.worker.profiling import stand_ins
 from nbtrain.worker.profiling.timeline import Timeline, formula, highest, unused_primes
@@ -99,20 +99,24 @@ class Fitter:
         }
 
     def _forms(self, part: str) -> dict[str, dict[str, int]]:
-        """The part's bytes in each form that it can be kept in, and those of its largest layer while that is in use."""
+        """The part's bytes in each form that it can be kept in, and those of its largest NF4 layer while in use."""
         forms = {}
         other: Storage = "nf4" if part == self.base.spec.denoiser else "disk"
-        for precision, (name, storage) in itertools.product(("fp16", "fp32"), (("none", "plain"), (other, other))):
-            module = self.fake.context.family.empty(part, DTYPES[precision], storage)
-            stored = [layer for layer in module.modules() if isinstance(layer, StoredLinear)]
-            largest = max((layer.in_features * layer.out_features for layer in stored), default=0)
-            forms[f"{profile.width(precision)} {name}"] = {
+        modes = _modes(self.base) if other == "nf4" else ("fp16", "fp32")
+        for mode, (name, storage) in itertools.product(modes, (("none", "plain"), (other, other))):
+            module = self.fake.context.family.empty(part, DTYPES[mode], storage, mode == "mixed")
+            expanded = [
+                layer.in_features * layer.out_features * (2 if layer.in_fp16 else layer.dtype.itemsize)
+                for layer in module.modules()
+                if isinstance(layer, Nf4Linear) and layer.in_fp16 == (mode == "mixed")
+            ]
+            forms[f"{profile.width(mode)} {name}"] = {
                 "bytes": sum(weight.nbytes for weight in module.parameters()),
-                "expanding": largest * DTYPES[precision].itemsize,
+                "expanding": max(expanded, default=0),
             }
         return forms
 
-    def training(self, job: Job, precision: str) -> dict[str, Any]:
+    def training(self, job: Job, mode: str) -> dict[str, Any]:
         """What a pass holds beside the weights, as more and more of the first blocks are checkpointed."""
         job = job.replace(
             rank=self.rank,
@@ -122,34 +126,30 @@ class Fitter:
             prior_teacher=False,
             num_class_images=1,
         )
-        setup = Setup(self.latent_side * self.base.pixels_per_latent, precision=precision)
+        setup = Setup(self.latent_side * self.base.pixels_per_latent).in_mode(mode)
         plain, lean = (self._pass(job, replace(setup, gradient_checkpointing=share)) for share in (0.0, 1.0))
         count, rows = len(plain.entered) - 1, []
         for blocks in sorted({round(count * step / _SHARES) for step in range(_SHARES + 1)}):
             # Each block's backward pass runs on top of what the blocks before it have kept.
             saving = plain.history[plain.entered[blocks]] - lean.history[lean.entered[blocks]]
-            first, later = (
-                np.concatenate(
-                    [
-                        trace.moments(block, again) - less
-                        for trace, less, among in (
-                            (lean, 0, [*range(blocks), count]),
-                            (plain, saving, range(blocks, count + 1)),
-                        )
-                        for block in among
-                    ]
+            peaks = {
+                kind: highest(
+                    np.concatenate(
+                        [
+                            trace.moments(block, kind) - less
+                            for trace, less, among in (
+                                (lean, 0, [*range(blocks), count]),
+                                (plain, saving, range(blocks, count + 1)),
+                            )
+                            for block in among
+                        ]
+                    ),
+                    self.pixels,
                 )
-                for again in (False, True)
-            )
+                for kind in ("first", "later", *([] if job.training_method.has_frozen_base else ["in_backward"]))
+            }
             recomputed = sum((plain.block_flops[block] for block in range(blocks) if block in plain.spans), 0 * saving)
-            rows.append(
-                {
-                    "blocks": blocks,
-                    "first": highest(first, self.pixels),
-                    "later": highest(later, self.pixels),
-                    "recomputed": formula(recomputed),
-                }
-            )
+            rows.append({"blocks": blocks, **peaks, "recomputed": formula(recomputed)})
         flops = {"flops": formula(plain.timeline.flops), "trainable": formula(plain.gradients / 4)}
         return flops | {"checkpointing": rows, "text": self._text(job, setup), "streamlining": plain.streamlining}
 
@@ -200,6 +200,7 @@ class _PassTrace:
         self.entered = [0] * (len(blocks) + 1)
         self.block_flops = [timeline.flops] * len(blocks)
         self.gradients = 0 * timeline.flops
+        self.arrivals: list[tuple[int, np.ndarray]] = []
         self.starts = [(len(blocks), 0, self.gradients)]
         for index, block in enumerate(blocks):
             block.register_forward_pre_hook(lambda *_, index=index: self._enter(index))
@@ -209,15 +210,24 @@ class _PassTrace:
 
     def finish(self) -> None:
         self.history = self.timeline.history()
+        self.held = np.zeros_like(self.history)
+        for moment, size in self.arrivals:
+            self.held[min(moment + 1, len(self.held) - 1)] += size
+        self.held = self.held.cumsum(axis=0)
         ends = [start for _, start, _ in self.starts[1:]] + [self.timeline.now]
         self.spans = {block: (start, end, made) for (block, start, made), end in zip(self.starts, ends, strict=True)}
 
-    def moments(self, block: int, again: bool) -> np.ndarray:
-        """Live bytes through one block's backward pass; `again` if an earlier pass has left every gradient in place."""
+    def moments(self, block: int, kind: str) -> np.ndarray:
+        """Live bytes through one block's backward pass.
+
+        A `later` pass finds every gradient in place, and one `in_backward` keeps none once it has been made.
+        """
         if block not in self.spans:
             return self.history[:0]
         start, end, made = self.spans[block]
-        return np.asarray(self.history[start : end + 1] + (self.gradients - made) * again)
+        if kind == "in_backward":
+            return np.asarray((self.history - self.held)[start : end + 1])
+        return np.asarray(self.history[start : end + 1] + (self.gradients - made) * (kind == "later"))
 
     def _enter(self, index: int) -> None:
         self.entered[index], self.block_flops[index] = self.timeline.now, self.timeline.flops
@@ -229,7 +239,8 @@ class _PassTrace:
             tensor.register_hook(lambda _: self.starts.append((index, self.timeline.now, self.gradients)))
 
     def _add_gradient(self, weight: Tensor) -> None:
-        self.gradients = self.gradients + self.timeline.vector(weight.nbytes)
+        self.arrivals.append((self.timeline.now, self.timeline.vector(weight.nbytes)))
+        self.gradients = self.gradients + self.arrivals[-1][1]
 
 
 def _joined_sizes(base: Base) -> Iterator[int]:
@@ -239,6 +250,10 @@ def _joined_sizes(base: Base) -> Iterator[int]:
     for targets in base.spec.targets:
         shapes = [layers[name] for name in targeted(base, layers, targets, False)]
         yield from filter(None, (sum(shape[0] for shape in shapes), sum(math.prod(shape[1:]) for shape in shapes)))
+
+
+def _modes(base: Base) -> tuple[str, ...]:
+    return ("fp16", "fp32", "mixed") if base.spec.denoiser_overflows_in_fp16 else ("fp16", "fp32")
 
 
 def _count(module: nn.Module) -> int:
@@ -252,18 +267,18 @@ def _write(file: Path, sections: dict[str, Any]) -> None:
 
 def fit_profile(request: FitProfile, channel: Channel) -> None:
     channel.emit(events.Progress(Stage.PROFILING))
-    job, precision = request.job, request.setup.precision
+    job, mode = request.job, request.setup.mode
     file, fitter = profile.cached_file(request.base), Fitter(job, request.base)
     known = read_json(file) if file.exists() else fitter.common()
-    _write(file, known | {profile.variant(job, precision): fitter.training(job, precision)})
+    _write(file, known | {profile.variant(job, mode): fitter.training(job, mode)})
 
 
 def variants(job: Job, base: Base) -> dict[str, tuple[Job, str]]:
-    """The job and precision of each training section in a shipped profile."""
+    """The job and mode of each training section in a shipped profile."""
     jobs = [job.replace(targets=targets, dora=dora) for dora in (False, True) for targets in get_args(Targets)]
     if base.spec.trains_whole:
         jobs.insert(0, job.replace(method="full"))
-    return {profile.variant(*one): one for one in itertools.product(jobs, ("fp16", "fp32"))}
+    return {profile.variant(*one): one for one in itertools.product(jobs, _modes(base))}
 
 
 def main() -> None:
@@ -271,8 +286,11 @@ def main() -> None:
         job = Job(model=preset, images="none", output="none")
         fitter = Fitter(job, describe(job))
         sections = {"architecture": profile.architecture(fitter.base), **fitter.common()}
-        for name, (kind, precision) in variants(job, fitter.base).items():
-            sections[name] = fitter.training(kind, precision)
+        traced: dict[object, Any] = {}
+        for name, (kind, mode) in variants(job, fitter.base).items():
+            # Several choices of targets can come to the same layers.
+            work = (kind.method, mode, *shapes_for(kind, fitter.base).items())
+            sections[name] = traced[work] = traced.get(work) or fitter.training(kind, mode)
             print(preset, name, flush=True)
         _write(profile.SHIPPED / f"{preset}.json", sections)
 
