@@ -236,12 +236,14 @@ def test_precision_goes_by_compute_capability(gpu, precision):
 def test_a_job_that_cannot_fit_is_told_so_with_the_nearest_that_does(job, fake_card, hub, capsys):
     fake_card(T4_CARD)
     job = job.replace(model="sdxl", method="full")
-    with pytest.raises(UserError, match=r'does not fit on the Tesla T4.*method = "lora"'):
+    with pytest.raises(UserError, match=r'does not fit on the Tesla T4.*optimizer = "adafactor"'):
         train(job)
     assert hub.downloads == []
     job.save("job.toml")
     code, result, _ = command(capsys, "plan", "job.toml", "--gpu", "T4")
-    assert (code, result["fits"], result["nearest"]) == (0, False, {"method": "lora"})
+    assert (code, result["fits"], result["nearest"]) == (0, False, {"optimizer": "adafactor"})
+    assert nbtrain.plan(job, 8).nearest == {"method": "lora"}
+    assert nbtrain.plan(job.replace(optimizer="adafactor"), 8).nearest == {"method": "lora", "optimizer": "auto"}
     assert command(capsys, "plan", "job.toml", "--gpu", "T5")[0] == 2
 
 

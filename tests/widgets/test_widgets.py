@@ -122,12 +122,14 @@ def test_the_memory_bar_follows_the_job_and_offers_the_nearest_that_fits(form):
     assert "does not fit" in form.memory.view.value
     assert form.memory.offer.layout.display is None
     form.memory.offer.click()
-    assert (form.job.method, form.fields["method"].control.value, form.memory.offer.layout.display) == (
-        "lora",
-        "lora",
+    assert (form.job.optimizer, form.fields["optimizer"].control.value, form.memory.offer.layout.display) == (
+        "adafactor",
+        "adafactor",
         "none",
     )
     assert small != form.memory.view.value
+    fill(form, method="lora")
+    assert form.job.optimizer == "auto"
 
 
 def test_run_all_waits_for_photos(form):

@@ -41,7 +41,7 @@ def faulty(precision):
     return [patch.name for patch in StableDiffusion.patches if patch.fault(HOST, DTYPES[precision])]
 
 
-@pytest.mark.parametrize("precision", DTYPES)
+@pytest.mark.parametrize("precision", ["fp16", "bf16", "fp32"])
 def test_todays_diffusers_passes_and_each_change_to_it_is_found(monkeypatch, precision):
     assert (faulty(precision), attention.slicing_fault(HOST, DTYPES[precision])) == ([], None)
     for change, name in CHANGES:

@@ -115,6 +115,7 @@ def test_the_comparison_is_with_real_fp32_and_leaves_the_model_as_it_was(job, mo
 
 
 @every_family
+@pytest.mark.slow
 def test_an_ordinary_model_stays_in_its_first_mode_and_reads_text_in_fp32(job, name, tmp_path):
     part = "text_encoder_2" if name == "flux1" else "text_encoder"
     factors = {("wi_1.weight", "up_proj.weight"): 1e6, ("wo.weight", "down_proj.weight"): 1e-6}
@@ -126,6 +127,7 @@ def test_an_ordinary_model_stays_in_its_first_mode_and_reads_text_in_fp32(job, n
 
 
 @every_family
+@pytest.mark.slow
 def test_a_hot_model_learns_what_fp32_learns_and_resumes_exactly(hot, name):
     job, log, later = hot.replace(precision="fp16", steps=3), Log(), Log()
     run = train(job, log)

@@ -242,6 +242,7 @@ def test_the_empty_prompt_is_encoded_only_where_it_is_used(job, name, monkeypatc
     assert captions.count("") == 1
 
 
+@pytest.mark.slow
 def test_the_fast_recipe_with_masks_resumes_exactly(job):
     picture = Image.merge(
         "RGBA", [*[Image.effect_noise((64, 64), 50)] * 3, Image.linear_gradient("L").resize((64, 64))]
@@ -257,6 +258,7 @@ def test_the_fast_recipe_with_masks_resumes_exactly(job):
     assert distance(whole, train(job, output="unmasked")) > 0.05
 
 
+@pytest.mark.slow
 def test_a_lora_is_sampled_on_turbo_and_training_on_turbo_warns(job, name, hub):
     run, turbo = train(job, learning_rate=0.05), FAMILIES[name].turbo
     if not turbo:

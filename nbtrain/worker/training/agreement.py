@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.linalg import vector_norm
 
 from nbtrain.core.errors import Fp16OverflowError
 from nbtrain.data.photos import Photo
@@ -53,7 +54,7 @@ def gap_to_fp32(model: TrainingModel, batch: Callable[[], Batch]) -> float:
     with in_fp32(model):
         expected = gradient(model, batch())
     with meter.uncounted():
-        return float((found - expected).norm() / expected.norm().clamp(min=torch.finfo().tiny))
+        return float(vector_norm(found - expected) / vector_norm(expected).clamp(min=torch.finfo().tiny))
 
 
 def gradient(model: TrainingModel, batch: Batch, loss_scale: float = 1.0) -> Tensor:
@@ -100,7 +101,7 @@ def _usable_gradient(model: TrainingModel, batch: Callable[[], Batch]) -> Tensor
     if model.context.setup.mixed_fp16:
         return gradient(model, batch())
     plain = [layer.weight for layer in model.denoiser.modules() if type(layer) is nn.Linear]
-    if plain and torch.stack([torch.linalg.vector_norm(weight, torch.inf) for weight in plain]).min() < _LEAST_WEIGHT:
+    if plain and torch.stack([vector_norm(weight, torch.inf) for weight in plain]).min() < _LEAST_WEIGHT:
         return None
     loss_scale = _FIRST_LOSS_SCALE
     while loss_scale >= LEAST_LOSS_SCALE:
