@@ -46,13 +46,13 @@ def test_classic_is_the_default_and_fast_changes_only_defaults():
         "ema": False,
     }
     assert chosen(dog(recipe=" Fast")) == {
-        **{"prior_teacher": True, "prior_every": 4, "prior_weight": 2, "num_class_images": 0},
+        **{"prior_teacher": True, "prior_every": 4, "prior_weight": 8, "num_class_images": 0},
         **{"stratified_timesteps": True, "learning_rate": 3e-4, "steps": 300, "optimizer": "muon"},
         "ema": True,
     }
     assert chosen(dog(recipe="fast", **chosen(dog()))) == chosen(dog())
     assert dog(recipe="fast", prior_teacher=False).num_class_images == 100
-    assert dog(recipe="fast", prior_every=1).prior_weight == 1
+    assert dog(recipe="fast", prior_every=1).prior_weight == 2
     assert dog(recipe="fast", optimizer="prodigy").learning_rate == 1
 
 

@@ -45,6 +45,8 @@ def usual_values(job: dict[str, Any], family: FamilySpec | None) -> dict[str, An
         values |= _PRACTICE | {"learning_rate": method.practice_rate}
     if is_fast := fast_recipe.applies(job.get("recipe"), method.name):
         values |= fast_recipe.values(practises)
+    every = job.get("prior_every", 1)
+    values["prior_weight"] = fast_recipe.TEACHER_WEIGHT * every if is_fast and job.get("prior_teacher") else every**0.5
     if job.get("prior_teacher"):
         values["num_class_images"] = 0 if is_fast else _CLASS_IMAGES_WITH_TEACHER
     if job.get("optimizer") == "prodigy":

@@ -5,6 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 OPTIMIZER = "muon"
+TEACHER_WEIGHT = 2.0
+"""For each step. With much less, the subject takes over its class wherever the text encoder is frozen."""
 USUAL_PHOTOS = 5
 """Assumed until a job's own are counted."""
 SETTINGS = (

@@ -119,9 +119,9 @@ class Job(_Settings):
     generate_class_images: Annotated[bool, Policy(Group.PROMPTS, Resume.FIXED)] = True
     """Have the base model draw what `class_images` lacks of `num_class_images`."""
     prior_weight: Annotated[Amount, Policy(Group.PROMPTS, Resume.ADJUSTABLE)] = Field(
-        default_factory=lambda job: math.sqrt(job.get("prior_every", 1))
+        default_factory=default("prior_weight")
     )
-    """The weight of the prior's loss. Default: the square root of `prior_every`."""
+    """The weight of the prior's loss. Default: the square root of `prior_every`; if fast, twice `prior_every`."""
     class_guided_share: Annotated[Share, Numeric, Policy(Group.PROMPTS, Resume.ADJUSTABLE)] = 1.0
     """The share of a class image's sampling steps, the first, that use guidance. The others cost half as much."""
 
