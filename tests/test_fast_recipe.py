@@ -97,7 +97,7 @@ def test_every_fourth_photo_brings_a_class_image_and_all_of_those_get_their_turn
     steps, each = draws(job, 64), batch * accumulation
     of_class = [draw for step in steps for draw in step if draw.is_class_image]
     assert list(Counter(draw.photo.file for draw in of_class).values()) == [each] * 16
-    assert {draw.weight for draw in of_class} == {2 / each}
+    assert {draw.weight for draw in of_class} == {8 / each}
     assert max(map(len, steps)) == job.images_per_step
 
 
