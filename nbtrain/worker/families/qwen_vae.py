@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from diffusers.models.autoencoders.autoencoder_kl_qwenimage import QwenImageCausalConv3d
 from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
 from torch import Tensor
@@ -49,5 +50,5 @@ def _for_stills(vae: Any) -> Any:
 
 
 def _statistics(vae: Any, like: Tensor) -> tuple[Tensor, Tensor]:
-    centre, spread = like.float().new_tensor([vae.config.latents_mean, vae.config.latents_std])[..., None, None]
+    centre, spread = torch.tensor([vae.config.latents_mean, vae.config.latents_std]).to(like.device)[..., None, None]
     return centre, spread
