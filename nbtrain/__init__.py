@@ -13,6 +13,7 @@ from nbtrain.kernel.warm_worker import release
 from nbtrain.moved import forward_old_names
 from nbtrain.planning.plan import Plan
 from nbtrain.practice.demo import practice_job
+from nbtrain.practice.pairs import practice_pairs
 
 forward_old_names()
 
@@ -37,6 +38,7 @@ __all__ = [
     "plan",
     "practice_job",
     "practice_model",
+    "practice_pairs",
     "project",
     "release",
     "train",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,7 @@ from nbtrain.planning.plan import Plan
 from nbtrain.practice import world
 from nbtrain.practice.demo import NEW_SCENES, PHOTO_SCENES, practice_job
 from nbtrain.runs.changes import with_init_lora
+from nbtrain.runs.pair_settings import for_base, with_found_sources
 from nbtrain.runs.working_copies import begun_at
 from nbtrain.sharing.notebook import write_notebook
 
@@ -86,11 +87,13 @@ def cache_priors(job: JobOrFile, on_event: Listener | None = None) -> Pictures:
 
 def check(job: JobOrFile) -> Report:
     """Decode every photo and caption, and show what the model will see. Only automatic masks load any weights."""
-    job = _as_job(job)
+    notes: list[str] = []
+    job = _with_its_sources(job, notes.append)
     base = describe(job)
+    job = for_base(job, base)
     beginning = with_init_lora(job, base, begun_at(Path(job.output)) if job.init_lora else None)
     report = masking.check_with_masks(job, base, ProgressBar())
-    report.notes = [*beginning.notes, *rate_warnings(job, base.is_full_size)]
+    report.notes = [*notes, *beginning.notes, *rate_warnings(job, base.is_full_size)]
     return report
 
 
@@ -99,14 +102,14 @@ def caption(job: JobOrFile, on_event: Listener | None = None) -> captioning.Capt
 
     The captions are kept in the project, or in the run's folder. `check` and `train` then use them.
     """
-    return captioning.caption(_as_job(job), or_progress_bar(on_event))
+    return captioning.caption(_with_its_sources(job), or_progress_bar(on_event))
 
 
 def plan(job: JobOrFile, gpu: str | float | None = None) -> Plan:
     """The fastest settings that fit this machine, or `gpu`: a card's name, or a size in GiB. It needs no photos."""
-    job = _as_job(job)
+    job = _with_its_sources(job)
     base, photos = describe(job), survey_if_at_hand(job)
-    job = (job.in_steps(photos.photos_in_epoch) if photos else job).for_family(base.spec)
+    job = for_base(job.in_steps(photos.photos_in_epoch) if photos else job, base).for_family(base.spec)
     notes = (
         [f"Without the photos, epochs cannot be counted, so the time is for {job.steps} steps."] if job.epochs else []
     )
@@ -168,6 +171,11 @@ def demo(output: str | os.PathLike[str] = "nbtrain-demo", on_event: Listener | N
         ),
     ]
     return run, pictures.save_new(pictures.labelled_rows(rows), run.path.parent / "sheet.png")
+
+
+def _with_its_sources(job: JobOrFile, say: Callable[[str], None] = lambda text: None) -> Job:
+    job = _as_job(job)
+    return with_found_sources(job, begun_at(Path(job.output)), say)
 
 
 def _as_job(job: JobOrFile, /, **changes: Any) -> Job:

@@ -72,6 +72,8 @@ def import_(options: argparse.Namespace) -> Result:
 def check(options: argparse.Namespace) -> Result:
     report = nbtrain.check(_job(options))
     saved = report.save(options.save) if options.save else [None] * len(report.photos)
+    has_sources = options.save and report.reader.job.has_pairs
+    sources = report.save(options.save, sources=True) if has_sources else [None] * len(report.photos)
     sheet = (
         pictures.save_new(report.sheet(), Path(options.save).absolute() / "contact-sheet.png") if options.save else None
     )
@@ -85,8 +87,11 @@ def check(options: argparse.Namespace) -> Result:
             "other_captions": photo.other_captions,
             "written_by": photo.written_by,
             "mask": photo.mask and str(Path(photo.mask.source, photo.mask.file)),
+            "source": photo.source_picture and photo.source_picture.file,
+            "saved_source": source and str(source),
+            "held_out": photo in report.held_out,
         }
-        for photo, path in zip(report.photos, saved, strict=True)
+        for photo, path, source in zip(report.photos, saved, sources, strict=True)
     ]
     data = {
         "images": images,
@@ -111,12 +116,13 @@ def plan(options: argparse.Namespace) -> Result:
 
 
 def sample(options: argparse.Namespace) -> Result:
-    given = {
-        name: getattr(options, name) for name in ("base", "strength", "negative_prompt", "size", "steps", "guidance")
-    }
+    names = ("base", "strength", "negative_prompt", "size", "steps", "guidance", "source", "source_guidance")
+    given = {name: getattr(options, name) for name in names}
     given["loras"] = list(map(_with_strength, options.lora or []))
     drawn: nbtrain.Run | nbtrain.Lora
     if os.path.isfile(clean_location(options.run)) or options.run.endswith(".safetensors"):
+        if options.prompt is None:
+            raise nbtrain.UserError("A LoRA file has no prompt of its own. Say what to draw, with --prompt.")
         model = turbo_of(nbtrain.Lora(options.run, options.model).family) if options.turbo else options.model
         drawn = nbtrain.Lora(options.run, model, options.device, options.memory_limit)
     else:

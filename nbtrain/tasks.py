@@ -16,6 +16,7 @@ from nbtrain.core.limits import MOST_CAPTION_CHARACTERS
 from nbtrain.core.methods import Layout
 from nbtrain.core.secrets import refuse_tokens
 from nbtrain.core.validation import explain
+from nbtrain.data import pairing
 from nbtrain.data.photos import Photo
 from nbtrain.events import Failed, Listener
 from nbtrain.loras.stacks import Stack
@@ -51,7 +52,7 @@ def killed() -> Failed:
 
 
 class SampleOrder(BaseModel):
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, arbitrary_types_allowed=True)
 
     prompt: str = Field(max_length=MOST_CAPTION_CHARACTERS)
     count: int = Field(ge=1, le=1000)
@@ -66,6 +67,9 @@ class SampleOrder(BaseModel):
     guidance: float = Field(ge=0)
     further_loras: str | None = None
     """Their names and strengths, for the pictures' notes."""
+    source: Image.Image | None = Field(default=None, exclude=True)
+    """Of the order's size."""
+    source_guidance: float | None = Field(default=None, ge=1)
 
     @classmethod
     def checked(cls, **settings: Any) -> Self:
@@ -108,9 +112,21 @@ class JobRequest(ModelRequest):
         return list(self.own_class_images)
 
     @property
+    def trained_photos(self) -> list[Photo]:
+        held_out = set(map(id, pairing.held_out(self.job, self.photos)))
+        return [photo for photo in self.photos if id(photo) not in held_out]
+
+    @property
+    def validation_photos(self) -> list[Photo]:
+        return pairing.shown_pairs(self.job, self.photos) if self.job.has_pairs else self.photos
+
+    @property
     def preview_prompts(self) -> list[str]:
+        """With pairs, each goes with one of `validation_photos`, in turn."""
         if not self.job.preview_every:
             return []
+        if self.job.has_pairs:
+            return list(self.job.preview_prompts) or [pair.caption for pair in self.validation_photos[:2]]
         own = [concept.prompt for concept in self.job.all_concepts if concept.prompt]
         return list(self.job.preview_prompts) or own or [self.photos[0].caption]
 

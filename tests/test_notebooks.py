@@ -11,12 +11,15 @@ from pathlib import Path
 import nbformat
 import pytest
 from nbclient.exceptions import CellExecutionError
+from PIL import Image
 from support.captioners import tagger
-from support.helpers import write_files
+from support.helpers import Log, write_files
 from support.hub_server import READ_TOKEN, WRITE_TOKEN
 from support.machines import Machine, run_all
 
 import nbtrain
+from nbtrain.practice.pairs import COUNT, good_picture
+from nbtrain.runs.closeness import psnr
 from nbtrain.sharing import first_cell, wheel
 from nbtrain.sharing.tutorials import TUTORIALS
 
@@ -38,7 +41,7 @@ def test_notebooks_are_clean_and_share_one_install_cell():
     assert (
         {file.stem for file in HOME.glob("*.ipynb")}
         == TUTORIALS.keys()
-        == {"quickstart", "sdxl_character", *GPU_NOTEBOOKS}
+        == {"quickstart", "pairs", "sdxl_character", *GPU_NOTEBOOKS}
     )
     for name, tutorial in TUTORIALS.items():
         nbformat.validate(notebook := read(name))
@@ -46,7 +49,7 @@ def test_notebooks_are_clean_and_share_one_install_cell():
         assert not any(cell.outputs for cell in code)
         assert code[0].source == first_cell.searching(tutorial.extras)
         assert not re.search(r"pip install\s+nbtrain|\"nbtrain\"\]", json.dumps(notebook))
-        assert notebook.metadata.get("colab", {}).get("gpuType") == (None if name == "quickstart" else "T4")
+        assert notebook.metadata.get("colab", {}).get("gpuType") == (None if tutorial.is_practice else "T4")
 
 
 @pytest.fixture
@@ -105,6 +108,19 @@ def test_the_quickstart_runs_straight_through_and_pushes_only_when_asked(hub):
     outputs = run_all(notebook, ask, "import sys; assert 'torch' not in sys.modules")
     assert all(words in outputs for words in ("needs no class images", "Finished at step", "loss curve", "in the snow"))
     assert [(name, len(repo.commits)) for name, repo in hub.repos.items()] == [("me/ball", 1)]
+
+
+@pytest.mark.slow
+def test_the_tutorial_on_pairs_runs_through_and_beats_bicubic_by_a_decibel():
+    outputs = run_all(read("pairs"))
+    assert all(words in outputs for words in ("Finished at step", "source, result, truth", "gain over the source"))
+    [run] = [nbtrain.Run(file.parent) for file in Path().rglob("run.json")]
+    gains = []
+    for number in range(COUNT, COUNT + 16):
+        small = (truth := good_picture(number)).resize((16, 16), Image.Resampling.BICUBIC)
+        [result] = run.sample(source=small, count=1, on_event=Log())
+        gains.append(psnr(result, truth) - psnr(small.resize(truth.size, Image.Resampling.BICUBIC), truth))
+    assert sum(gains) / len(gains) > 1
 
 
 @pytest.mark.slow

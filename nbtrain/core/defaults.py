@@ -6,13 +6,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from nbtrain.core import fast_recipe
+from nbtrain.core import fast_recipe, pairs
 from nbtrain.core.families.catalog import HUB_PRESETS
 from nbtrain.core.families.spec import FamilySpec
 from nbtrain.core.methods import METHODS
 from nbtrain.core.practice import PRACTICE_MARK
 
-_SHARED: dict[str, float] = {
+_SHARED: dict[str, Any] = {
+    "lr_schedule": "constant",
+    "caption_dropout": 0.0,
+    "source_dropout": 0.0,
     "rank": 4,
     "batch_size": 1,
     "guidance": 7.5,
@@ -45,6 +48,8 @@ def usual_values(job: dict[str, Any], family: FamilySpec | None) -> dict[str, An
         values |= _PRACTICE | {"learning_rate": method.practice_rate}
     if is_fast := fast_recipe.applies(job.get("recipe"), method.name):
         values |= fast_recipe.values(practises)
+    if pairs.are_wanted(job):
+        values |= pairs.values(job, family.source_as if family else None, practises)
     every = job.get("prior_every", 1)
     values["prior_weight"] = fast_recipe.TEACHER_WEIGHT * every if is_fast and job.get("prior_teacher") else every**0.5
     if job.get("prior_teacher"):

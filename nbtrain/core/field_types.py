@@ -36,6 +36,12 @@ def _whole_number(value: Any) -> Any:
     return re.sub(r"\D", "", value) if is_grouped else value
 
 
+def _factor(value: Any) -> Any:
+    """Also as 4x or x4."""
+    value = _not_a_switch(value)
+    return value.strip("x× ") if isinstance(value, str) else value
+
+
 def _one_or_more(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
@@ -54,6 +60,9 @@ Natural = Annotated[int, Field(ge=0), Whole]
 Positive = Annotated[float, Field(gt=0), Numeric]
 Amount = Annotated[float, Field(ge=0), Numeric]
 Share = Annotated[float, Field(ge=0, le=1)]
+Chance = Annotated[float, Field(ge=0, lt=1), Numeric]
+Scale = Annotated[float, Field(ge=1, le=16), BeforeValidator(_factor)]
+Quality = Annotated[int, Field(ge=1, le=95), Whole]
 Rate = Annotated[float, Field(gt=0, le=1), Numeric]
 Side = Annotated[int, Field(ge=16, le=4096, multiple_of=8), Whole]
 Rank = Annotated[int, Field(ge=1, le=1024), Whole]

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from nbtrain.core import fast_recipe, jobfile
+from nbtrain.core import fast_recipe, jobfile, pairs
 from nbtrain.core.bars import say
 from nbtrain.core.defaults import default, is_practice, usual_values
 from nbtrain.core.errors import UserError
@@ -20,6 +20,7 @@ from nbtrain.core.field_types import (
     Amount,
     AsNumber,
     Auto,
+    Chance,
     Choice,
     Count,
     Layer,
@@ -32,9 +33,11 @@ from nbtrain.core.field_types import (
     OptionalText,
     Positive,
     Precision,
+    Quality,
     Rank,
     Rate,
     SampleSteps,
+    Scale,
     Schedule,
     Share,
     Side,
@@ -53,6 +56,7 @@ _PHOTOS = PathKind("photos", takes_hub_id=True, holds_pictures=True)
 _CLASS_IMAGES = PathKind("class-images", holds_pictures=True)
 _VAE = PathKind("vae", takes_hub_id=True)
 _MASKS = PathKind("masks", holds_pictures=True, words=("auto", "alpha", "off", "masklabel", "-masklabel"))
+_SOURCES = PathKind("sources", holds_pictures=True, words=("auto", "off"), takes_name=True)
 _CAPTION_MODEL = PathKind("caption-model", takes_hub_id=True, words=("auto", "wd"))
 _RUN = PathKind("run", is_created=True)
 _LORA_FILE = PathKind("start.safetensors")
@@ -92,11 +96,33 @@ class Job(_Settings):
     output: Annotated[Location, Policy(Group.SAVING, Resume.FREE, path=_RUN)]
     """The run's folder."""
     method: Annotated[Literal["lora", "full"], Choice, Policy(Group.TRAINING, Resume.FIXED, pace=True)] = "lora"
-    """`lora` trains a small adapter; `full` trains the whole model."""
+    """`lora` trains a small adapter; `full` trains the whole model, as pairs on a plain SD1.x base always do."""
     recipe: Annotated[Literal["classic", "fast"], Choice, Policy(Group.TRAINING, Resume.FIXED, pace=True)] = "classic"
     """Where a LoRA's other defaults come from. `classic` is the published recipe, and `fast` learns sooner."""
     class_prompt: Annotated[OptionalText, Policy(Group.PROMPTS, Resume.FIXED, photos=True, pace=True)] = None
     """The prompt without the trigger word: "a photo of dog". Turns prior preservation on."""
+
+    # Pairs
+    sources: Annotated[
+        OptionalLocation, Policy(Group.PAIRS, Resume.BY_EFFECT, path=_SOURCES, photos=True, pace=True)
+    ] = None
+    """The before pictures of `images`: a folder or zip, a column, the ending of their names, `auto` or `off`."""
+    degrade: Annotated[Scale | None, Policy(Group.PAIRS, Resume.FIXED, photos=True, pace=True)] = None
+    """In place of `sources`: make them by shrinking each picture this many times. 4 teaches 4x super-resolution."""
+    degrade_blur: Annotated[Amount, Field(le=64), Policy(Group.PAIRS, Resume.FIXED, photos=True)] = 0.0
+    """Also blur them, by a radius of up to this many pixels."""
+    degrade_noise: Annotated[Amount, Field(le=255), Policy(Group.PAIRS, Resume.FIXED, photos=True)] = 0.0
+    """Also add noise, with a deviation of up to this much of 255."""
+    degrade_jpeg: Annotated[Quality | None, Policy(Group.PAIRS, Resume.FIXED, photos=True)] = None
+    """Also compress them as JPEG, down to this quality."""
+    held_out: Annotated[Natural | None, Policy(Group.PAIRS, Resume.FIXED)] = None
+    """Pairs that are kept out of training, for previews and scores. Default: a tenth, from 1 to 8; none of under 5."""
+    source_dropout: Annotated[Chance, Policy(Group.PAIRS, Resume.ADJUSTABLE)] = Field(
+        default_factory=default("source_dropout")
+    )
+    """The share of draws with neither source nor caption, which `source_guidance` needs. Default: 0.05 for SD1.x."""
+    source_guidance: Annotated[float, Field(ge=1), Numeric, Policy(Group.PAIRS, Resume.LISTED)] = 1.5
+    """How closely a sample of SD1.x keeps to its source, where `guidance` is over 1."""
 
     # Prior preservation
     prior_teacher: Annotated[bool, Policy(Group.PROMPTS, Resume.ADJUSTABLE, pace=True)] = Field(
@@ -132,11 +158,13 @@ class Job(_Settings):
     """Keep each photo's shape, at about the same area. Off crops every photo to a square."""
     flip: Annotated[bool, Policy(Group.CROPS, Resume.FIXED)] = False
     """Mirror half of the draws. Leave it off for faces and lettering."""
-    caption_dropout: Annotated[float, Field(ge=0, lt=1), Numeric, Policy(Group.CROPS, Resume.ADJUSTABLE)] = 0.0
-    """The share of draws that are trained with an empty caption."""
+    caption_dropout: Annotated[Chance, Policy(Group.CROPS, Resume.ADJUSTABLE)] = Field(
+        default_factory=default("caption_dropout")
+    )
+    """The share of draws that are trained with an empty caption. Default: 0; 0.05 for pairs on SD1.x."""
     shuffle_tags: Annotated[bool, Policy(Group.CROPS, Resume.ADJUSTABLE)] = False
     """Vary the order of a caption's tags: its parts between commas."""
-    tag_dropout: Annotated[float, Field(ge=0, lt=1), Numeric, Policy(Group.CROPS, Resume.ADJUSTABLE)] = 0.0
+    tag_dropout: Annotated[Chance, Policy(Group.CROPS, Resume.ADJUSTABLE)] = 0.0
     """The chance that a tag is left out of a draw. The trigger's tag always stays."""
     add_trigger: Annotated[bool, Policy(Group.CROPS, Resume.BY_EFFECT, photos=True)] = False
     """Put the trigger word before each caption that lacks it."""
@@ -225,8 +253,10 @@ class Job(_Settings):
     """Default: 1e-4 for LoRA, 3e-4 if fast, 5e-6 for full, 1 for Prodigy."""
     text_encoder_learning_rate: Annotated[Rate | None, Policy(Group.TRAINING, Resume.ADJUSTABLE)] = None
     """Default: `learning_rate`."""
-    lr_schedule: Annotated[Schedule, Choice, Policy(Group.TRAINING, Resume.ADJUSTABLE)] = "constant"
-    """How the learning rate changes over the run."""
+    lr_schedule: Annotated[Schedule, Choice, Policy(Group.TRAINING, Resume.ADJUSTABLE)] = Field(
+        default_factory=default("lr_schedule")
+    )
+    """How the learning rate changes over the run. Default: `constant`; `linear` for a full fine-tune on pairs."""
     warmup_steps: Annotated[Natural | None, Policy(Group.TRAINING, Resume.ADJUSTABLE)] = None
     """Updates over which the rate rises from zero. Default: none, or 5% of `steps` for `constant_with_warmup`."""
     weight_decay: Annotated[Amount, Policy(Group.TRAINING, Resume.ADJUSTABLE)] = 0.01
@@ -334,6 +364,8 @@ class Job(_Settings):
         method = self.training_method
         if not self.images and not self.concepts:
             raise ValueError('images: missing. Name the folder that holds your photos: images = "photos"')
+        if obstacle := pairs.obstacle(vars(self)):
+            raise ValueError(obstacle)
         if self.class_images and not self.class_prompt:
             raise ValueError('class_images needs a class_prompt that describes them, such as "a photo of dog"')
         if self.class_prompt and self.class_prompt == self.prompt:
@@ -425,7 +457,8 @@ class Job(_Settings):
     def for_family(self, family: FamilySpec) -> Self:
         """A copy with that family's defaults, for a model whose name did not tell its family."""
         usual = usual_values(self.model_dump(), family)
-        unset = [name for name in family.defaults if name not in self.model_fields_set]
+        names = {*family.defaults, *(pairs.SETTINGS if self.has_pairs else ())}
+        unset = sorted(names - self.model_fields_set - ({"steps"} if self.epochs else set()))
         return self.replace(**{name: usual[name] for name in unset if usual[name] != getattr(self, name)})
 
     def for_photos(self, count: int) -> Self:
@@ -474,6 +507,32 @@ class Job(_Settings):
         return bool(self.class_prompt or any(concept.class_prompt for concept in self.concepts))
 
     @property
+    def has_pairs(self) -> bool:
+        return pairs.are_wanted(vars(self))
+
+    @property
+    def source_folder(self) -> str | None:
+        """Unless the sources lie with the pictures."""
+        return self.sources if os.path.isabs(self.sources or "") and self.sources != self.images else None
+
+    @property
+    def source_word(self) -> str | None:
+        """The column, subfolder or ending that marks the sources among the pictures."""
+        is_a_word = self.sources and self.sources not in _SOURCES.words and not os.path.isabs(self.sources)
+        return (self.sources or "").lower().strip("-_. ") if is_a_word else None
+
+    @property
+    def instruction(self) -> str | None:
+        """The prompt. Pairs can do without one."""
+        usual = "restore the picture" if self.degrade else "edit the picture"
+        return self.prompt or (usual if self.has_pairs else None)
+
+    @property
+    def kept_every(self) -> int:
+        """Steps between the checkpoints that stay for comparing. A full model's are too large, unless it has pairs."""
+        return self.checkpoint_every if self.training_method.has_small_state or self.has_pairs else 0
+
+    @property
     def varies_tags(self) -> bool:
         return self.shuffle_tags or self.tag_dropout > 0
 
@@ -485,7 +544,7 @@ class Job(_Settings):
     def places_of_pictures(self) -> list[str]:
         """In an order that a run's kept copies rely on."""
         places = [place for concept in self.all_concepts for place in (concept.images, concept.class_images)]
-        return [place for place in dict.fromkeys([*places, self.mask_folder]) if place]
+        return [place for place in dict.fromkeys([*places, self.mask_folder, self.source_folder]) if place]
 
     def in_steps(self, photos_in_epoch: int) -> Self:
         """A copy that has its `epochs` as `steps`."""

@@ -48,6 +48,7 @@ _RENAMED = {
 _TRANSLATED = {
     "alpha": "network_alpha lora_alpha",
     "buckets": "enable_bucket aspect_ratio_buckets use_aspect_ratio_buckets",
+    "caption_column": "edit_prompt_column",
     "caption_tokens": "max_token_length",
     "checkpoint_every": "save_every_n_steps save_steps",
     "class_images": "class_data_dir reg_data_dir",
@@ -57,6 +58,7 @@ _TRANSLATED = {
     "conv_rank": "conv_dim",
     "epochs": "num_train_epochs max_train_epochs epoch num_epochs",
     "hub_repo": "hub_model_id push_to_hub huggingface_repo_id",
+    "image_column": "edited_image_column",
     "images": "instance_data_dir train_data_dir dataset_name image_dir photos",
     "init_lora": "network_weights lora_network_weights",
     "learning_rate": "learning_rate unet_lr lr scale_lr",
@@ -79,6 +81,8 @@ _TRANSLATED = {
     "resolution": "resolution max_resolution",
     "revision": "revision",
     "seed": "seed",
+    "source_dropout": "conditioning_dropout_prob",
+    "sources": "original_image_column cond_image_column",
     "steps": "max_train_steps",
     "targets": "lora_layers network_args",
     "text_encoder_learning_rate": """text_encoder_lr text_encoder_lr1 learning_rate_text learning_rate_te
@@ -157,6 +161,7 @@ _DROPPED = {
     "captions are read as they are, split at commas; see add_trigger": """caption_prefix caption_suffix
         weighted_captions caption_separator=, keep_tokens_separator secondary_separator enable_wildcard
         token_warmup_min=1 token_warmup_step caption_dropout_every_n_epochs""",
+    "previews show pairs that are held out; see held_out": "val_image_url validation_image",
     "photos are only ever mirrored; see flip": "color_aug",
     "all photos are trained on; see excluded": "max_train_samples validation_split validation_seed",
     "compile = true turns torch.compile on": "torch_compile dynamo_backend dynamo_mode=default",

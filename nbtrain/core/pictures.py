@@ -20,6 +20,8 @@ TILE, GAP, LINE = 192, 8, 16
 _HEADING_LINE = 20
 _INK = (32, 32, 40)
 _PIXELS = "pixels"
+PAIR = "pair"
+"""In the notes of a preview that shows a source, its result and the truth."""
 _UNREADABLE = (OSError, SyntaxError, ValueError, Image.DecompressionBombError)
 
 
@@ -114,7 +116,18 @@ def thumbnail_url(image: Image.Image, side: int) -> str:
     return data_url(_fitted(image, side), quality=80, subsampling=2)
 
 
+def side_by_side(images: Sequence[Image.Image]) -> Image.Image:
+    """Pictures of one size."""
+    (width, height), gap = images[0].size, max(2, images[0].width // 32)
+    row = Image.new("RGB", (len(images) * (width + gap) - gap, height), "white")
+    for index, image in enumerate(images):
+        row.paste(image, (index * (width + gap), 0))
+    return row
+
+
 def html_figure(image: Image.Image, label: str, side: int) -> str:
+    if PAIR in image.info:
+        side, label = min(400, 3 * side), f"{label}: source, result, truth".lstrip(": ")
     style = "font-size:12px;line-height:1.3;text-align:left;white-space:pre-wrap;overflow-wrap:anywhere"
     return (
         f'<figure style="margin:0;width:{side}px"><img alt="" style="display:block"'

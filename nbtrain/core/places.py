@@ -26,6 +26,8 @@ def anchor(key: str, kind: PathKind, value: str, folder: Path) -> str:
         return f"https://{value}"
     if kind.takes_hub_id and looks_like_hub_id(value, folder):
         return value
+    if kind.takes_name and not re.search(r"[/\\]|\.zip$", value) and not os.path.exists(as_stored(folder / value)):
+        return value
     if os.name != "nt" and is_windows_path(value):
         raise UserError(
             f"{key} is the Windows path {value}, which this machine cannot see. Use a path on this machine."

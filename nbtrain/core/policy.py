@@ -17,6 +17,7 @@ class Group(StrEnum):
     PROMPTS = "Prompts and class images"
     TRAINING = "Training"
     CROPS = "Crops and captions"
+    PAIRS = "Before and after pictures"
     SAVING = "Previews and saving"
     MODEL = "Base model"
     HARDWARE = "Memory and hardware"
@@ -44,6 +45,8 @@ class PathKind:
     """What a shared job says in place of a path on this machine."""
     takes_hub_id: bool = False
     takes_preset: bool = False
+    takes_name: bool = False
+    """A bare word that is no file here stays a word."""
     holds_pictures: bool = False
     words: tuple[str, ...] = ()
     """Values that are no path."""

@@ -14,7 +14,9 @@ def rate_warnings(job: Job, is_full_size: bool) -> list[str]:
         return [said] if job.learning_rate < _LEAST_FOR_PRODIGY else []
     method = job.training_method
     least, most = method.sane_rates
-    usual = usual_values(job.model_dump(include={"model", "method", "recipe"}), None)["learning_rate"]
+    usual = usual_values(job.model_dump(include={"model", "method", "recipe", "sources", "degrade"}), None)[
+        "learning_rate"
+    ]
     most = most if is_full_size else 10 * method.practice_rate  # a small model bears far more
     hint = f'{usual:g} is usual for method = "{method.name}"'
     found = []

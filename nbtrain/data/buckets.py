@@ -42,6 +42,15 @@ def crop(image: Image.Image, bucket: Size, box: Box | None = None) -> Image.Imag
     return ImageOps.fit(inside(image, box), bucket, Image.Resampling.LANCZOS)
 
 
+def same_crop(image: Image.Image, size: Size, bucket: Size, box: Box | None = None) -> Image.Image:
+    """Of a picture at another scale, the part that `crop` takes of one of `size`, to a fraction of a pixel."""
+    left, top, right, bottom = (share * side for share, side in zip(box or (0, 0, 1, 1), image.size * 2, strict=True))
+    scale = max(bucket[0] / size[0], bucket[1] / size[1])
+    across, down = (max(0, 1 - kept / (side * scale)) / 2 for kept, side in zip(bucket, size, strict=True))
+    across, down = across * (right - left), down * (bottom - top)
+    return image.resize(bucket, Image.Resampling.LANCZOS, (left + across, top + down, right - across, bottom - down))
+
+
 def crop_corner(size: Size, bucket: Size) -> Size:
     """The top and left of the centred crop, in pixels of the scaled photo."""
     scale = max(bucket[0] / size[0], bucket[1] / size[1])

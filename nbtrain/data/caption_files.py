@@ -12,8 +12,9 @@ from nbtrain.core.job import Job
 from nbtrain.core.run_folder import FORM, MODEL_CAPTIONS
 from nbtrain.core.text import decode_text, fold, unfenced
 from nbtrain.data import caption_lines
+from nbtrain.data.names import Namesakes, stem
 from nbtrain.data.photos import Findings
-from nbtrain.data.roles import Namesakes, Roles, stem
+from nbtrain.data.roles import Roles
 from nbtrain.data.tables import (
     METADATA_NAME,
     TABLE_NAME,
@@ -112,7 +113,8 @@ class CaptionFiles:
         owners, beside, others = defaultdict(list), defaultdict(list), []
         for picture in self.pictures:
             # Windows hides extensions, so a caption is often saved as a.jpg.txt or a.txt.txt.
-            for start in {fold(picture), posixpath.splitext(fold(picture))[0]}:
+            others_too = self.roles.other_stems.get(picture, [])
+            for start in {fold(picture), posixpath.splitext(fold(picture))[0], *others_too}:
                 owners[start].append(picture)
         homes = set(map(posixpath.dirname, self.pictures)) - {""}  # uploads of single files land at the top
         for name in sorted(texts, key=_likelihood):

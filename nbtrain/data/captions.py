@@ -55,6 +55,11 @@ def trigger_word(concept: Concept) -> str | None:
     return concept.trigger or _guessed_trigger(concept.prompt or "", concept.class_prompt or "")
 
 
+def trigger_words(job: Job) -> list[str]:
+    """An instruction has none, unless the job says."""
+    return [word for one in job.all_concepts if (word := one.trigger if job.has_pairs else trigger_word(one))]
+
+
 def class_noun(concept: Concept) -> str:
     """What the subject is, as far as the prompts say: "dog" for "a photo of sks dog"."""
     trigger, words = trigger_word(concept), _words(concept.class_prompt or "")

@@ -7,16 +7,16 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from nbtrain.core import run_folder
+from nbtrain.core import pairs, run_folder
 from nbtrain.core.errors import UserError, listing
 from nbtrain.core.job import Concept, Job
 from nbtrain.core.limits import MOST_PHOTOS_IN_AN_EPOCH
 from nbtrain.core.text import PLACEHOLDER, counted, tidy
-from nbtrain.data import decode, model_captions
+from nbtrain.data import decode, model_captions, pairing
 from nbtrain.data.captions import cut_off_warnings
 from nbtrain.data.duplicates import find_duplicates, signature
 from nbtrain.data.final_captions import NO_CAPTION, choose, names_of
-from nbtrain.data.photos import Entry, Findings, Photo
+from nbtrain.data.photos import NO_PICTURE, Entry, Findings, Photo
 from nbtrain.data.reading import read_photo, read_picture
 from nbtrain.data.report import Report
 from nbtrain.data.sources import PhotoReader
@@ -29,9 +29,11 @@ Listed = list[tuple[int, Concept, list[Entry]]]
 _MOST_UNCOUNTED_CLASS_IMAGES = 100
 
 
-def check_photos(job: Job, resolution: int, base: Base | None, on_progress: OnProgress | None = None) -> Report:
+def check_photos(
+    job: Job, resolution: int, base: Base | None, on_progress: OnProgress | None = None, size_multiple: int = 8
+) -> Report:
     """`job` has absolute paths. Raises `UserError` if any file cannot be used."""
-    reader, findings = PhotoReader(job, resolution, base.size_multiple if base else 8), Findings()
+    reader, findings = PhotoReader(job, resolution, base.size_multiple if base else size_multiple), Findings()
     listed, written = list_photos(reader, findings), model_captions.read(job)
     photos: list[Photo] = []
     signatures: list[bytes] = []
@@ -39,7 +41,7 @@ def check_photos(job: Job, resolution: int, base: Base | None, on_progress: OnPr
     for number, concept, entries in listed:
         findings.skipped += _under_output(job, concept.images)
         has_captions = any(entry.caption for entry in entries)
-        if not (concept.prompt or has_captions or written or job.captions or job.add_trigger):
+        if not (concept.prompt or has_captions or written or job.captions or job.add_trigger or job.has_pairs):
             remark = 'has no captions, so the job needs a prompt, such as prompt = "a photo of sks dog"'
             findings.errors.append((concept.images, f"{remark}; or have `nbtrain caption` write them"))
         may_lack = concept.prompt or has_captions or written or job.captions
@@ -62,7 +64,8 @@ def check_photos(job: Job, resolution: int, base: Base | None, on_progress: OnPr
     if job.crop_to_subject and photos and not any(photo.mask or photo.has_auto_mask for photo in photos):
         findings.errors.append(("crop_to_subject", 'no photo has a mask to crop to. Set masks = "auto"'))
     if findings.errors:
-        lines = [f"{file}: {remark}." for file, remark in sorted(findings.errors)]
+        strays = [one for one in findings.warnings if one[1] == NO_PICTURE]  # a misspelt name makes one of each
+        lines = [f"{file}: {remark}." for file, remark in sorted(findings.errors + strays)]
         raise UserError(listing(f"{counted(len(lines), 'problem')} with the photos:", lines))
     findings.warnings += [
         (photos[copy].file, f"is a duplicate of {photos[first].file}") for copy, first in find_duplicates(signatures)
@@ -81,7 +84,11 @@ def list_photos(reader: PhotoReader, findings: Findings) -> Listed:
         if len(left_out) == len(entries):
             raise UserError(f"Every photo in {concept.images} is excluded. Put some back.")
         listed.append((number, concept, [entry for entry in entries if entry.file not in left_out]))
-    if photos_in_epoch(listed) > MOST_PHOTOS_IN_AN_EPOCH:
+    if reader.job.has_pairs and (reader.job.held_out or 0) >= (count := sum(len(one) for *_, one in listed)):
+        raise UserError(
+            f"held_out is {reader.job.held_out}, which leaves none of the {count} pairs to train on. Lower it."
+        )
+    if photos_in_epoch(listed, reader.job) > MOST_PHOTOS_IN_AN_EPOCH:
         raise UserError(
             f"With their repeats, the photos are over the limit of {MOST_PHOTOS_IN_AN_EPOCH:,} in one epoch. Lower"
             " repeats, and raise steps to train longer."
@@ -89,8 +96,14 @@ def list_photos(reader: PhotoReader, findings: Findings) -> Listed:
     return listed
 
 
-def photos_in_epoch(listed: Listed) -> int:
-    return sum(entry.repeats * concept.repeats for _, concept, entries in listed for entry in entries)
+def photos_in_epoch(listed: Listed, job: Job) -> int:
+    return epoch_length([entry.repeats * concept.repeats for _, concept, entries in listed for entry in entries], job)
+
+
+def epoch_length(repeats: list[int], job: Job) -> int:
+    """`repeats` has each photo's. Held-out pairs are counted at the mean."""
+    held_out = pairs.held_out_count(job.held_out, len(repeats)) if job.has_pairs else 0
+    return max(1, sum(repeats) - sum(repeats) * held_out // max(1, len(repeats)))
 
 
 def list_entries(reader: PhotoReader, concept: Concept, findings: Findings) -> list[Entry]:
@@ -115,7 +128,9 @@ def list_entries(reader: PhotoReader, concept: Concept, findings: Findings) -> l
         elif not reader.job.masks:
             remark = f'has masks for {len(masks)} of its photos, which weigh the loss; masks = "off" ignores them'
             findings.warnings.append((Path(location).name, remark))
-    return entries
+    return (
+        pairing.with_sources(reader, entries, findings) if reader.job.has_pairs and not reader.job.degrade else entries
+    )
 
 
 def read_class_images(reader: PhotoReader, concept: Concept, findings: Findings) -> list[Photo]:

@@ -13,6 +13,7 @@ from nbtrain.core.files import cache_folder
 from nbtrain.core.job import Concept, Job
 from nbtrain.data.caption_lines import from_cell
 from nbtrain.data.captions import trigger_word
+from nbtrain.data.pair_tables import INSTRUCTION_COLUMNS, SOURCE_COLUMNS, TARGET_COLUMNS, side_column
 from nbtrain.data.photos import Entry, Findings
 from nbtrain.data.tables import (
     CAPTION_COLUMNS,
@@ -42,28 +43,34 @@ class DatasetSource:
         kinds = rows.features
         pictures = [name for name, kind in kinds.items() if isinstance(kind, datasets.Image) or _holds_bytes(kind)]
         texts = [name for name, kind in kinds.items() if "string" in repr(kind) and name not in pictures]
-        self.pictures = _column(kinds, job.image_column, FILE_COLUMNS, pictures, "image_column", location)
+        self.befores = _source_column(job, pictures, location) if job.has_pairs and not job.degrade else None
+        pictures = [name for name in pictures if name != self.befores]
+        target = job.image_column or (side_column(pictures, None, TARGET_COLUMNS) if job.has_pairs else None)
+        self.pictures = _column(kinds, target, FILE_COLUMNS, pictures, "image_column", location)
         if self.pictures is None:
             raise UserError(f"{location} has no column of pictures among {list(kinds)}. Set image_column.")
         texts = [name for name in texts if name != self.pictures and not pick_column([name], None, FILE_COLUMNS)]
-        self.captions = _column(kinds, job.caption_column, CAPTION_COLUMNS, texts, "caption_column", location)
+        usual = INSTRUCTION_COLUMNS if job.has_pairs else CAPTION_COLUMNS
+        self.captions = _column(kinds, job.caption_column, usual, texts, "caption_column", location)
         self.location, self.job = location, job
         self.unused = [] if job.caption_column else other_caption_columns(texts, self.captions)
         # Left undecoded, the pictures go through the same decoder as any other photo.
-        if isinstance(kinds[self.pictures], datasets.Image):
-            rows = rows.cast_column(self.pictures, datasets.Image(decode=False))
-        self.rows, self.picture_rows = rows, rows.select_columns([self.pictures])
+        sides = list(filter(None, [self.pictures, self.befores]))
+        for name in (name for name in sides if isinstance(kinds[name], datasets.Image)):
+            rows = rows.cast_column(name, datasets.Image(decode=False))
+        self.rows, self.picture_rows = rows, {name: rows.select_columns([name]) for name in sides}
         self.folder = Path(location) if os.path.isdir(location) else Path(location).parent
 
     def entries(self, findings: Findings, concept: Concept) -> Iterator[Entry]:
         trigger, is_tags = (
-            trigger_word(concept),
+            concept.trigger if self.job.has_pairs else trigger_word(concept),
             bool(self.captions and pick_column([self.captions], None, TAG_COLUMNS)),
         )
         findings.warnings += unused_columns(self.location, self.unused)
         for index, value in enumerate(self._all_captions()):
             captions = (first_text(value),) if self.job.reading == 1 else from_cell(value, trigger, is_tags)
-            yield Entry(f"row {index}", tuple(filter(None, captions)))
+            before = ("", f"row {index} of {self.befores}") if self.befores else None
+            yield Entry(f"row {index}", tuple(filter(None, captions)), before=before)
 
     def _all_captions(self) -> Iterator[Any]:
         if self.captions is None:
@@ -75,7 +82,8 @@ class DatasetSource:
                 yield label_names[value] if label_names and value is not None else value
 
     def read(self, file: str) -> bytes:
-        cell = self.picture_rows[int(file.removeprefix("row "))][self.pictures]
+        row, _, column = file.removeprefix("row ").partition(" of ")
+        [cell] = self.picture_rows[column or str(self.pictures)][int(row)].values()
         if isinstance(cell, dict):
             cell = cell.get("bytes") or cell.get("path")
         if isinstance(cell, str) and cell.startswith(("hf://", "zip://")):
@@ -127,6 +135,18 @@ def _choose_split(loaded: Any, location: str, split: str) -> Any:
 
 def _holds_bytes(kind: Any) -> bool:
     return "binary" in repr(kind)
+
+
+def _source_column(job: Job, pictures: list[str], location: str) -> str:
+    # A column may have the name of a folder here, and is then taken for its path.
+    given = Path(job.source_folder).name if job.source_folder else job.source_word
+    others = [name for name in pictures if not (job.image_column and pick_column([name], job.image_column, ()))]
+    if len(pictures) > 1 and (column := side_column(others, given, SOURCE_COLUMNS)):
+        return column
+    fix = (
+        f"Set sources to one of {others}" if len(pictures) > 1 else "It has one column of pictures; degrade makes them"
+    )
+    raise UserError(f"{location} has no column of sources{f' called {given}' if given else ''}. {fix}.")
 
 
 def _column(

@@ -59,7 +59,7 @@ def names_of(file: str, concept_number: int) -> tuple[str, str]:
 
 
 def choose(job: Job, concept: Concept, concept_number: int, entry: Entry, written: Written | None) -> Chosen:
-    trigger = entry.trigger or trigger_word(concept)
+    trigger = concept.trigger if job.has_pairs else entry.trigger or trigger_word(concept)
     edit = next(filter(None, map(job.captions.get, names_of(entry.file, concept_number))), "")
     edited = tuple(filter(None, [tidy(edit)])) if job.reading == 1 else from_lines(edit, trigger)[0]
     if own := edited or entry.captions:
@@ -67,7 +67,8 @@ def choose(job: Job, concept: Concept, concept_number: int, entry: Entry, writte
     elif written:
         chosen = Chosen((written.caption(as_named(concept, entry)),), trigger, written_by=written.model)
     else:
-        chosen = Chosen(tuple(filter(None, [entry.name or concept.prompt])), trigger, is_the_prompt=not entry.name)
+        prompt = concept.prompt or (job.instruction if job.has_pairs else None)
+        chosen = Chosen(tuple(filter(None, [entry.name or prompt])), trigger, is_the_prompt=not entry.name)
     texts = [text if job.reading == 1 else with_trigger(text, concept.trigger or trigger) for text in chosen.texts]
     if job.add_trigger and trigger:
         texts = [text if has_word(text, trigger) else f"{trigger}, {text}" for text in texts] or [trigger]

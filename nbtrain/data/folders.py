@@ -1,4 +1,4 @@
-"""A folder or a zip as a source of pictures, each with its captions, repeats and mask."""
+"""A folder or a zip as a source of pictures, each with its captions, repeats, mask and source."""
 
 from __future__ import annotations
 
@@ -7,10 +7,14 @@ from collections.abc import Iterator
 
 from nbtrain.core.job import Concept, Job
 from nbtrain.core.text import tidy
+from nbtrain.data import pair_names
 from nbtrain.data.caption_files import CaptionFiles
+from nbtrain.data.caption_lines import from_cell
 from nbtrain.data.captions import trigger_word
-from nbtrain.data.photos import Entry, Findings
-from nbtrain.data.roles import sort_files
+from nbtrain.data.names import stem
+from nbtrain.data.pair_tables import Listed, listed_pairs
+from nbtrain.data.photos import NO_PICTURE, Entry, Findings
+from nbtrain.data.roles import Roles, sort_files
 from nbtrain.data.trees import Tree
 
 _KOHYA_FOLDER = re.compile(r"([1-9]\d{0,4})_(.+)")
@@ -32,10 +36,25 @@ class FileSource:
         return self.tree.read(file)
 
     def entries(self, findings: Findings, concept: Concept) -> Iterator[Entry]:
-        roles = sort_files(self.tree, self.job.split, findings)
-        captions = CaptionFiles(self.tree, roles, self.job, trigger_word(concept), findings).read()
+        job, listed = self.job, dict[str, Listed]()
+        holds_sources = job.has_pairs and not (job.degrade or job.source_folder) and concept.images == job.images
+
+        def find_sources(roles: Roles) -> list[str]:
+            for table, pairs in listed_pairs(self.tree, roles.texts, roles.photos, job).items():
+                roles.texts.remove(table)
+                listed.update(pairs)
+            named = {one.source for one in listed.values()} - listed.keys()
+            marked = [] if listed else pair_names.sources_among(roles.photos, job.source_word)
+            return marked or [name for name in roles.photos if name in named]
+
+        roles = sort_files(self.tree, job.split, findings, find_sources if holds_sources else None)
+        sources = self._sources(roles, listed, findings)
+        trigger = concept.trigger if job.has_pairs else trigger_word(concept)
+        captions = {name: from_cell(one.caption, trigger) for name, one in listed.items()}
+        captions |= CaptionFiles(self.tree, roles, job, trigger, findings).read()
         for picture, (repeats, name) in self.repeats_and_names(roles.photos, concept).items():
-            yield Entry(picture, captions.get(picture, ()), repeats, name, roles.masks.get(picture))
+            before = ("", source) if (source := sources.get(picture)) else None
+            yield Entry(picture, captions.get(picture, ()), repeats, name, roles.masks.get(picture), before=before)
         for picture, (_, name) in self.repeats_and_names(roles.class_images, None).items():
             yield Entry(picture, captions.get(picture, ()), name=name, is_class_image=True)
         findings.warnings += self._doubts(roles.photos)
@@ -52,6 +71,21 @@ class FileSource:
 
     def kohya_folder(self, folder: str) -> tuple[int, str] | None:
         return kohya_folder(folder)
+
+    def _sources(self, roles: Roles, listed: dict[str, Listed], findings: Findings) -> dict[str, str]:
+        """By picture."""
+        job = self.job
+        if not roles.sources and not job.sources and (pair := pair_names.plain_pair(roles.photos)):
+            fix = 'sources = "auto" learns from such pairs, and "off" ends this remark'
+            findings.warnings.append(
+                (pair[0], f"looks like the source of {pair[1]}, and is trained on as a photo; {fix}")
+            )
+        found = {name: one.source for name, one in listed.items() if one.source}
+        found = found or (pair_names.match(roles.photos, roles.sources, job.source_word) if roles.sources else {})
+        findings.warnings += [(name, NO_PICTURE) for name in set(roles.sources) - set(found.values())]
+        for name in roles.photos if job.has_pairs else []:
+            roles.other_stems[name] = [pair_names.bare_stem(name), *([stem(found[name])] if name in found else [])]
+        return found
 
     def _folders_of(self, picture: str) -> list[str]:
         return [self.own_name, *picture.split("/")[:-1]]

@@ -11,6 +11,7 @@ from nbtrain.core.errors import UserError
 from nbtrain.core.files import cache_folder, digest
 from nbtrain.data import decode, roles
 from nbtrain.data.buckets import Box, Size
+from nbtrain.data.names import Namesakes
 from nbtrain.data.trees import Tree
 
 SMALL_SUBJECT = 0.15
@@ -24,11 +25,11 @@ def auto_mask_file(photo_digest: str) -> Path:
     return cache_folder() / "masks" / f"{digest(_VERSION, photo_digest)}.png"
 
 
-def in_folder(tree: Tree, place: str) -> roles.Namesakes:
+def in_folder(tree: Tree, place: str) -> Namesakes:
     pictures = [name for name in roles.in_order(tree) if roles.is_picture(tree, name)]
     if not pictures:
         raise UserError(f"There are no masks in {place}. Put a picture there for each photo, under the photo's name.")
-    return roles.Namesakes({name: roles.masked_stem(name) for name in pictures})
+    return Namesakes({name: roles.masked_stem(name) for name in pictures})
 
 
 def weights(decoded: decode.Decoded) -> Image.Image:

@@ -8,6 +8,9 @@ from typing import Protocol
 
 from nbtrain.core.job import Concept
 from nbtrain.data.buckets import Box, Size
+from nbtrain.data.degrading import Degradation
+
+NO_PICTURE = "is a source that fits no one picture by its name"
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +26,8 @@ class Entry:
     mask: str | None = None
     """A file of the same source."""
     is_class_image: bool = False
+    before: tuple[str, str] | None = None
+    """The place and the name of its source picture. The place is empty if it is the entry's own."""
 
     @property
     def caption(self) -> str:
@@ -70,6 +75,12 @@ class Photo:
     """The part of it that is used."""
     has_auto_mask: bool = False
     """Its `mask` is a model's, and None until that has been found."""
+    degradation: Degradation | None = None
+    """How its source is made from it."""
+
+    @property
+    def is_paired(self) -> bool:
+        return bool(self.source_picture or self.degradation)
 
     @property
     def captions(self) -> tuple[str, ...]:

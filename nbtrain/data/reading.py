@@ -1,4 +1,4 @@
-"""Decode one listed picture, with its mask, into a `Photo` that has yet to get its captions."""
+"""Decode one listed picture, with its mask and its source, into a `Photo` that has yet to get its captions."""
 
 from __future__ import annotations
 
@@ -8,7 +8,9 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from PIL import Image
 
-from nbtrain.data import buckets, decode, masks, roles
+from nbtrain.data import buckets, decode, masks
+from nbtrain.data.degrading import Degradation
+from nbtrain.data.names import stem
 from nbtrain.data.photos import Companion, Entry, Photo
 from nbtrain.data.sources import PhotoReader, content_digest
 
@@ -41,6 +43,7 @@ def read_photo(reader: PhotoReader, location: str, entry: Entry) -> Seen:
     """Raises `PhotoError`."""
     photo, decoded = read_picture(reader, location, entry)
     seen = Seen(photo, decoded.image, warnings=["is HDR, and was tone-mapped; check its look"] * decoded.was_hdr)
+    _add_source(reader, entry, seen)
     _add_mask(reader, entry, seen, decoded)
     if seen.mask:
         _frame(seen, seen.mask, reader.job.crop_to_subject)
@@ -60,9 +63,13 @@ def mask_place(reader: PhotoReader, location: str, entry: Entry) -> tuple[str, s
     job = reader.job
     if job.masks in ("off", "alpha"):
         return None
-    if job.mask_folder and reader.mask_folder and (found := reader.mask_folder.find(roles.stem(entry.file))):
+    if job.mask_folder and reader.mask_folder and (found := reader.mask_folder.find(stem(entry.file))):
         return job.mask_folder, found
     return (location, entry.mask) if entry.mask else None
+
+
+def source_place(location: str, entry: Entry) -> tuple[str, str] | None:
+    return entry.before and (entry.before[0] or location, entry.before[1])
 
 
 def _bytes(reader: PhotoReader, location: str, file: str) -> bytes:
@@ -72,22 +79,42 @@ def _bytes(reader: PhotoReader, location: str, file: str) -> bytes:
         raise decode.PhotoError(f"cannot be read ({error.strerror or error}). Copy it again, or remove it") from None
 
 
+def _companion(
+    reader: PhotoReader, place: tuple[str, str], photo: Photo, role: str
+) -> tuple[Companion, decode.Decoded]:
+    try:
+        data = _bytes(reader, *place)
+        decoded = decode.decode(data, reader.resolution)
+    except decode.PhotoError as error:
+        raise decode.PhotoError(f"its {role} {place[1]}: {error}") from None
+    (width, height), rounding = decoded.size, 1 / min(decoded.size) if role == "source" else 0
+    if abs(width * photo.size[1] / (height * photo.size[0]) - 1) > max(_LARGEST_SHAPE_GAP, rounding):
+        fix = "Crop both alike" if role == "source" else "Make it again"
+        raise decode.PhotoError(
+            f"its {role} {place[1]} is {width}x{height}, and not of its shape, {photo.size[0]}x{photo.size[1]}. {fix}"
+        )
+    return Companion(*place, content_digest(data)), decoded
+
+
+def _add_source(reader: PhotoReader, entry: Entry, seen: Seen) -> None:
+    job, photo = reader.job, seen.photo
+    if job.degrade:
+        seen.photo = replace(photo, degradation=Degradation.drawn(job, photo.digest))
+    elif place := source_place(photo.source, entry):
+        source, _ = _companion(reader, place, photo, "source")
+        seen.photo = replace(photo, source_picture=source)
+        seen.warnings += ["is the same file as its source, so it teaches no change"] * (source.digest == photo.digest)
+    elif job.has_pairs:
+        raise decode.PhotoError("has no source of its name. Add one, or remove this picture")
+
+
 def _add_mask(reader: PhotoReader, entry: Entry, seen: Seen, decoded: decode.Decoded) -> None:
     photo = seen.photo
     if reader.job.masks == "alpha" and decoded.alpha:
         seen.photo, seen.mask = replace(photo, mask=Companion(photo.source, photo.file, photo.digest)), decoded.alpha
     elif place := mask_place(reader, photo.source, entry):
-        try:
-            data = _bytes(reader, *place)
-            mask = decode.decode(data, reader.resolution)
-        except decode.PhotoError as error:
-            raise decode.PhotoError(f"its mask {place[1]}: {error}") from None
-        if abs(mask.size[0] * photo.size[1] / (mask.size[1] * photo.size[0]) - 1) > _LARGEST_SHAPE_GAP:
-            sizes = ["{}x{}".format(*size) for size in (mask.size, photo.size)]
-            raise decode.PhotoError(
-                f"its mask {place[1]} is {sizes[0]}, and not of its shape, {sizes[1]}. Make it again"
-            )
-        seen.photo, seen.mask = replace(photo, mask=Companion(*place, content_digest(data))), masks.weights(mask)
+        companion, mask = _companion(reader, place, photo, "mask")
+        seen.photo, seen.mask = replace(photo, mask=companion), masks.weights(mask)
     elif reader.job.masks == "auto":
         seen.photo, file = replace(photo, has_auto_mask=True), masks.auto_mask_file(photo.digest)
         with suppress(OSError, decode.PhotoError):  # it has yet to be found, or is found again

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ from PIL import Image
 from nbtrain.core import pictures
 from nbtrain.core.errors import listing
 from nbtrain.core.text import as_html
+from nbtrain.data import pairing
 from nbtrain.data.photos import Photo
 from nbtrain.data.remarks import summed_up
 from nbtrain.data.sources import PhotoReader
@@ -34,16 +36,27 @@ class Report:
     def crop(self, photo: Photo) -> Image.Image:
         return self.reader.crop(photo)
 
+    def source_crop(self, pair: Photo) -> Image.Image:
+        return self.reader.source_crop(pair)
+
+    @functools.cached_property
+    def held_out(self) -> list[Photo]:
+        """Of `photos`, the pairs that are not trained on."""
+        return pairing.held_out(self.reader.job, self.photos)
+
     def sheet(self) -> Image.Image:
         """A contact sheet of the first crops, under their masks and with their captions."""
         shown = self.photos[:SHOWN]
-        return pictures.contact_sheet([(self.reader.shown(photo), [photo.file, _captions(photo)]) for photo in shown])
+        return pictures.contact_sheet(
+            [(self.reader.shown(photo), [photo.file + self._about(photo), _captions(photo)]) for photo in shown]
+        )
 
-    def save(self, folder: str | os.PathLike[str]) -> list[Path]:
-        """Write every crop as a PNG. A file that is already there with other pixels is never replaced."""
+    def save(self, folder: str | os.PathLike[str], sources: bool = False) -> list[Path]:
+        """Write every crop, or its source, as a PNG. A file that is there with other pixels is never replaced."""
+        crop, ending = (self.source_crop, "-source") if sources else (self.crop, "")
         names = [re.sub(r"[^\w-]+", "_", Path(photo.file).stem)[:40] for photo in self.photos]
         return [
-            pictures.save_new(self.crop(photo), Path(folder).absolute() / f"{index:04}-{name}.png")
+            pictures.save_new(crop(photo), Path(folder).absolute() / f"{index:04}-{name}{ending}.png")
             for index, (photo, name) in enumerate(zip(self.photos, names, strict=True))
         ]
 
@@ -52,7 +65,7 @@ class Report:
 
     def __repr__(self) -> str:
         rows = [
-            f"{photo.file}  {photo.bucket[0]}x{photo.bucket[1]}{_times(photo)}  {_captions(photo)}"
+            f"{photo.file}  {photo.bucket[0]}x{photo.bucket[1]}{self._about(photo)}  {_captions(photo)}"
             for photo in self.photos
         ]
         remarks = [listing("Worth a look:", self.remarks())] if self.remarks() else []
@@ -60,18 +73,21 @@ class Report:
 
     def _repr_html_(self) -> str:
         shown = self.photos[:SHOWN]
-        tiles = [(self.reader.shown(photo), f"{photo.file}{_times(photo)}\n{_captions(photo)}") for photo in shown]
+        tiles = [(self.reader.shown(photo), f"{photo.file}{self._about(photo)}\n{_captions(photo)}") for photo in shown]
         heading = f"{self._count()} ready"
         if len(self.photos) > SHOWN:
             heading += f"; the first {SHOWN} are shown"
-        return f"<p>{heading}.</p>{_html_list(self.remarks()[:200])}{pictures.html_grid(tiles)}"
+        grid = pictures.html_grid(tiles, 260 if self.reader.job.has_pairs else 160)
+        return f"<p>{heading}.</p>{_html_list(self.remarks()[:200])}{grid}"
 
     def _count(self) -> str:
-        return "1 photo is" if len(self.photos) == 1 else f"{len(self.photos)} photos are"
+        noun = "pair" if self.reader.job.has_pairs else "photo"
+        return f"1 {noun} is" if len(self.photos) == 1 else f"{len(self.photos)} {noun}s are"
 
-
-def _times(photo: Photo) -> str:
-    return f" (x{photo.repeats})" if photo.repeats > 1 else ""
+    def _about(self, photo: Photo) -> str:
+        notes = [f"x{photo.repeats}"] * (photo.repeats > 1) + ["held out"] * (photo in self.held_out)
+        notes += [f"from {photo.source_picture.file}"] if photo.source_picture else []
+        return f" ({', '.join(notes)})" if notes else ""
 
 
 def _captions(photo: Photo) -> str:

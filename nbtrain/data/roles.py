@@ -1,10 +1,11 @@
-"""What each file of a folder is: a photo, a mask, a class image, a text, or nothing to train on."""
+"""What each file of a folder is: a photo, a source, a mask, a class image, a text, or nothing to train on."""
 
 from __future__ import annotations
 
 import posixpath
 import re
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import takewhile
 
@@ -12,7 +13,8 @@ import numpy as np
 
 from nbtrain.core.errors import UserError
 from nbtrain.core.text import fold
-from nbtrain.data import decode
+from nbtrain.data import decode, pair_names
+from nbtrain.data.names import Namesakes, stem
 from nbtrain.data.photos import Findings
 from nbtrain.data.trees import TABLE_SUFFIXES, TEXT_SUFFIXES, Tree
 
@@ -44,9 +46,14 @@ class Roles:
     masks: dict[str, str] = field(default_factory=dict)
     """By photo."""
     texts: list[str] = field(default_factory=list)
+    sources: list[str] = field(default_factory=list)
+    other_stems: dict[str, list[str]] = field(default_factory=dict)
+    """By photo: further names that its caption's file may have."""
 
 
-def sort_files(tree: Tree, split: str, findings: Findings) -> Roles:
+def sort_files(
+    tree: Tree, split: str, findings: Findings, find_sources: Callable[[Roles], list[str]] | None = None
+) -> Roles:
     roles, names = Roles(), in_order(tree)
     others = _other_splits(names, fold(split))
     for name in names:
@@ -60,6 +67,7 @@ def sort_files(tree: Tree, split: str, findings: Findings) -> Roles:
             roles.photos.append(name)
         else:
             findings.skipped.append((name, SKIP_REASONS.get(suffix, "not a picture")))
+    roles.sources = _taken(roles, find_sources(roles)) if find_sources else []
     _take_samples(roles, findings)
     roles.class_images = _taken(roles, _in_folders(roles, roles.photos, *_CLASS_IMAGES))
     _take_masks(roles, tree, findings)
@@ -79,39 +87,15 @@ def is_picture(tree: Tree, name: str) -> bool:
         return False
 
 
-def stem(name: str) -> str:
-    """Folded, and the same for a.png and a.jpg.png."""
-    bare = posixpath.splitext(fold(name))[0]
-    inner, suffix = posixpath.splitext(bare)
-    return inner if suffix in decode.SUFFIXES else bare
-
-
 def masked_stem(name: str) -> str:
     """That of the photo which a mask of this name belongs to."""
     return stem(MASK_ENDING.sub("", stem(name)) + ".png")
 
 
-class Namesakes:
-    """Finds a file by its stem: of several with that name, the one whose folders are most like the asker's."""
-
-    def __init__(self, stems: dict[str, str]) -> None:
-        """`stems` is by file."""
-        self.by_path: dict[tuple[str, ...], list[str]] = defaultdict(list)
-        for file, path in stems.items():
-            parts = tuple(path.split("/"))
-            for start in range(len(parts)):
-                self.by_path[parts[start:]].append(file)
-            self.by_path["", *parts].append(file)
-
-    def find(self, path: str) -> str | None:
-        parts = tuple(path.split("/"))
-        found = next(filter(None, map(self.by_path.get, [("", *parts), *(parts[at:] for at in range(len(parts)))])), [])
-        return found[0] if len(found) == 1 else None
-
-
 def has_meaning(folder: str) -> bool:
     """Whether a folder's name says how its pictures are read."""
-    return fold(folder) in SPLITS or any(one.fullmatch(fold(folder)) for one in (_COUNTED, _CLASS_FOLDER, _MASK_FOLDER))
+    is_special = any(one.fullmatch(fold(folder)) for one in (_COUNTED, _CLASS_FOLDER, _MASK_FOLDER))
+    return is_special or fold(folder) in SPLITS or pair_names.names_a_side(folder)
 
 
 def _folders(name: str) -> list[str]:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from PIL import Image
 
+from nbtrain.core import pictures
 from nbtrain.core.errors import UserError
 from nbtrain.core.files import cache_folder, nearest_existing
 from nbtrain.core.job import Job
@@ -19,8 +20,8 @@ from nbtrain.data import buckets, decode, masks
 from nbtrain.data.datasets import SAVED_MARKS, DatasetSource
 from nbtrain.data.first_reading import FirstFileSource
 from nbtrain.data.folders import FileSource
+from nbtrain.data.names import Namesakes
 from nbtrain.data.photos import Companion, Entry, Photo, Source
-from nbtrain.data.roles import Namesakes
 from nbtrain.data.trees import Folder, Zip
 
 
@@ -35,6 +36,8 @@ def open_source(location: str, job: Job) -> Source:
         hint = did_you_mean(path.relative_to(parent).parts[0], os.listdir(parent) if parent.is_dir() else [])
         if location == job.mask_folder:
             raise UserError(f'masks is {path}, which does not exist.{hint} Give a folder, "auto", "alpha" or "off".')
+        if location == job.source_folder:
+            raise UserError(f"sources is {path}, which does not exist.{hint} Give the folder of the before pictures.")
         raise UserError(f"There are no photos at {path}: it does not exist.{hint} Give a folder, a zip or a data set.")
     if path.suffix == ".parquet" and path.is_file():
         return DatasetSource(location, job, [path])
@@ -82,16 +85,22 @@ class PhotoReader:
             raise UserError(f"masks is {place}, a data set. Give a folder or a zip.")
         return masks.in_folder(source.tree, place)
 
-    def crop(self, photo: Photo, companion: Companion | None = None) -> Image.Image:
-        """The photo's crop, or the same part of its `companion`."""
-        return buckets.crop(self.decoded(photo, companion).image, photo.bucket, photo.box)
+    def crop(self, photo: Photo) -> Image.Image:
+        return buckets.crop(self.decoded(photo).image, photo.bucket, photo.box)
+
+    def source_crop(self, photo: Photo) -> Image.Image:
+        """Its source as the model is given it: the same part, at the same size."""
+        if photo.degradation:
+            return photo.degradation.applied(self.crop(photo)).resize(photo.bucket, Image.Resampling.LANCZOS)
+        return buckets.same_crop(self.decoded(photo, photo.source_picture).image, photo.size, photo.bucket, photo.box)
 
     def mask(self, photo: Photo) -> Image.Image:
         return buckets.crop(masks.weights(self.decoded(photo, photo.mask)), photo.bucket, photo.box)
 
     def shown(self, photo: Photo) -> Image.Image:
-        """The crop, under its mask."""
-        return masks.shown_over(self.crop(photo), self.mask(photo)) if photo.mask else self.crop(photo)
+        """The crop, under its mask and after its source."""
+        crop = masks.shown_over(self.crop(photo), self.mask(photo)) if photo.mask else self.crop(photo)
+        return pictures.side_by_side([self.source_crop(photo), crop]) if photo.is_paired else crop
 
     def decoded(self, photo: Photo, companion: Companion | None = None) -> decode.Decoded:
         picture = companion or photo

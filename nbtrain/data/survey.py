@@ -34,7 +34,7 @@ def survey(job: Job) -> Survey:
         for number, concept, entries in listed
         for entry in entries
     ]
-    return Survey(photos_in_epoch(listed), captions)
+    return Survey(photos_in_epoch(listed, job), captions)
 
 
 def survey_if_at_hand(job: Job) -> Survey | None:

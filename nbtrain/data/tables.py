@@ -32,6 +32,7 @@ FILE_COLUMNS = (
 CAPTION_COLUMNS = ("text", "caption", "captions", "prompt", "description", "additionalfeature", "tags", "txt")
 TAG_COLUMNS = ("tags", "tagstringgeneral", "tagstring")
 _LONGEST_HEADER = 20_000
+_JSON = re.compile(r"(?:\s++|(?:#|//).*+)*+[\[{]")
 
 
 class TableError(Exception):
@@ -96,9 +97,18 @@ def row_of(file: str, record: Any, caption_column: str | None) -> Row:
     return Row(file, record.get(caption), record.get(tags))
 
 
+def rows_of(text: str) -> list[dict[str, Any]]:
+    """Whatever its columns are called."""
+    text = unfenced(text).strip()
+    if _JSON.match(text):
+        return json_rows(text)
+    first = re.match(r'"?([^,;\t|"\n]*)', text[:_LONGEST_HEADER])
+    return _csv_rows(text, first[1] if first else None)
+
+
 def read_table(text: str, file_column: str | None, caption_column: str | None) -> Table:
     text = unfenced(text)
-    is_json = re.match(r"(?:\s++|(?:#|//).*+)*+[\[{]", text)
+    is_json = _JSON.match(text)
     rows = json_rows(text) if is_json else _csv_rows(text, file_column)
     # kohya's tables are one object, with a picture's name or path as each key.
     if (

@@ -20,11 +20,13 @@ from nbtrain.events import Stage
 from nbtrain.kernel import evaluate
 from nbtrain.kernel.progress import without_progress
 from nbtrain.kernel.run import Run
+from nbtrain.kernel.trial_pairs import FEWEST_SHOWN, TrialPairs
 from nbtrain.models.helpers import fetch_dino
 from nbtrain.projects.attempts import attempts_beside
+from nbtrain.runs.closeness import Closeness
 from nbtrain.runs.differences import differences, in_words
 from nbtrain.runs.metrics import Drawn, rate_each
-from nbtrain.runs.scores import COLUMNS, Row
+from nbtrain.runs.scores import Row
 
 _SCORED_PICTURES = 12
 
@@ -36,7 +38,7 @@ class Entrant:
     name: str
     settings: dict[str, Any]
     """Its values of those that differ between the runs."""
-    scores: Row | None = None
+    scores: Row | Closeness | None = None
 
     @property
     def label(self) -> str:
@@ -82,7 +84,7 @@ class Comparison(Image.Image):
 
     def _table(self) -> list[list[str]]:
         scored = [[row.name, str(row.step), *row.scores.cells()] for row in self.rows if row.scores]
-        return [["run", "step", *COLUMNS], *scored]
+        return [["run", "step", *next(row.scores.columns for row in self.rows if row.scores)], *scored]
 
 
 def compare(
@@ -90,6 +92,8 @@ def compare(
 ) -> Comparison:
     entrants = _entrants(runs)
     first = entrants[0].run
+    if any(entrant.run.job.has_pairs for entrant in entrants):
+        return _on_pairs(entrants, prompts, count, seed, score, listener)
     texts = evaluate.prompts_to_compare(first.job, prompts)
     # Each distinct base model gets a row too. Runs of one base come together, so that it is loaded once.
     by_base: dict[str, list[Entrant]] = {}
@@ -120,6 +124,32 @@ def compare(
     return Comparison(
         pictures.labelled_rows(rows, 128 if first.record.resolution <= 128 else 256, texts), entrants, verdict
     )
+
+
+def _on_pairs(
+    entrants: list[Entrant],
+    prompts: str | Sequence[str] | None,
+    count: int,
+    seed: int,
+    score: bool,
+    listener: events.Listener,
+) -> Comparison:
+    """Every run is given the first one's held-out sources."""
+    first, shown = entrants[0].run, max(count, FEWEST_SHOWN)
+    if plain := [entrant.name for entrant in entrants if not entrant.run.job.has_pairs]:
+        raise UserError(f"{plain[0]} did not learn from pairs, and the others did. Compare each kind on its own.")
+    pairs, results = TrialPairs(first._tasks, max(shown, _SCORED_PICTURES * score), prompts), []
+    for done, entrant in enumerate(entrants):
+        listener(events.Progress(Stage.COMPARING, done, len(entrants)))
+        weights = entrant.run.export(entrant.step, on_event=without_progress(listener))
+        results.append(pairs.results(entrant.run._tasks, weights, seed, listener))
+        entrant.scores = pairs.rated(entrant.step, results[-1]) if score else None
+    listener(events.Progress(Stage.COMPARING, len(entrants), len(entrants)))
+    verdict = f"{_verdict(entrants)} A score is the gain in dB of {pairs.measure}." if score else ""
+    if score and len({(one.run.record.photos_mark, one.run.job.held_out) for one in entrants}) > 1:
+        verdict += f" They are those of {entrants[0].name}, and the others may have trained on them."
+    labels = [f"{one.label} (scores best)" if one is _best(entrants) else one.label for one in entrants]
+    return Comparison(pairs.sheet(list(zip(labels, results, strict=True)), shown), entrants, verdict)
 
 
 def _entrants(runs: Any) -> list[Entrant]:
@@ -199,15 +229,15 @@ def _scored(entrants: list[Entrant], listener: events.Listener) -> str:
     rows, measure = rate_each(of_photos[0], steps)
     for entrant, row in zip(entrants, rows, strict=True):
         entrant.scores = row
-    best, top = max(zip(entrants, rows, strict=True), key=lambda pair: pair[1].score)
-    close = [
-        one.name
-        for one, row in zip(entrants, rows, strict=True)
-        if one is not best and (row.is_close_to(top) or row.score == top.score)
-    ]
-    verdict = f"{best.name} scores best: {top.score:.2f} ± {top.error:.2f}."
-    verdict += f" Too close to tell apart from it: {', '.join(close)}." if close else ""
-    return f"{verdict} Likeness and drift are measured by {measure}."
+    return f"{_verdict(entrants)} Likeness and drift are measured by {measure}."
+
+
+def _verdict(entrants: list[Entrant]) -> str:
+    rows: list[tuple[str, Any]] = [(one.name, one.scores) for one in entrants]
+    best, top = max(rows, key=lambda pair: pair[1].score)
+    close = [name for name, row in rows if row is not top and (row.is_close_to(top) or row.score == top.score)]
+    verdict = f"{best} scores best: {top.score:.2f} ± {top.error:.2f}."
+    return verdict + (f" Too close to tell apart from it: {', '.join(close)}." if close else "")
 
 
 def _best(entrants: Sequence[Entrant]) -> Entrant | None:

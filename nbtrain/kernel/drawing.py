@@ -9,10 +9,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from PIL import Image
+
 from nbtrain import events
 from nbtrain.core.errors import Fp16OverflowError, OutOfMemoryError, UserError
 from nbtrain.core.job import Job
+from nbtrain.data import buckets
 from nbtrain.data.captions import prompt_warnings
+from nbtrain.data.source_picture import Picture, read_source, result_size
 from nbtrain.kernel import local, warm_worker
 from nbtrain.loras.stacks import Stack, named, open_stack, shapes_of
 from nbtrain.models.base import Base
@@ -26,6 +30,7 @@ from nbtrain.tasks import Embed, Sample, SampleOrder
 Drawing = Callable[[Setup, Job, Base, Stack], Sample | Embed]
 """Makes a request, given the model to draw with and its LoRAs."""
 _RAM_TO_SPARE_GIB = 1.5
+_GIVE_A_SOURCE = 'Give the picture to start from: source="before.png", or --source before.png.'
 
 
 class Drawer:
@@ -36,10 +41,22 @@ class Drawer:
     def base(self) -> Base:
         return fetch(describe(self.job), self.job)
 
-    def order(self, size: Any, steps: int | None, guidance: float | None, further: Stack, **rest: Any) -> SampleOrder:
+    @property
+    def size_multiple(self) -> int:
+        return self.base.size_multiple
+
+    def order(
+        self,
+        size: Any,
+        steps: int | None,
+        guidance: float | None,
+        further: Stack,
+        source: Picture | None = None,
+        **rest: Any,
+    ) -> SampleOrder:
         """What is None follows the job."""
         width, height = _sides(size or self.resolution)
-        return SampleOrder.checked(
+        order = SampleOrder.checked(
             width=width,
             height=height,
             steps=self.job.sample_steps if steps is None else steps,
@@ -47,6 +64,27 @@ class Drawer:
             further_loras=named(further) if further else None,
             step=0,
             **rest,
+        )
+        if source is not None:
+            return self._with_source(order, source, size)
+        if self.job.has_pairs:
+            raise UserError(f"This run learned from pairs. {_GIVE_A_SOURCE}")
+        return order
+
+    def _with_source(self, order: SampleOrder, source: Picture, size: Any) -> SampleOrder:
+        """The result has the source's shape, unless `size` gives both sides."""
+        picture, sides = read_source(source), (order.width, order.height)
+        if not size or len(_listed(size)) == 1:
+            sides = result_size(picture.size, order.width, self.size_multiple, None if size else self.job.degrade)
+        fitted = {
+            "width": sides[0],
+            "height": sides[1],
+            "source": picture.image.resize(sides, Image.Resampling.LANCZOS),
+        }
+        if size and len(_listed(size)) == 2:
+            fitted["source"] = buckets.crop(picture.image, sides)
+        return SampleOrder.checked(
+            **dict(order) | fitted | {"source_guidance": order.source_guidance or self.job.source_guidance}
         )
 
     def sample(
@@ -84,6 +122,7 @@ class Drawer:
             base = fetch(describe(job), job)
         else:
             base, loras = self.base, ((weights, first.strength), *further) if weights else further
+        base = _for_source(base, first)
         opened = open_stack(loras, base)
         base = replace(base, adapters=shapes_of(opened))
         prompts = [text for order in orders for text in (order.prompt, order.negative_prompt)]
@@ -127,6 +166,14 @@ class Drawer:
         return f"roughly {max(1, round(pictures * plan.estimate.picture_seconds(plan.setup, machine) / 60))} min"
 
 
+def _for_source(base: Base, order: SampleOrder) -> Base:
+    if order.source and not (base.reads_source or base.has_source_channels or base.spec.source_as == "tokens"):
+        raise UserError("This model did not learn from pairs, so it takes no source. Leave source out.")
+    if base.has_source_channels and not order.source:
+        raise UserError(f"This model edits pictures. {_GIVE_A_SOURCE}")
+    return replace(base, reads_source=bool(order.source))
+
+
 def _too_large(job: Job, side: int) -> str:
     start = f"Memory ran out while sampling at {side} px. Choose a smaller size, or"
     if job.memory_limit == "auto":
@@ -137,8 +184,12 @@ def _too_large(job: Job, side: int) -> str:
     )
 
 
+def _listed(size: Any) -> Sequence[Any]:
+    return re.split(r"[xX×*,]", size) if isinstance(size, str) else size if isinstance(size, Sequence) else [size]
+
+
 def _sides(size: Any) -> Sequence[Any]:
-    sides = re.split(r"[xX×*,]", size) if isinstance(size, str) else size if isinstance(size, Sequence) else [size]
+    sides = _listed(size)
     if len(sides) not in (1, 2):
         raise UserError("size is one side, or a width and a height: size=512, or size=(512, 768).")
     return sides[0], sides[-1]

@@ -13,6 +13,7 @@ from nbtrain.core.job import Job
 from nbtrain.core.pictures import Pictures
 from nbtrain.core.secrets import refuse_tokens, without_tokens
 from nbtrain.core.text import as_html, clean_location, tidy
+from nbtrain.data.source_picture import Picture
 from nbtrain.events import Listener
 from nbtrain.kernel.drawing import Drawer
 from nbtrain.kernel.progress import or_progress_bar
@@ -96,6 +97,8 @@ class Lora:
         loras: Any = None,
         output: Place = "samples",
         on_event: Listener | None = None,
+        source: Picture | None = None,
+        source_guidance: float | None = None,
     ) -> Pictures:
         """As `Run.sample`. The pictures are also saved in the folder `output`."""
         further, text = as_stack(loras), tidy(prompt) if isinstance(prompt, str) else prompt
@@ -104,6 +107,8 @@ class Lora:
             steps,
             guidance,
             further,
+            source,
+            source_guidance=source_guidance,
             prompt=text,
             count=count,
             seed=seed,

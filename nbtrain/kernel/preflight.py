@@ -31,8 +31,9 @@ from nbtrain.planning.plan import Plan
 from nbtrain.planning.search import starting_setup
 from nbtrain.planning.setup import Setup
 from nbtrain.runs import changes, hub_access, resuming
-from nbtrain.runs.kept_photos import with_kept_photos
+from nbtrain.runs.kept_photos import as_local_again, with_kept_photos
 from nbtrain.runs.output_check import check_output
+from nbtrain.runs.pair_settings import for_base, with_found_sources
 from nbtrain.runs.record import Record
 from nbtrain.runs.working_copies import open_history
 
@@ -76,8 +77,9 @@ class Preflight:
         resuming.require_ours(self.history)
         self.old = old = self.history.record
         self.given = sorted(job.in_steps(1).given())
-        if old and self.history.step and from_step != 0:
-            job = changes.with_earlier_rules(job, old)
+        job = as_local_again(job, old)
+        begun = old if self.history.step and from_step != 0 else None
+        job = with_found_sources(changes.with_earlier_rules(job, begun) if begun else job, begun, self.say)
         self.job = with_kept_photos(job, old, self.say)
         if job.epochs:
             self.job = self.job.in_steps(survey(self.job).photos_in_epoch)
@@ -89,8 +91,8 @@ class Preflight:
         if old and old.base.pinned_vae and old.job.get("vae") == job.vae:
             self.source = self.source.replace(vae=old.base.pinned_vae)
         self.base = describe(self.source)
-        begun = old if self.history.step and from_step != 0 else None
-        self.job = self.job.for_family(self.base.spec)
+        self.job = for_base(self.job, self.base).for_family(self.base.spec)
+        self.source = for_base(self.source, self.base)
         if self.job.follows_photos:
             self.job = self.job.for_photos(survey(self.job).photos)
         beginning = changes.with_init_lora(self.job, self.base, begun)

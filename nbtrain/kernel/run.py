@@ -19,10 +19,12 @@ from nbtrain.core.pictures import Pictures
 from nbtrain.core.run_folder import FORM, SAMPLES
 from nbtrain.core.text import clean_location, tidy, with_trigger
 from nbtrain.data.captions import trigger_word
+from nbtrain.data.source_picture import Picture
 from nbtrain.events import Listener, Notice, Progress, Stage
 from nbtrain.kernel import evaluate, exports
 from nbtrain.kernel.progress import or_progress_bar, without_progress
 from nbtrain.kernel.run_tasks import RunTasks
+from nbtrain.kernel.trial_pairs import FEWEST_SHOWN, TrialPairs
 from nbtrain.loras.stacks import as_stack
 from nbtrain.projects.attempts import attempts_beside
 from nbtrain.runs import hub, hub_access, past
@@ -103,17 +105,24 @@ class Run:
         return self._exported(step, layout, or_progress_bar(on_event)).path
 
     def score(self, count: int = 12, on_event: Listener | None = None) -> Scores:
-        """Rate each kept step from `count` subject pictures and half as many of its class, with DINOv2."""
+        """Rate each kept step from `count` subject pictures and half as many of its class, with DINOv2.
+
+        A run that learned from pairs is rated by how close it comes to the truth, on up to `count` held-out ones.
+        """
         listener, history = or_progress_bar(on_event), self._history(thorough=True)
         exports.chosen_step(history, None)
         weights = {step: self.export(step, on_event=listener) for step in history.steps}
-        scores = evaluate.score(self._tasks, {0: None} | weights, count, listener)
+        scores: Scores
+        if self.job.has_pairs:
+            scores = TrialPairs(self._tasks, max(1, count)).score(self._tasks, weights, listener)
+        else:
+            scores = evaluate.score(self._tasks, {0: None} | weights, count, listener)
         scores.save(history, lambda text: listener(Notice(text)))
         return scores
 
     def sample(
         self,
-        prompt: str,
+        prompt: str | None = None,
         count: int = 4,
         seed: int = 0,
         *,
@@ -127,24 +136,31 @@ class Run:
         on_event: Listener | None = None,
         loras: Any = None,
         turbo: bool = False,
+        source: Picture | None = None,
+        source_guidance: float | None = None,
     ) -> Pictures:
         """Draw from the exported file, or with `base` from the model as it was. Picture n has the seed `seed + n`.
 
         `step` picks a checkpoint, `strength` scales a LoRA, and `size` is a side, (width, height) or "512x768".
         `loras` stacks further ones: files, each alone or as (file, strength).
         `turbo` draws on the family's distilled model, in its few steps.
+        `source` is the picture to start from, for a run that learned from pairs. The result has its shape.
         The pictures are also saved in the run's `samples` folder, with their settings.
         """
         listener, further = or_progress_bar(on_event), as_stack(loras)
         trigger, tasks = trigger_word(self.job.all_concepts[0]), self._tasks
         if turbo:
             tasks = RunTasks(self.path, self.record, turbo_of(self.record.base.family), *self._machine[1:])
+        if prompt is None and not (prompt := self.job.instruction):
+            raise UserError('This job has captions but no prompt, so say what to draw: "a photo of ...".')
         text = with_trigger(tidy(prompt), trigger) if isinstance(prompt, str) else prompt
         order = tasks.order(
             size,
             steps,
             guidance,
             further,
+            source,
+            source_guidance=source_guidance,
             prompt=text,
             count=count,
             seed=seed,
@@ -175,11 +191,15 @@ class Run:
     ) -> Image.Image:
         """One picture: a row for the base model and for each kept step, with the same seeds in every row.
 
-        If the run has been scored, the recommended step is marked.
+        If the run has been scored, the recommended step is marked. A run that learned from pairs shows held-out ones,
+        between their sources and the truth.
         """
         history = self._history(thorough=True)
         scores = stored_scores(history)
         labels = {0: "Base model"} | ({int(scores.best): f"Step {int(scores.best)}: recommended"} if scores else {})
+        if self.job.has_pairs:
+            pairs = TrialPairs(self._tasks, max(count, FEWEST_SHOWN), prompts)
+            return self._compare_pairs(pairs, history.steps, labels, seed, or_progress_bar(on_event))
         chosen = evaluate.prompts_to_compare(self.job, prompts)
         listener, steps, rows = or_progress_bar(on_event), [0, *history.steps], []
         for done, step in enumerate(steps):
@@ -244,6 +264,17 @@ class Run:
 
     def _repr_html_(self) -> str:
         return "<p>" + html.escape(repr(self)).replace("\n", "<br>") + "</p>"
+
+    def _compare_pairs(
+        self, pairs: TrialPairs, steps: list[int], labels: dict[int, str], seed: int, listener: Listener
+    ) -> Image.Image:
+        rows = []
+        for done, step in enumerate(steps):
+            listener(Progress(Stage.COMPARING, done, len(steps)))
+            weights = self.export(step, on_event=without_progress(listener))
+            rows.append((labels.get(step, f"Step {step}"), pairs.results(self._tasks, weights, seed, listener)))
+        listener(Progress(Stage.COMPARING, len(steps), len(steps)))
+        return pairs.sheet(rows)
 
     def _open(self, history: History) -> None:
         self.record = record = history.ruling

@@ -49,6 +49,11 @@ class RunTasks(Drawer):
             job = job.replace(**spec.turbo.defaults)
         super().__init__(job, record.resolution, failed_modes(record))
 
+    @property
+    def size_multiple(self) -> int:
+        """A full fine-tune draws without its base, which may be gone."""
+        return super().size_multiple if self.job.training_method.has_frozen_base else 8
+
     def export(self, checkpoint: Checkpoint, layout: Layout, listener: events.Listener) -> None:
         setup = Setup(self.record.resolution, precision=self.record.plan["precision"])
         request = Export(setup, self.job, self.base, self.run, self.record, checkpoint, layout)

@@ -77,6 +77,23 @@ class Base:
     """The model's own licence, where it states one."""
     adapters: dict[str, LoraShape] = field(default_factory=dict)
     """By part and path: those of a LoRA that is put on the model, in place of the ones that the job would give it."""
+    reads_source: bool = False
+    """It is given a source with every picture."""
+
+    @property
+    def has_source_channels(self) -> bool:
+        return self.spec.has_source_channels(self.configs)
+
+    @property
+    def is_widened(self) -> bool:
+        """It gets channels for the source as it is loaded."""
+        return self.reads_source and self.spec.source_as == "channels" and not self.has_source_channels
+
+    @property
+    def pipeline(self) -> str:
+        """The stock one that runs it."""
+        has_channels = self.is_widened or self.has_source_channels
+        return (has_channels and self.spec.source_pipeline) or self.spec.pipeline
 
     @property
     def layers(self) -> Layers:

@@ -42,11 +42,14 @@ def describe_file(header: Header, label: str, job: Job, lender: Base | None, mar
             f"{label} is an EDM model, like Playground v2.5 and CosXL: it has the mark {mark}."
             f" {OTHER_SCHEDULE.format(spec.name)}"
         )
-    if first_layer[1] != 4:
+    configs = (lender or spec).configs
+    if first_layer[1] != configs["unet"].get("in_channels", 4):
+        configs = configs | {"unet": configs["unet"] | {"in_channels": first_layer[1]}}
+    if not spec.has_known_inputs(configs):
         raise UserError(f"{label} is an inpainting or image-to-image model. {SUPPORTED}")
     if not job.vae and not all(name in header.shapes for name in _VAE_ENDS):
         raise UserError(f'{label} has no VAE. Set vae to the one that its maker names, or to vae = "{spec.repo}".')
-    base = Base(spec.name, (lender or spec).configs)
+    base = Base(spec.name, configs)
     if first_layer[0] != base.configs["unet"]["block_out_channels"][0]:
         raise UserError(f"{label} is not the size of {spec.name}. Set config_from to a diffusers folder of its shape.")
     if "ztsnr" in header.shapes:

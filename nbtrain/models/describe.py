@@ -34,6 +34,7 @@ def describe(job: Job, downloaded: Path | None = None) -> Base:
     if preset := HUB_PRESETS.get(job.model):
         base = base.with_scheduler(**preset.scheduler)
     _require_suitable(job, base)
+    base = replace(base, reads_source=job.has_pairs)
     if job.prediction_type != "auto":
         base = replace(base.with_scheduler(prediction_type=job.prediction_type), notes=())
     if base.spec.names_turbo(job.model) or base.configs.get("pipeline", {}).get("is_distilled"):
@@ -49,6 +50,11 @@ def require_side(side: int, base: Base, name: str) -> None:
 
 def _require_suitable(job: Job, base: Base) -> None:
     require_side(job.resolution or base.size_multiple, base, "resolution")
+    if job.has_pairs and not base.spec.source_as:
+        able = " or ".join(spec.name for spec in FAMILIES.values() if spec.source_as)
+        raise UserError(f"{base.family} cannot be given a source, so it cannot learn from pairs. Use {able}.")
+    if job.has_pairs and job.source_dropout and base.spec.source_as == "tokens":
+        raise UserError(f"{base.family} has no guidance by the source, so it needs no source_dropout. Leave it out.")
     if not (base.spec.trains_whole or job.training_method.has_frozen_base):
         raise UserError(f'{base.family} is too large to train whole. Use method = "lora".')
     if job.train_text_encoder and not base.spec.trains_text_encoders:
@@ -108,7 +114,7 @@ def describe_folder(folder: Path, label: str) -> Base:
         raise UserError(f"{label} holds a {pipeline}. {SUPPORTED}")
     if any(config.get("quantization_config") for config in configs.values()):
         raise UserError(f'{label} is already quantised. Give the original model, with quantize = "nf4" if need be.')
-    if not spec.takes_only_latents(configs):
+    if not spec.has_known_inputs(configs):
         raise UserError(f"{label} is an inpainting or image-to-image model. {SUPPORTED}")
     configs["pipeline"] = index
     if obstacle := spec.obstacle(configs):

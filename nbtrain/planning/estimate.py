@@ -55,6 +55,9 @@ class Estimate:
         self.method = job.training_method
         self.training = profile[variant(job, setup.mode)]
         self.pixels = math.prod(base.latent_shape(setup.resolution, setup.resolution)[1:])
+        source_as = base.spec.source_as if base.reads_source else None
+        self.attended = self.pixels * (2 if source_as == "tokens" else 1)
+        """The latent pixels that pass through the denoiser."""
         self.width = _BYTES[setup.mode]
         self.images = math.ceil(job.images_per_step / setup.processes)
         self.blocks: int = self.training["checkpointing"][-1]["blocks"]
@@ -80,7 +83,7 @@ class Estimate:
         self.slicing = _SLICE_BYTES if setup.sliced_attention and base.is_full_size else 0
         frozen = stored["bytes"] + (self.training["streamlining"] + self.text * job.train_text_encoder) * self.width
         self.weights = (frozen if self.method.has_frozen_base else 0) + 4 * self.trainable
-        self.predictions = 1 + base.takes_negative_prompt
+        self.predictions = 1 + base.takes_negative_prompt + (source_as == "channels")
         """For one picture in one sampling step."""
         self._pass_peak = functools.cache(self._find_pass_peak)
         self.recomputed_flops = functools.cache(self._find_recomputed_flops)
@@ -144,7 +147,8 @@ class Estimate:
 
     def sampling(self, setup: Setup) -> float:
         denoising = self._denoising(setup.sample_batch, self.width)
-        return self.drawing + max(denoising, self._finishing(setup, setup.decode_tile))
+        reading = self._vae_peak("encode", setup, setup.decode_tile) * self.base.reads_source
+        return self.drawing + max(reading, denoising, self._finishing(setup, setup.decode_tile))
 
     def previews(self, setup: Setup) -> float:
         # Autocast keeps much of a full fine-tune's pass in fp32. A LoRA draws with a cast copy of its weights.
@@ -192,7 +196,7 @@ class Estimate:
 
     def disk_needs(self, setup: Setup) -> dict[Need, float]:
         job = self.job
-        scheduled = job.steps // job.checkpoint_every if self.method.has_small_state and job.checkpoint_every else 0
+        scheduled = job.steps // job.kept_every if job.kept_every else 0
         copies = 1 if self.has_large_mirror(setup) else 2 + scheduled
         return {
             Need.DOWNLOAD: self.download(),
@@ -216,7 +220,8 @@ class Estimate:
         return usual + share_with_more * (more - usual) + moved / _BUS_BYTES_PER_SECOND
 
     def picture_seconds(self, setup: Setup, hardware: Hardware, guided_share: float = 1.0) -> float:
-        denoise, decode = (self._at(self.profile[stage]["flops"], 1) for stage in ("denoise", "decode"))
+        denoise = self._at(self.profile["denoise"]["flops"], 1)
+        decode = evaluate(self.profile["decode"]["flops"], 1, self.pixels)
         predictions = self.job.sample_steps * (1 + (self.predictions - 1) * guided_share)
         return (predictions * denoise + decode) / self.flop_rate(setup, hardware) / _INFERENCE_SPEED
 
@@ -282,7 +287,7 @@ class Estimate:
     def _denoising(self, pictures: int, bytes_each: int) -> float:
         share = max(bytes_each / 4, self.base.spec.least_activation_share)
         return (
-            self._stage_peak("denoise", self.predictions * pictures, self.pixels) * share
+            self._stage_peak("denoise", self.predictions * pictures, self.attended) * share
             + self.expanding
             + self.slicing
         )
@@ -298,4 +303,4 @@ class Estimate:
         return max(evaluate(formula, images, pixels) for formula in self.profile[stage]["peaks"])
 
     def _at(self, formula: Formula, images: int) -> float:
-        return evaluate(formula, images, self.pixels, self.rank, self.texts.chunks_in_a_pass(self.base))
+        return evaluate(formula, images, self.attended, self.rank, self.texts.chunks_in_a_pass(self.base))

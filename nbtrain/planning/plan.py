@@ -192,19 +192,22 @@ def _retreats(job: Job, resolution: int, base: Base) -> Iterator[dict[str, Any]]
     if job.training_method.lighter:
         yield from filter(None, steps)
         yield from _with_adafactor(job, steps)
-        steps.append(
-            {"method": job.training_method.lighter} | ({"optimizer": "auto"} if job.optimizer == "adafactor" else {})
+        lighter = {"method": job.training_method.lighter} | (
+            {"optimizer": "auto"} if job.optimizer == "adafactor" else {}
         )
+        steps += [] if base.is_widened else [lighter]
     elif job.rank > 16 and not job.init_lora:
         steps.append({"rank": 16})
-    quantised: list[dict[str, Any]] = [{}, {"quantize": "nf4"}] if job.quantize == "none" else [{}]
+    quantised: list[dict[str, Any]] = (
+        [{}, {"quantize": "nf4"}] if job.quantize == "none" and not base.is_widened else [{}]
+    )
     yield from filter(None, [*steps, *quantised] if job.training_method.has_frozen_base else steps)
     together = {name: value for changes in steps for name, value in changes.items()}
     multiple = base.size_multiple
     sides = [resolution * eighths // 8 // multiple * multiple for eighths in (7, 6, 5, 4) if resolution >= 32]
     for size, storage in itertools.product([{}, *({"resolution": side} for side in sides)], quantised):
         yield together | size | storage
-    if base.is_full_size and job.model != "sd15" and not job.init_lora:
+    if base.is_full_size and job.model != "sd15" and not (job.init_lora or job.has_pairs):
         yield together | {"model": "sd15", "resolution": 512}
 
 

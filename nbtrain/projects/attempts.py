@@ -13,6 +13,7 @@ from pathlib import Path
 from nbtrain.core.errors import UserError
 from nbtrain.core.job import Job
 from nbtrain.core.run_folder import RECORD
+from nbtrain.data.check import epoch_length
 from nbtrain.data.photos import Photo
 from nbtrain.models.base import Base
 from nbtrain.models.fetch import fetch
@@ -102,7 +103,7 @@ def _is_free(path: Path, attempts: list[Attempt]) -> bool:
 
 def _as_it_would_go_on(job: Job, base: Base, photos: list[Photo], old: Record) -> Job:
     """With its defaults settled as training settles them. Captions are slow to check, and are left out."""
-    job = job.replace(captions={}).in_steps(max(1, sum(photo.repeats for photo in photos)))
+    job = job.replace(captions={}).in_steps(epoch_length([photo.repeats for photo in photos], job))
     given, job = job.given(), job.for_family(base.spec).for_photos(len(photos))
     with suppress(UserError):  # another file than the attempt's, which is an obstacle of its own
         job = changes.with_init_lora(job, base, old).job

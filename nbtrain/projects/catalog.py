@@ -28,7 +28,7 @@ from nbtrain.models.base import Base
 
 THUMBNAIL = 200
 _NEEDS_A_SCAN = {*POLICIES.where(lambda policy: policy.photos), "class_images", "num_class_images", "repeats"}
-_NEEDS_A_SCAN = (_NEEDS_A_SCAN | {"generate_class_images", "caption_tokens"}) - {"captions", "excluded"}
+_NEEDS_A_SCAN = (_NEEDS_A_SCAN | {"generate_class_images", "caption_tokens", "seed"}) - {"captions", "excluded"}
 
 
 @dataclass(frozen=True)
@@ -135,8 +135,11 @@ class Catalog:
             entries = check.list_entries(reader, concept, self.findings)
             among_captioned = any(entry.caption for entry in entries)
             for done, entry in enumerate(entries):
-                mask = reading.mask_place(reader, concept.images, entry)
-                files = [(concept.images, entry.file), *([mask] if mask else [])]
+                companions = [
+                    reading.mask_place(reader, concept.images, entry),
+                    reading.source_place(concept.images, entry),
+                ]
+                files = [(concept.images, entry.file), *filter(None, companions)]
                 key = (*((file, _stamp(*file)) for file in files), _cropping(reader))
                 if key not in self._looks or _has_got_its_mask(self._looks[key]):
                     self.on_progress(done, len(entries))
@@ -160,7 +163,8 @@ def _look(reader: PhotoReader, concept: Concept, entry: Entry) -> Look:
         seen = reading.read_photo(reader, concept.images, entry)
     except PhotoError as error:
         return Look(error=str(error))
-    shown = reader.shown(seen.photo) if seen.photo.box else seen.shown()  # a close crop needs more of its pixels
+    # A close crop needs more of its pixels.
+    shown = reader.shown(seen.photo) if seen.photo.box or seen.photo.is_paired else seen.shown()
     return Look(
         seen.photo, pictures.thumbnail_url(shown, THUMBNAIL), signature(seen.image), warnings=tuple(seen.warnings)
     )
@@ -180,6 +184,7 @@ def _cropping(reader: PhotoReader) -> tuple[object, ...]:
         job.split,
         job.masks,
         job.crop_to_subject,
+        job.has_pairs and (job.degrade, job.degrade_blur, job.degrade_noise, job.degrade_jpeg, job.seed),
     )
 
 

@@ -17,8 +17,12 @@ KINDS = {
     "character": "A character, from tagged pictures",
     "style": "A style",
     "captioned": "A captioned set",
+    "edit": "An edit, from before and after pictures",
+    "restore": "Upscaling, from good pictures",
 }
+UNNAMED_KINDS = ("captioned", "edit", "restore")
 _TAG_RECIPE = {"add_trigger": True, "shuffle_tags": True, "caption_model": "wd"}
+_OF_PAIRS = ("source", "degrade")
 ANSWERS = ("kind", "name", "category")
 UPLOADS = "./photos"
 UNSET = "none"
@@ -89,6 +93,9 @@ class Draft:
         name, category = self.name.strip(), self.category.strip()
         if self.kind == "captioned":
             return usual | self._sized(steps=1500) | {"flip": True, "min_snr_gamma": 5.0, "caption_dropout": 0.05}
+        if self.kind in ("edit", "restore"):
+            is_said = self.settings.keys() & {"sources", "degrade"}
+            return usual | ({} if is_said else {"sources": "auto"} if self.kind == "edit" else {"degrade": 4})
         if self.kind == "character":
             return usual | {"prompt": name or None, "trigger": name or None} | _TAG_RECIPE
         if self.kind == "style":
@@ -120,6 +127,8 @@ class Draft:
         old, other = answers[question].strip(), answers["name" if question == "category" else "category"].strip()
         if new.casefold() == other.casefold():  # typed into the wrong box, and then not to be told apart again
             new = ""
+        if question == "kind" and self.kind in ("edit", "restore") and value != self.kind:
+            self.settings = {name: one for name, one in self.settings.items() if not name.startswith(_OF_PAIRS)}
         setattr(self, question, value)
         if question == "name" and old != new:
             self.former_name = self.former_name or old
@@ -149,6 +158,8 @@ class Draft:
         self.kind = "style" if style and not job.class_prompt else "subject" if job.prompt else "captioned"
         if job.prompt and job.prompt == job.trigger and job.shuffle_tags:
             self.kind, self.name = "character", job.prompt
+        if job.has_pairs:
+            self.kind = "restore" if job.degrade else "edit"
         self.settings = {"prompt": job.prompt or UNSET, "class_prompt": job.class_prompt or UNSET}
         self.settings |= {"recipe": job.recipe, "method": job.method}
         self.name, self.category = (self.answers()[question] for question in ("name", "category"))

@@ -10,6 +10,8 @@ from typing import Any
 from nbtrain.core.errors import UserError
 from nbtrain.core.job import Job
 from nbtrain.core.text import counted, fold
+from nbtrain.data import pairing
+from nbtrain.data.photos import Photo
 from nbtrain.data.reading import SMALL_SUBJECT
 from nbtrain.data.remarks import summed_up
 from nbtrain.projects.catalog import Tile
@@ -82,11 +84,13 @@ class Pages:
         shown = self._matches[(self.number - 1) * PAGE : self.number * PAGE]
         removed, findings = sum(tile.is_in(excluded) for tile in tiles), project.catalog.findings
         displaced = project.settings.draft.displaced
-        others = summed_up(findings.warnings, findings.skipped)
-        heading = f"{counted(len(tiles) - removed, 'photo')}, as the model will see them" if tiles else ""
+        others = [*project.notes, *summed_up(findings.warnings, findings.skipped)]
+        noun = "pair" if job and job.has_pairs else "photo"
+        held_out = pairing.held_out(job, project.catalog.photos(job)) if job and job.has_pairs else []
+        heading = f"{counted(len(tiles) - removed, noun)}, as the model will see them" if tiles else ""
         return {
             "heading": heading and heading + (f"; {removed} removed." if removed else "."),
-            "tiles": [self._described(tile, job, excluded, displaced) for tile in shown if job],
+            "tiles": [self._described(tile, job, excluded, displaced, held_out) for tile in shown if job],
             "number": self.number,
             "last": last,
             "search": self.search,
@@ -100,8 +104,8 @@ class Pages:
         }
 
     def _offers(self, job: Job, tiles: list[Tile]) -> dict[str, str]:
-        """The buttons that would do something now, by action."""
-        offers, whole = {}, [tile for tile in tiles if tile.look.photo]
+        """The buttons that would do something now, by action. They are about a subject, which pairs have not."""
+        offers, whole = {}, [tile for tile in tiles if tile.look.photo and not job.has_pairs]
         if lacking := sum(not (chosen := tile.chosen(job)).is_the_users and not chosen.written_by for tile in whole):
             offers["caption"] = f"{'Tag' if job.caption_model == 'wd' else 'Caption'} {counted(lacking, 'photo')}"
         can_mask = job.masks in (None, "auto") and any(tile.look.photo and not tile.look.photo.mask for tile in whole)
@@ -126,16 +130,20 @@ class Pages:
             return False
         return self.filter != "warnings" or any(self.project.catalog.judge(tile, job, excluded))
 
-    def _described(self, tile: Tile, job: Job, excluded: set[str], displaced: dict[str, str]) -> dict[str, Any]:
+    def _described(
+        self, tile: Tile, job: Job, excluded: set[str], displaced: dict[str, str], held_out: list[Photo]
+    ) -> dict[str, Any]:
         errors, warnings = self.project.catalog.judge(tile, job, excluded)
         if tile.file in displaced:
             warnings.append(f'its file has changed, so your caption no longer applies: "{displaced[tile.file]}"')
+        notes = [f"Written by {writer}"] if (writer := tile.chosen(job).written_by) else []
+        notes += ["Held out, for previews and scores"] * (tile.photo(job) in held_out)
         return {
             "key": f"{tile.concept.images}/{tile.file}",
             "file": tile.file,
             "picture": tile.look.thumbnail,
             "caption": tile.caption(job),
-            "note": f"Written by {writer}" if (writer := tile.chosen(job).written_by) else "",
+            "note": ". ".join(notes),
             "errors": errors,
             "warnings": warnings,
             "removed": tile.is_in(excluded),

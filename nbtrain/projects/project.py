@@ -23,12 +23,13 @@ from nbtrain.models.describe import describe
 from nbtrain.projects import attempts, edits, uploads
 from nbtrain.projects.attempts import Attempt, Outlook
 from nbtrain.projects.catalog import Catalog
-from nbtrain.projects.draft import ANSWERS, UPLOADS, Draft
+from nbtrain.projects.draft import ANSWERS, UNNAMED_KINDS, UPLOADS, Draft
 from nbtrain.projects.settings import Settings, as_stored
 from nbtrain.recipes.imported import Imported
 from nbtrain.recipes.importing import import_recipe
 from nbtrain.runs.changes import with_init_lora
 from nbtrain.runs.output_check import check_output
+from nbtrain.runs.pair_settings import for_base, with_found_sources
 
 NO_NAME = "Give your subject a name: a trigger word such as sks."
 
@@ -41,16 +42,19 @@ class Project:
         self._earlier_catalog = Catalog(on_progress)
         self.base: Base | None = None
         self.model_problem = ""
+        self.notes: list[str] = []
         self.attempts: list[Attempt] = []
         self._described: dict[str, Any] = {}
         self._scanned_job: Job | None = None
         self._refused: dict[str, str] = {}
         self._outlook: tuple[object, Outlook | None] = (None, None)
+        self._paired: tuple[Job, Job] | None = None
+        """The settings' job, and that with what its pairs call for."""
 
     @property
     def valid_job(self) -> Job | None:
         with suppress(UserError):
-            return self.settings.job
+            return self._current_job()
         return None
 
     @property
@@ -77,11 +81,15 @@ class Project:
     def look(self) -> None:
         """Catch up with the disk: the settings, the model, the photos and the attempts."""
         with self.settings.lock:
-            if not (job := self.valid_job):
+            self._paired, self.notes = None, []
+            if not (said := self.valid_job):
                 return
+            self.attempts = attempts.read_attempts(Path(said.output))
+            job = with_found_sources(said, self.attempts[0].record if self.attempts else None, self.notes.append)
             self._describe(job)
-            self.attempts = attempts.read_attempts(Path(job.output))
-            self._refused, self._scanned_job = self._refusals(job), job
+            self._refused = self._refusals(job)
+            job = for_base(job, self.base) if self.base and "method" not in self._refused else job
+            self._paired, self._scanned_job = (said, job), job
             if self.awaits_photos:
                 self.catalog.clear()
             elif self.base and self.catalog.follow(job, self.base):
@@ -93,7 +101,7 @@ class Project:
     def problems(self) -> dict[str, str]:
         """What stands in the way of training, by the setting or question that it is about."""
         try:
-            job = self.settings.job
+            job = self._current_job()
         except UserError as error:
             lines = [line.strip() for line in str(error).splitlines() if not line.endswith("problems:")]
             return {re.split(r"\W", line)[0]: line for line in lines}
@@ -101,7 +109,7 @@ class Project:
         tiles = [tile for tile in catalog.tiles if not tile.is_in(excluded)]
         if (
             not job.prompt
-            and self.settings.draft.kind != "captioned"
+            and self.settings.draft.kind not in UNNAMED_KINDS
             and not any(tile.chosen(job).texts for tile in tiles)
         ):
             return {"name": NO_NAME}
@@ -128,7 +136,7 @@ class Project:
     def job(self) -> Job:
         """With the attempt that it would train as its output. Raises `UserError` while a setting is wrong."""
         self.look()
-        job, outlook = self.settings.job, self.outlook()
+        job, outlook = self._current_job(), self.outlook()
         return job.replace(output=outlook.output) if outlook else job
 
     def begin(self) -> Job:
@@ -231,6 +239,19 @@ class Project:
             said.append("The job still uses the photos that you named; empty Photos to use the uploads.")
         return " ".join(said)
 
+    def _current_job(self) -> Job:
+        """An edited caption changes the job without a look at the disk."""
+        job = self.settings.job
+        said, paired = self._paired or (job, job)
+        if paired is said:
+            return job
+        if job is not said:
+            found = {
+                name: value for name in ("sources", "method") if (value := getattr(paired, name)) != getattr(said, name)
+            }
+            self._paired = job, (paired := job.replace(**found))
+        return paired
+
     def _photos_of(self, job: Job) -> tuple[list[Photo], dict[str, list[Photo]]]:
         """With the class images. An attempt may read them by earlier rules than the grid does."""
         catalog = self.catalog if job.reading == self.settings.job.reading else self._earlier_catalog
@@ -248,6 +269,7 @@ class Project:
         checks: dict[str, Callable[[], object]] = {
             "limits": lambda: require_within_limits(job),
             "output": lambda: check_output(job),
+            "method": lambda: self.base and for_base(job, self.base),
             "init_lora": lambda: self.base and with_init_lora(job, self.base, begun),
         }
         found = {}
@@ -260,6 +282,7 @@ class Project:
 
     def _describe(self, job: Job) -> None:
         about = job.model_dump(include={"model", "resolution", *POLICIES.where(lambda one: one.group is Group.MODEL)})
+        about["pairs"] = job.has_pairs and [job.source_dropout]
         if about != self._described or not self.base:
             try:
                 self.base, self.model_problem, self._described = describe(job), "", about

@@ -71,11 +71,11 @@ def store(files: list[tuple[str, Path]], photos: Path, uploads: dict[str, str]) 
     """`uploads` is the draft's, and is brought up to date."""
     stored = Stored()
     zips = [(name, file) for name, file in files if name.lower().endswith(".zip")]
-    loose = [(_safe(name), file) for name, file in files if not name.lower().endswith(".zip")]
+    loose = [(safe_name(name), file) for name, file in files if not name.lower().endswith(".zip")]
     with tempfile.TemporaryDirectory() as scratch:
         # Every zip is opened before anything is stored, so that a damaged one adds nothing.
         sets = [
-            (str(_safe(name).with_suffix("")), _unpacked(name, file, Path(scratch, str(index))))
+            (str(safe_name(name).with_suffix("")), _unpacked(name, file, Path(scratch, str(index))))
             for index, (name, file) in enumerate(zips)
         ]
         pictures = {_stem(name) for name, _ in loose if not _is_text(name)}
@@ -169,7 +169,7 @@ def _unpacked(name: str, file: Path, scratch: Path) -> list[tuple[PurePosixPath,
         with tree.archive:
             for index, member in enumerate(tree.names):
                 (scratch / str(index)).write_bytes(tree.read(member))
-                members.append((_safe(member), scratch / str(index)))
+                members.append((safe_name(member), scratch / str(index)))
     except UserError as error:
         raise UserError(str(error).replace(str(file), name)) from None
     return members
@@ -185,7 +185,7 @@ def _fits(file: Path, path: Path) -> bool:
     return not path.exists() or (path.is_file() and filecmp.cmp(file, path, shallow=False))
 
 
-def _safe(name: str) -> PurePosixPath:
+def safe_name(name: str) -> PurePosixPath:
     parts = []
     for part in filter(lambda part: part.strip("."), re.split(r"[/\\]", name)):
         path = PurePosixPath(re.sub(r'[<>:"|?*\x00-\x1f]', "_", part).lstrip("."))

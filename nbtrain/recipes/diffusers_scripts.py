@@ -11,7 +11,7 @@ from nbtrain.core.errors import UserError
 from nbtrain.core.families.catalog import FAMILIES
 from nbtrain.loras.shapes import targeted
 from nbtrain.models.base import Base
-from nbtrain.recipes import common
+from nbtrain.recipes import common, diffusers_pairs
 from nbtrain.recipes.documents import read_json_file
 from nbtrain.recipes.translation import DEFAULT, Translation
 
@@ -43,6 +43,7 @@ def translate(recipe: Translation, name: str, processes: int) -> None:
     )
     common.put_model(recipe, script.family, "lora" if script.is_lora else "full")
     _photos(recipe, script)
+    is_pix2pix = diffusers_pairs.put_pairs(recipe, name)
     recipe.put_place("output", "output_dir")
     if "output" not in recipe.settings:
         recipe.put("output", "runs/imported", how="a stand-in")
@@ -52,7 +53,7 @@ def translate(recipe: Translation, name: str, processes: int) -> None:
         "aspect_ratio_buckets",
         "use_aspect_ratio_buckets",
     )
-    common.put_resolution(recipe, 1024 if script.family == "sdxl" else 512, script.family)
+    common.put_resolution(recipe, 1024 if script.family == "sdxl" else 256 if is_pix2pix else 512, script.family)
     if script.is_lora:
         _adapter(recipe, script)
     _text(recipe, script)

@@ -23,8 +23,8 @@ Source = str | os.PathLike[str]
 _KOHYA_SCRIPT = re.compile(r"(\w+_)?(train_network|train_db|fine_tune)\.py|(sdxl|flux|sd3|lumina)_train\.py")
 _ONLY_KOHYAS = ("network_module", "network_dim", "dataset_config", "config_file", "optimizer_type", "max_train_epochs")
 _KINDS = (
-    "Give a command for diffusers' train_dreambooth or train_text_to_image scripts; a kohya command, config or GUI"
-    " file; or a LoRA file."
+    "Give a command for diffusers' train_dreambooth, train_text_to_image or train_instruct_pix2pix scripts; a kohya"
+    " command, config or GUI file; or a LoRA file."
 )
 # After such a word, a long run of letters and digits is a key. A short one may be a trigger, as in instance_token.
 _SECRET_VALUE = re.compile(
@@ -146,7 +146,7 @@ def _of_command(commands: list[Command], config: dict[str, Any], folders: list[P
     for name in command.unknown:
         recipe.to_check.append(f"The command holds {name}, which may stand for further flags.")
     is_kohyas = bool(_KOHYA_SCRIPT.fullmatch(script))
-    if not is_kohyas and not re.match("train_(dreambooth|text_to_image)", script):
+    if not is_kohyas and not re.match("train_(dreambooth|text_to_image|instruct_pix2pix)", script):
         is_kohyas = not command.flags.keys().isdisjoint(_ONLY_KOHYAS)
         common.family_named(script)  # refuses one for another kind of model
         recipe.to_check.append(f"method: {script or 'the script'} is not known, so it is guessed from the flags.")

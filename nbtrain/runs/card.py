@@ -14,7 +14,7 @@ from nbtrain.core.families.spec import Terms
 from nbtrain.core.families.stable_diffusion import ZERO_TERMINAL_SNR
 from nbtrain.core.job import POLICIES, Job
 from nbtrain.core.private import is_private_place, without_private
-from nbtrain.data.captions import trigger_word
+from nbtrain.data.captions import trigger_words
 from nbtrain.runs.caveats import caveats
 from nbtrain.runs.record import BaseRecord, Record, diffusers_twin
 
@@ -23,15 +23,15 @@ def model_card(record: Record, repo_id: str, weight_name: str | None, step: int,
     """`gallery` maps picture files to their prompts. `weight_name` is None for a full model."""
     job = Job(**record.job)
     prompts = [concept.prompt for concept in job.all_concepts if concept.prompt]
-    triggers = [word for concept in job.all_concepts if (word := trigger_word(concept))]
+    triggers, task = trigger_words(job), "image-to-image" if job.has_pairs else "text-to-image"
     metadata = {
         "base_model": record.base.repo,
         "library_name": "diffusers",
         **_licence(record),
-        "pipeline_tag": "text-to-image",
+        "pipeline_tag": task,
         "instance_prompt": next(iter(prompts), None),
         "tags": [
-            "text-to-image",
+            task,
             "diffusers",
             "diffusers-training",
             "nbtrain",
@@ -42,12 +42,14 @@ def model_card(record: Record, repo_id: str, weight_name: str | None, step: int,
     header = yaml.safe_dump({key: value for key, value in metadata.items() if value}, sort_keys=False, width=10**6)
     kind = "LoRA for" if weight_name else "fine-tune of"
     recipe = " of its fast recipe" if job.is_fast else ""
-    example = next(iter([*prompts, *gallery.values()]), "a photo")
+    example = next(iter([*prompts, *gallery.values()]), job.instruction or "a photo")
     sections = [
         f"# {_plain(repo_id.rpartition('/')[2])}",
         f"A {kind} {_base_in_words(record)}, trained with nbtrain for {step} steps{recipe}.",
         "`job.toml` has the settings.",
     ]
+    if job.has_pairs:
+        sections.append(_pairs_in_words(job, record.resolution))
     if gallery:
         sections.append("<Gallery />")
     if triggers:
@@ -72,6 +74,14 @@ def shared_job(record: Record) -> str:
         record.job, lambda _, kind, place: kind.stand_in if is_private_place(place) else place
     )
     return tomli_w.dumps(without_private(settings) | {"concepts": list(map(without_private, settings["concepts"]))})
+
+
+def _pairs_in_words(job: Job, side: int) -> str:
+    learned = "It learned from pairs of before and after pictures"
+    if job.degrade:
+        harms = [harm for harm in ("blur", "noise", "jpeg") if getattr(job, f"degrade_{harm}")]
+        learned = f"It learned to undo {', '.join([f'{job.degrade:g}x shrinking'] * (job.degrade > 1) + harms)}"
+    return f"{learned}. Give it a source picture, scaled to the size of the result: about {side} px."
 
 
 def _licence(record: Record) -> Terms:
@@ -100,7 +110,8 @@ def _snippet(record: Record, repo_id: str, weight_name: str | None, prompt: str)
     elif job.model == "practice":
         imports, source = ["import nbtrain", *imports], "nbtrain.practice_model()"
     elif base.file:
-        kind, load = FAMILIES[base.family].pipeline, "from_single_file"
+        kind = (job.has_pairs and FAMILIES[base.family].source_pipeline) or FAMILIES[base.family].pipeline
+        load = "from_single_file"
         source = repr(f"https://huggingface.co/{base.repo}/blob/main/{base.file}" if base.repo else base.file)
     else:
         source = repr(base.repo or "path/to/the/base/model")
@@ -113,6 +124,7 @@ def _snippet(record: Record, repo_id: str, weight_name: str | None, prompt: str)
         "# Needs diffusers>=0.43 and peft>=0.22",
         *imports,
         f"from diffusers import {'AutoencoderKL, ' * bool(vae)}{kind}",
+        *(["from diffusers.utils import load_image"] if job.has_pairs else []),
         "",
         *([f"vae = AutoencoderKL.{vae}"] if vae else []),
         f"pipe = {kind}.{load}({source}{', vae=vae' * bool(vae)}{dtype})",
@@ -127,7 +139,11 @@ def _snippet(record: Record, repo_id: str, weight_name: str | None, prompt: str)
         lines.append(_lora_loader(job, repo_id, weight_name))
     to_card = "pipe.enable_model_cpu_offload()" if spec.has_large_text_encoder else 'pipe.to("cuda", torch.float16)'
     lines += ["if torch.cuda.is_available():", f"    {to_card}"]
-    return "\n".join([*lines, f"image = pipe(prompt={_literal(prompt)}, guidance_scale={job.guidance}).images[0]"])
+    arguments = [f"prompt={_literal(prompt)}", f"guidance_scale={job.guidance}"]
+    if job.has_pairs:
+        lines.append(f'source = load_image("source.png").resize(({record.resolution}, {record.resolution}))')
+        arguments += ["image=source", *[f"image_guidance_scale={job.source_guidance}"] * (spec.source_as == "channels")]
+    return "\n".join([*lines, f"image = pipe({', '.join(arguments)}).images[0]"])
 
 
 def _modular_snippet(source: str, lora_loader: str, prompt: str, guidance: float) -> str:

@@ -21,6 +21,7 @@ from nbtrain.runs.kept_photos import kept_copy
 from nbtrain.runs.lineage import Leg
 from nbtrain.runs.record import BaseRecord, Record, run_name
 
+_FROM = " from "
 _remembered_digest = functools.lru_cache(maxsize=8192)(digest)  # the form asks again at every edit
 
 
@@ -35,7 +36,8 @@ def photo_marks(photos: list[Photo], own_class_images: dict[str, list[Photo]]) -
         words = _remembered_digest(photo.caption, photo.repeats, photo.class_prompt, *photo.other_captions)
         # An automatic mask may round differently on the next machine.
         mask = " auto" if photo.has_auto_mask else f" {photo.mask.digest[:12]}" if photo.mask else ""
-        marks[key] = f"{photo.digest[:12]} {words[:12]}{mask}"
+        source = f"{_FROM}{photo.source_picture.digest[:12]}" if photo.source_picture else ""
+        marks[key] = f"{photo.digest[:12]} {words[:12]}{mask}{source}"
     return marks
 
 
@@ -184,5 +186,6 @@ def _photo_changes(old: dict[str, str], new: dict[str, str]) -> list[str]:
     ]
     for name in [name for name in old if new.get(name, old[name]) != old[name]]:
         parts = zip(("the picture", "its caption or repeats"), old[name].split(), new[name].split(), strict=False)
-        lines.append(f"{name}: {next((what for what, then, now in parts if then != now), 'its mask')} changed")
+        rest = "its mask" if old[name].partition(_FROM)[2] == new[name].partition(_FROM)[2] else "its source"
+        lines.append(f"{name}: {next((what for what, then, now in parts if then != now), rest)} changed")
     return lines or ["the photos come in another order"]

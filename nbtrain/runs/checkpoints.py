@@ -115,11 +115,11 @@ def publish(run: Path, step: int, write: Callable[[Path], dict[str, object]], sa
 
 
 def prune(line: list[Checkpoint], job: Job) -> None:
-    """Of one folder's checkpoints in one history, keep the two latest, and a LoRA's scheduled ones for comparing.
+    """Of one folder's checkpoints in one history, keep the two latest, and those that the job keeps for comparing.
 
     While the loss is wild, the last one from before that stays too: it is where the run will have to go back to.
     """
-    every, glance = job.checkpoint_every if job.training_method.has_small_state else 0, Glance()
+    every, glance = job.kept_every, Glance()
     calm = line[-1].state.get("calm_step", line[-1].step) if line else 0
     last_calm, kept = max((checkpoint.step for checkpoint in line if checkpoint.step <= calm), default=0), 0
     for checkpoint in reversed(line):

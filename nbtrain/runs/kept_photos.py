@@ -32,7 +32,7 @@ def keep_photos(job: Job, report: Report, say: Say) -> dict[int, str]:
     """Copy what would die with this machine, or mend an earlier copy. Returns the record's `kept_photos`."""
     output, kept = Path(job.output), {}
     used = {photo.file for photos in (report.photos, *report.own_class_images.values()) for photo in photos}
-    used |= {photo.mask.file for photo in report.photos if photo.mask}
+    used |= {one.file for photo in report.photos for one in (photo.mask, photo.source_picture) if one}
     unused = {file for file, _ in report.skipped} - used
     for index, place in _places(job).items():
         if place.is_relative_to(output):
@@ -52,6 +52,13 @@ def keep_photos(job: Job, report: Report, say: Say) -> dict[int, str]:
                     placing.copy_over(output, root / name.partition("/")[2], output / home / name, say)
             kept[index] = Path(home, root.name or "photos", place.relative_to(root)).as_posix()
     return kept
+
+
+def as_local_again(job: Job, record: Record | None) -> Job:
+    """Once its folder is gone, a path such as data/photos reads as a Hub id. The run's copy shows that it is none."""
+    copy = Path(record.kept_photos.get(0, "")) if record else Path()
+    is_a_path = job.images and not os.path.isabs(job.images) and copy.name == Path(job.images).name
+    return job.replace(images=os.path.abspath(job.images or "")) if is_a_path else job
 
 
 def with_kept_photos(job: Job, record: Record | None, say: Say = lambda text: None) -> Job:

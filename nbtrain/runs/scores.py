@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 from dataclasses import asdict, dataclass
-from typing import Any, Self
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -12,15 +12,16 @@ from nbtrain.core.files import read_json, write_json
 from nbtrain.core.run_folder import SCORES
 from nbtrain.core.text import as_html, html_table, text_table
 from nbtrain.runs import manifest
+from nbtrain.runs.closeness import Closeness
 from nbtrain.runs.history import History
 from nbtrain.runs.manifest import Entry
 from nbtrain.runs.placing import Say
 
-COLUMNS = ("DINOv2 cosine", "likeness", "follows prompt", "drift", "copying", "score")
-
 
 @dataclass(frozen=True)
 class Row:
+    columns: ClassVar[tuple[str, ...]] = ("DINOv2 cosine", "likeness", "follows prompt", "drift", "copying", "score")
+
     step: int
     similarity: float
     """The mean DINOv2 cosine between the pictures and the photos."""
@@ -55,12 +56,16 @@ class Best(int):
 
 @dataclass(frozen=True, repr=False)
 class Scores:
-    rows: list[Row]
-    """The base model, as step 0, and then each kept step."""
+    untrained: ClassVar[str] = "base"
+
+    rows: list[Any]
+    """The base model, as step 0, and then each kept step: each a `Row`, or for pairs a `Closeness`."""
     measure: str
 
     @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> Self:
+    def from_json(cls, stored: dict[str, Any]) -> Scores:
+        if "psnr" in stored["rows"][0]:
+            return PairScores([Closeness(**row) for row in stored["rows"]], stored["measure"])
         return cls([Row(**row) for row in stored["rows"]], stored["measure"])
 
     def save(self, history: History, say: Say) -> None:
@@ -78,20 +83,13 @@ class Scores:
     def best(self) -> Best:
         top, last = max(self.rows[1:], key=lambda row: row.score), self.rows[-1]
         close = [str(row.step) for row in self.rows[1:] if row is not top and row.is_close_to(top)]
-        worse = {
-            "looks less like the subject": top.likeness - last.likeness,
-            "follows the prompt less": top.follows_prompt - last.follows_prompt,
-            "pulls the class toward the subject": last.drift - top.drift,
-            "copies the photos more": last.copying - top.copying,
-        }
         best = Best(top.step)
-        cause = max(worse, key=lambda reason: worse[reason])
         if top is last:
             verdict = "It is the last one, so more steps may be better still."
         elif str(last.step) in close or f"{last.score:.2f}" == f"{top.score:.2f}":
             verdict = "The last step is about as good."
         else:
-            verdict = f"The last step scores {last.score:.2f}, mainly because it {cause}."
+            verdict = f"The last step scores {last.score:.2f}, {self._why(top, last)}."
         best.reason = f"Step {top.step} scores best: {top.score:.2f} ± {top.error:.2f}. {verdict}"
         if close:
             best.reason += f" Too close to tell apart from it: {', '.join(close)}."
@@ -103,17 +101,37 @@ class Scores:
     def _repr_html_(self) -> str:
         return f"{html_table(self._table())}<p>{as_html(self._footer())}</p>"
 
+    def _why(self, top: Any, last: Any) -> str:
+        worse = {
+            "looks less like the subject": top.likeness - last.likeness,
+            "follows the prompt less": top.follows_prompt - last.follows_prompt,
+            "pulls the class toward the subject": last.drift - top.drift,
+            "copies the photos more": last.copying - top.copying,
+        }
+        return f"mainly because it {max(worse, key=lambda reason: worse[reason])}"
+
     def _footer(self) -> str:
         return f"{self.best.reason} Likeness and drift are measured by {self.measure}."
 
     def _table(self) -> list[list[str]]:
-        return [["step", *COLUMNS], *([str(row.step or "base"), *row.cells()] for row in self.rows)]
+        rows = [[str(row.step or self.untrained), *row.cells()] for row in self.rows]
+        return [["step", *self.rows[0].columns], *rows]
+
+
+class PairScores(Scores):
+    untrained = "source"
+
+    def _why(self, top: Any, last: Any) -> str:
+        return "since it is further from the truth"
+
+    def _footer(self) -> str:
+        return f"{self.best.reason} A score is the gain in dB of {self.measure}."
 
 
 def stored_scores(history: History) -> Scores | None:
     """The last scores, if they cover exactly this history's steps."""
     for entry in history.entries("scores", history.step):
-        with suppress(OSError, ValueError, KeyError, TypeError):
+        with suppress(OSError, ValueError, LookupError, TypeError):
             scores = Scores.from_json(read_json(entry.path))
             if entry.is_intact() and [row.step for row in scores.rows] == [0, *history.steps]:
                 return scores

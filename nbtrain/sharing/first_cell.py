@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import json
+import lzma
 
 from nbtrain.sharing.wheel import Wheel
 
@@ -79,7 +80,7 @@ def sources() -> Iterator[object]:
         yield f"git+{GIT_URL}"
     if WHEEL:
         file = Path(tempfile.mkdtemp(), WHEEL)
-        file.write_bytes(base64.b64decode(CONTENT))
+        file.write_bytes(lzma.decompress(base64.b64decode(CONTENT)))
         yield file
 
 
@@ -112,10 +113,10 @@ from pathlib import Path
 def exact(git_url: str | None, wheel: Wheel | None, extras: list[str]) -> str:
     """`git_url` ends in @commit. With both, the wheel is for those who cannot reach the URL."""
     marks = [*([git_url.rpartition("@")[2]] if git_url else []), *([wheel.version] if wheel else [])]
-    content = base64.encodebytes(wheel.content).decode() if wheel else ""
+    content = base64.encodebytes(lzma.compress(wheel.content)).decode() if wheel else ""
     head = f'''\
 # @title Install nbtrain
-import base64, importlib.metadata, importlib.util, os, re, subprocess, sys, tempfile
+import base64, importlib.metadata, importlib.util, lzma, os, re, subprocess, sys, tempfile
 from collections.abc import Iterator
 from pathlib import Path
 

@@ -72,14 +72,17 @@ def lesson_of(job: Job, tutorial: Tutorial, has_practice_model: bool) -> Lesson:
     if any(_private_places(concept) for concept in given.get("concepts", [])):
         left_out["concepts"] = "they name paths of yours"
     if job.model == "practice" and not has_practice_model:
-        left_out["model"] = "only the quickstart carries the practice model"
+        left_out["model"] = "only the quickstart and the tutorial on pairs carry the practice model"
     if "model" in left_out:
         left_out["model"] += f"; the notebook uses {tutorial.model}"
         left_out |= {name: "it goes with the model" for name in _ABOUT_THE_MODEL if name in given}
     if "class_images" in left_out and not job.generate_class_images:
         left_out["generate_class_images"] = "it goes with class_images"
     kept = {"model": tutorial.model} | {name: value for name, value in given.items() if name not in left_out}
-    if not kept.keys() & {"prompt", "images", "concepts"}:  # the tutorial's later cells draw the job's prompt
+    kept |= {"sources": "auto"} if "sources" in left_out else {}
+    if not (
+        job.has_pairs or kept.keys() & {"prompt", "images", "concepts"}
+    ):  # the tutorial's later cells draw the job's prompt
         kept = {name: value for name, value in tutorial.settings().items() if name in _ABOUT_THE_SUBJECT} | kept
     expected = ["output", *(["images"] if is_private_place(job.images or "") else [])]  # everyone has their own
     return Lesson(kept, {name: why for name, why in sorted(left_out.items()) if name not in expected})
@@ -99,7 +102,9 @@ def form_call(lesson: Lesson, tutorial: Tutorial) -> str:
         settings["recipe"] = job.recipe
     answers = {name: value for name, value in draft.answers().items() if value}
     arguments = {name: _literal(value) for name, value in (answers | {"model": job.model} | settings).items()}
-    if tutorial.is_practice and "images" not in arguments:
+    if not tutorial.has_subject and job.model == "practice" and "images" not in arguments:
+        arguments["images"] = 'nbtrain.practice_pairs(project, "night").images' if job.sources else "practice.images"
+    elif tutorial.is_practice and tutorial.has_subject and "images" not in arguments:
         arguments["images"] = "practice.images"
         if job.prompt == practice_settings()["prompt"]:
             arguments["captions"] = "practice.captions"

@@ -70,7 +70,7 @@ def _adapted(cell: Cell, tutorial: Tutorial, lesson: Lesson | None, path: Path) 
     text = str(cell["source"])
     if cell["cell_type"] == "markdown":  # the other tutorials are not beside it
         return re.sub(r"\[([^\]]+)\]\((\w+)\.ipynb\)", r"\1 (`!nbtrain notebook \2` writes it)", text)
-    text = text.replace('"quickstart", drive=False)', '"quickstart")')  # a lesson may outlast the machine
+    text = text.replace('", drive=False)', '")')  # a lesson may outlast the machine
     if lesson is None:
         return text
     # Each lesson has a project of its own, or it would inherit the settings of the one before.

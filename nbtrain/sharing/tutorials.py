@@ -27,6 +27,7 @@ class Tutorial:
     model: str
     extras: list[str] = field(default_factory=list)
     """Optional packages that its first cell installs."""
+    has_subject: bool = True
 
     @property
     def is_practice(self) -> bool:
@@ -40,7 +41,9 @@ class Tutorial:
         )
         assert isinstance(call, ast.Call)
         given = {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords if keyword.arg}
-        own = {"model": self.model} | (practice_settings(recipe="fast") if self.is_practice else {})
+        own = {"model": self.model} | (
+            practice_settings(recipe="fast") if self.is_practice and self.has_subject else {}
+        )
         given |= starting_recipe(given | own | (changes or {}))
         given |= {name: value for name, value in (changes or {}).items() if name in ("recipe", "method")}
         draft = Draft(**{name: given.pop(name) for name in ANSWERS if name in given}, settings=given)
@@ -72,6 +75,7 @@ TUTORIALS = {
         Tutorial("sdxl_character", "illustrious", [TAGGER]),
         Tutorial("flux_lora", "flux2-klein"),
         Tutorial("captioned_dataset", "sd15", [DATASETS]),
+        Tutorial("pairs", "practice", has_subject=False),
     )
 }
 
@@ -88,6 +92,8 @@ def named(name: str) -> Tutorial:
 
 def nearest(family: str, method: str, kind: str, model: str) -> str:
     """The tutorial whose text suits a job best. `kind` is the form's first answer."""
+    if kind in ("edit", "restore"):
+        return "pairs"
     if model == "practice":
         return "quickstart"
     if kind in ("captioned", "character"):

@@ -50,7 +50,7 @@ def build(with_practice_model: bool) -> Wheel:
         for name, content in files.items():
             entry = zipfile.ZipInfo(name)  # without a date, so that the same code gives the same bytes
             entry.external_attr = 0o100644 << 16
-            archive.writestr(entry, content, zipfile.ZIP_DEFLATED, compresslevel=9)
+            archive.writestr(entry, content)  # a notebook packs it whole, which is a third smaller
     return Wheel(version, buffer.getvalue())
 
 

@@ -12,7 +12,6 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from PIL import Image, ImageOps
 from torch import Tensor
@@ -29,6 +28,7 @@ from nbtrain.models.header import read_header
 from nbtrain.worker import meter
 from nbtrain.worker.context import Context
 from nbtrain.worker.devices import DTYPES
+from nbtrain.worker.encoding import encoded, to_pixels
 from nbtrain.worker.families.values import Tensors
 from nbtrain.worker.tensorfiles import TensorFiles, write_tensors
 
@@ -159,31 +159,15 @@ class LatentCache:
         def pixels(image: Image.Image) -> Tensor:
             return to_pixels((ImageOps.mirror(image) if flipped else image).convert("RGB"))
 
-        entry = self._encode(vae, pixels(reader.crop(photo)), photo)
+        entry = encoded(self.context, vae, pixels(reader.crop(photo)), photo.file)
         if photo.mask:
             brightness = (pixels(reader.mask(photo)).mean(1, keepdim=True) + 1) / 2
             entry["mask"] = functional.avg_pool2d(brightness, self.context.family.base.pixels_per_latent)
-        if photo.source_picture:
-            entry["source"] = self._encode(vae, pixels(reader.crop(photo, photo.source_picture)), photo)["mean"]
+        if photo.is_paired:
+            entry["source"] = encoded(self.context, vae, pixels(reader.source_crop(photo)), photo.file)["mean"]
         return entry
-
-    def _encode(self, vae: Any, pixels: Tensor, photo: Photo) -> Tensors:
-        mean, deviation = self.context.family.encode_images(vae, pixels.to(self.context.device))
-        if (mean + deviation).isfinite().all():
-            return {"mean": mean, "deviation": deviation}
-        if vae.dtype == torch.float32:
-            raise UserError(
-                f"The model's VAE gives values that are not finite, even in fp32. {photo.file} is fine; use another"
-                " model."
-            )
-        self.context.emit(events.Notice("This model's VAE overflows in half precision, so it runs in fp32."))
-        return self._encode(vae.float(), pixels, photo)
 
 
 def _key(photo: Photo, flipped: bool) -> str:
     companions = [companion and companion.digest for companion in (photo.mask, photo.source_picture)]
-    return digest(photo.digest, photo.bucket, flipped, photo.box, *companions)
-
-
-def to_pixels(image: Image.Image) -> Tensor:
-    return torch.from_numpy(np.array(image)).permute(2, 0, 1)[None].contiguous() / 127.5 - 1
+    return digest(photo.digest, photo.bucket, flipped, photo.box, *companions, *filter(None, [photo.degradation]))

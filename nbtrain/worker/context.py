@@ -54,7 +54,9 @@ class Context:
 
     @property
     def sampler(self) -> Sampler:
-        return Sampler(self.setup.resolution, self.setup.resolution, self.job.sample_steps, self.job.guidance)
+        job, side = self.job, self.setup.resolution
+        by_source = job.source_guidance if job.has_pairs else None
+        return Sampler(side, side, job.sample_steps, job.guidance, source_guidance=by_source)
 
     def emit(self, event: events.Event) -> None:
         self.channel.emit(event)

@@ -23,6 +23,7 @@ OTHER_VALUES = {
     "lr_schedule": "cosine",
     "ema_decay": 0.5,
     "caption_tokens": 75,
+    "degrade": 2,
 }
 
 
@@ -48,7 +49,8 @@ def test_each_rule_does_what_it_says_for_every_setting(job, inline):
     job, record = run.job, run.record
 
     def resume(name, steps):
-        changed = job.replace(**{"steps": steps, name: another_value(job, name)})
+        needed = {"degrade": 2} if name.startswith("degrade_") else {}
+        changed = job.replace(**{"steps": steps, name: another_value(job, name)}, **needed)
         return changes.accept_changes(
             record, record.model_copy(update={"job": changed.model_dump(mode="json")}), changed, 1
         )
@@ -68,6 +70,8 @@ def test_each_rule_does_what_it_says_for_every_setting(job, inline):
 def test_every_path_is_anchored_and_none_is_shared(job, inline, tmp_path):
     paths = {name: f"./my-{name}" for name in POLICIES.where(lambda policy: policy.path)}
     concept = {"images": "./mine", "class_images": "./theirs", "class_prompt": "a cat"}
+    paired = Job(model="sd15", images="./a", output="./b", sources=paths.pop("sources")).anchored()
+    assert Path(paired.sources).parent == tmp_path
     anchored = Job(**paths, class_prompt="a dog", concepts=[concept], captions={"a.png": "a secret"}).anchored()
     assert {Path(getattr(anchored, name)).parent for name in paths} == {tmp_path}
     assert Path(anchored.concepts[0].class_images).parent == tmp_path

@@ -232,3 +232,33 @@ def test_a_paste_box_loses_keys_and_nothing_else(line):
     key = "0123456789abcdef" * 2
     rest = f'instance_token = "ohwxperson"\n--keep_tokens 1 --vae=/monkey/{key} --hub_token=$HF_TOKEN\n'
     assert without_secrets(rest + line.format(key)) == rest + line.format("...")
+
+
+def test_instruct_pix2pix():
+    job = nbtrain.Job.from_recipe(
+        "accelerate launch --mixed_precision=fp16 train_instruct_pix2pix.py --pretrained_model_name_or_path=sd15"
+        " --dataset_name=maker/edits --original_image_column=sharp_not --edited_image_column=sharp --random_flip"
+        " --edit_prompt_column=words --max_train_steps=15000 --conditioning_dropout_prob=0.1 --val_image_url=a.png"
+    )
+    assert (job.images, job.sources, job.image_column, job.caption_column) == (
+        "maker/edits",
+        "sharp_not",
+        "sharp",
+        "words",
+    )
+    assert (job.method, job.resolution, job.batch_size, job.learning_rate, job.steps) == ("full", 256, 16, 1e-4, 15000)
+    assert (job.caption_dropout, job.source_dropout, job.lr_schedule, job.flip) == (0.1, 0.1, "constant", True)
+    bare = nbtrain.Job.from_recipe("python train_instruct_pix2pix.py --train_data_dir=pairs")
+    assert (bare.sources, bare.source_dropout, bare.epochs) == ("auto", 0, 100)
+    with pytest.raises(nbtrain.UserError, match="does not read"):
+        nbtrain.Job.from_recipe("python train_instruct_pix2pix_sdxl.py --train_data_dir=pairs")
+
+
+def test_kleins_image_to_image():
+    job = nbtrain.Job.from_recipe(
+        "accelerate launch train_dreambooth_lora_flux2_klein_img2img.py --dataset_name=maker/edits --rank=16"
+        " --pretrained_model_name_or_path=black-forest-labs/FLUX.2-klein-base-4B --image_column=output"
+        " --cond_image_column=file_name --caption_column=instruction --max_train_steps=1000"
+    )
+    assert (job.sources, job.image_column, job.caption_column) == ("file_name", "output", "instruction")
+    assert (job.method, job.rank, job.alpha, job.resolution, job.source_dropout) == ("lora", 16, 4, 512, 0)

@@ -4,6 +4,7 @@ import base64
 import importlib.metadata
 import io
 import json
+import lzma
 import re
 import subprocess
 import threading
@@ -34,7 +35,7 @@ def cells(path):
 
 def carried(path):
     content = re.search(r'CONTENT = "{3}(.*?)"{3}', cells(path)[1].source, re.DOTALL)[1]
-    return zipfile.ZipFile(io.BytesIO(base64.b64decode(content))) if content else None
+    return zipfile.ZipFile(io.BytesIO(lzma.decompress(base64.b64decode(content)))) if content else None
 
 
 def students_job(path):

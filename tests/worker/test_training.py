@@ -14,7 +14,7 @@ from support.helpers import COLOURS, Log, distance, encoded, identical, learned,
 import nbtrain
 from nbtrain import TrainingError, events
 from nbtrain.data.photos import Photo
-from nbtrain.worker.cache import to_pixels
+from nbtrain.worker.encoding import to_pixels
 from nbtrain.worker.families.sd import StableDiffusion
 from nbtrain.worker.training.batches import Batches
 from nbtrain.worker.training.draws import Draws

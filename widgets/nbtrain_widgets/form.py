@@ -16,11 +16,12 @@ from nbtrain import Job, NbtrainError, UserError
 from nbtrain.core import hosts
 from nbtrain.core.families.catalog import PRESETS
 from nbtrain.core.text import clean_location
-from nbtrain.projects.draft import ANSWERS, KINDS, UNSET, Draft
+from nbtrain.projects.draft import ANSWERS, KINDS, UNNAMED_KINDS, UNSET, Draft
 from nbtrain.projects.project import Project
 from nbtrain_widgets import parts
 from nbtrain_widgets.fields import GROUPS, Field, Labelled
 from nbtrain_widgets.memory import MemoryBar
+from nbtrain_widgets.pair_questions import PairQuestions
 from nbtrain_widgets.paste import PasteBox
 from nbtrain_widgets.photos import PhotoManager
 from nbtrain_widgets.recipe_switch import RecipeSwitch
@@ -42,7 +43,8 @@ _forms: weakref.WeakValueDictionary[Path, JobForm] = weakref.WeakValueDictionary
 class JobForm(widgets.VBox):
     """A view of the project in `folder`. `form.job` is its job.
 
-    `kind` is "subject", "style" or "captioned". `name` is the trigger word, and `category` the subject's class.
+    `kind` is "subject", "character", "style", "captioned", "edit" or "restore". `name` is the trigger word, and
+    `category` the subject's class.
     Any `Job` setting can be given too. A new project starts on the fast recipe, unless a `learning_rate` is given.
     The latest change wins, whether made here, on screen or in job.toml.
     """
@@ -79,7 +81,18 @@ class JobForm(widgets.VBox):
         self.files = parts.Fold("Job file and Python", self._build_files)
         self.sharing = parts.Fold("Share as a notebook", lambda: [Share(self.project)])
         self.recipe = parts.Fold("Import a recipe", lambda: [PasteBox(self.project, self._refresh)])
-        first = [*self.questions.values(), self.status, self.grid, self.switch, self.memory, self.outlook]
+        self.pair_questions = PairQuestions(self._answer)
+        *about_the_subject, model = self.questions.values()
+        first = [
+            *about_the_subject,
+            self.pair_questions,
+            model,
+            self.status,
+            self.grid,
+            self.switch,
+            self.memory,
+            self.outlook,
+        ]
         super().__init__(
             [*first, *self.folds.values(), self.recipe, self.sharing, self.files], layout={"max_width": "960px"}
         )
@@ -258,7 +271,8 @@ class JobForm(widgets.VBox):
         for name, question in self.questions.items():
             question.display((typed | draft.answers()).get(name, ""))
             question.complain(problems.get(name, ""))
-        parts.show(self.questions["name"], draft.kind != "captioned")
+        parts.show(self.questions["name"], draft.kind not in UNNAMED_KINDS)
+        self.pair_questions.display(draft.kind, typed)
         parts.show(
             self.questions["category"],
             draft.kind == "subject" or (draft.answers()["category"] and "class_prompt" in typed),

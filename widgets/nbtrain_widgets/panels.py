@@ -13,6 +13,7 @@ from nbtrain.core.families.catalog import FAMILIES
 from nbtrain.runs.caveats import caveats
 from nbtrain_widgets import parts, saving
 from nbtrain_widgets.panel import Panel
+from nbtrain_widgets.source_picker import SourcePicker
 
 
 def _labelled(label: str, control: Any, width: str = "70px") -> Any:
@@ -25,7 +26,7 @@ class SamplePanel(Panel):
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self.prompt, self.negative = widgets.Text(run.job.prompt or ""), widgets.Text(placeholder="optional")
+        self.prompt, self.negative = widgets.Text(run.job.instruction or ""), widgets.Text(placeholder="optional")
         numbers = {"count": 4, "seed": 0, "steps": run.job.sample_steps, "guidance": run.job.guidance, "strength": 1.0}
         self.numbers = {
             name: (widgets.IntText if isinstance(value, int) else widgets.FloatText)(value)
@@ -35,22 +36,25 @@ class SamplePanel(Panel):
         self.base = widgets.Checkbox(False, description="base model", indent=False, layout={"width": "120px"})
         self.turbo = widgets.Checkbox(False, description="Turbo", indent=False, layout={"width": "80px"})
         self.turbo.observe(lambda _: self._use_usual_steps(), "value")
-        self._offer_turbo()
+        self.source = SourcePicker()
+        self._offer_what_applies()
         self.draw = self.action("Draw", self._draw)
         self.lay_out(
+            self.source,
             parts.row(_labelled("Prompt", self.prompt, "380px"), _labelled("Without", self.negative, "160px")),
             parts.row(*(_labelled(name, control) for name, control in (self.numbers | {"size": self.size}).items())),
             parts.row(self.draw, self.step, self.base, self.turbo),
         )
 
     def follow_attempt(self, earlier: Run) -> None:
-        if self.prompt.value == (earlier.job.prompt or ""):
-            self.prompt.value = self.run.job.prompt or ""
+        if self.prompt.value == (earlier.job.instruction or ""):
+            self.prompt.value = self.run.job.instruction or ""
         if self.size.value == earlier.record.resolution:
             self.size.value = self.run.record.resolution
-        self._offer_turbo()
+        self._offer_what_applies()
 
-    def _offer_turbo(self) -> None:
+    def _offer_what_applies(self) -> None:
+        parts.show(self.source, self.run.job.has_pairs)
         has_turbo = FAMILIES[self.run.record.base.family].turbo is not None
         self.turbo.layout.display, self.turbo.value = None if has_turbo else "none", self.turbo.value and has_turbo
 
@@ -68,6 +72,9 @@ class SamplePanel(Panel):
             "size": self.size.value,
             "turbo": self.turbo.value,
         }
+        if self.run.job.has_pairs:  # at the run's own size, the source decides
+            is_usual = self.size.value == self.run.record.resolution
+            choices |= {"source": self.source.chosen(), "size": None if is_usual else self.size.value}
         return self.run.sample(self.prompt.value, **numbers, **choices, on_event=self.listen)._repr_html_()
 
 

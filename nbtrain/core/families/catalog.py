@@ -42,7 +42,7 @@ ARCHITECTURES = ("practice", *FAMILIES)
 
 
 def families_of_pipeline(pipeline: str) -> list[FamilySpec]:
-    return [spec for spec in FAMILIES.values() if spec.pipeline == pipeline]
+    return [spec for spec in FAMILIES.values() if pipeline in (spec.pipeline, spec.source_pipeline)]
 
 
 def family_of_file(tensor_names: list[str]) -> FamilySpec | None:

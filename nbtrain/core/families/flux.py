@@ -44,6 +44,7 @@ KLEIN = FluxSpec(
         "scheduler": _FLOW_SCHEDULER,
     },
     lora_metadata={"ss_base_model_version": "flux2_klein"},
+    source_as="tokens",
     stacks=klein_stacks,
     # A single-stream block has its attention and its feed-forward in the same two matrices.
     targets=block_targets(

@@ -70,6 +70,10 @@ class FamilySpec(ABC):
     exports_whole_model: bool = True
     takes_other_vae: bool = True
     has_safety_checker: bool = False
+    source_as: Literal["channels", "tokens"] | None = None
+    """How its denoiser is given the source of a pair, if it can be."""
+    source_pipeline: str | None = None
+    """The one for a model that has channels for a source."""
 
     # Size and precision
     streamed_parts: tuple[str, ...] = ()
@@ -184,10 +188,16 @@ class FamilySpec(ABC):
     def latent_channels(self, configs: Configs) -> int:
         return int(configs["vae"].get("latent_channels", 4))
 
-    def takes_only_latents(self, configs: Configs) -> bool:
-        """False for an inpainting or image-to-image model, which has more input channels."""
+    def latents_taken(self, configs: Configs) -> float:
+        """How many pictures' worth of input channels the denoiser has. An inpainting model has over two."""
         channels = self.latent_channels(configs) * self.patch**2
-        return bool(configs[self.denoiser].get("in_channels", channels) == channels)
+        return float(configs[self.denoiser].get("in_channels", channels) / channels)
+
+    def has_source_channels(self, configs: Configs) -> bool:
+        return self.source_as == "channels" and self.latents_taken(configs) == 2
+
+    def has_known_inputs(self, configs: Configs) -> bool:
+        return self.latents_taken(configs) == 1 or self.has_source_channels(configs)
 
     def token_length(self, configs: Configs, encoder: str) -> int:
         return self.token_lengths.get(encoder) or int(configs[encoder].get("max_position_embeddings", 77))

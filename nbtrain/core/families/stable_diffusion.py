@@ -143,6 +143,8 @@ SD15 = _Sd1Spec(
     kohya_has_original_names=False,
     pipeline_defaults=_NO_CHECKER,
     has_safety_checker=True,
+    source_as="channels",
+    source_pipeline="StableDiffusionInstructPix2PixPipeline",
 )
 SD21 = _Sd2Spec(
     name="sd21",

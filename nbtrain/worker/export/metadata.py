@@ -6,7 +6,7 @@ import json
 from pathlib import Path, PurePath
 
 from nbtrain.core import pictures
-from nbtrain.data.captions import trigger_word
+from nbtrain.data.captions import trigger_words
 from nbtrain.models.base import Base
 from nbtrain.runs import past
 from nbtrain.runs.caveats import caveats
@@ -33,7 +33,7 @@ def of_model(context: Context) -> dict[str, str]:
             "modelspec.title": next(iter(prompts), f"A fine-tune of {base.family}"),
             "modelspec.resolution": f"{side}x{side}",
             "modelspec.prediction_type": _PREDICTIONS.get(base.prediction_type, ""),
-            "modelspec.trigger_phrase": ", ".join(filter(None, map(trigger_word, context.job.all_concepts))),
+            "modelspec.trigger_phrase": ", ".join(trigger_words(context.job)),
         }
     )
 
@@ -80,7 +80,9 @@ def _base_name(record: Record) -> str:
 
 def _thumbnail(record: Record, step: int, run: Path) -> str:
     """The latest sound preview up to `step`. Never a photo, since the file gets passed on."""
-    sound = [file for file in past.previews(run, record) if "fault" not in pictures.notes(file)]
+    sound = [
+        file for file in past.previews(run, record) if pictures.notes(file).keys().isdisjoint(["fault", pictures.PAIR])
+    ]
     earlier = [file for file in sound if pictures.origin(file)[1] <= step]
     latest = max(earlier, key=lambda file: pictures.origin(file)[1], default=None)
     return pictures.thumbnail_url(pictures.load(latest), _THUMBNAIL_SIDE) if latest else ""

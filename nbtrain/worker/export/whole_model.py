@@ -24,9 +24,9 @@ def write_folder(context: Context, weights: Mapping[str, Tensor], folder: Path) 
     base = context.family.base
     assert base.folder
     index: dict[str, Any] = {
-        "_class_name": base.spec.pipeline,
         **base.spec.pipeline_defaults,
         **base.configs.get("pipeline", {}),
+        "_class_name": base.pipeline,
     }
     index.pop("_name_or_path", None)
     for part in base.spec.weighted_parts:

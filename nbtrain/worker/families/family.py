@@ -64,6 +64,9 @@ class Family(ABC):
 
     def empty(self, part: str, dtype: torch.dtype, storage: Storage = "plain", mixed: bool = False) -> Any:
         """The part on the meta device, laid out to compute in `dtype`."""
+        return self.extended(part, self._laid_out(part, dtype, storage, mixed))
+
+    def _laid_out(self, part: str, dtype: torch.dtype, storage: Storage, mixed: bool) -> Any:
         with init_empty_weights():
             module = self.build(part)
         quantised = self.blocks(module) if storage == "nf4" else []  # the layers around them are few, and sensitive
@@ -75,11 +78,11 @@ class Family(ABC):
         """The part, frozen, on `device`, computing in `dtype`."""
         base = self.base
         if not (base.file_of(part) or storage == "nf4" or part in base.spec.streamed_parts):
-            return loading.from_folder(self.classes[part], base, part, dtype, device)
+            return self.extended(part, loading.from_folder(self.classes[part], base, part, dtype, device))
         with meter.uncounted():
-            module = self.trimmed(part, self.empty(part, dtype, storage, mixed))
+            module = self.trimmed(part, self._laid_out(part, dtype, storage, mixed))
             streaming.fill(module, base, part, device)
-        return meter.counted(module.to(device))
+        return self.extended(part, meter.counted(module.to(device)))
 
     def set_tile(self, vae: Any, pixels: int) -> Any:
         """0 for whole pictures."""
@@ -90,6 +93,10 @@ class Family(ABC):
 
     def trimmed(self, part: str, module: Any) -> Any:
         """A part that is about to be streamed in, without what is never run."""
+        return module
+
+    def extended(self, part: str, module: Any) -> Any:
+        """A part as it is stored, with what the job adds to it."""
         return module
 
     @functools.cached_property

@@ -23,6 +23,7 @@ from nbtrain.worker.families.flow import (
 from nbtrain.worker.families.values import Conditioning, Sampler, Tensors
 
 READ_LAYERS = (9, 18, 27)
+_SOURCE_FRAME = 10
 # The model's makers fitted its sampling shift as lines in the number of patches: slope and offset, by step count.
 _SHIFT_LINES = {10: (8.73809524e-05, 1.89833333), 200: (0.00016927, 0.45666666)}
 _MOST_PATCHES_THAT_HEED_STEPS = 4300
@@ -61,14 +62,19 @@ class Klein(FlowTransformer):
 
     def predict(self, denoiser: nn.Module, latents: Tensor, timesteps: Tensor, given: Conditioning) -> Tensor:
         words = torch.arange(given.text["states"].shape[1], device=latents.device, dtype=torch.float32)
+        patches, places = to_patches(latents), patch_places(latents, 4)
+        if given.source is not None:  # its tokens follow the picture's, as a later frame
+            source_places = functional.pad(patch_places(given.source, 4)[:, 1:], (1, 0), value=_SOURCE_FRAME)
+            patches = torch.cat([patches, to_patches(given.source.to(latents.dtype))], 1)
+            places = torch.cat([places, source_places])
         tokens = denoiser(
-            hidden_states=to_patches(latents),
+            hidden_states=patches,
             encoder_hidden_states=given.text["states"],
             timestep=timesteps,
-            img_ids=patch_places(latents, 4),
+            img_ids=places,
             txt_ids=functional.pad(words[:, None], (3, 0)),
         ).sample
-        return from_patches(tokens, latents)
+        return from_patches(tokens[:, : patch_count(latents)], latents)
 
     def sample(self, denoiser: nn.Module, noise: Tensor, given: Conditioning, sampler: Sampler) -> Tensor:
         # The stock pipeline draws its noise by patch, and a seed is to give the same picture in both.

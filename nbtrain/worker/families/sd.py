@@ -7,8 +7,10 @@ import itertools
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+import torch
 from diffusers import AutoencoderKL, DDIMScheduler, DPMSolverMultistepScheduler, UNet2DConditionModel
 from torch import Tensor, nn
+from torch.nn import functional
 from transformers import CLIPTextModel
 
 from nbtrain.core.errors import UserError
@@ -19,6 +21,7 @@ from nbtrain.worker.families.values import Conditioning, Noised, Sampler, Tensor
 from nbtrain.worker.patches.gating import GATES_IN_PLACE
 from nbtrain.worker.patches.upsampling import FOLDED_UPSAMPLERS
 
+_USUAL_SCALE = 0.18215
 _NOISE_SETTINGS = (
     "num_train_timesteps",
     "beta_start",
@@ -51,6 +54,15 @@ class StableDiffusion(Family):
     @property
     def chunk_length(self) -> int:
         return self.base.token_length("text_encoder")
+
+    def extended(self, part: str, module: Any) -> Any:
+        """The source's channels start at zero, so the widened UNet predicts what the plain one did."""
+        if part == "unet" and self.base.is_widened:
+            first = module.conv_in
+            first.weight = nn.Parameter(functional.pad(first.weight, (0, 0, 0, 0, 0, first.in_channels)), False)
+            first.in_channels *= 2
+            module.register_to_config(in_channels=first.in_channels)
+        return module
 
     def tokenize(self, captions: list[str]) -> Tensors:
         most = self.text_rules.most_chunks
@@ -89,6 +101,11 @@ class StableDiffusion(Family):
         return snr.clamp(max=gamma) / (snr + 1) if self.predicts_velocity else (gamma / snr).clamp(max=1)
 
     def predict(self, denoiser: nn.Module, latents: Tensor, timesteps: Tensor, given: Conditioning) -> Tensor:
+        if self.base.is_widened or self.base.has_source_channels:
+            # InstructPix2Pix takes the source's latents unscaled.
+            scale = self.base.configs["vae"].get("scaling_factor", _USUAL_SCALE)
+            source = torch.zeros_like(latents) if given.source is None else (given.source / scale).to(latents.dtype)
+            latents = torch.cat([latents, source], 1)
         prediction: Tensor = denoiser(latents, timesteps, given.text["states"]).sample
         return prediction
 
@@ -100,9 +117,20 @@ class StableDiffusion(Family):
         latents = noise * scheduler.init_noise_sigma
         for step, timestep in enumerate(scheduler.timesteps):
             scale = sampler.guidance if sampler.is_guided(step) else 1.0
-            prediction = self.guided_prediction(denoiser, latents, timestep, given, scale)
+            if given.source is None or scale == 1:
+                prediction = self.guided_prediction(denoiser, latents, timestep, given, scale)
+            else:
+                prediction = self._guided_by_both(denoiser, latents, timestep, given, sampler)
             latents = scheduler.step(prediction, timestep, latents).prev_sample
         return latents
+
+    def _guided_by_both(
+        self, denoiser: nn.Module, latents: Tensor, timestep: Tensor, given: Conditioning, sampler: Sampler
+    ) -> Tensor:
+        thrice = latents.repeat(3, 1, 1, 1).to(given.dtype)
+        predictions = self.predict(denoiser, thrice, timestep.expand(len(thrice)), given.for_source_guidance())
+        neither, source, both = predictions.float().chunk(3)
+        return neither + (sampler.source_guidance or 1) * (source - neither) + sampler.guidance * (both - source)
 
     def blocks(self, denoiser: Any) -> list[nn.Module]:
         found: list[nn.Module] = []

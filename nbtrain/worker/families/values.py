@@ -71,6 +71,13 @@ class Conditioning:
         source = None if self.source is None else torch.cat([self.source, self.source])
         return Conditioning(text, torch.cat([self.geometry, self.geometry]), source)
 
+    def for_source_guidance(self) -> Conditioning:
+        """Three times the rows: with neither the source nor the text, with the source, and with both."""
+        assert self.negative is not None and self.source is not None
+        text = joined_texts([self.negative, self.negative, self.text])
+        source = torch.cat([torch.zeros_like(self.source), self.source, self.source])
+        return Conditioning(text, self.geometry.repeat(3, 1), source)
+
 
 @dataclass(frozen=True)
 class Noised:
@@ -87,6 +94,7 @@ class Sampler:
     guidance: float
     guided_share: float = 1.0
     """Only this share of the steps, the first, is guided. The others cost half as much."""
+    source_guidance: float | None = None
 
     def is_guided(self, step: int) -> bool:
         return self.guidance > 1 and step < self.guided_share * self.steps

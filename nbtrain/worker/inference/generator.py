@@ -16,6 +16,7 @@ from nbtrain.tasks import Stopped
 from nbtrain.worker import meter
 from nbtrain.worker.context import Context
 from nbtrain.worker.devices import DTYPES, HOST, visiting
+from nbtrain.worker.encoding import encoded, to_pixels
 from nbtrain.worker.families import loading
 from nbtrain.worker.families.values import Conditioning, Sampler, Tensors
 
@@ -28,7 +29,8 @@ class Generated:
 
     def notes(self, prompt: str, seed: int, sampler: Sampler) -> dict[str, object]:
         """What its PNG file says about it."""
-        return {"prompt": prompt, "seed": seed, **asdict(sampler)} | ({"fault": self.fault} if self.fault else {})
+        notes = {"prompt": prompt, "seed": seed, **asdict(sampler), "fault": self.fault}
+        return {name: value for name, value in notes.items() if value is not None}
 
 
 FLAGGED, NOT_FINITE = "hidden by the safety checker", "not finite"
@@ -49,8 +51,15 @@ class ImageGenerator:
 
     @torch.no_grad()
     def generate(
-        self, denoiser: nn.Module, text: Tensors, negative: Tensors | None, seeds: Sequence[int], sampler: Sampler
+        self,
+        denoiser: nn.Module,
+        text: Tensors,
+        negative: Tensors | None,
+        seeds: Sequence[int],
+        sampler: Sampler,
+        source: Tensor | None = None,
     ) -> list[Generated]:
+        """`source` is one picture's latents."""
         family, device, dtype = self.context.family, self.context.device, self.context.dtype
         shape, sides = family.base.latent_shape(sampler.width, sampler.height), (sampler.height, sampler.width)
         noise = torch.stack([torch.randn(shape, generator=torch.Generator().manual_seed(seed)) for seed in seeds])
@@ -59,7 +68,8 @@ class ImageGenerator:
             return {name: value.to(device, dtype).expand(len(seeds), *value.shape[1:]) for name, value in one.items()}
 
         geometry = torch.tensor([[*sides, 0.0, 0.0, *sides]] * len(seeds)).to(device)
-        given = Conditioning(for_each_seed(text), geometry, negative=for_each_seed(negative) if negative else None)
+        sources = None if source is None else source.to(device).expand(len(seeds), -1, -1, -1)
+        given = Conditioning(for_each_seed(text), geometry, sources, for_each_seed(negative) if negative else None)
         with denoiser.register_forward_pre_hook(self._heed_stop):
             latents = family.sample(denoiser, noise.to(device), given, sampler)
         if self.context.may_overflow and not latents.isfinite().all():
@@ -73,6 +83,11 @@ class ImageGenerator:
             for image, fault in zip(images, faults, strict=True)
         ]
 
+    @torch.no_grad()
+    def encode(self, source: Image.Image) -> Tensor:
+        with visiting(self.context.family.set_tile(self._encoder, self.tile), self.context.device) as vae:
+            return encoded(self.context, vae, to_pixels(source), "The source")["mean"]
+
     def _heed_stop(self, *_: object) -> None:
         # Several processes have to stop at the same point, so they finish their pictures first.
         if self.context.processes.size == 1 and self.context.channel.stop_requested():
@@ -80,9 +95,16 @@ class ImageGenerator:
 
     @functools.cached_property
     def _vae(self) -> Any:
+        return self._vae_without("encoder")
+
+    @functools.cached_property
+    def _encoder(self) -> Any:
+        return self._vae_without("decoder")
+
+    def _vae_without(self, half: str) -> Any:
         with meter.uncounted():
             vae = self.context.family.load("vae", DTYPES[self.context.setup.vae_precision], HOST)
-        vae.encoder = nn.Identity()
+        setattr(vae, half, nn.Identity())
         return vae
 
     def _decode(self, latents: Tensor) -> Image.Image | None:

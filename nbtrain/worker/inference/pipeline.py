@@ -79,12 +79,13 @@ class SamplingPipeline:
     def generate(self, order: SampleOrder) -> list[Generated]:
         context, text = self.context, self._text(order.prompt)
         negative = self.generator.negative(self._text, order.negative_prompt)
+        source = self.generator.encode(order.source) if order.source else None
         seeds, size = range(order.seed, order.seed + order.count), context.setup.sample_batch
         groups = [seeds[start : start + size] for start in range(0, order.count, size)]
         return [
             result
             for group in context.work_through(Stage.SAMPLING, groups, units=order.count)
-            for result in self.generator.generate(self.denoiser, text, negative, group, sampler_of(order))
+            for result in self.generator.generate(self.denoiser, text, negative, group, sampler_of(order), source)
         ]
 
     def held_gib(self) -> float:
@@ -119,7 +120,9 @@ def opened(request: Sample | Embed, channel: Channel) -> Iterator[SamplingPipeli
     """The loaded pipeline if it suits the request, and else a new one in its place."""
     job, base, setup = request.job, request.base, request.setup
     reading = job.model_dump(include=set(POLICIES.where(lambda policy: policy.text)))
-    key = digest(base.identity, base.configs["scheduler"], setup.device, setup.mode, setup.quantize, reading)
+    key = digest(
+        base.identity, base.configs["scheduler"], setup.device, setup.mode, setup.quantize, reading, base.is_widened
+    )
     if key in _loaded:
         context = replace(_loaded[key].context, job=job, setup=setup, channel=channel)
     else:
@@ -136,4 +139,4 @@ def opened(request: Sample | Embed, channel: Channel) -> Iterator[SamplingPipeli
 
 
 def sampler_of(order: SampleOrder) -> Sampler:
-    return Sampler(order.width, order.height, order.steps, order.guidance)
+    return Sampler(order.width, order.height, order.steps, order.guidance, source_guidance=order.source_guidance)

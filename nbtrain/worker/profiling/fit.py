@@ -268,7 +268,7 @@ def _write(file: Path, sections: dict[str, Any]) -> None:
 def fit_profile(request: FitProfile, channel: Channel) -> None:
     channel.emit(events.Progress(Stage.PROFILING))
     job, mode = request.job, request.setup.mode
-    file, fitter = profile.cached_file(request.base), Fitter(job, request.base)
+    file, fitter = profile.cached_file(request.base), Fitter(job, replace(request.base, reads_source=False))
     known = read_json(file) if file.exists() else fitter.common()
     _write(file, known | {profile.variant(job, mode): fitter.training(job, mode)})
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from nbtrain.data.photos import Photo
+from nbtrain.data.photos import Companion, Photo
 from nbtrain.worker.context import Context
 from nbtrain.worker.families.values import Tensors
 from nbtrain.worker.training.batches import Batch, Batches
@@ -18,7 +18,7 @@ def tokens(context: Context, count: int) -> Tensors:
 
 def batch(context: Context, count: int, text_shapes: dict[str, torch.Size], chunks: int = 1) -> Batch:
     """Square pictures, every second of which is a class image. Their captions have `chunks`, one fewer, and so on."""
-    size = (context.setup.resolution, context.setup.resolution)
+    base, size = context.family.base, (context.setup.resolution, context.setup.resolution)
 
     def text_of(caption: str) -> Tensors:
         if context.job.train_text_encoder:
@@ -27,9 +27,12 @@ def batch(context: Context, count: int, text_shapes: dict[str, torch.Size], chun
         return text | {name: torch.cat([text[name]] * int(caption), 1) for name in text.keys() & {"states", "mask"}}
 
     def latents_of(photo: Photo, flipped: bool) -> Tensors:
-        return {name: torch.randn(1, *context.family.base.latent_shape(*size)) for name in ("mean", "deviation")}
+        return {
+            name: torch.randn(1, *base.latent_shape(*size))
+            for name in ("mean", "deviation", *["source"] * base.reads_source)
+        }
 
-    photo = Photo("", "", "", "", size, size)
+    photo = Photo("", "", "", "", size, size, source_picture=Companion("", "", "") if base.reads_source else None)
     draws = [
         Draw(photo, str(chunks - row % chunks), False, 1 / count, row, is_class_image=row % 2 == 1)
         for row in range(count)

@@ -72,8 +72,8 @@ class Batches:
         if has_mask:
             outside, is_masked = self.context.job.mask_background, photo.mask and not draw.is_class_image
             row["mask"] = outside + (1 - outside) * cached["mask"] if is_masked else torch.ones(1, 1, *shape[2:])
-        if photo.source_picture:
-            row["source"] = cached["source"]
+        if photo.is_paired:
+            row["source"] = cached["source"] * (not draw.has_blank_source)
         return row
 
 

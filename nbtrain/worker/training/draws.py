@@ -30,6 +30,7 @@ class Draw:
     is_class_image: bool = False
     level: float | None = None
     """Its noise level, from 0 to 1, unless that is left to the seed."""
+    has_blank_source: bool = False
 
 
 class Draws:
@@ -48,9 +49,10 @@ class Draws:
         for index in range(number * count, (number + 1) * count):
             photo, chance = self._pick(None, index), random.Random(seed_for(job.seed, "chance", index))
             flipped, dropped = chance.random() < 0.5 and job.flip, chance.random() < job.caption_dropout
-            caption = "" if dropped else self.variants.of_draw(photo, index)
+            is_blank = photo.is_paired and chance.random() < job.source_dropout
+            caption = "" if dropped or is_blank else self.variants.of_draw(photo, index)
             seed, level = seed_for(job.seed, "subject", index), self._level("subject", index)
-            draws.append(Draw(photo, caption, flipped, 1 / count, seed, level=level))
+            draws.append(Draw(photo, caption, flipped, 1 / count, seed, level=level, has_blank_source=is_blank))
             if photo.class_prompt and index % job.prior_every == 0:
                 draws.append(self._class_draw(photo, index // job.prior_every, job.prior_weight / count))
         return draws
@@ -87,7 +89,7 @@ class Draws:
 def into_passes(draws: list[Draw], micro_batch: int) -> list[list[Draw]]:
     by_shape = defaultdict(list)
     for draw in draws:
-        by_shape[draw.photo.bucket, draw.photo.source_picture is None].append(draw)
+        by_shape[draw.photo.bucket, draw.photo.is_paired].append(draw)
     return [
         same[start : start + micro_batch] for same in by_shape.values() for start in range(0, len(same), micro_batch)
     ]

@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 from contextlib import nullcontext
+from dataclasses import replace
+
+from PIL import Image
 
 from nbtrain import events
+from nbtrain.core import pictures
 from nbtrain.core.errors import summary
-from nbtrain.core.pictures import save_new
 from nbtrain.core.run_folder import PREVIEWS
+from nbtrain.data.photos import Photo
+from nbtrain.data.sources import PhotoReader
 from nbtrain.events import Stage
 from nbtrain.tasks import Stopped, Train
 from nbtrain.worker.failures import is_out_of_memory
@@ -21,9 +26,14 @@ from nbtrain.worker.training.validation import validation_loss
 class Previews:
     def __init__(self, trainer: Trainer, batches: Batches, request: Train) -> None:
         self.trainer, self.batches = trainer, batches
-        self.prompts, self.photos, self.folder = request.preview_prompts, request.photos, request.folder
+        self.prompts, self.photos, self.folder = request.preview_prompts, request.validation_photos, request.folder
         self.context, self.leg = trainer.context, request.record.leg.id
         self.generator = ImageGenerator(self.context, self.context.setup.preview_tile)
+        self._sides: dict[Photo, tuple[Image.Image, Image.Image]] = {}
+        if self.context.job.has_pairs:  # now, since their folder may be gone by the first preview
+            reader = PhotoReader(self.context.job, self.context.setup.resolution)
+            shown = self.photos[: len(self.prompts)]
+            self._sides = {pair: (reader.source_crop(pair), reader.crop(pair)) for pair in shown}
 
     def show(self, step: int) -> None:
         context, average = self.context, self.trainer.average
@@ -49,14 +59,21 @@ class Previews:
 
     def _generate(self, step: int, index: int, prompt: str) -> str:
         context, model, seed = self.context, self.trainer.model, self.context.job.seed + index
+        pair, sampler, source = self.photos[index % len(self.photos)], context.sampler, None
+        if pair.is_paired:
+            source = self.batches.latents_of(pair, False)["source"]
+            sampler = replace(sampler, width=pair.bucket[0], height=pair.bucket[1])
         with model.predicting():
             text, negative = (
                 self._text(prompt),
                 self.generator.negative(self._text, context.job.preview_negative_prompt),
             )
-            [result] = self.generator.generate(model.denoiser, text, negative, [seed], context.sampler)
-        notes = result.notes(prompt, seed, context.sampler) | {"step": step, "leg": self.leg}
-        return str(save_new(result.image, self.folder / PREVIEWS / f"step-{step}-{index}.png", notes))
+            [result] = self.generator.generate(model.denoiser, text, negative, [seed], sampler, source)
+        image, notes = result.image, result.notes(prompt, seed, sampler) | {"step": step, "leg": self.leg}
+        if pair.is_paired:
+            before, truth = self._sides[pair]
+            image, notes[pictures.PAIR] = pictures.side_by_side([before, image, truth]), pair.file
+        return str(pictures.save_new(image, self.folder / PREVIEWS / f"step-{step}-{index}.png", notes))
 
     def _text(self, prompt: str) -> Tensors:
         if not self.context.job.train_text_encoder:

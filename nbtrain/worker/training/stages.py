@@ -91,7 +91,11 @@ def _cached_captions(context: Context, request: JobRequest) -> list[str]:
     captions = [text for photo in request.photos for text in variants.all_of(photo)]
     captions += [text for own in request.own_class_images.values() for image in own for text in image.captions]
     captions += [*request.preview_prompts, *([negative] if negative and request.preview_prompts else [])]
-    if context.job.caption_dropout or (request.preview_prompts and context.family.base.takes_negative_prompt):
+    if (
+        context.job.caption_dropout
+        or context.job.source_dropout
+        or (request.preview_prompts and context.family.base.takes_negative_prompt)
+    ):
         captions.append("")
     return captions
 
@@ -128,7 +132,7 @@ def _encoded(context: Context, request: Train) -> tuple[Batches, Draws]:
     context.release_memory()
     text_of = (lambda caption: context.family.tokenize([caption])) if job.train_text_encoder else texts.read
     return Batches(context, text_of, latents.read), Draws(
-        job, request.photos, class_images, _variants(context, request)
+        job, request.trained_photos, class_images, _variants(context, request)
     )
 
 
@@ -166,7 +170,7 @@ def _go_back(context: Context, request: Train, useless: int | None) -> int:
     context.emit(events.Progress(Stage.TRAINING))
     at_most = context.job.steps if useless is None else max(0, useless - 1)
     sound = context.processes.from_main(
-        lambda: last_sound_step(context, request.history(), batches, request.photos, at_most)
+        lambda: last_sound_step(context, request.history(), batches, request.trained_photos, at_most)
     )
     context.emit(events.Diverged(sound))
     return sound

@@ -1,0 +1,72 @@
+"""`TrialPairs`: a run's held-out pairs, and what its steps make of their sources."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from PIL import Image
+
+from nbtrain import events
+from nbtrain.core import pictures
+from nbtrain.data import pairing
+from nbtrain.data.check import check_photos
+from nbtrain.events import Stage
+from nbtrain.kernel.progress import without_progress
+from nbtrain.kernel.run_tasks import RunTasks
+from nbtrain.runs import closeness
+from nbtrain.runs.closeness import Closeness
+from nbtrain.runs.kept_photos import with_kept_photos
+from nbtrain.runs.scores import PairScores
+
+Rows = list[tuple[str, list[Image.Image]]]
+FEWEST_SHOWN = 4
+
+
+class TrialPairs:
+    def __init__(self, tasks: RunTasks, most: int, prompts: str | Sequence[str] | None = None) -> None:
+        """`prompts` take the place of the pairs' own captions, in turn."""
+        job = with_kept_photos(tasks.job.replace(output=tasks.run), tasks.record)
+        report = check_photos(job, tasks.resolution, None, size_multiple=tasks.size_multiple)
+        self.photos = pairing.shown_pairs(job, report.photos)[:most]
+        self.are_held_out = bool(pairing.held_out(job, report.photos))
+        self.sources = [report.source_crop(photo) for photo in self.photos]
+        self.truths = [report.crop(photo) for photo in self.photos]
+        given = [prompts] if isinstance(prompts, str) else list(prompts or ())
+        self.prompts = [given[at % len(given)] if given else photo.caption for at, photo in enumerate(self.photos)]
+
+    def results(self, tasks: RunTasks, weights: Path | None, seed: int, listener: events.Listener) -> list[Image.Image]:
+        found = []
+        with tempfile.TemporaryDirectory() as scratch:
+            for index, (source, prompt) in enumerate(zip(self.sources, self.prompts, strict=True)):
+                settings = {"prompt": prompt, "count": 1, "seed": seed + index, "strength": 1, "negative_prompt": None}
+                order = tasks.order(source.size, None, None, (), source, **settings)
+                [path] = tasks.sample(order, weights, (), without_progress(listener), folder=Path(scratch), name="pair")
+                found.append(pictures.load(Path(path)))
+        return found
+
+    def rated(self, step: int, results: list[Image.Image]) -> Closeness:
+        return closeness.rate(step, results, self.sources, self.truths)
+
+    def score(self, tasks: RunTasks, weights: dict[int, Path], listener: events.Listener) -> PairScores:
+        total = len(self.photos) * len(weights)
+        listener(events.Notice(f"Scoring draws {total} pictures, which takes {tasks.duration(total)}."))
+        rows = [self.rated(0, self.sources)]
+        for done, (step, path) in enumerate(weights.items()):
+            listener(events.Progress(Stage.SCORING, done, len(weights)))
+            rows.append(self.rated(step, self.results(tasks, path, 0, listener)))
+        listener(events.Progress(Stage.SCORING, len(weights), len(weights)))
+        return PairScores(rows, self.measure)
+
+    @property
+    def measure(self) -> str:
+        kind = "held-out" if self.are_held_out else "trained-on"
+        return f"PSNR against the truth, on {len(self.photos)} {kind} pair{'s' * (len(self.photos) > 1)}"
+
+    def sheet(self, rows: Rows, most: int | None = None) -> Image.Image:
+        """The rows of results, between the sources and the truth."""
+        heading = "Source" + ("" if self.are_held_out else " (these pairs were trained on)")
+        framed = [(heading, self.sources), *rows, ("Truth", self.truths)]
+        side = 128 if max(self.truths[0].size) <= 128 else 256
+        return pictures.labelled_rows([(label, images[:most]) for label, images in framed], side, self.prompts[:most])
