@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 from full_size import measure, random_model
@@ -24,6 +25,7 @@ def work(what: str, model: str, folder: str, target: str) -> None:
     from nbtrain.worker.export import whole_model
     from nbtrain.worker.families import open_family
     from nbtrain.worker.processes import Processes
+    from nbtrain.worker.tensorfiles import TensorFiles, stream_tensors
 
     job = nbtrain.Job(model=model, images="none", output="none", config_from=folder if model != folder else None)
     family, setup = open_family(fetch(describe(job), job)), Setup(1024, precision="fp16")
@@ -31,6 +33,17 @@ def work(what: str, model: str, folder: str, target: str) -> None:
         # More than a job ever holds: every part at once, with every page touched.
         parts = [family.load(part, torch.float16, torch.device("cpu")) for part in family.base.spec.weighted_parts]
         assert all(weight.max().isfinite() for part in parts for weight in part.parameters())
+        return
+    context = Context(job, setup, family, Processes(setup), Channel(print))
+    if what == "full":
+        weights = TensorFiles([Path(target)])
+        whole_model.write_folder(
+            replace(context, job=job.replace(method="full")), weights, Path(target).with_suffix("")
+        )
+        return
+    if what == "checkpoint":  # from a card, the weights come to the host one at a time too
+        shapes = family.empty("unet", torch.float32).named_parameters(prefix="unet")
+        stream_tensors(((name, torch.full(weight.shape, 0.01)) for name, weight in shapes), Path(target), {})
         return
     lora, layers = {}, family.base.layers
     for name in shapes_for(job, family.base):
@@ -40,7 +53,7 @@ def work(what: str, model: str, folder: str, target: str) -> None:
             f"{name}.lora_B.weight": torch.randn(rows, 4) / 99,
         }
     write = whole_model.write_single_file if what == "file" else whole_model.write_folder
-    write(Context(job, setup, family, Processes(setup), Channel(print)), lora, Path(target))
+    write(context, lora, Path(target))
 
 
 def main() -> None:
@@ -60,6 +73,8 @@ def main() -> None:
             "merge a LoRA into a single file": ["file", folder, folder, file],
             "load that single file": ["load", file, folder, ""],
             "merge a LoRA into a folder": ["folder", folder, folder, f"{scratch}/merged"],
+            "write a full fine-tune's fp32 weights": ["checkpoint", folder, folder, f"{scratch}/full.safetensors"],
+            "export those as a folder": ["full", folder, folder, f"{scratch}/full.safetensors"],
         }.items():
             seconds, peak = measure([sys.executable, __file__, "--work", *arguments])
             print(f"{label}: peak {peak:.1f} GiB, {seconds:.0f} s", flush=True)

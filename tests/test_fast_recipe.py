@@ -47,7 +47,7 @@ def test_classic_is_the_default_and_fast_changes_only_defaults():
     }
     assert chosen(dog(recipe=" Fast")) == {
         **{"prior_teacher": True, "prior_every": 4, "prior_weight": 8, "num_class_images": 0},
-        **{"stratified_timesteps": True, "learning_rate": 3e-4, "steps": 300, "optimizer": "muon"},
+        **{"stratified_timesteps": True, "learning_rate": 4e-4, "steps": 300, "optimizer": "muon"},
         "ema": True,
     }
     assert chosen(dog(recipe="fast", **chosen(dog()))) == chosen(dog())

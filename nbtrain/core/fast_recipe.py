@@ -38,7 +38,7 @@ def values(is_practice: bool) -> dict[str, Any]:
         "prior_every": 4,
         "stratified_timesteps": True,
         "ema": True,
-        "learning_rate": 4e-3 if is_practice else 3e-4,
+        "learning_rate": 4e-3 if is_practice else 4e-4,
         "steps": steps_for(USUAL_PHOTOS, is_practice),
     }
 

@@ -250,7 +250,7 @@ class Job(_Settings):
     learning_rate: Annotated[Rate, Policy(Group.TRAINING, Resume.ADJUSTABLE)] = Field(
         default_factory=default("learning_rate")
     )
-    """Default: 1e-4 for LoRA, 3e-4 if fast, 5e-6 for full, 1 for Prodigy."""
+    """Default: 1e-4 for LoRA, 4e-4 if fast, 5e-6 for full, 1 for Prodigy."""
     text_encoder_learning_rate: Annotated[Rate | None, Policy(Group.TRAINING, Resume.ADJUSTABLE)] = None
     """Default: `learning_rate`."""
     lr_schedule: Annotated[Schedule, Choice, Policy(Group.TRAINING, Resume.ADJUSTABLE)] = Field(
@@ -491,6 +491,8 @@ class Job(_Settings):
     def first_optimizer(self) -> str:
         """The planner may still put another form of AdamW in its place."""
         usual = fast_recipe.OPTIMIZER if self.is_fast else self.training_method.optimizer
+        if usual == "adamw8bit" and self.has_pairs and is_practice(self.model):
+            usual = "adamw"  # on a CPU, 8 bits would take half of the time
         return usual if self.optimizer == "auto" else self.optimizer
 
     @property

@@ -9,7 +9,13 @@ SETTINGS = ("steps", "batch_size", "learning_rate", "guidance", "caption_dropout
 """Those whose defaults depend on how the family takes a source."""
 _DROPOUT = 0.05  # InstructPix2Pix's, which its pipeline's guidance relies on
 _WHOLE = {"steps": 2000, "batch_size": 2, "learning_rate": 5e-5}
-_WHOLE_PRACTICE = {"steps": 500, "batch_size": 8, "learning_rate": 1.5e-3, "checkpoint_every": 100}
+_WHOLE_PRACTICE = {
+    "steps": 1000,
+    "batch_size": 4,
+    "learning_rate": 2e-3,
+    "stratified_timesteps": True,
+    "checkpoint_every": 250,
+}
 _MOST_HELD_OUT, _FEWEST_TO_HOLD_OUT = 8, 5
 
 

@@ -12,6 +12,7 @@ import nbtrain
 from nbtrain import UserError
 from nbtrain.data import decode
 from nbtrain.projects.pages import Pages
+from nbtrain.projects.project import Project
 from nbtrain.projects.uploads import Batch
 
 PHOTOS = Path("my corgi/photos")
@@ -185,3 +186,27 @@ def test_train_continues_an_attempt_or_starts_the_next_as_the_project_said(proje
     for change, reason in (({"learning_rate": 0.5}, "no steps left"), ({"resolution": 32}, "resolution: 64 -> 32")):
         project.update(**change)
         assert (project.job().output[-5:], reason in project.outlook().text) == ("run-3", True)
+
+
+def test_pairs_are_uploaded_side_by_side_and_the_form_settles_their_method():
+    project = Project("edits")
+    project.settings.take_arguments({"model": "practice", "kind": "edit"})
+    upload(project, {"before.zip": zipped({f"{index}.png": noise_png(index) for index in range(5)})})
+    assert "no pairs" in project.problems()["images"]
+    upload(project, {"after.zip": zipped({f"{index}.png": noise_png(10 + index) for index in range(6)})})
+    assert "after/5.png: has no source" in project.problems()["images"]
+    pages = Pages(project)
+    pages.remove("after/5.png")
+    pages.edit("after/0.png", "make it blue")
+    view = pages.view()
+    assert (project.problems(), view["heading"].split(",")[0], view["offers"]) == ({}, "5 pairs", {})
+    assert [tile["note"] for tile in view["tiles"]].count("Held out, for previews and scores") == 1
+    assert project.valid_job.method == project.job().method == "full"
+    assert nbtrain.check(project.job()).photos == project.catalog.photos(project.job())
+
+    project.update(method="lora")
+    project.look()
+    assert "a LoRA cannot hold" in project.problems()["method"]
+    project.update(model="flux2-klein", sources="before")
+    project.answer("kind", "restore")
+    assert (project.job().sources, project.job().degrade, project.problems()) == (None, 4, {})
