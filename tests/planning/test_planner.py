@@ -14,8 +14,10 @@ from nbtrain.kernel import warm_worker
 from nbtrain.models.describe import describe
 from nbtrain.planning import hardware, profile
 from nbtrain.planning.plan import Plan
+from nbtrain.worker import meter
 from nbtrain.worker.profiling.fit import Fitter, variants
-from nbtrain.worker.profiling.trace import trace_stages, trace_step, trace_update
+from nbtrain.worker.profiling.trace import FakeJob, trace_stages, trace_step, trace_update
+from nbtrain.worker.training.agreement import gradient, in_fp32
 
 PRIOR = {"class_prompt": "a photo of dog"}
 T4_CARD = ("Tesla T4", 14910, 7.5)
@@ -326,3 +328,17 @@ def test_a_high_rank_pass_holds_a_cast_copy_and_the_gradients_of_its_weights(mod
         "H100", model=model, targets=targets, rank=1024, resolution=256, gradient_checkpointing=True
     ).estimate
     assert estimate._pass_peak("first", 1, 1.0) > 6 * estimate.trainable
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("model", "quantize"), [("z-image", "none"), ("krea2", "nf4")])
+def test_the_comparison_with_fp32_fits_a_t4_beside_the_largest_models(model, quantize):
+    planned = nbtrain.plan(nbtrain.Job(model=model, images="none", output="none", quantize=quantize), "T4")
+    fake = FakeJob(planned.job, planned.planner.base, planned.setup)
+    trained = fake.model()
+    with fake.running(), meter.Meter() as counter, in_fp32(meter.counted(trained)):
+        fake.context = trained.context
+        gradient(trained, fake.batch(1))
+    peak = (counter.peak + planned.estimate.optimizer_state(planned.setup)) / 2**30
+    print(f"{model}: {peak:.2f} GiB")
+    assert planned.estimate.weights / 2**30 < peak < planned.budget_gib

@@ -24,8 +24,8 @@ class ZImageSpec(FlowSpec):
     def text_width(self, configs: Configs) -> int:
         return int(configs["transformer"]["cap_feat_dim"])
 
-    def takes_only_latents(self, configs: Configs) -> bool:
-        return bool(configs["transformer"]["in_channels"] == self.latent_channels(configs))
+    def latents_taken(self, configs: Configs) -> float:
+        return float(configs["transformer"]["in_channels"] / self.latent_channels(configs))
 
 
 def _stacks(config: Config) -> Stacks:
