@@ -70,6 +70,8 @@ class SampleOrder(BaseModel):
     source: Image.Image | None = Field(default=None, exclude=True)
     """Of the order's size."""
     source_guidance: float | None = Field(default=None, ge=1)
+    remark: str = Field(default="", exclude=True)
+    """About a size that was chosen for the user."""
 
     @classmethod
     def checked(cls, **settings: Any) -> Self:

@@ -48,6 +48,15 @@ def result_size(source: Size, side: int, multiple: int, most_scale: float | None
     return width, height
 
 
+def size_remark(source: Size, result: Size, scale: float | None) -> str:
+    """Empty unless the result is smaller than the user would expect."""
+    width, height = (round(side * (scale or 1)) for side in source)
+    if width * height <= 1.3 * result[0] * result[1]:
+        return ""
+    side = round(math.sqrt(width * height) / 16) * 16
+    return f"The result is {result[0]}x{result[1]}, the area that was trained at. For about {width}x{height}, give size={side}."
+
+
 def _as_file(image: Image.Image) -> bytes:
     file, kind = io.BytesIO(), "TIFF" if image.mode in ("CMYK", "F", "I", "LAB", "YCbCr") else "PNG"
     image.save(file, kind, exif=image.getexif(), icc_profile=image.info.get("icc_profile"))

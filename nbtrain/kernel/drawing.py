@@ -16,7 +16,7 @@ from nbtrain.core.errors import Fp16OverflowError, OutOfMemoryError, UserError
 from nbtrain.core.job import Job
 from nbtrain.data import buckets
 from nbtrain.data.captions import prompt_warnings
-from nbtrain.data.source_picture import Picture, read_source, result_size
+from nbtrain.data.source_picture import Picture, read_source, result_size, size_remark
 from nbtrain.kernel import local, warm_worker
 from nbtrain.loras.stacks import Stack, named, open_stack, shapes_of
 from nbtrain.models.base import Base
@@ -73,25 +73,24 @@ class Drawer:
 
     def _with_source(self, order: SampleOrder, source: Picture, size: Any) -> SampleOrder:
         """The result has the source's shape, unless `size` gives both sides."""
-        picture, sides = read_source(source), (order.width, order.height)
-        if not size or len(_listed(size)) == 1:
-            sides = result_size(picture.size, order.width, self.size_multiple, None if size else self.job.degrade)
-        fitted = {
-            "width": sides[0],
-            "height": sides[1],
-            "source": picture.image.resize(sides, Image.Resampling.LANCZOS),
-        }
+        picture, sides, remark = read_source(source), (order.width, order.height), ""
         if size and len(_listed(size)) == 2:
-            fitted["source"] = buckets.crop(picture.image, sides)
-        return SampleOrder.checked(
-            **dict(order) | fitted | {"source_guidance": order.source_guidance or self.job.source_guidance}
-        )
+            fitted = buckets.crop(picture.image, sides)
+        else:
+            sides = result_size(picture.size, order.width, self.size_multiple, None if size else self.job.degrade)
+            fitted = picture.image.resize(sides, Image.Resampling.LANCZOS)
+            remark = "" if size else size_remark(picture.size, sides, self.job.degrade)
+        guidance = order.source_guidance or self.job.source_guidance
+        own = {"width": sides[0], "height": sides[1], "source": fitted, "source_guidance": guidance, "remark": remark}
+        return SampleOrder.checked(**dict(order) | own)
 
     def sample(
         self, order: SampleOrder, weights: Path | None, further: Stack, listener: events.Listener, **place: Any
     ) -> list[str]:
         """`weights` is None for the base model. `place` has the rest of `Sample`'s fields."""
         paths: list[str] = []
+        if order.remark:
+            listener(events.Notice(order.remark))
         if self.job.training_method.has_frozen_base:
             for side in (order.width, order.height):
                 require_side(side, self.base, "size")

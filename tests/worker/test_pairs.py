@@ -172,7 +172,8 @@ def test_the_result_has_the_sources_shape(paired, job, source, capsys):
 
     assert (size(source.resize((6, 4))), size("source.png"), size(source, size=64)) == ((24, 16), (40, 24), (80, 56))
     assert {size(source.convert(mode), size="32x32") for mode in ("RGBA", "L", "P", "CMYK")} == {(32, 32)}
-    code, result, _ = command(capsys, "sample", "run", "--source", "source.png", "--count", 1)
+    code, result, said = command(capsys, "sample", "run", "--source", "source.png", "--count", 1)
+    assert "For about 384x256, give size=320" in said
     assert (code, Image.open(result["images"][0]).size) == (0, (40, 24))
     for mistake, words in (
         (None, "--source"),
