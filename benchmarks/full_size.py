@@ -38,6 +38,8 @@ def random_model(preset: str, home: Path) -> Path:
                 bound = empty[0].numel() ** -0.5
                 weights[name] = weight.uniform_(-bound, bound) if empty.ndim > 1 else weight
             module.load_state_dict(weights, assign=True, strict=False)
+            if hasattr(module, "register_to_config"):  # a family may have changed it for its own use
+                module.register_to_config(**base.configs[part])
             module.save_pretrained(aside / part, max_shard_size="6GB")
             index[part] = [type(module).__module__.partition(".")[0], type(module).__name__]
         for part in base.spec.tokenizers:

@@ -30,6 +30,7 @@ from nbtrain.planning.plan import Plan
 from nbtrain.practice import world
 from nbtrain.practice.demo import NEW_SCENES, PHOTO_SCENES, practice_job
 from nbtrain.runs.changes import with_init_lora
+from nbtrain.runs.kept_photos import as_local_again, with_kept_photos
 from nbtrain.runs.pair_settings import for_base, with_found_sources
 from nbtrain.runs.working_copies import begun_at
 from nbtrain.sharing.notebook import write_notebook
@@ -174,8 +175,10 @@ def demo(output: str | os.PathLike[str] = "nbtrain-demo", on_event: Listener | N
 
 
 def _with_its_sources(job: JobOrFile, say: Callable[[str], None] = lambda text: None) -> Job:
+    """Pictures that are gone are taken from the run's copy, as in training."""
     job = _as_job(job)
-    return with_found_sources(job, begun_at(Path(job.output)), say)
+    begun = begun_at(Path(job.output))
+    return with_kept_photos(with_found_sources(as_local_again(job, begun), begun, say), begun, say)
 
 
 def _as_job(job: JobOrFile, /, **changes: Any) -> Job:

@@ -37,7 +37,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return STOPPED
     if hosts.is_main_process():
         encoding = sys.stdout.encoding or "utf-8"
-        print(json.dumps(result.data) if options.json else result.text.encode(encoding, "replace").decode(encoding))
+        text = json.dumps(result.data) if options.json else result.text.encode(encoding, "replace").decode(encoding)
+        try:
+            print(text, flush=True)
+        except BrokenPipeError:  # as after `| head`; Python would try again as it ends
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return result.code
 
 

@@ -115,8 +115,9 @@ class JobRequest(ModelRequest):
 
     @property
     def trained_photos(self) -> list[Photo]:
-        held_out = set(map(id, pairing.held_out(self.job, self.photos)))
-        return [photo for photo in self.photos if id(photo) not in held_out]
+        """Without copies of the held-out pictures either, unless there is nothing else."""
+        held_out = {photo.digest for photo in pairing.held_out(self.job, self.photos)}
+        return [photo for photo in self.photos if photo.digest not in held_out] or self.photos
 
     @property
     def validation_photos(self) -> list[Photo]:

@@ -158,5 +158,7 @@ def _column(
         raise UserError(f"{location} has no column called {given}. Set {setting} to one of {list(kinds)}.")
     column = pick_column(fitting or kinds, None, usual)
     if column is None and len(fitting) > 1:
-        raise UserError(f"{location} has several columns that could be meant. Set {setting} to one of {fitting}.")
+        may_be_pairs = setting == "image_column" and side_column(fitting, None, SOURCE_COLUMNS)
+        hint = ' If they are pairs, set sources = "auto".' if may_be_pairs else ""
+        raise UserError(f"{location} has several columns that could be meant. Set {setting} to one of {fitting}.{hint}")
     return column or next(iter(fitting), None)

@@ -67,8 +67,8 @@ def choose(job: Job, concept: Concept, concept_number: int, entry: Entry, writte
     elif written:
         chosen = Chosen((written.caption(as_named(concept, entry)),), trigger, written_by=written.model)
     else:
-        prompt = concept.prompt or (job.instruction if job.has_pairs else None)
-        chosen = Chosen(tuple(filter(None, [entry.name or prompt])), trigger, is_the_prompt=not entry.name)
+        name, usual = ("", job.instruction) if job.has_pairs else (entry.name, None)
+        chosen = Chosen(tuple(filter(None, [name or concept.prompt or usual])), trigger, is_the_prompt=not name)
     texts = [text if job.reading == 1 else with_trigger(text, concept.trigger or trigger) for text in chosen.texts]
     if job.add_trigger and trigger:
         texts = [text if has_word(text, trigger) else f"{trigger}, {text}" for text in texts] or [trigger]

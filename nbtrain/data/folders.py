@@ -75,11 +75,9 @@ class FileSource:
     def _sources(self, roles: Roles, listed: dict[str, Listed], findings: Findings) -> dict[str, str]:
         """By picture."""
         job = self.job
-        if not roles.sources and not job.sources and (pair := pair_names.plain_pair(roles.photos)):
-            fix = 'sources = "auto" learns from such pairs, and "off" ends this remark'
-            findings.warnings.append(
-                (pair[0], f"looks like the source of {pair[1]}, and is trained on as a photo; {fix}")
-            )
+        if not roles.sources and job.sources != "off" and (likely := pair_names.likely_source(roles.photos)):
+            fix = 'for pairs, give both sides one name and set sources = "auto"; "off" ends this remark'
+            findings.warnings.append((likely, f"looks like the source of a pair, and is taken as a photo; {fix}"))
         found = {name: one.source for name, one in listed.items() if one.source}
         found = found or (pair_names.match(roles.photos, roles.sources, job.source_word) if roles.sources else {})
         findings.warnings += [(name, NO_PICTURE) for name in set(roles.sources) - set(found.values())]

@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import posixpath
 import re
+from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from nbtrain.core.job import Job
-from nbtrain.core.text import decode_text
-from nbtrain.data.names import Namesakes, stem
+from nbtrain.core.text import decode_text, fold
+from nbtrain.data.names import stem
 from nbtrain.data.tables import CAPTION_COLUMNS, TableError, pick_column, rows_of
 from nbtrain.data.trees import TABLE_SUFFIXES, Tree
 
 SOURCE_COLUMNS = ("input", "source", "original", "conditioning", "condition", "cond", "control", "before", "lr", "lq")
 TARGET_COLUMNS = ("edited", "target", "output", "after", "hr", "hq", "gt", "")
 INSTRUCTION_COLUMNS = ("editprompt", "instruction", "editinstruction", *CAPTION_COLUMNS)
-_MOST_BYTES = 2**28
+_HEAD_BYTES, _MOST_BYTES = 2**14, 2**28
 
 
 @dataclass(frozen=True)
@@ -42,26 +43,44 @@ def side_column(columns: Iterable[str], given: str | None, usual: tuple[str, ...
 
 def listed_pairs(tree: Tree, texts: list[str], pictures: list[str], job: Job) -> dict[str, dict[str, Listed]]:
     """For each table that has a column of sources: what it says of each picture."""
-    found, namesakes = {}, Namesakes({name: stem(name) for name in pictures})
-    for table in (name for name in texts if name.lower().endswith(TABLE_SUFFIXES)):
+    found, stems = {}, set(map(stem, pictures))
+    # The form asks this again and again, so a table is read only if it may have such a column.
+    column = re.compile("|".join([re.escape(job.source_word[:3])] if job.source_word else SOURCE_COLUMNS), re.I)
+    for table in (name for name in texts if name.lower().endswith(TABLE_SUFFIXES) and stem(name) not in stems):
         with suppress(OSError, TableError):  # it is then read as a table of captions, which says what is wrong
-            rows = rows_of(decode_text(tree.read(table, _MOST_BYTES))[0])
-            if pairs := _pairs_in(rows, posixpath.dirname(table), namesakes, job):
-                found[table] = pairs
-    return found
+            if column.search(tree.read(table, _HEAD_BYTES).replace(b"\0", b"").decode("latin-1")):
+                rows = rows_of(decode_text(tree.read(table, _MOST_BYTES))[0])
+                found[table] = _pairs_in(rows, posixpath.dirname(table), pictures, job)
+    return {table: pairs for table, pairs in found.items() if pairs}
 
 
-def _pairs_in(rows: list[dict[str, Any]], home: str, pictures: Namesakes, job: Job) -> dict[str, Listed]:
+def _pairs_in(rows: list[dict[str, Any]], home: str, pictures: list[str], job: Job) -> dict[str, Listed]:
     columns = list(dict.fromkeys(column for row in rows for column in row))
     before = side_column(columns, job.source_word, SOURCE_COLUMNS)
     after = side_column([name for name in columns if name != before], job.image_column, TARGET_COLUMNS)
     if not (before and after):
         return {}
     caption = pick_column(columns, job.caption_column, INSTRUCTION_COLUMNS) or ""
+    by_ending = defaultdict(list)
+    for name in pictures:
+        for ending in _endings(fold(name)):
+            by_ending[ending].append(name)
 
     def picture(cell: Any) -> str | None:
-        return pictures.find(stem(posixpath.normpath(posixpath.join(home, str(cell).strip().replace("\\", "/")))))
+        """A path from another machine counts by its end."""
+        typed = fold(str(cell).strip().replace("\\", "/"))
+        is_foreign = re.match(r"/|\w:/", typed)
+        paths = _endings(typed) if is_foreign else [posixpath.normpath(posixpath.join(fold(home), typed)), typed]
+        found = next(filter(None, map(by_ending.get, paths)), [])
+        exact = [name for name in found if fold(name) in paths]
+        is_sure = len(found) == 1 and (not is_foreign or "/".join(typed.split("/")[-2:]) in by_ending)
+        return next(iter(exact or (found if is_sure else [])), None)
 
-    return {
-        name: Listed(picture(row.get(before)), row.get(caption)) for row in rows if (name := picture(row.get(after)))
-    }
+    named = [(picture(row.get(after)), picture(row.get(before)), row.get(caption)) for row in rows]
+    pairs = {name: Listed(source if source != name else None, text) for name, source, text in named if name}
+    return pairs if any(one.source for one in pairs.values()) else {}
+
+
+def _endings(path: str) -> list[str]:
+    parts = path.split("/")
+    return ["/".join(parts[start:]) for start in range(len(parts))]

@@ -17,7 +17,7 @@ from nbtrain.data.folders import FileSource
 from nbtrain.data.photos import NO_PICTURE, Entry, Findings, Photo
 from nbtrain.data.sources import PhotoReader
 
-_LAYOUTS = "control/ beside target/, lr/ beside hr/, or endings such as a_before.png and a_after.png"
+_LAYOUTS = "before/1.png beside after/1.png, or a_before.png beside a_after.png"
 
 
 def with_sources(reader: PhotoReader, entries: list[Entry], findings: Findings) -> list[Entry]:
@@ -61,10 +61,13 @@ def _no_pairs(job: Job, entries: list[Entry]) -> str:
     if job.source_folder:
         return f"No picture in {job.source_folder} has the name of one in {images}, such as {example}. Rename them."
     if not (word := job.source_word):
-        return f"There are no pairs in {images}. Lay them out as {_LAYOUTS}; or set sources to their folder."
+        return (
+            f"There are no pairs in {images}. Both sides need one name, as in {_LAYOUTS}. Or set sources to the folder"
+            " of the before pictures."
+        )
     words = {part for entry in entries for part in re.split(r"[-_./ ]", entry.file)}
     beside = os.listdir(images.parent) if images.parent.is_dir() else []
     return (
         f'sources is "{word}", which is no folder here, and no subfolder, ending or column in {images}.'
-        f'{did_you_mean(word, sorted({*beside, *words}))} Give the folder of the before pictures, or "auto".'
+        f'{did_you_mean(word, sorted({*beside, *words} - {word}))} Give the folder of the before pictures, or "auto".'
     )

@@ -53,8 +53,8 @@ def size_remark(source: Size, result: Size, scale: float | None) -> str:
     width, height = (round(side * (scale or 1)) for side in source)
     if width * height <= 1.3 * result[0] * result[1]:
         return ""
-    side = round(math.sqrt(width * height) / 16) * 16
-    return f"The result is {result[0]}x{result[1]}, the area that was trained at. For about {width}x{height}, give size={side}."
+    side = round(math.sqrt(min(width * height, 4 * result[0] * result[1])) / 16) * 16
+    return f"The result is {result[0]}x{result[1]}, the area that was trained at. size={side} draws it larger."
 
 
 def _as_file(image: Image.Image) -> bytes:

@@ -22,7 +22,7 @@ KINDS = {
 }
 UNNAMED_KINDS = ("captioned", "edit", "restore")
 _TAG_RECIPE = {"add_trigger": True, "shuffle_tags": True, "caption_model": "wd"}
-_OF_PAIRS = ("source", "degrade")
+_OF_PAIRS = ("source", "degrade", "prompt")
 ANSWERS = ("kind", "name", "category")
 UPLOADS = "./photos"
 UNSET = "none"

@@ -8,9 +8,11 @@ from pathlib import Path
 
 from nbtrain.core.errors import UserError
 from nbtrain.core.job import Job
-from nbtrain.data import pair_names, roles
+from nbtrain.data import decode, pair_names, roles
 from nbtrain.data.folders import FileSource
+from nbtrain.data.pair_tables import listed_pairs
 from nbtrain.data.sources import open_source
+from nbtrain.data.trees import Tree
 from nbtrain.models.base import Base
 from nbtrain.models.describe import describe
 from nbtrain.runs.placing import Say
@@ -26,13 +28,14 @@ def with_found_sources(job: Job, begun: Record | None, say: Say = lambda text: N
         if begun:  # a run stays what it began as
             return job if "sources" in begun.given or not earlier else job.replace(sources=earlier)
         return _if_plainly_paired(job, say)
-    if os.path.isabs(job.sources) or pair_names.sources_among(_pictures(job), job.source_word):
+    if os.path.isabs(job.sources) or _holds_sources(job):
         return job
     if beside := _beside(images, job.source_word):
         say(f"The sources are taken from {beside}.")
         return job.replace(sources=beside)
     # On a fresh machine the folder is gone, and the run has a copy of it.
-    return job.replace(sources=earlier) if os.path.isabs(earlier) and not _pictures(job) else job
+    is_gone = os.path.isabs(earlier) and (not job.source_word or Path(earlier).name.lower() == job.source_word)
+    return job.replace(sources=earlier) if is_gone else job
 
 
 def for_base(job: Job, base: Base) -> Job:
@@ -56,7 +59,7 @@ def for_base(job: Job, base: Base) -> Job:
 
 def _if_plainly_paired(job: Job, say: Say) -> Job:
     """Unless the job has settings that pairs rule out. `check` then says what it saw."""
-    if not job.preserves_prior and (pair := pair_names.plain_pair(_pictures(job))):
+    if not job.preserves_prior and (pair := _plain_pair(job)):
         with suppress(UserError):
             paired = job.replace(sources="auto")
             for_base(paired, describe(paired))
@@ -68,14 +71,33 @@ def _if_plainly_paired(job: Job, say: Say) -> Job:
     return job
 
 
-def _pictures(job: Job) -> list[str]:
+def _holds_sources(job: Job) -> bool:
+    if not (tree := _tree(job)):
+        return os.path.exists(str(job.images))
+    pictures = _pictures(tree)
+    return bool(pair_names.sources_among(pictures, job.source_word) or listed_pairs(tree, tree.names, pictures, job))
+
+
+def _plain_pair(job: Job) -> tuple[str, str] | None:
+    if not (tree := _tree(job)):
+        return None
+    pictures = _pictures(tree)
+    for listed in listed_pairs(tree, tree.names, pictures, job).values():
+        return next((one.source, name) for name, one in listed.items() if one.source)
+    return pair_names.plain_pair(pictures)
+
+
+def _tree(job: Job) -> Tree | None:
     """None for a data set, or for a place that `check` will refuse."""
     with suppress(UserError, OSError):
-        if not str(job.images).endswith(".parquet") and isinstance(
-            source := open_source(str(job.images), job), FileSource
-        ):
-            return [name for name in roles.in_order(source.tree) if roles.is_picture(source.tree, name)]
-    return []
+        source = None if str(job.images).endswith(".parquet") else open_source(str(job.images), job)
+        return source.tree if isinstance(source, FileSource) else None
+    return None
+
+
+def _pictures(tree: Tree) -> list[str]:
+    """By their names alone, since the form asks after every cell."""
+    return [name for name in roles.in_order(tree) if os.path.splitext(name)[1].lower() in decode.SUFFIXES]
 
 
 def _beside(images: Path, word: str | None) -> Path | None:

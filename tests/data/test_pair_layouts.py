@@ -23,6 +23,11 @@ LAYOUTS = {
     "start and end": ("{}_start.png", "{}_end.png"),
     "beginnings": ("lr_{}.png", "hr_{}.png"),
     "folders and endings": ("input/{}_input.png", "output/{}_output.png"),
+    "in a folder for both": ("before_after/before/{}.png", "before_after/after/{}.png"),
+    "in the middle": ("room_before_{}.png", "room_after_{}.png"),
+    "in brackets": ("{} (before).png", "{} (after).png"),
+    "other padding": ("before/00{}.png", "after/{}.png"),
+    "numbered folders": ("1_before/{}.png", "2_after/{}.png"),
     "a folder for each": ("{}/before.png", "{}/after.png"),
 }
 DOUBTFUL = {
@@ -59,6 +64,28 @@ def test_the_usual_layouts(layout):
     if layout in LAYOUTS:
         assert pairs_of(job_for()) == expected(*sides)
         assert "come in pairs" in nbtrain.check(job_for()).remarks()[0]
+
+
+@pytest.mark.parametrize(
+    "sides", [("{}_before.png", "{}_after.png"), ("{}/before.png", "{}/after.png"), ("lr/{}/1.png", "hr/{}/1.png")]
+)
+@pytest.mark.parametrize("names", [["a"], ["a", "b", "c"], ["high street", "low tide", "edit 1"], ["room a", "room b"]])
+def test_everyday_words_are_no_marks(sides, names):
+    laid_out(*sides, names=names)
+    assert pairs_of(job_for()) == {sides[1].format(name): sides[0].format(name) for name in names}
+
+
+@pytest.mark.parametrize("strays", [("dogs/3", "birds/3"), ("room b/2", "room a/2"), ("a", "b")])
+def test_two_strays_make_no_pair(strays):
+    laid_out("before/{}.png", "after/{}.png", names=["cats/1", "cats/2"])
+    write_files("data", {f"before/{strays[0]}.png": noise_png(), f"after/{strays[1]}.png": noise_png()})
+    with pytest.raises(UserError, match=f"after/{strays[1]}.png: has no source"):
+        nbtrain.check(job_for(sources="auto"))
+
+
+def test_sides_whose_names_do_not_match_are_pointed_out():
+    write_files("data", {"before/cat.png": noise_png(1), "after/dog.png": noise_png(2)})
+    assert "before/cat.png: looks like the source" in repr(nbtrain.check(job_for()))
 
 
 def test_a_job_about_a_subject_keeps_its_photos_and_is_told():
@@ -111,9 +138,12 @@ def test_a_table_can_pair_any_names(table, columns):
     rows = [(f"x{name}.png", f"pictures/{name}y.png", f"edit {name}") for name in NAMES]
     lines = map(",".join, [columns, *rows]) if "csv" in table else (json.dumps(dict(zip(columns, row))) for row in rows)  # noqa: B905
     write_files("data", {table: "\ufeff" + "\r\n".join(lines)})
-    for sources in ("auto", columns[0].removesuffix("_file_name")):
+    for sources in (None, "auto", columns[0].removesuffix("_file_name")):
         photos = nbtrain.check(job_for(sources=sources)).photos
         assert [(photo.source_picture.file, photo.file, photo.caption) for photo in photos] == rows
+    Path("data/x001.png").unlink()
+    with pytest.raises(UserError, match=r"001y\.png: has no source"):
+        nbtrain.check(job_for())
 
 
 def test_a_data_sets_columns():

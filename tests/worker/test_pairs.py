@@ -131,7 +131,8 @@ def test_a_run_resumes_exactly_but_not_with_another_source(paired, family):
 def test_a_mirrored_run_keeps_both_sides(paired, images, sources):
     job = paired(images=images, sources=sources, mirror=True, steps=3)
     train(job, Log(at_step=1))
-    shutil.rmtree("data")
+    shutil.rmtree("data/before" if sources == "before" else "data")
+    assert len(nbtrain.check(job).photos) == 6
     run = train(job)
     assert (run.resumed_from, run.step, run.job.has_pairs, run.score(on_event=Log()).rows[0].step) == (2, 3, True, 0)
 
@@ -173,7 +174,7 @@ def test_the_result_has_the_sources_shape(paired, job, source, capsys):
     assert (size(source.resize((6, 4))), size("source.png"), size(source, size=64)) == ((24, 16), (40, 24), (80, 56))
     assert {size(source.convert(mode), size="32x32") for mode in ("RGBA", "L", "P", "CMYK")} == {(32, 32)}
     code, result, said = command(capsys, "sample", "run", "--source", "source.png", "--count", 1)
-    assert "For about 384x256, give size=320" in said
+    assert "size=64 draws it larger" in said
     assert (code, Image.open(result["images"][0]).size) == (0, (40, 24))
     for mistake, words in (
         (None, "--source"),
