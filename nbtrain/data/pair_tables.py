@@ -49,7 +49,8 @@ def listed_pairs(tree: Tree, texts: list[str], pictures: list[str], job: Job) ->
     for table in (name for name in texts if name.lower().endswith(TABLE_SUFFIXES) and stem(name) not in stems):
         with suppress(OSError, TableError):  # it is then read as a table of captions, which says what is wrong
             if column.search(tree.read(table, _HEAD_BYTES).replace(b"\0", b"").decode("latin-1")):
-                rows = rows_of(decode_text(tree.read(table, _MOST_BYTES))[0])
+                text = decode_text(tree.read(table, _MOST_BYTES))[0]
+                rows = rows_of(text, lambda cells: side_column(cells, job.source_word, SOURCE_COLUMNS))
                 found[table] = _pairs_in(rows, posixpath.dirname(table), pictures, job)
     return {table: pairs for table, pairs in found.items() if pairs}
 

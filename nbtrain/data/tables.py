@@ -6,7 +6,7 @@ import csv
 import io
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -97,13 +97,13 @@ def row_of(file: str, record: Any, caption_column: str | None) -> Row:
     return Row(file, record.get(caption), record.get(tags))
 
 
-def rows_of(text: str) -> list[dict[str, Any]]:
-    """Whatever its columns are called."""
-    text = unfenced(text).strip()
+def rows_of(text: str, known_column: Callable[[list[str]], str | None]) -> list[dict[str, Any]]:
+    """Whatever its columns are called. A CSV file's header is the line in whose cells `known_column` finds one."""
+    text = unfenced(text)
     if _JSON.match(text):
         return json_rows(text)
-    first = re.match(r'"?([^,;\t|"\n]*)', text[:_LONGEST_HEADER])
-    return _csv_rows(text, first[1] if first else None)
+    lines = (re.split(r"[,;\t|]", line.replace('"', "")) for line in text[:_LONGEST_HEADER].split("\n")[:50])
+    return _csv_rows(text, next(filter(None, map(known_column, lines)), None))
 
 
 def read_table(text: str, file_column: str | None, caption_column: str | None) -> Table:

@@ -136,7 +136,11 @@ def test_captions_may_go_by_either_side_or_by_what_both_share():
 def test_a_table_can_pair_any_names(table, columns):
     laid_out("x{}.png", "pictures/{}y.png")
     rows = [(f"x{name}.png", f"pictures/{name}y.png", f"edit {name}") for name in NAMES]
-    lines = map(",".join, [columns, *rows]) if "csv" in table else (json.dumps(dict(zip(columns, row))) for row in rows)  # noqa: B905
+    lines = (
+        map(";".join, [["My pairs"], columns, *rows])
+        if "csv" in table
+        else (json.dumps(dict(zip(columns, row))) for row in rows)
+    )  # noqa: B905
     write_files("data", {table: "\ufeff" + "\r\n".join(lines)})
     for sources in (None, "auto", columns[0].removesuffix("_file_name")):
         photos = nbtrain.check(job_for(sources=sources)).photos
