@@ -25,7 +25,9 @@ Rows = list[tuple[str, list[Image.Image]]]
 
 
 def results(run: nbtrain.Run, sources: list[Image.Image]) -> list[Image.Image]:
-    return [run.sample(source=one, count=1, seed=seed, on_event=silent)[0] for seed, one in enumerate(sources)]
+    return [
+        run.sample(run.job.instruction, 1, seed, source=one, on_event=silent)[0] for seed, one in enumerate(sources)
+    ]
 
 
 def through_the_vae(picture: Image.Image, vae: object) -> Image.Image:

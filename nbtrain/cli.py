@@ -83,7 +83,7 @@ def _parser() -> argparse.ArgumentParser:
     recipe.add_argument("--output", metavar="JOB.toml")
     sample = command(commands.sample, "draw pictures from a run, or from a LoRA file", "run")
     sample.add_argument("--lora", action="append", metavar="FILE[:STRENGTH]", help="stack another; can be repeated")
-    sample.add_argument("--prompt", help="default: the job's")
+    sample.add_argument("--prompt", help="with --source, the default is the job's")
     sample.add_argument("--source", metavar="PICTURE", help="the picture to edit or restore, for a run with pairs")
     sample.add_argument("--source-guidance", type=float)
     sample.add_argument("--count", type=int, default=4)

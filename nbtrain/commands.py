@@ -116,13 +116,13 @@ def plan(options: argparse.Namespace) -> Result:
 
 
 def sample(options: argparse.Namespace) -> Result:
+    if options.prompt is None and not options.source:
+        raise nbtrain.UserError("Say what to draw with --prompt, or for a run with pairs, give a --source.")
     names = ("base", "strength", "negative_prompt", "size", "steps", "guidance", "source", "source_guidance")
     given = {name: getattr(options, name) for name in names}
     given["loras"] = list(map(_with_strength, options.lora or []))
     drawn: nbtrain.Run | nbtrain.Lora
     if os.path.isfile(clean_location(options.run)) or options.run.endswith(".safetensors"):
-        if options.prompt is None:
-            raise nbtrain.UserError("A LoRA file has no prompt of its own. Say what to draw, with --prompt.")
         model = turbo_of(nbtrain.Lora(options.run, options.model).family) if options.turbo else options.model
         drawn = nbtrain.Lora(options.run, model, options.device, options.memory_limit)
     else:

@@ -118,7 +118,7 @@ def test_the_tutorial_on_pairs_runs_through_and_beats_bicubic_by_a_decibel():
     gains = []
     for number in range(COUNT, COUNT + 16):
         small = (truth := good_picture(number)).resize((16, 16), Image.Resampling.BICUBIC)
-        [result] = run.sample(source=small, count=1, on_event=Log())
+        [result] = run.sample(None, source=small, count=1, on_event=Log())
         gains.append(psnr(result, truth) - psnr(small.resize(truth.size, Image.Resampling.BICUBIC), truth))
     assert sum(gains) / len(gains) > 1
 

@@ -122,7 +122,7 @@ class Run:
 
     def sample(
         self,
-        prompt: str | None = None,
+        prompt: str | None,
         count: int = 4,
         seed: int = 0,
         *,
@@ -145,14 +145,14 @@ class Run:
         `loras` stacks further ones: files, each alone or as (file, strength).
         `turbo` draws on the family's distilled model, in its few steps.
         `source` is the picture to start from, for a run that learned from pairs. The result has its shape.
+        Such a run takes a `prompt` of None for its own.
         The pictures are also saved in the run's `samples` folder, with their settings.
         """
         listener, further = or_progress_bar(on_event), as_stack(loras)
         trigger, tasks = trigger_word(self.job.all_concepts[0]), self._tasks
         if turbo:
             tasks = RunTasks(self.path, self.record, turbo_of(self.record.base.family), *self._machine[1:])
-        if prompt is None and not (prompt := self.job.instruction):
-            raise UserError('This job has captions but no prompt, so say what to draw: "a photo of ...".')
+        prompt = self.job.instruction if prompt is None and self.job.has_pairs else prompt
         text = with_trigger(tidy(prompt), trigger) if isinstance(prompt, str) else prompt
         order = tasks.order(
             size,

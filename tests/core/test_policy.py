@@ -24,6 +24,7 @@ OTHER_VALUES = {
     "ema_decay": 0.5,
     "caption_tokens": 75,
     "degrade": 2,
+    "source_guidance": 2,
 }
 
 

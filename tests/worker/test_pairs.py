@@ -46,8 +46,8 @@ def source():
     return Image.open(write_files(".", {"source.png": noise_png(7, (96, 64))}) / "source.png")
 
 
-def drawn(run, source, **options):
-    return run.sample(count=1, seed=3, source=source, size=source.size, on_event=Log(), **options)[0]
+def drawn(run, source, prompt="make it red", **options):
+    return run.sample(prompt, count=1, seed=3, source=source, size=source.size, on_event=Log(), **options)[0]
 
 
 def stock_picture(pipe, job, source, **options):
@@ -157,7 +157,9 @@ def test_previews_scores_and_comparisons_show_source_result_and_truth(paired):
     assert len(log.of(events.Validation)) == 1
 
     scores = run.score(count=1, on_event=Log())
-    results = [run.sample(count=1, step=step, source=source, size=source.size, on_event=Log())[0] for step in run.steps]
+    results = [
+        run.sample(None, count=1, step=step, source=source, size=source.size, on_event=Log())[0] for step in run.steps
+    ]
     assert [row.psnr for row in scores.rows] == pytest.approx([psnr(one, truth) for one in (source, *results)])
     assert (run.steps, nbtrain.Run("run").best) == ([1, 2, 3], max(scores.rows[1:], key=lambda row: row.psnr).step)
     assert run.compare(on_event=Log()).height > 5 * 128
@@ -169,7 +171,7 @@ def test_the_result_has_the_sources_shape(paired, job, source, capsys):
     run = train(paired(sources=None, degrade=4))
 
     def size(picture, **options):
-        return run.sample(count=1, source=picture, on_event=Log(), **options)[0].size
+        return run.sample(None, count=1, source=picture, on_event=Log(), **options)[0].size
 
     assert (size(source.resize((6, 4))), size("source.png"), size(source, size=64)) == ((24, 16), (40, 24), (80, 56))
     assert {size(source.convert(mode), size="32x32") for mode in ("RGBA", "L", "P", "CMYK")} == {(32, 32)}
@@ -195,7 +197,7 @@ def test_the_result_has_the_sources_shape(paired, job, source, capsys):
 def test_neither_side_of_a_pair_is_published_and_the_cards_code_runs(paired, family, source, hub, models):
     hub.publish("maker/base", models[family])
     run = train(paired(family, model="maker/base", preview_every=1))
-    sample = run.sample(count=1, source=source, on_event=Log())
+    sample = run.sample(None, count=1, source=source, on_event=Log())
     pushed = run.push("me/edit", on_event=Log())
     assert not [name for name in pushed.files if name.endswith(".png")]
     files = hub.repos["me/edit"].files
@@ -238,5 +240,7 @@ def test_the_plan_is_within_5_percent_of_a_trace(model):
 def test_the_practice_model_turns_day_into_night_around_the_same_toy():
     run = train(nbtrain.practice_pairs(".", "night"), preview_every=0)
     new = range(pairs.COUNT, pairs.COUNT + 40)
-    assert sum(pairs.is_night_around_its_toy(drawn(run, pairs.by_day(one)), one) for one in new) >= 0.8 * len(new)
+    assert sum(
+        pairs.is_night_around_its_toy(drawn(run, pairs.by_day(one), run.job.prompt), one) for one in new
+    ) >= 0.8 * len(new)
     assert not any(pairs.is_night_around_its_toy(pairs.by_day(one), one) for one in new[:5])
