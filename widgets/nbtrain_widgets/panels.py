@@ -40,8 +40,8 @@ class SamplePanel(Panel):
         self._offer_what_applies()
         self.draw = self.action("Draw", self._draw)
         self.lay_out(
-            self.source,
             parts.row(_labelled("Prompt", self.prompt, "380px"), _labelled("Without", self.negative, "160px")),
+            self.source,
             parts.row(*(_labelled(name, control) for name, control in (self.numbers | {"size": self.size}).items())),
             parts.row(self.draw, self.step, self.base, self.turbo),
         )
