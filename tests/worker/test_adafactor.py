@@ -9,6 +9,7 @@ from support.helpers import Log, identical, learned, train
 
 import nbtrain
 from nbtrain import Job, UserError, events
+from nbtrain.practice import judge, world
 from nbtrain.runs import checkpoints, transfer
 from nbtrain.worker.optimizers.adafactor import Adafactor
 from nbtrain.worker.training.model import TrainingModel
@@ -158,3 +159,14 @@ def test_of_large_copies_the_mirror_never_holds_three_or_two_beside_the_export(j
     for steps in (1, 2, 3):
         run = train(job, mirror=True, steps=steps)
     assert (max(held), list(checkpoints.folders(run.path))) == (2, [3])
+
+
+@pytest.mark.slow
+def test_it_teaches_the_practice_model_its_subject():
+    settings = {"method": "full", "optimizer": "adafactor", "learning_rate": 8e-4, "lr_schedule": "constant"}
+    run = train(nbtrain.practice_job(), steps=200, batch_size=1, preview_every=0, **settings)
+    subject, others = (
+        sum(judge.shows(picture, world.SUBJECTS[0]) for picture in run.sample(prompt, 16, on_event=Log()))
+        for prompt in (run.job.prompt, run.job.class_prompt)
+    )
+    assert subject >= 12 and others <= 4

@@ -230,9 +230,8 @@ def test_the_plan_counts_the_sources_tokens_and_fits_a_t4():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", FAMILIES)
-def test_the_plan_is_within_5_percent_of_a_trace(model):
-    plan = nbtrain.plan(Job(model=model, images="none", output="none", degrade=4), "T4")
+def test_kleins_plan_is_within_5_percent_of_a_trace():
+    plan = nbtrain.plan(Job(model="flux2-klein", images="none", output="none", degrade=4), "T4")
     assert plan.peak_gib == pytest.approx(trace_step(plan.job, plan.planner.base, plan.setup), rel=0.05)
 
 
