@@ -50,7 +50,7 @@ def test_from_photos_to_a_pushed_lora(page, hub):
     expect(memory).to_contain_text("It fits on the CPU")
     page.get_by_role("button", name="Training").click()
     page.locator(".nbtrain-train_text_encoder select").select_option(label="true")
-    type_into(page, "steps", "200")
+    type_into(page, "steps", "9000")  # so that it cannot finish before the stop
     page.get_by_role("button", name="Training").click()
     caption = page.locator(".nbtrain-photos textarea").first
     caption.fill(MARKUP)
@@ -70,6 +70,9 @@ def test_from_photos_to_a_pushed_lora(page, hub):
     expect(page.locator(".jp-OutputArea", has_text="The run is unfinished")).to_have_count(1)
     expect(page.locator(".nbtrain-samplepanel")).to_have_count(0)
     stopped_at = nbtrain.Run("my-subject/run").step
+    page.get_by_role("button", name="Training").click()
+    type_into(page, "steps", str(steps := stopped_at + 100))
+    expect(memory).to_contain_text(f"{steps} steps")
 
     run_all(page)
     expect(board).to_contain_text(f"Continuing from step {stopped_at}")
@@ -84,7 +87,7 @@ def test_from_photos_to_a_pushed_lora(page, hub):
     photograph(page, "sampling", sampler)
     page.get_by_role("button", name="Download", exact=True).click()
     with page.expect_download() as download:
-        page.get_by_role("link", name=re.compile("Save my-subject-200")).click()
+        page.get_by_role("link", name=re.compile(f"Save my-subject-{steps}")).click()
     assert Path(download.value.path()).read_bytes() == nbtrain.Run("my-subject/run").weights.read_bytes()
 
     chooser = page.locator(".nbtrain-checkpointpanel")
