@@ -139,8 +139,8 @@ def test_a_table_can_pair_any_names(table, columns):
     lines = (
         map(";".join, [["My pairs"], columns, *rows])
         if "csv" in table
-        else (json.dumps(dict(zip(columns, row))) for row in rows)
-    )  # noqa: B905
+        else (json.dumps(dict(zip(columns, row, strict=True))) for row in rows)
+    )
     write_files("data", {table: "\ufeff" + "\r\n".join(lines)})
     for sources in (None, "auto", columns[0].removesuffix("_file_name")):
         photos = nbtrain.check(job_for(sources=sources)).photos
