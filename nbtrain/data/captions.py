@@ -55,9 +55,13 @@ def trigger_word(concept: Concept) -> str | None:
     return concept.trigger or _guessed_trigger(concept.prompt or "", concept.class_prompt or "")
 
 
-def trigger_words(job: Job) -> list[str]:
+def trigger_in(job: Job, concept: Concept) -> str | None:
     """An instruction has none, unless the job says."""
-    return [word for one in job.all_concepts if (word := one.trigger if job.has_pairs else trigger_word(one))]
+    return concept.trigger if job.has_pairs else trigger_word(concept)
+
+
+def trigger_words(job: Job) -> list[str]:
+    return [word for concept in job.all_concepts if (word := trigger_in(job, concept))]
 
 
 def class_noun(concept: Concept) -> str:

@@ -12,7 +12,7 @@ from nbtrain.core.errors import NbtrainError, UserError, summary
 from nbtrain.core.files import cache_folder
 from nbtrain.core.job import Concept, Job
 from nbtrain.data.caption_lines import from_cell
-from nbtrain.data.captions import trigger_word
+from nbtrain.data.captions import trigger_in
 from nbtrain.data.pair_tables import INSTRUCTION_COLUMNS, SOURCE_COLUMNS, TARGET_COLUMNS, side_column
 from nbtrain.data.photos import Entry, Findings
 from nbtrain.data.tables import (
@@ -63,7 +63,7 @@ class DatasetSource:
 
     def entries(self, findings: Findings, concept: Concept) -> Iterator[Entry]:
         trigger, is_tags = (
-            concept.trigger if self.job.has_pairs else trigger_word(concept),
+            trigger_in(self.job, concept),
             bool(self.captions and pick_column([self.captions], None, TAG_COLUMNS)),
         )
         findings.warnings += unused_columns(self.location, self.unused)

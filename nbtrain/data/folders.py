@@ -10,7 +10,7 @@ from nbtrain.core.text import tidy
 from nbtrain.data import pair_names
 from nbtrain.data.caption_files import CaptionFiles
 from nbtrain.data.caption_lines import from_cell
-from nbtrain.data.captions import trigger_word
+from nbtrain.data.captions import trigger_in
 from nbtrain.data.names import stem
 from nbtrain.data.pair_tables import Listed, listed_pairs
 from nbtrain.data.photos import NO_PICTURE, Entry, Findings
@@ -49,7 +49,7 @@ class FileSource:
 
         roles = sort_files(self.tree, job.split, findings, find_sources if holds_sources else None)
         sources = self._sources(roles, listed, findings)
-        trigger = concept.trigger if job.has_pairs else trigger_word(concept)
+        trigger = trigger_in(job, concept)
         captions = {name: from_cell(one.caption, trigger) for name, one in listed.items()}
         captions |= CaptionFiles(self.tree, roles, job, trigger, findings).read()
         for picture, (repeats, name) in self.repeats_and_names(roles.photos, concept).items():

@@ -12,6 +12,7 @@ from typing import Any
 
 from nbtrain.core.job import Job
 from nbtrain.core.text import decode_text, fold
+from nbtrain.data.caption_files import MOST_TABLE_MIB
 from nbtrain.data.names import stem
 from nbtrain.data.tables import CAPTION_COLUMNS, TableError, pick_column, rows_of
 from nbtrain.data.trees import TABLE_SUFFIXES, Tree
@@ -19,7 +20,7 @@ from nbtrain.data.trees import TABLE_SUFFIXES, Tree
 SOURCE_COLUMNS = ("input", "source", "original", "conditioning", "condition", "cond", "control", "before", "lr", "lq")
 TARGET_COLUMNS = ("edited", "target", "output", "after", "hr", "hq", "gt", "")
 INSTRUCTION_COLUMNS = ("editprompt", "instruction", "editinstruction", *CAPTION_COLUMNS)
-_HEAD_BYTES, _MOST_BYTES = 2**14, 2**28
+_HEAD_BYTES = 2**14
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ def listed_pairs(tree: Tree, texts: list[str], pictures: list[str], job: Job) ->
     for table in (name for name in texts if name.lower().endswith(TABLE_SUFFIXES) and stem(name) not in stems):
         with suppress(OSError, TableError):  # it is then read as a table of captions, which says what is wrong
             if column.search(tree.read(table, _HEAD_BYTES).replace(b"\0", b"").decode("latin-1")):
-                text = decode_text(tree.read(table, _MOST_BYTES))[0]
+                text = decode_text(tree.read(table, MOST_TABLE_MIB * 2**20))[0]
                 rows = rows_of(text, lambda cells: side_column(cells, job.source_word, SOURCE_COLUMNS))
                 found[table] = _pairs_in(rows, posixpath.dirname(table), pictures, job)
     return {table: pairs for table, pairs in found.items() if pairs}
