@@ -18,7 +18,7 @@ from nbtrain.core.run_folder import FORM, RECORD
 from nbtrain.core.text import as_html, clean_location, html_table, short_names, text_table
 from nbtrain.events import Stage
 from nbtrain.kernel import evaluate
-from nbtrain.kernel.progress import without_progress
+from nbtrain.kernel.progress import with_progress, without_progress
 from nbtrain.kernel.run import Run
 from nbtrain.kernel.trial_pairs import FEWEST_SHOWN, TrialPairs
 from nbtrain.models.helpers import fetch_dino
@@ -26,7 +26,7 @@ from nbtrain.projects.attempts import attempts_beside
 from nbtrain.runs.closeness import Closeness
 from nbtrain.runs.differences import differences, in_words
 from nbtrain.runs.metrics import Drawn, rate_each
-from nbtrain.runs.scores import Row
+from nbtrain.runs.scores import Row, are_close
 
 _SCORED_PICTURES = 12
 
@@ -139,12 +139,10 @@ def _on_pairs(
     if plain := [entrant.name for entrant in entrants if not entrant.run.job.has_pairs]:
         raise UserError(f"{plain[0]} did not learn from pairs, and the others did. Compare each kind on its own.")
     pairs, results = TrialPairs(first._tasks, max(shown, _SCORED_PICTURES * score), prompts), []
-    for done, entrant in enumerate(entrants):
-        listener(events.Progress(Stage.COMPARING, done, len(entrants)))
+    for entrant in with_progress(entrants, Stage.COMPARING, listener):
         weights = entrant.run.export(entrant.step, on_event=without_progress(listener))
         results.append(pairs.results(entrant.run._tasks, weights, seed, listener))
         entrant.scores = pairs.rated(entrant.step, results[-1]) if score else None
-    listener(events.Progress(Stage.COMPARING, len(entrants), len(entrants)))
     verdict = f"{_verdict(entrants)} A score is the gain in dB of {pairs.measure}." if score else ""
     if score and len({(one.run.record.photos_mark, one.run.job.held_out) for one in entrants}) > 1:
         verdict += f" They are those of {entrants[0].name}, and the others may have trained on them."
@@ -235,7 +233,7 @@ def _scored(entrants: list[Entrant], listener: events.Listener) -> str:
 def _verdict(entrants: list[Entrant]) -> str:
     rows: list[tuple[str, Any]] = [(one.name, one.scores) for one in entrants]
     best, top = max(rows, key=lambda pair: pair[1].score)
-    close = [name for name, row in rows if row is not top and (row.is_close_to(top) or row.score == top.score)]
+    close = [name for name, row in rows if row is not top and (are_close(row, top) or row.score == top.score)]
     verdict = f"{best} scores best: {top.score:.2f} ± {top.error:.2f}."
     return verdict + (f" Too close to tell apart from it: {', '.join(close)}." if close else "")
 

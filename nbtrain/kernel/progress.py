@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import sys
-from typing import Any
+from collections.abc import Collection, Iterator
+from typing import Any, TypeVar
 
 from nbtrain import events
 from nbtrain.core import hosts
 from nbtrain.core.bars import Bar, say
 from nbtrain.core.pictures import Pictures
 from nbtrain.events import Stage
+
+Item = TypeVar("Item")
 
 
 class ProgressBar:
@@ -81,3 +84,10 @@ def without_progress(listener: events.Listener) -> events.Listener:
 def without_end(listener: events.Listener) -> events.Listener:
     """For a worker that runs ahead of the task's own."""
     return lambda event: None if isinstance(event, events.Finished) else listener(event)
+
+
+def with_progress(items: Collection[Item], stage: Stage, listener: events.Listener) -> Iterator[Item]:
+    for done, item in enumerate(items):
+        listener(events.Progress(stage, done, len(items)))
+        yield item
+    listener(events.Progress(stage, len(items), len(items)))

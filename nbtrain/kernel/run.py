@@ -20,9 +20,9 @@ from nbtrain.core.run_folder import FORM, SAMPLES
 from nbtrain.core.text import clean_location, tidy, with_trigger
 from nbtrain.data.captions import trigger_word
 from nbtrain.data.source_picture import Picture
-from nbtrain.events import Listener, Notice, Progress, Stage
+from nbtrain.events import Listener, Notice, Stage
 from nbtrain.kernel import evaluate, exports
-from nbtrain.kernel.progress import or_progress_bar, without_progress
+from nbtrain.kernel.progress import or_progress_bar, with_progress, without_progress
 from nbtrain.kernel.run_tasks import RunTasks
 from nbtrain.kernel.trial_pairs import FEWEST_SHOWN, TrialPairs
 from nbtrain.loras.stacks import as_stack
@@ -201,13 +201,11 @@ class Run:
             pairs = TrialPairs(self._tasks, max(count, FEWEST_SHOWN), prompts)
             return self._compare_pairs(pairs, history.steps, labels, seed, or_progress_bar(on_event))
         chosen = evaluate.prompts_to_compare(self.job, prompts)
-        listener, steps, rows = or_progress_bar(on_event), [0, *history.steps], []
-        for done, step in enumerate(steps):
-            listener(Progress(Stage.COMPARING, done, len(steps)))
+        listener, rows = or_progress_bar(on_event), []
+        for step in with_progress([0, *history.steps], Stage.COMPARING, listener):
             options: dict[str, Any] = {"base": not step, "step": step, "on_event": without_progress(listener)}
             images = [image for prompt in chosen for image in self.sample(prompt, count, seed, **options)]
             rows.append((labels.get(step, f"Step {step}"), images))
-        listener(Progress(Stage.COMPARING, len(steps), len(steps)))
         return pictures.labelled_rows(rows, 128 if self.record.resolution <= 128 else 256, chosen)
 
     def push(
@@ -269,11 +267,9 @@ class Run:
         self, pairs: TrialPairs, steps: list[int], labels: dict[int, str], seed: int, listener: Listener
     ) -> Image.Image:
         rows = []
-        for done, step in enumerate(steps):
-            listener(Progress(Stage.COMPARING, done, len(steps)))
+        for step in with_progress(steps, Stage.COMPARING, listener):
             weights = self.export(step, on_event=without_progress(listener))
             rows.append((labels.get(step, f"Step {step}"), pairs.results(self._tasks, weights, seed, listener)))
-        listener(Progress(Stage.COMPARING, len(steps), len(steps)))
         return pairs.sheet(rows)
 
     def _open(self, history: History) -> None:

@@ -13,7 +13,7 @@ from nbtrain.core import pictures
 from nbtrain.data import pairing
 from nbtrain.data.check import check_photos
 from nbtrain.events import Stage
-from nbtrain.kernel.progress import without_progress
+from nbtrain.kernel.progress import with_progress, without_progress
 from nbtrain.kernel.run_tasks import RunTasks
 from nbtrain.runs import closeness
 from nbtrain.runs.closeness import Closeness
@@ -53,10 +53,8 @@ class TrialPairs:
         total = len(self.photos) * len(weights)
         listener(events.Notice(f"Scoring draws {total} pictures, which takes {tasks.duration(total)}."))
         rows = [self.rated(0, self.sources)]
-        for done, (step, path) in enumerate(weights.items()):
-            listener(events.Progress(Stage.SCORING, done, len(weights)))
+        for step, path in with_progress(weights.items(), Stage.SCORING, listener):
             rows.append(self.rated(step, self.results(tasks, path, 0, listener)))
-        listener(events.Progress(Stage.SCORING, len(weights), len(weights)))
         return PairScores(rows, self.measure)
 
     @property

@@ -27,9 +27,6 @@ class Closeness:
     def cells(self) -> list[str]:
         return [f"{self.psnr:.2f}", f"{self.score:+.2f} ± {self.error:.2f}"]
 
-    def is_close_to(self, other: Closeness) -> bool:
-        return bool(abs(self.score - other.score) < np.hypot(self.error, other.error))
-
 
 def psnr(picture: Image.Image, truth: Image.Image) -> float:
     gaps = np.asarray(picture.convert("RGB"), np.float32) - np.asarray(truth.convert("RGB"), np.float32)

@@ -37,8 +37,9 @@ class Row:
         numbers = (self.similarity, self.likeness, self.follows_prompt, self.drift, self.copying)
         return [*(f"{number:.2f}" for number in numbers), f"{self.score:.2f} ± {self.error:.2f}"]
 
-    def is_close_to(self, other: Row) -> bool:
-        return bool(abs(self.score - other.score) < np.hypot(self.error, other.error))
+
+def are_close(first: Row | Closeness, second: Row | Closeness) -> bool:
+    return bool(abs(first.score - second.score) < np.hypot(first.error, second.error))
 
 
 class Best(int):
@@ -82,7 +83,7 @@ class Scores:
     @property
     def best(self) -> Best:
         top, last = max(self.rows[1:], key=lambda row: row.score), self.rows[-1]
-        close = [str(row.step) for row in self.rows[1:] if row is not top and row.is_close_to(top)]
+        close = [str(row.step) for row in self.rows[1:] if row is not top and are_close(row, top)]
         best = Best(top.step)
         if top is last:
             verdict = "It is the last one, so more steps may be better still."
