@@ -197,7 +197,7 @@ class Job(_Settings):
     excluded: Annotated[
         tuple[str, ...], OneOrMore, Policy(Group.NO_FIELD, Resume.BY_EFFECT, private=True, photos=True)
     ] = ()
-    """Photos to leave out, named as in `captions`. The form keeps those that you remove here."""
+    """Photos to leave out, named as in `captions`, or by their source. The form keeps those that you remove here."""
     image_column: Annotated[OptionalText, Policy(Group.CROPS, Resume.BY_EFFECT, photos=True)] = None
     """The column of a data set or caption table that holds the pictures or file names. Default: detected."""
     caption_column: Annotated[OptionalText, Policy(Group.CROPS, Resume.BY_EFFECT, photos=True)] = None

@@ -15,7 +15,7 @@ from nbtrain.core.text import PLACEHOLDER, counted, tidy
 from nbtrain.data import decode, model_captions, pairing
 from nbtrain.data.captions import cut_off_warnings
 from nbtrain.data.duplicates import find_duplicates, signature
-from nbtrain.data.final_captions import NO_CAPTION, choose, names_of
+from nbtrain.data.final_captions import NO_CAPTION, choose, is_excluded
 from nbtrain.data.photos import NO_PICTURE, Entry, Findings, Photo
 from nbtrain.data.reading import read_photo, read_picture
 from nbtrain.data.report import Report
@@ -79,7 +79,7 @@ def list_photos(reader: PhotoReader, findings: Findings) -> Listed:
     listed, excluded = Listed(), set(reader.job.excluded)
     for number, concept in enumerate(reader.job.all_concepts, 1):
         entries = list_entries(reader, concept, findings)
-        left_out = {entry.file for entry in entries if not excluded.isdisjoint(names_of(entry.file, number))}
+        left_out = {entry.file for entry in entries if is_excluded(entry, number, excluded)}
         findings.skipped += [(file, "excluded") for file in sorted(left_out)]
         if len(left_out) == len(entries):
             raise UserError(f"Every photo in {concept.images} is excluded. Put some back.")

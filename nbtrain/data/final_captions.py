@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from nbtrain.core.job import Concept, Job
@@ -56,6 +57,12 @@ class Chosen:
 def names_of(file: str, concept_number: int) -> tuple[str, str]:
     """What `captions` and `excluded` may call a photo: in its own concept alone, and in all."""
     return f"{concept_number}:{file}", file
+
+
+def is_excluded(entry: Entry, concept_number: int, excluded: Collection[str]) -> bool:
+    """A pair goes by either side's name."""
+    files = [entry.file, entry.before[1]] if entry.before else [entry.file]
+    return any(name in excluded for file in files for name in names_of(file, concept_number))
 
 
 def choose(job: Job, concept: Concept, concept_number: int, entry: Entry, written: Written | None) -> Chosen:

@@ -20,6 +20,7 @@ from nbtrain.data.trees import Tree
 _KOHYA_FOLDER = re.compile(r"([1-9]\d{0,4})_(.+)")
 _YEAR_OR_CAMERA = re.compile(r"(19|20)\d\d_.+|\d{3}_(FUJI|PANA|\d{4})")
 _SURELY_REPEATS = 999
+_SECOND_SOURCE = "is not used, since a later row gives {} another source. For both pairs, copy that picture"
 
 
 def kohya_folder(folder: str) -> tuple[int, str] | None:
@@ -43,7 +44,7 @@ class FileSource:
             for table, pairs in listed_pairs(self.tree, roles.texts, roles.photos, job).items():
                 roles.texts.remove(table)
                 listed.update(pairs)
-            named = {one.source for one in listed.values()} - listed.keys()
+            named = {source for one in listed.values() for source in (one.source, *one.unused)} - listed.keys()
             marked = [] if listed else pair_names.sources_among(roles.photos, job.source_word)
             return marked or [name for name in roles.photos if name in named]
 
@@ -80,7 +81,10 @@ class FileSource:
             findings.warnings.append((likely, f"looks like the source of a pair, and is taken as a photo; {fix}"))
         found = {name: one.source for name, one in listed.items() if one.source}
         found = found or (pair_names.match(roles.photos, roles.sources, job.source_word) if roles.sources else {})
-        findings.warnings += [(name, NO_PICTURE) for name in set(roles.sources) - set(found.values())]
+        outranked = {source: name for name, one in listed.items() for source in one.unused}
+        for source in set(roles.sources) - set(found.values()):
+            remark = _SECOND_SOURCE.format(outranked[source]) if source in outranked else NO_PICTURE
+            findings.warnings.append((source, remark))
         for name in roles.photos if job.has_pairs else []:
             roles.other_stems[name] = [pair_names.bare_stem(name), *([stem(found[name])] if name in found else [])]
         return found

@@ -28,6 +28,8 @@ class Listed:
     source: str | None
     """None if the table names a file that is not there."""
     caption: Any
+    unused: tuple[str, ...] = ()
+    """Other sources, which earlier rows give the same picture."""
 
 
 def side_column(columns: Iterable[str], given: str | None, usual: tuple[str, ...]) -> str | None:
@@ -78,8 +80,12 @@ def _pairs_in(rows: list[dict[str, Any]], home: str, pictures: list[str], job: J
         is_sure = len(found) == 1 and (not is_foreign or "/".join(typed.split("/")[-2:]) in by_ending)
         return next(iter(exact or (found if is_sure else [])), None)
 
-    named = [(picture(row.get(after)), picture(row.get(before)), row.get(caption)) for row in rows]
-    pairs = {name: Listed(source if source != name else None, text) for name, source, text in named if name}
+    pairs: dict[str, Listed] = {}
+    for row in rows:
+        if target := picture(row.get(after)):
+            source, earlier = picture(row.get(before)), pairs.get(target, Listed(None, None))
+            unused = tuple(one for one in (*earlier.unused, earlier.source) if one and one != source)
+            pairs[target] = Listed(source if source != target else None, row.get(caption), unused)
     return pairs if any(one.source for one in pairs.values()) else {}
 
 

@@ -19,7 +19,7 @@ from nbtrain.data import check, model_captions, reading
 from nbtrain.data.captions import cut_off_remarks
 from nbtrain.data.decode import PhotoError
 from nbtrain.data.duplicates import find_duplicates, signature
-from nbtrain.data.final_captions import Chosen, choose, names_of
+from nbtrain.data.final_captions import Chosen, choose, is_excluded, names_of
 from nbtrain.data.masks import auto_mask_file
 from nbtrain.data.model_captions import Written
 from nbtrain.data.photos import Entry, Findings, Photo
@@ -28,7 +28,7 @@ from nbtrain.models.base import Base
 
 THUMBNAIL = 200
 _NEEDS_A_SCAN = {*POLICIES.where(lambda policy: policy.photos), "class_images", "num_class_images", "repeats"}
-_NEEDS_A_SCAN = (_NEEDS_A_SCAN | {"generate_class_images", "caption_tokens", "seed"}) - {"captions", "excluded"}
+_NEEDS_A_SCAN = (_NEEDS_A_SCAN | {"generate_class_images", "caption_tokens"}) - {"captions", "excluded"}
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Tile:
     _last: tuple[object, Chosen, Photo | None] | None = None
 
     def is_in(self, names: Collection[str]) -> bool:
-        return bool(names) and any(name in names for name in names_of(self.entry.file, self.concept_number))
+        return bool(names) and is_excluded(self.entry, self.concept_number, names)
 
     def chosen(self, job: Job) -> Chosen:
         return self._current(job)[1]
@@ -102,7 +102,7 @@ class Catalog:
         """Scan again if the files or the settings have changed, and say whether they had."""
         made = (model_captions.file_of(job), auto_mask_file("").parent if job.masks == "auto" else "")
         stamps = [*map(_stamps, job.places_of_pictures), *(_stamp(str(place)) for place in made)]
-        state = (job.model_dump(include=_NEEDS_A_SCAN), stamps)
+        state = (job.model_dump(include=_NEEDS_A_SCAN), job.degrade and job.seed, stamps)
         if state == self._scanned:
             return False
         self.clear()
@@ -184,7 +184,8 @@ def _cropping(reader: PhotoReader) -> tuple[object, ...]:
         job.split,
         job.masks,
         job.crop_to_subject,
-        job.has_pairs and (job.degrade, job.degrade_blur, job.degrade_noise, job.degrade_jpeg, job.seed),
+        job.has_pairs,
+        job.degrade and (job.degrade, job.degrade_blur, job.degrade_noise, job.degrade_jpeg, job.seed),
     )
 
 

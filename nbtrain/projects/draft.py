@@ -20,7 +20,8 @@ KINDS = {
     "edit": "An edit, from before and after pictures",
     "restore": "Upscaling, from good pictures",
 }
-UNNAMED_KINDS = ("captioned", "edit", "restore")
+_PAIRED_KINDS = ("edit", "restore")
+UNNAMED_KINDS = ("captioned", *_PAIRED_KINDS)
 _TAG_RECIPE = {"add_trigger": True, "shuffle_tags": True, "caption_model": "wd"}
 _OF_PAIRS = ("source", "degrade", "prompt")
 ANSWERS = ("kind", "name", "category")
@@ -69,6 +70,8 @@ class Draft:
     """By file: an edited caption that has given way to a newer picture or caption file."""
     uploads: dict[str, str] = field(default_factory=dict)
     """Without their endings: the name that a picture was last uploaded under, and the one that it got."""
+    set_aside: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """By kind: what was typed for it, and means something else or nothing for the kind of now."""
 
     @property
     def captions(self) -> dict[str, str]:
@@ -93,7 +96,7 @@ class Draft:
         name, category = self.name.strip(), self.category.strip()
         if self.kind == "captioned":
             return usual | self._sized(steps=1500) | {"flip": True, "min_snr_gamma": 5.0, "caption_dropout": 0.05}
-        if self.kind in ("edit", "restore"):
+        if self.kind in _PAIRED_KINDS:
             is_said = self.settings.keys() & {"sources", "degrade"}
             return usual | ({} if is_said else {"sources": "auto"} if self.kind == "edit" else {"degrade": 4})
         if self.kind == "character":
@@ -127,8 +130,8 @@ class Draft:
         old, other = answers[question].strip(), answers["name" if question == "category" else "category"].strip()
         if new.casefold() == other.casefold():  # typed into the wrong box, and then not to be told apart again
             new = ""
-        if question == "kind" and self.kind in ("edit", "restore") and value != self.kind:
-            self.settings = {name: one for name, one in self.settings.items() if not name.startswith(_OF_PAIRS)}
+        if question == "kind" and value != self.kind and (value in _PAIRED_KINDS or self.kind in _PAIRED_KINDS):
+            self._swap_in(value)
         setattr(self, question, value)
         if question == "name" and old != new:
             self.former_name = self.former_name or old
@@ -167,6 +170,12 @@ class Draft:
         unwanted = {name: UNSET for name, value in implied.items() if value and name not in given}
         self.settings = {name: value for name, value in given.items() if value != implied.get(name)} | unwanted
         self.fitted = {name: before for name, before in self.fitted.items() if name in self.settings}
+
+    def _swap_in(self, kind: str) -> None:
+        own = {name: one for name, one in self.settings.items() if name.startswith(_OF_PAIRS)}
+        theirs = self.set_aside.pop(kind, {} if self.kind in _PAIRED_KINDS else own)
+        self.settings = {name: one for name, one in self.settings.items() if name not in own} | theirs
+        self.set_aside |= {self.kind: own} if own else {}
 
     def _sized(self, steps: int) -> dict[str, int]:
         """For a kind that usually has many photos. The fast recipe counts them."""

@@ -232,9 +232,9 @@ class Project:
         self.look()
         size = sum(file.stat().st_size for _, file in files) / 1e6
         said = [f"Received {counted(len(stored.files), 'file')}, {size:.{1 if size > 1 else 2}f} MB."]
-        if stored.replaced:
-            names = {file.name for file in stored.replaced[:3]}
-            said.append(f"What was in {', '.join(sorted(names))} before is now in {uploads.REPLACED}.")
+        for shelf, earlier in stored.replaced.items():
+            names = {file.name for file in earlier[:3]}
+            said.append(f"What was in {', '.join(sorted(names))} before is now in {shelf}.")
         if not self._uses_uploads(draft):
             said.append("The job still uses the photos that you named; empty Photos to use the uploads.")
         return " ".join(said)

@@ -15,13 +15,13 @@ from nbtrain.core.errors import UserError
 from nbtrain.core.files import GIB, files_under, publishing
 from nbtrain.core.secrets import refuse_tokens
 from nbtrain.core.text import fold
+from nbtrain.data import pair_names
 from nbtrain.data.decode import SUFFIXES
 from nbtrain.data.roles import has_meaning
 from nbtrain.data.tables import TABLE_NAME
 from nbtrain.data.trees import MAX_FILES, MAX_UNPACKED_BYTES, TABLE_SUFFIXES, Zip
 from nbtrain.runs.placing import move
 
-REPLACED = "earlier-captions"
 _CAPTION = re.compile(r"(\.(txt|caption|tags|cap|text|json))+$|-masklabel\.\w+$", re.IGNORECASE)
 """What belongs to the picture of its name: a caption or a mask."""
 _LONGEST_NAME = 200  # bytes, which leaves room for a number
@@ -55,12 +55,13 @@ class Batch:
 @dataclass
 class Stored:
     files: list[Path] = field(default_factory=list)
-    replaced: list[Path] = field(default_factory=list)
-    """Where earlier captions and tables went, that an upload has corrected."""
+    replaced: dict[str, list[Path]] = field(default_factory=dict)
+    """Where the earlier files went that an upload has corrected, by their folder's name."""
 
     def put(self, file: Path, path: Path, photos: Path) -> None:
         if not _fits(file, path):
-            self.replaced.append(move(path, photos.with_name(REPLACED) / path.relative_to(photos)))
+            shelf = "earlier-captions" if _is_text(path) else "earlier-pictures"
+            self.replaced.setdefault(shelf, []).append(move(path, photos.with_name(shelf) / path.relative_to(photos)))
         if not path.exists():
             with publishing(path, durable=False) as aside:
                 shutil.copyfile(file, aside)
@@ -100,7 +101,11 @@ def _store_together(members: list[tuple[PurePosixPath, Path]], photos: Path, hom
     """In the first folder where no picture meets another of its name, and no table loses its pictures."""
     pictures = {name: file for name, file in members if not _is_text(name)}
 
+    are_paired = pair_names.names_a_side(PurePosixPath(home).name) or pair_names.plain_pair(list(map(str, pictures)))
+
     def suits(folder: Path) -> bool:
+        if are_paired and _corrects(pictures, folder):  # elsewhere, a corrected picture would miss its partner
+            return True
         if folder.is_file() or not all(_fits(file, folder / name) for name, file in pictures.items()):
             return False
         replaces = any(not _fits(file, folder / name) for name, file in members)
@@ -119,6 +124,12 @@ def _store_together(members: list[tuple[PurePosixPath, Path]], photos: Path, hom
     folder = next(filter(suits, map(place, itertools.count(1))))
     for name, file in members:
         stored.put(file, folder / name, photos)
+
+
+def _corrects(pictures: dict[PurePosixPath, Path], folder: Path) -> bool:
+    """Whether most of these are there as they are. A second set of pairs has the same names, and other pictures."""
+    same = [name for name, file in pictures.items() if (folder / name).is_file() and _fits(file, folder / name)]
+    return len(same) > len(pictures) / 2
 
 
 def _store_group(

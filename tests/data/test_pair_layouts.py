@@ -150,6 +150,21 @@ def test_a_table_can_pair_any_names(table, columns):
         nbtrain.check(job_for())
 
 
+def test_of_several_sources_for_one_picture_the_unused_ones_are_named():
+    laid_out("x{}.png", "y{}.png")
+    rows = ["source,target", "w.png,y001.png", *(f"x{name}.png,y{name}.png" for name in NAMES)]
+    write_files("data", {"w.png": noise_png(7), "pairs.csv": "\n".join(rows)})
+    assert pairs_of(job_for()) == expected("x{}.png", "y{}.png")
+    [(file, remark)] = nbtrain.check(job_for()).warnings
+    assert (file, "a later row gives y001.png another source" in remark) == ("w.png", True)
+
+
+@pytest.mark.parametrize("name", ["lr/002.png", "hr/002.png"])
+def test_a_pair_is_excluded_by_either_sides_name(name):
+    write_files(laid_out("lr/{}.png", "hr/{}.png"), {"lr/002.png": b"cut"})
+    assert list(pairs_of(job_for(excluded=[name]))) == ["hr/001.png", "hr/010.png"]
+
+
 def test_a_data_sets_columns():
     datasets = pytest.importorskip("datasets")
     sides = {"input_image": [noise_png(9, (32, 32))] * 2, "edited_image": [noise_png(1), noise_png(2)]}

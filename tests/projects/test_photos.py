@@ -210,3 +210,45 @@ def test_pairs_are_uploaded_side_by_side_and_the_form_settles_their_method():
     project.update(model="flux2-klein", sources="before")
     project.answer("kind", "restore")
     assert (project.job().sources, project.job().degrade, project.problems()) == (None, 4, {})
+
+
+def test_each_kind_keeps_what_was_typed_for_it(project):
+    typed = {"subject": {"prompt": "my sks dog"}, "edit": {"sources": "day", "prompt": "make it night"}}
+    typed["restore"] = {"degrade": 2}
+    for kind, settings in typed.items():
+        project.answer("kind", kind)
+        project.update(**settings)
+    for kind in ("edit", "subject", "restore", "subject", "edit"):
+        Project(project.folder).answer("kind", kind)
+        assert project.settings.draft.settings == {"model": "practice", "recipe": "fast"} | typed[kind]
+
+
+@pytest.mark.parametrize("packed", [{"before.zip": "before/", "after.zip": "after/"}, {"pairs.zip": ""}])
+def test_a_corrected_zip_of_pairs_replaces_what_differs_and_a_second_set_is_added(packed):
+    def send(files):
+        for name, side in packed.items():
+            members = {file.removeprefix(side): data for file, data in files.items() if file.startswith(side)}
+            said.append(upload(project, {name: zipped(members)}))
+        return sorted(photo.digest for photo in project.catalog.photos(project.job()))
+
+    def pairs(first_seed):
+        names = [f"{side}/{index}.png" for side in ("before", "after") for index in range(3)]
+        return {name: noise_png(seed) for seed, name in enumerate(names, first_seed)}
+
+    project, said, misshapen = Project("edits"), [], noise_png(50, (64, 32))
+    project.settings.take_arguments({"model": "practice", "kind": "edit"})
+    send(pairs(0) | {"before/1.png": misshapen})
+    assert "not of its shape" in project.problems()["images"]
+    first = send(pairs(0))
+    assert (len(first), project.problems(), project.catalog.findings.warnings) == (3, {}, [])
+    assert [file.read_bytes() for file in Path("edits/earlier-pictures").rglob("*.png")] == [misshapen]
+    assert "What was in 1.png before is now in earlier-pictures" in "".join(said)
+    both = send(pairs(10))
+    assert (len(set(both)), set(both) > set(first), project.problems()) == (6, True, {})
+
+
+def test_a_new_seed_scans_the_photos_again_only_if_it_makes_their_sources(project):
+    for settings, rescans in (({}, False), ({"degrade": 2, "class_prompt": "none"}, True)):
+        project.update(seed=1, **settings)
+        project.look()
+        assert project.catalog.follow(project.job().replace(seed=2), project.base) == rescans
