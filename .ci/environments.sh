@@ -13,9 +13,3 @@ install_torch() {
     # A CPU build, where pip is offered one, saves gigabytes.
     pip install -q --no-compile "torch==2.13.0+cpu" 2>/dev/null || uv pip install -q torch
 }
-
-run_demo() {
-    local folder
-    folder=$(mktemp -d -p "$scratch")
-    (cd "$folder" && time NBTRAIN_CACHE="$folder/cache" HF_HUB_OFFLINE=1 nbtrain demo && test -s nbtrain-demo/sheet.png)
-}

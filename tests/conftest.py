@@ -40,8 +40,19 @@ settings.register_profile("quick", derandomize=True, max_examples=60, deadline=N
 settings.load_profile("quick")
 
 
+def pytest_collection_modifyitems(items):
+    """The longest go first, or one core would sit idle while the other ends on one of them."""
+    items.sort(key=lambda item: not any(mark.kwargs.get("takes_minutes") for mark in item.iter_markers("slow")))
+
+
 def pytest_sessionfinish():
     shutil.rmtree(os.environ["HF_HOME"], ignore_errors=True)
+
+
+def _spare_the_collector():
+    """As the worker does after its imports. A job collects several times, and would walk all of torch at each."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
@@ -56,6 +67,7 @@ def isolated(request, tmp_path, monkeypatch):
         monkeypatch.setattr(hardware, "has_apple_gpu", lambda: False)
     elif not hardware.nvidia_cards():
         pytest.skip("needs an NVIDIA card")
+    _spare_the_collector()
     yield
     nbtrain.release()
 
@@ -64,9 +76,8 @@ def isolated(request, tmp_path, monkeypatch):
 def inline(monkeypatch):
     """Run the worker's functions in this process, which saves its imports."""
     monkeypatch.setattr(process, "Worker", helpers.InlineWorker)
-    if not gc.get_freeze_count():
-        importlib.import_module("nbtrain.worker.families.sdxl")
-        gc.freeze()  # as the worker does
+    importlib.import_module("nbtrain.worker.families.sdxl")
+    _spare_the_collector()
 
 
 @pytest.fixture

@@ -168,6 +168,7 @@ class TestRuns:
             ("flux1", {"num_class_images": 2}),
         ],
     )
+    @pytest.mark.slow
     def test_every_family_learns_and_continues_bit_for_bit(self, job, models, family, settings):
         job = job.replace(model=models[family], **settings)
         assert train(job, Log(at_step=2)).step == 3

@@ -110,7 +110,7 @@ def test_the_quickstart_runs_straight_through_and_pushes_only_when_asked(hub):
     assert [(name, len(repo.commits)) for name, repo in hub.repos.items()] == [("me/ball", 1)]
 
 
-@pytest.mark.slow
+@pytest.mark.slow(takes_minutes=True)
 def test_the_tutorial_on_pairs_runs_through_and_beats_bicubic_by_a_decibel():
     outputs = run_all(read("pairs"))
     assert all(words in outputs for words in ("Finished at step", "source, result, truth", "gain over the source"))

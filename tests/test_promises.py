@@ -98,6 +98,7 @@ def test_stages_are_still_their_words(job, inline):
     assert "A stage of my own" in dashboard._repr_html_()
 
 
+@pytest.mark.slow
 def test_the_modules_that_the_docs_named_import_and_run():
     assert all(importlib.import_module(name) for name in MOVED)
     from nbtrain.families.catalog import FAMILIES

@@ -155,7 +155,7 @@ def by_name(checkup):
     return {check.name: check for check in checkup.checks}
 
 
-@pytest.mark.slow
+@pytest.mark.slow(takes_minutes=True)
 def test_the_full_doctor_runs_what_a_cpu_can_and_says_what_it_left_out(capsys, hub, tmp_path):
     Path("nbtrain-doctor.md").write_text("an earlier report")
     code, result, _ = command(capsys, "doctor", "--full")
@@ -179,7 +179,7 @@ def brief_proof(monkeypatch):
         monkeypatch.setattr(device_proof, name, value)
 
 
-@pytest.mark.slow
+@pytest.mark.slow(takes_minutes=True)
 def test_the_full_doctor_on_a_simulated_card_fails_a_job_that_learned_nothing(card, brief_proof):
     checkup = nbtrain.doctor(full=True, on_event=Log())
     checks = by_name(checkup)

@@ -42,6 +42,7 @@ def started(job):
     return parent
 
 
+@pytest.mark.slow
 def test_train_fail_change_precision_and_train_again_in_one_process(job):
     job.replace(steps=2).save("job.toml")
     Path("peft.py").write_text("raise SystemExit('a file of the user shadows a package')")
@@ -164,6 +165,7 @@ print("the next job")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="limits another process's file sizes")
+@pytest.mark.slow
 def test_a_stop_whose_save_never_succeeds_says_what_was_lost(job):
     import resource
 

@@ -140,13 +140,13 @@ def test_the_prediction_matches_what_a_real_step_allocates(job, inline, settings
 
 
 @pytest.mark.parametrize(
-    ("preset", "sections"),
+    ("preset", "section"),
     [
-        ("practice", ["attention half"]),
-        # Every preset's usual job, and between them each other kind. All sections of all would take half an hour.
+        ("practice", "attention half"),
+        # Each kind of section once, since all would take half an hour. The promised jobs are traced above.
         *(
-            pytest.param(preset, ["attention half", other], marks=pytest.mark.slow)
-            for preset, other in {
+            pytest.param(preset, section, marks=pytest.mark.slow)
+            for preset, section in {
                 "practice": "full fp32",
                 "sd15": "full half",
                 "sd21": "all dora half",
@@ -159,13 +159,12 @@ def test_the_prediction_matches_what_a_real_step_allocates(job, inline, settings
             }.items()
         ),
     ],
-    ids=str,
 )
-def test_the_shipped_profiles_are_those_of_todays_step(preset, sections):
+def test_the_shipped_profiles_are_those_of_todays_step(preset, section):
     job = Job(model=preset, images="none", output="none")
     base = describe(job)
     shipped, fitter, kinds = profile.find(job, base, "fp16"), Fitter(job, base), variants(job, base)
-    traced = fitter.common() | {name: fitter.training(*kinds[name]) for name in sections}
+    traced = fitter.common() | {section: fitter.training(*kinds[section])}
     assert traced == {name: shipped[name] for name in traced}
     assert shipped.keys() == {"architecture", *traced, *kinds}
 

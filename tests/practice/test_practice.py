@@ -56,7 +56,7 @@ def test_it_is_small_and_follows_a_prompt_in_stock_diffusers_with_default_argume
     assert pipe.tokenizer.unk_token_id not in pipe.tokenizer(text, add_special_tokens=False).input_ids
 
 
-@pytest.mark.slow
+@pytest.mark.slow(takes_minutes=True)
 def test_the_demo_learns_its_subject_and_prior_preservation_protects_the_class(inline, capsys):
     code, result, _ = command(capsys, "demo", "--output", "demo")
     assert (code, result["class_images"]["generated"]) == (0, 64)

@@ -122,6 +122,7 @@ def test_the_quickstarts_own_job_comes_back_whole():
     assert students.model_dump() == nbtrain.practice_job(Path(students.output).parent).replace(steps=77).model_dump()
 
 
+@pytest.mark.slow
 def test_a_few_settings_change_the_tutorials_own_and_each_lesson_has_its_project():
     def shared(name, settings, output=None):
         write_files(".", {"job.toml": settings})

@@ -8,9 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-import nbformat
 import pytest
-from nbclient import NotebookClient
 
 STAND_INS = Path(__file__).with_name("stand_ins")
 MARKS = {
@@ -105,6 +103,9 @@ class Machine:
 
 
 def run_all(notebook, *more, kernel="python3"):
+    import nbformat  # which takes seconds, and most tests do without
+    from nbclient import NotebookClient
+
     notebook.cells += map(nbformat.v4.new_code_cell, more)
     NotebookClient(notebook, timeout=600, kernel_name=kernel, resources={"metadata": {"path": os.getcwd()}}).execute()
     return json.dumps([cell.get("outputs") for cell in notebook.cells])

@@ -17,7 +17,7 @@ from unittest.mock import patch
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from nbtrain.core.files import GIB
 from nbtrain.worker.profiling.trace import cuda_autocast_rules
@@ -42,14 +42,25 @@ class _Thread(threading.local):
     ambient = False
     """Whether it works on the card, for tensors that torch's own code makes on the way."""
 
-    @contextmanager
     def set(self, **values):
-        before = {name: getattr(self, name) for name in values}
-        vars(self).update(values)
-        try:
-            yield
-        finally:
-            vars(self).update(before)
+        return _Override(values)
+
+
+class _Override:
+    """It is entered twice for every operator, which a generator would slow down."""
+
+    def __init__(self, values):
+        self.values = values
+
+    def __enter__(self):
+        state = vars(thread)
+        self.before = state.copy()
+        state.update(self.values)
+
+    def __exit__(self, *exception):
+        state = vars(thread)
+        state.clear()
+        state.update(self.before)
 
 
 thread = _Thread()
@@ -65,7 +76,16 @@ def on_card(tensor):
 
 
 def tensors_in(*values):
-    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
+    """Several times as fast as torch's tree_leaves."""
+    found = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            found.append(value)
+        elif isinstance(value, (tuple, list)):
+            found += tensors_in(*value)
+        elif isinstance(value, dict) and value:
+            found += tensors_in(*value.values())
+    return found
 
 
 def names_card(device):
@@ -288,11 +308,11 @@ class _Operators(TorchDispatchMode):
         elif any(hasattr(storage(tensor), "arriving") for tensor in inputs):
             raise RuntimeError(f"{name} reads host memory that a copy from the card is still writing")
         elif here:
-            self._check(operator, name, inputs)
+            self._check(operator, name, inputs, len(here) == len(inputs))
         goes_to_card = (bool(here) if inputs else thread.ambient) if thread.asked is None else thread.asked
         with thread.set(in_kernel=True):
             if here and name in ACCUMULATE_IN_FP32 and len({tensor.dtype for tensor in inputs}) == 1:
-                result = operator(*tree_map_only(torch.Tensor, torch.Tensor.float, arguments), **options)
+                result = operator(*(one.float() if torch.is_tensor(one) else one for one in arguments), **options)
                 result = tree_map_only(torch.Tensor, lambda tensor: tensor.to(inputs[0].dtype), result)
             else:
                 result = operator(*arguments, **options)
@@ -301,8 +321,12 @@ class _Operators(TorchDispatchMode):
                 self.card.place(tensor)
         return result
 
-    def _check(self, operator, name, inputs):
-        host = [tensor for tensor in inputs if not (on_card(tensor) or hasattr(storage(tensor), "managed"))]
+    def _check(self, operator, name, inputs, are_all_here):
+        host = (
+            []
+            if are_all_here
+            else [tensor for tensor in inputs if not (on_card(tensor) or hasattr(storage(tensor), "managed"))]
+        )
         if host and name not in BRIDGES and not (name in INDEXING and on_card(inputs[0])):
             takes_scalars = name not in TAKE_NO_HOST_SCALARS and operator.namespace == "aten"
             writes_to_host = operator._schema.is_mutable and inputs[0] is host[0]

@@ -70,6 +70,7 @@ def test_no_two_layers_gradients_exist_together(job, monkeypatch):
 
 
 @pytest.mark.parametrize("settings", [{"precision": "fp16", "ema": True}, {"train_text_encoder": True}])
+@pytest.mark.slow
 def test_it_resumes_exactly_whatever_is_checkpointed(job, settings):
     job = job.replace(class_prompt="a ball", num_class_images=2, steps=3, **settings)
     whole = train(job, gradient_checkpointing=False)
@@ -161,7 +162,7 @@ def test_of_large_copies_the_mirror_never_holds_three_or_two_beside_the_export(j
     assert (max(held), list(checkpoints.folders(run.path))) == (2, [3])
 
 
-@pytest.mark.slow
+@pytest.mark.slow(takes_minutes=True)
 def test_it_teaches_the_practice_model_its_subject():
     settings = {"method": "full", "optimizer": "adafactor", "learning_rate": 8e-4, "lr_schedule": "constant"}
     run = train(nbtrain.practice_job(), steps=200, batch_size=1, preview_every=0, **settings)

@@ -43,6 +43,7 @@ def test_tags_are_shuffled_and_thinned_but_for_the_first_and_the_trigger(job):
 
 
 @pytest.mark.parametrize("trains_text", [False, True])
+@pytest.mark.slow
 def test_varying_captions_resume_exactly(tagged, trains_text):
     job = tagged.replace(train_text_encoder=trains_text)
     unbroken = train(job, output="unbroken")
@@ -78,6 +79,7 @@ def test_a_long_prompt_is_each_chunk_as_stock_diffusers_reads_it(job, models, na
 
 
 @pytest.mark.parametrize("trains_text", [False, True])
+@pytest.mark.slow
 def test_captions_of_any_length_share_a_pass_without_changing_each_other(job, trains_text):
     long = {"beach.png": words(100), "room.png": words(200), "night.png": words(225, "box")}
     job = job.replace(captions=long, batch_size=6, steps=2, train_text_encoder=trains_text)

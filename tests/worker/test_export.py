@@ -139,6 +139,7 @@ def test_a_dora_works_in_diffusers_and_merged(job, models, family):
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("method", ["lora", "full"])
+@pytest.mark.slow
 def test_whole_models_load_in_stock_diffusers_as_a_folder_and_a_single_file(job, models, family, method):
     run = train(job, model=models[family], method=method, alpha=2, targets="all", learning_rate=0.003)
     folder, file = (run.export(layout=layout, on_event=Log()) for layout in ("folder", "single_file"))

@@ -130,7 +130,7 @@ def test_automatic_masks_find_the_toy(job, outside_environment):
 BANNER = (0, 0, 64, 12)
 
 
-@pytest.mark.slow
+@pytest.mark.slow(takes_minutes=True)
 def test_a_mask_keeps_out_what_every_photo_has_beside_the_subject():
     job = nbtrain.practice_job("toy").replace(class_prompt=None, preview_every=0)
     for seed, scene in enumerate(PHOTO_SCENES):

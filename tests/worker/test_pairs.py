@@ -128,6 +128,7 @@ def test_a_run_resumes_exactly_but_not_with_another_source(paired, family):
 
 
 @pytest.mark.parametrize(("images", "sources"), [("data/after", "auto"), ("data/after", "before"), ("data", None)])
+@pytest.mark.slow
 def test_a_mirrored_run_keeps_both_sides(paired, images, sources):
     job = paired(images=images, sources=sources, mirror=True, steps=3)
     train(job, Log(at_step=1))
@@ -235,7 +236,7 @@ def test_kleins_plan_is_within_5_percent_of_a_trace():
     assert plan.peak_gib == pytest.approx(trace_step(plan.job, plan.planner.base, plan.setup), rel=0.05)
 
 
-@pytest.mark.slow
+@pytest.mark.slow(takes_minutes=True)
 def test_the_practice_model_turns_day_into_night_around_the_same_toy():
     run = train(nbtrain.practice_pairs(".", "night"), preview_every=0)
     new = range(pairs.COUNT, pairs.COUNT + 40)

@@ -26,7 +26,7 @@ JOBS = [
     ("z-image", {"recipe": "fast", "num_class_images": 0}),
     ("anima", {"dora": True}),
     ("krea2", {"quantize": "nf4"}),
-    ("sdxl", {"method": "full", "optimizer": "adafactor"}),
+    ("sd15", {"method": "full", "optimizer": "adafactor"}),
 ]
 
 

@@ -105,6 +105,7 @@ def test_memory_switches_leave_the_gradients_the_same(job, models, method, monke
         ({"precision": "bf16"}, 0.35),
     ],
 )
+@pytest.mark.slow
 def test_the_other_switches_stay_close(job, switch, most):
     job = job.replace(rank=64, learning_rate=1e-4)
     plain, switched = train(job), train(job, output="other", **switch)

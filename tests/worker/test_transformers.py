@@ -30,7 +30,8 @@ from nbtrain.worker.families import open_family
 from nbtrain.worker.families.family import Family
 from nbtrain.worker.families.values import Conditioning
 
-pytestmark = [pytest.mark.parametrize("name", tiny.TRANSFORMERS), pytest.mark.usefixtures("inline")]
+NAMES = [name if name == "flux2-klein" else pytest.param(name, marks=pytest.mark.slow) for name in tiny.TRANSFORMERS]
+pytestmark = [pytest.mark.parametrize("name", NAMES), pytest.mark.usefixtures("inline")]
 PROMPT, SIZE = "a photo of sks ball, 犬!", {"width": 64, "height": 64}
 BILLIONS = {
     "flux2-klein": [3.88, 4.02],
