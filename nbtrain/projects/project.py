@@ -25,6 +25,7 @@ from nbtrain.projects.attempts import Attempt, Outlook
 from nbtrain.projects.catalog import Catalog
 from nbtrain.projects.draft import ANSWERS, UNNAMED_KINDS, UPLOADS, Draft
 from nbtrain.projects.settings import Settings, as_stored
+from nbtrain.projects.vanished_photos import VanishedPhotos
 from nbtrain.recipes.imported import Imported
 from nbtrain.recipes.importing import import_recipe
 from nbtrain.runs.changes import with_init_lora
@@ -48,8 +49,9 @@ class Project:
         self._scanned_job: Job | None = None
         self._refused: dict[str, str] = {}
         self._outlook: tuple[object, Outlook | None] = (None, None)
-        self._paired: tuple[Job, Job] | None = None
-        """The settings' job, and that with what its pairs call for."""
+        self._vanished = VanishedPhotos()
+        self._completed: tuple[Job, Job] | None = None
+        """The settings' job, and that with what was found on the disk."""
 
     @property
     def valid_job(self) -> Job | None:
@@ -81,15 +83,19 @@ class Project:
     def look(self) -> None:
         """Catch up with the disk: the settings, the model, the photos and the attempts."""
         with self.settings.lock:
-            self._paired, self.notes = None, []
+            self._completed, self.notes, damage = None, [], {}
             if not (said := self.valid_job):
                 return
             self.attempts = attempts.read_attempts(Path(said.output))
             job = with_found_sources(said, self.attempts[0].record if self.attempts else None, self.notes.append)
+            try:
+                job = self._vanished.replaced_in(job, self.attempts, self.notes.append)
+            except UserError as error:
+                damage = {"images": str(error)}
             self._describe(job)
-            self._refused = self._refusals(job)
+            self._refused = self._refusals(job) | damage
             job = for_base(job, self.base) if self.base and "method" not in self._refused else job
-            self._paired, self._scanned_job = (said, job), job
+            self._completed, self._scanned_job = (said, job), job
             if self.awaits_photos:
                 self.catalog.clear()
             elif self.base and self.catalog.follow(job, self.base):
@@ -120,7 +126,7 @@ class Project:
         found = listing("These have to be mended or removed:", lines) if lines else ""
         none_left = "Every photo is removed. Put some back, or add others." if catalog.tiles and not tiles else ""
         is_about_class = job.class_images and job.class_images in catalog.problem and catalog.tiles
-        problems["class_images" if is_about_class else "images"] = catalog.problem or found or none_left
+        problems.setdefault("class_images" if is_about_class else "images", catalog.problem or found or none_left)
         return {name: text for name, text in problems.items() if text}
 
     def outlook(self) -> Outlook | None:
@@ -242,15 +248,14 @@ class Project:
     def _current_job(self) -> Job:
         """An edited caption changes the job without a look at the disk."""
         job = self.settings.job
-        said, paired = self._paired or (job, job)
-        if paired is said:
+        said, completed = self._completed or (job, job)
+        if completed is said:
             return job
         if job is not said:
-            found = {
-                name: value for name in ("sources", "method") if (value := getattr(paired, name)) != getattr(said, name)
-            }
-            self._paired = job, (paired := job.replace(**found))
-        return paired
+            before, now = said.given(), job.given()
+            found = {name: one for name, one in completed.given().items() if one != before.get(name) == now.get(name)}
+            self._completed = job, (completed := job.replace(**found))
+        return completed
 
     def _photos_of(self, job: Job) -> tuple[list[Photo], dict[str, list[Photo]]]:
         """With the class images. An attempt may read them by earlier rules than the grid does."""

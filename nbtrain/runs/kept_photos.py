@@ -61,13 +61,20 @@ def as_local_again(job: Job, record: Record | None) -> Job:
     return job.replace(images=os.path.abspath(job.images or "")) if is_a_path else job
 
 
-def with_kept_photos(job: Job, record: Record | None, say: Say = lambda text: None) -> Job:
-    """Where the job's pictures are gone, as on a fresh machine, it takes those that the run keeps."""
-    moved = {}
+def with_kept_photos(
+    job: Job, record: Record | None, say: Say = lambda text: None, whole: set[Path] | None = None
+) -> Job:
+    """Where the job's pictures are gone, as on a fresh machine, it takes those that the run keeps.
+
+    `whole` has the copies that need no check, and gains those that pass one.
+    """
+    moved, whole = {}, set() if whole is None else whole
     for index, place in _places(job).items():
         copy = kept_copy(job, record, index)
         if copy and copy != place and not _has_pictures(place, job):
-            _require_whole(Path(job.output), copy, place, job)
+            if copy not in whole:
+                _require_whole(Path(job.output), copy, place, job)
+                whole.add(copy)
             if not _has_pictures(copy, job):  # an empty folder of class images
                 if os.path.exists(place) or not copy.is_relative_to(own_folder(job, KEPT_PHOTOS)):
                     continue

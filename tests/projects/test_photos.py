@@ -1,6 +1,7 @@
 """Uploads, the pages of photos, and attempts."""
 
 import io
+import shutil
 import zipfile
 from pathlib import Path
 
@@ -186,6 +187,33 @@ def test_train_continues_an_attempt_or_starts_the_next_as_the_project_said(proje
     for change, reason in (({"learning_rate": 0.5}, "no steps left"), ({"resolution": 32}, "resolution: 64 -> 32")):
         project.update(**change)
         assert (project.job().output[-5:], reason in project.outlook().text) == ("run-3", True)
+
+
+def test_on_a_fresh_machine_the_attempts_copy_stands_in_for_a_folder_that_is_gone(inline):
+    def reopened(**settings):
+        project = Project("drive/corgi")
+        project.update(**settings)
+        project.look()
+        return project
+
+    local = write_files("local/dog", {"a.png": noise_png(1), "b.png": noise_png(2), "b.txt": "sks dog, asleep"})
+    brief = {"model": "practice", "steps": 1, "preview_every": 0, "rank": 1, "mirror": True}
+    nbtrain.train(reopened(images=local.absolute(), **brief).begin(), Log())
+    shutil.rmtree("local")
+
+    for step in (1, 2):
+        project = reopened(steps=step + 1)
+        assert (project.problems(), "own copy" in Pages(project).view()["others"][0]) == ({}, True)
+        assert nbtrain.train(project.begin(), Log()).resumed_from == step
+    project.edit_captions({"a.png": "sks dog, awake"})
+    assert [photo.caption for photo in nbtrain.check(project.valid_job).photos] == ["sks dog, awake", "sks dog, asleep"]
+    assert nbtrain.train(project.begin(), Log()).path.name == "run-2"
+    assert (reopened().problems(), reopened().settings.job.images) == ({}, str(local.absolute()))
+
+    assert "does not exist" in reopened(images=Path("local/cat").absolute()).problems()["images"]
+    for copy in Path("drive").rglob("b.png"):
+        copy.write_bytes(b"cut")
+    assert "damaged or has not all arrived" in reopened(images=local.absolute()).problems()["images"]
 
 
 def test_pairs_are_uploaded_side_by_side_and_the_form_settles_their_method():
