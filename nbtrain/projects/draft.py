@@ -20,10 +20,12 @@ KINDS = {
     "edit": "An edit, from before and after pictures",
     "restore": "Upscaling, from good pictures",
 }
-_PAIRED_KINDS = ("edit", "restore")
-UNNAMED_KINDS = ("captioned", *_PAIRED_KINDS)
+PAIRED_KINDS = ("edit", "restore")
+UNNAMED_KINDS = ("captioned", *PAIRED_KINDS)
 _TAG_RECIPE = {"add_trigger": True, "shuffle_tags": True, "caption_model": "wd"}
-_OF_PAIRS = ("source", "degrade", "prompt")
+_OF_PAIRS = ("source", "degrade")
+_TEXTS = ("prompt", "preview_prompts")
+"""For pairs, they are instructions."""
 ANSWERS = ("kind", "name", "category")
 UPLOADS = "./photos"
 UNSET = "none"
@@ -96,7 +98,7 @@ class Draft:
         name, category = self.name.strip(), self.category.strip()
         if self.kind == "captioned":
             return usual | self._sized(steps=1500) | {"flip": True, "min_snr_gamma": 5.0, "caption_dropout": 0.05}
-        if self.kind in _PAIRED_KINDS:
+        if self.kind in PAIRED_KINDS:
             is_said = self.settings.keys() & {"sources", "degrade"}
             return usual | ({} if is_said else {"sources": "auto"} if self.kind == "edit" else {"degrade": 4})
         if self.kind == "character":
@@ -130,7 +132,7 @@ class Draft:
         old, other = answers[question].strip(), answers["name" if question == "category" else "category"].strip()
         if new.casefold() == other.casefold():  # typed into the wrong box, and then not to be told apart again
             new = ""
-        if question == "kind" and value != self.kind and (value in _PAIRED_KINDS or self.kind in _PAIRED_KINDS):
+        if question == "kind" and value != self.kind and (value in PAIRED_KINDS or self.kind in PAIRED_KINDS):
             self._swap_in(value)
         setattr(self, question, value)
         if question == "name" and old != new:
@@ -172,10 +174,13 @@ class Draft:
         self.fitted = {name: before for name, before in self.fitted.items() if name in self.settings}
 
     def _swap_in(self, kind: str) -> None:
-        own = {name: one for name, one in self.settings.items() if name.startswith(_OF_PAIRS)}
-        theirs = self.set_aside.pop(kind, {} if self.kind in _PAIRED_KINDS else own)
-        self.settings = {name: one for name, one in self.settings.items() if name not in own} | theirs
-        self.set_aside |= {self.kind: own} if own else {}
+        """The kinds without pairs share what was typed. Sources that were given under one of them go along."""
+        old, new = (one if one in PAIRED_KINDS else "photos" for one in (self.kind, kind))
+        own = {name: one for name, one in self.settings.items() if name.startswith(_OF_PAIRS) or name in _TEXTS}
+        along = {name: one for name, one in own.items() if old == "photos" and name not in _TEXTS}
+        others = {name: one for name, one in self.settings.items() if name not in own}
+        self.settings = others | self.set_aside.pop(new, along)
+        self.set_aside |= {old: own} if own else {}
 
     def _sized(self, steps: int) -> dict[str, int]:
         """For a kind that usually has many photos. The fast recipe counts them."""

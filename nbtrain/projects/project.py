@@ -89,7 +89,7 @@ class Project:
             self.attempts = attempts.read_attempts(Path(said.output))
             job = with_found_sources(said, self.attempts[0].record if self.attempts else None, self.notes.append)
             try:
-                job = self._vanished.replaced_in(job, self.attempts, self.notes.append)
+                job = job if self.awaits_photos else self._vanished.replaced_in(job, self.attempts, self.notes.append)
             except UserError as error:
                 damage = {"images": str(error)}
             self._describe(job)
@@ -229,11 +229,11 @@ class Project:
     def receive(self, files: list[tuple[str, Path]]) -> str:
         """Store uploads, and say what became of them."""
         with self.settings.changing() as draft:
-            stored = uploads.store(files, self.photos, draft.uploads)
+            stored = uploads.store(files, self.photos, draft.uploads, expects_pairs=draft.kind == "edit")
             if "images" not in draft.merged():
                 draft.update({"images": None}, self.folder)
             if self._uses_uploads(draft):  # whoever uploads a photo again wants it used
-                names = {file.relative_to(self.photos).as_posix() for file in stored.files}
+                names = {file.relative_to(self.photos).as_posix() for file in set(stored.files) - stored.bystanders}
                 draft.keep_edits(draft.captions, [name for name in draft.excluded if name not in names])
         self.look()
         size = sum(file.stat().st_size for _, file in files) / 1e6

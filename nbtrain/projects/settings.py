@@ -20,7 +20,7 @@ from nbtrain.core.files import digest, file_digest, free_name, read_json, write_
 from nbtrain.core.job import POLICIES, Job, merged
 from nbtrain.core.run_folder import FORM, RECORD
 from nbtrain.core.secrets import refuse_tokens, without_tokens
-from nbtrain.projects.draft import ANSWERS, KINDS, Draft, portable, starting_recipe
+from nbtrain.projects.draft import ANSWERS, KINDS, PAIRED_KINDS, Draft, portable, starting_recipe
 
 JOB_FILE = "job.toml"
 _DRAFT = TypeAdapter(Draft)
@@ -80,6 +80,8 @@ class Settings:
             # Without a record of the cell, as in format 1, what is saved is the later word.
             earlier = {} if is_fresh else arguments if draft.arguments is None else draft.arguments
             changed = {name: value for name, value in arguments.items() if (name, value) not in earlier.items()}
+            if changed.get("kind") in PAIRED_KINDS and "prompt" in arguments:  # the kind was forgotten at first
+                changed["prompt"] = arguments["prompt"]
             for question in ANSWERS:
                 if question in changed:
                     draft.answer(question, changed.pop(question))

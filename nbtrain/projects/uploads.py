@@ -7,7 +7,8 @@ import itertools
 import re
 import shutil
 import tempfile
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath, PurePosixPath
 
@@ -15,16 +16,20 @@ from nbtrain.core.errors import UserError
 from nbtrain.core.files import GIB, files_under, publishing
 from nbtrain.core.secrets import refuse_tokens
 from nbtrain.core.text import fold
-from nbtrain.data import pair_names
 from nbtrain.data.decode import SUFFIXES
 from nbtrain.data.roles import has_meaning
 from nbtrain.data.tables import TABLE_NAME
 from nbtrain.data.trees import MAX_FILES, MAX_UNPACKED_BYTES, TABLE_SUFFIXES, Zip
+from nbtrain.projects import paired_uploads
 from nbtrain.runs.placing import move
 
 _CAPTION = re.compile(r"(\.(txt|caption|tags|cap|text|json))+$|-masklabel\.\w+$", re.IGNORECASE)
 """What belongs to the picture of its name: a caption or a mask."""
 _LONGEST_NAME = 200  # bytes, which leaves room for a number
+Members = list[tuple[PurePosixPath, Path]]
+"""Files by the names that they came under."""
+Set = tuple[str, Members]
+"""Files that stay together, after the name of their folder."""
 
 
 class Batch:
@@ -57,18 +62,23 @@ class Stored:
     files: list[Path] = field(default_factory=list)
     replaced: dict[str, list[Path]] = field(default_factory=dict)
     """Where the earlier files went that an upload has corrected, by their folder's name."""
+    bystanders: set[Path] = field(default_factory=set)
+    """Pictures that came again only because others beside them were corrected."""
+
+    def shelve(self, path: Path, photos: Path) -> None:
+        shelf = "earlier-captions" if _is_text(path) else "earlier-pictures"
+        self.replaced.setdefault(shelf, []).append(move(path, photos.with_name(shelf) / path.relative_to(photos)))
 
     def put(self, file: Path, path: Path, photos: Path) -> None:
         if not _fits(file, path):
-            shelf = "earlier-captions" if _is_text(path) else "earlier-pictures"
-            self.replaced.setdefault(shelf, []).append(move(path, photos.with_name(shelf) / path.relative_to(photos)))
+            self.shelve(path, photos)
         if not path.exists():
             with publishing(path, durable=False) as aside:
                 shutil.copyfile(file, aside)
         self.files.append(path)
 
 
-def store(files: list[tuple[str, Path]], photos: Path, uploads: dict[str, str]) -> Stored:
+def store(files: list[tuple[str, Path]], photos: Path, uploads: dict[str, str], expects_pairs: bool = False) -> Stored:
     """`uploads` is the draft's, and is brought up to date."""
     stored = Stored()
     zips = [(name, file) for name, file in files if name.lower().endswith(".zip")]
@@ -79,11 +89,16 @@ def store(files: list[tuple[str, Path]], photos: Path, uploads: dict[str, str]) 
             (str(safe_name(name).with_suffix("")), _unpacked(name, file, Path(scratch, str(index))))
             for index, (name, file) in enumerate(zips)
         ]
+        sets, loose, paired = _take_out_pairs(sets, loose, expects_pairs)
+        for home, members in paired:
+            _store_pairs(members, photos, home, stored)
         pictures = {_stem(name) for name, _ in loose if not _is_text(name)}
         if any(_is_table(name, pictures | uploads.keys()) for name, _ in loose):
             sets, loose = [*sets, ("", loose)], []  # a table names its pictures, so they keep their names
         for home, members in sets:
-            _store_together(members, photos, home, stored)
+            folder = next(folder for folder in _folders(photos, home) if _has_room(folder, members))
+            for name, file in members:
+                stored.put(file, folder / name, photos)
     groups = defaultdict(list)
     for member in loose:
         stem = _stem(member[0])
@@ -97,44 +112,75 @@ def store(files: list[tuple[str, Path]], photos: Path, uploads: dict[str, str]) 
     return stored
 
 
-def _store_together(members: list[tuple[PurePosixPath, Path]], photos: Path, home: str, stored: Stored) -> None:
-    """In the first folder where no picture meets another of its name, and no table loses its pictures."""
-    pictures = {name: file for name, file in members if not _is_text(name)}
+def _take_out_pairs(sets: list[Set], loose: Members, expects_pairs: bool) -> tuple[list[Set], Members, list[Set]]:
+    """The other zips, the other loose files, and the sets of pairs. Zips that each hold a side make one set."""
 
-    are_paired = pair_names.names_a_side(PurePosixPath(home).name) or pair_names.plain_pair(list(map(str, pictures)))
+    def are_paired(members: Members) -> bool:
+        return paired_uploads.are_paired(list(_pictures(members)), expects_pairs)
 
-    def suits(folder: Path) -> bool:
-        if are_paired and _corrects(pictures, folder):  # elsewhere, a corrected picture would miss its partner
-            return True
-        if folder.is_file() or not all(_fits(file, folder / name) for name, file in pictures.items()):
-            return False
-        replaces = any(not _fits(file, folder / name) for name, file in members)
-        return not (replaces and pictures) or all(
-            _is_text(file) or PurePosixPath(file.relative_to(folder).as_posix()) in pictures
-            for file in files_under(folder)
-        )
+    paired, others, rounds, seen = list[Set](), list[Set](), defaultdict[int, list[Set]](list), Counter[str]()
+    for home, members in sorted(sets, key=lambda one: one[0]):
+        if are_paired(members):
+            paired.append((paired_uploads.first_name(home), members))
+        else:  # before.zip goes with after (1).zip, unless after.zip came too
+            seen[paired_uploads.first_name(home)] += 1
+            rounds[seen[paired_uploads.first_name(home)]].append((home, members))
+    for zips in rounds.values():
+        joined = [(paired_uploads.first_name(home) / name, file) for home, members in zips for name, file in members]
+        if are_paired(joined):
+            paired.append(("", joined))
+        else:
+            others += zips
+    return (others, [], [*paired, ("", loose)]) if are_paired(loose) else (others, loose, paired)
 
-    def place(number: int) -> Path:
-        if number == 1:
-            return photos / home
-        # A name such as "reg" or "10_sks dog" has to stay as it is.
-        keeps_its_name = not home or has_meaning(PurePosixPath(home).name)
-        return photos / f"upload-{number}" / home if keeps_its_name else photos / f"{home}-{number}"
 
-    folder = next(filter(suits, map(place, itertools.count(1))))
+def _store_pairs(members: Members, photos: Path, home: str, stored: Stored) -> None:
+    """Over the set that they correct, or else all in one folder that has room for them."""
+    pictures = _pictures(members)
+
+    def same_in(folder: Path) -> set[str]:
+        return {name for name, file in pictures.items() if (folder / name).is_file() and _fits(file, folder / name)}
+
+    for folder in _folders(photos, home):
+        there, same = {name for name in pictures if (folder / name).exists()}, same_in(folder)
+        if paired_uploads.is_a_correction(list(pictures), there, same):
+            stored.bystanders |= {folder / name for name in same} if len(same) < len(pictures) else set()
+            for earlier in paired_uploads.in_other_formats(pictures.keys() - there, set(pictures), folder):
+                stored.shelve(earlier, photos)
+            break
+        if _has_room(folder, members):
+            break
     for name, file in members:
         stored.put(file, folder / name, photos)
 
 
-def _corrects(pictures: dict[PurePosixPath, Path], folder: Path) -> bool:
-    """Whether most of these are there as they are. A second set of pairs has the same names, and other pictures."""
-    same = [name for name, file in pictures.items() if (folder / name).is_file() and _fits(file, folder / name)]
-    return len(same) > len(pictures) / 2
+def _folders(photos: Path, home: str) -> Iterator[Path]:
+    """Where a set called `home` may go, in order."""
+    yield photos / home
+    # A name such as "reg" or "10_sks dog" has to stay as it is.
+    keeps_its_name = not home or has_meaning(PurePosixPath(home).name)
+    for number in itertools.count(2):
+        yield photos / f"upload-{number}" / home if keeps_its_name else photos / f"{home}-{number}"
+
+
+def _has_room(folder: Path, members: Members) -> bool:
+    """Whether no picture would meet another of its name there, and no table lose its pictures."""
+    pictures = _pictures(members)
+    if folder.is_file() or not all(_fits(file, folder / name) for name, file in pictures.items()):
+        return False
+    replaces = any(not _fits(file, folder / name) for name, file in members)
+    return not (replaces and pictures) or all(
+        _is_text(file) or file.relative_to(folder).as_posix() in pictures for file in files_under(folder)
+    )
+
+
+def _pictures(members: Members) -> dict[str, Path]:
+    return {str(name): file for name, file in members if not _is_text(name)}
 
 
 def _store_group(
     stem: str,
-    group: list[tuple[PurePosixPath, Path]],
+    group: Members,
     photos: Path,
     stems: dict[str, list[Path]],
     uploads: dict[str, str],
@@ -172,7 +218,7 @@ def _is_table(name: PurePosixPath, pictures: set[str]) -> bool:
     return is_no_pictures or TABLE_NAME.fullmatch(name.name) is not None
 
 
-def _unpacked(name: str, file: Path, scratch: Path) -> list[tuple[PurePosixPath, Path]]:
+def _unpacked(name: str, file: Path, scratch: Path) -> Members:
     scratch.mkdir()
     members = []
     try:

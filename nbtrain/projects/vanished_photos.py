@@ -7,7 +7,7 @@ from pathlib import Path
 
 from nbtrain.core.job import Job
 from nbtrain.projects.attempts import Attempt
-from nbtrain.runs.kept_photos import kept_copy, with_kept_photos
+from nbtrain.runs.kept_photos import with_kept_photos
 from nbtrain.runs.placing import Say
 
 
@@ -18,12 +18,25 @@ class VanishedPhotos:
 
     def replaced_in(self, job: Job, attempts: list[Attempt], say: Say) -> Job:
         """Raises `UserError` if the copy is damaged."""
-        places = dict(enumerate(map(Path, job.places_of_pictures)))
-        gone = {index: place for index, place in places.items() if place.is_absolute() and not os.path.exists(place)}
-        for attempt in attempts if gone else []:
-            theirs = job.replace(output=attempt.output)
-            copies = {place: kept_copy(theirs, attempt.record, index) for index, place in gone.items()}
-            # Another name is a typing mistake, or other photos that are yet to come.
-            if all(copy and copy.name == place.name for place, copy in copies.items()):
-                return with_kept_photos(theirs, attempt.record, say, self._whole).replace(output=job.output)
+        for attempt in attempts:
+            if copies := _copies_for(job, attempt.record.kept_photos):
+                record = attempt.record.model_copy(update={"kept_photos": copies})
+                theirs = with_kept_photos(job.replace(output=attempt.output), record, say, self._whole)
+                job = theirs.replace(output=job.output)
         return job
+
+
+def _copies_for(job: Job, kept: dict[int, str]) -> dict[int, str]:
+    """By name, since the job may have changed. Another name is a mistake, or other photos that are yet to come."""
+    places, found = job.places_of_pictures, {}
+    for index, place in enumerate(places):
+        namesakes = {number: copy for number, copy in kept.items() if Path(copy).name == Path(place).name}
+        if len(namesakes) > 1 or sum(Path(other).name == Path(place).name for other in places) > 1:
+            namesakes = {index: kept[index]} if index in namesakes and len(places) == len(kept) else {}
+        if namesakes and _is_gone(place):
+            [found[index]] = namesakes.values()
+    return found
+
+
+def _is_gone(place: str) -> bool:
+    return os.path.isabs(place) and not os.path.isfile(place) and not any(files for *_, files in os.walk(place))

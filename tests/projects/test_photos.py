@@ -1,13 +1,12 @@
 """Uploads, the pages of photos, and attempts."""
 
-import io
 import shutil
-import zipfile
 from pathlib import Path
 
 import pytest
 from support.drive import contents
 from support.helpers import Log, noise_png, write_files
+from support.uploading import upload, zipped
 
 import nbtrain
 from nbtrain import UserError
@@ -17,23 +16,6 @@ from nbtrain.projects.project import Project
 from nbtrain.projects.uploads import Batch
 
 PHOTOS = Path("my corgi/photos")
-
-
-def upload(project, files):
-    files = {name: content.encode() if isinstance(content, str) else content for name, content in files.items()}
-    batch = Batch([(name, len(content)) for name, content in files.items()])
-    for index, content in enumerate(files.values()):
-        batch.add(index, 0, content[:5])
-        batch.add(index, len(content[:5]), content[5:])
-    with batch.scratch:
-        return project.receive(batch.files())
-
-
-def zipped(files):
-    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
-        for name, content in files.items():
-            archive.writestr(name, content)
-    return buffer.getvalue()
 
 
 def caption_of(project, seed):
@@ -202,6 +184,8 @@ def test_on_a_fresh_machine_the_attempts_copy_stands_in_for_a_folder_that_is_gon
     shutil.rmtree("local")
 
     for step in (1, 2):
+        if step == 2:  # as a cell with mkdir leaves it
+            local.mkdir(parents=True)
         project = reopened(steps=step + 1)
         assert (project.problems(), "own copy" in Pages(project).view()["others"][0]) == ({}, True)
         assert nbtrain.train(project.begin(), Log()).resumed_from == step
@@ -210,7 +194,8 @@ def test_on_a_fresh_machine_the_attempts_copy_stands_in_for_a_folder_that_is_gon
     assert nbtrain.train(project.begin(), Log()).path.name == "run-2"
     assert (reopened().problems(), reopened().settings.job.images) == ({}, str(local.absolute()))
 
-    assert "does not exist" in reopened(images=Path("local/cat").absolute()).problems()["images"]
+    assert "masks is" in reopened(masks=Path("local/msks").absolute()).problems()["images"]
+    assert "does not exist" in reopened(masks=None, images=Path("local/cat").absolute()).problems()["images"]
     for copy in Path("drive").rglob("b.png"):
         copy.write_bytes(b"cut")
     assert "damaged or has not all arrived" in reopened(images=local.absolute()).problems()["images"]
@@ -242,37 +227,20 @@ def test_pairs_are_uploaded_side_by_side_and_the_form_settles_their_method():
 
 def test_each_kind_keeps_what_was_typed_for_it(project):
     typed = {"subject": {"prompt": "my sks dog"}, "edit": {"sources": "day", "prompt": "make it night"}}
-    typed["restore"] = {"degrade": 2}
+    typed["restore"], usual = {"degrade": 2, "preview_prompts": ["sharpen"]}, {"model": "practice", "recipe": "fast"}
     for kind, settings in typed.items():
         project.answer("kind", kind)
+        assert project.settings.draft.settings == usual
         project.update(**settings)
-    for kind in ("edit", "subject", "restore", "subject", "edit"):
+    for kind in ("edit", "style", "subject", "restore", "subject", "style", "edit"):
         Project(project.folder).answer("kind", kind)
-        assert project.settings.draft.settings == {"model": "practice", "recipe": "fast"} | typed[kind]
+        assert project.settings.draft.settings == usual | typed.get(kind, typed["subject"])
 
 
-@pytest.mark.parametrize("packed", [{"before.zip": "before/", "after.zip": "after/"}, {"pairs.zip": ""}])
-def test_a_corrected_zip_of_pairs_replaces_what_differs_and_a_second_set_is_added(packed):
-    def send(files):
-        for name, side in packed.items():
-            members = {file.removeprefix(side): data for file, data in files.items() if file.startswith(side)}
-            said.append(upload(project, {name: zipped(members)}))
-        return sorted(photo.digest for photo in project.catalog.photos(project.job()))
-
-    def pairs(first_seed):
-        names = [f"{side}/{index}.png" for side in ("before", "after") for index in range(3)]
-        return {name: noise_png(seed) for seed, name in enumerate(names, first_seed)}
-
-    project, said, misshapen = Project("edits"), [], noise_png(50, (64, 32))
-    project.settings.take_arguments({"model": "practice", "kind": "edit"})
-    send(pairs(0) | {"before/1.png": misshapen})
-    assert "not of its shape" in project.problems()["images"]
-    first = send(pairs(0))
-    assert (len(first), project.problems(), project.catalog.findings.warnings) == (3, {}, [])
-    assert [file.read_bytes() for file in Path("edits/earlier-pictures").rglob("*.png")] == [misshapen]
-    assert "What was in 1.png before is now in earlier-pictures" in "".join(said)
-    both = send(pairs(10))
-    assert (len(set(both)), set(both) > set(first), project.problems()) == (6, True, {})
+def test_a_cell_that_gains_its_kind_keeps_its_instruction(project):
+    for arguments in ({"prompt": "make it night"}, {"prompt": "make it night", "kind": "edit"}):
+        project.settings.take_arguments(arguments)
+    assert project.settings.draft.settings["prompt"] == "make it night"
 
 
 def test_a_new_seed_scans_the_photos_again_only_if_it_makes_their_sources(project):
