@@ -39,7 +39,7 @@ def _whole_number(value: Any) -> Any:
 def _factor(value: Any) -> Any:
     """Also as 4x or x4."""
     value = _not_a_switch(value)
-    return value.strip("x× ") if isinstance(value, str) else value
+    return (value.strip("x× ") or value) if isinstance(value, str) else value
 
 
 def _one_or_more(value: Any) -> Any:

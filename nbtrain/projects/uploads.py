@@ -28,7 +28,7 @@ _CAPTION = re.compile(r"(\.(txt|caption|tags|cap|text|json))+$|-masklabel\.\w+$"
 _LONGEST_NAME = 200  # bytes, which leaves room for a number
 Members = list[tuple[PurePosixPath, Path]]
 """Files by the names that they came under."""
-Set = tuple[str, Members]
+Bundle = tuple[str, Members]
 """Files that stay together, after the name of their folder."""
 
 
@@ -112,13 +112,15 @@ def store(files: list[tuple[str, Path]], photos: Path, uploads: dict[str, str], 
     return stored
 
 
-def _take_out_pairs(sets: list[Set], loose: Members, expects_pairs: bool) -> tuple[list[Set], Members, list[Set]]:
+def _take_out_pairs(
+    sets: list[Bundle], loose: Members, expects_pairs: bool
+) -> tuple[list[Bundle], Members, list[Bundle]]:
     """The other zips, the other loose files, and the sets of pairs. Zips that each hold a side make one set."""
 
     def are_paired(members: Members) -> bool:
         return paired_uploads.are_paired(list(_pictures(members)), expects_pairs)
 
-    paired, others, rounds, seen = list[Set](), list[Set](), defaultdict[int, list[Set]](list), Counter[str]()
+    paired, others, rounds, seen = list[Bundle](), list[Bundle](), defaultdict[int, list[Bundle]](list), Counter[str]()
     for home, members in sorted(sets, key=lambda one: one[0]):
         if are_paired(members):
             paired.append((paired_uploads.first_name(home), members))
