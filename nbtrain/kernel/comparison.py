@@ -213,8 +213,7 @@ def _scored(entrants: list[Entrant], listener: events.Listener) -> str:
     class_prompt = next(filter(None, (one.run.job.all_concepts[0].class_prompt for one in entrants)), None)
     bases: dict[str, Drawn] = {}
     steps, of_photos = [], []
-    for done, entrant in enumerate(entrants):
-        listener(events.Progress(Stage.SCORING, done, len(entrants)))
+    for entrant in with_progress(entrants, Stage.SCORING, listener):
         run, prompt = entrant.run, entrant.run.job.all_concepts[0].prompt
         orders = evaluate.orders_for(prompt, class_prompt, _sampled_like(run, first)._tasks, _SCORED_PICTURES)
         key = digest(run.record.base.identity, orders)
@@ -223,7 +222,6 @@ def _scored(entrants: list[Entrant], listener: events.Listener) -> str:
             of_photos.append(looks)
         weights = run.export(entrant.step, on_event=without_progress(listener))
         steps.append((entrant.step, evaluate.look(run._tasks, weights, orders, [], dino, listener)[0], bases[key]))
-    listener(events.Progress(Stage.SCORING, len(entrants), len(entrants)))
     rows, measure = rate_each(of_photos[0], steps)
     for entrant, row in zip(entrants, rows, strict=True):
         entrant.scores = row

@@ -15,7 +15,7 @@ from nbtrain.core.errors import UserError
 from nbtrain.core.job import Job
 from nbtrain.data.check import check_photos
 from nbtrain.events import Stage
-from nbtrain.kernel.progress import without_progress
+from nbtrain.kernel.progress import with_progress, without_progress
 from nbtrain.kernel.run_tasks import RunTasks
 from nbtrain.models.helpers import fetch_dino
 from nbtrain.runs.kept_photos import with_kept_photos
@@ -36,10 +36,8 @@ def score(tasks: RunTasks, weights: dict[int, Path | None], count: int, listener
     total = sum(order.count for order in orders) * len(weights)
     listener(events.Notice(f"Scoring draws {total} pictures, which takes {tasks.duration(total)}."))
     drawn, of_photos = {}, {}
-    for done, (step, path) in enumerate(weights.items()):
-        listener(events.Progress(Stage.SCORING, done, len(weights)))
+    for step, path in with_progress(weights.items(), Stage.SCORING, listener):
         drawn[step], of_photos[step] = look(tasks, path, orders, [] if step else photos, dino, listener)
-    listener(events.Progress(Stage.SCORING, len(weights), len(weights)))
     return rate(of_photos[0], drawn)
 
 
