@@ -117,6 +117,7 @@ def _parser() -> argparse.ArgumentParser:
     push = command(commands.push, "upload a run to the Hub, privately", "run")
     push.add_argument("repo_id", metavar="REPO_ID", nargs="?", help="owner/name; default: the job's hub_repo")
     push.add_argument("--public", action="store_true")
+    push.add_argument("--overwrite", action="store_true", help="also replace files that nbtrain did not write")
     push.add_argument("--dry-run", action="store_true", help="list the files, and send nothing")
     for sub in (sample, export, push):
         sub.add_argument("--step", type=int, help="a kept checkpoint; default: the latest")

@@ -160,7 +160,9 @@ def score(options: argparse.Namespace) -> Result:
 
 
 def push(options: argparse.Namespace) -> Result:
-    pushed = _open(options).push(options.repo_id, options.public, step=options.step, dry_run=options.dry_run)
+    pushed = _open(options).push(
+        options.repo_id, options.public, step=options.step, dry_run=options.dry_run, overwrite=options.overwrite
+    )
     return Result(pushed.describe(), {"url": pushed.url, "files": list(pushed.files)})
 
 

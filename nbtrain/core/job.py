@@ -317,6 +317,8 @@ class Job(_Settings):
     """Work on the local disk and copy to `output`. `auto` does so for Drive and other network mounts."""
     trackers: Annotated[tuple[Tracker, ...], OneOrMore, Policy(Group.SAVING, Resume.FREE)] = ()
     """Also log to `tensorboard` (in the run's `logs` folder), `wandb`, `trackio`, `mlflow` or `comet_ml`."""
+    tags_in_file: Annotated[bool, Policy(Group.SAVING, Resume.FREE)] = False
+    """Write the captions' most common tags into the LoRA file, where A1111 shows them to anyone who has the file."""
     hub_repo: Annotated[OptionalText, Policy(Group.SAVING, Resume.FREE)] = None
     """Where `run.push()` uploads to, as owner/name. Write access is checked before training."""
 

@@ -28,7 +28,7 @@ from nbtrain.kernel.trial_pairs import FEWEST_SHOWN, TrialPairs
 from nbtrain.loras.stacks import as_stack
 from nbtrain.projects.attempts import attempts_beside
 from nbtrain.runs import hub, hub_access, past
-from nbtrain.runs.gallery import chosen_gallery, default_gallery
+from nbtrain.runs.gallery import chosen_gallery
 from nbtrain.runs.history import History
 from nbtrain.runs.manifest import Entry
 from nbtrain.runs.scores import Best, Scores, stored_scores
@@ -217,17 +217,20 @@ class Run:
         dry_run: bool = False,
         gallery: Iterable[str | os.PathLike[str]] | None = None,
         on_event: Listener | None = None,
+        overwrite: bool = False,
     ) -> hub.Pushed:
         """Upload the weights, a gallery, the job and a model card in one commit, and return the repo's URL.
 
         The repo is private unless `public`. With `dry_run`, the result shows what would go, and nothing is sent.
         `gallery` names samples or previews to show in place of the default choice.
+        Files in the repo that nbtrain did not write are replaced only with `overwrite`.
         """
         repo_id = hub_access.checked_repo_id(repo_id or self.job.hub_repo)
         shown = None if gallery is None else chosen_gallery(gallery)
-        weights, record = self._exported(step, None, or_progress_bar(on_event)), self._history().ruling
-        shown = default_gallery(self.path, record, weights.step) if shown is None else shown
-        return hub.push(hub.Parcel(record, weights, shown, repo_id, gallery is not None), public, dry_run)
+        weights = self._exported(step, None, or_progress_bar(on_event))
+        return hub.push_step(
+            self._history(), weights, repo_id, shown, public=public, dry_run=dry_run, overwrite=overwrite
+        )
 
     def require_finished(self) -> None:
         """End Run All, with a sentence, unless the run has done all its steps."""

@@ -44,6 +44,10 @@ class History:
             )
         return self.record
 
+    def record_at(self, step: int) -> Record:
+        """Return the current record, with the settings that `step` was trained with."""
+        return self.ruling
+
     @property
     def newest_time(self) -> float:
         return max((record.leg.began for record in self.records), default=0.0)

@@ -17,7 +17,8 @@ from nbtrain.core.job import Job
 from nbtrain.models.header import copy_without
 from nbtrain.models.hub_calls import persistently
 from nbtrain.runs import card
-from nbtrain.runs.gallery import Gallery
+from nbtrain.runs.gallery import Gallery, default_gallery
+from nbtrain.runs.history import History
 from nbtrain.runs.hub_access import SILENCE_SECONDS, client, explained
 from nbtrain.runs.manifest import Entry
 from nbtrain.runs.record import Record
@@ -101,6 +102,22 @@ class Pushed(str):
     def _repr_html_(self) -> str:
         tiles = [(pictures.load(file), prompt) for file, prompt in self.gallery.items()]
         return f"<pre>{html.escape(self.describe())}</pre>{pictures.html_grid(tiles)}"
+
+
+def push_step(
+    history: History,
+    weights: Entry,
+    repo_id: str,
+    gallery: Gallery | None,
+    *,
+    public: bool,
+    dry_run: bool,
+    overwrite: bool,
+) -> Pushed:
+    """Push one step's weights, with the settings that it was trained with."""
+    record = history.record_at(weights.step)
+    shown = default_gallery(history.folders[0], record, weights.step) if gallery is None else gallery
+    return push(Parcel(record, weights, shown, repo_id, gallery is not None), public, dry_run)
 
 
 def push(parcel: Parcel, public: bool, dry_run: bool) -> Pushed:

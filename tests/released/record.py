@@ -13,6 +13,7 @@ sys.path.append(str(Path(__file__).parents[1]))
 
 from nbtrain_widgets import JobForm
 from support import interface, tiny
+from support.helpers import noise_png, write_files
 
 import nbtrain
 
@@ -49,6 +50,36 @@ def small_model(family, folder):
     return folder
 
 
+def record_defaults(home):
+    """Runs that rest on the release's defaults and on its reading of folders, which a later one may change."""
+    unsized = {name: value for name, value in BRIEF.items() if name not in ("steps", "rank")}
+    for kind in ("style", "captioned"):  # they are never trained
+        JobForm(home / kind, kind=kind, model="practice", recipe="classic", **unsized)
+    shutil.copytree(home / "project/photos", home / "fast/photos")
+    stop_midway(JobForm(home / "fast", kind="style", name="zwx", model="practice", steps=20, rank=1).ready_job())
+
+    sdxl, z_image = (small_model(family, home / "models" / family) for family in ("sdxl", "z-image"))
+    pairs = [f"{side}/{number}.png" for side in ("before", "after") for number in (1, 2)]
+    cases = {
+        "sdxl": (["a.png", "b.png"], {"model": sdxl, "prompt": "a photo of my fluffy Bruno"}),
+        "z-image": (["a.png", "b.png"], {"model": z_image, "rank": 1}),
+        "one-folder": (["3_beach/a.png", "3_beach/b.png"], {"model": sdxl, "rank": 1}),
+        "dated": (["1_beach/a.png", "12_june/b.png"], {"model": sdxl, "rank": 1}),
+        "found-pairs": (pairs, {"model": home / "models/flux2-klein", "rank": 1, "prompt": "make it night"}),
+    }
+    for case, (files, settings) in cases.items():
+        photos = write_files(home / case / "photos", {file: noise_png(seed) for seed, file in enumerate(files)})
+        usual = {"prompt": "a photo of sks ball", "steps": 20, **unsized}
+        job = nbtrain.Job(images=photos, output=home / case / "run", **usual | settings)
+        save_portably(job, home / case / "job.toml")
+        stop_midway(job)
+
+
+def save_portably(job, file):
+    job.save(file)
+    file.write_text(file.read_text().replace(str(file.parents[1]), ".."))
+
+
 def main(name, scratch):
     os.environ["NBTRAIN_CACHE"] = str(scratch / "cache")
     home = scratch / name
@@ -67,16 +98,13 @@ def main(name, scratch):
     for case, settings in jobs.items():
         own = shutil.copytree(photos, home / case / "photos")
         job = nbtrain.Job(images=own, prompt="a photo of sks ball", output=home / case / "run", **BRIEF | settings)
-        job.save(home / case / "job.toml")
-        text = (home / case / "job.toml").read_text()
-        (home / case / "job.toml").write_text(
-            text.replace(str(home), "..").replace('"./photos"', '"../project/photos"')
-        )
+        save_portably(job.replace(images=photos), home / case / "job.toml")
         stop_midway(job)
         shutil.rmtree(own)
     # This one has only the copy that its mirror keeps.
     file = home / "mirrored-dora/job.toml"
     file.write_text(file.read_text().replace("../project/photos", "./photos"))
+    record_defaults(home)
     (home / "interface.json").write_text(interface.as_json())
     shutil.make_archive(Path(__file__).with_name(name), "xztar", home)
 
