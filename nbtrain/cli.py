@@ -15,6 +15,7 @@ import nbtrain
 from nbtrain import commands
 from nbtrain.commands import FAILED, MISTAKE, STOPPED, Result
 from nbtrain.core import hosts
+from nbtrain.core.full_disk import explaining_full_disk
 from nbtrain.sharing.tutorials import TUTORIALS
 
 
@@ -25,7 +26,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     elif rest:  # argparse ends a list of job files at the first flag
         options.more += rest
     try:
-        with redirect_stdout(sys.stderr):
+        with redirect_stdout(sys.stderr), explaining_full_disk():
             result: Result = options.command(options)
     except (nbtrain.NbtrainError, OSError) as error:
         print(f"nbtrain: {error}", file=sys.stderr)
@@ -42,6 +43,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
             print(text, flush=True)
         except BrokenPipeError:  # as after `| head`; Python would try again as it ends
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        except OSError as error:  # it is redirected to a file on a full disk
+            print(f"nbtrain: The result could not be written to standard output: {error.strerror}.", file=sys.stderr)
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return MISTAKE
     return result.code
 
 

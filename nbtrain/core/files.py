@@ -8,6 +8,8 @@ import json
 import os
 import re
 import shutil
+import socket
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -15,12 +17,18 @@ from pathlib import Path
 from typing import Any
 
 import platformdirs
+import psutil
 
+from nbtrain.core.full_disk import explaining_full_disk
 from nbtrain.core.hosts import require_mounted
 
 GIB = 2**30
 LONGEST_NAME = 255  # bytes, on most file systems
 _PARTIAL = re.compile(r"\..+\.[0-9a-f]{8}\.partial")
+_WRITER = re.compile(r"\..*\.(?P<machine>[0-9a-f]{8})-(?P<pid>\d{1,9})\.[0-9a-f]{8}\.partial")
+_ABANDONED_SECONDS = 3600
+open_scratch: set[Path] = set()
+"""What this process is writing now, for when it has to end at once."""
 
 
 def cache_folder() -> Path:
@@ -53,14 +61,20 @@ def publishing(path: Path, durable: bool = True) -> Iterator[Path]:
 
 @contextmanager
 def scratch_beside(path: Path) -> Iterator[Path]:
-    """A hidden name in the same folder. What is written there is removed afterwards, or by `sweep_partials`."""
+    """Yield a hidden name in the same folder, and afterwards remove what was written there.
+
+    The name tells which process is writing, so that `sweep_abandoned` can remove it if that is killed.
+    """
     require_mounted(path.absolute())
-    path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{path.name[:40]}.{uuid.uuid4().hex[:8]}.partial")
+    scratch = path.with_name(f".{path.name[:40]}.{_machine()}-{os.getpid()}.{uuid.uuid4().hex[:8]}.partial")
+    open_scratch.add(scratch)
     try:
-        yield scratch
+        with explaining_full_disk(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            yield scratch
     finally:
         remove(scratch)
+        open_scratch.discard(scratch)
 
 
 def flush(path: Path) -> None:
@@ -117,6 +131,35 @@ def sweep_partials(folder: Path) -> None:
     for path in folder.glob(".*.partial"):
         if is_partial(path):
             remove(path)
+
+
+def sweep_abandoned(folder: Path) -> None:
+    """Remove the partial files in `folder` whose writer is gone. Unlike `sweep_partials`, this needs no lock."""
+    with suppress(OSError):
+        for path in folder.glob(".*.partial"):
+            if is_partial(path) and _is_abandoned(path):
+                remove(path)
+
+
+def _is_abandoned(partial: Path) -> bool:
+    writer = _WRITER.fullmatch(partial.name)
+    if not writer:
+        return True
+    if writer["machine"] != _machine():
+        # Another machine's processes cannot be seen, so only a long silence tells.
+        last_write = max(path.stat().st_mtime for path in [partial, *files_under(partial)])
+        return time.time() - last_write > _ABANDONED_SECONDS
+    try:
+        return bool(psutil.Process(int(writer["pid"])).status() == psutil.STATUS_ZOMBIE)
+    except psutil.NoSuchProcess:
+        return True
+    except psutil.AccessDenied:
+        return False
+
+
+def _machine() -> str:
+    """Name the place in which process ids are valid. Containers may share a host name, but not their ids."""
+    return digest(socket.gethostname(), os.path.realpath("/proc/self/ns/pid").rpartition("/")[2])[:8]
 
 
 def nearest_existing(path: Path) -> Path:

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from nbtrain import events
 from nbtrain.core.errors import UserError
+from nbtrain.core.files import sweep_abandoned
 from nbtrain.core.methods import Layout
 from nbtrain.core.run_folder import CHECKPOINTS
 from nbtrain.kernel.run_tasks import RunTasks
@@ -30,6 +31,8 @@ def exported(history: History, step: int | None, layout: Layout, tasks: RunTasks
         listener(events.Notice(text))
 
     run, chosen = history.folders[0], chosen_step(history, step)
+    for folder in history.folders:
+        sweep_abandoned(folder)
     if step is None and history.recorded_step > chosen:
         say(f"Step {history.recorded_step} is damaged or missing, so these are the weights of step {chosen}.")
     found = history.entry(layout, chosen)
@@ -49,7 +52,10 @@ def exported(history: History, step: int | None, layout: Layout, tasks: RunTasks
         kept = history.checkpoint_steps()
         fix = f"Choose one of {kept}." if kept else f"Restore {run / CHECKPOINTS}, or take the step's usual export."
         raise UserError(f"Step {chosen} has no intact checkpoint to make this from. {fix}")
-    tasks.export(checkpoint, layout, listener)
+    try:
+        tasks.export(checkpoint, layout, listener)
+    finally:
+        sweep_abandoned(run)  # the worker may have been killed
     made = History([run], record=history.record).entry(layout, chosen)
     if not made:
         raise UserError(f"The export did not arrive whole in {run}. Check that it has room, and try again.")

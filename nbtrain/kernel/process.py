@@ -21,6 +21,7 @@ import psutil
 from nbtrain import events
 from nbtrain.core import credentials, hosts
 from nbtrain.core.errors import Fp16OverflowError, OutOfMemoryError, StoppedByUser, TrainingError, UserError
+from nbtrain.core.full_disk import explaining_full_disk
 from nbtrain.tasks import STOP, Request, killed
 
 Outcome = events.Finished | events.Failed
@@ -35,7 +36,8 @@ stop_pressed = threading.Event()
 
 class Worker:
     def __init__(self, device: str = "auto", processes: int = 1) -> None:
-        self.log = tempfile.TemporaryFile()  # noqa: SIM115
+        with explaining_full_disk():
+            self.log = tempfile.TemporaryFile()  # noqa: SIM115
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-c", _BOOT, json.dumps(_import_path())],
             stdin=subprocess.PIPE,

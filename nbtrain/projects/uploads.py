@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import filecmp
 import itertools
+import os
 import re
 import shutil
 import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath, PurePosixPath
 
 from nbtrain.core.errors import UserError
-from nbtrain.core.files import GIB, files_under, publishing
+from nbtrain.core.files import GIB, files_under, scratch_beside, sweep_abandoned
+from nbtrain.core.full_disk import explaining_full_disk
 from nbtrain.core.secrets import refuse_tokens
 from nbtrain.core.text import fold
 from nbtrain.data.decode import SUFFIXES
@@ -40,20 +43,27 @@ class Batch:
         if len(sizes) > MAX_FILES or sum(size for _, size in sizes) > MAX_UNPACKED_BYTES:
             raise UserError(f"An upload may have {MAX_FILES:,} files and {MAX_UNPACKED_BYTES // GIB} GiB. Send fewer.")
         self.sizes, self.received = sizes, [0] * len(sizes)
-        self.scratch = tempfile.TemporaryDirectory(prefix="nbtrain-upload-")
+        with explaining_full_disk("the upload"):
+            self.scratch = tempfile.TemporaryDirectory(prefix="nbtrain-upload-")
 
     def add(self, index: int, offset: int, data: bytes) -> None:
         name, size = self.sizes[index]
         if offset != self.received[index] or offset + len(data) > size:
             raise UserError(f"A piece of {name} was lost on the way, so nothing was added. Upload it again.")
-        with Path(self.scratch.name, str(index)).open("ab") as file:
-            self.received[index] += file.write(data)
+        try:
+            with explaining_full_disk("the upload"), Path(self.scratch.name, str(index)).open("ab") as file:
+                file.write(data)
+        except OSError:
+            self.scratch.cleanup()  # part of the piece may have been written, so the batch is of no more use
+            raise
+        self.received[index] += len(data)
 
     def files(self) -> list[tuple[str, Path]]:
         for index, (name, size) in enumerate(self.sizes):
             if self.received[index] != size:
                 raise UserError(f"{name} did not arrive whole, so nothing was added. Upload it again.")
-            Path(self.scratch.name, str(index)).touch()
+            with explaining_full_disk("the upload"):
+                Path(self.scratch.name, str(index)).touch()
         return [(name, Path(self.scratch.name, str(index))) for index, (name, _) in enumerate(self.sizes)]
 
 
@@ -64,41 +74,85 @@ class Stored:
     """Where the earlier files went that an upload has corrected, by their folder's name."""
     bystanders: set[Path] = field(default_factory=set)
     """Pictures that came again only because others beside them were corrected."""
+    moves: list[tuple[Path, Path]] = field(default_factory=list)
+    """Each file that was moved, from where to where, in order."""
+    new_folders: set[Path] = field(default_factory=set)
 
     def shelve(self, path: Path, photos: Path) -> None:
         shelf = "earlier-captions" if _is_text(path) else "earlier-pictures"
-        self.replaced.setdefault(shelf, []).append(move(path, photos.with_name(shelf) / path.relative_to(photos)))
+        shelved = self._move(path, photos.with_name(shelf) / path.relative_to(photos))
+        self.replaced.setdefault(shelf, []).append(shelved)
 
     def put(self, file: Path, path: Path, photos: Path) -> None:
         if not _fits(file, path):
             self.shelve(path, photos)
         if not path.exists():
-            with publishing(path, durable=False) as aside:
-                shutil.copyfile(file, aside)
+            self._move(file, path)
         self.files.append(path)
+
+    def undo(self) -> None:
+        """Move every file back to where it came from."""
+        for source, target in reversed(self.moves):
+            shutil.move(target, source)
+        for folder in sorted(self.new_folders, reverse=True):
+            with suppress(OSError):
+                folder.rmdir()
+
+    def _move(self, source: Path, wanted: Path) -> Path:
+        self.new_folders |= {folder for folder in wanted.parents if not os.path.lexists(folder)}
+        target = move(source, wanted)
+        self.moves.append((source, target))
+        return target
 
 
 def store(files: list[tuple[str, Path]], photos: Path, uploads: dict[str, str], expects_pairs: bool = False) -> Stored:
-    """`uploads` is the draft's, and is brought up to date."""
+    """Add all of the files to `photos`, or none of them. `uploads` is the draft's, and is brought up to date."""
     stored = Stored()
-    zips = [(name, file) for name, file in files if name.lower().endswith(".zip")]
-    loose = [(safe_name(name), file) for name, file in files if not name.lower().endswith(".zip")]
-    with tempfile.TemporaryDirectory() as scratch:
-        # Every zip is opened before anything is stored, so that a damaged one adds nothing.
-        sets = [
-            (str(safe_name(name).with_suffix("")), _unpacked(name, file, Path(scratch, str(index))))
-            for index, (name, file) in enumerate(zips)
-        ]
-        sets, loose, paired = _take_out_pairs(sets, loose, expects_pairs)
-        for home, members in paired:
-            _store_pairs(members, photos, home, stored)
-        pictures = {_stem(name) for name, _ in loose if not _is_text(name)}
-        if any(_is_table(name, pictures | uploads.keys()) for name, _ in loose):
-            sets, loose = [*sets, ("", loose)], []  # a table names its pictures, so they keep their names
-        for home, members in sets:
-            folder = next(folder for folder in _folders(photos, home) if _has_room(folder, members))
-            for name, file in members:
-                stored.put(file, folder / name, photos)
+    new_names = dict(uploads)
+    real_photos = photos.resolve()  # a link may lead to another disk
+    sweep_abandoned(real_photos.parent)
+    with explaining_full_disk("the upload"), scratch_beside(real_photos) as scratch:
+        # Everything is first written beside the photos, so a damaged zip or a full disk is met before any has changed.
+        sets, loose = _staged(files, scratch)
+        try:
+            _place(sets, loose, photos, new_names, expects_pairs, stored)
+        except BaseException:
+            stored.undo()
+            raise
+    uploads.update(new_names)
+    return stored
+
+
+def _staged(files: list[tuple[str, Path]], scratch: Path) -> tuple[list[Bundle], Members]:
+    """Unpack the zips and copy the other files into `scratch`. Return the zips' contents, and the other files."""
+    scratch.mkdir()
+    sets: list[Bundle] = []
+    loose: Members = []
+    for index, (name, file) in enumerate(files):
+        place = scratch / str(index)
+        if name.lower().endswith(".zip"):
+            sets.append((str(safe_name(name).with_suffix("")), _unpacked(name, file, place)))
+        else:
+            shutil.copyfile(file, place)
+            loose.append((safe_name(name), place))
+    return sets, loose
+
+
+def _place(
+    sets: list[Bundle], loose: Members, photos: Path, uploads: dict[str, str], expects_pairs: bool, stored: Stored
+) -> None:
+    """Move the staged files to their places among the photos."""
+    sets, loose, paired = _take_out_pairs(sets, loose, expects_pairs)
+    for home, members in paired:
+        _store_pairs(members, photos, home, stored)
+    pictures = {_stem(name) for name, _ in loose if not _is_text(name)}
+    if any(_is_table(name, pictures | uploads.keys()) for name, _ in loose):
+        sets = [*sets, ("", loose)]  # a table names its pictures, so they keep their names
+        loose = []
+    for home, members in sets:
+        folder = next(folder for folder in _folders(photos, home) if _has_room(folder, members))
+        for name, file in members:
+            stored.put(file, folder / name, photos)
     groups = defaultdict(list)
     for member in loose:
         stem = _stem(member[0])
@@ -109,7 +163,6 @@ def store(files: list[tuple[str, Path]], photos: Path, uploads: dict[str, str], 
         stems[fold(_stem(PurePosixPath(file.relative_to(photos).as_posix())))].append(file)
     for stem, group in groups.items():
         _store_group(stem, group, photos, stems, uploads, stored)
-    return stored
 
 
 def _take_out_pairs(

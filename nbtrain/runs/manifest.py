@@ -15,7 +15,16 @@ from typing import Any, Literal, Self, get_args
 
 from pydantic import BaseModel, Field, model_validator
 
-from nbtrain.core.files import digest, files_under, flush, numbered, read_json, scratch_beside, write_json
+from nbtrain.core.files import (
+    digest,
+    files_under,
+    flush,
+    numbered,
+    read_json,
+    scratch_beside,
+    sweep_abandoned,
+    write_json,
+)
 from nbtrain.core.methods import Layout
 from nbtrain.core.run_folder import MANIFEST, RECORD
 from nbtrain.runs import placing
@@ -119,6 +128,7 @@ def read(run: Path) -> list[Entry]:
 def publish(wanted: Entry, write: Callable[[Path], object], say: Say) -> Entry:
     """Make an entry's files: `write` is given the main one's place. A name that is the user's is passed over."""
     run = wanted.run
+    sweep_abandoned(wanted.path.parent)
     with scratch_beside(wanted.path) as scratch:
         scratch.mkdir()
         write(scratch / wanted.name)

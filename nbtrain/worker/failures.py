@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import errno
 import re
 import traceback
 
 from nbtrain.core.errors import FeatureError, Fp16OverflowError, NbtrainError, UserError, summary
+from nbtrain.core.full_disk import DiskFullError, is_disk_full
 from nbtrain.events import Failed
 
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory|STATUS_ALLOC_FAILED", re.IGNORECASE)
@@ -32,12 +32,8 @@ def classify(error: BaseException) -> Failed:
         return Failed(
             "user", "This build of torch has no code for this card. `nbtrain doctor` names a build that has.", details
         )
-    if isinstance(error, OSError) and (error.errno in (errno.ENOSPC, errno.EDQUOT) or "No space left" in text):
-        return Failed(
-            "user",
-            "The disk is full. Free some space, or move the cache with NBTRAIN_CACHE, and run the job again.",
-            details,
-        )
+    if is_disk_full(error):
+        return Failed("user", str(DiskFullError()), details)
     advice = "Run `nbtrain doctor`, and include its output if you report this."
     return Failed("crash", f"{type(error).__name__}: {summary(error)}\n{advice}", details)
 

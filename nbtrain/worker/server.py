@@ -16,12 +16,12 @@ import threading
 import time
 import traceback
 from contextlib import suppress
-from typing import BinaryIO
+from typing import BinaryIO, NoReturn
 
 import psutil
 
 from nbtrain import events
-from nbtrain.core import hosts
+from nbtrain.core import files, hosts
 from nbtrain.core.errors import summary
 from nbtrain.tasks import STOP, Channel, Request, Stopped, Train, killed
 from nbtrain.worker.failures import classify
@@ -33,6 +33,14 @@ _OPTIONAL = {
     "torchvision": "torchvision",
     "torchaudio": "torchaudio",
 }
+_REMOVE_AND_EXIT = """
+import os, shutil, sys
+for path in sys.argv[2:]:
+    shutil.rmtree(path, ignore_errors=True)
+    if os.path.isfile(path):
+        os.remove(path)
+sys.exit(int(sys.argv[1]))
+"""
 
 
 def execute(request: Request, channel: Channel) -> events.Finished | events.Failed:
@@ -99,7 +107,7 @@ class Server:
     def _on_sigterm(self, *_: object) -> None:
         """A scheduler signals every process of a job, and this one has the steps to save."""
         if not isinstance(self.request, Train):
-            os._exit(128 + signal.SIGTERM)
+            _exit_now(128 + signal.SIGTERM)
         self.stop[0] = self.was_terminated = True
 
     def _listen(self) -> None:
@@ -110,11 +118,11 @@ class Server:
                 if order != STOP:
                     self.requests.put(order)
         finally:
-            # The pipe closes when the kernel dies. Every write is atomic, so there is nothing to wind down.
+            # The pipe closes when the kernel dies. Every write is atomic, so nothing has to be finished.
             for child in psutil.Process().children(recursive=True):
                 with suppress(psutil.Error):
                     child.kill()
-            os._exit(0)
+            _exit_now(0)
 
     def _launch(self, request: Request) -> None:
         from accelerate import notebook_launcher
@@ -157,6 +165,16 @@ class Server:
     def _send(self, event: events.Event) -> None:
         self.answers.write(event.to_json().encode() + b"\n")
         self.answers.flush()
+
+
+def _exit_now(code: int) -> NoReturn:
+    """End this process at once, and remove what it has half written."""
+    half_written = [str(path) for path in files.open_scratch.copy()]
+    if half_written and not hosts.on_windows():
+        # Another program does the removing, since a thread of this one could still publish a half-removed folder.
+        with suppress(OSError):
+            os.execv(sys.executable, [sys.executable, "-I", "-c", _REMOVE_AND_EXIT, str(code), *half_written])
+    os._exit(code)
 
 
 def _free_port() -> str:
