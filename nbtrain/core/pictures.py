@@ -62,6 +62,12 @@ def is_whole(path: Path) -> bool:
     return _as_saved(path) is not None
 
 
+def pixel_hash(path: Path) -> str:
+    """Return a hash of a file's pixels, or "" if it is missing, damaged or edited."""
+    image = _as_saved(path)
+    return _pixels(image) if image else ""
+
+
 def _as_saved(path: Path) -> Image.Image | None:
     try:
         image = load(path)

@@ -1,4 +1,4 @@
-"""`nbtrain doctor`: what to paste into a bug report. It holds no token, and no user or host name."""
+"""`nbtrain doctor`: what to paste into a bug report. It holds no token, no path, and no user or host name."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from typing import Any
 from nbtrain import events
 from nbtrain.core import hosts
 from nbtrain.core.files import GIB, cache_folder, free_name, nearest_existing, write_text
+from nbtrain.core.private import with_short_paths
+from nbtrain.core.secrets import without_tokens
 from nbtrain.kernel import process, versions
 from nbtrain.kernel.device_proof import prove_device
 from nbtrain.kernel.progress import or_progress_bar
@@ -116,4 +118,7 @@ def _table_cell(text: str) -> str:
 
 
 def _without_secrets(text: str) -> str:
-    return re.sub(r"hf_\w{8,}|(?<=://)[^/\s@]+@", "", text.replace(str(Path.home()), "~"))
+    if Path.home().name:  # in some containers, the home is the root
+        text = text.replace(str(Path.home()), "~")
+    text = re.sub(r"hf_\w{8,}|(?<=://)[^/\s@]+@", "", text)
+    return with_short_paths(without_tokens(text))

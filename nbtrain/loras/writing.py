@@ -10,10 +10,11 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
-from nbtrain.core.files import file_digest, files_under, flush, numbered, scratch_beside, write_json
+from nbtrain.core.files import file_digest, files_under, flush, numbered, scratch_beside, sweep_abandoned, write_json
 from nbtrain.loras import layouts
 from nbtrain.loras.layouts import Arrays, LoraLayout
 from nbtrain.loras.matrices import Adapters
+from nbtrain.loras.privacy import without_private_metadata
 from nbtrain.loras.starting import usual_shape
 from nbtrain.loras.stored import PEFT_CONFIG, PEFT_METADATA, PEFT_WEIGHTS
 from nbtrain.models.base import Base
@@ -26,7 +27,12 @@ _LARGEST_HALF = float(np.finfo(np.float16).max)
 def write_lora(
     adapters: Adapters, base: Base, layout: LoraLayout, path: Path, about: dict[str, str], half: bool
 ) -> Path:
-    """Under `path`, or under the next free name if that holds anything but this very LoRA."""
+    """Write a LoRA under `path`, or under the next free name if that holds anything but this very LoRA.
+
+    Of `about`, its metadata gets what is still true and not private.
+    """
+    sweep_abandoned(path.parent)
+    about = without_private_metadata(about)
     usual = usual_shape([one.shape for one in adapters.values()])
     about = base.spec.lora_metadata | {key: text for key, text in about.items() if not key.startswith(_OUTDATED)}
     about |= {"format": "pt", "ss_network_dim": str(usual.rank)}

@@ -19,8 +19,19 @@ from nbtrain.runs.caveats import caveats
 from nbtrain.runs.record import BaseRecord, Record, diffusers_twin
 
 
-def model_card(record: Record, repo_id: str, weight_name: str | None, step: int, gallery: dict[str, str]) -> str:
-    """`gallery` maps picture files to their prompts. `weight_name` is None for a full model."""
+def model_card(
+    record: Record,
+    repo_id: str,
+    weight_name: str | None,
+    step: int,
+    gallery: dict[str, str],
+    unfinished_steps: int | None = None,
+) -> str:
+    """Return the text of a repo's README.md.
+
+    `gallery` maps picture files to their prompts. `weight_name` is None for a full model. `unfinished_steps` is the
+    number of steps that the run is to have, if it has not done them all.
+    """
     job = Job(**record.job)
     prompts = [concept.prompt for concept in job.all_concepts if concept.prompt]
     triggers, task = trigger_words(job), "image-to-image" if job.has_pairs else "text-to-image"
@@ -48,6 +59,8 @@ def model_card(record: Record, repo_id: str, weight_name: str | None, step: int,
         f"A {kind} {_base_in_words(record)}, trained with nbtrain for {step} steps{recipe}.",
         "`job.toml` has the settings.",
     ]
+    if unfinished_steps:
+        sections.append(f"**This run is unfinished.** These are its weights at step {step} of {unfinished_steps}.")
     if job.has_pairs:
         sections.append(_pairs_in_words(job, record.resolution))
     if gallery:

@@ -3,101 +3,55 @@
 from __future__ import annotations
 
 import html
-import re
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from nbtrain.core import pictures
-from nbtrain.core.errors import UserError, listing
+from nbtrain.core.errors import UserError, listing, summary
+from nbtrain.core.full_disk import explaining_full_disk
 from nbtrain.core.job import Job
-from nbtrain.models.header import copy_without
 from nbtrain.models.hub_calls import persistently
-from nbtrain.runs import card
-from nbtrain.runs.gallery import Gallery, default_gallery
+from nbtrain.runs.gallery import Gallery, default_gallery, require_typed_prompts, typed_prompts
+from nbtrain.runs.gallery_choice import GalleryChoice
 from nbtrain.runs.history import History
-from nbtrain.runs.hub_access import SILENCE_SECONDS, client, explained
+from nbtrain.runs.hub_access import client, explained
+from nbtrain.runs.hub_ownership import COMMIT_TITLE, Changes, Files, RemoteRepo
+from nbtrain.runs.hub_upload import Upload
 from nbtrain.runs.manifest import Entry
-from nbtrain.runs.record import Record
 
-TAGS_KEY, THUMBNAIL_KEY = "ss_tag_frequency", "modelspec.thumbnail"
-_PARTS = "unet|vae|text_encoder(_2)?|tokenizer(_2)?|scheduler|safety_checker|feature_extractor"
 _PUSH_PUBLICLY = "Push with public=True (--public), or choose another name."
-
-
-@dataclass(frozen=True)
-class Parcel:
-    record: Record
-    weights: Entry
-    gallery: Gallery
-    repo_id: str
-    is_gallery_chosen: bool = False
-    """Then no other picture goes along, not even as a thumbnail."""
-
-    @property
-    def step(self) -> int:
-        return self.weights.step
-
-    def files(self) -> dict[str, Path | bytes]:
-        """Of the weights, only what the manifest lists."""
-        gallery = {f"images/{index}.png": item for index, item in enumerate(self.gallery.items())}
-        entry, weight_name = self.weights, None
-        if entry.kind == "folder":
-            names = [name.partition("/")[2] for name in entry.files]
-        else:
-            weight_name = f"{self.repo_id.rpartition('/')[2]}.safetensors"
-            names = list(entry.renamed(weight_name).files)
-        text = card.model_card(
-            self.record, self.repo_id, weight_name, self.step, {name: prompt for name, (_, prompt) in gallery.items()}
-        )
-        return {
-            **{name: entry.run / file for name, file in zip(names, entry.files, strict=True)},
-            **{name: file for name, (file, _) in gallery.items()},
-            "job.toml": card.shared_job(self.record).encode(),
-            "README.md": text.encode(),
-        }
-
-    @contextmanager
-    def packed(self) -> Iterator[dict[str, Path | bytes]]:
-        """The files, with a copy of a LoRA that holds nothing of the captions."""
-        prompts = ",".join(concept.prompt or "" for concept in Job(**self.record.job).all_concepts)
-        has_captions = self.record.tags.keys() - set(map(str.strip, prompts.split(",")))  # prompts are on the card
-        files, private = self.files(), [TAGS_KEY] * bool(has_captions) + [THUMBNAIL_KEY] * self.is_gallery_chosen
-        with tempfile.TemporaryDirectory() as scratch:
-            for name, file in files.items():
-                if self.weights.kind == "lora" and file == self.weights.path:
-                    files[name] = copy = Path(scratch, name)
-                    copy_without(self.weights.path, copy, private)
-            yield files
-
-    def leftovers(self, there: list[str]) -> list[str]:
-        """Of a repo's files, those that an earlier push wrote and this one does not."""
-        name = re.escape(self.repo_id.rpartition("/")[2])
-        ours = rf"images/\d\.png|{name}(\.diffusers)?\.safetensors|model_index\.json|({_PARTS})/[^/]+"
-        return (
-            sorted(filter(re.compile(ours).fullmatch, set(there) - self.files().keys())) if "job.toml" in there else []
-        )
+_OVERWRITE = "Choose another name, or have them replaced: overwrite=True, --overwrite, or the panel's overwrite box."
 
 
 class Pushed(str):
     """The repo's URL. In a notebook it also shows the files and the gallery."""
 
-    files: dict[str, int]
-    gallery: Gallery
-    removed: list[str]
     heading: str
+    files: dict[str, int]
+    """Sizes, by name."""
+    gallery: Gallery
+    left_out: Gallery
+    """Pictures that the user has taken out of the gallery."""
+    removed: list[str]
+    conflicts: list[str]
+    """Files in the way that nbtrain did not write. Only a push with `overwrite` replaces them."""
+    warnings: list[str]
 
     @property
     def url(self) -> str:
         return str(self)
 
     def describe(self) -> str:
-        lines = [f"{name} ({size / 1e6:.2f} MB)" for name, size in self.files.items()]
+        lines = []
+        for name, size in self.files.items():
+            line = f"{name} ({size / 1e6:.2f} MB)"
+            if name in self.conflicts:
+                line += ", in place of a file that nbtrain did not write"
+            lines.append(line)
         lines += [f"{name}: removed, as left from an earlier push" for name in self.removed]
-        return listing(f"{self.heading} {self.url}", lines)
+        for index, (file, prompt) in enumerate(self.gallery.items()):
+            lines.append(f'images/{index}.png is {file.name}: "{prompt}"')
+        return "\n".join([listing(f"{self.heading} {self.url}", lines), *self.warnings])
 
     def _repr_html_(self) -> str:
         tiles = [(pictures.load(file), prompt) for file, prompt in self.gallery.items()]
@@ -114,75 +68,128 @@ def push_step(
     dry_run: bool,
     overwrite: bool,
 ) -> Pushed:
-    """Push one step's weights, with the settings that it was trained with."""
+    """Push one step's weights, with the settings that it was trained with.
+
+    Without a `gallery`, a push takes the pictures that the step's last dry run showed, less those that were unticked.
+    """
+    run = history.folders[0]
     record = history.record_at(weights.step)
-    shown = default_gallery(history.folders[0], record, weights.step) if gallery is None else gallery
-    return push(Parcel(record, weights, shown, repo_id, gallery is not None), public, dry_run)
+    current_job = Job(**history.ruling.job)
 
+    choice = GalleryChoice.load(run)
+    is_new_preview = dry_run and gallery is None
+    if is_new_preview or not choice.has_offered(weights):
+        choice.offer(weights, default_gallery(run, record, weights.step))
+    if gallery is not None:
+        choice.choose(weights, gallery)
+    selection = choice.selection(weights)
+    require_typed_prompts(selection.gallery, typed_prompts(Job(**record.job)) | typed_prompts(current_job))
+    warnings = []
+    if dry_run or gallery is not None:
+        try:
+            choice.save()
+        except (OSError, UserError) as error:  # a push may be the only way to rescue a run from a full disk
+            warnings.append(f"This gallery cannot be remembered, so name it with gallery= next time. {summary(error)}")
 
-def push(parcel: Parcel, public: bool, dry_run: bool) -> Pushed:
-    """A repo becomes public last of all, so that a push which fails shows nothing to anyone."""
-    if dry_run:
-        return _rehearse(parcel, public)
-    api = client()
-    with explained(parcel.repo_id, api.token):
-        repo = persistently(lambda: api.create_repo(parcel.repo_id, private=True, exist_ok=True))
-        parcel = replace(parcel, repo_id=repo.repo_id)
-        private, there = _state(api, repo.repo_id)
-        if not private and not public:
-            raise UserError(f"{repo.repo_id} exists and is public. {_PUSH_PUBLICLY}")
-        removed = parcel.leftovers(there)
-        with parcel.packed() as files:
-            persistently(lambda: _commit(api, parcel, files, removed))
-    if private and public:
-        with explained(parcel.repo_id, api.token, "The files are there, but the repo may still be private"):
-            persistently(lambda: api.update_repo_settings(parcel.repo_id, private=False))
-    return _pushed(str(repo), parcel, removed, f"Pushed to the {'public' if public else 'private'} repo")
-
-
-def _commit(api: Any, parcel: Parcel, files: dict[str, Path | bytes], removed: list[str]) -> None:
-    from huggingface_hub import CommitOperationAdd, CommitOperationDelete
-
-    operations = [*(CommitOperationAdd(*file) for file in files.items()), *map(CommitOperationDelete, removed)]
-    api.create_commit(parcel.repo_id, operations, commit_message=f"Upload step {parcel.step} with nbtrain")
-
-
-def _rehearse(parcel: Parcel, public: bool) -> Pushed:
-    """Only reads from the Hub, and does without if there is no token or no answer."""
-    from huggingface_hub import constants
-    from huggingface_hub.errors import RepositoryNotFoundError
-
-    wanted, removed = "public" if public else "private", []
-    fate = f"The Hub could not be asked about the repo. This would go, as {wanted}, to"
-    with suppress(UserError):
-        api = client()
-        with explained(parcel.repo_id, api.token):
-            if "/" not in parcel.repo_id:
-                parcel = replace(parcel, repo_id=f"{api.whoami(cache=True)['name']}/{parcel.repo_id}")
-            try:
-                private, there = _state(api, parcel.repo_id)
-            except RepositoryNotFoundError:
-                fate = f"This would go to the new {wanted} repo"
-            else:
-                removed = parcel.leftovers(there)
-                fate = {
-                    (True, True): "This would make all files, old ones too, public in the repo",
-                    (False, False): f"The repo is public, so this would be refused. {_PUSH_PUBLICLY} It is",
-                }.get((private, public), f"This would go to the {wanted} repo")
-    return _pushed(f"{constants.ENDPOINT}/{parcel.repo_id}", parcel, removed, f"Nothing was sent. {fate}")
-
-
-def _pushed(url: str, parcel: Parcel, removed: list[str], heading: str) -> Pushed:
-    pushed = Pushed(url)
-    pushed.files = {
-        name: len(content) if isinstance(content, bytes) else content.stat().st_size
-        for name, content in parcel.files().items()
-    }
-    pushed.gallery, pushed.removed, pushed.heading = parcel.gallery, removed, heading
+    unfinished_steps = None if history.is_finished else current_job.steps
+    upload = Upload(record, weights, selection.gallery, current_job.tags_in_file, unfinished_steps)
+    send = _rehearse if dry_run else _push
+    with explaining_full_disk():
+        pushed = send(upload, repo_id, public, overwrite)
+    pushed.gallery = selection.gallery
+    pushed.left_out = selection.left_out
+    pushed.warnings = warnings
     return pushed
 
 
-def _state(api: Any, repo_id: str) -> tuple[bool, list[str]]:
-    """Whether the repo is private, and its files."""
-    info = persistently(lambda: api.model_info(repo_id, timeout=SILENCE_SECONDS))
-    return info.private is not False, [file.rfilename for file in info.siblings or []]
+def _push(upload: Upload, repo_id: str, public: bool, overwrite: bool) -> Pushed:
+    """Commit the upload. The repo becomes public last of all, so that a push which fails shows nothing to anyone."""
+    api = client()
+    with explained(repo_id, api.token):
+        url = persistently(lambda: api.create_repo(repo_id, private=True, exist_ok=True))
+        repo = RemoteRepo(api, url.repo_id)
+        with upload.files(repo.repo_id) as files:
+            changes = repo.changes(files)
+            if refusal := _refusal(repo, changes, public, overwrite):
+                raise UserError(refusal)
+            persistently(lambda: _commit(api, repo, files, changes.leftovers, upload.weights.step))
+            pushed = _pushed(str(url), f"Pushed to the {_visibility(public)} repo", files, changes)
+    if repo.is_private and public:
+        with explained(repo.repo_id, api.token, "The files are there, but the repo may still be private"):
+            persistently(lambda: api.update_repo_settings(repo.repo_id, private=False))
+    return pushed
+
+
+def _commit(api: Any, repo: RemoteRepo, files: Files, removed: list[str], step: int) -> None:
+    from huggingface_hub import CommitOperationAdd, CommitOperationDelete
+
+    operations = [*(CommitOperationAdd(*file) for file in files.items()), *map(CommitOperationDelete, removed)]
+    # With a parent, the Hub refuses the commit if somebody has changed the repo since it was looked at.
+    api.create_commit(
+        repo.repo_id, operations, commit_message=COMMIT_TITLE.format(step=step), parent_commit=repo.commit
+    )
+
+
+def _rehearse(upload: Upload, repo_id: str, public: bool, overwrite: bool) -> Pushed:
+    """Say what a push would do. This only reads from the Hub, and does without if there is no token or no answer."""
+    from huggingface_hub.errors import RepositoryNotFoundError
+
+    try:
+        api = client()
+        with explained(repo_id, api.token):
+            if "/" not in repo_id:
+                repo_id = f"{api.whoami(cache=True)['name']}/{repo_id}"
+            try:
+                repo = RemoteRepo(api, repo_id)
+            except RepositoryNotFoundError:
+                fate = f"This would go to the new {_visibility(public)} repo"
+            else:
+                with upload.files(repo_id) as files:
+                    changes = repo.changes(files)
+                    return _rehearsed(repo_id, _fate(repo, changes, public, overwrite), files, changes)
+    except UserError:
+        fate = f"The Hub could not be asked about the repo. This would go, as {_visibility(public)}, to"
+    with upload.files(repo_id) as files:
+        return _rehearsed(repo_id, fate, files, Changes())
+
+
+def _refusal(repo: RemoteRepo, changes: Changes, public: bool, overwrite: bool) -> str | None:
+    if not repo.is_private and not public:
+        return f"{repo.repo_id} exists and is public. {_PUSH_PUBLICLY}"
+    if changes.conflicts and not overwrite:
+        return (
+            f"{repo.repo_id} has files of the same names that nbtrain did not write, or that were edited since:"
+            f" {', '.join(changes.conflicts)}. {_OVERWRITE}"
+        )
+    return None
+
+
+def _fate(repo: RemoteRepo, changes: Changes, public: bool, overwrite: bool) -> str:
+    if refusal := _refusal(repo, changes, public, overwrite):
+        return f"This would be refused: {refusal} The repo is"
+    if repo.is_private and public:
+        return "This would make all files, old ones too, public, with every earlier push's pictures, in the repo"
+    return f"This would go to the {_visibility(public)} repo"
+
+
+def _visibility(public: bool) -> str:
+    return "public" if public else "private"
+
+
+def _rehearsed(repo_id: str, fate: str, files: Files, changes: Changes) -> Pushed:
+    from huggingface_hub import constants
+
+    return _pushed(f"{constants.ENDPOINT}/{repo_id}", f"Nothing was sent. {fate}", files, changes)
+
+
+def _pushed(url: str, heading: str, files: Files, changes: Changes) -> Pushed:
+    pushed = Pushed(url)
+    pushed.heading = heading
+    pushed.files = {name: _size(content) for name, content in files.items()}
+    pushed.removed = changes.leftovers
+    pushed.conflicts = changes.conflicts
+    return pushed
+
+
+def _size(content: Path | bytes) -> int:
+    return len(content) if isinstance(content, bytes) else content.stat().st_size

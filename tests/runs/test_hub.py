@@ -185,10 +185,10 @@ def test_the_job_names_the_repo_and_kaggle_holds_the_token(job, hub, move_to):
     assert (same_tensors(pushed, run.export(2)), same_tensors(pushed, run.weights)) == (True, False)
 
 
-def test_a_lora_describes_itself_and_a_push_leaves_its_tags_out(job, hub, models, tmp_path):
+def test_a_lora_describes_itself_and_has_its_tags_when_asked(job, hub, models, tmp_path):
     captions = {"beach.png": "sks ball, my garden, 犬", "room.png": "sks ball, my garden, my garden"}
     settings = {"preview_every": 2, "checkpoint_every": 2, "learning_rate": 0.002, "text_encoder_learning_rate": 5e-4}
-    run = train(job, model=models["sd15"], captions=captions, train_text_encoder=True, **settings)
+    run = train(job, model=models["sd15"], captions=captions, train_text_encoder=True, tags_in_file=True, **settings)
     own, earlier = metadata(run.weights.read_bytes()), metadata(Run("run").export(2, on_event=Log()).read_bytes())
     expected = {
         "modelspec.sai_model_spec": "1.0.0",
@@ -205,11 +205,11 @@ def test_a_lora_describes_itself_and_a_push_leaves_its_tags_out(job, hub, models
     assert Image.open(io.BytesIO(base64.b64decode(own["modelspec.thumbnail"].partition(",")[2]))).format == "JPEG"
     assert own["modelspec.thumbnail"] != earlier["modelspec.thumbnail"]
 
-    for gallery, missing in ((None, {"ss_tag_frequency"}), ([], {"ss_tag_frequency", "modelspec.thumbnail"})):
+    for gallery, missing in ((None, set()), ([], {"modelspec.thumbnail"})):
         run.push("me/ball", gallery=gallery)
         files = hub.repos["me/ball"].files
         assert own.keys() - metadata(files["ball.safetensors"]).keys() == missing
-        assert not any(b"garden" in content for content in files.values())
+        assert [name for name, content in files.items() if b"garden" in content] == ["ball.safetensors"]
 
 
 OTHER = "license: other\nlicense_name: fair-ai\nlicense_link: LICENSE.txt"

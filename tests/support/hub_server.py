@@ -12,6 +12,7 @@ from urllib.parse import unquote, urlparse
 
 WRITE_TOKEN, READ_TOKEN = "hf_" + "w" * 30, "hf_" + "r" * 30
 NARROW_TOKEN = "hf_" + "n" * 30
+_IN_LFS = (".safetensors", ".png")
 
 
 @dataclass
@@ -20,6 +21,16 @@ class Repo:
     gated: bool = False
     commits: list = field(default_factory=list)
     """Each as {path: bytes}."""
+    titles: dict = field(default_factory=dict)
+    """Of the commits that came through the API, by their index."""
+
+    def last_commit(self, name):
+        """The commit that gave a file its present content."""
+        index = len(self.commits) - 1
+        while index and self.commits[index - 1].get(name) == self.files.get(name):
+            index -= 1
+        title = self.titles.get(index, f"Update {name}")
+        return {"id": self.sha(self.commits[index]), "title": title, "date": "2026-01-01T00:00:00.000Z"}
 
     @property
     def files(self):
@@ -151,12 +162,20 @@ class _Handler(BaseHTTPRequestHandler):
         files = repo.at(revision or "main")
         if files is None:
             return self.refuse(404, "RevisionNotFound")
+        siblings = {name: {"rfilename": name} for name in files}
+        if "blobs=true" in self.path.lower():
+            for name, data in files.items():
+                siblings[name]["size"] = len(data)
+                if name.endswith(_IN_LFS):
+                    sha256 = hashlib.sha256(data).hexdigest()
+                    siblings[name]["lfs"] = {"sha256": sha256, "size": len(data), "pointerSize": 130}
         return self.answer(
             {
                 "id": self.name,
                 "sha": repo.sha(files),
                 "private": repo.private,
-                "siblings": [{"rfilename": name} for name in files],
+                "siblings": list(siblings.values()),
+                "gated": "auto" if repo.gated else False,
             }
         )
 
@@ -173,6 +192,8 @@ class _Handler(BaseHTTPRequestHandler):
         inside = [
             entry for entry in self.listing(repo.at(revision)) if entry["path"].startswith(folder + "/" * bool(folder))
         ]
+        if "expand=true" in self.path.lower():
+            inside = [entry | {"lastCommit": repo.last_commit(entry["path"])} for entry in inside]
         if folder and not inside:
             return self.refuse(404, "EntryNotFound")
         return self.answer([entry for entry in inside if deep or entry["path"].rpartition("/")[0] == folder])
@@ -188,7 +209,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def preupload(self, repo):
         paths = [file["path"] for file in json.loads(self.body)["files"]]
-        modes = ["lfs" if path.endswith((".safetensors", ".png")) else "regular" for path in paths]
+        modes = ["lfs" if path.endswith(_IN_LFS) else "regular" for path in paths]
         self.answer(
             {
                 "files": [
@@ -212,14 +233,19 @@ class _Handler(BaseHTTPRequestHandler):
         files = dict(repo.files)
         for line in map(json.loads, self.body.splitlines()):
             value = line["value"]
-            if line["key"] in ("file", "lfsFile"):
+            if line["key"] == "header":
+                if value.get("parentCommit") not in (None, repo.sha(repo.files)):
+                    return self.refuse(412, "A commit has happened since")
+                repo.titles[len(repo.commits)] = value["summary"]
+            elif line["key"] in ("file", "lfsFile"):
                 files[value["path"]] = (
                     base64.b64decode(value["content"]) if line["key"] == "file" else self.hub.blobs[value["oid"]]
                 )
             elif line["key"] == "deletedFile":
                 del files[value["path"]]
         repo.commits.append(files)
-        self.answer({"commitUrl": f"{self.hub.url}/{self.name}/commit/{repo.sha(files)}", "commitOid": repo.sha(files)})
+        sha = repo.sha(files)
+        return self.answer({"commitUrl": f"{self.hub.url}/{self.name}/commit/{sha}", "commitOid": sha})
 
     def resolve(self, repo, revision, path):
         files = repo.at(revision)

@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 from pathlib import Path
 from typing import Any
 
 import ipywidgets as widgets
 
-from nbtrain import Run
+from nbtrain import NbtrainError, Run
 from nbtrain.core import pictures
 from nbtrain.core.families.catalog import FAMILIES
+from nbtrain.core.files import scratch_beside
+from nbtrain.models.header import copy_without
+from nbtrain.runs import placing
 from nbtrain.runs.caveats import caveats
+from nbtrain.runs.gallery import Gallery, publishable_previews
+from nbtrain.runs.gallery_choice import GalleryChoice
+from nbtrain.runs.hub_upload import private_keys
 from nbtrain_widgets import parts, saving
 from nbtrain_widgets.panel import Panel
 from nbtrain_widgets.source_picker import SourcePicker
@@ -113,45 +120,97 @@ class DownloadPanel(Panel):
     def _download(self) -> str:
         layout = self.run.job.training_method.file_layout
         file = self.run.export(self.step.value, layout, self.listen)
+        if layout == "lora":
+            file = self._without_captions(file)
         where = parts.text(f"The file is {file} ({file.stat().st_size / 1e6:.1f} MB).", small=True)
         return saving.offer(file) + where + parts.text("\n".join(caveats(self.run.record, layout)), parts.AMBER)
+
+    def _without_captions(self, lora: Path) -> Path:
+        """Return the LoRA, or a clean copy if it holds tags that the job does not ask for, or a caption's preview."""
+        run = self.run
+        private = private_keys(lora, run.job.tags_in_file, publishable_previews(run.path, run.record))
+        if not private:
+            return lora
+        copy = run.path / "downloads" / lora.name
+        with scratch_beside(copy) as scratch:
+            copy_without(lora, scratch, private)
+            return placing.copy_beside(scratch, copy)
 
 
 class PushPanel(Panel):
     """Upload to the Hub. There is no field for a token, since a widget's state can be saved with the notebook."""
 
     def __init__(self, run: Run) -> None:
-        self.gallery, self.ticks = widgets.Box(layout={"flex_flow": "row wrap"}), dict[Path, Any]()
+        self.gallery = widgets.Box(layout={"flex_flow": "row wrap"})
+        self.ticks: dict[Path, Any] = {}
+        self.is_showing_gallery = False
         super().__init__(run)
         self.repo = widgets.Text(run.job.hub_repo or "", placeholder="your-name/my-lora")
         self.public = widgets.Checkbox(False, description="public", indent=False, layout={"width": "80px"})
-        self.preview, self.push = (
-            self.action("Show what would go", lambda: self._push(True), primary=False),
-            self.action("Push", lambda: self._push(False)),
+        self.overwrite = widgets.Checkbox(
+            False, description="overwrite files that nbtrain did not write", indent=False, layout={"width": "auto"}
         )
+        self.repo.observe(lambda _: self._withdraw_overwrite(), "value")
+        self.preview = self.action("Show what would go", self._preview, primary=False)
+        self.push = self.action("Push", self._push)
         self.lay_out(
-            parts.row(_labelled("Repo", self.repo, "240px"), self.step, self.public), parts.row(self.preview, self.push)
+            parts.row(_labelled("Repo", self.repo, "240px"), self.step, self.public, self.overwrite),
+            parts.row(self.preview, self.push),
         )
         self.children += (self.gallery,)
 
     def clear(self) -> None:
         super().clear()
-        self._offer({})
+        self._offer({}, {})
+        self.is_showing_gallery = False
 
-    def _push(self, dry_run: bool) -> str:
-        unticked = {file for file, tick in self.ticks.items() if not tick.value}
-        ticked = [file for file in self.ticks if file not in unticked] if unticked else None
-        options: dict[str, Any] = {"step": self.step.value, "dry_run": dry_run, "on_event": self.listen}
-        pushed = self.run.push(self.repo.value, self.public.value, gallery=ticked, **options)
-        if not unticked:
-            self._offer(pushed.gallery)
+    def _preview(self) -> str:
+        return self._run_push(dry_run=True, gallery=None)
+
+    def _push(self) -> str:
+        ticked = None
+        if self.is_showing_gallery:
+            ticked = [file for file, tick in self.ticks.items() if tick.value]
+        result = self._run_push(dry_run=False, gallery=ticked)
+        self._withdraw_overwrite()
+        return result
+
+    def _run_push(self, dry_run: bool, gallery: list[Path] | None) -> str:
+        pushed = self.run.push(
+            self.repo.value,
+            self.public.value,
+            step=self.step.value,
+            dry_run=dry_run,
+            gallery=gallery,
+            on_event=self.listen,
+            overwrite=self.overwrite.value,
+        )
+        self._offer(pushed.gallery, pushed.left_out)
+        self.is_showing_gallery = True
         return parts.text(pushed.describe())
 
-    def _offer(self, gallery: dict[Path, str]) -> None:
-        """Each picture of the gallery, with a box to leave it out."""
-        self.ticks = {
-            file: widgets.Checkbox(True, description="in the gallery", indent=False, layout={"width": "160px"})
-            for file in gallery
-        }
-        figures = {file: pictures.html_figure(pictures.load(file), prompt, 160) for file, prompt in gallery.items()}
-        self.gallery.children = [widgets.VBox([tick, widgets.HTML(figures[file])]) for file, tick in self.ticks.items()]
+    def _withdraw_overwrite(self) -> None:
+        """Untick the box, which holds for one push to one repo."""
+        self.overwrite.value = False
+
+    def _offer(self, gallery: Gallery, left_out: Gallery) -> None:
+        """Show each picture with a box that says whether it goes."""
+        self.ticks = {}
+        tiles = []
+        for file, prompt in sorted((gallery | left_out).items()):
+            tick = widgets.Checkbox(
+                file in gallery, description="in the gallery", indent=False, layout={"width": "160px"}
+            )
+            tick.observe(functools.partial(self._remember_tick, file), "value")
+            self.ticks[file] = tick
+            figure = widgets.HTML(pictures.html_figure(pictures.load(file), prompt, 160))
+            tiles.append(widgets.VBox([tick, figure]))
+        self.gallery.children = tiles
+
+    def _remember_tick(self, file: Path, change: dict[str, Any]) -> None:
+        try:
+            choice = GalleryChoice.load(self.run.path)
+            choice.set_ticked(file, change["new"])
+            choice.save()
+        except (NbtrainError, OSError) as error:
+            self.status.value = parts.text(f"This choice holds only in this panel. {error}", parts.RED)

@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import json
-from pathlib import Path, PurePath
+from pathlib import Path, PureWindowsPath
 
-from nbtrain.core import pictures
 from nbtrain.data.captions import trigger_words
+from nbtrain.loras.privacy import BASE_NAME_KEY, TAGS_KEY, TAGS_WANTED_KEY, THUMBNAIL_KEY
 from nbtrain.models.base import Base
-from nbtrain.runs import past
 from nbtrain.runs.caveats import caveats
-from nbtrain.runs.hub import TAGS_KEY, THUMBNAIL_KEY
+from nbtrain.runs.gallery import thumbnail
 from nbtrain.runs.record import Record
 from nbtrain.worker.context import Context
 
 _PREDICTIONS = {"epsilon": "epsilon", "v_prediction": "v"}
 _OPTIMIZERS = {"muon": "nbtrain.Muon", "prodigy": "prodigyopt.prodigy.Prodigy"}
 """Without the key, AdamW is understood."""
-_THUMBNAIL_SIDE = 256
 
 
 def of_model(context: Context) -> dict[str, str]:
@@ -44,8 +42,8 @@ def of_lora(context: Context, record: Record, step: int, run: Path) -> dict[str,
     own = {
         "modelspec.architecture": f"{base.spec.architecture(base.configs)}/lora",
         "modelspec.usage_hint": " ".join(caveats(record, "lora")),
-        THUMBNAIL_KEY: _thumbnail(record, step, run),
-        "ss_sd_model_name": _base_name(record),
+        THUMBNAIL_KEY: thumbnail(run, record, step),
+        BASE_NAME_KEY: _base_name(record),
         "ss_network_dim": str(job.rank),
         "ss_network_args": json.dumps({"conv_dim": str(job.conv_rank)}) if job.conv_rank else "",
         "ss_steps": str(step),
@@ -57,8 +55,10 @@ def of_lora(context: Context, record: Record, step: int, run: Path) -> dict[str,
         "ss_optimizer": _OPTIMIZERS.get(job.first_optimizer, ""),
         "nbtrain_recipe": "fast" if job.is_fast else "",
         **dict.fromkeys(["ss_clip_skip", "modelspec.encoder_layer"], str(job.clip_skip or "")),
-        TAGS_KEY: json.dumps({"photos": record.tags}) if record.tags else "",
     }
+    if job.tags_in_file and record.tags:
+        own[TAGS_KEY] = json.dumps({"photos": record.tags})
+        own[TAGS_WANTED_KEY] = "true"
     return base.spec.lora_metadata | of_model(context) | _without_blanks(own) | _of_kohya(base, job.alpha)
 
 
@@ -73,19 +73,12 @@ def _of_kohya(base: Base, alpha: float) -> dict[str, str]:
 
 
 def _base_name(record: Record) -> str:
-    """Never a path."""
+    """Return the base's Hub id, or the name of its file or folder. Never a path."""
     base = record.base
-    return PurePath(base.file).name if base.file else base.repo or PurePath(record.job["model"]).name
-
-
-def _thumbnail(record: Record, step: int, run: Path) -> str:
-    """The latest sound preview up to `step`. Never a photo, since the file gets passed on."""
-    sound = [
-        file for file in past.previews(run, record) if pictures.notes(file).keys().isdisjoint(["fault", pictures.PAIR])
-    ]
-    earlier = [file for file in sound if pictures.origin(file)[1] <= step]
-    latest = max(earlier, key=lambda file: pictures.origin(file)[1], default=None)
-    return pictures.thumbnail_url(pictures.load(latest), _THUMBNAIL_SIDE) if latest else ""
+    if base.repo and not base.file:
+        return base.repo
+    # This splits at both kinds of slash, since the run may come from another system.
+    return PureWindowsPath(base.file or record.job["model"]).name
 
 
 def _without_blanks(metadata: dict[str, str]) -> dict[str, str]:

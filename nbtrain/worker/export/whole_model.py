@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from nbtrain.core.files import read_json, write_json
+from nbtrain.core.private import config_without_paths, is_config
 from nbtrain.models.downloads import component_files
 from nbtrain.worker.adapters.weights import adapters_of, stable_name
 from nbtrain.worker.context import Context
@@ -28,7 +29,6 @@ def write_folder(context: Context, weights: Mapping[str, Tensor], folder: Path) 
         **base.configs.get("pipeline", {}),
         "_class_name": base.pipeline,
     }
-    index.pop("_name_or_path", None)
     for part in base.spec.weighted_parts:
         module = _trained(context, weights, part)
         if corrections := base.spec.corrections(base.configs).get(part):  # they would not be made for today's version
@@ -45,12 +45,12 @@ def write_folder(context: Context, weights: Mapping[str, Tensor], folder: Path) 
             _copy_part(base.folder / part, folder / part)
     else:
         index |= {key: value for key, value in base.spec.pipeline_defaults.items() if "force" not in key}
-    for file in folder.glob("*/config.json"):
-        _make_portable(file)
     write_json(folder / "scheduler" / "scheduler_config.json", base.configs["scheduler"])
     write_json(
         folder / "model_index.json", index | {"scheduler": ["diffusers", base.configs["scheduler"]["_class_name"]]}
     )
+    for file in filter(is_config, sorted(folder.rglob("*.json"))):
+        _make_portable(file)
 
 
 def write_single_file(context: Context, weights: Mapping[str, Tensor], file: Path) -> None:
@@ -93,5 +93,8 @@ def _copy_part(source: Path, target: Path) -> None:
 
 def _make_portable(file: Path) -> None:
     """Drop this machine's paths, and the stored dtype, which transformers would follow and diffusers would not."""
-    config = {key: value for key, value in read_json(file).items() if key not in ("_name_or_path", "torch_dtype")}
-    write_json(file, config | ({"dtype": "float32"} if "model_type" in config else {}))
+    config = config_without_paths(read_json(file))
+    config.pop("torch_dtype", None)
+    if "model_type" in config:
+        config["dtype"] = "float32"
+    write_json(file, config)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from nbtrain import events
 from nbtrain.core.files import digest
 from nbtrain.core.pictures import save_new
+from nbtrain.core.private import without_folders
 from nbtrain.data.sources import content_digest
 from nbtrain.tasks import Channel, Sample
 from nbtrain.worker.inference.pipeline import opened, sampler_of
@@ -17,6 +18,8 @@ def sample(request: Sample, channel: Channel) -> None:
         results = pipeline.generate(order)
     settings = order.model_dump(exclude={"count", "seed"}, exclude_none=True)
     settings |= {"source": content_digest(order.source.tobytes())} if order.source else {}
+    if order.further_loras:
+        settings["further_loras"] = without_folders(order.further_loras)
     origin = {"leg": request.leg} if order.step else {}
     for seed, result in enumerate(results, order.seed):
         file = request.folder / f"{request.name}-{digest(settings)[:6]}-seed-{seed}.png"

@@ -14,6 +14,7 @@ from nbtrain.core.run_folder import PREVIEWS
 from nbtrain.data.photos import Photo
 from nbtrain.data.sources import PhotoReader
 from nbtrain.events import Stage
+from nbtrain.runs.gallery import typed_prompts
 from nbtrain.tasks import Stopped, Train
 from nbtrain.worker.failures import is_out_of_memory
 from nbtrain.worker.families.values import Tensors
@@ -69,10 +70,14 @@ class Previews:
                 self.generator.negative(self._text, context.job.preview_negative_prompt),
             )
             [result] = self.generator.generate(model.denoiser, text, negative, [seed], sampler, source)
-        image, notes = result.image, result.notes(prompt, seed, sampler) | {"step": step, "leg": self.leg}
+        image = result.image
+        notes = result.notes(prompt, seed, sampler) | {"step": step, "leg": self.leg}
+        if prompt not in typed_prompts(context.job):
+            del notes["prompt"]  # it is a caption, and people pass these files on
         if pair.is_paired:
             before, truth = self._sides[pair]
-            image, notes[pictures.PAIR] = pictures.side_by_side([before, image, truth]), pair.file
+            image = pictures.side_by_side([before, image, truth])
+            notes[pictures.PAIR] = "source, result, truth"
         return str(pictures.save_new(image, self.folder / PREVIEWS / f"step-{step}-{index}.png", notes))
 
     def _text(self, prompt: str) -> Tensors:

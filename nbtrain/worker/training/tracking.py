@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -12,6 +13,18 @@ from nbtrain import events
 from nbtrain.core import credentials
 from nbtrain.core.errors import summary
 from nbtrain.worker.context import Context
+
+# Left to themselves, these two also upload the command line, paths, the host's name, git's state and the console.
+_WANDB_SETTINGS = {
+    "x_disable_meta": True,
+    "x_disable_machine_info": True,
+    "x_save_requirements": False,
+    "disable_git": True,
+    "save_code": False,
+    "console": "off",
+    "host": "nbtrain",
+}
+_COMET_SWITCHES = ("ENV_DETAILS", "CLI_ARGUMENTS", "CODE", "GIT_METADATA", "GIT_PATCH")
 
 
 @contextmanager
@@ -57,8 +70,16 @@ def _started(name: str, context: Context, folder: Path) -> Any:
     from accelerate.tracking import LOGGER_TYPE_TO_CLASS
 
     kind, title = LOGGER_TYPE_TO_CLASS[name], Path(context.job.output).name
+    options: dict[str, Any] = {}
+    if kind.requires_logging_directory:
+        options["logging_dir"] = folder / "logs"
+    if name == "wandb":
+        options["settings"] = dict(_WANDB_SETTINGS)
+    if name == "comet_ml":
+        for switch in _COMET_SWITCHES:
+            os.environ.setdefault(f"COMET_AUTO_LOG_{switch}", "false")
     try:
-        tracker = kind(title, folder / "logs") if kind.requires_logging_directory else kind(title)
+        tracker = kind(title, **options)
         tracker.start()
     except Exception as error:
         key = credentials.TRACKER_KEYS.get(name)
