@@ -92,6 +92,10 @@ def names_card(device):
     return isinstance(device, int) or torch.device(device).type in ("cuda", "mps")
 
 
+def returns(value):
+    return lambda *arguments, **options: value
+
+
 class SimulatedCard:
     def __init__(self, kind="cuda"):
         self.device = torch.device(kind, 0)
@@ -106,8 +110,9 @@ class SimulatedCard:
 
     @contextmanager
     def plugged_in(self):
+        patches = [*self._tensor_patches(), *self._driver_patches(), self._accelerator_patch()]
         with ExitStack() as stack:
-            for change in (*self._tensor_patches(), *self._driver_patches(), _Functions(self), _Operators(self)):
+            for change in (*patches, _Functions(self), _Operators(self)):
                 stack.enter_context(change)
             yield
 
@@ -209,9 +214,6 @@ class SimulatedCard:
         yield cuda_autocast_rules()
 
     def _driver_patches(self):
-        def returns(value):
-            return lambda *arguments, **options: value
-
         def paged(*shape, dtype, device):
             self.paged.append(shape)
             tensor = torch.zeros(shape, dtype=dtype)
@@ -250,6 +252,24 @@ class SimulatedCard:
             memory_reserved=lambda *_: self.live,
             max_memory_allocated=lambda *_: self.peak,
             reset_peak_memory_stats=lambda *_: setattr(self, "peak", self.live),
+        )
+
+    def _accelerator_patch(self):
+        """Make `torch.accelerator` answer for this card.
+
+        It goes by how torch was built: a CPU build would find no card, and a CUDA build would call the real driver.
+        """
+        stream = types.SimpleNamespace(is_capturing=returns(False), synchronize=lambda: self.wait("synchronize"))
+        return patch.multiple(
+            torch.accelerator,
+            is_available=returns(True),
+            device_count=returns(1),
+            current_accelerator=returns(torch.device(self.device.type)),
+            current_device_index=returns(0),
+            set_device_index=returns(None),
+            current_stream=returns(stream),
+            synchronize=lambda *_: self.wait("synchronize"),
+            empty_cache=returns(None),
         )
 
 

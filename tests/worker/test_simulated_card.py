@@ -123,3 +123,18 @@ def test_the_card_behaves_as_one(card):
         assert card.waits.total() == 1
         with meter.limited(there.device, 1e-6), pytest.raises(torch.OutOfMemoryError):
             there + 1
+
+
+@pytest.mark.parametrize("kind", ["cuda", "mps"])
+def test_the_card_is_the_accelerator_on_any_build_of_torch(plug_in, kind):
+    card = plug_in(kind)
+    with card.plugged_in():
+        assert torch.accelerator.is_available()
+        assert torch.accelerator.current_accelerator().type == kind
+        weight = torch.ones(4, device=kind, requires_grad=True)
+        weight.sum().backward()
+        torch.optim.AdamW([weight], lr=0.5, weight_decay=0).step()  # it asks the accelerator for its stream
+        card.waits.clear()
+        torch.accelerator.synchronize()
+        assert card.waits.total() == 1
+        assert weight.tolist() == pytest.approx([0.5] * 4)
