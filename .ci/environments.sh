@@ -6,10 +6,8 @@ unset PYTHONDONTWRITEBYTECODE # or every worker compiles torch again
 new_environment() { # NAME PYTHON
     "$2" -m venv "$scratch/$1"
     source "$scratch/$1/bin/activate"
-    pip install -q uv
 }
 
-install_torch() {
-    # A CPU build, where pip is offered one, saves gigabytes.
-    pip install -q --no-compile "torch==2.13.0+cpu" 2>/dev/null || uv pip install -q torch
+stage() { # TITLE
+    echo "== $1 (at $((SECONDS / 60)) min $((SECONDS % 60)) s)"
 }
