@@ -47,6 +47,8 @@ def test_notebooks_are_clean_and_share_one_install_cell():
         nbformat.validate(notebook := read(name))
         code = [cell for cell in notebook.cells if cell.cell_type == "code"]
         assert not any(cell.outputs for cell in code)
+        assert code[-1].source == "nbtrain.flush_drive(remount=True)"
+        assert ".caption" not in "".join(cell.source for cell in code).replace("nbtrain.caption(", "")
         assert code[0].source == first_cell.searching(tutorial.extras)
         assert not re.search(r"pip install\s+nbtrain|\"nbtrain\"\]", json.dumps(notebook))
         assert notebook.metadata.get("colab", {}).get("gpuType") == (None if tutorial.is_practice else "T4")
@@ -141,7 +143,9 @@ def test_a_gpu_notebook_waits_for_photos_and_then_runs_with_a_small_private_mode
     [form] = [cell for cell in notebook.cells if "form = JobForm" in cell.source]
     small = {"model": "maker/small", "steps": 3, "num_class_images": 2, "sample_steps": 2}
     form.source += f"\nform.questions['category'].control.value = 'ball'\nform.update(**{small!r})"
-    outputs = machine.run_all(notebook)
+    again = [cell.source for cell in notebook.cells if "nbtrain.train(" in cell.source or "run.sample(" in cell.source]
+    outputs = machine.run_all(notebook, *again)
+    assert machine.account.requests.count("flush") == (3 if host == "colab" else 0)
     assert ("Finished at step 3 of 3" in outputs, READ_TOKEN in outputs) == (True, False)
     run = nbtrain.Run(machine.projects / project / "run")
     kept = len(list(run.path.glob("class-images/*/*.png")))

@@ -15,15 +15,26 @@ from pathlib import Path
 from typing import Any
 
 from nbtrain.core.errors import UserError
+from nbtrain.core.full_disk import explaining_full_disk
 from nbtrain.core.secrets import refuse_tokens
 
 DRIVE_MOUNT = Path("/content/drive")
+KAGGLE_OUTPUT = Path("/kaggle/working")
 LARGEST_COLAB_DOWNLOAD = 256 * 2**20
 _SLOW_FILE_SYSTEMS = ("fuse.", "nfs", "cifs", "smb", "afpfs", "webdav", "davfs")
 _NO_DRIVE = (
     "Google Drive is not in use. Everything on this machine, uploads included, is lost when it disconnects: "
     "download or push your result as soon as it is ready."
 )
+_KAGGLE_NEEDS_PERSISTENCE = (
+    "Unless file persistence is on, Kaggle deletes your photos and this run when the session ends, and nbtrain cannot"
+    " see whether it is. Turn it on in the session's options now, or download or push your result before you leave."
+)
+_OUTSIDE_KAGGLE_OUTPUT = (
+    "This folder is outside /kaggle/working, so Kaggle deletes it when the session ends, even with file persistence on."
+    " Choose a folder in /kaggle/working, or download or push your result before you leave."
+)
+LOSS_WARNINGS = (_NO_DRIVE, _KAGGLE_NEEDS_PERSISTENCE, _OUTSIDE_KAGGLE_OUTPUT)
 
 
 class SecretError(Exception):
@@ -108,14 +119,16 @@ def require_mounted(path: Path) -> None:
 
 
 def loss_warning(output: Path) -> str | None:
+    """Return a warning if the host may delete `output` along with the machine."""
     if on_colab() and mount_of(output) is None:
         return _NO_DRIVE
-    if on_kaggle():
-        return (
-            "Kaggle keeps /kaggle/working only with file persistence on, or in a saved version. Turn one on, or push"
-            " your result."
-        )
-    return None
+    if not on_kaggle():
+        return None
+    if not output.resolve().is_relative_to(KAGGLE_OUTPUT):
+        return _OUTSIDE_KAGGLE_OUTPUT
+    if os.environ["KAGGLE_KERNEL_RUN_TYPE"] == "Batch":  # a saved version keeps its output
+        return None
+    return _KAGGLE_NEEDS_PERSISTENCE
 
 
 def project(name: str, drive: bool = True) -> Path:
@@ -125,7 +138,8 @@ def project(name: str, drive: bool = True) -> Path:
         raise UserError(f"{name!r} cannot be a folder's name. Use letters, digits, spaces, dots and dashes.")
     on_drive = drive and on_colab() and _mount_drive()
     folder = (DRIVE_MOUNT / "MyDrive" / "nbtrain" if on_drive else Path.cwd()) / name
-    folder.mkdir(parents=True, exist_ok=True)
+    with explaining_full_disk(folder):
+        folder.mkdir(parents=True, exist_ok=True)
     if on_drive:
         _keep_wheels(folder.parent)
     if warning := loss_warning(folder):
@@ -133,12 +147,26 @@ def project(name: str, drive: bool = True) -> Path:
     return folder
 
 
-def flush_drive() -> None:
-    """Wait until Drive has uploaded everything, and unmount it. Call this before you end a Colab runtime."""
-    if on_colab() and os.path.ismount(DRIVE_MOUNT):
-        from google.colab import drive
+def flush_drive(remount: bool = False) -> None:
+    """Wait until Drive has uploaded everything. Call this before you end a Colab runtime; elsewhere it does nothing.
 
+    Colab can only flush Drive by unmounting it. With `remount` it is then mounted again, so that you can work on.
+    """
+    if not (on_colab() and os.path.ismount(DRIVE_MOUNT)):
+        return
+    from google.colab import drive
+
+    print("Waiting until Google Drive has uploaded everything. Keep this runtime open...", flush=True)
+    try:
         drive.flush_and_unmount()
+    except Exception as error:
+        raise UserError(
+            f"Drive has not confirmed the upload ({error}), so your latest files may be only on this machine. Check"
+            " that Drive has room, and run this again, or download or push your result."
+        ) from None
+    print("Drive has finished uploading.")
+    if remount and not _mount_drive():
+        print("To work on, run the cell with nbtrain.project(...) again.")
 
 
 def download_in_colab(file: Path) -> str:

@@ -15,7 +15,7 @@ from nbtrain.core.job import Job
 from nbtrain.core.practice import has_practice_model
 from nbtrain.core.secrets import refuse_tokens
 from nbtrain.core.text import clean_location
-from nbtrain.sharing import first_cell, form_cell, origin, tutorials, wheel
+from nbtrain.sharing import access, first_cell, form_cell, origin, tutorials, wheel
 from nbtrain.sharing.form_cell import Lesson
 from nbtrain.sharing.tutorials import Cell, Notebook, Tutorial
 
@@ -30,12 +30,17 @@ class Shared:
     git_url: str | None
     """With the commit. None if the notebook carries the code."""
     left_out: dict[str, str]
+    restricted: dict[str, str]
+    """The Hub repos that it names and others may be unable to read, each with the reason."""
 
     def describe(self) -> str:
         source = f"installs {self.git_url}" if self.git_url else "carries nbtrain in its first cell"
         lines = [f"{name}: {why}" for name, why in self.left_out.items()]
         size = f"{self.path.stat().st_size / 1e6:.2f} MB"
-        return listing(f"{self.path} ({size}) {source}.{' It leaves out:' if lines else ''}", lines)
+        heading = f"{self.path} ({size}) {source}."
+        if lines:
+            heading += " It leaves out:"
+        return "\n".join([listing(heading, lines), *_access_warnings(self.restricted)])
 
 
 def write_notebook(
@@ -62,8 +67,19 @@ def write_notebook(
     carried = wheel.build(tutorial.is_practice) if carries else None
     install |= {"source": first_cell.exact(git_url, carried, extras), "metadata": first_cell.FOLDED}
     notebook["cells"][0]["source"] += _badge(path, tutorial, source)
+    restricted = access.restricted_repos(lesson.settings) if lesson else {}
+    for warning in _access_warnings(restricted):
+        notebook["cells"][0]["source"] += f"\n\n{warning}"
     _save(notebook, path)
-    return Shared(path, git_url, lesson.left_out if lesson else {})
+    return Shared(path, git_url, lesson.left_out if lesson else {}, restricted)
+
+
+def _access_warnings(restricted: dict[str, str]) -> list[str]:
+    return [
+        f"The Hub repo `{repo}`, which this notebook uses, {reason}. Such a repo can be read only with access to it and"
+        " a token, saved as a secret called `HF_TOKEN`."
+        for repo, reason in restricted.items()
+    ]
 
 
 def _adapted(cell: Cell, tutorial: Tutorial, lesson: Lesson | None, path: Path) -> str:

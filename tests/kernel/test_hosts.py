@@ -3,14 +3,16 @@
 import os
 import platform
 import shutil
+import sys
 from collections import namedtuple
 from pathlib import Path
 
 import pytest
+from nbtrain_widgets import Dashboard
 from support.helpers import Log, train
 
 import nbtrain
-from nbtrain import Job, UserError
+from nbtrain import Job, UserError, events
 from nbtrain.core import hosts
 from nbtrain.kernel import process
 from nbtrain.planning import hardware
@@ -104,6 +106,47 @@ def test_kaggle_keeps_class_images_with_the_output(job, inline, move_to, first):
     first(job, Log())
     shutil.rmtree("cache")
     assert train(job, steps=2).class_images == {"generated": 0, "reused": 3}
+
+
+def test_kaggle_is_warned_about_before_the_first_step_and_the_warning_stays(job, inline, move_to, monkeypatch):
+    move_to("kaggle")
+    outside = hosts.loss_warning(Path("run"))
+    monkeypatch.setattr(hosts, "KAGGLE_OUTPUT", Path.cwd())
+    warning = hosts.loss_warning(Path("run"))
+    assert len({None, warning, outside}) == 3
+    train(job, log := Log())
+    assert log.index(events.Notice(warning)) < log.index(log.of(events.Step)[0])
+
+    board = Dashboard()
+    for text in (warning, *["another remark"] * 20):
+        board(events.Notice(text))
+    assert warning[:40] in board._repr_html_()
+
+    monkeypatch.setenv("KAGGLE_KERNEL_RUN_TYPE", "Batch")
+    assert (hosts.loss_warning(Path("run")), hosts.loss_warning(Path("../run"))) == (None, outside)
+
+
+def test_a_flush_that_fails_is_an_error(move_to, monkeypatch):
+    move_to("colab")
+
+    def fail():
+        raise ValueError("flush_and_unmount failed")
+
+    monkeypatch.setattr("google.colab.drive.flush_and_unmount", fail)
+    monkeypatch.setattr(os.path, "ismount", lambda path: True)
+    with pytest.raises(UserError):
+        nbtrain.flush_drive(remount=True)
+
+
+def test_wandb_gets_the_numbers_and_no_path(job, monkeypatch, tmp_path):
+    pytest.importorskip("wandb")
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    train(job, trackers=["wandb"], steps=1)
+    [folder] = Path("wandb").glob("offline-run-*")
+    queued = b"".join(file.read_bytes() for file in [*folder.glob("*.wandb"), *folder.glob("files/*")])
+    assert b"learning_rate" in queued
+    assert [place for place in (str(tmp_path), sys.prefix, job.prompt) if place.encode() in queued] == []
 
 
 def test_a_large_file_on_colab_is_left_to_drive(move_to, monkeypatch, tmp_path):

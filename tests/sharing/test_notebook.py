@@ -21,6 +21,8 @@ from support.hub_server import WRITE_TOKEN, Repo
 
 import nbtrain
 from nbtrain import Job, UserError
+from nbtrain.sharing import access
+from nbtrain.sharing.notebook import write_notebook
 from nbtrain.sharing.tutorials import TUTORIALS
 
 ROOT = Path(__file__).parents[2]
@@ -157,6 +159,31 @@ def test_a_job_file_may_be_partial_and_what_is_left_out_is_said(capsys, hub, set
     [form] = [cell.source for cell in cells(result["notebook"]) if cell.source.startswith("form =")]
     assert (kept in form, result["left_out"]) == (True, left_out)
     assert ("datasets>=4" in cells(result["notebook"])[1].source) == ("teacher" in settings)
+
+
+def test_hub_repos_that_a_student_cannot_read_are_pointed_out(hub):
+    hub.repos["teacher/open"] = Repo(commits=[{}])
+    hub.repos["teacher/gated"] = Repo(gated=True, commits=[{}])
+    for name in ("model", "vae", "cats"):
+        hub.repos[f"teacher/{name}"] = Repo(private=True, commits=[{}])
+    job = Job(
+        model="teacher/model/mix.safetensors",
+        vae="https://huggingface.co/teacher/vae/blob/main/vae.safetensors",
+        caption_model="teacher/gated",
+        images="teacher/open",
+        concepts=[{"images": "teacher/cats"}],
+        output="run",
+    )
+    shared = write_notebook("sd15_lora", job)
+    private = dict.fromkeys(["teacher/model", "teacher/vae", "teacher/cats"], access.PRIVATE)
+    assert shared.restricted == private | {"teacher/gated": access.GATED}
+    for text in (shared.describe(), cells(shared.path)[0].source):
+        assert all(repo in text for repo in shared.restricted)
+        assert "teacher/open" not in text
+
+    hub.drop = "."
+    offline = write_notebook("sd15_lora", Job(model="teacher/open", images="./photos", output="run"))
+    assert offline.restricted == {"teacher/open": access.UNKNOWN}
 
 
 def test_mistakes_are_named_and_no_work_is_overwritten(capsys):

@@ -20,7 +20,7 @@ MOST_PREVIEWS = 12
 
 
 class Dashboard:
-    """It is plain output that the running cell rewrites, so its last state stays in a saved or shared notebook.
+    """It is plain output that the running cell rewrites, so its last state stays in a saved notebook.
 
     Outside a notebook it is a progress bar.
     """
@@ -38,6 +38,7 @@ class Dashboard:
         self.validation: list[tuple[int, float]] = []
         self.previews: list[tuple[int, str]] = []
         self.remarks: list[tuple[str, str]] = []
+        self.loss_warning = ""
         self.kept: dict[str, str] = {}
         self.ending = self.title = ""
         self.peak_gib = 0.0
@@ -98,6 +99,8 @@ class Dashboard:
                 self.plan = event
             case events.Saved(step) | events.Mirrored(step):
                 self.kept[type(event).__name__] = f"step {step} at {time.strftime('%H:%M')}"
+            case events.Notice(text) if text in hosts.LOSS_WARNINGS:
+                self.loss_warning = text  # later remarks must not push it out of sight
             case events.Notice(text):
                 self.remarks.append((text, parts.GREY))
             case events.Recovered(text):
@@ -152,6 +155,7 @@ class Dashboard:
             '<div class="nbtrain-dashboard"'
             f' style="max-width:820px"><b>{parts.text(headline)}</b>{parts.bar(share, colour)}'
             + parts.text("  ·  ".join(filter(None, facts)), small=True)
+            + parts.text(self.loss_warning, parts.AMBER)
             + loss_chart(self.training, self.validation, self.total or 1)
             + "".join(parts.text(text, tone, small=True) for text, tone in self.remarks[-8:])
             + "</div>"

@@ -3,7 +3,7 @@
 import os
 import subprocess
 
-from google.colab import account, errors
+from google.colab import account, errors, note
 
 
 def mount(mountpoint, force_remount=False, timeout_ms=120000, readonly=False):
@@ -19,5 +19,6 @@ def mount(mountpoint, force_remount=False, timeout_ms=120000, readonly=False):
 
 
 def flush_and_unmount(timeout_ms=None):
+    note("flush")
     subprocess.run(["umount", "/content/drive"], check=True)
     os.rmdir("/content/drive")
