@@ -8,6 +8,7 @@ import torch
 
 import nbtrain
 from nbtrain.core.fast_recipe import USUAL_PHOTOS
+from nbtrain.core.job import ModelJob
 from nbtrain.models.describe import describe
 from nbtrain.worker.families.values import Sampler
 from nbtrain.worker.profiling import stand_ins
@@ -20,7 +21,7 @@ TERA, STEPS, CLASS_IMAGES, STOCK_SAMPLER_STEPS = 1e12, 800, 200, 50
 
 
 def usual_job(model: str, **settings: object) -> nbtrain.Job:
-    return nbtrain.Job(model=model, images="none", output="none", class_prompt="a dog", steps=STEPS, **settings)
+    return ModelJob(model=model, class_prompt="a dog", steps=STEPS, **settings)
 
 
 def our_step(job: nbtrain.Job) -> OperatorCount:
@@ -102,7 +103,7 @@ def main() -> None:
     }.items():
         compare(f"Whole job, {label}", STEPS * our_step(variant).flops + class_image_flops(variant, each), stock_job)
     for recipe in ("classic", "fast"):
-        job = nbtrain.Job(model="sd15", images="none", output="none", class_prompt="a dog", recipe=recipe)
+        job = ModelJob(model="sd15", class_prompt="a dog", recipe=recipe)
         step, whole = default_job_flops(job, each)
         compare(f"The {recipe} recipe's mean step", step, stock_step)
         compare(f"Its whole default job of {job.steps} steps, with previews", whole, stock_job)

@@ -20,6 +20,8 @@ from torch import Tensor
 from trials import Point
 
 import nbtrain
+from nbtrain.core.defaults import Facts, choose_defaults
+from nbtrain.core.job import ModelJob
 from nbtrain.data.photos import Photo
 from nbtrain.models.base import LoraShape
 from nbtrain.worker.adapters import lora
@@ -48,7 +50,7 @@ class Trial:
 
     @property
     def job(self) -> nbtrain.Job:
-        return nbtrain.Job(model="sd15", images="none", output="none", seed=self.seed, **dict(self.settings))
+        return ModelJob(model="sd15", seed=self.seed, **dict(self.settings))
 
 
 class Training:
@@ -100,7 +102,9 @@ class Training:
 def losses(trial: Trial) -> list[Point]:
     """Each over the base model's. The FLOPs leave out the class images, which are the same for all recipes."""
     job, (photos, sets, before) = trial.job, _split(Path(trial.photos), trial.seed)
-    training, judge, points = Training(job.for_photos(len(photos)), photos), _base(), []
+    defaults = choose_defaults(job.given(), Facts(photos=len(photos)))
+    counted = job.with_values({name: defaults[name].value for name in ("steps", "rank") if name not in job.given()})
+    training, judge, points = Training(counted, photos), _base(), []
     _with_adapters(judge, job)
     for budget in trial.tflop or [None]:
         while training.flops < budget * 1e12 if budget else training.step < training.job.steps:

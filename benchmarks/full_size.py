@@ -9,8 +9,8 @@ from pathlib import Path
 
 import psutil
 
-import nbtrain
 from nbtrain.core.files import GIB, publishing, write_json
+from nbtrain.core.job import ModelJob
 from nbtrain.models.describe import describe
 
 
@@ -24,7 +24,7 @@ def random_model(preset: str, home: Path) -> Path:
     from nbtrain.worker.families import open_family
     from nbtrain.worker.practice.architecture import build_tokenizer
 
-    base = describe(nbtrain.Job(model=preset, images="none", output="none"))
+    base = describe(ModelJob(model=preset))
     scheduler = base.configs["scheduler"]
     index = {"_class_name": base.spec.pipeline, **base.spec.pipeline_defaults}
     dtype, tokenizer = torch.bfloat16 if base.spec.streamed_parts else torch.float16, build_tokenizer()

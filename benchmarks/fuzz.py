@@ -15,10 +15,12 @@ import atheris
 
 with atheris.instrument_imports(include=["nbtrain", "tomllib"]):
     from nbtrain import Job, UserError
+    from nbtrain.core.findings import Findings
+    from nbtrain.core.job import ModelJob
     from nbtrain.core.other_names import OTHER_NAMES
-    from nbtrain.core.text import decode_text
     from nbtrain.data import caption_lines
-    from nbtrain.data.tables import TableError, read_table
+    from nbtrain.data.caption_columns import ColumnInDoubt
+    from nbtrain.data.tables import TableError, caption_and_tags, read_table
     from nbtrain.models.header import fingerprint, read_header
     from nbtrain.recipes.importing import import_recipe, without_secrets
 
@@ -75,12 +77,13 @@ def job(data: bytes, file: Path) -> None:
 
 
 def table(data: bytes, file: Path) -> None:
-    text = decode_text(data)[0]
-    captions = list(caption_lines.from_lines(text, "sks")[0])
-    with suppress(TableError):
-        for row in read_table(text, None, None).rows:
+    text = data.decode(errors="replace")
+    captions = list(caption_lines.from_text(text, "a.txt", ModelJob(model="sd15"), "sks", Findings()))
+    with suppress(TableError, ColumnInDoubt):
+        for _, record in read_table(text, None).records:
+            caption, tags = caption_and_tags(record, None)
             captions += caption_lines.with_tags(
-                caption_lines.from_cell(row.caption, "sks"), caption_lines.from_cell(row.tags, "sks", True)
+                caption_lines.from_cell(caption, "sks"), caption_lines.from_cell(tags, "sks", True)
             )
     "".join(captions).encode()
 
@@ -97,7 +100,7 @@ def header(data: bytes, file: Path) -> None:
 
 
 def recipe(data: bytes, file: Path) -> None:
-    text = decode_text(data)[0]
+    text = data.decode(errors="replace")
     without_secrets(text)
     with suppress(UserError):
         imported = import_recipe(text, folder=file.parent)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from full_size import measure, random_model
 
-import nbtrain
+from nbtrain.core.job import ModelJob
 
 
 def work(what: str, model: str, folder: str, target: str) -> None:
@@ -27,7 +27,7 @@ def work(what: str, model: str, folder: str, target: str) -> None:
     from nbtrain.worker.processes import Processes
     from nbtrain.worker.tensorfiles import TensorFiles, stream_tensors
 
-    job = nbtrain.Job(model=model, images="none", output="none", config_from=folder if model != folder else None)
+    job = ModelJob(model=model, config_from=folder if model != folder else None)
     family, setup = open_family(fetch(describe(job), job)), Setup(1024, precision="fp16")
     if what == "load":
         # More than a job ever holds: every part at once, with every page touched.

@@ -31,7 +31,7 @@ def main() -> None:
 
     def plan(gpu: str, **settings: Any) -> nbtrain.Plan:
         began = time.perf_counter()
-        planned = nbtrain.plan(nbtrain.Job(images="none", output="none", **settings), gpu)
+        planned = nbtrain.plan(nbtrain.Job(images="photos", output="run", **settings), gpu)
         assert planned.advice
         seconds.append(time.perf_counter() - began)
         return planned

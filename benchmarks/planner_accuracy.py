@@ -12,6 +12,7 @@ from typing import Any
 
 import nbtrain
 from nbtrain.core.families.catalog import FAMILIES
+from nbtrain.core.job import ModelJob
 from nbtrain.data.text_load import TextLoad
 from nbtrain.models.describe import describe
 from nbtrain.planning.plan import Plan
@@ -77,7 +78,7 @@ def main() -> None:
                     "conv_rank": rng.choice([2, 8, 32]),
                     "targets": rng.choice(["attention", "kohya", "kohya"]),
                 }
-        job = nbtrain.Job(images="none", output="none", **settings)
+        job = ModelJob(**settings)
         plan = Plan(replace(nbtrain.plan(job, gpu="H100").planner, texts=TextLoad(chunks=options.chunks)))
         traced = trace_step(job, describe(job), plan.setup, options.chunks)
         errors.append(plan.peak_gib / traced - 1)

@@ -26,6 +26,7 @@ from PIL import ImageOps
 
 import nbtrain
 from nbtrain.core.files import GIB
+from nbtrain.core.job import ModelJob
 from nbtrain.planning import hardware
 from nbtrain.planning.search import usual_precision
 
@@ -138,7 +139,7 @@ def main() -> None:
     machine = hardware.probe()
     precision = options.precision or usual_precision(machine)
     ours = Contender("nbtrain", f"{shlex.quote(sys.executable)} -m nbtrain train {{job}}")
-    period = nbtrain.Job(model="sd15", images="none", output="none", recipe="fast").prior_every
+    period = ModelJob(model="sd15", recipe="fast").prior_every
     contenders = [
         ours,
         Contender("nbtrain, the fast recipe", ours.command, "fast", period),

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from full_size import measure, random_model
 
-import nbtrain
 from nbtrain.core.files import GIB
+from nbtrain.core.job import ModelJob
 
 CASES = [
     ("transformer", "fp16", "plain"),
@@ -27,7 +27,7 @@ def work(model: str, part: str, precision: str, storage: str, answer: str) -> No
     from nbtrain.worker.devices import DTYPES, HOST
     from nbtrain.worker.families import open_family
 
-    family = open_family(describe(nbtrain.Job(model=model, images="none", output="none")))
+    family = open_family(describe(ModelJob(model=model)))
     module = family.load(part, DTYPES[precision], HOST, storage, precision == "mixed")
     Path(answer).write_text(str(sum(weight.nbytes for weight in module.parameters()) / GIB))
 

@@ -4,35 +4,27 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from nbtrain.core import pictures
 from nbtrain.core.bars import say
 from nbtrain.core.errors import UserError
-from nbtrain.core.fast_recipe import USUAL_PHOTOS
 from nbtrain.core.job import Job
 from nbtrain.core.limits import require_within_limits
 from nbtrain.core.pictures import Pictures
-from nbtrain.core.rates import rate_warnings
+from nbtrain.data.own_files import MADE_FOR
 from nbtrain.data.report import Report
-from nbtrain.data.survey import survey_if_at_hand
-from nbtrain.data.text_load import text_load
 from nbtrain.events import Listener
 from nbtrain.kernel import captioning, comparison, job_queue, local, masking, training
 from nbtrain.kernel.process import saving_on_sigterm
-from nbtrain.kernel.progress import ProgressBar, or_progress_bar
+from nbtrain.kernel.progress import ProgressBar, or_progress_bar, photo_counter
 from nbtrain.kernel.run import Run
-from nbtrain.models.describe import describe
-from nbtrain.planning import hardware
 from nbtrain.planning.plan import Plan
 from nbtrain.practice import world
 from nbtrain.practice.demo import NEW_SCENES, PHOTO_SCENES, practice_job
-from nbtrain.runs.changes import with_init_lora
-from nbtrain.runs.kept_photos import as_local_again, with_kept_photos
-from nbtrain.runs.pair_settings import for_base, with_found_sources
-from nbtrain.runs.working_copies import begun_at
+from nbtrain.resolving.resolver import Resolver
 from nbtrain.sharing.notebook import write_notebook
 
 JobOrFile = Job | str | os.PathLike[str]
@@ -88,14 +80,15 @@ def cache_priors(job: JobOrFile, on_event: Listener | None = None) -> Pictures:
 
 def check(job: JobOrFile) -> Report:
     """Decode every photo and caption, and show what the model will see. Only automatic masks load any weights."""
-    notes: list[str] = []
-    job = _with_its_sources(job, notes.append)
-    base = describe(job)
-    job = for_base(job, base)
-    beginning = with_init_lora(job, base, begun_at(Path(job.output)) if job.init_lora else None)
-    report = masking.check_with_masks(job, base, ProgressBar())
-    report.notes = [*notes, *beginning.notes, *rate_warnings(job, base.is_full_size)]
-    return report
+    job, listener = _as_job(job), ProgressBar()
+    resolver = Resolver(photo_counter(listener))
+    resolved = resolver.resolve(job)
+    resolved.require_usable()
+    if masking.find_missing(resolved.job, resolved.data.photos, listener):
+        resolver.look_again()
+        resolved = resolver.resolve(job)
+        resolved.require_usable()
+    return resolved.report()
 
 
 def caption(job: JobOrFile, on_event: Listener | None = None) -> captioning.Captions:
@@ -103,36 +96,14 @@ def caption(job: JobOrFile, on_event: Listener | None = None) -> captioning.Capt
 
     The captions are kept in the project, or in the run's folder. `check` and `train` then use them.
     """
-    return captioning.caption(_with_its_sources(job), or_progress_bar(on_event))
+    return captioning.caption(_as_job(job), or_progress_bar(on_event))
 
 
 def plan(job: JobOrFile, gpu: str | float | None = None) -> Plan:
     """The fastest settings that fit this machine, or `gpu`: a card's name, or a size in GiB. It needs no photos."""
-    job = _with_its_sources(job)
-    base, photos = describe(job), survey_if_at_hand(job)
-    job = for_base(job.in_steps(photos.photos_in_epoch) if photos else job, base).for_family(base.spec)
-    notes = (
-        [f"Without the photos, epochs cannot be counted, so the time is for {job.steps} steps."] if job.epochs else []
-    )
-    if photos and photos.photos:
-        job = job.for_photos(photos.photos)
-    elif job.is_fast and not job.model_fields_set & {"steps", "epochs"}:
-        notes.append(f"The steps follow the number of photos, and this plan is for {USUAL_PHOTOS}.")
-    if job.init_lora and not os.path.exists(job.init_lora) and not begun_at(Path(job.output)):
-        notes.append("init_lora is not here, so this plan is for the job's own rank and targets.")
-    elif job.init_lora:
-        beginning = with_init_lora(job, base, begun_at(Path(job.output)))
-        job, base, notes = beginning.job, beginning.base, notes + beginning.notes
-    notes += rate_warnings(job, base.is_full_size)
-    if gpu is not None:
-        machine = hardware.named(gpu)
-    else:
-        machine = local.this_machine(job.replace(device="auto") if job.device == "cuda" else job, base)
-        if local.lacks_gpu(job, base, machine) or (job.device == "cuda" and machine.device != "cuda"):
-            machine = hardware.T4
-            notes.append("There is no GPU here, so this plan is for a T4.")
-    texts = text_load(job, base, photos.captions if photos else None)
-    return local.make_plan(job, base, machine, ProgressBar(), notes=tuple(notes), texts=texts)
+    listener = ProgressBar()
+    resolved = Resolver(photo_counter(listener)).resolve(_as_job(job), for_a_plan=True)
+    return local.plan_for_card(resolved, gpu, listener)
 
 
 def notebook(name: str, job: JobOrFile | None = None, output: str | os.PathLike[str] | None = None) -> Path:
@@ -171,14 +142,7 @@ def demo(output: str | os.PathLike[str] = "nbtrain-demo", on_event: Listener | N
             run.sample(job.class_prompt, count, on_event=on_event),
         ),
     ]
-    return run, pictures.save_new(pictures.labelled_rows(rows), run.path.parent / "sheet.png")
-
-
-def _with_its_sources(job: JobOrFile, say: Callable[[str], None] = lambda text: None) -> Job:
-    """Pictures that are gone are taken from the run's copy, as in training."""
-    job = _as_job(job)
-    begun = begun_at(Path(job.output))
-    return with_kept_photos(with_found_sources(as_local_again(job, begun), begun, say), begun, say)
+    return run, pictures.save_new(pictures.labelled_rows(rows), run.path.parent / "sheet.png", {MADE_FOR: "demo"})
 
 
 def _as_job(job: JobOrFile, /, **changes: Any) -> Job:

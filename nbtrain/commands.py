@@ -14,8 +14,9 @@ from typing import Any
 import nbtrain
 from nbtrain.core import hosts, jobfile, pictures
 from nbtrain.core.families.catalog import turbo_of
+from nbtrain.core.findings import Level, at_level, summarise
 from nbtrain.core.text import clean_location, decode_text
-from nbtrain.data.remarks import summed_up
+from nbtrain.data.own_files import MADE_FOR
 from nbtrain.recipes.documents import MOST_BYTES
 from nbtrain.recipes.importing import import_recipe
 from nbtrain.sharing.notebook import write_notebook
@@ -56,7 +57,7 @@ def _train_all(options: argparse.Namespace) -> Result:
 
 
 def import_(options: argparse.Namespace) -> Result:
-    sources = [decode_text(sys.stdin.buffer.read(MOST_BYTES + 1))[0] if one == "-" else one for one in options.source]
+    sources = [_standard_input() if one == "-" else one for one in options.source]
     imported = import_recipe(*sources)
     lines, file = [imported.report()], options.output and Path(clean_location(options.output)).absolute()
     if file and any(file == Path(one).absolute() for one in options.source if len(one) < 4096):
@@ -74,9 +75,11 @@ def check(options: argparse.Namespace) -> Result:
     saved = report.save(options.save) if options.save else [None] * len(report.photos)
     has_sources = options.save and report.reader.job.has_pairs
     sources = report.save(options.save, sources=True) if has_sources else [None] * len(report.photos)
-    sheet = (
-        pictures.save_new(report.sheet(), Path(options.save).absolute() / "contact-sheet.png") if options.save else None
-    )
+    sheet = None
+    if options.save:
+        sheet = pictures.save_new(
+            report.sheet(), Path(options.save).absolute() / "contact-sheet.png", {MADE_FOR: "check"}
+        )
     images = [
         {
             "file": photo.file,
@@ -95,12 +98,14 @@ def check(options: argparse.Namespace) -> Result:
     ]
     data = {
         "images": images,
+        "trigger": report.trigger,
+        "findings": [finding.to_json() for finding in report.findings],
         "skipped": [{"file": file, "reason": reason} for file, reason in report.skipped],
         "warnings": [f"{file}: {remark}" for file, remark in report.warnings],
         "remarks": report.remarks(),
         "sheet": sheet and str(sheet),
     }
-    for line in summed_up(report.warnings) if options.json else []:
+    for line in summarise(at_level(report.findings, Level.WARNING)) if options.json else []:
         print(line)
     return Result(f"{report!r}\n" + (f"Look at {sheet}" if sheet else "Add --save FOLDER to see the crops."), data)
 
@@ -133,7 +138,7 @@ def sample(options: argparse.Namespace) -> Result:
 
 def compare(options: argparse.Namespace) -> Result:
     comparison = nbtrain.compare(options.runs, options.prompt, options.count, options.seed, score=not options.no_score)
-    grid = pictures.save_new(comparison, Path(clean_location(options.output)).absolute())
+    grid = pictures.save_new(comparison, Path(clean_location(options.output)).absolute(), {MADE_FOR: "compare"})
     return Result(f"{comparison!r}\nLook at {grid}", comparison.to_json() | {"grid": str(grid)})
 
 
@@ -155,7 +160,8 @@ def export(options: argparse.Namespace) -> Result:
 
 def score(options: argparse.Namespace) -> Result:
     run = _open(options)
-    scores, grid = run.score(), pictures.save_new(run.compare(), run.path / "samples" / "compare.png")
+    scores = run.score()
+    grid = pictures.save_new(run.compare(), run.path / "samples" / "compare.png", {MADE_FOR: "compare"})
     return Result(f"{scores!r}\nLook at {grid}", scores.to_json() | {"grid": str(grid)})
 
 
@@ -176,6 +182,10 @@ def notebook(options: argparse.Namespace) -> Result:
 def doctor(options: argparse.Namespace) -> Result:
     checkup = nbtrain.doctor(options.full)
     return Result(repr(checkup), checkup.to_json(), 0 if checkup.ok else FAILED)
+
+
+def _standard_input() -> str:
+    return decode_text(sys.stdin.buffer.read(MOST_BYTES + 1), "The standard input")
 
 
 def _job(options: argparse.Namespace) -> nbtrain.Job:

@@ -2,6 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Self
+
+from nbtrain.core.findings import Finding, Level
+
 
 class NbtrainError(Exception):
     """A failure whose message names the cause and the fix."""
@@ -19,7 +25,22 @@ class StoppedByUser(KeyboardInterrupt):
 
 
 class UserError(NbtrainError, ValueError):
-    """Something in the job, its files or the account has to change."""
+    """Something in the job, its files or the account has to change. `findings` has the causes, where it names any."""
+
+    findings: tuple[Finding, ...] = ()
+
+    def __init__(self, message: str, findings: Iterable[Finding] = ()) -> None:
+        super().__init__(message)
+        self.findings = tuple(findings)
+
+    @classmethod
+    def about(cls, setting: str, message: str, code: str = "invalid_setting") -> Self:
+        """Return an error that a change to one setting would mend."""
+        return cls(message, [Finding(Level.ERROR, code, "", message, setting)])
+
+    def as_findings(self, code: str, setting: str) -> tuple[Finding, ...]:
+        """Return its findings, or else its message as one finding about `setting`."""
+        return self.findings or (Finding(Level.ERROR, code, "", str(self), setting),)
 
 
 class TrainingError(NbtrainError, RuntimeError):
@@ -28,6 +49,14 @@ class TrainingError(NbtrainError, RuntimeError):
     def __init__(self, message: str, details: str = "") -> None:
         super().__init__(message)
         self.details = details
+
+
+class NotDeliveredError(TrainingError):
+    """The result has not reached the job's `output`. It is in `folder`, on this machine's own disk."""
+
+    def __init__(self, message: str, folder: Path) -> None:
+        super().__init__(message)
+        self.folder = folder
 
 
 class OutOfMemoryError(TrainingError):

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
+from nbtrain.core.default_sources import PRACTICE, Default, from_source
 
+SOURCE = "the fast recipe, as measured on google/ddpm-cifar10-32 and the practice model"
 OPTIMIZER = "muon"
 TEACHER_WEIGHT = 2.0
 """For each step. With much less, the subject takes over its class wherever the text encoder is frozen."""
@@ -32,15 +33,23 @@ def applies(recipe: object, method: object) -> bool:
     return (recipe, method) == ("fast", "lora")
 
 
-def values(is_practice: bool) -> dict[str, Any]:
-    return {
-        "prior_teacher": True,
-        "prior_every": 4,
-        "stratified_timesteps": True,
-        "ema": True,
-        "learning_rate": 4e-3 if is_practice else 4e-4,
-        "steps": steps_for(USUAL_PHOTOS, is_practice),
-    }
+def defaults(is_practice: bool, photos: int, usual_rank: Default) -> dict[str, Default]:
+    """Return the recipe's values. `photos` is 0 until they have been counted."""
+    photos = photos or USUAL_PHOTOS
+    chosen = from_source(
+        SOURCE,
+        prior_teacher=True,
+        prior_every=4,
+        stratified_timesteps=True,
+        ema=True,
+        learning_rate=4e-4,
+        steps=steps_for(photos, is_practice),
+    )
+    if is_practice:
+        chosen |= from_source(PRACTICE, learning_rate=4e-3)
+    if least_rank_for(photos) > usual_rank.value:
+        chosen |= from_source("the fast recipe, for so many photos", rank=least_rank_for(photos))
+    return chosen
 
 
 def steps_for(photos: int, is_practice: bool) -> int:

@@ -36,6 +36,16 @@ def _whole_number(value: Any) -> Any:
     return re.sub(r"\D", "", value) if is_grouped else value
 
 
+def _side(value: Any) -> Any:
+    """Also as kohya's 512,512 or as 512x512."""
+    pair = isinstance(value, str) and re.fullmatch(r"\s*(\d{2,4})\s*[,.xX×* ]\s*(\d{2,4})\s*", value)
+    if not pair:
+        return _whole_number(value)
+    if pair[1] != pair[2]:
+        raise ValueError("should be one number, the side of a square; buckets then keep each photo's shape")
+    return pair[1]
+
+
 def _factor(value: Any) -> Any:
     """Also as 4x or x4."""
     value = _not_a_switch(value)
@@ -64,7 +74,7 @@ Chance = Annotated[float, Field(ge=0, lt=1), Numeric]
 Scale = Annotated[float, Field(ge=1, le=16), BeforeValidator(_factor)]
 Quality = Annotated[int, Field(ge=1, le=95), Whole]
 Rate = Annotated[float, Field(gt=0, le=1), Numeric]
-Side = Annotated[int, Field(ge=16, le=4096, multiple_of=8), Whole]
+Side = Annotated[int, Field(ge=16, le=4096, multiple_of=8), BeforeValidator(_side)]
 Rank = Annotated[int, Field(ge=1, le=1024), Whole]
 SampleSteps = Annotated[int, Field(ge=1, le=999), Numeric]
 OneOrMore = BeforeValidator(_one_or_more)

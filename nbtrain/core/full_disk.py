@@ -16,6 +16,9 @@ _SYSTEM_WORDS = ("no space left on device", "quota exceeded", "not enough space 
 class DiskFullError(OSError, UserError):
     """A write found no room. It is still an `OSError`, so code that retries or goes on after one does so here too."""
 
+    def __init__(self, *arguments: object) -> None:
+        OSError.__init__(self, *arguments)
+
     def __str__(self) -> str:
         if not self.filename:
             return "The disk is full. Free some space, or move the cache with NBTRAIN_CACHE, and try again."

@@ -9,13 +9,13 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from nbtrain.core import fast_recipe, jobfile, pairs
 from nbtrain.core.bars import say
-from nbtrain.core.defaults import default, is_practice, usual_values
+from nbtrain.core.conflicts import conflicts
+from nbtrain.core.defaults import default, is_practice
 from nbtrain.core.errors import UserError
-from nbtrain.core.families.spec import FamilySpec
 from nbtrain.core.field_types import (
     Amount,
     AsNumber,
@@ -49,8 +49,9 @@ from nbtrain.core.places import anchor
 from nbtrain.core.policy import Group, PathKind, Policies, Policy, Resume
 from nbtrain.core.secrets import refuse_tokens
 from nbtrain.core.text import clean_location, with_trigger
-from nbtrain.core.validation import explain
+from nbtrain.core.validation import as_user_error
 
+NO_TRIGGER = "off"
 _MODEL = PathKind("base-model", takes_hub_id=True, takes_preset=True)
 _PHOTOS = PathKind("photos", takes_hub_id=True, holds_pictures=True)
 _CLASS_IMAGES = PathKind("class-images", holds_pictures=True)
@@ -78,7 +79,7 @@ class Concept(_Settings):
     class_images: OptionalLocation = None
     """Your own pictures of that class."""
     trigger: OptionalText = None
-    """The word that each of its captions should hold."""
+    """The word that each of its captions should hold, or `off`."""
     repeats: Count = 1
     """How often each of its photos is used in one epoch."""
 
@@ -168,16 +169,20 @@ class Job(_Settings):
     """The chance that a tag is left out of a draw. The trigger's tag always stays."""
     add_trigger: Annotated[bool, Policy(Group.CROPS, Resume.BY_EFFECT, photos=True)] = False
     """Put the trigger word before each caption that lacks it."""
-    keep_tags: Annotated[Natural, Policy(Group.CROPS, Resume.ADJUSTABLE)] = Field(
-        default_factory=lambda job: int(job.get("add_trigger", False))
-    )
+    keep_tags: Annotated[Natural, Policy(Group.CROPS, Resume.ADJUSTABLE)] = Field(default_factory=default("keep_tags"))
     """How many of the first tags are neither shuffled nor dropped. Default: 1 with `add_trigger`, and else 0."""
     caption_tokens: Annotated[Literal[75, 150, 225], AsNumber, Policy(Group.CROPS, Resume.FIXED, text=True)] = 225
     """The most tokens of a caption or prompt that CLIP reads, 75 at a time. The transformers read about 500."""
     caption_model: Annotated[Location, Policy(Group.CROPS, Resume.FREE, path=_CAPTION_MODEL)] = "auto"
     """What `nbtrain.caption` writes with: `auto`, `wd` for booru tags, or an image-text model's Hub id or folder."""
-    use_model_captions: Annotated[bool, Policy(Group.CROPS, Resume.BY_EFFECT, photos=True)] = True
-    """Give photos without a caption of their own the one that `nbtrain.caption` wrote."""
+    use_model_captions: Annotated[Auto | bool, Choice, Policy(Group.CROPS, Resume.BY_EFFECT, photos=True)] = "auto"
+    """Give photos without a caption the one that `nbtrain.caption` wrote. True also takes those of a run beside it."""
+    caption_lines: Annotated[
+        Literal["auto", "join", "separate"], Choice, Policy(Group.CROPS, Resume.BY_EFFECT, photos=True)
+    ] = "auto"
+    """Whether a caption file's lines `join` into one caption, or are `separate` ones. `auto` asks where in doubt."""
+    kohya_folders: Annotated[Auto | bool, Choice, Policy(Group.CROPS, Resume.BY_EFFECT, photos=True)] = "auto"
+    """Whether a folder such as `10_sks dog` gives repeats and a caption. `auto` asks unless that is plain."""
     masks: Annotated[OptionalLocation, Policy(Group.CROPS, Resume.BY_EFFECT, path=_MASKS, photos=True)] = None
     """Where the subject is: `auto`, `alpha`, a folder or zip, or `off`. Default: masks that lie with the photos."""
     mask_background: Annotated[Share, Numeric, Policy(Group.CROPS, Resume.ADJUSTABLE)] = 0.0
@@ -187,7 +192,7 @@ class Job(_Settings):
     repeats: Annotated[Count, Policy(Group.CROPS, Resume.BY_EFFECT)] = 1
     """How often each photo of `images` is used in one epoch, beside those of `concepts`."""
     trigger: Annotated[OptionalText, Policy(Group.PROMPTS, Resume.FREE, photos=True)] = None
-    """The word that each caption should hold. Default: taken from `prompt`."""
+    """The word that each caption should hold, or `off`. Default: taken from `prompt`, if that leaves no doubt."""
     concepts: Annotated[tuple[Concept, ...], Policy(Group.NO_FIELD, Resume.BY_EFFECT, photos=True)] = ()
     """More things to teach, each with `images`, `prompt`, `class_prompt`, `class_images`, `trigger`, `repeats`."""
     captions: Annotated[dict[str, str], Policy(Group.NO_FIELD, Resume.BY_EFFECT, private=True, photos=True)] = Field(
@@ -201,21 +206,21 @@ class Job(_Settings):
     image_column: Annotated[OptionalText, Policy(Group.CROPS, Resume.BY_EFFECT, photos=True)] = None
     """The column of a data set or caption table that holds the pictures or file names. Default: detected."""
     caption_column: Annotated[OptionalText, Policy(Group.CROPS, Resume.BY_EFFECT, photos=True)] = None
-    """The column that holds the captions. Default: detected."""
+    """The column that holds the captions, or `off`. Default: the one with a caption's name, such as `text`."""
     split: Annotated[str, Policy(Group.CROPS, Resume.BY_EFFECT, photos=True)] = "train"
     """The data set's split."""
-    reading: Annotated[Literal[1, 2], Policy(Group.NO_FIELD, Resume.BY_EFFECT, photos=True)] = 2
-    """The rules by which folders, captions and colours are read. A run keeps those that it began with."""
 
     # What is trained
     rank: Annotated[Rank, Policy(Group.TRAINING, Resume.FIXED)] = Field(default_factory=default("rank"))
-    """The LoRA's rank. Default: 4; 16 for the transformers. If fast, at least 8 from 15 photos on, and 16 from 50."""
-    alpha: Annotated[Positive, Policy(Group.TRAINING, Resume.FIXED)] = Field(
-        default_factory=lambda job: float(job.get("rank", 1))
-    )
+    """The LoRA's rank. Default: 4 for SD1.x and 2.x, 16 for SDXL and FLUX.1, and 32 for the other transformers."""
+    alpha: Annotated[Positive, Policy(Group.TRAINING, Resume.FIXED)] = Field(default_factory=default("alpha"))
     """The LoRA is scaled by alpha / rank. Default: the rank."""
-    targets: Annotated[Targets, Choice, Policy(Group.TRAINING, Resume.FIXED)] = "attention"
-    """The layers to adapt: `attention` (q, k, v, out), `attention_ff` (feed-forward too), `kohya`'s usual, or `all`."""
+    targets: Annotated[Targets, Choice, Policy(Group.TRAINING, Resume.FIXED)] = Field(
+        default_factory=default("targets")
+    )
+    """The layers to adapt: `attention` (q, k, v, out), `attention_ff` (feed-forward too), `kohya`'s usual, or `all`.
+
+    Default: `attention`; `attention_ff` for SDXL."""
     conv_rank: Annotated[Rank | None, Policy(Group.TRAINING, Resume.FIXED)] = None
     """Also adapt a UNet's 3x3 convolutions, at this rank: a LoCon."""
     conv_alpha: Annotated[Positive | None, Policy(Group.TRAINING, Resume.FIXED)] = None
@@ -233,7 +238,7 @@ class Job(_Settings):
 
     # Optimisation
     steps: Annotated[Count, Policy(Group.TRAINING, Resume.LISTED)] = Field(default_factory=default("steps"))
-    """Optimizer updates. Default: 500 for LoRA, 400 for full, 800 with a class prompt; if fast, 250 + 10 a photo."""
+    """Optimizer updates. Default: 500 for LoRA, 400 for full, 800 with a class prompt, and more for many photos."""
     epochs: Annotated[Positive | None, Policy(Group.TRAINING, Resume.FREE)] = None
     """In place of `steps`: how often training goes through the photos, with their repeats."""
     batch_size: Annotated[Count, Policy(Group.TRAINING, Resume.FIXED, pace=True)] = Field(
@@ -250,7 +255,7 @@ class Job(_Settings):
     learning_rate: Annotated[Rate, Policy(Group.TRAINING, Resume.ADJUSTABLE)] = Field(
         default_factory=default("learning_rate")
     )
-    """Default: 1e-4 for LoRA, 4e-4 if fast, 5e-6 for full, 1 for Prodigy."""
+    """Default: 1e-4 for LoRA, 4e-4 if fast, 2e-5 for Anima, 5e-6 for full, 1 for Prodigy."""
     text_encoder_learning_rate: Annotated[Rate | None, Policy(Group.TRAINING, Resume.ADJUSTABLE)] = None
     """Default: `learning_rate`."""
     lr_schedule: Annotated[Schedule, Choice, Policy(Group.TRAINING, Resume.ADJUSTABLE)] = Field(
@@ -267,6 +272,10 @@ class Job(_Settings):
         default_factory=default("stratified_timesteps")
     )
     """Spread the noise levels of successive draws evenly, and not by chance. Default: only if fast."""
+    timestep_shift: Annotated[Literal["scheduler"] | Positive, Choice, Policy(Group.TRAINING, Resume.ADJUSTABLE)] = (
+        Field(default_factory=default("timestep_shift"))
+    )
+    """For the transformers: how far training leans toward high noise. Default: the `scheduler`'s; 2 for Z-Image."""
     min_snr_gamma: Annotated[Positive | None, Policy(Group.TRAINING, Resume.ADJUSTABLE)] = None
     """Turns min-SNR loss weighting on; 5 is usual."""
     noise_offset: Annotated[Share, Numeric, Policy(Group.TRAINING, Resume.ADJUSTABLE)] = 0.0
@@ -299,12 +308,16 @@ class Job(_Settings):
     """Default: the prompt."""
     preview_negative_prompt: Annotated[OptionalText, Policy(Group.SAVING, Resume.FREE)] = None
     """What previews steer away from."""
+    sampler: Annotated[Literal["dpm++", "euler"], Choice, Policy(Group.SAVING, Resume.LISTED)] = Field(
+        default_factory=default("sampler")
+    )
+    """For class images, previews and samples. Default: `dpm++`; `euler` for NoobAI v-pred and the transformers."""
     sample_steps: Annotated[SampleSteps, Policy(Group.SAVING, Resume.LISTED)] = Field(
         default_factory=default("sample_steps")
     )
-    """Steps for class images, previews and samples. Default: 20 of DPM-Solver++; 28 of Euler for the transformers."""
+    """The sampler's steps. Default: 20; 28 for NoobAI v-pred and the transformers."""
     guidance: Annotated[Amount, Policy(Group.SAVING, Resume.LISTED)] = Field(default_factory=default("guidance"))
-    """Their guidance scale. Default: 7.5; 3.5 to 4.5 for the transformers, counted as in their own pipelines."""
+    """Its guidance scale, counted as in the model's own pipeline. Default: 7.5 for SD1.x and 2.x; else 3.5 to 5."""
     checkpoint_every: Annotated[Natural, Policy(Group.SAVING, Resume.FREE)] = Field(
         default_factory=default("checkpoint_every")
     )
@@ -359,47 +372,16 @@ class Job(_Settings):
         try:
             super().__init__(**_with_trigger_in_prompts(settings))
         except ValidationError as error:
-            raise UserError(explain(error, type(self), Concept)) from None
+            raise as_user_error(error, type(self), Concept) from None
+        self._require_photos()
+        for setting, message in conflicts(vars(self), self.model_fields_set):
+            raise UserError.about(setting, f"{message}.")
 
-    @model_validator(mode="after")
-    def _check_together(self) -> Self:
-        method = self.training_method
+    def _require_photos(self) -> None:
         if not self.images and not self.concepts:
-            raise ValueError('images: missing. Name the folder that holds your photos: images = "photos"')
-        if obstacle := pairs.obstacle(vars(self)):
-            raise ValueError(obstacle)
-        if self.class_images and not self.class_prompt:
-            raise ValueError('class_images needs a class_prompt that describes them, such as "a photo of dog"')
-        if self.class_prompt and self.class_prompt == self.prompt:
-            raise ValueError('class_prompt equals prompt. Put a trigger word in prompt only: "a photo of sks dog"')
-        if self.epochs and "steps" in self.model_fields_set:
-            raise ValueError("steps and epochs both say how long to train. Give only one")
-        if self.crop_to_subject and (self.masks or "").lower() == "off":
-            raise ValueError('crop_to_subject needs masks. Set masks = "auto", with mask_background = 1 to only crop')
-        if self.init_lora and not method.has_frozen_base:
-            raise ValueError('init_lora needs method = "lora". To go on from a full model, give its folder as model')
-        if self.quantize != "none" and not method.has_frozen_base:
-            raise ValueError('quantize needs method = "lora": quantised weights cannot be trained')
-        if self.prior_teacher and not method.has_frozen_base:
-            raise ValueError('prior_teacher needs method = "lora": a full fine-tune keeps no frozen base')
-        if not self.num_class_images and not self.prior_teacher:
-            raise ValueError("num_class_images: 0 needs prior_teacher = true. For no prior, leave class_prompt out")
-        if self.optimizer == "muon" and not method.has_frozen_base:
-            raise ValueError('muon is for method = "lora". Leave optimizer out for a full fine-tune')
-        if self.optimizer == "adafactor":
-            if method.has_frozen_base:
-                raise ValueError('adafactor is for method = "full". Leave optimizer out for a LoRA')
-            if not {self.micro_batch, self.processes} <= {"auto", 1} or self.offload_optimizer is True:
-                raise ValueError(
-                    "adafactor learns from one picture at a time, on one card, and has no state to offload. Leave"
-                    " micro_batch, processes and offload_optimizer out"
-                )
-        if self.optimizer == "prodigy":
-            if not method.has_small_state or self.offload_optimizer is True or self.shard_optimizer is True:
-                raise ValueError('prodigy is for method = "lora", with its state neither offloaded nor sharded')
-            if self.text_encoder_learning_rate:
-                raise ValueError("prodigy finds one rate for everything. Leave text_encoder_learning_rate out")
-        return self
+            raise UserError.about(
+                "images", 'images: missing. Name the folder that holds your photos: images = "photos".'
+            )
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], **changes: Any) -> Self:
@@ -408,14 +390,14 @@ class Job(_Settings):
         `changes` overrule its settings, and None goes back to the default. Their paths start at the working directory.
         """
         file = Path(clean_location(path)).absolute()
-        stored = jobfile.read(file, POLICIES)
+        stored = read_settings(file)
         try:
             both = {name: value for name, value in merged(stored, changes).items() if value is not None}
             job = cls(**both)
             here = {name: value for name, value in job.given().items() if name in changes}
             return job.replace(**_anchored(here, Path.cwd())).anchored(file.parent)
         except UserError as error:
-            raise UserError(f"{file}: {error}") from None
+            raise UserError(f"{file}: {error}", error.findings) from None
 
     @classmethod
     def from_recipe(cls, source: str | os.PathLike[str], *more: str | os.PathLike[str]) -> Self:
@@ -431,17 +413,9 @@ class Job(_Settings):
 
     @classmethod
     def from_stored(cls, settings: dict[str, Any], given: Collection[str] = ()) -> Self:
-        """The job that has all of `settings`, where those that are neither `given` nor unusual are defaults again."""
-        values = dict(cls(**settings))
-
-        def is_usual(name: str) -> bool:
-            usual = cls.model_fields[name].get_default(call_default_factory=True, validated_data=values)
-            return bool(values[name] == usual)
-
-        unusual = {name for name in settings if name not in BEFORE_THEY_EXISTED and not is_usual(name)}
-        job = cls(**{name: value for name, value in settings.items() if name in given or name in unusual})
-        if job.is_fast:  # it shows what its photos led to, and a changed copy chooses anew
-            job.model_fields_set.difference_update({"steps", "rank"} - set(given))
+        """Return a job that shows all of `settings`. A changed copy of it keeps those that were `given`."""
+        job = cls(**settings)
+        job.model_fields_set.intersection_update(given)
         return job
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -456,21 +430,19 @@ class Job(_Settings):
         """A copy with some settings changed. Defaults that depend on them follow."""
         return type(self)(**merged(self.given(), changes))
 
-    def for_family(self, family: FamilySpec) -> Self:
-        """A copy with that family's defaults, for a model whose name did not tell its family."""
-        usual = usual_values(self.model_dump(), family)
-        names = {*family.defaults, *(pairs.SETTINGS if self.has_pairs else ())}
-        unset = sorted(names - self.model_fields_set - ({"steps"} if self.epochs else set()))
-        return self.replace(**{name: usual[name] for name in unset if usual[name] != getattr(self, name)})
+    def without(self, *names: str) -> Self:
+        """Return a copy in which these settings are left to their defaults."""
+        kept = self.model_dump(mode="json", exclude=set(names), exclude_unset=True, exclude_none=True)
+        return type(self)(**kept)
 
-    def for_photos(self, count: int) -> Self:
-        """A copy with the steps and rank that its recipe chooses for that many photos. `for_family` comes first."""
-        if not self.follows_photos:
-            return self
-        chosen = {} if self.epochs else {"steps": fast_recipe.steps_for(count, is_practice(self.model))}
-        chosen |= {} if self.init_lora else {"rank": max(self.rank, fast_recipe.least_rank_for(count))}
-        unset = chosen.keys() - self.model_fields_set
-        return self.replace(**{name: chosen[name] for name in unset if chosen[name] != getattr(self, name)})
+    def with_values(self, values: dict[str, Any]) -> Self:
+        """Return a copy that has these values. One that it has by default anyway stays a default."""
+        job = self
+        # A default may follow one of the changes, and then has to be set too.
+        while differing := {name: value for name, value in values.items() if getattr(job, name) != value}:
+            values = {name: value for name, value in values.items() if name not in differing}
+            job = job.replace(**differing)
+        return job
 
     def anchored(self, folder: Path | None = None) -> Self:
         """A copy whose paths are absolute, taken from `folder` or the working directory."""
@@ -486,10 +458,6 @@ class Job(_Settings):
         return fast_recipe.applies(self.recipe, self.method)
 
     @property
-    def follows_photos(self) -> bool:
-        return self.is_fast and not {"steps", "rank"} <= self.model_fields_set
-
-    @property
     def first_optimizer(self) -> str:
         """The planner may still put another form of AdamW in its place."""
         usual = fast_recipe.OPTIMIZER if self.is_fast else self.training_method.optimizer
@@ -499,12 +467,20 @@ class Job(_Settings):
 
     @property
     def all_concepts(self) -> list[Concept]:
-        """The job's own photos and its `concepts` as one list, with the job's class filled in."""
-        own = [Concept(**{name: getattr(self, name) for name in Concept.model_fields})] if self.images else []
-        inherited = {"class_prompt": self.class_prompt, "class_images": self.class_images}
-        return own + [
-            concept if concept.class_prompt else concept.model_copy(update=inherited) for concept in self.concepts
-        ]
+        """The job's own photos and its `concepts` as one list. A concept takes what it does not say from the job."""
+        found = []
+        if self.images:
+            found.append(Concept(**{name: getattr(self, name) for name in Concept.model_fields}))
+        for concept in self.concepts:
+            inherited: dict[str, str | None] = {}
+            if not concept.class_prompt:
+                inherited |= {"class_prompt": self.class_prompt, "class_images": self.class_images}
+            if not (concept.prompt or concept.trigger):
+                inherited |= {"prompt": self.prompt, "trigger": self.trigger}
+            elif not (concept.trigger or self.images):  # the job's trigger has no other photos to be about
+                inherited["trigger"] = self.trigger
+            found.append(concept.model_copy(update=inherited))
+        return found
 
     @property
     def preserves_prior(self) -> bool:
@@ -570,10 +546,27 @@ class Job(_Settings):
         return photos + math.ceil(photos / self.prior_every) * self.preserves_prior
 
 
+class ModelJob(Job):
+    """The settings for loading, tracing or sampling a model, where there are no photos and no run."""
+
+    output: str = ""
+
+    def __init__(self, /, **settings: Any) -> None:  # so that type checkers take a path for a place, as for a `Job`
+        super().__init__(**settings)
+
+    def _require_photos(self) -> None:
+        """It has none."""
+
+
 POLICIES = Policies(Job)
 """A concept's fields go by the job's of the same name."""
-BEFORE_THEY_EXISTED = {"reading": 1, "caption_tokens": 75}
-"""What a run did that has no record of these settings, where that is not their default."""
+
+
+def read_settings(file: Path) -> dict[str, Any]:
+    """Return the settings in a job file, as they were typed."""
+    settings = jobfile.read(file, POLICIES)
+    settings.pop("reading", None)  # stored job files may have it: it chose between two readers of the photos
+    return settings
 
 
 def merged(settings: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
@@ -584,7 +577,7 @@ def merged(settings: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
 
 def _with_trigger_in_prompts(settings: dict[str, Any]) -> dict[str, Any]:
     trigger, prompts = settings.get("trigger"), settings.get("preview_prompts")
-    if not isinstance(trigger, str) or settings.get("reading") == 1:
+    if not isinstance(trigger, str) or trigger.strip().lower() == NO_TRIGGER:
         return settings
 
     def filled(text: Any) -> Any:

@@ -34,7 +34,7 @@ def read(file: Path, policies: Policies) -> dict[str, Any]:
         raise UserError(f"Cannot read the job file {file}: {error.strerror}. Check its path.") from None
     if len(data) > _MOST_MIB * 2**20:
         raise UserError(f"{file} is over the limit of {_MOST_MIB} MiB for a job file. Is it the right file?")
-    return parse(decode_text(data)[0], policies.where(lambda policy: policy.path), str(file))
+    return parse(decode_text(data, str(file)), policies.where(lambda policy: policy.path), str(file))
 
 
 def parse(text: str, path_keys: tuple[str, ...], label: str) -> dict[str, Any]:

@@ -32,4 +32,5 @@ def require_within_limits(job: Job) -> None:
     }
     for name, (amount, most) in amounts.items():
         if amount > most:
-            raise UserError(f"{name} is over the limit of {most:,}. Lower it.")
+            setting = name.split()[0].removesuffix("'s")
+            raise UserError.about(setting, f"{name} is over the limit of {most:,}. Lower it.", "over_the_limit")

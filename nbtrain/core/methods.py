@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
+from nbtrain.core.default_sources import DIFFUSERS_DREAMBOOTH, NO_EFFECT_ON_WEIGHTS, Default, from_source
+
 Layout = Literal["lora", "folder", "single_file"]
 
 
@@ -21,7 +23,7 @@ class Method:
     """The layout that is one file, for a download."""
     optimizer: str
     """What `auto` starts from."""
-    defaults: dict[str, float]
+    defaults: dict[str, Default]
     """The recipe that diffusers publishes for Stable Diffusion."""
     practice_rate: float
     sane_rates: tuple[float, float]
@@ -42,11 +44,8 @@ LORA = Method(
     file_layout="lora",
     optimizer="adamw",
     defaults={
-        "learning_rate": 1e-4,
-        "steps": 500,
-        "num_class_images": 100,
-        "checkpoint_every": 100,
-        "checkpoint_minutes": 4.0,
+        **from_source(DIFFUSERS_DREAMBOOTH, learning_rate=1e-4, steps=500, num_class_images=100),
+        **from_source(NO_EFFECT_ON_WEIGHTS, checkpoint_every=100, checkpoint_minutes=4.0),
     },
     practice_rate=3e-3,
     sane_rates=(1e-5, 5e-3),
@@ -59,11 +58,8 @@ FULL = Method(
     file_layout="single_file",
     optimizer="adamw8bit",
     defaults={
-        "learning_rate": 5e-6,
-        "steps": 400,
-        "num_class_images": 200,
-        "checkpoint_every": 0,
-        "checkpoint_minutes": 15.0,
+        **from_source(DIFFUSERS_DREAMBOOTH, learning_rate=5e-6, steps=400, num_class_images=200),
+        **from_source(NO_EFFECT_ON_WEIGHTS, checkpoint_every=0, checkpoint_minutes=15.0),
     },
     practice_rate=2e-4,
     sane_rates=(1e-7, 5e-5),

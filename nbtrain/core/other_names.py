@@ -159,8 +159,10 @@ _DROPPED = {
     "nbtrain has only the schedules of lr_schedule": """lr_scheduler_type lr_scheduler_args lr_decay_steps
         lr_scheduler_timescale lr_scheduler_min_lr_ratio""",
     "captions are read as they are, split at commas; see add_trigger": """caption_prefix caption_suffix
-        weighted_captions caption_separator=, keep_tokens_separator secondary_separator enable_wildcard
+        weighted_captions caption_separator=,
         token_warmup_min=1 token_warmup_step caption_dropout_every_n_epochs""",
+    "|||, ;;; and {a|b} always work in captions, and no other marks": """keep_tokens_separator=|||
+        secondary_separator=;;; enable_wildcard""",
     "previews show pairs that are held out; see held_out": "val_image_url validation_image",
     "photos are only ever mirrored; see flip": "color_aug",
     "all photos are trained on; see excluded": "max_train_samples validation_split validation_seed",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from nbtrain.core.defaults import usual_values
+from nbtrain.core.defaults import choose_defaults, facts_from_name
 from nbtrain.core.job import Job
 
 _LEAST_FOR_PRODIGY = 0.1
@@ -14,9 +14,8 @@ def rate_warnings(job: Job, is_full_size: bool) -> list[str]:
         return [said] if job.learning_rate < _LEAST_FOR_PRODIGY else []
     method = job.training_method
     least, most = method.sane_rates
-    usual = usual_values(job.model_dump(include={"model", "method", "recipe", "sources", "degrade"}), None)[
-        "learning_rate"
-    ]
+    settings = job.model_dump(include={"model", "method", "recipe", "sources", "degrade"})
+    usual = choose_defaults(settings, facts_from_name(job.model))["learning_rate"].value
     most = most if is_full_size else 10 * method.practice_rate  # a small model bears far more
     hint = f'{usual:g} is usual for method = "{method.name}"'
     found = []

@@ -14,49 +14,21 @@ from urllib.parse import urlparse
 
 from nbtrain.core.errors import UserError
 
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-_LEGACY_ENCODINGS = ["cp932", "gb18030", "cp949", "cp950", "cp1251", "cp1253", "cp1255", "cp1256", "cp874"]
 PLACEHOLDER = re.compile(r"\[trigger\]", re.IGNORECASE)
 OPENING_QUOTES, CLOSING_QUOTES = "\"'“”„‘’«", "\"'“”‘’»"
+NOT_UTF8 = "is not UTF-8 text. Open it in an editor or a spreadsheet, and save it with the encoding UTF-8"
 
 
-def decode_text(data: bytes) -> tuple[str, str | None]:
-    """The text with plain line ends, and the name of its encoding if that had to be guessed."""
-    encoding, guessed = _encoding(data)
-    text = data.decode(encoding, errors="replace").replace("\ufeff", "").rstrip("\x1a\0")
-    return re.sub(r"\r\n?", "\n", text), encoding if guessed else None
-
-
-def _encoding(data: bytes) -> tuple[str, bool]:
-    for bom, encoding in _BOMS:
-        if data.startswith(bom):
-            return encoding, False
-    if data.rstrip(b"\0").count(0) > len(data) / 8:
-        return "utf-16-le" if data[1::2].count(0) > data[::2].count(0) else "utf-16-be", True
+def decode_text(data: bytes, name: str) -> str:
+    """Return UTF-8 text, or UTF-16 that has a BOM, with plain line ends. Raises `UserError` for anything else."""
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        data.decode("utf-8")
+        text = data.decode("utf-16" if is_utf16 else "utf-8").rstrip("\x1a\0")
     except UnicodeDecodeError:
-        return _legacy_encoding(data), True
-    return "utf-8", False
-
-
-def _legacy_encoding(data: bytes) -> str:
-    # Western text has its accents one or two at a time; other scripts come in runs.
-    if re.search(rb"[\x80-\xff]{4}", data):
-        from charset_normalizer import from_bytes
-
-        if match := from_bytes(data, cp_isolation=_LEGACY_ENCODINGS).best():
-            return match.encoding
-    # Older Macs keep accented letters where Windows keeps rare signs.
-    return (
-        "mac-roman" if re.search(rb"[a-z][\x87-\x8b\x8d-\x90\x9d]|[\x8d-\x90][a-z]|[a-z]\xd5[a-z]", data) else "cp1252"
-    )
+        raise UserError(f"{name} {NOT_UTF8}.") from None
+    if "\0" in text:  # UTF-16 without a BOM, or UTF-32
+        raise UserError(f"{name} {NOT_UTF8}.")
+    return re.sub(r"\r\n?", "\n", text.replace("\ufeff", ""))
 
 
 def tidy(text: str) -> str:

@@ -9,7 +9,8 @@ from collections.abc import Iterable
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from nbtrain.core.errors import listing
+from nbtrain.core.errors import UserError, listing
+from nbtrain.core.findings import Findings
 from nbtrain.core.other_names import OTHER_NAMES, SECRET, Fate
 
 _IMPORT = (
@@ -26,17 +27,30 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
 
 
 def explain(error: ValidationError, job: type[BaseModel], concept: type[BaseModel]) -> str:
-    # A field with several allowed types has one finding for each of them.
+    """Return one message for all that pydantic has refused."""
+    return str(as_user_error(error, job, concept))
+
+
+def as_user_error(error: ValidationError, job: type[BaseModel], concept: type[BaseModel]) -> UserError:
+    """Return an error with one finding for each setting that pydantic has refused."""
+    # A field with several allowed types has one refusal for each of them.
     by_field: dict[tuple[int | str, ...], list[ErrorDetails]] = {}
-    for finding in error.errors():
-        place = finding["loc"]
-        if finding["type"] != "default_factory_not_called":
-            by_field.setdefault(place[:3] if place[:1] == ("concepts",) else place[:1], []).append(finding)
-    lines = [_line(place, findings, concept if len(place) == 3 else job) for place, findings in by_field.items()]
-    if len(lines) == 1:
-        return lines[0]
-    foreign = [place for place in by_field if place and place[0] in OTHER_NAMES and place[0] not in job.model_fields]
-    return listing(f"The job has {len(lines)} problems:", lines) + (f"\n{_IMPORT}" if len(foreign) > 1 else "")
+    for refusal in error.errors():
+        place = refusal["loc"]
+        if refusal["type"] != "default_factory_not_called":
+            by_field.setdefault(place[:3] if place[:1] == ("concepts",) else place[:1], []).append(refusal)
+    findings = Findings()
+    for place, refusals in by_field.items():
+        owner = concept if len(place) == 3 else job
+        setting = str(place[0]) if place else ""
+        findings.error("invalid_setting", "", _line(place, refusals, owner), setting)
+    if len(findings) == 1:
+        return UserError(findings[0].message, findings)
+    message = listing(f"The job has {len(findings)} problems:", [finding.message for finding in findings])
+    foreign = [one for one in findings if one.setting in OTHER_NAMES and one.setting not in job.model_fields]
+    if len(foreign) > 1:
+        message += f"\n{_IMPORT}"
+    return UserError(message, findings)
 
 
 def _line(place: tuple[int | str, ...], findings: list[ErrorDetails], owner: type[BaseModel]) -> str:

@@ -1,4 +1,4 @@
-"""Give pictures the captions that lie with them, and warn of whatever looks like one and is not used."""
+"""Give pictures the captions that lie with them, and report whatever looks like one and is not used."""
 
 from __future__ import annotations
 
@@ -7,24 +7,29 @@ import json
 import posixpath
 import re
 from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
 
+from nbtrain.core.errors import UserError
+from nbtrain.core.findings import Findings
 from nbtrain.core.job import Job
 from nbtrain.core.run_folder import FORM, MODEL_CAPTIONS
-from nbtrain.core.text import decode_text, fold, unfenced
-from nbtrain.data import caption_lines
+from nbtrain.core.text import NOT_UTF8, decode_text, fold, unfenced
+from nbtrain.data import caption_columns, caption_lines
+from nbtrain.data.caption_columns import TAG_COLUMNS, ColumnInDoubt, is_among, pick_column
 from nbtrain.data.names import Namesakes, stem
-from nbtrain.data.photos import Findings
 from nbtrain.data.roles import Roles
 from nbtrain.data.tables import (
     METADATA_NAME,
     TABLE_NAME,
-    Row,
+    InvalidJson,
+    Table,
     TableError,
+    caption_and_tags,
+    few,
     is_markup,
     plain_json,
     read_table,
-    row_of,
-    unused_columns,
 )
 from nbtrain.data.trees import CAPTION_SUFFIXES, DOCUMENT_SUFFIXES, Tree
 
@@ -36,6 +41,16 @@ _TAKEOUT_ENDING = re.compile(
 )  # .supplemental-metadata, cut to any length
 _TAKEOUT_KEYS = {"photoTakenTime", "creationTime", "googlePhotosOrigin"}
 _OWN_FILES = (FORM, MODEL_CAPTIONS)
+_WORD_PROCESSORS = (".rtf", ".doc", ".docx", ".odt")
+_CAPTION_FOLDER = re.compile(r"(^|[/_ -])(captions?|tags?|te?xts?|prompts?)([/_ -]|$)")
+
+
+class UnreadableText(Exception):
+    """A text file that cannot be used. The message follows its name, and `start` is its first part, if any."""
+
+    def __init__(self, message: str, start: str = "") -> None:
+        super().__init__(message)
+        self.start = start
 
 
 class CaptionFiles:
@@ -52,26 +67,25 @@ class CaptionFiles:
             for picture, found in self._table(name).items():
                 if captions.setdefault(picture, found) != found:
                     winner = "its own caption file" if picture in own else "another table"
-                    self.findings.warnings.append(
-                        (picture, f"its caption in {name} is not used, since it has {winner}")
-                    )
+                    message = f"its caption in {name} is not used, since it has {winner}"
+                    self.findings.warn("caption_outranked", picture, message)
         return captions
 
     def text(self, name: str, most_mib: int) -> str:
+        """Return a file's text. Raises `UnreadableText`."""
         try:
             data = self.tree.read(name, most_mib * 2**20 + 1)
         except OSError as error:
-            self.findings.errors.append((name, f"cannot be read ({error}). Copy it again"))
-            return ""
+            raise UnreadableText(f"cannot be read ({error}). Copy it again") from None
         if len(data) > most_mib * 2**20:
-            self.findings.errors.append((name, f"is over the limit of {most_mib} MiB. Shorten it, or remove it"))
-            return ""
-        text, guess = decode_text(data)
-        if text.startswith("{\\rtf"):
-            self.findings.errors.append((name, "is rich text. Save it as plain text"))
-        elif guess:
-            self.findings.warnings.append((name, f"is not UTF-8 and was read as {guess}; check its accents"))
-        return text
+            raise UnreadableText(f"is over the limit of {most_mib} MiB. Shorten it, or remove it")
+        if data.startswith(b"{\\rtf"):
+            raise UnreadableText("is rich text. Save it as plain text")
+        try:
+            return decode_text(data, name)
+        except UserError:
+            # Its ASCII still shows whether it names the pictures.
+            raise UnreadableText(NOT_UTF8, data[: 2**16].replace(b"\0", b"").decode("ascii", "replace")) from None
 
     def named_by(self, table: str, name: str) -> set[str]:
         """The pictures that a table's row may mean."""
@@ -81,7 +95,7 @@ class CaptionFiles:
         if found := by_path.get(path) or by_path.get("folded:" + fold(path)):
             return found
         namesakes = {one for one in by_name.get(posixpath.basename(fold(path)), ()) if one.startswith(home)}
-        nearest = self._namesake(stem(name)) if len(namesakes) != 1 and self.job.reading != 1 else None
+        nearest = self._namesake(stem(name)) if len(namesakes) != 1 else None
         return {nearest} if nearest else namesakes
 
     @functools.cached_property
@@ -131,105 +145,178 @@ class CaptionFiles:
         return beside, others
 
     def _own(self, picture: str, names: list[str]) -> tuple[str, ...]:
-        found = {name: captions for name in names if (captions := self._side_file(name))}
-        every = tuple(dict.fromkeys(text for captions in found.values() for text in captions))
+        found = {}
+        for name in names:
+            try:
+                if captions := self._side_file(name):
+                    self._require_caption_folder(picture, name, captions)
+                    found[name] = captions
+            except UnreadableText as error:
+                self.findings.error("unreadable_text", name, str(error))
+            except ColumnInDoubt as doubt:
+                self._ask(name, doubt)
         if len(set(found.values())) > 1:
             kinds = " and ".join(dict.fromkeys(posixpath.splitext(name)[1] for name in found))
-            self.findings.warnings.append(
-                (picture, f"has captions in several files ({kinds}); each draw takes one of them")
-            )
-        return every
+            message = f"has captions in several files ({kinds}); each draw takes one of them"
+            self.findings.warn("several_caption_files", picture, message)
+        return tuple(dict.fromkeys(text for captions in found.values() for text in captions))
+
+    def _require_caption_folder(self, picture: str, name: str, captions: tuple[str, ...]) -> None:
+        """A text of the picture's name in another folder may be its licence, or a note."""
+        folder = posixpath.dirname(name)
+        if folder in ("", posixpath.dirname(picture)) or name in self._beside_a_source:
+            return
+        if not _CAPTION_FOLDER.search(fold(folder)):
+            self._require_chosen(posixpath.basename(folder), captions)
+
+    @functools.cached_property
+    def _beside_a_source(self) -> set[str]:
+        folders = set(map(posixpath.dirname, self.roles.sources))
+        return {name for name in self.roles.texts if posixpath.dirname(name) in folders}
+
+    def _require_chosen(self, label: str, cells: Iterable[Any]) -> None:
+        """For texts without a column's name: `label` stands in for one. Raises `ColumnInDoubt`."""
+        given = self.job.caption_column
+        if not (pick_column([label], given, ()) or caption_columns.all_hold(cells, self.trigger)):
+            raise ColumnInDoubt([label])
+
+    def _ask(self, name: str, doubt: ColumnInDoubt) -> None:
+        if self.job.caption_column:  # it names another
+            self.findings.skip("not_the_caption_column", name, "caption_column does not name it")
+        else:
+            self.findings.ask("caption_column_in_doubt", name, str(doubt), "caption_column", doubt.answers)
+
+    def _unused(self, name: str, reason: str) -> None:
+        """Whoever wrote it may have meant it to be used."""
+        self.findings.warn("caption_unused", name, f"is not used: {reason}")
 
     def _side_file(self, name: str) -> tuple[str, ...]:
         suffix = posixpath.splitext(name)[1].lower()
+        if suffix in _WORD_PROCESSORS:
+            raise UnreadableText("a caption has to be plain text. Save it as .txt, or remove it")
         if suffix in DOCUMENT_SUFFIXES:
-            self.findings.skip_caption(name, "a caption has to be plain text; save it as .txt")
+            self._unused(name, "a caption has to be plain text; save it as .txt")
             return ()
-        text = self.text(name, MOST_CAPTION_MIB)
         if suffix == ".json":
-            return self._sidecar(name, text)
+            return self._sidecar(name)
+        text = self.text(name, MOST_CAPTION_MIB)
         if re.fullmatch(r"[\d\s.e-]*\d\.\d+[\d\s.e-]*", text[:200]):
-            self.findings.skip_caption(name, "it holds only numbers, as a detector's labels do")
+            self._unused(name, "it holds only numbers, as a detector's labels do")
             return ()
-        captions, how = caption_lines.from_lines(text, self.trigger)
-        self.findings.warnings += [(name, how)] if how else []
-        return captions
+        return caption_lines.from_text(text, name, self.job, self.trigger, self.findings)
 
-    def _sidecar(self, name: str, text: str) -> tuple[str, ...]:
-        try:
-            record = json.loads(plain_json(unfenced(text)), strict=False)
-        except (ValueError, RecursionError):
-            self.findings.skip_caption(name, "it is not valid JSON, so its caption cannot be read")
+    def _sidecar(self, name: str) -> tuple[str, ...]:
+        if caption_columns.is_off(self.job.caption_column):
+            self.findings.skip("not_the_caption_column", name, 'caption_column is "off"')
             return ()
+        try:
+            record = json.loads(plain_json(unfenced(self.text(name, MOST_CAPTION_MIB))), strict=False)
+        except (ValueError, RecursionError):
+            raise UnreadableText("is not valid JSON, so its caption cannot be read. Mend it, or remove it") from None
         keys = record.keys() if isinstance(record, dict) else set()
-        is_takeout = keys & _TAKEOUT_KEYS or _TAKEOUT_ENDING.search(name.removesuffix(".json"))
-        captions = self._of(row_of(name, record, self.job.caption_column))
-        if is_takeout and captions:
-            self.findings.skip_caption(name, "a description in Google Photos is not taken for a caption")
-        elif is_takeout:
-            self.findings.skipped.append((name, "Google Photos' notes"))
-        elif isinstance(record, dict) and any(is_markup(record[key]) for key in keys & {"caption", "description"}):
-            self.findings.warnings.append((name, "its caption is a web page's text, and is not used"))
+        if keys & _TAKEOUT_KEYS or _TAKEOUT_ENDING.search(name.removesuffix(".json")):
+            if "description" in keys and record["description"]:
+                self._unused(name, "a description in Google Photos is not taken for a caption")
+            else:
+                self.findings.skip("not_a_picture", name, "Google Photos' notes")
+            return ()
+        captions = self._joined(*caption_and_tags(record, self.job.caption_column))
+        if any(is_markup(record[key]) for key in keys & {"caption", "description"}):
+            self.findings.warn("caption_is_markup", name, "its caption is a web page's text, and is not used")
         elif not captions:
-            self.findings.skip_caption(name, 'it has no caption under "caption", "text" or "tags"; set caption_column')
-        return () if is_takeout else captions
+            self._unused(name, 'it has no caption under "caption", "text" or "tags"; set caption_column')
+        return captions
 
     def _table(self, name: str) -> Captions:
         file, suffix = posixpath.basename(name), posixpath.splitext(name)[1].lower()
         if file in _OWN_FILES or suffix in DOCUMENT_SUFFIXES:
-            self.findings.skipped.append((name, "not a picture"))
+            self.findings.skip("not_a_picture", name, "not a picture")
             return {}
         if suffix in CAPTION_SUFFIXES and not TABLE_NAME.fullmatch(file):
-            self.findings.skip_caption(name, "a caption with no picture of that name")
+            self._unused(name, "a caption with no picture of that name")
             return {}
-        # Only a table with the usual name must be readable. Any other may be about something else.
-        is_meant, quiet = bool(METADATA_NAME.fullmatch(file)), Findings()
-        text = (self if is_meant else CaptionFiles(self.tree, Roles(), self.job, None, quiet)).text(
-            name, MOST_TABLE_MIB
-        )
+        if caption_columns.is_off(self.job.caption_column):
+            self.findings.skip("not_the_caption_column", name, 'caption_column is "off"')
+            return {}
+        text = ""
         try:
-            table = read_table(text, self.job.image_column, self.job.caption_column)
+            text = self.text(name, MOST_TABLE_MIB)
+            table = read_table(text, self.job.image_column)
+            return self._captions_in(name, table)
+        except UnreadableText as error:
+            if TABLE_NAME.fullmatch(file) or self._names_pictures(error.start):
+                self.findings.error("unreadable_text", name, str(error))
+            else:
+                self.findings.skip("not_a_picture", name, "not a picture, and no table of captions")
         except TableError as error:
-            self._refuse(name, text, str(error), is_meant)
-            return {}
-        rows = [
-            (row, self.named_by(name, row.file)) for row in table.rows if _path_in(name, row.file) not in self._left_out
-        ]
-        is_about_them = any(pictures and self._of(row) for row, pictures in rows)
-        if not is_about_them and (suffix == ".json" or not is_meant):
-            self._refuse(name, text, "it gives no picture a caption", is_meant=False)
-            return {}
-        if not (table.has_named_captions or TABLE_NAME.fullmatch(file)):
-            self.findings.skip_caption(name, "no column has a caption's name; call it text, or set caption_column")
-            return {}
-        self.findings.warnings += quiet.warnings + unused_columns(name, table.unused_columns)
-        return self._captions_in(name, rows)
+            self._refuse(name, text, error)
+        except ColumnInDoubt as doubt:
+            self._ask(name, doubt)
+        return {}
 
-    def _captions_in(self, table: str, rows: list[tuple[Row, set[str]]]) -> Captions:
+    def _captions_in(self, name: str, table: Table) -> Captions:
+        """Raises `TableError` or `ColumnInDoubt`."""
+        records = [(file, record) for file, record in table.records if _path_in(name, file) not in self._left_out]
+        pictures = [self.named_by(name, file) for file, _ in records]
+        if not any(pictures):
+            if records:
+                raise TableError(f"names none of the pictures, but files such as {records[0][0][:60]}. Mend the names")
+            self.findings.skip("not_a_picture", name, "not a picture, and no table of these pictures")
+            return {}
+        cells = self._cells(name, Table(records, table.has_columns))
         found: dict[str, dict[str, None]] = defaultdict(dict)
-        for row, pictures in rows:
-            if len(pictures) != 1:
-                fault = "fits several pictures" if pictures else "is not there"
-                self.findings.warnings.append((table, f"names {row.file}, which {fault}"))
-            elif captions := self._of(row):
-                found[min(pictures)] |= dict.fromkeys(captions)
+        for (file, _), named, (caption, tags) in zip(records, pictures, cells, strict=True):
+            captions = self._joined(caption, tags)
+            if not named:
+                self.findings.warn("row_without_picture", name, f"names {file}, which is not there")
+            elif len(named) > 1 and captions:
+                message = f"names {file}, which fits several pictures. Give its folder and its ending too"
+                self.findings.error("ambiguous_row", name, message)
+            elif captions:
+                found[min(named)] |= dict.fromkeys(captions)
         if not found:
-            self.findings.warnings.append((table, "gives no picture a caption"))
+            self._unused(name, "it gives no picture a caption")
         return {picture: tuple(captions) for picture, captions in found.items()}
 
-    def _refuse(self, name: str, text: str, reason: str, is_meant: bool) -> None:
-        words = set(re.findall(r"[^\s\"',;:|/\\]+", fold(text[: 2**16])))
-        names_pictures = any(word in self._index[1] and not word.isdecimal() for word in words)
-        if is_meant and (names_pictures or not name.lower().endswith(".json") or "valid JSON" in reason):
-            self.findings.errors.append((name, reason))
-        elif not _TAKEOUT_KEYS & set(re.findall(r"\w+", text[: 2**12])) and (names_pictures or "caption" in fold(name)):
-            self.findings.skip_caption(name, reason)
-        else:
-            self.findings.skipped.append((name, "not a picture, and no table of captions"))
+    def _cells(self, name: str, table: Table) -> list[tuple[Any, Any]]:
+        """Return each row's caption and tags."""
+        given = self.job.caption_column
+        file = posixpath.basename(name)
+        if not table.has_columns:
+            bare = [record for _, record in table.records if not isinstance(record, dict)]
+            if bare and not TABLE_NAME.fullmatch(file):
+                self._require_chosen(posixpath.splitext(file)[0], bare)
+            return [caption_and_tags(record, given) for _, record in table.records]
+        if not given:
+            column = caption_columns.caption_column(table.text_columns(), table.cells, self.trigger)
+        elif not (column := pick_column(table.columns, given, ())):
+            raise TableError(f"no column {given} among {few(table.columns)}. Call it so, or change caption_column")
+        if column is None:
+            return [(None, None)] * len(table.records)
+        if is_among(column, TAG_COLUMNS):
+            return [(None, cell) for cell in table.cells(column)]
+        return [(cell, None) for cell in table.cells(column)]
 
-    def _of(self, row: Row) -> tuple[str, ...]:
+    def _refuse(self, name: str, text: str, error: TableError) -> None:
+        """Only a table with a usual name must be readable. Any other may be about something else."""
+        file = posixpath.basename(name)
+        names_pictures = self._names_pictures(text)
+        # Albums and other programs have a metadata.json too.
+        may_be_other_json = file.lower().endswith(".json") and not (names_pictures or isinstance(error, InvalidJson))
+        if TABLE_NAME.fullmatch(file) and not may_be_other_json:
+            self.findings.error("unreadable_table", name, str(error))
+        elif not _TAKEOUT_KEYS & set(re.findall(r"\w+", text[: 2**12])) and (names_pictures or "caption" in fold(name)):
+            self._unused(name, str(error))
+        else:
+            self.findings.skip("not_a_picture", name, "not a picture, and no table of captions")
+
+    def _names_pictures(self, text: str) -> bool:
+        words = set(re.findall(r"[^\s\"',;:|/\\]+", fold(text[: 2**16])))
+        return any(word in self._index[1] and not word.isdecimal() for word in words)
+
+    def _joined(self, caption: Any, tags: Any) -> tuple[str, ...]:
         return caption_lines.with_tags(
-            caption_lines.from_cell(row.caption, self.trigger), caption_lines.from_cell(row.tags, self.trigger, True)
+            caption_lines.from_cell(caption, self.trigger), caption_lines.from_cell(tags, self.trigger, is_tags=True)
         )
 
 

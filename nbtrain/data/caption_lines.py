@@ -6,35 +6,38 @@ import itertools
 import re
 from typing import Any
 
+from nbtrain.core.findings import Findings
+from nbtrain.core.job import Job
 from nbtrain.core.text import PLACEHOLDER, tidy
-from nbtrain.data.captions import has_word
+from nbtrain.data.triggers import has_word
 
-AS_TAGS = "has one tag on each line, which make one caption"
-AS_SEVERAL = "has several captions, one on each line; each draw takes one of them"
-AS_WRAPPED = "has one caption on several lines. For several captions, put the trigger word in each"
 _JOINING = "and|or|but|with|without|of|in|on|at|by|to|from|under|over|near|beside|behind|against|while|as|is|are|its"
 _ENDS_OPEN = re.compile(rf"(?i)(?:[,;:-]|\b(?:a|an|the|{_JOINING}))$")
 _GOES_ON = re.compile(rf"(?i),|(?:the|it|he|she|they|his|her|their|there|that|which|{_JOINING}|[a-z]{{3,}}ing)\b(?!,)")
 _MOST_WORDS_IN_A_TAG = 4
 
 
-def from_lines(text: str, trigger: str | None) -> tuple[tuple[str, ...], str]:
-    """The captions, and for a text that can be read in more than one way, the way that it was."""
-    lines = list(filter(None, map(tidy, text.splitlines())))
-    if len(lines) < 2:
-        return tuple(lines), ""
+def from_text(text: str, file: str, job: Job, trigger: str | None, findings: Findings) -> tuple[str, ...]:
+    """Return the captions in a caption file or an edit. Where its lines leave a doubt, also ask about them."""
+    lines = _lines(text)
+    if len(lines) < 2 or job.caption_lines == "separate":
+        return tuple(dict.fromkeys(lines))
     if _are_tags(lines, trigger):
-        return (", ".join(lines),), AS_TAGS
-    captions, was_guessed = [[lines[0]]], False
-    for before, line in itertools.pairwise(lines):
-        is_open = _ENDS_OPEN.search(before[-12:]) is not None and not (before[-1] == "," and _names(line, trigger))
-        if is_open or (_GOES_ON.match(line) and not _names(line, trigger)):
-            captions[-1].append(line)
-            was_guessed |= not is_open
-        else:
-            captions.append([line])
-    found = tuple(dict.fromkeys(" ".join(parts).replace(" ,", ",") for parts in captions))
-    return found, AS_SEVERAL if len(found) > 1 else AS_WRAPPED * was_guessed
+        findings.note("lines_as_tags", file, "has one tag on each line, which make one caption")
+        return (", ".join(lines),)
+    if job.caption_lines == "join":
+        return (_joined(lines),)
+    captions = _grouped(lines, trigger)
+    if all(_names(caption, trigger) for caption in captions):
+        if len(captions) > 1:
+            findings.note("several_captions", file, "has several captions; each draw takes one of them")
+    elif not all(_is_open(line) for line in lines[:-1]):
+        message = (
+            'has several lines. Set caption_lines = "join" if they make one caption, or "separate" if each is a'
+            " caption of its own"
+        )
+        findings.ask("caption_lines_in_doubt", file, message, "caption_lines", ["join", "separate"])
+    return captions
 
 
 def from_cell(value: Any, trigger: str | None, is_tags: bool = False) -> tuple[str, ...]:
@@ -50,7 +53,12 @@ def from_cell(value: Any, trigger: str | None, is_tags: bool = False) -> tuple[s
     if is_tags and "," not in text and ("_" in text or len(text.split()) > 2):  # as boorus write them
         return from_cell(text.split(), trigger, is_tags)
     # A cell is one caption, paragraphs and all, unless each of its lines is about the subject.
-    found = from_lines(text, trigger)[0]
+    lines = _lines(text)
+    if len(lines) < 2:
+        return tuple(lines)
+    if _are_tags(lines, trigger):
+        return (", ".join(lines),)
+    found = _grouped(lines, trigger)
     return found if len(found) < 2 or all(_names(one, trigger) for one in found) else (tidy(text),)
 
 
@@ -60,6 +68,34 @@ def with_tags(captions: tuple[str, ...], tags: tuple[str, ...]) -> tuple[str, ..
         return captions or tags
     each = [tag.strip() for tag in tags[0].split(",") if tag.strip()]
     return tuple(", ".join([text, *(tag for tag in each if not has_word(text, tag))]) for text in captions)
+
+
+def _lines(text: str) -> list[str]:
+    return [line for line in map(tidy, text.splitlines()) if line]
+
+
+def _grouped(lines: list[str], trigger: str | None) -> tuple[str, ...]:
+    """Return the lines as captions, with each line that goes on from the one before joined to it."""
+    captions = [[lines[0]]]
+    for before, line in itertools.pairwise(lines):
+        if _names(line, trigger):
+            goes_on = _is_open(before) and not before.endswith(",")
+        else:
+            goes_on = _is_open(before) or _GOES_ON.match(line) is not None
+        if goes_on:
+            captions[-1].append(line)
+        else:
+            captions.append([line])
+    return tuple(dict.fromkeys(map(_joined, captions)))
+
+
+def _is_open(line: str) -> bool:
+    """Return whether the line ends in the middle of a sentence or a list."""
+    return _ENDS_OPEN.search(line[-12:]) is not None
+
+
+def _joined(lines: list[str]) -> str:
+    return " ".join(lines).replace(" ,", ",")
 
 
 def _names(line: str, trigger: str | None) -> bool:

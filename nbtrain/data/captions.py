@@ -1,92 +1,23 @@
-"""Words and tokens of captions and prompts: the trigger, the class, and what the model will not read."""
+"""Tokens of captions and prompts, and what of them the model will not read."""
 
 from __future__ import annotations
 
-import functools
-import itertools
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from nbtrain.core.job import Concept, Job
-from nbtrain.core.text import PLACEHOLDER
+from nbtrain.core.job import Job
 from nbtrain.data.photos import Photo
 from nbtrain.models.base import Base
 from nbtrain.models.fetch import caption_tokenizer
 
-_FILLER = frozenset(
-    [
-        "a",
-        "an",
-        "the",
-        "of",
-        "in",
-        "on",
-        "with",
-        "by",
-        "photo",
-        "photograph",
-        "picture",
-        "image",
-        "portrait",
-        "painting",
-        "drawing",
-        "style",
-        "close-up",
-    ]
-)
-_PRAISE = re.compile(
-    r"(?i)(?<![\w-])(score[_ ]\d(_up| up)?|source_\w+|rating[_:]\w+|masterpiece|\w+[ _]quality|(very[ _])?aesthetic"
-    r"|very[ _]awa|(absurd|high|hi)[ _-]?res(olution)?|newest|(ultra|highly)[ _-]detailed|(photo)?realistic"
-    r"|raw(?= photo)|[48]k|n?sfw|year[ _]\d{4})(?![\w-])"
-)
-_COUNT_TAG = re.compile(r"\d\+?(girl|boy|other)s?|solo|safe|general")
 _UI_SYNTAX = re.compile(
     r"\([^()]{1,200}: ?-?\d*\.?\d+ ?\)|\(\([^()]{1,200}\)\)|<(lora|lyco|hypernet):[^<>]{1,200}>|\bBREAK\b"
     r"|\[[^\[\]|:]{0,100}[|:][^\[\]]{1,100}\]|\bembedding:\S+"
 )
 _MOST_TAGS, _LONGEST_TAG = 500, 300
 _CLIP_WORD = r"'s|'t|'re|'ve|'m|'ll|'d|\p{L}+|\p{N}|[^\s\p{L}\p{N}]+"
-
-
-def trigger_word(concept: Concept) -> str | None:
-    """The given trigger, or the first word of the prompt that is not filler, praise, or in the class prompt."""
-    return concept.trigger or _guessed_trigger(concept.prompt or "", concept.class_prompt or "")
-
-
-def trigger_in(job: Job, concept: Concept) -> str | None:
-    """An instruction has none, unless the job says."""
-    return concept.trigger if job.has_pairs else trigger_word(concept)
-
-
-def trigger_words(job: Job) -> list[str]:
-    return [word for concept in job.all_concepts if (word := trigger_in(job, concept))]
-
-
-def class_noun(concept: Concept) -> str:
-    """What the subject is, as far as the prompts say: "dog" for "a photo of sks dog"."""
-    trigger, words = trigger_word(concept), _words(concept.class_prompt or "")
-    if not words and trigger and (found := re.search(rf"{_whole(trigger)} ([\w -]+)", concept.prompt or "")):
-        words = list(itertools.takewhile(lambda word: word.casefold() not in _FILLER, _words(found[1])))
-    return " ".join(word for word in words if word.casefold() not in _FILLER and not _PRAISE.fullmatch(word))
-
-
-@functools.lru_cache(maxsize=64)
-def _guessed_trigger(prompt: str, class_prompt: str) -> str | None:
-    if PLACEHOLDER.search(prompt):
-        return None
-    common = _FILLER | set(_words(class_prompt.casefold()))
-    words = [word for word in _words(_PRAISE.sub(" ", prompt)) if word.casefold() not in common]
-    return min(words, key=lambda word: bool(_COUNT_TAG.fullmatch(word)), default=None)
-
-
-def has_word(caption: str, word: str) -> bool:
-    return re.search(_whole(word.casefold()), caption.casefold()) is not None
-
-
-def replace_word(text: str, old: str, new: str) -> str:
-    return re.sub(_whole(old), lambda _: new, text, flags=re.IGNORECASE)
 
 
 def common_tags(photos: list[Photo]) -> dict[str, int]:
@@ -97,13 +28,6 @@ def common_tags(photos: list[Photo]) -> dict[str, int]:
 
 def token_limit(base: Base, job: Job) -> int:
     return job.caption_tokens if base.spec.reads_in_chunks else base.spec.caption_limit[1]
-
-
-def cut_off_warnings(photos: list[Photo], base: Base, job: Job) -> list[tuple[str, str]]:
-    remark_on = cut_off_remarks(base, job)
-    return [
-        (photo.file, remark) for photo in photos if (remark := next(filter(None, map(remark_on, photo.captions)), ""))
-    ]
 
 
 def cut_off_remarks(base: Base, job: Job, what: str = "its caption") -> Callable[[str], str]:
@@ -138,14 +62,6 @@ def prompt_warnings(prompts: Iterable[str | None], base: Base, job: Job) -> list
 def tokenizer_of(base: Base) -> Callable[[str], list[int]]:
     """Gives the place where each token of a text starts."""
     return _tokenizer(caption_tokenizer(base))
-
-
-def _whole(word: str) -> str:
-    return rf"(?<![a-z0-9]){re.escape(word)}(?![a-z0-9])"
-
-
-def _words(text: str) -> list[str]:
-    return re.findall(r"[\w-]+", text)
 
 
 def _tokenizer(folder: Path | None) -> Callable[[str], list[int]]:

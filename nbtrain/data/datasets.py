@@ -4,26 +4,23 @@ from __future__ import annotations
 
 import glob
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from nbtrain.core.errors import NbtrainError, UserError, summary
 from nbtrain.core.files import cache_folder
+from nbtrain.core.findings import Findings
 from nbtrain.core.job import Concept, Job
+from nbtrain.data import caption_columns
+from nbtrain.data.caption_columns import TAG_COLUMNS, ColumnInDoubt, is_among, pick_column
 from nbtrain.data.caption_lines import from_cell
-from nbtrain.data.captions import trigger_in
 from nbtrain.data.pair_tables import INSTRUCTION_COLUMNS, SOURCE_COLUMNS, TARGET_COLUMNS, side_column
-from nbtrain.data.photos import Entry, Findings
-from nbtrain.data.tables import (
-    CAPTION_COLUMNS,
-    FILE_COLUMNS,
-    TAG_COLUMNS,
-    first_text,
-    other_caption_columns,
-    pick_column,
-    unused_columns,
-)
+from nbtrain.data.photos import Entry
+from nbtrain.data.roles import SPLITS, no_such_split
+from nbtrain.data.tables import FILE_COLUMNS
+from nbtrain.data.triggers import trigger_in
 from nbtrain.models import hub_calls
 
 SAVED_MARKS = ("dataset_dict.json", "dataset_info.json")
@@ -46,14 +43,11 @@ class DatasetSource:
         self.befores = _source_column(job, pictures, location) if job.has_pairs and not job.degrade else None
         pictures = [name for name in pictures if name != self.befores]
         target = job.image_column or (side_column(pictures, None, TARGET_COLUMNS) if job.has_pairs else None)
-        self.pictures = _column(kinds, target, FILE_COLUMNS, pictures, "image_column", location)
+        self.pictures = _picture_column(kinds, target, pictures, location)
         if self.pictures is None:
             raise UserError(f"{location} has no column of pictures among {list(kinds)}. Set image_column.")
-        texts = [name for name in texts if name != self.pictures and not pick_column([name], None, FILE_COLUMNS)]
-        usual = INSTRUCTION_COLUMNS if job.has_pairs else CAPTION_COLUMNS
-        self.captions = _column(kinds, job.caption_column, usual, texts, "caption_column", location)
+        self.texts = [name for name in texts if name != self.pictures and not is_among(name, FILE_COLUMNS)]
         self.location, self.job = location, job
-        self.unused = [] if job.caption_column else other_caption_columns(texts, self.captions)
         # Left undecoded, the pictures go through the same decoder as any other photo.
         sides = list(filter(None, [self.pictures, self.befores]))
         for name in (name for name in sides if isinstance(kinds[name], datasets.Image)):
@@ -62,23 +56,32 @@ class DatasetSource:
         self.folder = Path(location) if os.path.isdir(location) else Path(location).parent
 
     def entries(self, findings: Findings, concept: Concept) -> Iterator[Entry]:
-        trigger, is_tags = (
-            trigger_in(self.job, concept),
-            bool(self.captions and pick_column([self.captions], None, TAG_COLUMNS)),
-        )
-        findings.warnings += unused_columns(self.location, self.unused)
-        for index, value in enumerate(self._all_captions()):
-            captions = (first_text(value),) if self.job.reading == 1 else from_cell(value, trigger, is_tags)
+        trigger = trigger_in(self.job, concept)
+        try:
+            column = self._caption_column(trigger)
+        except ColumnInDoubt as doubt:
+            findings.ask("caption_column_in_doubt", self.location, str(doubt), "caption_column", doubt.answers)
+            column = None
+        is_tags = column is not None and is_among(column, TAG_COLUMNS)
+        cells = self._cells(column) if column else [""] * len(self.rows)
+        for index, cell in enumerate(cells):
             before = ("", f"row {index} of {self.befores}") if self.befores else None
-            yield Entry(f"row {index}", tuple(filter(None, captions)), before=before)
+            yield Entry(f"row {index}", tuple(filter(None, from_cell(cell, trigger, is_tags))), before=before)
 
-    def _all_captions(self) -> Iterator[Any]:
-        if self.captions is None:
-            yield from [""] * len(self.rows)
-            return
-        label_names = getattr(self.rows.features[self.captions], "names", None)
-        for batch in self.rows.select_columns([self.captions]).iter(_ROWS_AT_A_TIME):
-            for value in batch[self.captions]:
+    def _caption_column(self, trigger: str | None) -> str | None:
+        given = self.job.caption_column
+        if caption_columns.is_off(given):
+            return None
+        if given:
+            return _given_column(self.rows.features, given, "caption_column", self.location)
+        if self.job.has_pairs and (instructions := pick_column(self.texts, None, INSTRUCTION_COLUMNS)):
+            return instructions
+        return caption_columns.caption_column(self.texts, self._cells, trigger)
+
+    def _cells(self, column: str) -> Iterator[Any]:
+        label_names = getattr(self.rows.features[column], "names", None)
+        for batch in self.rows.select_columns([column]).iter(_ROWS_AT_A_TIME):
+            for value in batch[column]:
                 yield label_names[value] if label_names and value is not None else value
 
     def read(self, file: str) -> bytes:
@@ -107,11 +110,11 @@ def _load(datasets: Any, location: str, split: str, parquet_files: list[Path]) -
             return datasets.load_from_disk(location)
         if any(file.name == "metadata.parquet" for file in parquet_files):
             return datasets.load_dataset("imagefolder", data_dir=location, cache_dir=cache)
-        in_split = [file for file in parquet_files if file.name.startswith(split) or file.parent.name == split]
-        files = [glob.escape(str(file)) for file in in_split or parquet_files]
-        return datasets.load_dataset(
+        files = [glob.escape(str(file)) for file in _files_in_split(parquet_files, split, location)]
+        rows = datasets.load_dataset(
             "parquet", data_files=files, split="train", cache_dir=cache, batch_size=_ROWS_AT_A_TIME
         )
+        return {split: rows}
     except NbtrainError:
         raise
     except Exception as error:
@@ -125,12 +128,23 @@ def _load_from_hub(datasets: Any, name: str) -> Any:
         raise UserError(f"{name} is not a folder here, and the Hub says: {summary(error)}") from None
 
 
+def _files_in_split(files: list[Path], split: str, location: str) -> list[Path]:
+    if in_split := [file for file in files if file.name.startswith(split) or file.parent.name == split]:
+        return in_split
+    names = {part for file in files for part in (re.split(r"[-_.]", file.name)[0], file.parent.name)}
+    splits = sorted(names & SPLITS)
+    if split != "train" or len(splits) > 1:
+        raise no_such_split(location, split, splits)
+    return files
+
+
 def _choose_split(loaded: Any, location: str, split: str) -> Any:
-    if not isinstance(loaded, dict):
-        return loaded
-    if split not in loaded and (len(loaded) > 1 or split != "train"):
-        raise UserError(f"{location} has no split called {split}. Set split to one of {list(loaded)}.")
-    return loaded[split] if split in loaded else next(iter(loaded.values()))
+    splits = loaded if isinstance(loaded, dict) else {"train": loaded}
+    if split in splits:
+        return splits[split]
+    if len(splits) > 1 or split != "train":
+        raise no_such_split(location, split, list(splits))
+    return next(iter(splits.values()))
 
 
 def _holds_bytes(kind: Any) -> bool:
@@ -149,16 +163,18 @@ def _source_column(job: Job, pictures: list[str], location: str) -> str:
     raise UserError(f"{location} has no column of sources{f' called {given}' if given else ''}. {fix}.")
 
 
-def _column(
-    kinds: Any, given: str | None, usual: tuple[str, ...], fitting: list[str], setting: str, location: str
-) -> str | None:
+def _given_column(kinds: Any, given: str, setting: str, location: str) -> str:
+    if column := pick_column(kinds, given, ()):
+        return column
+    raise UserError.about(setting, f"{location} has no column called {given}. Set {setting} to one of {list(kinds)}.")
+
+
+def _picture_column(kinds: Any, given: str | None, pictures: list[str], location: str) -> str | None:
     if given:
-        if column := pick_column(kinds, given, ()):
-            return column
-        raise UserError(f"{location} has no column called {given}. Set {setting} to one of {list(kinds)}.")
-    column = pick_column(fitting or kinds, None, usual)
-    if column is None and len(fitting) > 1:
-        may_be_pairs = setting == "image_column" and side_column(fitting, None, SOURCE_COLUMNS)
-        hint = ' If they are pairs, set sources = "auto".' if may_be_pairs else ""
-        raise UserError(f"{location} has several columns that could be meant. Set {setting} to one of {fitting}.{hint}")
-    return column or next(iter(fitting), None)
+        return _given_column(kinds, given, "image_column", location)
+    column = pick_column(pictures or kinds, None, FILE_COLUMNS)
+    if column is None and len(pictures) > 1:
+        hint = ' If they are pairs, set sources = "auto".' if side_column(pictures, None, SOURCE_COLUMNS) else ""
+        message = f"{location} has several columns that could be meant. Set image_column to one of {pictures}.{hint}"
+        raise UserError.about("image_column", message, "image_column_in_doubt")
+    return column or next(iter(pictures), None)

@@ -68,13 +68,13 @@ class Decoded:
     was_hdr: bool = False
 
 
-def decode(data: bytes, resolution: int, reading: int = 2) -> Decoded:
+def decode(data: bytes, resolution: int) -> Decoded:
     """Decode every pixel, keeping at least twice `resolution` on the short side."""
     if not data:
         raise PhotoError("the file is empty. Copy it again, or remove it")
     try:
         with _pillow_settings():
-            return _decode(data, 2 * resolution, reading)
+            return _decode(data, 2 * resolution)
     except UnidentifiedImageError:
         raise PhotoError(_why_unreadable(data)) from None
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
@@ -94,7 +94,7 @@ def is_blank(image: Image.Image) -> bool:
     return bool(np.ptp(np.asarray(image), axis=(0, 1)).max() <= 2)
 
 
-def _decode(data: bytes, keep: int, reading: int) -> Decoded:
+def _decode(data: bytes, keep: int) -> Decoded:
     file = Image.open(io.BytesIO(data), formats=_formats())
     long_side, short_side = max(file.size), min(file.size)
     stored_as = str(file.tile[0][3]) if file.format == "PNG" else ""
@@ -106,7 +106,7 @@ def _decode(data: bytes, keep: int, reading: int) -> Decoded:
     if (factor := min(image.size) // keep) > 1:
         image = image.reduce(factor)
     alpha = image.getchannel("A") if image.mode in ("RGBA", "LA") else None
-    coding = _coding(file, data, reading)
+    coding = colour.coding_of(file, data)
     image = _to_srgb(image.convert(image.mode[:-1]) if alpha else image, file, coding)
     if alpha:
         image = Image.composite(image, Image.new("RGB", image.size, BACKGROUND), alpha)
@@ -151,13 +151,6 @@ def _to_srgb(image: Image.Image, file: Image.Image, coding: colour.Coding) -> Im
     elif not coding.is_srgb:
         return colour.to_srgb(image, coding)
     return image.convert("RGB")
-
-
-def _coding(file: Image.Image, data: bytes, reading: int) -> colour.Coding:
-    coding = colour.coding_of(file, data)
-    if reading == 1:  # it knew only a HEIF file's primaries
-        return colour.Coding(coding.primaries) if file.info.get("nclx_profile") else colour.Coding()
-    return coding
 
 
 def _why_unreadable(data: bytes) -> str:

@@ -12,11 +12,13 @@ from pydantic import TypeAdapter
 
 from nbtrain.core.errors import UserError
 from nbtrain.core.files import read_json, write_json
+from nbtrain.core.findings import Findings
 from nbtrain.core.job import Concept, Job
 from nbtrain.core.run_folder import FORM, MODEL_CAPTIONS, RECORD
-from nbtrain.data.captions import class_noun, has_word, trigger_word
+from nbtrain.data.triggers import class_noun, has_word, trigger_of
 
 FORMAT = 1
+OF_ANOTHER_RUN = "captions_of_another_run"
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ class Written:
 
     def caption(self, concept: Concept) -> str:
         """The trigger and the class, and then what varies."""
-        trigger, noun = trigger_word(concept), class_noun(concept)
+        trigger, noun = trigger_of(concept), class_noun(concept)
         lead = concept.prompt or " ".join(filter(None, [trigger, noun]))
         if trigger and not has_word(lead, trigger):
             lead = f"{trigger}, {lead}"
@@ -52,24 +54,48 @@ def file_of(job: Job) -> Path:
 
 
 def read(job: Job) -> ByDigest:
-    """A run that has yet to begin takes over those of the runs beside it, so that a new output loses none."""
-    own, found = file_of(job), ByDigest()
-    if not job.use_model_captions:
-        return found
-    if os.path.isfile(own):
-        return _read(own)
-    if not os.path.exists(Path(job.output, RECORD)):
-        with suppress(OSError):
-            for file in sorted(Path(job.output).parent.glob(f"*/{MODEL_CAPTIONS}"), key=os.path.getmtime):
-                with suppress(UserError):
-                    found |= _read(file)
+    """Return the captions that were written for the job. With `use_model_captions = true`, other runs' will do."""
+    if job.use_model_captions is False:
+        return {}
+    if os.path.isfile(file_of(job)):
+        return _read(file_of(job))
+    found = ByDigest()
+    if job.use_model_captions is True:
+        for captions in _of_other_runs(job).values():
+            found |= captions
     return found
+
+
+def ask_about_other_runs(job: Job, uncaptioned: set[str], findings: Findings) -> None:
+    """Ask whether the job wants the captions that a run beside it has for the photos with these digests."""
+    if job.use_model_captions != "auto" or not uncaptioned or os.path.isfile(file_of(job)):
+        return
+    for file, captions in _of_other_runs(job).items():
+        if not uncaptioned.isdisjoint(captions):
+            message = (
+                "has captions that a model wrote for these photos, for another run. Set use_model_captions = true to"
+                " train on them, or false to do without"
+            )
+            findings.ask(OF_ANOTHER_RUN, str(file), message, "use_model_captions", [True, False])
+            return
 
 
 def save(job: Job, captions: ByDigest) -> None:
     about = "Written by a model. A caption of your own takes the place of any of these."
     stored = {digest: asdict(one) for digest, one in captions.items()}
     write_json(file_of(job), {"format": FORMAT, "about": about, "captions": stored})
+
+
+def _of_other_runs(job: Job) -> dict[Path, ByDigest]:
+    """Return the captions of the runs beside one that has yet to begin, the newest last."""
+    found: dict[Path, ByDigest] = {}
+    if os.path.exists(Path(job.output, RECORD)):
+        return found
+    with suppress(OSError):
+        for file in sorted(Path(job.output).parent.glob(f"*/{MODEL_CAPTIONS}"), key=os.path.getmtime):
+            with suppress(UserError):
+                found[file] = _read(file)
+    return found
 
 
 def _read(file: Path) -> ByDigest:

@@ -10,11 +10,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from nbtrain.core.errors import UserError
 from nbtrain.core.job import Job
 from nbtrain.core.text import decode_text, fold
+from nbtrain.data.caption_columns import CAPTION_COLUMNS, pick_column
 from nbtrain.data.caption_files import MOST_TABLE_MIB
 from nbtrain.data.names import stem
-from nbtrain.data.tables import CAPTION_COLUMNS, TableError, pick_column, rows_of
+from nbtrain.data.tables import TableError, rows_of
 from nbtrain.data.trees import TABLE_SUFFIXES, Tree
 
 SOURCE_COLUMNS = ("input", "source", "original", "conditioning", "condition", "cond", "control", "before", "lr", "lq")
@@ -50,9 +52,11 @@ def listed_pairs(tree: Tree, texts: list[str], pictures: list[str], job: Job) ->
     # The form asks this again and again, so a table is read only if it may have such a column.
     column = re.compile("|".join([re.escape(job.source_word[:3])] if job.source_word else SOURCE_COLUMNS), re.I)
     for table in (name for name in texts if name.lower().endswith(TABLE_SUFFIXES) and stem(name) not in stems):
-        with suppress(OSError, TableError):  # it is then read as a table of captions, which says what is wrong
+        with suppress(
+            OSError, TableError, UserError
+        ):  # it is then read as a table of captions, which says what is wrong
             if column.search(tree.read(table, _HEAD_BYTES).replace(b"\0", b"").decode("latin-1")):
-                text = decode_text(tree.read(table, MOST_TABLE_MIB * 2**20))[0]
+                text = decode_text(tree.read(table, MOST_TABLE_MIB * 2**20), table)
                 rows = rows_of(text, lambda cells: side_column(cells, job.source_word, SOURCE_COLUMNS))
                 found[table] = _pairs_in(rows, posixpath.dirname(table), pictures, job)
     return {table: pairs for table, pairs in found.items() if pairs}

@@ -10,11 +10,12 @@ from pathlib import Path
 
 from nbtrain.core import pairs
 from nbtrain.core.errors import UserError
+from nbtrain.core.findings import Findings
 from nbtrain.core.job import Concept, Job
 from nbtrain.core.validation import did_you_mean
 from nbtrain.data import pair_names
 from nbtrain.data.folders import FileSource
-from nbtrain.data.photos import NO_PICTURE, Entry, Findings, Photo
+from nbtrain.data.photos import Entry, Photo, warn_of_stray_source
 from nbtrain.data.sources import PhotoReader
 
 _LAYOUTS = "before/1.png beside after/1.png, or a_before.png beside a_after.png"
@@ -26,7 +27,7 @@ def with_sources(reader: PhotoReader, entries: list[Entry], findings: Findings) 
     if job.source_folder and job.images and isinstance(reader.source(job.images), FileSource):
         entries = _from_folder(reader, job.source_folder, entries, findings)
     if not any(entry.before for entry in entries):
-        raise UserError(_no_pairs(job, entries))
+        raise UserError.about("images", _no_pairs(job, entries), "no_pairs")
     return entries
 
 
@@ -45,9 +46,12 @@ def _from_folder(reader: PhotoReader, place: str, entries: list[Entry], findings
     source = reader.source(place)
     if not isinstance(source, FileSource):
         raise UserError(f"sources is {place}, a data set. Give the data set as images, and its column as sources.")
-    theirs = {entry.file: entry for entry in source.entries(Findings(), Concept(images=place))}
+    own = Findings()
+    theirs = {entry.file: entry for entry in source.entries(own, Concept(images=place))}
+    findings += [finding.about(f"{place}/{finding.file}") for finding in own]
     found = pair_names.match([entry.file for entry in entries], list(theirs))
-    findings.warnings += [(name, NO_PICTURE) for name in theirs.keys() - found.values()]
+    for stray in sorted(theirs.keys() - found.values()):
+        warn_of_stray_source(stray, findings)
     return [
         replace(entry, before=(place, name), captions=entry.captions or theirs[name].captions)
         if (name := found.get(entry.file))

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Protocol
 
+from nbtrain.core.findings import Findings
 from nbtrain.core.job import Concept
 from nbtrain.data.buckets import Box, Size
 from nbtrain.data.degrading import Degradation
 
-NO_PICTURE = "is a source that fits no one picture by its name"
+STRAY_SOURCE = "stray_source"
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,7 +23,7 @@ class Entry:
     """Those that its own files give it."""
     repeats: int = 1
     name: str = ""
-    """Its kohya folder's, where that stands for a caption."""
+    """The words of its kohya folder, where the job has no prompt for it."""
     mask: str | None = None
     """A file of the same source."""
     is_class_image: bool = False
@@ -77,6 +78,8 @@ class Photo:
     """Its `mask` is a model's, and None until that has been found."""
     degradation: Degradation | None = None
     """How its source is made from it."""
+    marked_captions: tuple[str, ...] = ()
+    """`captions` with kohya's ||| and ;;;, if they have any, which tell how their tags may be shuffled."""
 
     @property
     def is_paired(self) -> bool:
@@ -87,18 +90,8 @@ class Photo:
         return self.caption, *self.other_captions
 
 
-@dataclass
-class Findings:
-    """Everything worth saying about a job's files, each as (file, remark)."""
-
-    errors: list[tuple[str, str]] = field(default_factory=list)
-    warnings: list[tuple[str, str]] = field(default_factory=list)
-    skipped: list[tuple[str, str]] = field(default_factory=list)
-
-    def skip_caption(self, file: str, reason: str) -> None:
-        """Whoever wrote it meant it to be used."""
-        self.skipped.append((file, reason))
-        self.warnings.append((file, f"is not used: {reason}"))
+def warn_of_stray_source(file: str, findings: Findings) -> None:
+    findings.warn(STRAY_SOURCE, file, "is a source that fits no one picture by its name")
 
 
 class Source(Protocol):

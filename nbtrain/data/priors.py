@@ -15,7 +15,9 @@ def prior_folder(base: Base, job: Job, prompt: str, resolution: int) -> Path:
     sampler = (job.sample_steps, job.guidance, job.class_guided_share, scheduler)
     is_long = job.caption_tokens > 75 and len(prompt.encode()) > 75
     reading = [(job.clip_skip, job.caption_tokens)] if job.clip_skip or is_long else []
-    key = digest(base.identity, prompt, resolution, sampler, screened, job.quantize, *reading)
+    # The keys of the usual sampler stay as they are, since mirrored runs hold class images under them.
+    other_sampler = ["euler"] if job.sampler == "euler" and base.prediction_type != "flow" else []
+    key = digest(base.identity, prompt, resolution, sampler, screened, job.quantize, *reading, *other_sampler)
     return cache_folder() / "class-images" / key
 
 

@@ -8,13 +8,14 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from PIL import Image
 
+from nbtrain.core.findings import Findings
 from nbtrain.data import buckets, decode, masks
 from nbtrain.data.degrading import Degradation
 from nbtrain.data.names import stem
 from nbtrain.data.photos import Companion, Entry, Photo
 from nbtrain.data.sources import PhotoReader, content_digest
 
-SMALL_SUBJECT = "its subject fills only"
+SMALL_SUBJECT = "small_subject"
 _LARGEST_SHAPE_GAP = 0.03
 
 
@@ -24,7 +25,10 @@ class Seen:
     image: Image.Image
     """All of it, possibly shrunk."""
     mask: Image.Image | None = None
-    warnings: list[str] = field(default_factory=list)
+    findings: Findings = field(default_factory=Findings)
+
+    def warn(self, code: str, message: str) -> None:
+        self.findings.warn(code, self.photo.file, message)
 
     def shown(self) -> Image.Image:
         crop = buckets.crop(self.image, self.photo.bucket, self.photo.box)
@@ -34,7 +38,7 @@ class Seen:
 def read_picture(reader: PhotoReader, location: str, entry: Entry) -> tuple[Photo, decode.Decoded]:
     """Raises `PhotoError`."""
     side, data = reader.resolution, _bytes(reader, location, entry.file)
-    decoded = decode.decode(data, side, reader.job.reading)
+    decoded = decode.decode(data, side)
     bucket = buckets.nearest_bucket(decoded.size, side, reader.size_multiple) if reader.job.buckets else (side, side)
     return Photo(location, entry.file, "", content_digest(data), decoded.size, bucket), decoded
 
@@ -42,18 +46,21 @@ def read_picture(reader: PhotoReader, location: str, entry: Entry) -> tuple[Phot
 def read_photo(reader: PhotoReader, location: str, entry: Entry) -> Seen:
     """Raises `PhotoError`."""
     photo, decoded = read_picture(reader, location, entry)
-    seen = Seen(photo, decoded.image, warnings=["is HDR, and was tone-mapped; check its look"] * decoded.was_hdr)
+    seen = Seen(photo, decoded.image)
+    if decoded.was_hdr:
+        seen.warn("hdr", "is HDR, and was tone-mapped; check its look")
     _add_source(reader, entry, seen)
     _add_mask(reader, entry, seen, decoded)
     if seen.mask:
         _frame(seen, seen.mask, reader.job.crop_to_subject)
     elif reader.job.masks in ("alpha", "masklabel", "-masklabel") or reader.job.mask_folder:
         lack = "nothing transparent" if reader.job.masks == "alpha" else "no mask"
-        seen.warnings.append(f"has {lack}, so all of it is trained on")
+        seen.warn("no_mask", f"has {lack}, so all of it is trained on")
     (width, height), bucket = seen.photo.size, photo.bucket
     if width < bucket[0] or height < bucket[1]:
-        seen.warnings.append(
-            f"{width}x{height} is smaller than the resolution, {reader.resolution}; it is scaled up and will look soft"
+        seen.warn(
+            "low_resolution",
+            f"{width}x{height} is smaller than the resolution, {reader.resolution}; it is scaled up and will look soft",
         )
     return seen
 
@@ -103,7 +110,8 @@ def _add_source(reader: PhotoReader, entry: Entry, seen: Seen) -> None:
     elif place := source_place(photo.source, entry):
         source, _ = _companion(reader, place, photo, "source")
         seen.photo = replace(photo, source_picture=source)
-        seen.warnings += ["is the same file as its source, so it teaches no change"] * (source.digest == photo.digest)
+        if source.digest == photo.digest:
+            seen.warn("same_as_source", "is the same file as its source, so it teaches no change")
     elif job.has_pairs:
         raise decode.PhotoError("has no source of its name. Add one, or remove this picture")
 
@@ -133,4 +141,4 @@ def _frame(seen: Seen, mask: Image.Image, crops: bool) -> None:
         raise decode.PhotoError("its mask is all black, so nothing of it would be learned. White marks the subject")
     if share < masks.SMALL_SUBJECT:
         fix = "crop_to_subject = true crops closer" if closer and not crops else "a closer photo would teach more"
-        seen.warnings.append(f"{SMALL_SUBJECT} {share:.0%} of the frame; {fix}")
+        seen.warn(SMALL_SUBJECT, f"its subject fills only {share:.0%} of the frame; {fix}")

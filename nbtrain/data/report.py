@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import re
+import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,13 +14,15 @@ from PIL import Image
 
 from nbtrain.core import pictures
 from nbtrain.core.errors import listing
-from nbtrain.core.text import as_html
+from nbtrain.core.findings import Finding, Level, summarise
+from nbtrain.core.text import as_html, counted
 from nbtrain.data import pairing
+from nbtrain.data.own_files import MADE_FOR
 from nbtrain.data.photos import Photo
-from nbtrain.data.remarks import summed_up
 from nbtrain.data.sources import PhotoReader
 
 SHOWN = 48
+_CAPTIONS_IN_A_SUMMARY = 3
 
 
 @dataclass
@@ -27,11 +30,25 @@ class Report:
     photos: list[Photo]
     own_class_images: dict[str, list[Photo]]
     """By class prompt."""
-    warnings: list[tuple[str, str]]
-    skipped: list[tuple[str, str]]
+    findings: list[Finding]
+    triggers: list[str]
     reader: PhotoReader = field(repr=False)
-    notes: list[str] = field(default_factory=list)
-    """About the job's other settings."""
+
+    @property
+    def trigger(self) -> str | None:
+        """The trigger word, or the first of several."""
+        return next(iter(self.triggers), None)
+
+    @property
+    def warnings(self) -> list[tuple[str, str]]:
+        """The warnings about files, each as (file, message)."""
+        return sorted((one.file, one.message) for one in self.findings if one.file and one.level is Level.WARNING)
+
+    @property
+    def skipped(self) -> list[tuple[str, str]]:
+        """The files that are not used, each as (file, reason)."""
+        unused = [one for one in self.findings if one.level is Level.SKIPPED or one.code == "caption_unused"]
+        return [(one.file, one.message) for one in unused]
 
     def crop(self, photo: Photo) -> Image.Image:
         return self.reader.crop(photo)
@@ -56,12 +73,35 @@ class Report:
         crop, ending = (self.source_crop, "-source") if sources else (self.crop, "")
         names = [re.sub(r"[^\w-]+", "_", Path(photo.file).stem)[:40] for photo in self.photos]
         return [
-            pictures.save_new(crop(photo), Path(folder).absolute() / f"{index:04}-{name}{ending}.png")
+            pictures.save_new(
+                crop(photo), Path(folder).absolute() / f"{index:04}-{name}{ending}.png", {MADE_FOR: "check"}
+            )
             for index, (photo, name) in enumerate(zip(self.photos, names, strict=True))
         ]
 
+    def summary(self) -> str:
+        """Return the number of photos, the trigger and a few final captions, to be seen before training."""
+        by_caption = {photo.caption: photo for photo in reversed(self.photos)}
+        captions = list(dict.fromkeys(photo.caption for photo in self.photos))
+        every = max(1, len(captions) // _CAPTIONS_IN_A_SUMMARY)
+        shown = captions[::every][:_CAPTIONS_IN_A_SUMMARY]
+        lines = [
+            f"{by_caption[caption].file}: {textwrap.shorten(caption, 200, placeholder=' ...')}" for caption in shown
+        ]
+        count = counted(len(self.photos), self._noun())
+        if self.triggers:
+            heading = f'Training on {count}, with the trigger "{", ".join(self.triggers)}".'
+        elif self.reader.job.has_pairs:
+            heading = f"Training on {count}."
+        else:
+            heading = f"Training on {count}, with no trigger word."
+        if len(captions) == 1:
+            return f'{heading} The caption is "{textwrap.shorten(captions[0], 200, placeholder=" ...")}".'
+        return listing(f"{heading} Some of the captions:", lines)
+
     def remarks(self) -> list[str]:
-        return [*self.notes, *summed_up(self.warnings, self.skipped)]
+        """Return the findings as lines to read."""
+        return summarise(self.findings)
 
     def __repr__(self) -> str:
         rows = [
@@ -78,11 +118,17 @@ class Report:
         if len(self.photos) > SHOWN:
             heading += f"; the first {SHOWN} are shown"
         grid = pictures.html_grid(tiles, 260 if self.reader.job.has_pairs else 160)
-        return f"<p>{heading}.</p>{_html_list(self.remarks()[:200])}{grid}"
+        return f"<p>{as_html(heading)}.</p>{_html_list(self.remarks()[:200])}{grid}"
+
+    def _noun(self) -> str:
+        return "pair" if self.reader.job.has_pairs else "photo"
 
     def _count(self) -> str:
-        noun = "pair" if self.reader.job.has_pairs else "photo"
-        return f"1 {noun} is" if len(self.photos) == 1 else f"{len(self.photos)} {noun}s are"
+        noun = self._noun()
+        named = f' with the trigger "{", ".join(self.triggers)}"' if self.triggers else ""
+        if len(self.photos) == 1:
+            return f"1 {noun}{named} is"
+        return f"{len(self.photos)} {noun}s{named} are"
 
     def _about(self, photo: Photo) -> str:
         notes = [f"x{photo.repeats}"] * (photo.repeats > 1) + ["held out"] * (photo in self.held_out)

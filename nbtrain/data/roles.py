@@ -12,10 +12,11 @@ from itertools import takewhile
 import numpy as np
 
 from nbtrain.core.errors import UserError
+from nbtrain.core.findings import Findings
 from nbtrain.core.text import fold
-from nbtrain.data import decode, pair_names
+from nbtrain.core.validation import did_you_mean
+from nbtrain.data import decode, own_files, pair_names
 from nbtrain.data.names import Namesakes, stem
-from nbtrain.data.photos import Findings
 from nbtrain.data.trees import TABLE_SUFFIXES, TEXT_SUFFIXES, Tree
 
 SPLITS = {"train", "test", "validation", "valid", "val"}
@@ -33,7 +34,7 @@ MASK_ENDING = re.compile(r"[-_. ](masklabel|mask)$")
 _MASK_FOLDER = re.compile(r"(.*[-_ ])?(masks?|masklabels?|mattes?)([-_ ].*)?")
 _CLASS_FOLDER = re.compile(r"(reg|regulari[sz]ation)([-_ ]?(images?|imgs?|data|dir))?|class[-_ ](images?|data|dir)")
 _CLASS_IMAGES = re.compile(rf"/({_CLASS_FOLDER.pattern})/"), re.compile(r"/(regs?|class)([-_ ][^/]*)?/\d+_")
-_SAMPLES = re.compile(r"/((models?|outputs?|workspace)/(.+/)?samples?|logs?)/"), re.compile(r"/samples?/(?!\d+_)")
+_SAMPLES = re.compile(r"/(outputs?|models?|workspace)/(.+/)?samples?/"), re.compile(r"/(samples?|logs?)/(?!\d+_)")
 _COUNTED = re.compile(r"\d+_.+")
 _VALIDATION = {"validation", "valid", "val"}
 _TRIED = 3
@@ -52,26 +53,43 @@ class Roles:
 
 
 def sort_files(
-    tree: Tree, split: str, findings: Findings, find_sources: Callable[[Roles], list[str]] | None = None
+    tree: Tree,
+    split: str,
+    findings: Findings,
+    find_sources: Callable[[Roles], list[str]] | None = None,
+    holds_photos: bool = True,
 ) -> Roles:
+    """Return each file's role. A place that `holds_photos` has to have the split, and nbtrain's pictures are none."""
     roles, names = Roles(), in_order(tree)
-    others = _other_splits(names, fold(split))
+    others = _other_splits(names, split, is_required=holds_photos)
     for name in names:
         suffix = posixpath.splitext(name)[1].lower()
         table_of = re.split(r"[\W_]", posixpath.basename(fold(name))) if suffix in TABLE_SUFFIXES else []
         if not others.isdisjoint([*_folders(name), *table_of]):
-            findings.skipped.append((name, f"not in the {split} split"))
+            findings.skip("other_split", name, f"not in the {split} split")
         elif suffix in TEXT_SUFFIXES:
             roles.texts.append(name)
         elif is_picture(tree, name):
             roles.photos.append(name)
+        elif suffix in SKIP_REASONS:
+            findings.skip("unsupported_file", name, SKIP_REASONS[suffix])
         else:
-            findings.skipped.append((name, SKIP_REASONS.get(suffix, "not a picture")))
+            findings.skip("not_a_picture", name, "not a picture")
+    if holds_photos:
+        for name in _taken(roles, [name for name in roles.photos if _is_nbtrains(tree, name)]):
+            findings.skip("made_by_nbtrain", name, "a crop, preview or sample that nbtrain made")
     roles.sources = _taken(roles, find_sources(roles)) if find_sources else []
     _take_samples(roles, findings)
     roles.class_images = _taken(roles, _in_folders(roles, roles.photos, *_CLASS_IMAGES))
     _take_masks(roles, tree, findings)
     return roles
+
+
+def no_such_split(place: str, split: str, splits: list[str]) -> UserError:
+    """Return the error for a `split` that is not among those that the photos have."""
+    fix = f"Set split to one of {splits}." if splits else "It has no splits, so leave split out."
+    message = f"{place} has no split called {split}.{did_you_mean(split, splits)} {fix}"
+    return UserError.about("split", message, "unknown_name")
 
 
 def in_order(tree: Tree) -> list[str]:
@@ -102,13 +120,23 @@ def _folders(name: str) -> list[str]:
     return fold(name).split("/")[:-1]
 
 
-def _other_splits(names: list[str], split: str) -> set[str]:
+def _is_nbtrains(tree: Tree, name: str) -> bool:
+    if not name.lower().endswith(".png"):
+        return False
+    try:
+        return own_files.is_own_picture(name, tree.read(name, own_files.PNG_HEAD_BYTES))
+    except OSError:
+        return False
+
+
+def _other_splits(names: list[str], split: str, is_required: bool) -> set[str]:
+    """Return the names of the folders that hold other splits."""
     folders = {folder for name in names for folder in _folders(name)}
-    wanted = _VALIDATION if split in _VALIDATION else {split}
+    wanted = _VALIDATION if fold(split) in _VALIDATION else {fold(split)}
     if folders & wanted:
         return SPLITS - wanted
-    if split != "train" and folders & SPLITS:
-        raise UserError(f"There is no split called {split}. Set split to one of {sorted(folders & SPLITS)}.")
+    if fold(split) != "train" and (is_required or folders & SPLITS):
+        raise no_such_split("The photos' folder", split, sorted(folders & SPLITS))
     return set()
 
 
@@ -133,10 +161,11 @@ def _taken(roles: Roles, names: list[str]) -> list[str]:
 def _take_samples(roles: Roles, findings: Findings) -> None:
     texts = set(_in_folders(roles, roles.texts, *_SAMPLES))
     if samples := _taken(roles, _in_folders(roles, roles.photos, *_SAMPLES)):
-        findings.skipped += [(name, "another trainer's samples or logs") for name in [*samples, *sorted(texts)]]
+        for name in [*samples, *sorted(texts)]:
+            findings.skip("other_trainers_file", name, "another trainer's samples or logs; move it to train on it")
         roles.texts = [name for name in roles.texts if name not in texts]
-    conditions = _taken(roles, [name for name in roles.photos if stem(name).endswith("-condlabel")])
-    findings.skipped += [(name, "OneTrainer's picture to inpaint from") for name in conditions]
+    for name in _taken(roles, [name for name in roles.photos if stem(name).endswith("-condlabel")]):
+        findings.skip("other_trainers_file", name, "OneTrainer's picture to inpaint from")
 
 
 def _take_masks(roles: Roles, tree: Tree, findings: Findings) -> None:
@@ -158,7 +187,9 @@ def _take_masks(roles: Roles, tree: Tree, findings: Findings) -> None:
     for mask in masks:
         photo = photos.find(masked_stem(mask))
         if not photo or roles.masks.setdefault(photo, mask) != mask:
-            findings.skipped.append((mask, "a second mask" if photo else "a mask that fits no one photo by its name"))
+            findings.skip(
+                "mask_unused", mask, "a second mask" if photo else "a mask that fits no one photo by its name"
+            )
 
 
 def _look_like_masks(tree: Tree, names: list[str]) -> bool:

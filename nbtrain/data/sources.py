@@ -18,7 +18,6 @@ from nbtrain.core.job import Job
 from nbtrain.core.validation import did_you_mean
 from nbtrain.data import buckets, decode, masks
 from nbtrain.data.datasets import SAVED_MARKS, DatasetSource
-from nbtrain.data.first_reading import FirstFileSource
 from nbtrain.data.folders import FileSource
 from nbtrain.data.names import Namesakes
 from nbtrain.data.photos import Companion, Entry, Photo, Source
@@ -41,11 +40,10 @@ def open_source(location: str, job: Job) -> Source:
         raise UserError(f"There are no photos at {path}: it does not exist.{hint} Give a folder, a zip or a data set.")
     if path.suffix == ".parquet" and path.is_file():
         return DatasetSource(location, job, [path])
-    files = FirstFileSource if job.reading == 1 else FileSource
     if path.is_file() and (
         path.suffix.lower() == ".zip" or (path.suffix.lower() not in decode.SUFFIXES and zipfile.is_zipfile(path))
     ):
-        return files(Zip(path), path.stem, job)
+        return FileSource(Zip(path), path.stem, job)
     folder = Folder(path, frozenset([cache_folder(), Path(job.output), *map(Path, job.places_of_pictures)]))
     parquet = sorted(name for name in folder.names if name.endswith(".parquet"))
     has_pictures = any(os.path.splitext(name)[1].lower() in decode.SUFFIXES for name in folder.names)
@@ -53,7 +51,7 @@ def open_source(location: str, job: Job) -> Source:
         not has_pictures and (parquet or any(mark in folder.names for mark in SAVED_MARKS))
     ):
         return DatasetSource(location, job, [path / name for name in parquet])
-    return files(folder, folder.root.name, job)
+    return FileSource(folder, folder.root.name, job)
 
 
 def content_digest(data: bytes) -> str:
@@ -113,4 +111,4 @@ class PhotoReader:
                 f"{picture.file} in {picture.source} changed or vanished after it was checked. Run the job again."
             )
         left, top, right, bottom = photo.box or (0, 0, 1, 1)
-        return decode.decode(data, math.ceil(self.resolution / min(right - left, bottom - top)), self.job.reading)
+        return decode.decode(data, math.ceil(self.resolution / min(right - left, bottom - top)))

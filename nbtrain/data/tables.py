@@ -6,12 +6,13 @@ import csv
 import io
 import json
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-from nbtrain.core.text import tidy, unfenced
+from nbtrain.core.text import unfenced
+from nbtrain.data.caption_columns import CAPTION_COLUMNS, TAG_COLUMNS, ColumnInDoubt, is_among, pick_column
 
 METADATA_NAME = re.compile(r"metadata\.(jsonl|json|csv|tsv)(\.txt|\.csv)?", re.IGNORECASE)
 TABLE_NAME = re.compile(
@@ -29,8 +30,6 @@ FILE_COLUMNS = (
     "photo",
     "name",
 )
-CAPTION_COLUMNS = ("text", "caption", "captions", "prompt", "description", "additionalfeature", "tags", "txt")
-TAG_COLUMNS = ("tags", "tagstringgeneral", "tagstring")
 _LONGEST_HEADER = 20_000
 _JSON = re.compile(r"(?:\s++|(?:#|//).*+)*+[\[{]")
 
@@ -39,47 +38,34 @@ class TableError(Exception):
     """A table that cannot be read. The message follows its file name."""
 
 
-def pick_column(columns: Iterable[str], given: str | None, usual: tuple[str, ...]) -> str | None:
-    """The column called `given`, or else the first of the `usual` names, whatever its case and spacing."""
-
-    def plain(name: str) -> str:
-        return re.sub(r"[\W_]+", "", name).casefold()
-
-    by_plain_name = {plain(column): column for column in reversed(list(columns))}
-    return next((by_plain_name[name] for name in ([plain(given)] if given else usual) if name in by_plain_name), None)
-
-
-def other_caption_columns(columns: Iterable[str], used: str | None) -> list[str]:
-    return [
-        name for name in columns if pick_column([name], None, CAPTION_COLUMNS) and not pick_column([name], used, ())
-    ]
-
-
-def unused_columns(table: str, columns: list[str]) -> list[tuple[str, str]]:
-    return [(table, f"its column {name} is not used; caption_column chooses") for name in columns]
-
-
-def first_text(value: Any) -> str:
-    """A cell as the first rules of reading took it: on one line, and only the first of a list."""
-    if isinstance(value, list):
-        return first_text(value[0]) if value else ""
-    return "" if value is None else tidy(str(value))
-
-
-@dataclass(frozen=True)
-class Row:
-    file: str
-    caption: Any
-    tags: Any = None
+class InvalidJson(TableError):
+    pass
 
 
 @dataclass(frozen=True)
 class Table:
-    rows: list[Row]
-    unused_columns: list[str] = field(default_factory=list)
-    """Those that have a caption's name too."""
-    has_named_captions: bool = True
-    """False if their column was only the one that was left."""
+    records: list[tuple[str, Any]]
+    """Each picture's name, with all that the table says of it: a dict by column, or a bare value."""
+    has_columns: bool = True
+    """False for kohya's tables, which hold a JSON record for each picture."""
+
+    def text_columns(self) -> list[str]:
+        """Return the columns that hold words in some row."""
+        found: dict[str, None] = {}
+        for _, record in self.records:
+            found |= dict.fromkeys(column for column, cell in record.items() if _holds_words(cell))
+        return list(found)
+
+    def cells(self, column: str) -> list[Any]:
+        return [record.get(column) for _, record in self.records]
+
+    @property
+    def columns(self) -> list[str]:
+        return list(dict.fromkeys(column for _, record in self.records for column in record))
+
+
+def _holds_words(cell: Any) -> bool:
+    return isinstance(cell, str | list | dict) and re.search(r"[^\W\d_]", str(cell)) is not None
 
 
 def is_markup(value: Any) -> bool:
@@ -87,14 +73,22 @@ def is_markup(value: Any) -> bool:
     return isinstance(value, str) and re.search(r"</(p|a|div|span)>|<br ?/?>", value) is not None
 
 
-def row_of(file: str, record: Any, caption_column: str | None) -> Row:
-    """From all that a JSON file says about one picture."""
+def caption_and_tags(record: Any, given: str | None) -> tuple[Any, Any]:
+    """Return the caption and the tags in a JSON record about one picture. Raises `ColumnInDoubt`."""
     if not isinstance(record, dict):
-        return Row(file, record)
+        return record, None
     filled = [key for key, value in record.items() if value and not is_markup(value)]
-    caption = pick_column(filled, caption_column, tuple(name for name in CAPTION_COLUMNS if name not in TAG_COLUMNS))
-    tags = None if caption_column and caption else pick_column(filled, None, TAG_COLUMNS)
-    return Row(file, record.get(caption), record.get(tags))
+    if given and (key := pick_column(filled, given, ())):
+        return record[key], None
+    tags = pick_column(filled, None, TAG_COLUMNS)
+    named = [key for key in filled if is_among(key, CAPTION_COLUMNS) and key != tags]
+    # Cameras and downloaders write a description too.
+    described = [key for key in filled if is_among(key, ("description",))]
+    if given:
+        named = []
+    elif len({str(record[key]) for key in named}) > 1 or (described and not named):
+        raise ColumnInDoubt([*(named or described), *filter(None, [tags])])
+    return record[named[0]] if named else None, record.get(tags)
 
 
 def rows_of(text: str, known_column: Callable[[list[str]], str | None]) -> list[dict[str, Any]]:
@@ -106,46 +100,34 @@ def rows_of(text: str, known_column: Callable[[list[str]], str | None]) -> list[
     return _csv_rows(text, next(filter(None, map(known_column, lines)), None))
 
 
-def read_table(text: str, file_column: str | None, caption_column: str | None) -> Table:
+def read_table(text: str, file_column: str | None) -> Table:
+    """Read a JSON or CSV table that names pictures. Raises `TableError`."""
     text = unfenced(text)
     is_json = _JSON.match(text)
     rows = json_rows(text) if is_json else _csv_rows(text, file_column)
-    # kohya's tables are one object, with a picture's name or path as each key.
-    if (
-        is_json
-        and len(rows) == 1
-        and not isinstance(rows[0].get(pick_column(rows[0], file_column, FILE_COLUMNS) or ""), str)
-    ):
-        inner = [
-            value for value in rows[0].values() if isinstance(value, list) and value and isinstance(value[0], dict)
+    if is_json and len(rows) == 1 and not _names_a_file(rows[0], file_column):
+        lists = [
+            value for value in rows[0].values() if value and isinstance(value, list) and isinstance(value[0], dict)
         ]
-        if not inner:
-            return Table([row_of(file, record, caption_column) for file, record in rows[0].items()])
-        rows = _coco_rows(rows[0]) or [row for row in max(inner, key=len) if isinstance(row, dict)]
+        if not lists:  # kohya's tables are one object, with a picture's name or path as each key
+            return Table(list(rows[0].items()), has_columns=False)
+        rows = _coco_rows(rows[0]) or [row for row in max(lists, key=len) if isinstance(row, dict)]
     columns = list(dict.fromkeys(column for row in rows for column in row))
     files = pick_column(columns, file_column, FILE_COLUMNS)
     if rows and files is None:
-        raise TableError(f"no column of file names among {_few(columns)}. Call it file_name, or set image_column")
-    others = [column for column in columns if column != files and column.strip()]
-    captions = pick_column(others, caption_column, CAPTION_COLUMNS)
-    if captions is None and len(others) == 1 and others != ["id"] and not caption_column:
-        captions = others[0]
-    if rows and captions is None:
-        raise TableError(
-            f"no column {caption_column or 'of captions'} among {_few(columns)}. Call it text, or set caption_column"
-        )
+        raise TableError(f"no column of file names among {few(columns)}. Call it file_name, or set image_column")
+    # Rows that were typed by hand may spell a column in several ways.
+    spelling = {column: pick_column(columns, column, ()) or column for column in columns if column.strip()}
+    records = []
+    for row in rows:
+        record = {spelling[column]: cell for column, cell in row.items() if column in spelling}
+        if name := str(record.pop(files or "", None) or "").strip():
+            records.append((name, record))
+    return Table(records)
 
-    def cell(row: dict[str, Any], column: str | None) -> Any:
-        return row[column] if column in row else row.get(pick_column(row, column, ()) or "")
 
-    def row_from(name: Any, row: dict[str, Any]) -> Row:
-        value = cell(row, captions)
-        return Row(str(name).strip(), None, value) if holds_tags else Row(str(name).strip(), value)
-
-    holds_tags = bool(captions and pick_column([captions], None, TAG_COLUMNS))
-    unused = other_caption_columns(others, captions)
-    named = [row_from(name, row) for row in rows if (name := cell(row, files)) and str(name).strip()]
-    return Table(named, [] if caption_column else unused, bool(pick_column(others, caption_column, CAPTION_COLUMNS)))
+def _names_a_file(row: dict[str, Any], file_column: str | None) -> bool:
+    return isinstance(row.get(pick_column(row, file_column, FILE_COLUMNS) or ""), str)
 
 
 def _coco_rows(table: dict[str, Any]) -> list[dict[str, Any]]:
@@ -155,7 +137,8 @@ def _coco_rows(table: dict[str, Any]) -> list[dict[str, Any]]:
     return []
 
 
-def _few(columns: list[str]) -> list[str]:
+def few(columns: list[str]) -> list[str]:
+    """Return as much of the columns' names as a message has room for."""
     return [column[:60] for column in columns[:20]]
 
 
@@ -177,7 +160,7 @@ def json_rows(text: str) -> list[dict[str, Any]]:
         except (ValueError, RecursionError) as error:
             line = text.count("\n", 0, gap.end()) + 1
             reason = error.msg if isinstance(error, json.JSONDecodeError) else "a value is too long or too deep"
-            raise TableError(
+            raise InvalidJson(
                 f'line {line} is not valid JSON ({reason}). Write {{"file_name": "a.jpg", "text": "..."}}'
             ) from None
         if isinstance(row, dict):
@@ -213,7 +196,7 @@ def _rows_below(header: list[str], text: str, separator: str, lines_above: int) 
                 raise TableError(f"a quote in the row of {cells[0]} is never closed. Close it, or remove it")
             # A caption typed by hand spills past the last column at each comma.
             spilt = [cell for cell in cells[last:] if cell.strip()]
-            if len(spilt) > 1 and not pick_column(header[-1:], None, CAPTION_COLUMNS):
+            if len(spilt) > 1 and not is_among(header[-1], (*CAPTION_COLUMNS, "description")):
                 raise TableError(
                     f"line {lines_above + reader.line_num} has more cells than the header. Put its caption in quotes"
                 )

@@ -5,6 +5,8 @@ from __future__ import annotations
 import copy
 import lzma
 import os
+import posixpath
+import re
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -14,7 +16,10 @@ from typing import Protocol
 
 from nbtrain.core.errors import UserError, summary
 from nbtrain.core.files import GIB
+from nbtrain.core.findings import Findings
 from nbtrain.core.run_folder import RECORD
+from nbtrain.data.decode import SUFFIXES
+from nbtrain.data.own_files import is_run_folder
 
 CAPTION_SUFFIXES = (".txt", ".caption", ".tags", ".cap", ".text")
 DOCUMENT_SUFFIXES = (".rtf", ".md", ".doc", ".docx", ".odt", ".yaml", ".yml")
@@ -24,6 +29,8 @@ MAX_FILES = 200_000
 MAX_FILE_BYTES = 2 * GIB
 MAX_UNPACKED_BYTES = 50 * GIB
 _LITTER = {"__macosx", "thumbs.db", "ehthumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "__pycache__", "icon\r"}
+_SYSTEM_PREFIXES = ("._", ".ipynb_checkpoints", ".thumbnails", ".git", ".cache")
+_RECORD_HEAD_BYTES = 64
 _ZIP_CODE_PAGES = ("cp850", "cp932", "gb18030", "cp949", "cp950", "cp866", "cp852", "cp1252")
 _UTF8_FLAG, _ENCRYPTED_FLAG, _DEFLATE64 = 0x800, 0x1, 9
 
@@ -31,6 +38,8 @@ _UTF8_FLAG, _ENCRYPTED_FLAG, _DEFLATE64 = 0x800, 0x1, 9
 class Tree(Protocol):
     names: list[str]
     """Relative, with forward slashes, and without hidden or system files."""
+    left_out: Findings
+    """The hidden pictures and the runs that `names` leaves out."""
 
     def read(self, name: str, most: int = -1) -> bytes:
         """The file's bytes, or its first `most`. Raises OSError."""
@@ -41,6 +50,20 @@ class Tree(Protocol):
 
 def _is_litter(part: str) -> bool:
     return (part.startswith(".") and part not in (".", "..")) or part.lower() in _LITTER
+
+
+def _report_if_hidden(name: str, is_folder: bool, findings: Findings) -> None:
+    """A user may have hidden a photo by mistake. What the system hides goes without a word."""
+    parts = name.split("/")
+    if any(part.lower() in _LITTER or part.startswith(_SYSTEM_PREFIXES) for part in parts):
+        return
+    if is_folder or posixpath.splitext(name)[1].lower() in SUFFIXES:
+        findings.skip("hidden", name, "hidden by a dot at the start of a name")
+
+
+def _as_text(name: str) -> str:
+    """Return a file's name with the bytes that are not UTF-8 spelt as %XX, so that it can be saved and shown."""
+    return re.sub("[\udc80-\udcff]", lambda found: f"%{ord(found[0]) - 0xDC00:02X}", name)
 
 
 def _limited(names: Iterator[str], where: Path) -> list[str]:
@@ -60,15 +83,21 @@ def _check_size(size: int) -> None:
 class Folder:
     def __init__(self, path: Path, leave_out: frozenset[Path] = frozenset()) -> None:
         self.root = path if path.is_dir() else path.parent
-        # One photo alone brings its caption and its mask along.
-        beside = (
-            file.name
-            for file in self.root.iterdir()
-            if file == path
-            or (file.stem in (path.stem, path.name) and file.suffix in (*CAPTION_SUFFIXES, ".json"))
-            or file.stem == f"{path.stem}-masklabel"
-        )
-        self.names = _limited(self._walk(leave_out) if path.is_dir() else beside, path)
+        self.left_out = Findings()
+        on_disk = _limited(self._walk(leave_out) if path.is_dir() else self._beside(path), path)
+        self._on_disk = {_as_text(name): name for name in on_disk}
+        self.names = list(self._on_disk)
+
+    def path(self, name: str) -> Path:
+        """Return where the file of that name is."""
+        return self.root / self._on_disk.get(name, name)
+
+    def _beside(self, photo: Path) -> Iterator[str]:
+        """One photo alone brings its caption and its mask along."""
+        for file in self.root.iterdir():
+            is_its_caption = file.stem in (photo.stem, photo.name) and file.suffix in (*CAPTION_SUFFIXES, ".json")
+            if file == photo or is_its_caption or file.stem == f"{photo.stem}-masklabel":
+                yield file.name
 
     def _walk(self, leave_out: frozenset[Path]) -> Iterator[str]:
         def refuse(error: OSError) -> None:
@@ -77,16 +106,22 @@ class Folder:
         seen = {path.resolve() for path in leave_out} - {self.root.resolve()}
         for parent, folders, files in os.walk(self.root, onerror=refuse, followlinks=True):
             here = Path(parent)
-            is_a_run = RECORD in files and here != self.root
-            if is_a_run or here.resolve() in seen:
+            place = here.relative_to(self.root)
+            if here.resolve() in seen:
+                folders.clear()
+                continue
+            if RECORD in files and here != self.root and is_run_folder(_head(here / RECORD), folders):
+                self.left_out.skip("run_folder", _as_text(place.as_posix()), "a run of nbtrain's")
                 folders.clear()
                 continue
             seen.add(here.resolve())
+            for name in filter(_is_litter, [*folders, *files]):
+                _report_if_hidden(_as_text((place / name).as_posix()), name in folders, self.left_out)
             folders[:] = sorted(name for name in folders if not _is_litter(name))
-            yield from ((here / name).relative_to(self.root).as_posix() for name in files if not _is_litter(name))
+            yield from ((place / name).as_posix() for name in files if not _is_litter(name))
 
     def read(self, name: str, most: int = -1) -> bytes:
-        path = self.root / name
+        path = self.path(name)
         if not path.is_file():
             raise OSError("a broken link, or not a regular file")
         if most < 0:
@@ -98,6 +133,12 @@ class Folder:
         return {name}
 
 
+def _head(file: Path) -> bytes:
+    with suppress(OSError), file.open("rb") as stream:
+        return stream.read(_RECORD_HEAD_BYTES)
+    return b""
+
+
 class Zip:
     def __init__(self, path: Path) -> None:
         try:
@@ -105,11 +146,12 @@ class Zip:
         except (zipfile.BadZipFile, OSError, ValueError, NotImplementedError) as error:
             raise UserError(f"{path} is damaged or cut off ({summary(error)}). Upload it again.") from None
         named = {_member_name(member): member for member in self.archive.infolist()}
-        self.members = {
-            name: member
-            for name, member in named.items()
-            if not name.endswith("/") and not any(map(_is_litter, name.split("/")))
-        }
+        self.members, self.left_out = {}, Findings()
+        for name, member in named.items():
+            if any(map(_is_litter, name.split("/"))):
+                _report_if_hidden(name, False, self.left_out)
+            elif not name.endswith("/"):
+                self.members[name] = member
         self.names = _limited(iter(self.members), path)
         if sum(member.file_size for member in self.members.values()) > MAX_UNPACKED_BYTES:
             raise UserError(
@@ -118,6 +160,15 @@ class Zip:
             )
         if any(member.flag_bits & _ENCRYPTED_FLAG for member in self.members.values()):
             raise UserError(f"{path} has a password. Unpack it, and give the folder.")
+        for folder in self._run_folders():
+            self.left_out.skip("run_folder", folder, "a run of nbtrain's")
+            self.names = [name for name in self.names if not name.startswith(f"{folder}/")]
+
+    def _run_folders(self) -> Iterator[str]:
+        for record in [name for name in self.names if name.endswith(f"/{RECORD}")]:
+            with suppress(OSError):
+                if is_run_folder(self.read(record, _RECORD_HEAD_BYTES), ()):
+                    yield posixpath.dirname(record)
 
     def read(self, name: str, most: int = -1) -> bytes:
         member = self.members[name]

@@ -8,25 +8,27 @@ import time
 from nbtrain import events
 from nbtrain.core.errors import StoppedByUser, UserError, listing
 from nbtrain.core.files import GIB, nearest_existing
+from nbtrain.core.findings import Level, at_level, summarise
 from nbtrain.core.job import Job
 from nbtrain.core.text import as_html, counted
-from nbtrain.data import decode, model_captions
-from nbtrain.data.captions import class_noun
-from nbtrain.data.check import list_photos
-from nbtrain.data.final_captions import as_named, choose
+from nbtrain.data import model_captions
+from nbtrain.data.final_captions import as_named
 from nbtrain.data.model_captions import ByDigest, Written
-from nbtrain.data.photos import Entry, Findings, Photo
-from nbtrain.data.reading import read_picture
-from nbtrain.data.sources import PhotoReader
+from nbtrain.data.photos import Photo
+from nbtrain.data.training_set import Item
+from nbtrain.data.triggers import class_noun
 from nbtrain.kernel import process, warm_worker
+from nbtrain.kernel.progress import photo_counter
 from nbtrain.models import downloads, helpers
 from nbtrain.models.base import HubLocation
 from nbtrain.models.helpers import CaptionModel
 from nbtrain.planning import captioner, hardware
-from nbtrain.runs.output_check import check_output
+from nbtrain.resolving.resolved import Resolved
+from nbtrain.resolving.resolver import Resolver
 from nbtrain.tasks import WriteCaptions
 
 _SAVE_EVERY_SECONDS = 20
+_NO_OBSTACLE = ("no_caption", "no_prompt", "no_masks", "unusable_picture", model_captions.OF_ANOTHER_RUN)
 
 
 class Captions(dict[str, str]):
@@ -43,49 +45,42 @@ class Captions(dict[str, str]):
 
 
 def caption(job: Job, listener: events.Listener) -> Captions:
-    check_output(job)
-    if not job.use_model_captions:
+    """Have a model describe the photos that have no caption of the user's, and return their final captions."""
+    if job.use_model_captions is False:
         raise UserError("use_model_captions is off, so the job would not use them. Turn it on, and try again.")
-    stored, lacking = model_captions.read(job), _without_captions(job, listener)
+    resolver = Resolver(photo_counter(listener))
+    resolved = resolver.resolve(job)
+    lacking = _without_captions(resolved, listener)
+    stored = model_captions.read(resolved.job)
     model = None if job.caption_model == "auto" or not lacking else _named(job.caption_model)
-    wanted = {
-        photo.digest: (photo, class_noun(as_named(job.all_concepts[number - 1], entry)))
-        for number, entry, photo in lacking
-        if photo.digest not in stored or (model and stored[photo.digest].model != model.name)
-    }
+    wanted = {}
+    for item in lacking:
+        assert item.photo
+        written = stored.get(item.photo.digest)
+        if not written or (model and written.model != model.name):
+            wanted[item.photo.digest] = (item.photo, class_noun(as_named(item.scanned.concept, item.scanned.entry)))
     if wanted:
-        _write(job, list(wanted.values()), model, stored, listener)
+        _write(resolved.job, list(wanted.values()), model, stored, listener)
     elif lacking and not model_captions.file_of(job).exists():
         model_captions.save(job, stored)
-    captions, concepts = Captions(), job.all_concepts
-    for number, entry, photo in lacking:
-        if photo.digest in stored:
-            name = f"{number}:{entry.file}" if entry.file in captions else entry.file
-            captions[name] = choose(job, concepts[number - 1], number, entry, stored[photo.digest]).texts[0]
-    return captions
+    resolver.look_again()
+    items = resolver.resolve(job).data.items
+    return Captions({item.name: item.chosen.texts[0] for item in items if item.chosen.origin == "model"})
 
 
 def _named(name: str) -> CaptionModel:
     return helpers.describe_caption_model(helpers.TAGGER if name == "wd" else name)
 
 
-def _without_captions(job: Job, listener: events.Listener) -> list[tuple[int, Entry, Photo]]:
-    """Those with none of the user's, each after its concept's number."""
-    reader, found = PhotoReader(job, 64), []
-    lacking = [
-        (number, concept, entry)
-        for number, concept, entries in list_photos(reader, Findings())
-        for entry in entries
-        if not choose(job, concept, number, entry, None).is_the_users
-    ]
-    for done, (number, concept, entry) in enumerate(lacking, 1):
-        try:
-            found.append((number, entry, read_picture(reader, concept.images, entry)[0]))
-        except decode.PhotoError as error:
-            listener(events.Notice(f"{entry.file} gets no caption: {error}."))
-        if len(lacking) >= 50:
-            listener(events.Progress(events.Stage.CHECKING_PHOTOS, done, len(lacking)))
-    return found
+def _without_captions(resolved: Resolved, listener: events.Listener) -> list[Item]:
+    """Return the photos that have no caption of the user's. Raises `UserError` for a fault of another kind."""
+    if errors := [error for error in resolved.errors if error.code not in _NO_OBSTACLE]:
+        raise UserError("\n".join(summarise(errors)), errors)
+    lacking = [item for item in resolved.data.items if item.chosen.origin != "user"]
+    for item in lacking:
+        for finding in at_level(item.scanned.picture.findings, Level.ERROR):
+            listener(events.Notice(f"{item.name} gets no caption: {finding.message}."))
+    return [item for item in lacking if item.photo]
 
 
 def _write(

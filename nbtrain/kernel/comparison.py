@@ -19,6 +19,7 @@ from nbtrain.core.text import as_html, clean_location, html_table, short_names, 
 from nbtrain.events import Stage
 from nbtrain.kernel import evaluate
 from nbtrain.kernel.progress import with_progress, without_progress
+from nbtrain.kernel.references import references
 from nbtrain.kernel.run import Run
 from nbtrain.kernel.trial_pairs import FEWEST_SHOWN, TrialPairs
 from nbtrain.models.helpers import fetch_dino
@@ -92,6 +93,8 @@ def compare(
 ) -> Comparison:
     entrants = _entrants(runs)
     first = entrants[0].run
+    for entrant in entrants:
+        entrant.run._require_own_base()
     if any(entrant.run.job.has_pairs for entrant in entrants):
         return _on_pairs(entrants, prompts, count, seed, score, listener)
     texts = evaluate.prompts_to_compare(first.job, prompts)
@@ -166,7 +169,8 @@ def _entrants(runs: Any) -> list[Entrant]:
         raise UserError(
             "There is no run with a saved step to compare. Give runs, their folders, or a project's folder."
         )
-    names, settings = short_names([run.path for run, _ in chosen]), differences([run.record for run, _ in chosen])
+    names = short_names([run.path for run, _ in chosen])
+    settings = differences([run._history().record_at(step) for run, step in chosen])
     return [Entrant(run, step, name, own) for (run, step), name, own in zip(chosen, names, settings, strict=True)]
 
 
@@ -200,13 +204,13 @@ def _in_own_words(text: str, first: Run, run: Run) -> str:
 def _scored(entrants: list[Entrant], listener: events.Listener) -> str:
     """Give each its scores, against the first one's photos. Returns the verdict, or why there is none."""
     first = entrants[0].run
-    photos_in = [{mark.split()[0] for mark in one.run.record.photos.values()} for one in entrants]
+    photos_in = [one.run.record.photo_hashes for one in entrants]
     if any(photos.isdisjoint(photos_in[0]) for photos in photos_in):
         return "There are no scores, since these runs learned from different photos."
     if not all(one.run.job.all_concepts[0].prompt for one in entrants):
         return "There are no scores, since they rate a subject, and not every run has a prompt that names one."
     try:
-        photos, dino = evaluate.photos_of(first._tasks), fetch_dino()
+        photos, dino = references(first.path, first.record).subject, fetch_dino()
     except UserError as error:
         return f"There are no scores. {error}"
     # Drift counts for all or for none: a run without prior preservation drifts most.

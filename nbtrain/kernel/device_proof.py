@@ -11,7 +11,7 @@ from pathlib import Path
 
 from nbtrain import events
 from nbtrain.core.errors import NbtrainError, summary
-from nbtrain.core.job import Job
+from nbtrain.core.job import Job, ModelJob
 from nbtrain.events import Diagnosis
 from nbtrain.kernel import local, process, training, warm_worker
 from nbtrain.kernel.run import Run
@@ -90,7 +90,7 @@ class _Proof:
 
     def full_size_step(self) -> Iterator[Diagnosis]:
         side = _SIDE_ON_A_CPU if self.machine.device == "cpu" else None
-        job = Job(model=TIMED_MODEL, images="none", output="none", class_prompt="a dog", resolution=side)
+        job = ModelJob(model=TIMED_MODEL, class_prompt="a dog", resolution=side)
         base = describe(job)
         plan = local.make_plan(job, base, local.this_machine(job, base), self.listener)
         if plan.peak_gib > plan.budget_gib:

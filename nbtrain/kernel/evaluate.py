@@ -13,26 +13,24 @@ from PIL import Image
 from nbtrain import events
 from nbtrain.core.errors import UserError
 from nbtrain.core.job import Job
-from nbtrain.data.check import check_photos
 from nbtrain.events import Stage
 from nbtrain.kernel.progress import with_progress, without_progress
+from nbtrain.kernel.references import references
 from nbtrain.kernel.run_tasks import RunTasks
 from nbtrain.models.helpers import fetch_dino
-from nbtrain.runs.kept_photos import with_kept_photos
 from nbtrain.runs.likeness import Looks
 from nbtrain.runs.metrics import Drawn, rate
 from nbtrain.runs.scores import Scores
 from nbtrain.tasks import Embed, SampleOrder
 
 PLACES = ("on the beach", "in the snow", "in the forest", "at night", "on the moon", "in the desert")
-_MOST_PHOTOS = 64
 
 
 def score(tasks: RunTasks, weights: dict[int, Path | None], count: int, listener: events.Listener) -> Scores:
     """`weights` starts with step 0, the base model. Every step draws the same prompts from the same seeds."""
     concept = tasks.job.all_concepts[0]
     orders = orders_for(concept.prompt, concept.class_prompt, tasks, count)
-    photos, dino = photos_of(tasks), fetch_dino()
+    photos, dino = references(tasks.run, tasks.record).subject, fetch_dino()
     total = sum(order.count for order in orders) * len(weights)
     listener(events.Notice(f"Scoring draws {total} pictures, which takes {tasks.duration(total)}."))
     drawn, of_photos = {}, {}
@@ -81,12 +79,3 @@ def orders_for(subject: str | None, of_class: str | None, sampler: RunTasks, cou
         )
         for index, (prompt, count) in enumerate(prompts, 1)
     ]
-
-
-def photos_of(tasks: RunTasks) -> list[Image.Image]:
-    job, side = with_kept_photos(tasks.job.replace(output=tasks.run), tasks.record), tasks.resolution
-    report = check_photos(
-        job.replace(class_images=None, generate_class_images=True, masks="off", crop_to_subject=False), side, None
-    )
-    own = [photo for photo in report.photos if photo.source == job.all_concepts[0].images]
-    return [report.crop(photo) for photo in own[:: -(-len(own) // _MOST_PHOTOS)]]

@@ -53,7 +53,7 @@ def exported(history: History, step: int | None, layout: Layout, tasks: RunTasks
         fix = f"Choose one of {kept}." if kept else f"Restore {run / CHECKPOINTS}, or take the step's usual export."
         raise UserError(f"Step {chosen} has no intact checkpoint to make this from. {fix}")
     try:
-        tasks.export(checkpoint, layout, listener)
+        tasks.export(checkpoint, history.record_at(chosen), layout, listener)
     finally:
         sweep_abandoned(run)  # the worker may have been killed
     made = History([run], record=history.record).entry(layout, chosen)

@@ -10,8 +10,9 @@ from pathlib import Path
 from nbtrain import events
 from nbtrain.core import credentials, hosts
 from nbtrain.core.errors import UserError
+from nbtrain.core.findings import Level
 from nbtrain.core.job import POLICIES, Job
-from nbtrain.data.text_load import TextLoad
+from nbtrain.data.text_load import TextLoad, text_load
 from nbtrain.kernel import warm_worker
 from nbtrain.kernel.process import run_alone
 from nbtrain.models.base import Base
@@ -20,6 +21,7 @@ from nbtrain.planning.hardware import Hardware
 from nbtrain.planning.plan import Plan
 from nbtrain.planning.search import SetupSearch, emulates, starting_setup
 from nbtrain.planning.setup import Setup
+from nbtrain.resolving.resolved import Resolved
 from nbtrain.runs.record import Record, read_record
 from nbtrain.tasks import FitProfile
 
@@ -80,6 +82,28 @@ def needs_plan(job: Job, base: Base, machine: Hardware) -> bool:
     """A small model on a CPU without a limit fits as it is, so an unknown one is not worth a trace."""
     at_risk = machine.device != "cpu" or job.memory_limit != "auto" or base.is_full_size
     return at_risk or profile.find(job, base, starting_setup(job, base, machine).mode) is not None
+
+
+def plan_of(resolved: Resolved, machine: Hardware, listener: events.Listener, notes: tuple[str, ...] = ()) -> Plan:
+    """Return the plan for a resolved job, with the shapes and the captions of its photos."""
+    captions = [photo.captions for photo in resolved.data.photos] or None
+    texts = text_load(resolved.job, resolved.base, captions)
+    return make_plan(resolved.job, resolved.base, machine, listener, resolved.has_mixed_shapes, notes, texts)
+
+
+def plan_for_card(resolved: Resolved, gpu: str | float | None, listener: events.Listener) -> Plan:
+    """Return the plan for `gpu`, or else for this machine, with notes on the job's settings."""
+    job, base = resolved.job, resolved.base
+    notes = [finding.message for finding in resolved.about_settings if finding.level is not Level.ERROR]
+    if not resolved.data.photos and "steps" in resolved.defaults:
+        notes.append("The steps follow the number of photos, and this plan is for a handful.")
+    if gpu is not None:
+        return plan_of(resolved, hardware.named(gpu), listener, tuple(notes))
+    machine = this_machine(job.replace(device="auto") if job.device == "cuda" else job, base)
+    if lacks_gpu(job, base, machine) or (job.device == "cuda" and machine.device != "cuda"):
+        machine = hardware.T4
+        notes.append("There is no GPU here, so this plan is for a T4.")
+    return plan_of(resolved, machine, listener, tuple(notes))
 
 
 def make_plan(

@@ -9,7 +9,7 @@ from typing import Any, Self, get_args
 
 from nbtrain.core.bars import say
 from nbtrain.core.errors import UserError
-from nbtrain.core.job import Job
+from nbtrain.core.job import Job, ModelJob
 from nbtrain.core.pictures import Pictures
 from nbtrain.core.secrets import refuse_tokens, without_tokens
 from nbtrain.core.text import as_html, clean_location, tidy
@@ -25,7 +25,7 @@ from nbtrain.loras.shapes import part_of
 from nbtrain.loras.stacks import as_stack, named, open_stack
 from nbtrain.loras.starting import in_words, settings_of
 from nbtrain.loras.writing import write_lora
-from nbtrain.models.describe import describe
+from nbtrain.models.describe import describe, with_defaults_for
 
 Place = str | os.PathLike[str]
 
@@ -49,12 +49,12 @@ class Lora:
         refuse_tokens({"path": path})
         self.path = Path(clean_location(path)).absolute()
         machine = {"device": device or "auto", "memory_limit": memory_limit or "auto"}
-        job = Job(model=model or "sd15", images="none", output="none", **machine).anchored()
+        job: Job = ModelJob(model=model or "sd15", **machine).anchored()
         self._fitted = fitted = open_lora(self.path, describe(job) if model else None)
         base = fitted.base
         job = job if model else job.replace(model="practice" if base.folder else base.family)
         self._given = (model, device, memory_limit)
-        job = job.replace(**origins.text_settings(self.metadata, base)).for_family(base.spec)
+        job = with_defaults_for(job.replace(**origins.text_settings(self.metadata, base)), base)
         self._drawer = Drawer(job, base.resolution)
         self.model, self.family, self.layout = job.model, base.family, fitted.stored.layout
         self.rank: int = settings_of(fitted.shapes, base)["rank"]
@@ -124,7 +124,7 @@ class Lora:
 
     def resize(self, rank: int, output: Place | None = None, *, conv_rank: int | None = None) -> Self:
         """The nearest LoRA of at most `rank`, by SVD. It says, and has as `kept`, how much of this one that is."""
-        checked = Job(model="sd15", images="none", output="none", rank=rank, conv_rank=conv_rank)
+        checked = ModelJob(model="sd15", rank=rank, conv_rank=conv_rank)
         adapters, kept = resized(self._fitted.adapters(), checked.rank, checked.conv_rank or checked.rank)
         smaller = self._written(adapters, output, f"rank{checked.rank}", self.layout, self.metadata)
         smaller.kept = kept

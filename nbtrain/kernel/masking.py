@@ -1,16 +1,13 @@
-"""Check a job's photos, and have a worker find the masks that `masks = "auto"` still lacks."""
+"""Have a worker find the masks that `masks = "auto"` still lacks."""
 
 from __future__ import annotations
 
 from nbtrain import events
 from nbtrain.core.errors import UserError
 from nbtrain.core.job import Job
-from nbtrain.data.check import OnProgress, check_photos
 from nbtrain.data.photos import Photo
-from nbtrain.data.report import Report
 from nbtrain.kernel import process, warm_worker
 from nbtrain.kernel.progress import without_end
-from nbtrain.models.base import Base
 from nbtrain.models.helpers import fetch_dino
 from nbtrain.planning import hardware
 from nbtrain.planning.setup import Setup
@@ -19,14 +16,8 @@ from nbtrain.tasks import FindMasks
 _SIDE = 448
 
 
-def check_with_masks(job: Job, base: Base, listener: events.Listener, on_progress: OnProgress | None = None) -> Report:
-    report = check_photos(job, job.resolution or base.resolution, base, on_progress)
-    if not find_missing(job, report.photos, listener):
-        return report
-    return check_photos(job, job.resolution or base.resolution, base, on_progress)
-
-
 def find_missing(job: Job, photos: list[Photo], listener: events.Listener) -> int:
+    """Find and cache the masks that these photos lack, and return how many that were."""
     missing = list({photo.digest: photo for photo in photos if photo.has_auto_mask and not photo.mask}.values())
     if missing:
         try:

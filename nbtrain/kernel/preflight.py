@@ -3,38 +3,31 @@
 from __future__ import annotations
 
 import functools
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from nbtrain import events
 from nbtrain.core import hosts
 from nbtrain.core.errors import UserError, listing
-from nbtrain.core.job import BEFORE_THEY_EXISTED, Job
-from nbtrain.core.limits import require_within_limits
-from nbtrain.core.rates import rate_warnings
-from nbtrain.data.captions import common_tags, cut_off_warnings, prompt_warnings
-from nbtrain.data.check import check_photos
+from nbtrain.core.findings import summarise
+from nbtrain.core.job import Job
+from nbtrain.data.captions import common_tags, prompt_warnings
 from nbtrain.data.priors import prior_file, prior_folder
 from nbtrain.data.report import Report
-from nbtrain.data.survey import survey
-from nbtrain.data.text_load import text_load
-from nbtrain.events import Stage
-from nbtrain.kernel import local, versions, warm_worker
-from nbtrain.kernel.masking import check_with_masks
+from nbtrain.kernel import local, masking, versions, warm_worker
+from nbtrain.kernel.progress import photo_counter
 from nbtrain.models.base import Base
-from nbtrain.models.describe import describe
 from nbtrain.models.fetch import fetch
 from nbtrain.planning import hardware
 from nbtrain.planning.plan import Plan
 from nbtrain.planning.search import starting_setup
 from nbtrain.planning.setup import Setup
-from nbtrain.runs import changes, hub_access, resuming
-from nbtrain.runs.kept_photos import as_local_again, with_kept_photos
+from nbtrain.resolving.earlier_run import EarlierRun
+from nbtrain.resolving.resolved import Resolved
+from nbtrain.resolving.resolver import Resolver
+from nbtrain.runs import changes, data_set, hub_access, resuming
 from nbtrain.runs.output_check import check_output
-from nbtrain.runs.pair_settings import for_base, with_found_sources
-from nbtrain.runs.record import Record
+from nbtrain.runs.record import Record, parse_record
 from nbtrain.runs.working_copies import open_history
 
 
@@ -42,12 +35,20 @@ from nbtrain.runs.working_copies import open_history
 class Launch:
     """A job that is ready for its worker."""
 
-    job: Job
+    resolved: Resolved
     base: Base
-    report: Report
+    """With its files on this machine."""
     machine: hardware.Hardware
     plan: Plan | None
     """None for a small model of unknown architecture on a CPU, which is not worth a trace."""
+
+    @property
+    def job(self) -> Job:
+        return self.resolved.job
+
+    @functools.cached_property
+    def report(self) -> Report:
+        return self.resolved.report()
 
     @property
     def setup(self) -> Setup:
@@ -66,48 +67,27 @@ class Launch:
 
 
 class Preflight:
+    """Resolves a job, and checks it against this machine and against the run that is already in its folder."""
+
     def __init__(self, job: Job, listener: events.Listener, from_step: int | None = None) -> None:
         self.listener = listener
-        job = job.anchored()
-        self.output = Path(job.output)
-        check_output(job)
+        self.from_step = from_step
+        self.said = job.anchored()
         if count := hosts.launched_processes():
-            job = job.replace(processes=count)
+            self.said = self.said.replace(processes=count)
+        self.output = Path(self.said.output)
+        check_output(self.said)  # before the folder is opened
         self.history = open_history(self.output, thorough=True)
         resuming.require_ours(self.history)
-        self.old = old = self.history.record
-        self.given = sorted(job.in_steps(1).given())
-        job = as_local_again(job, old)
-        begun = old if self.history.step and from_step != 0 else None
-        job = with_found_sources(changes.with_earlier_rules(job, begun) if begun else job, begun, self.say)
-        self.job = with_kept_photos(job, old, self.say)
-        if job.epochs:
-            self.job = self.job.in_steps(survey(self.job).photos_in_epoch)
-            require_within_limits(self.job)
-            self.say(f"{job.epochs:g} epochs are {self.job.steps} steps. To train on, raise epochs.")
-        # A run stays on the commit, or the version, that it began with.
-        pinned = old.base.revision if old and old.job["model"] == job.model else None
-        self.source = job.replace(revision=job.revision or pinned) if pinned else job
-        if old and old.base.pinned_vae and old.job.get("vae") == job.vae:
-            self.source = self.source.replace(vae=old.base.pinned_vae)
-        self.base = describe(self.source)
-        self.job = for_base(self.job, self.base).for_family(self.base.spec)
-        self.source = for_base(self.source, self.base)
-        if self.job.follows_photos:
-            self.job = self.job.for_photos(survey(self.job).photos)
-        beginning = changes.with_init_lora(self.job, self.base, begun)
-        self.job, self.base, self.notes = beginning.job, beginning.base, beginning.notes
-        self.kept: dict[str, Any] = {}
-        """What the run began with, where today's defaults differ."""
-        as_given = self.job, self.source
-        if old and self.history.step:
-            self._keep_earlier_defaults(old)
-        # The same cell, run again after a disconnect, must not go back a second time.
-        went_back = old and old.from_step == from_step and not changes.differs_in_training(old, self.job)
-        self.from_step, self.back_to = from_step, None if went_back and old and old.sound_step is None else from_step
-        if self.back_to == 0:
-            (self.job, self.source), self.kept = as_given, {}
-        self.resolution = self.job.resolution or self.base.resolution
+        self.old = self.history.record
+        self._resolver = Resolver(photo_counter(listener))
+        self.back_to = None if self._has_gone_back() else from_step
+        self.resolved = self._resolve(self.step)
+        self.resolved.require_usable()
+
+    @property
+    def job(self) -> Job:
+        return self.resolved.job
 
     @property
     def step(self) -> int:
@@ -120,75 +100,61 @@ class Preflight:
 
     def is_finished(self) -> bool:
         """Whether this very job has already run to its end. That needs neither a GPU nor the Hub."""
-        old, job = self.old, self.job
-        if not (old and self.back_to is None and job.steps == old.job["steps"] and self.history.is_finished):
+        old = self.old
+        if not (old and self.back_to is None and self.job.steps == old.job["steps"] and self.history.is_finished):
             return False
-        self._require_same_run(old, check_photos(job, self.resolution, None))
+        self._require_same_run(old)
         return True
 
     def check(self) -> None:
         """Raise what training would be refused for. No weights are downloaded, unless the run is under way."""
         if self.is_finished():
             return
-        report = check_photos(self.job, self.resolution, self.base)
-        self._plan(self._machine(), report)
+        self._plan(self._machine())
         self._require_companions()
         if self.old and self.start.step:
-            self._require_same_run(self.old, report)
+            self._require_same_run(self.old)
 
     def launch(self) -> Launch:
-        job, say, machine = self.job, self.say, self._machine()
-        report = check_with_masks(job, self.base, self.listener, self._on_photo)
+        """Plan the job, fetch its model, and say what is about to be trained."""
+        machine = self._machine()
         self._require_companions()
-        plan = self._plan(machine, report)
-        for line in (
-            *self.base.notes,
-            *self.notes,
-            *rate_warnings(job, self.base.is_full_size),
-            *(plan.notes if plan else ()),
-        ):
-            say(line)
-        if self.base.is_remote:
-            self.listener(events.Progress(Stage.DOWNLOADING))
-        base = fetch(self.base, self.source)
-        if base.folder != self.base.folder:  # the tokenizer may have only just arrived
-            report.warnings[:] = sorted({*report.warnings, *cut_off_warnings(report.photos, base, job)})
-        if report.remarks():
-            say(listing("About the photos:", report.remarks(), most=12))
-        for line in prompt_warnings([*job.preview_prompts, job.preview_negative_prompt], base, job):
-            say(line)
-        launch = Launch(job, base, report, machine, plan)
-        for package, wanted in (("xformers", job.attention == "xformers"), ("bitsandbytes", "8bit" in job.optimizer)):
-            if wanted and package in machine.broken:
-                say(f"{package} is not available here, so the job runs without it.")
-        if job.compile and not launch.setup.compile:
-            say(f"torch.compile gains nothing on the {machine.name}, so the job runs without it.")
-        if job.processes not in ("auto", launch.setup.processes):
-            say(
-                f"A step has only {launch.setup.processes} image(s), so only that many of the {job.processes} processes"
-                " train."
-            )
+        if masking.find_missing(self.job, self.resolved.data.photos, self.listener):
+            self._resolve_again()
+        plan = self._plan(machine)
+        self.say_about_settings()
+        for note in plan.notes if plan else ():
+            self.say(note)
+        if self.resolved.base.is_remote:
+            self.listener(events.Progress(events.Stage.DOWNLOADING))
+        base = fetch(self.resolved.base, self.resolved.pinned)
+        launch = Launch(self.resolved, base, machine, plan)
+        self._say_about_photos(base)
+        self._say_about_setup(launch)
         warm_worker.release()
         return launch
 
     def next_record(self, launch: Launch) -> Record:
         """For the leg that begins now. Raises `UserError` if the run cannot go on with this job."""
         old, checkpoint = self.old, self.start.checkpoint
-        new = self._described(launch.base, launch.report, old if checkpoint else None)
+        new = self._described(launch.base, old if checkpoint else None)
         if old and checkpoint and checkpoint.step == self.job.steps and "record" in checkpoint.state:
             # Nothing is left to train, so what counts are the settings that made this step.
-            old = old.model_copy(update={"job": BEFORE_THEY_EXISTED | checkpoint.state["record"]["job"]})
+            old = old.model_copy(update={"job": parse_record(checkpoint.state["record"]).job})
         applied = changes.accept_changes(old, new, self.job, self.step) if old and self.step else []
         for note in self.start.notes:
             self.say(note)
         if applied:
             self.say(listing(f"These changes apply from step {self.start.step} on:", applied))
-        if self.kept:
-            lines = [f"{name} = {value!r}" for name, value in self.kept.items()]
+        if kept := self.resolved.kept:
+            lines = [f"{name} = {value!r}" for name, value in kept.items()]
             self.say(listing("The job leaves these out, so the run keeps what it began with:", lines))
-        new.lineage, new.from_step = resuming.next_lineage(self.history, self.start.step, applied), self.from_step
+        new.lineage = resuming.next_lineage(self.history, self.start.step, applied, new.leg_settings)
+        new.from_step = self.from_step
+        new.data_set = data_set.name_of(self.resolved.data)
         if old:
-            new.id, new.is_branch = old.id, old.is_branch
+            new.id = old.id
+            new.is_branch = old.is_branch
         if old and checkpoint:
             new.exact = checkpoint.is_exact and checkpoint.state.get("record", {}).get("exact", old.exact)
             new.kept_photos = old.kept_photos
@@ -197,10 +163,52 @@ class Preflight:
     def say(self, text: str) -> None:
         self.listener(events.Notice(text))
 
+    def say_about_settings(self) -> None:
+        for finding in self.resolved.about_settings:
+            self.say(finding.message)
+
+    def _resolve(self, step: int) -> Resolved:
+        return self._resolver.resolve(self.said, EarlierRun(self.old, step))
+
+    def _resolve_again(self) -> None:
+        self._resolver.look_again()
+        self.resolved = self._resolve(self.step)
+        self.resolved.require_usable()
+
+    def _has_gone_back(self) -> bool:
+        """Whether this very cell has run before. After a disconnect, it must not go back a second time."""
+        old = self.old
+        if not old or self.from_step is None or old.from_step != self.from_step or old.sound_step is not None:
+            return False
+        return not changes.differs_in_training(old, self._resolve(self.history.step).job)
+
+    def _say_about_photos(self, base: Base) -> None:
+        data, job = self.resolved.data, self.job
+        findings = list(data.findings)
+        if base.folder != self.resolved.base.folder:  # the tokenizer may have only just arrived
+            findings = data.findings_with_tokenizer(base)
+        if findings:
+            self.say(listing("About the photos:", summarise(findings), most=12))
+        for line in prompt_warnings([*job.preview_prompts, job.preview_negative_prompt], base, job):
+            self.say(line)
+
+    def _say_about_setup(self, launch: Launch) -> None:
+        job, machine = self.job, launch.machine
+        for package, wanted in (("xformers", job.attention == "xformers"), ("bitsandbytes", "8bit" in job.optimizer)):
+            if wanted and package in machine.broken:
+                self.say(f"{package} is not available here, so the job runs without it.")
+        if job.compile and not launch.setup.compile:
+            self.say(f"torch.compile gains nothing on the {machine.name}, so the job runs without it.")
+        if job.processes not in ("auto", launch.setup.processes):
+            self.say(
+                f"A step has only {launch.setup.processes} image(s), so only that many of the {job.processes} processes"
+                " train."
+            )
+
     def _machine(self) -> hardware.Hardware:
         versions.require_supported()
-        machine = local.this_machine(self.job, self.base, local.failed_modes(self.old))
-        local.require_gpu(self.job, self.base, machine)
+        machine = local.this_machine(self.job, self.resolved.base, local.failed_modes(self.old))
+        local.require_gpu(self.job, self.resolved.base, machine)
         return machine
 
     def _require_companions(self) -> None:
@@ -210,37 +218,26 @@ class Preflight:
         if self.job.hub_repo:
             self.say(hub_access.check_write_access(self.job.hub_repo))
 
-    def _require_same_run(self, old: Record, report: Report) -> None:
-        base, job = self.base, self.job
-        is_same_commit = base.is_remote and base.revision == old.base.revision and changes.names_same_base(old, job)
-        base = replace(base, identity=old.base.identity) if is_same_commit else fetch(base, self.source)
-        changes.accept_changes(old, self._described(base, report, old), job, self.step)
+    def _require_same_run(self, old: Record) -> None:
+        base = self.resolved.base
+        if base.is_remote and base.revision == old.base.revision and changes.names_same_base(old, self.job):
+            base = replace(base, identity=old.base.identity)
+        else:
+            base = fetch(base, self.resolved.pinned)
+        changes.accept_changes(old, self._described(base, old), self.job, self.step)
 
-    def _described(self, base: Base, report: Report, begun: Record | None) -> Record:
-        marks = changes.photo_marks(report.photos, report.own_class_images)
-        return changes.described(self.job, base, marks, begun).model_copy(
-            update={"given": self.given, "tags": common_tags(report.photos)}
-        )
+    def _described(self, base: Base, begun: Record | None) -> Record:
+        data = self.resolved.data
+        record = changes.described(self.job, base, changes.photo_marks(data.photos, data.class_images), begun)
+        record.given = list(self.resolved.given)
+        record.tags = common_tags(data.photos)
+        record.triggers = data.triggers
+        return record
 
-    def _keep_earlier_defaults(self, old: Record) -> None:
-        kept = changes.earlier_defaults(old, self.job, self.given, self.base.resolution)
-        with suppress(UserError):  # they clash with a changed setting, which is refused in its own words
-            self.job, self.source, self.kept = self.job.replace(**kept), self.source.replace(**kept), kept
-
-    def _plan(self, machine: hardware.Hardware, report: Report) -> Plan | None:
-        job, base = self.job, self.base
-        if not local.needs_plan(job, base, machine):
+    def _plan(self, machine: hardware.Hardware) -> Plan | None:
+        if not local.needs_plan(self.job, self.resolved.base, machine):
             return None
-        shapes = {photo.bucket for photo in report.photos} | {
-            photo.bucket for own in report.own_class_images.values() for photo in own
-        }
-        shapes |= {(self.resolution, self.resolution)} if report.own_class_images else set()
-        texts = text_load(job, base, [photo.captions for photo in report.photos])
-        plan = local.make_plan(job, base, machine, self.listener, len(shapes) > 1, texts=texts)
+        plan = local.plan_of(self.resolved, machine, self.listener)
         if not plan.fits:
             raise UserError(plan.advice)
         return plan
-
-    def _on_photo(self, done: int, total: int) -> None:
-        if total >= 50:
-            self.listener(events.Progress(Stage.CHECKING_PHOTOS, done, total))

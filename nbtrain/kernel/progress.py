@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, TypeVar
 
 from nbtrain import events
@@ -91,3 +91,13 @@ def with_progress(items: Collection[Item], stage: Stage, listener: events.Listen
         listener(events.Progress(stage, done, len(items)))
         yield item
     listener(events.Progress(stage, len(items), len(items)))
+
+
+def photo_counter(listener: events.Listener) -> Callable[[int, int], None]:
+    """Return a function that reports how many photos have been read, where there are enough to wait for."""
+
+    def count(done: int, total: int) -> None:
+        if total >= 50:
+            listener(events.Progress(events.Stage.CHECKING_PHOTOS, done, total))
+
+    return count

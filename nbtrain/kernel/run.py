@@ -18,7 +18,6 @@ from nbtrain.core.methods import Layout
 from nbtrain.core.pictures import Pictures
 from nbtrain.core.run_folder import FORM, SAMPLES
 from nbtrain.core.text import clean_location, tidy, with_trigger
-from nbtrain.data.captions import trigger_word
 from nbtrain.data.source_picture import Picture
 from nbtrain.events import Listener, Notice, Stage
 from nbtrain.kernel import evaluate, exports
@@ -31,6 +30,7 @@ from nbtrain.runs import hub, hub_access, past
 from nbtrain.runs.gallery import chosen_gallery
 from nbtrain.runs.history import History
 from nbtrain.runs.manifest import Entry
+from nbtrain.runs.moves import job_at
 from nbtrain.runs.scores import Best, Scores, stored_scores
 from nbtrain.runs.working_copies import open_history
 
@@ -111,6 +111,7 @@ class Run:
         """
         listener, history = or_progress_bar(on_event), self._history(thorough=True)
         exports.chosen_step(history, None)
+        self._require_own_base()
         weights = {step: self.export(step, on_event=listener) for step in history.steps}
         scores: Scores
         if self.job.has_pairs:
@@ -149,7 +150,8 @@ class Run:
         The pictures are also saved in the run's `samples` folder, with their settings.
         """
         listener, further = or_progress_bar(on_event), as_stack(loras)
-        trigger, tasks = trigger_word(self.job.all_concepts[0]), self._tasks
+        trigger = next(iter(self.record.trigger_words), None)
+        tasks = self._tasks
         if turbo:
             tasks = RunTasks(self.path, self.record, turbo_of(self.record.base.family), *self._machine[1:])
         prompt = self.job.instruction if prompt is None and self.job.has_pairs else prompt
@@ -195,6 +197,7 @@ class Run:
         between their sources and the truth.
         """
         history = self._history(thorough=True)
+        self._require_own_base()
         scores = stored_scores(history)
         labels = {0: "Base model"} | ({int(scores.best): f"Step {int(scores.best)}: recommended"} if scores else {})
         if self.job.has_pairs:
@@ -275,9 +278,15 @@ class Run:
             rows.append((labels.get(step, f"Step {step}"), pairs.results(self._tasks, weights, seed, listener)))
         return pairs.sheet(rows)
 
+    def _require_own_base(self) -> None:
+        # A whole model that learned from pairs is judged without its base, which may be gone.
+        if self.job.training_method.has_frozen_base or not self.job.has_pairs:
+            self._tasks.require_own_base()
+
     def _open(self, history: History) -> None:
         self.record = record = history.ruling
-        self.job, self._finished = Job.from_stored(record.job, record.given), history.is_finished
+        self.job: Job = job_at(self.path, record)
+        self._finished = history.is_finished
         self.resumed_from, self.processes = record.resumed_from, record.processes
         self.class_images = record.class_images
         self._tasks = RunTasks(self.path, record, *self._machine)

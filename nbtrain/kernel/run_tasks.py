@@ -10,7 +10,7 @@ from pathlib import Path
 from nbtrain import events
 from nbtrain.core.errors import UserError
 from nbtrain.core.families.catalog import FAMILIES
-from nbtrain.core.job import POLICIES, Job
+from nbtrain.core.job import POLICIES, Job, ModelJob
 from nbtrain.core.methods import Layout
 from nbtrain.kernel import warm_worker
 from nbtrain.kernel.drawing import Drawer
@@ -20,6 +20,7 @@ from nbtrain.models.describe import describe
 from nbtrain.models.fetch import fetch
 from nbtrain.planning.setup import Setup
 from nbtrain.runs.checkpoints import Checkpoint
+from nbtrain.runs.moves import job_at
 from nbtrain.runs.record import Record
 from nbtrain.tasks import Export
 
@@ -34,12 +35,14 @@ class RunTasks(Drawer):
         memory_limit: float | str | None,
     ) -> None:
         self.run, self.record = run, record
-        trained, spec = Job(**record.job), FAMILIES[record.base.family]
+        self.is_model_given = bool(model)
+        spec = FAMILIES[record.base.family]
+        trained = Job(**job_at(run, record).model_dump(mode="json"))
         job = trained.replace(
             **dict.fromkeys(POLICIES.where(lambda policy: policy.switch or policy.per_machine), "auto"),
             device=device or ("cpu" if trained.device == "cpu" else "auto"),
             memory_limit=trained.memory_limit if memory_limit is None else memory_limit,
-            model=Job(model=model, images="none", output="none").anchored().model if model else trained.model,
+            model=ModelJob(model=model).anchored().model if model else trained.model,
             revision=None if model else record.base.revision,
             prediction_type="auto" if spec.fixed_prediction else record.base.prediction_type,
             init_lora=None,
@@ -54,9 +57,12 @@ class RunTasks(Drawer):
         """A full fine-tune draws without its base, which may be gone."""
         return super().size_multiple if self.job.training_method.has_frozen_base else 8
 
-    def export(self, checkpoint: Checkpoint, layout: Layout, listener: events.Listener) -> None:
-        setup = Setup(self.record.resolution, precision=self.record.plan["precision"])
-        request = Export(setup, self.job, self.base, self.run, self.record, checkpoint, layout)
+    def export(self, checkpoint: Checkpoint, record: Record, layout: Layout, listener: events.Listener) -> None:
+        """Write a checkpoint in that layout. `record` has the settings that its step was trained with."""
+        self.require_own_base()
+        setup = Setup(record.resolution, precision=record.plan["precision"])
+        job = self.job.replace(**record.leg_settings)
+        request = Export(setup, job, self.base, self.run, record, checkpoint, layout)
         if layout != "lora":
             warm_worker.release()  # a whole model needs the RAM
         warm_worker.run(request, listener)
@@ -75,4 +81,19 @@ class RunTasks(Drawer):
                 f"This run was trained on the {self.record.base.family} family, and {model} is {base.family}."
                 " Give its own base."
             )
+        if not self.is_model_given:  # whoever names a model may sample on another one, such as a Turbo
+            self._require_identity(base)
         return replace(base, adapters=self.record.adapters)
+
+    def require_own_base(self) -> None:
+        """Raise `UserError` unless the base model is the very one that the run was trained on."""
+        self._require_identity(self.base)
+
+    def _require_identity(self, base: Base) -> None:
+        if base.identity != self.record.base.identity:
+            message = (
+                f"{self.job.model} is not the model that this run was trained on: its weights or its VAE differ. Say"
+                " where that one is, with nbtrain.Run(run, model=...) or --model. To try a LoRA on another model, use"
+                " nbtrain.Lora(run.weights, model=...)."
+            )
+            raise UserError.about("model", message, "other_base")

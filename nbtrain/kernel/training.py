@@ -6,7 +6,7 @@ from pathlib import Path
 
 from nbtrain import events
 from nbtrain.core import hosts
-from nbtrain.core.errors import StoppedByUser, UserError
+from nbtrain.core.errors import NotDeliveredError, StoppedByUser, UserError
 from nbtrain.core.job import Job
 from nbtrain.core.pictures import Pictures
 from nbtrain.data import model_captions
@@ -15,7 +15,7 @@ from nbtrain.kernel.keeper import Keeper
 from nbtrain.kernel.preflight import Launch, Preflight
 from nbtrain.kernel.run import Run
 from nbtrain.kernel.supervisor import Supervisor
-from nbtrain.runs import past, resuming
+from nbtrain.runs import data_set, past, resuming
 from nbtrain.runs.class_copies import ClassCopies
 from nbtrain.runs.history import History
 from nbtrain.runs.kept_photos import keep_photos
@@ -36,13 +36,15 @@ def train(job: Job, listener: events.Listener, from_step: int | None = None) -> 
             Supervisor(launch, listener, Keeper(record, output, history.folders)).run()
             return Run(output)
         if not launch and (resuming.is_in_order(history) or not hosts.is_main_process()):
-            return _already_finished(preflight, output)
+            return _already_finished(preflight)
         with locked(output, preflight.say):
             # Downloading a model, or waiting for the lock, is time enough for the folder to change.
             if open_history(output, thorough=True).state == history.state:
                 if launch:
                     return _train(preflight, launch, record)
-                return _already_finished(preflight, _gather(preflight, record, history.folders[1:]))
+                if failed := _gather(preflight, record, history.folders[1:]):
+                    raise _not_delivered(failed)
+                return _already_finished(preflight)
         preflight.say(f"{output} has changed in the meantime, so the job is checked against it again.")
 
 
@@ -91,11 +93,12 @@ def _has_finished(preflight: Preflight) -> bool:
         return False
 
 
-def _already_finished(preflight: Preflight, home: Path) -> Run:
-    run, steps = Run(home), preflight.job.steps
+def _already_finished(preflight: Preflight) -> Run:
+    run, steps = Run(preflight.output), preflight.job.steps
+    preflight.say_about_settings()
     if hosts.is_main_process():
         run.export(steps, on_event=preflight.listener)  # makes it again, if it is damaged or gone
-    preflight.listener(past.earlier([home], run.record, steps))
+    preflight.listener(past.earlier([run.path], run.record, steps))
     preflight.say(f"{preflight.output} has already done its {steps} steps. Raise steps to train on.")
     preflight.listener(events.Finished())
     run.resumed_from, run.class_images = steps, {"generated": 0, "reused": sum(run.class_images.values())}
@@ -106,6 +109,7 @@ def _train(preflight: Preflight, launch: Launch, record: Record) -> Run:
     keeper, listener = _begin(preflight, launch, record), preflight.listener
     if record.leg.start:
         listener(past.earlier(keeper.copies, record, record.leg.start))
+    preflight.say(launch.report.summary())
     supervisor = Supervisor(launch, listener, keeper)
     try:
         outcome = supervisor.run()
@@ -114,9 +118,12 @@ def _train(preflight: Preflight, launch: Launch, record: Record) -> Run:
             keeper.mirror.abandon()
         raise
     except Exception:
-        _finish(keeper.mirror, listener)
+        if keeper.mirror and not _finish(keeper.mirror, listener):
+            preflight.say(str(_not_delivered(keeper.mirror)))
         raise
-    run = Run(preflight.output if _finish(keeper.mirror, listener) else keeper.folder)
+    if keeper.mirror and not _finish(keeper.mirror, listener):
+        raise _not_delivered(keeper.mirror)
+    run = Run(preflight.output)
     if outcome.stopped:
         preflight.say(_after_stopping(supervisor.step, run.step, launch.job.steps))
     listener(outcome)
@@ -141,7 +148,12 @@ def _begin(preflight: Preflight, launch: Launch, record: Record) -> Keeper:
             record.kept_photos = record.kept_photos | keep_photos(job, launch.report, say)
         except OSError as error:
             say(f"The photos could not be copied to {output} ({error}). Keep them yourself.")
-    _gather(preflight, record, [other for other in history.folders[1:] if other != folder])
+    try:
+        data_set.store(launch.resolved.data, output)
+    except OSError as error:
+        say(f"The data set could not be stored in {output} ({error}). Scoring will need the photos themselves.")
+    if failed := _gather(preflight, record, [other for other in history.folders[1:] if other != folder]):
+        say(str(_not_delivered(failed)))
     keeper = Keeper(record, folder, list(dict.fromkeys([*history.folders, folder])))
     if mirrored:
         record.save(folder)
@@ -153,35 +165,49 @@ def _begin(preflight: Preflight, launch: Launch, record: Record) -> Keeper:
     return keeper
 
 
-def _gather(preflight: Preflight, record: Record, idle: list[Path]) -> Path:
-    """Make `record`'s history the run's, and empty the `idle` working copies into it. Returns where the run is."""
-    job, history, home = preflight.job, preflight.history, preflight.output
+def _gather(preflight: Preflight, record: Record, idle: list[Path]) -> Mirror | None:
+    """Make `record`'s history the run's, and empty the `idle` working copies into it.
+
+    Returns the mirror of one that could not be emptied, if that has work which the run's folder lacks.
+    """
+    job, history = preflight.job, preflight.history
     resuming.prepare_folders(history, record, job.training_method.has_small_state, preflight.say)
+    failed = None
     for folder in idle:
-        if not _finish(Mirror(job, folder, record, history, []), preflight.listener):
-            home = folder if History([folder]).step > History([home]).step else home
-    return home
+        mirror = Mirror(job, folder, record, history, [])
+        if not _finish(mirror, preflight.listener) and not _has_all_of(preflight.output, folder):
+            failed = mirror
+    return failed
 
 
-def _finish(mirror: Mirror | None, listener: events.Listener) -> bool:
-    if mirror is None:
-        return True
+def _has_all_of(output: Path, work: Path) -> bool:
+    there, here = History([output]), History([work])
+    return there.step >= here.step and (there.is_finished or not here.is_finished)
+
+
+def _finish(mirror: Mirror, listener: events.Listener) -> bool:
+    """Bring everything to the run's folder, and return whether that worked."""
     listener(events.Progress(Stage.MIRRORING))
     done = mirror.finish()
     for event in mirror.take_news():
         listener(event)
-    if not done:
-        listener(
-            events.Notice(
-                f"The run could not be copied to {mirror.output} ({mirror.problem}). It is in {mirror.work}: download"
-                " or push it now, or run the job again once the folder is back."
-            )
-        )
-    elif hosts.on_colab():
+    if done and hosts.on_colab():
         listener(
             events.Notice("Drive uploads in the background. Run nbtrain.flush_drive() before you end this runtime.")
         )
     return done
+
+
+def _not_delivered(mirror: Mirror) -> NotDeliveredError:
+    history = History([mirror.work], record=mirror.record)
+    export = history.entry(mirror.job.training_method.usual_layout, history.step, history.check)
+    weights = f"The weights are at {export.path}, and the run is" if export else "The run is"
+    return NotDeliveredError(
+        f"The run could not be copied to {mirror.output} ({mirror.problem}). {weights} in {mirror.work}, which lasts"
+        " only as long as this machine's disk. Run the job again once the folder is back and has room, which copies"
+        f" it. Or download or push it from nbtrain.Run({str(mirror.work)!r}).",
+        mirror.work,
+    )
 
 
 def _after_stopping(trained: int, saved: int, steps: int) -> str:

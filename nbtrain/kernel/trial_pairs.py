@@ -10,14 +10,12 @@ from PIL import Image
 
 from nbtrain import events
 from nbtrain.core import pictures
-from nbtrain.data import pairing
-from nbtrain.data.check import check_photos
 from nbtrain.events import Stage
 from nbtrain.kernel.progress import with_progress, without_progress
+from nbtrain.kernel.references import references
 from nbtrain.kernel.run_tasks import RunTasks
 from nbtrain.runs import closeness
 from nbtrain.runs.closeness import Closeness
-from nbtrain.runs.kept_photos import with_kept_photos
 from nbtrain.runs.scores import PairScores
 
 Rows = list[tuple[str, list[Image.Image]]]
@@ -27,14 +25,13 @@ FEWEST_SHOWN = 4
 class TrialPairs:
     def __init__(self, tasks: RunTasks, most: int, prompts: str | Sequence[str] | None = None) -> None:
         """`prompts` take the place of the pairs' own captions, in turn."""
-        job = with_kept_photos(tasks.job.replace(output=tasks.run), tasks.record)
-        report = check_photos(job, tasks.resolution, None, size_multiple=tasks.size_multiple)
-        self.photos = pairing.shown_pairs(job, report.photos)[:most]
-        self.are_held_out = bool(pairing.held_out(job, report.photos))
-        self.sources = [report.source_crop(photo) for photo in self.photos]
-        self.truths = [report.crop(photo) for photo in self.photos]
+        stored = references(tasks.run, tasks.record)
+        self.pairs = stored.pairs[:most]
+        self.are_held_out = stored.are_held_out
+        self.sources = [pair.source for pair in self.pairs]
+        self.truths = [pair.truth for pair in self.pairs]
         given = [prompts] if isinstance(prompts, str) else list(prompts or ())
-        self.prompts = [given[at % len(given)] if given else photo.caption for at, photo in enumerate(self.photos)]
+        self.prompts = [given[at % len(given)] if given else pair.caption for at, pair in enumerate(self.pairs)]
 
     def results(self, tasks: RunTasks, weights: Path | None, seed: int, listener: events.Listener) -> list[Image.Image]:
         found = []
@@ -50,7 +47,7 @@ class TrialPairs:
         return closeness.rate(step, results, self.sources, self.truths)
 
     def score(self, tasks: RunTasks, weights: dict[int, Path], listener: events.Listener) -> PairScores:
-        total = len(self.photos) * len(weights)
+        total = len(self.pairs) * len(weights)
         listener(events.Notice(f"Scoring draws {total} pictures, which takes {tasks.duration(total)}."))
         rows = [self.rated(0, self.sources)]
         for step, path in with_progress(weights.items(), Stage.SCORING, listener):
@@ -60,7 +57,7 @@ class TrialPairs:
     @property
     def measure(self) -> str:
         kind = "held-out" if self.are_held_out else "trained-on"
-        return f"PSNR against the truth, on {len(self.photos)} {kind} pair{'s' * (len(self.photos) > 1)}"
+        return f"PSNR against the truth, on {len(self.pairs)} {kind} pair{'s' * (len(self.pairs) > 1)}"
 
     def sheet(self, rows: Rows, most: int | None = None) -> Image.Image:
         """The rows of results, between the sources and the truth."""

@@ -167,7 +167,9 @@ def _config(file: Path, header: Header, layout: str) -> dict[str, Any]:
     is_beside = (layout == "peft" or file.name == PEFT_WEIGHTS) and beside.is_file()
     try:
         return dict(
-            json.loads(decode_text(beside.read_bytes())[0] if is_beside else header.metadata.get(PEFT_METADATA, "{}"))
+            json.loads(
+                decode_text(beside.read_bytes(), str(beside)) if is_beside else header.metadata.get(PEFT_METADATA, "{}")
+            )
         )
     except (ValueError, TypeError, RecursionError):
         raise UserError(f"The settings in {beside if is_beside else file} are damaged. Download it again.") from None

@@ -6,8 +6,9 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
+from nbtrain.core.defaults import Facts, choose_defaults
 from nbtrain.core.errors import UserError
-from nbtrain.core.families.catalog import FAMILIES, HUB_PRESETS, PRESETS, families_of_pipeline
+from nbtrain.core.families.catalog import FAMILIES, HUB_PRESETS, PRESETS, families_of_pipeline, preset_of
 from nbtrain.core.job import Job
 from nbtrain.core.practice import has_practice_model, practice_model
 from nbtrain.core.validation import did_you_mean
@@ -25,13 +26,17 @@ _DISTILLED = (
 )
 
 
-def describe(job: Job, downloaded: Path | None = None) -> Base:
+def describe(job: Job, downloaded: Path | None = None, known: Base | None = None) -> Base:
     """For a preset or a local model, this touches no network. `job` has absolute paths.
 
     What was `downloaded` for the job has the last word over what was known before.
+    `known` is an earlier result for the same model and VAE, which is then only checked against the job.
     """
+    if known:
+        _require_suitable(job, known)
+        return replace(known, reads_source=job.has_pairs)
     base = describe_named(str(downloaded or job.model), job)
-    if preset := HUB_PRESETS.get(job.model):
+    if preset := preset_of(job.model):
         base = base.with_scheduler(**preset.scheduler)
     _require_suitable(job, base)
     base = replace(base, reads_source=job.has_pairs)
@@ -40,6 +45,18 @@ def describe(job: Job, downloaded: Path | None = None) -> Base:
     if base.spec.names_turbo(job.model) or base.configs.get("pipeline", {}).get("is_distilled"):
         base = replace(base, notes=(*base.notes, _DISTILLED.format(base.family)))
     return replace(base, vae=describe_vae(job.vae, base)) if job.vae and not downloaded else base
+
+
+def facts_of(base: Base) -> Facts:
+    """Return what the defaults need to know about a base model."""
+    return Facts(base.spec, has_zero_terminal_snr=bool(base.configs["scheduler"].get("rescale_betas_zero_snr")))
+
+
+def with_defaults_for(job: Job, base: Base) -> Job:
+    """Return a job that has no photos, such as one for sampling, with the defaults that suit its base model."""
+    said = job.given()
+    defaults = choose_defaults(said, facts_of(base))
+    return job.with_values({name: default.value for name, default in defaults.items() if name not in said})
 
 
 def require_side(side: int, base: Base, name: str) -> None:
@@ -70,6 +87,11 @@ def _require_suitable(job: Job, base: Base) -> None:
         raise UserError("This model's guidance is distilled, so it takes no preview_negative_prompt. Leave it out.")
     if base.spec.fixed_prediction and job.prediction_type != "auto":
         raise UserError(f"{base.family} always predicts its {base.spec.fixed_prediction}. Leave prediction_type out.")
+    is_flow = base.prediction_type == "flow"
+    if is_flow and job.sampler != "euler" and "sampler" in job.model_fields_set:
+        raise UserError(f"{base.family} is sampled with Euler only. Leave sampler out.")
+    if not is_flow and job.timestep_shift != "scheduler" and "timestep_shift" in job.model_fields_set:
+        raise UserError(f"timestep_shift is for the flow models, and {base.family} is none. Leave it out.")
 
 
 def describe_named(name: str, job: Job) -> Base:

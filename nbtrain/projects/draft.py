@@ -7,10 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from nbtrain.core import fast_recipe
-from nbtrain.core.job import POLICIES, Concept, Job, merged
+from nbtrain.core.job import NO_TRIGGER, POLICIES, Concept, Job, merged
 from nbtrain.core.policy import PathKind
-from nbtrain.data.captions import has_word, replace_word, trigger_word
+from nbtrain.data.triggers import class_noun, has_word, replace_word, trigger_of
 
 KINDS = {
     "subject": "A subject: a person, pet or thing",
@@ -22,7 +21,8 @@ KINDS = {
 }
 PAIRED_KINDS = ("edit", "restore")
 UNNAMED_KINDS = ("captioned", *PAIRED_KINDS)
-_TAG_RECIPE = {"add_trigger": True, "shuffle_tags": True, "caption_model": "wd"}
+TAG_RECIPE = {"add_trigger": True, "shuffle_tags": True, "caption_model": "wd"}
+CAPTIONED_RECIPE = {"min_snr_gamma": 5.0, "caption_dropout": 0.05}
 _OF_PAIRS = ("source", "degrade")
 _TEXTS = ("prompt", "preview_prompts")
 """For pairs, they are instructions."""
@@ -38,9 +38,7 @@ class Mark:
     sketch: str
     """A few pixels, which know the picture again after it was saved anew."""
     caption: str
-    """A hash of its own caption."""
-    reading: int = 1
-    """The rules by which that was read."""
+    """A hash of its own caption. Empty if that is not known."""
 
 
 @dataclass(frozen=True)
@@ -94,20 +92,29 @@ class Draft:
                     del self.settings[name]
 
     def implied(self) -> dict[str, Any]:
+        """Return the settings that the answers stand for."""
         usual = {"model": "sd15", "images": UPLOADS, "output": "./run"}
         name, category = self.name.strip(), self.category.strip()
         if self.kind == "captioned":
-            return usual | self._sized(steps=1500) | {"flip": True, "min_snr_gamma": 5.0, "caption_dropout": 0.05}
+            return usual | CAPTIONED_RECIPE
         if self.kind in PAIRED_KINDS:
-            is_said = self.settings.keys() & {"sources", "degrade"}
-            return usual | ({} if is_said else {"sources": "auto"} if self.kind == "edit" else {"degrade": 4})
+            if self.settings.keys() & {"sources", "degrade"}:
+                return usual
+            return usual | ({"sources": "auto"} if self.kind == "edit" else {"degrade": 4})
         if self.kind == "character":
-            return usual | {"prompt": name or None, "trigger": name or None} | _TAG_RECIPE
+            return usual | {"prompt": name or None, "trigger": name or None} | TAG_RECIPE
         if self.kind == "style":
-            prompt = f"a picture in {name} style" if name else None
-            return usual | self._sized(steps=1000) | {"prompt": prompt, "flip": True}
-        prompt = f"a photo of {name} {category}".strip() if name else None
-        return usual | {"prompt": prompt, "class_prompt": f"a photo of {category}" if category else None}
+            prompts = {"prompt": f"a picture in {name} style" if name else None}
+        else:
+            prompts = {
+                "prompt": f"a photo of {name} {category}".strip() if name else None,
+                "class_prompt": f"a photo of {category}" if category else None,
+            }
+        # The name is the trigger. A job needs to be told so only where its prompts do not make that plain.
+        concept = _concept(prompts | self.settings)
+        if name and has_word(concept.prompt or "", name) and trigger_of(concept) != name:
+            prompts["trigger"] = name
+        return usual | prompts
 
     def merged(self) -> dict[str, Any]:
         both = merged(self.implied(), self.settings)
@@ -118,12 +125,16 @@ class Draft:
 
     def answers(self) -> dict[str, str]:
         """As they apply: a typed prompt has a name and a class of its own."""
-        prompt, class_prompt = (str(self.merged().get(name, "")) for name in ("prompt", "class_prompt"))
+        concept = _concept(self.merged())
         name, category = self.name, self.category
-        if "prompt" in self.settings and not (name.strip() and has_word(prompt, name.strip())):
-            name = _first_telling_word(prompt, class_prompt)
+        typed_trigger = str(self.settings.get("trigger") or UNSET)
+        if "prompt" in self.settings and typed_trigger.lower() not in (UNSET, NO_TRIGGER):
+            name = typed_trigger
+        elif "prompt" in self.settings and not (name.strip() and has_word(concept.prompt or "", name.strip())):
+            name = trigger_of(concept) or ""
+        class_prompt = concept.class_prompt or ""
         if "class_prompt" in self.settings and not (category.strip() and has_word(class_prompt, category.strip())):
-            category = _first_telling_word(class_prompt, "")
+            category = class_noun(concept) if class_prompt else ""
         return {"kind": self.kind, "name": name, "category": category}
 
     def answer(self, question: str, value: str) -> None:
@@ -166,7 +177,7 @@ class Draft:
         if job.has_pairs:
             self.kind = "restore" if job.degrade else "edit"
         self.settings = {"prompt": job.prompt or UNSET, "class_prompt": job.class_prompt or UNSET}
-        self.settings |= {"recipe": job.recipe, "method": job.method}
+        self.settings |= {"trigger": job.trigger or UNSET}
         self.name, self.category = (self.answers()[question] for question in ("name", "category"))
         implied = merged(self.implied(), {"epochs": job.epochs}) | {"epochs": None}
         unwanted = {name: UNSET for name, value in implied.items() if value and name not in given}
@@ -182,17 +193,6 @@ class Draft:
         self.settings = others | self.set_aside.pop(new, along)
         self.set_aside |= {old: own} if own else {}
 
-    def _sized(self, steps: int) -> dict[str, int]:
-        """For a kind that usually has many photos. The fast recipe counts them."""
-        is_fast = fast_recipe.applies(_word(self.settings, "recipe"), _word(self.settings, "method") or "lora")
-        return {} if is_fast else {"steps": steps, "rank": 16}
-
-
-def starting_recipe(arguments: dict[str, Any]) -> dict[str, str]:
-    """For a new project with a cell's `arguments`. A learning rate there was chosen for the classic recipe's steps."""
-    is_classic = "recipe" in arguments or arguments.get("learning_rate") or _word(arguments, "method") == "full"
-    return {} if is_classic else {"recipe": "fast"}
-
 
 def portable(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
     """With paths inside the project made relative, so that it can move."""
@@ -206,12 +206,11 @@ def portable(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
     return POLICIES.with_paths(settings, relative) if is_sound else settings
 
 
-def _word(settings: dict[str, Any], name: str) -> str:
-    return str(settings.get(name) or "").strip().lower().removeprefix(UNSET)
-
-
-def _first_telling_word(prompt: str, class_prompt: str) -> str:
-    return trigger_word(Concept.model_construct(images="", prompt=prompt, class_prompt=class_prompt)) or ""
+def _concept(settings: dict[str, Any]) -> Concept:
+    """Return the prompts in `settings`, which may be wrong, as a concept without a trigger."""
+    texts = {name: settings.get(name) for name in ("prompt", "class_prompt")}
+    prompts = {name: None if text in (None, UNSET) else str(text) for name, text in texts.items()}
+    return Concept.model_construct(images="", prompt=prompts["prompt"], class_prompt=prompts["class_prompt"])
 
 
 def _replaced(value: Any, old: str, new: str) -> Any:

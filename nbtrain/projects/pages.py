@@ -8,16 +8,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbtrain.core.errors import UserError
-from nbtrain.core.job import Job
+from nbtrain.core.findings import Level, at_level, summarise
 from nbtrain.core.text import counted, fold
 from nbtrain.data import pairing
 from nbtrain.data.photos import Photo
 from nbtrain.data.reading import SMALL_SUBJECT
-from nbtrain.data.remarks import summed_up
-from nbtrain.projects.catalog import Tile
+from nbtrain.data.training_set import Item, TrainingSet
 from nbtrain.projects.project import Project
 
 PAGE = 12
+_MOST_OTHERS = 6
 FILTERS = {"all": "All photos", "warnings": "With warnings", "removed": "Removed"}
 
 
@@ -30,8 +30,8 @@ class Pages:
     message: str = ""
     is_error: bool = False
     _undo: Callable[[], object] | None = None
-    _matches: list[Tile] | None = None
-    """Kept while captions are edited, so that a tile does not vanish under the cursor."""
+    _matches: list[str] | None = None
+    """The names of the photos to show. They outlast an edit, so that a tile does not vanish under the cursor."""
 
     def say(self, message: str, is_error: bool = False, undo: Callable[[], object] | None = None) -> None:
         self.message, self.is_error, self._undo = message, is_error, undo
@@ -75,47 +75,23 @@ class Pages:
         self.show()
 
     def view(self) -> dict[str, Any]:
-        project, job = self.project, self.project.shown_job
-        tiles, excluded = project.catalog.tiles if job else [], set(job.excluded if job else ())
-        if self._matches is None or not job:
-            self._matches = [tile for tile in tiles if job and self._is_shown(tile, job, excluded)]
-        last = max(1, -(-len(self._matches) // PAGE))
-        self.number = min(max(1, self.number), last)
-        shown = self._matches[(self.number - 1) * PAGE : self.number * PAGE]
-        removed, findings = sum(tile.is_in(excluded) for tile in tiles), project.catalog.findings
-        displaced = project.settings.draft.displaced
-        others = [*project.notes, *summed_up(findings.warnings, findings.skipped)]
-        noun = "pair" if job and job.has_pairs else "photo"
-        held_out = pairing.held_out(job, project.catalog.photos(job)) if job and job.has_pairs else []
-        heading = f"{counted(len(tiles) - removed, noun)}, as the model will see them" if tiles else ""
-        return {
-            "heading": heading and heading + (f"; {removed} removed." if removed else "."),
-            "tiles": [self._described(tile, job, excluded, displaced, held_out) for tile in shown if job],
-            "number": self.number,
-            "last": last,
+        """Return all that a grid shows, as plain values."""
+        shown = None if self.project.awaits_photos else self.project.shown
+        view = {
+            "heading": "",
+            "tiles": [],
+            "number": 1,
+            "last": 1,
             "search": self.search,
             "filter": self.filter,
-            "others": others[:6] + ([f"and {len(others) - 6} more"] if len(others) > 6 else []),
+            "others": [],
             "message": self.message,
             "is_error": self.is_error,
-            "offers": self._offers(job, [tile for tile in tiles if not tile.is_in(excluded)]) if job else {},
+            "offers": {},
             "can_undo": self._undo is not None,
-            "folder": str(project.photos),
+            "folder": str(self.project.photos),
         }
-
-    def _offers(self, job: Job, tiles: list[Tile]) -> dict[str, str]:
-        """The buttons that would do something now, by action. They are about a subject, which pairs have not."""
-        offers, whole = {}, [tile for tile in tiles if tile.look.photo and not job.has_pairs]
-        if lacking := sum(not (chosen := tile.chosen(job)).is_the_users and not chosen.written_by for tile in whole):
-            offers["caption"] = f"{'Tag' if job.caption_model == 'wd' else 'Caption'} {counted(lacking, 'photo')}"
-        can_mask = job.masks in (None, "auto") and any(tile.look.photo and not tile.look.photo.mask for tile in whole)
-        if can_mask:
-            offers["mask"] = "Mask the subject"
-        if not job.crop_to_subject and any(
-            one.startswith(SMALL_SUBJECT) for tile in whole for one in tile.look.warnings
-        ):
-            offers["crop"] = "Crop to the subject"
-        return offers
+        return view | self._view_of(shown.data) if shown else view
 
     def change(self, message: str, **settings: Any) -> None:
         """Settings that one of the grid's buttons stands for."""
@@ -123,28 +99,94 @@ class Pages:
         self.project.update(**settings)
         self.say(message, undo=functools.partial(self.project.update, **before))
 
-    def _is_shown(self, tile: Tile, job: Job, excluded: set[str]) -> bool:
-        if tile.is_in(excluded) != (self.filter == "removed"):
-            return False
-        if self.search and fold(self.search) not in fold(f"{tile.file} {tile.caption(job)}"):
-            return False
-        return self.filter != "warnings" or any(self.project.catalog.judge(tile, job, excluded))
-
-    def _described(
-        self, tile: Tile, job: Job, excluded: set[str], displaced: dict[str, str], held_out: list[Photo]
-    ) -> dict[str, Any]:
-        errors, warnings = self.project.catalog.judge(tile, job, excluded)
-        if tile.file in displaced:
-            warnings.append(f'its file has changed, so your caption no longer applies: "{displaced[tile.file]}"')
-        notes = [f"Written by {writer}"] if (writer := tile.chosen(job).written_by) else []
-        notes += ["Held out, for previews and scores"] * (tile.photo(job) in held_out)
+    def _view_of(self, data: TrainingSet) -> dict[str, Any]:
+        by_name = {item.name: item for item in (*data.items, *data.excluded_items)}
+        duplicates = {one.file: one.message for one in data.findings if one.code == "duplicate"}
+        if self._matches is None:
+            candidates = data.excluded_items if self.filter == "removed" else data.items
+            self._matches = [item.name for item in candidates if self._is_shown(item, duplicates)]
+        matches = [by_name[name] for name in self._matches if name in by_name]
+        last = max(1, -(-len(matches) // PAGE))
+        self.number = min(max(1, self.number), last)
+        held_out = pairing.held_out(data.job, data.photos)
+        removed = {item.name for item in data.excluded_items}
+        tiles = [
+            self._tile(item, item.name in removed, duplicates.get(item.name), held_out)
+            for item in matches[(self.number - 1) * PAGE : self.number * PAGE]
+        ]
         return {
-            "key": f"{tile.concept.images}/{tile.file}",
-            "file": tile.file,
-            "picture": tile.look.thumbnail,
-            "caption": tile.caption(job),
-            "note": ". ".join(notes),
-            "errors": errors,
-            "warnings": warnings,
-            "removed": tile.is_in(excluded),
+            "heading": _heading(data),
+            "tiles": tiles,
+            "number": self.number,
+            "last": last,
+            "others": self._about_other_files(data),
+            "offers": _offers(data),
         }
+
+    def _is_shown(self, item: Item, duplicates: dict[str, str]) -> bool:
+        if self.search and fold(self.search) not in fold(f"{item.name} {item.caption}"):
+            return False
+        if self.filter == "warnings":
+            return item.name in duplicates or bool(at_level(item.findings, Level.ERROR, Level.WARNING))
+        return True
+
+    def _about_other_files(self, data: TrainingSet) -> list[str]:
+        """Return the findings that are neither on a tile nor under a field."""
+        on_tiles = {id(finding) for item in data.items for finding in item.findings}
+        others = [
+            finding
+            for finding in (*self.project.notes, *data.findings)
+            if id(finding) not in on_tiles
+            and finding.level is not Level.ERROR
+            and finding.code not in ("duplicate", "excluded")
+        ]
+        lines = summarise(others)
+        if len(lines) > _MOST_OTHERS:
+            return [*lines[:_MOST_OTHERS], f"and {len(lines) - _MOST_OTHERS} more"]
+        return lines
+
+    def _tile(self, item: Item, is_removed: bool, duplicate: str | None, held_out: list[Photo]) -> dict[str, Any]:
+        warnings = [finding.message for finding in at_level(item.findings, Level.WARNING)]
+        if duplicate:
+            warnings.append(duplicate)
+        if displaced := self.project.settings.draft.displaced.get(item.name):
+            warnings.append(f'its file has changed, so your caption no longer applies: "{displaced}"')
+        notes = []
+        if item.chosen.written_by:
+            notes.append(f"Written by {item.chosen.written_by}")
+        if item.photo in held_out:
+            notes.append("Held out, for previews and scores")
+        return {
+            "key": f"{item.scanned.concept.images}/{item.name}",
+            "file": item.name,
+            "picture": item.scanned.picture.thumbnail,
+            "caption": item.caption,
+            "note": ". ".join(notes),
+            "errors": [finding.message for finding in at_level(item.findings, Level.ERROR)],
+            "warnings": warnings,
+            "removed": is_removed,
+        }
+
+
+def _heading(data: TrainingSet) -> str:
+    if not data.items and not data.excluded_items:
+        return ""
+    heading = f"{counted(len(data.items), 'pair' if data.job.has_pairs else 'photo')}, as the model will see them"
+    return f"{heading}; {len(data.excluded_items)} removed." if data.excluded_items else f"{heading}."
+
+
+def _offers(data: TrainingSet) -> dict[str, str]:
+    """Return the buttons that would do something now, by action. They are about a subject, which pairs have not."""
+    job = data.job
+    if job.has_pairs:
+        return {}
+    offers = {}
+    lacking = [item for item in data.items if item.photo and item.chosen.origin in ("prompt", "folder")]
+    if lacking:
+        verb = "Tag" if job.caption_model == "wd" else "Caption"
+        offers["caption"] = f"{verb} {counted(len(lacking), 'photo')}"
+    if job.masks in (None, "auto") and any(not photo.mask for photo in data.photos):
+        offers["mask"] = "Mask the subject"
+    if not job.crop_to_subject and any(finding.code == SMALL_SUBJECT for finding in data.findings):
+        offers["crop"] = "Crop to the subject"
+    return offers

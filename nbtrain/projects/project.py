@@ -4,77 +4,82 @@ from __future__ import annotations
 
 import copy
 import os
-import re
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from nbtrain.core.errors import NbtrainError, UserError, listing
-from nbtrain.core.job import POLICIES, Job
-from nbtrain.core.limits import require_within_limits
-from nbtrain.core.policy import Group
+from nbtrain.core.findings import Finding, Findings, Level
+from nbtrain.core.job import Job
 from nbtrain.core.secrets import refuse_tokens
 from nbtrain.core.text import clean_location, counted, tidy
-from nbtrain.data.check import OnProgress
-from nbtrain.data.photos import Photo
-from nbtrain.models.base import Base
-from nbtrain.models.describe import describe
+from nbtrain.data.scan import OnProgress, ScannedPhoto
+from nbtrain.data.training_set import Item
 from nbtrain.projects import attempts, edits, uploads
 from nbtrain.projects.attempts import Attempt, Outlook
-from nbtrain.projects.catalog import Catalog
 from nbtrain.projects.draft import ANSWERS, UNNAMED_KINDS, UPLOADS, Draft
 from nbtrain.projects.settings import Settings, as_stored
 from nbtrain.projects.vanished_photos import VanishedPhotos
 from nbtrain.recipes.imported import Imported
 from nbtrain.recipes.importing import import_recipe
-from nbtrain.runs.changes import with_init_lora
-from nbtrain.runs.output_check import check_output
-from nbtrain.runs.pair_settings import for_base, with_found_sources
+from nbtrain.resolving.earlier_run import EarlierRun
+from nbtrain.resolving.resolved import Resolved
+from nbtrain.resolving.resolver import Resolver
 
 NO_NAME = "Give your subject a name: a trigger word such as sks."
+_MOST_FILES_NAMED = 4
+
+
+@dataclass(frozen=True)
+class _Worked:
+    """What a draft comes to."""
+
+    draft: Draft
+    job: Job | None
+    """None while a setting is wrong."""
+    outlook: Outlook | None
+    """While a setting is wrong, that of a job without it, so that the photos can still be shown."""
+    refusals: tuple[Finding, ...] = ()
 
 
 class Project:
+    """A folder with a job's settings, its uploaded photos and its attempts."""
+
     def __init__(self, folder: str | os.PathLike[str], on_progress: OnProgress = lambda done, total: None) -> None:
         self.folder = Path(clean_location(folder)).absolute()
         self.photos = self.folder / UPLOADS
-        self.settings, self.catalog = Settings(self.folder), Catalog(on_progress)
-        self._earlier_catalog = Catalog(on_progress)
-        self.base: Base | None = None
-        self.model_problem = ""
-        self.notes: list[str] = []
+        self.settings = Settings(self.folder)
         self.attempts: list[Attempt] = []
-        self._described: dict[str, Any] = {}
-        self._scanned_job: Job | None = None
-        self._refused: dict[str, str] = {}
-        self._outlook: tuple[object, Outlook | None] = (None, None)
+        self.notes = Findings()
+        """About photos that are gone, and for which an attempt's copy stands in."""
+        self._resolver = Resolver(on_progress, makes_thumbnails=True)
         self._vanished = VanishedPhotos()
-        self._completed: tuple[Job, Job] | None = None
-        """The settings' job, and that with what was found on the disk."""
+        self._worked: _Worked | None = None
+        self._last_good_job: Job | None = None
+        self._followed_reader: object = None
 
     @property
     def valid_job(self) -> Job | None:
-        with suppress(UserError):
-            return self._current_job()
-        return None
+        return self._work_out().job
 
     @property
-    def settled_job(self) -> Job | None:
-        """With the defaults that follow from the model and the photos."""
-        job = self.valid_job
-        if not (job and self.base):
-            return job
-        job, count = job.for_family(self.base.spec), len(self.catalog.photos(job))
-        return job.for_photos(count) if count else job
+    def resolved(self) -> Resolved | None:
+        """What training would start from, or None while a setting is wrong."""
+        return None if self._work_out().refusals else self.shown
 
     @property
-    def shown_job(self) -> Job | None:
-        """While a setting is wrong, the photos are shown as the last valid job had them."""
-        draft, last = self.settings.draft, self._scanned_job
-        return self.valid_job or (
-            last and last.model_copy(update={"captions": draft.captions, "excluded": draft.excluded})
-        )
+    def shown(self) -> Resolved | None:
+        """What the grid shows, also while a setting is wrong."""
+        outlook = self._work_out().outlook
+        return outlook.resolved if outlook else None
+
+    @property
+    def items(self) -> list[Item]:
+        """All photos, the removed ones last."""
+        shown = self.shown
+        return [*shown.data.items, *shown.data.excluded_items] if shown else []
 
     @property
     def awaits_photos(self) -> bool:
@@ -83,67 +88,69 @@ class Project:
     def look(self) -> None:
         """Catch up with the disk: the settings, the model, the photos and the attempts."""
         with self.settings.lock:
-            self._completed, self.notes, damage = None, [], {}
-            if not (said := self.valid_job):
+            self._resolver.look_again()
+            self._worked = None
+            with suppress(UserError):
+                self.attempts = attempts.read_attempts(Path(self.settings.job.output))
+            shown = self.shown
+            if not (shown and shown.data.is_whole) or shown.data.reader is self._followed_reader:
                 return
-            self.attempts = attempts.read_attempts(Path(said.output))
-            job = with_found_sources(said, self.attempts[0].record if self.attempts else None, self.notes.append)
-            try:
-                job = job if self.awaits_photos else self._vanished.replaced_in(job, self.attempts, self.notes.append)
-            except UserError as error:
-                damage = {"images": str(error)}
-            self._describe(job)
-            self._refused = self._refusals(job) | damage
-            job = for_base(job, self.base) if self.base and "method" not in self._refused else job
-            self._completed, self._scanned_job = (said, job), job
-            if self.awaits_photos:
-                self.catalog.clear()
-            elif self.base and self.catalog.follow(job, self.base):
-                self._outlook = (None, None)
-                with suppress(OSError), self.settings.changing() as draft:
-                    edits.follow_the_pictures(draft, self.catalog.tiles)
-                    edits.follow_the_name(draft, self.catalog.tiles)
+            self._followed_reader = shown.data.reader
+            photos = [item.scanned for item in self.items]
+            with suppress(OSError), self.settings.changing() as draft:
+                edits.follow_the_pictures(draft, photos)
+                edits.follow_the_name(draft, photos)
+
+    def errors(self) -> list[Finding]:
+        """Return all that has to be mended or answered before training."""
+        worked, resolved = self._work_out(), self.resolved
+        if not resolved:
+            return list(worked.refusals)
+        if self.awaits_photos:
+            return [error for error in resolved.about_settings if error.level is Level.ERROR]
+        return resolved.errors
 
     def problems(self) -> dict[str, str]:
-        """What stands in the way of training, by the setting or question that it is about."""
-        try:
-            job = self._current_job()
-        except UserError as error:
-            lines = [line.strip() for line in str(error).splitlines() if not line.endswith("problems:")]
-            return {re.split(r"\W", line)[0]: line for line in lines}
-        problems, catalog, excluded = {"model": self.model_problem, **self._refused}, self.catalog, set(job.excluded)
-        tiles = [tile for tile in catalog.tiles if not tile.is_in(excluded)]
-        if (
-            not job.prompt
-            and self.settings.draft.kind not in UNNAMED_KINDS
-            and not any(tile.chosen(job).texts for tile in tiles)
-        ):
+        """Return what stands in the way of training, by the setting or question that it is about."""
+        errors = self.errors()
+        if self._lacks_a_name():
             return {"name": NO_NAME}
-        faulty = [tile for tile in tiles if tile.look.error or tile.chosen(job).error(job)]
-        lines = [f"{tile.file}: {catalog.judge(tile, job, excluded)[0][0]}." for tile in faulty[:4]]
-        lines += [f"and {len(faulty) - 4} more"] if len(faulty) > 4 else []
-        lines += [f"{file}: {remark}." for file, remark in catalog.findings.errors[:4]]
-        found = listing("These have to be mended or removed:", lines) if lines else ""
-        none_left = "Every photo is removed. Put some back, or add others." if catalog.tiles and not tiles else ""
-        is_about_class = job.class_images and job.class_images in catalog.problem and catalog.tiles
-        problems.setdefault("class_images" if is_about_class else "images", catalog.problem or found or none_left)
-        return {name: text for name, text in problems.items() if text}
+        problems: dict[str, str] = {}
+        about_files = []
+        for error in errors:
+            if error.code == "all_excluded":
+                problems["images"] = "Every photo is removed. Put some back, or add others."
+            elif error.answers or not error.file:
+                problems.setdefault(error.setting or "images", _sentence(error))
+            else:
+                about_files.append(_sentence(error))
+        if about_files:
+            problems.setdefault(
+                "images", listing("These have to be mended or removed:", about_files, _MOST_FILES_NAMED)
+            )
+        return problems
 
     def outlook(self) -> Outlook | None:
-        job = self.valid_job
-        if not (job and self.base and self.catalog.tiles) or self.problems():
+        """Return what training would do now, or None if it cannot begin."""
+        if self.awaits_photos or self.problems():
             return None
-        if self._outlook[0] != (question := (job, self.attempts)):
-            self._outlook = (question, None)
-            with suppress(UserError):  # a model that cannot be read, which training names
-                self._outlook = (question, attempts.outlook(job, self.base, self._photos_of, self.attempts))
-        return self._outlook[1]
+        return self._work_out().outlook
+
+    def resolved_with(self, **changes: Any) -> Resolved | None:
+        """Return what a new attempt would start from after these changes, or None if they would be refused."""
+        job = self.valid_job
+        with self.settings.lock, suppress(UserError):
+            if job:
+                changed = job.without("captions").replace(**changes).model_copy(update={"captions": job.captions})
+                return self._resolver.resolve(changed, EarlierRun())
+        return None
 
     def job(self) -> Job:
         """With the attempt that it would train as its output. Raises `UserError` while a setting is wrong."""
         self.look()
-        job, outlook = self._current_job(), self.outlook()
-        return job.replace(output=outlook.output) if outlook else job
+        job = self.valid_job or self.settings.job
+        outlook = self.outlook()
+        return job.replace(output=outlook.resolved.job.output) if outlook else job
 
     def begin(self) -> Job:
         """The job, with its attempt noted in the project."""
@@ -200,16 +207,16 @@ class Project:
     def edit_captions(self, captions: dict[str, str]) -> dict[str, str]:
         """An empty one goes back to the photo's own, whose files are never touched. Returns the edits before."""
         refuse_tokens({"A caption": captions})
+        photos = self._scanned_photos()
         with self.settings.changing() as draft:
             before = draft.captions
             draft.keep_edits({file: text for file, text in (before | captions).items() if text.strip()}, draft.excluded)
             draft.displaced = {file: text for file, text in draft.displaced.items() if file not in captions}
-            edits.mark(draft, [tile for tile in self.catalog.tiles if tile.file in captions])
+            edits.mark(draft, [photo for photo in photos if photo.name in captions])
         return {file: before.get(file, "") for file in captions}
 
     def replace_in_captions(self, change: Callable[[str], str]) -> dict[str, str]:
-        job = self.shown_job
-        captions = {tile.file: tile.caption(job) for tile in self.catalog.tiles if job}
+        captions = {item.name: item.caption for item in self.items}
         return self.edit_captions(
             {
                 file: new
@@ -220,11 +227,12 @@ class Project:
 
     def exclude(self, file: str, excluded: bool = True) -> None:
         """The file itself stays where it is."""
-        tiles = [tile for tile in self.catalog.tiles if tile.file == file]
+        photos = [photo for photo in self._scanned_photos() if photo.name == file]
         with self.settings.changing() as draft:
-            others = [name for name in draft.excluded if name != file and not any(tile.is_in([name]) for tile in tiles)]
+            its_names = {file, *(name for photo in photos for name in photo.names_to_exclude)}
+            others = [name for name in draft.excluded if name not in its_names]
             draft.keep_edits(draft.captions, others + [file] * excluded)
-            edits.mark(draft, tiles)
+            edits.mark(draft, photos)
 
     def receive(self, files: list[tuple[str, Path]]) -> str:
         """Store uploads, and say what became of them."""
@@ -245,51 +253,61 @@ class Project:
             said.append("The job still uses the photos that you named; empty Photos to use the uploads.")
         return " ".join(said)
 
-    def _current_job(self) -> Job:
-        """An edited caption changes the job without a look at the disk."""
-        job = self.settings.job
-        said, completed = self._completed or (job, job)
-        if completed is said:
-            return job
-        if job is not said:
-            before, now = said.given(), job.given()
-            found = {name: one for name, one in completed.given().items() if one != before.get(name) == now.get(name)}
-            self._completed = job, (completed := job.replace(**found))
-        return completed
-
-    def _photos_of(self, job: Job) -> tuple[list[Photo], dict[str, list[Photo]]]:
-        """With the class images. An attempt may read them by earlier rules than the grid does."""
-        catalog = self.catalog if job.reading == self.settings.job.reading else self._earlier_catalog
-        if self.base and catalog is not self.catalog:
-            catalog.follow(job, self.base)
-        return catalog.photos(job), catalog.class_images
+    def _scanned_photos(self) -> list[ScannedPhoto]:
+        return [item.scanned for item in self.items]
 
     def _uses_uploads(self, draft: Draft) -> bool:
         return self.folder / str(draft.merged().get("images")) == self.photos
 
-    def _refusals(self, job: Job) -> dict[str, str]:
-        """What `train` would refuse before it looks at the photos."""
-        output = Path(job.output)
-        begun = next((attempt.record for attempt in self.attempts if attempt.output == output), None)
-        checks: dict[str, Callable[[], object]] = {
-            "limits": lambda: require_within_limits(job),
-            "output": lambda: check_output(job),
-            "method": lambda: self.base and for_base(job, self.base),
-            "init_lora": lambda: self.base and with_init_lora(job, self.base, begun),
-        }
-        found = {}
-        for name, check in checks.items():
-            try:
-                check()
-            except (UserError, OSError) as error:
-                found[name] = str(error)
-        return found
+    def _lacks_a_name(self) -> bool:
+        resolved = self.resolved
+        if not resolved or resolved.job.prompt or self.settings.draft.kind in UNNAMED_KINDS:
+            return False
+        return not any(item.chosen.texts for item in resolved.data.items)
 
-    def _describe(self, job: Job) -> None:
-        about = job.model_dump(include={"model", "resolution", *POLICIES.where(lambda one: one.group is Group.MODEL)})
-        about["pairs"] = job.has_pairs and [job.source_dropout]
-        if about != self._described or not self.base:
-            try:
-                self.base, self.model_problem, self._described = describe(job), "", about
-            except NbtrainError as error:
-                self.base, self.model_problem = None, str(error)
+    def _work_out(self) -> _Worked:
+        """Resolve the draft, once. An edited caption makes a new draft, but needs no look at the disk."""
+        with self.settings.lock:
+            draft = self.settings.draft
+            if self._worked is None or self._worked.draft is not draft:
+                self._worked = self._resolve(draft)
+            return self._worked
+
+    def _resolve(self, draft: Draft) -> _Worked:
+        job = None
+        try:
+            job = self.settings.job
+            job = self._with_kept_photos(job)
+            outlook = attempts.outlook(job, self.attempts, self._resolver)
+        except UserError as error:
+            refusals = error.as_findings("invalid_setting", "job")
+        except (NbtrainError, OSError) as error:
+            refusals = UserError(str(error)).as_findings("unreadable", "model")
+        else:
+            self._last_good_job = job
+            return _Worked(draft, job, outlook)
+        return _Worked(draft, job, self._outlook_without(job, refusals, draft), refusals)
+
+    def _with_kept_photos(self, job: Job) -> Job:
+        self.notes = Findings()
+        if self.awaits_photos:
+            return job
+        try:
+            return self._vanished.replaced_in(job, self.attempts, self.notes)
+        except UserError as error:
+            raise UserError.about("images", str(error)) from None
+
+    def _outlook_without(self, job: Job | None, refusals: tuple[Finding, ...], draft: Draft) -> Outlook | None:
+        """Return the outlook of the job without its wrong settings, or else of the last job that had none."""
+        with suppress(NbtrainError, OSError):
+            if job:
+                return attempts.outlook(job.without(*(one.setting for one in refusals)), self.attempts, self._resolver)
+        with suppress(NbtrainError, OSError):
+            if self._last_good_job:
+                edited = self._last_good_job.model_copy(update={"captions": draft.captions, "excluded": draft.excluded})
+                return attempts.outlook(edited, self.attempts, self._resolver)
+        return None
+
+
+def _sentence(finding: Finding) -> str:
+    return str(finding).rstrip(".") + "." if finding.file and not finding.message.endswith("?") else str(finding)

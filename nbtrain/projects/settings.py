@@ -18,11 +18,13 @@ from nbtrain.core import hosts, jobfile
 from nbtrain.core.errors import UserError
 from nbtrain.core.files import digest, file_digest, free_name, read_json, write_text
 from nbtrain.core.job import POLICIES, Job, merged
-from nbtrain.core.run_folder import FORM, RECORD
+from nbtrain.core.run_folder import FORM
 from nbtrain.core.secrets import refuse_tokens, without_tokens
-from nbtrain.projects.draft import ANSWERS, KINDS, PAIRED_KINDS, Draft, portable, starting_recipe
+from nbtrain.migrations import form_format_1
+from nbtrain.projects.draft import ANSWERS, KINDS, PAIRED_KINDS, Draft, portable
 
 JOB_FILE = "job.toml"
+FORMAT = 2
 _DRAFT = TypeAdapter(Draft)
 
 
@@ -51,7 +53,7 @@ class Settings:
             draft = self.draft
             self._job = self._job or self._unreadable or _job_or_error(draft, self.folder)
             if isinstance(self._job, UserError):
-                raise UserError(str(self._job))
+                raise UserError(str(self._job), self._job.findings)
             return self._job
 
     @contextmanager
@@ -88,8 +90,6 @@ class Settings:
             if isinstance(changed.get("captions"), dict):
                 changed["captions"] = _merged(draft.captions, earlier.get("captions"), changed["captions"])
             draft.update(changed, self.folder)
-            if is_fresh and not os.path.exists(self.folder / str(draft.merged().get("output")) / RECORD):
-                draft.update(starting_recipe(arguments), self.folder)
             draft.arguments = merged(earlier, arguments) if arguments or is_fresh else draft.arguments
             draft.former_name = "" if is_fresh else draft.former_name
 
@@ -100,12 +100,7 @@ class Settings:
         hosts.require_mounted(self.folder)
         state, draft = self._files_state(), Draft()
         if state[0]:
-            try:
-                draft = _DRAFT.validate_python(without_tokens(read_json(self.folder / FORM)))
-            except (ValueError, RecursionError):
-                raise UserError(
-                    f"{self.folder / FORM} is damaged. Delete it; the form then starts from {JOB_FILE}."
-                ) from None
+            draft = _read_form(self.folder / FORM)
         self._job = self._unreadable = None
         if state[1] and (mark := self._job_mark()) != draft.saved_job:
             try:
@@ -128,7 +123,7 @@ class Settings:
                 jobfile.write(self.job_file, job.given(), POLICIES)
                 draft.saved_job = self._job_mark()
             # On one line, since indenting thousands of captions is slow.
-            write_text(self.folder / FORM, json.dumps({"format": 1, **_DRAFT.dump_python(draft)}) + "\n")
+            write_text(self.folder / FORM, json.dumps({"format": FORMAT, **_DRAFT.dump_python(draft)}) + "\n")
         finally:  # in a folder that cannot be written to, the change still holds until the kernel ends
             self._draft, self._state, self._job = draft, self._files_state(), self._unreadable or job
 
@@ -139,6 +134,19 @@ class Settings:
 def as_stored(values: dict[str, Any]) -> dict[str, Any]:
     """As they come back from form.json."""
     return dict(json.loads(json.dumps(to_jsonable_python(values, fallback=str, inf_nan_mode="strings"))))
+
+
+def _read_form(file: Path) -> Draft:
+    try:
+        stored = without_tokens(read_json(file))
+        stored_format = stored.get("format", 1)
+        if stored_format == 1:
+            stored = form_format_1.upgraded(stored)
+        if stored_format <= FORMAT:
+            return _DRAFT.validate_python(stored)
+    except (ValueError, TypeError, AttributeError, RecursionError):
+        raise UserError(f"{file} is damaged. Delete it; the form then starts from {JOB_FILE}.") from None
+    raise UserError(f"{file} has format {stored_format}, from a newer nbtrain. Upgrade nbtrain.")
 
 
 def _merged(edits: dict[str, str], before: Any, now: dict[str, str]) -> dict[str, str]:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
+from nbtrain.core.findings import Findings
 from nbtrain.core.job import Job
 from nbtrain.projects.attempts import Attempt
 from nbtrain.runs.kept_photos import with_kept_photos
-from nbtrain.runs.placing import Say
 
 
 class VanishedPhotos:
@@ -16,12 +16,12 @@ class VanishedPhotos:
         self._whole: set[Path] = set()
         """Copies that have been checked, which is too slow to do after every cell."""
 
-    def replaced_in(self, job: Job, attempts: list[Attempt], say: Say) -> Job:
+    def replaced_in(self, job: Job, attempts: list[Attempt], findings: Findings) -> Job:
         """Raises `UserError` if the copy is damaged."""
         for attempt in attempts:
             if copies := _copies_for(job, attempt.record.kept_photos):
                 record = attempt.record.model_copy(update={"kept_photos": copies})
-                theirs = with_kept_photos(job.replace(output=attempt.output), record, say, self._whole)
+                theirs = with_kept_photos(job.replace(output=attempt.output), record, findings, self._whole)
                 job = theirs.replace(output=job.output)
         return job
 

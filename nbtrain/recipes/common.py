@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import math
+import os
 import re
 from contextlib import suppress
 from pathlib import Path
@@ -12,11 +13,12 @@ from typing import get_args
 from nbtrain.core.errors import UserError
 from nbtrain.core.families.catalog import FAMILIES
 from nbtrain.core.field_types import Schedule, Tracker
-from nbtrain.core.job import Concept, Job
+from nbtrain.core.findings import Findings
+from nbtrain.core.job import Concept, ModelJob
 from nbtrain.core.text import clean_location, looks_like_hub_id
-from nbtrain.data.photos import Entry, Findings
+from nbtrain.data.listing import list_photos
+from nbtrain.data.photos import Entry
 from nbtrain.data.sources import PhotoReader
-from nbtrain.data.survey import survey_if_at_hand
 from nbtrain.models.describe import describe
 from nbtrain.recipes.translation import Translation
 
@@ -48,7 +50,7 @@ def family_of_model(recipe: Translation) -> str:
     typed = str(recipe.options.get("pretrained_model_name_or_path") or "")
     if found := recipe.find(typed):
         with suppress(UserError, OSError):
-            family = describe(Job(model=found, images="none", output="none")).family
+            family = describe(ModelJob(model=found)).family
             return "" if family == "sd15" else family
     return "sdxl" if re.search(r"xl|pony|illustrious|noob", Path(clean_location(typed)).name.lower()) else ""
 
@@ -85,6 +87,14 @@ def put_stand_in_photos(recipe: Translation) -> None:
         recipe.stand_in("images", str(recipe.folders[0] / "photos"), "the recipe names no photos. Set their folder.")
 
 
+def put_kohya_folders(recipe: Translation, count: bool) -> None:
+    """Say whether folders such as 10_name give repeats in the recipe's trainer, if its photos lie in any."""
+    places = [recipe.settings.get("images"), *(concept["images"] for concept in recipe.settings.get("concepts", []))]
+    entries = [entry for place in filter(None, places) for entry in entries_in(Path(place))]
+    if any(entry.name for entry in entries if not entry.is_class_image):
+        recipe.put("kohya_folders", count, how="as that trainer reads such folders")
+
+
 def put_class_folder(recipe: Translation, typed: str, name: str) -> list[Entry]:
     """Returns its pictures. A folder that is empty, or not there yet, is one for a trainer to fill."""
     found = recipe.find(typed) if typed else None
@@ -98,14 +108,25 @@ def put_class_folder(recipe: Translation, typed: str, name: str) -> list[Entry]:
 
 def entries_in(folder: Path) -> list[Entry]:
     with suppress(UserError, OSError):
-        job = Job(model="sd15", images=folder, output="none")
+        job = ModelJob(model="sd15", images=folder, kohya_folders=True)
         return list(PhotoReader(job, 64).source(str(folder)).entries(Findings(), Concept(images=str(folder))))
     return []
 
 
 def photos_in_epoch(recipe: Translation) -> int | None:
-    found = survey_if_at_hand(recipe.job())
-    return found.photos_in_epoch if found else None
+    """Return the number of the recipe's photos with their repeats, or None if they are not at hand."""
+    job = recipe.job()
+    if not all(os.path.isabs(concept.images) for concept in job.all_concepts):
+        return None
+    # The recipe's model may not be here, so they are only listed.
+    reader, excluded, total = PhotoReader(job, 64), set(job.excluded), 0
+    try:
+        for concept in job.all_concepts:
+            entries = list_photos(reader, concept, Findings())
+            total += sum(entry.repeats * concept.repeats for entry in entries if entry.file not in excluded)
+    except (UserError, OSError):
+        return None
+    return total or None
 
 
 def put_resolution(recipe: Translation, default: int, family: str) -> None:

@@ -97,6 +97,7 @@ def _photos(recipe: Translation, script: Script) -> None:
         recipe.add({"dataset_name": data_set} if data_set else {})
         recipe.put_place("images", "dataset_name", "instance_data_dir", "train_data_dir")
     common.put_stand_in_photos(recipe)
+    common.put_kohya_folders(recipe, False)
     if prompt := recipe.text("instance_prompt"):
         recipe.put("prompt", prompt, "instance_prompt")
         if script.is_dreambooth and "dataset_name" not in recipe.said and "images" in recipe.settings:

@@ -27,7 +27,7 @@ def read_text(file: Path) -> str:
         raise UserError(f"Cannot read {file}: {error.strerror}. Check its path.") from None
     if len(data) > MOST_BYTES:
         raise UserError(f"{file} is over the limit of {MOST_BYTES >> 20} MiB for a recipe. Is it the right file?")
-    return decode_text(data)[0]
+    return decode_text(data, str(file))
 
 
 def is_json(text: str) -> bool:

@@ -89,7 +89,7 @@ def _file_or_text(source: Source, folder: Path) -> Path | str:
                 return Path(os.path.abspath(path))
         if not isinstance(source, str) or not re.search(r"--|=|\{", text):
             raise UserError(f"There is no file {without_tokens(text.strip())}, and it is no recipe itself. {_KINDS}")
-    return decode_text(text.encode(errors="replace"))[0]
+    return decode_text(text.encode(errors="replace"), "The recipe")
 
 
 def _is_safetensors(file: Path) -> bool:

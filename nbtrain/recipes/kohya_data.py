@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from nbtrain.core.errors import UserError
-from nbtrain.data.folders import kohya_folder
 from nbtrain.recipes import common
 from nbtrain.recipes.documents import parse_config, read_text
 from nbtrain.recipes.translation import Translation
@@ -33,6 +32,7 @@ def put_photos(recipe: Translation) -> bool:
     recipe.put_place("images", "train_data_dir")
     common.put_stand_in_photos(recipe)
     _exclude_uncounted(recipe)
+    common.put_kohya_folders(recipe, True)
     if "in_json" not in recipe.said or not recipe.options.get("in_json"):
         recipe.take("dataset_repeats")  # folders' names have the repeats
     folder = recipe.text("reg_data_dir")
@@ -67,6 +67,7 @@ def _from_subsets(recipe: Translation, subsets: list[Subset]) -> bool:
     concepts = [_concept(recipe, one) for one in own]
     for setting, value in concepts[0].items() if len(concepts) == 1 else [("concepts", concepts)]:
         recipe.put(setting, value, how="the data set")
+    common.put_kohya_folders(recipe, False)  # a data set file ignores the count in a folder's name
     if of_class:
         _put_class(recipe, str(of_class[0].get("image_dir", "")), str(of_class[0].get("class_tokens") or ""), "is_reg")
     if len(of_class) > 1:
@@ -77,12 +78,8 @@ def _from_subsets(recipe: Translation, subsets: list[Subset]) -> bool:
 def _concept(recipe: Translation, subset: Subset) -> dict[str, Any]:
     images = recipe.place(str(subset.get("image_dir") or "photos"), "images")
     recipe.add({"num_repeats": subset.get("num_repeats", 1)})
-    # A data set file ignores the count in a folder's name, and nbtrain multiplies by it.
-    repeats, named = recipe.number("num_repeats", 1), (kohya_folder(Path(images).name) or (1, ""))[0]
-    if repeats % named:
-        recipe.to_check.append(f"repeats: {images} counts {named} times, by its name. Rename it for exactly {repeats}.")
     prompt = {"prompt": str(subset["class_tokens"])} if subset.get("class_tokens") else {}
-    return {"images": images, **prompt, "repeats": max(1, round(repeats / named))}
+    return {"images": images, **prompt, "repeats": max(1, round(recipe.number("num_repeats", 1)))}
 
 
 def _put_class(recipe: Translation, typed: str, class_prompt: str, name: str) -> None:

@@ -11,7 +11,7 @@ from nbtrain.core.errors import UserError
 from nbtrain.core.families.catalog import FAMILIES
 from nbtrain.core.other_names import OTHER_NAMES
 from nbtrain.core.text import looks_like_hub_id
-from nbtrain.data.folders import kohya_folder
+from nbtrain.data.kohya_folders import kohya_folder
 from nbtrain.loras.fitting import open_lora
 from nbtrain.loras.starting import settings_of
 from nbtrain.recipes import kohya
@@ -88,7 +88,7 @@ def _layers(file: Path | None) -> tuple[dict[str, Any], str]:
 def _subsets(noted: dict[str, Any], subsets: list[dict[str, Any]], has_class_images: bool) -> list[dict[str, Any]]:
     def words(is_reg: bool) -> str | None:
         folders = _first([_parsed(noted.get("reg_dataset_dirs" if is_reg else "dataset_dirs"))])
-        named = {found[1] for found in map(kohya_folder, folders) if found}
+        named = {found.words for found in map(kohya_folder, folders) if found}
         named |= {
             str(one["class_tokens"]) for one in subsets if one.get("class_tokens") and bool(one.get("is_reg")) == is_reg
         }

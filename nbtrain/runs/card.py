@@ -14,7 +14,6 @@ from nbtrain.core.families.spec import Terms
 from nbtrain.core.families.stable_diffusion import ZERO_TERMINAL_SNR
 from nbtrain.core.job import POLICIES, Job
 from nbtrain.core.private import is_private_place, without_private
-from nbtrain.data.captions import trigger_words
 from nbtrain.runs.caveats import caveats
 from nbtrain.runs.record import BaseRecord, Record, diffusers_twin
 
@@ -34,7 +33,8 @@ def model_card(
     """
     job = Job(**record.job)
     prompts = [concept.prompt for concept in job.all_concepts if concept.prompt]
-    triggers, task = trigger_words(job), "image-to-image" if job.has_pairs else "text-to-image"
+    triggers = record.trigger_words
+    task = "image-to-image" if job.has_pairs else "text-to-image"
     metadata = {
         "base_model": record.base.repo,
         "library_name": "diffusers",

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+from nbtrain.core.conflicts import unused_settings
 from nbtrain.core.errors import UserError, listing
 from nbtrain.core.files import digest
-from nbtrain.core.job import BEFORE_THEY_EXISTED, POLICIES, Job
+from nbtrain.core.findings import Findings
+from nbtrain.core.job import POLICIES, Job
 from nbtrain.core.policy import Resume
 from nbtrain.data import model_captions
 from nbtrain.data.photos import Photo
-from nbtrain.loras.starting import Beginning, from_init_lora
 from nbtrain.loras.stored import mark_of
 from nbtrain.models.base import Base
 from nbtrain.runs.kept_photos import kept_copy
@@ -22,6 +22,8 @@ from nbtrain.runs.lineage import Leg
 from nbtrain.runs.record import BaseRecord, Record, run_name
 
 _FROM = " from "
+_PHOTO_CHANGED = "photo_changed"
+_CAPTION_CHANGED = "caption_changed"
 _remembered_digest = functools.lru_cache(maxsize=8192)(digest)  # the form asks again at every edit
 
 
@@ -33,7 +35,8 @@ def photo_marks(photos: list[Photo], own_class_images: dict[str, list[Photo]]) -
         name = prefix + photo.file
         seen[name] += 1
         key = f"{name} ({seen[name]})" if seen[name] > 1 else name
-        words = _remembered_digest(photo.caption, photo.repeats, photo.class_prompt, *photo.other_captions)
+        further = (*photo.other_captions, *photo.marked_captions)
+        words = _remembered_digest(photo.caption, photo.repeats, photo.class_prompt, *further)
         # An automatic mask may round differently on the next machine.
         mask = " auto" if photo.has_auto_mask else f" {photo.mask.digest[:12]}" if photo.mask else ""
         source = f"{_FROM}{photo.source_picture.digest[:12]}" if photo.source_picture else ""
@@ -57,52 +60,25 @@ def described(job: Job, base: Base, marks: dict[str, str], begun: Record | None)
     )
 
 
-def with_init_lora(job: Job, base: Base, begun: Record | None) -> Beginning:
-    """`begun` is the job's run, if that has a checkpoint. One that recorded no layers took them from its settings."""
-    if not job.init_lora or (begun and begun.init_lora and not begun.adapters):
-        return Beginning(job, base)
-    return from_init_lora(job, base, begun.adapters if begun else None)
-
-
-def with_earlier_rules(job: Job, old: Record) -> Job:
-    """A run reads its photos and captions as it did when it began, unless the job says otherwise."""
-    kept = {name: old.job[name] for name in BEFORE_THEY_EXISTED if name not in (*job.model_fields_set, *old.given)}
-    kept = {name: value for name, value in kept.items() if value != getattr(job, name)}
-    return job.replace(**kept) if kept else job
-
-
-def earlier_defaults(old: Record, job: Job, given: Collection[str], resolution: int) -> dict[str, Any]:
-    """The values that the run began with, for settings whose default is now another. `given` are the user's own."""
-    began, now = old.job | {"resolution": old.resolution}, job.model_dump(mode="json") | {"resolution": resolution}
-    names = [*_ruled(Resume.FIXED, Resume.ADJUSTABLE, Resume.LISTED), "resolution"]
-    return {
-        name: began[name]
-        for name in names
-        if name in began and name not in given and name not in old.given and began[name] != now[name]
-    }
-
-
 def obstacles(old: Record, new: Record, step: int) -> list[str]:
     """In a few words each, why a run at `step` cannot go on as `new`."""
     steps = new.job["steps"]
-    idle = _differences(old, new, Resume.ADJUSTABLE) if steps == step else []
-    too_few = [f"steps is {steps}, and it has done {step}"] if steps < step else []
-    return _refused(old, new) or too_few or [f"{line}, with no steps left" for line in idle]
+    if refused := _refused(old, new):
+        return [finding.message for finding in refused]
+    if steps < step:
+        return [f"steps is {steps}, and it has done {step}"]
+    if steps == step:
+        return [f"{line}, with no steps left" for line in _differences(old, new, Resume.ADJUSTABLE).values()]
+    return []
 
 
 def accept_changes(old: Record, new: Record, job: Job, step: int) -> list[str]:
     """Lines that say what changes from `step` on. Raises `UserError` if the run cannot go on as `new`."""
-    refused = _refused(old, new)
-    restart = "For a new run, choose another output" + (
-        "; init_lora starts it from this one's weights." if job.training_method.has_frozen_base else "."
-    )
-    if refused:
+    restart = _how_to_restart(old)
+    if refused := _refused(old, new):
         heading = f"{job.output} holds a run at step {step} that cannot go on with these changes:"
-        copy = kept_copy(job, old) if old.photos_mark != new.photos_mark else None
-        photos = f" Its photos are in {copy}." if copy and str(copy) != job.images else ""
-        if any("its caption" in line for line in refused) and model_captions.file_of(job).exists():
-            photos += " If `nbtrain caption` has written captions since, use_model_captions = false does without them."
-        raise UserError(f"{listing(heading, refused, most=20)}\nUndo them to continue it.{photos} {restart}")
+        lines = listing(heading, [finding.message for finding in refused], most=20)
+        raise UserError(f"{lines}\nUndo them to continue it.{_about_photos(old, job, refused)} {restart}", refused)
     if job.steps < step:
         raise UserError(
             f"{job.output} is already at step {step}, past steps = {job.steps}. Raise steps to continue it, or go back"
@@ -110,8 +86,8 @@ def accept_changes(old: Record, new: Record, job: Job, step: int) -> list[str]:
         )
     if job.steps == step and (idle := _differences(old, new, Resume.ADJUSTABLE)):
         heading = f"{job.output} has done all {step} steps, so these changes would have no effect:"
-        raise UserError(f"{listing(heading, idle)}\nRaise steps to train on with them. {restart}")
-    return _differences(old, new, Resume.LISTED, Resume.ADJUSTABLE)
+        raise UserError(f"{listing(heading, list(idle.values()))}\nRaise steps to train on with them. {restart}")
+    return list(_differences(old, new, Resume.LISTED, Resume.ADJUSTABLE).values())
 
 
 def names_same_base(old: Record, job: Job) -> bool:
@@ -120,7 +96,7 @@ def names_same_base(old: Record, job: Job) -> bool:
 
 def differs_in_training(old: Record, job: Job) -> bool:
     before, now = (one.model_dump(mode="json") for one in (_as_job(old.job), job))
-    return any(before[name] != now[name] for name in _ruled(Resume.FIXED, Resume.ADJUSTABLE))
+    return any(before[name] != now[name] for name in _ruled(job.method, Resume.FIXED, Resume.ADJUSTABLE))
 
 
 def init_lora_mark(job: Job, old: Record | None) -> str | None:
@@ -133,34 +109,59 @@ def init_lora_mark(job: Job, old: Record | None) -> str | None:
         raise UserError(f"init_lora: {error}") from None
 
 
-def _refused(old: Record, new: Record) -> list[str]:
+def _how_to_restart(old: Record) -> str:
+    setting = "init_lora" if old.job["method"] == "lora" else "model"
+    return (
+        f"For a new run, choose another output. To start that from this one's weights, set {setting} to the path that"
+        " `nbtrain export` prints for it."
+    )
+
+
+def _about_photos(old: Record, job: Job, refused: Findings) -> str:
+    codes = {finding.code for finding in refused}
+    hints = ""
+    copy = kept_copy(job, old)
+    if codes & {_PHOTO_CHANGED, _CAPTION_CHANGED} and copy and str(copy) != job.images:
+        hints += f" Its photos are in {copy}."
+    if _CAPTION_CHANGED in codes and model_captions.file_of(job).exists():
+        hints += " If `nbtrain caption` has written captions since, use_model_captions = false does without them."
+    return hints
+
+
+def _refused(old: Record, new: Record) -> Findings:
     before, now = old.job, new.job
-    refused = _differences(old, new, Resume.FIXED)
+    lines = _differences(old, new, Resume.FIXED)
     if not before["num_class_images"] and not now["prior_teacher"]:
-        refused = [line for line in refused if not line.startswith("num_class_images")]
-        refused.append("prior_teacher: True -> False, in a run with num_class_images = 0")
-    if old.photos_mark != new.photos_mark:
-        refused += _photo_changes(old.photos, new.photos)
+        lines.pop("num_class_images", None)
+        lines["prior_teacher"] = "prior_teacher: True -> False, in a run with num_class_images = 0"
     if before["optimizer"] != now["optimizer"] and _kind_of_state(before) != _kind_of_state(now):
-        refused.append(f"optimizer: {before['optimizer']!r} -> {now['optimizer']!r}")
+        lines["optimizer"] = f"optimizer: {before['optimizer']!r} -> {now['optimizer']!r}"
     if old.resolution != new.resolution:
-        refused.append(f"resolution: {old.resolution} -> {new.resolution}")
+        lines["resolution"] = f"resolution: {old.resolution} -> {new.resolution}"
     has_other_vae = before["model"] == now["model"] and before.get("vae") != now["vae"]
     if has_other_vae and old.base.identity != new.base.identity:
-        refused.append(f"vae: {before.get('vae')!r} -> {now['vae']!r}")
+        lines["vae"] = f"vae: {before.get('vae')!r} -> {now['vae']!r}"
     elif (old.base.identity, old.base.prediction_type) != (new.base.identity, new.base.prediction_type):
         what = f"the {before['model']} ({old.base.prediction_type}){', with the vae,' if now['vae'] else ''}"
-        refused.append(f"model: {now['model']} is not {what} that the run began with")
+        lines["model"] = f"model: {now['model']} is not {what} that the run began with"
     if old.init_lora != new.init_lora:
-        refused.append("init_lora: not the file that the run began with")
+        lines["init_lora"] = "init_lora: not the file that the run began with"
+    refused = Findings()
+    for name, line in lines.items():
+        refused.error("setting_changed", "", line, name)
+    if old.photos_mark != new.photos_mark:
+        refused += _photo_changes(old.photos, new.photos)
     return refused
 
 
-def _differences(old: Record, new: Record, *rules: Resume) -> list[str]:
+def _differences(old: Record, new: Record, *rules: Resume) -> dict[str, str]:
+    """Return a line for each setting with one of these rules that has changed, by the setting's name."""
     before = _as_job(old.job).model_dump(mode="json")
-    return [
-        f"{name}: {before[name]!r} -> {new.job[name]!r}" for name in _ruled(*rules) if before[name] != new.job[name]
-    ]
+    return {
+        name: f"{name}: {before[name]!r} -> {new.job[name]!r}"
+        for name in _ruled(new.job["method"], *rules)
+        if before[name] != new.job[name]
+    }
 
 
 def _kind_of_state(settings: dict[str, Any]) -> str:
@@ -174,18 +175,35 @@ def _as_job(recorded: dict[str, Any]) -> Job:
     return Job(**recorded | {"captions": {}})
 
 
-def _ruled(*rules: Resume) -> tuple[str, ...]:
-    return POLICIES.where(lambda policy: policy.resume in rules)
+def _ruled(method: str, *rules: Resume) -> list[str]:
+    names = POLICIES.where(lambda policy: policy.resume in rules)
+    return [name for name in names if name not in unused_settings(method)]
 
 
-def _photo_changes(old: dict[str, str], new: dict[str, str]) -> list[str]:
+def _photo_changes(old: dict[str, str], new: dict[str, str]) -> Findings:
+    found = Findings()
     if not old:
-        return ["the photos or their captions differ"]
-    lines = [f"{name}: removed" for name in old if name not in new] + [
-        f"{name}: added" for name in new if name not in old
-    ]
-    for name in [name for name in old if new.get(name, old[name]) != old[name]]:
-        parts = zip(("the picture", "its caption or repeats"), old[name].split(), new[name].split(), strict=False)
-        rest = "its mask" if old[name].partition(_FROM)[2] == new[name].partition(_FROM)[2] else "its source"
-        lines.append(f"{name}: {next((what for what, then, now in parts if then != now), rest)} changed")
-    return lines or ["the photos come in another order"]
+        found.error(_PHOTO_CHANGED, "", "the photos or their captions differ", "images")
+        return found
+    for name in old | new:
+        if old.get(name) != new.get(name):
+            code, what = _change_of(old.get(name), new.get(name))
+            found.error(code, name, f"{name}: {what}", "images")
+    if not found:
+        found.error(_PHOTO_CHANGED, "", "the photos come in another order", "images")
+    return found
+
+
+def _change_of(old_mark: str | None, new_mark: str | None) -> tuple[str, str]:
+    """Return a code and a few words for what has become of one photo."""
+    if new_mark is None:
+        return _PHOTO_CHANGED, "removed"
+    if old_mark is None:
+        return _PHOTO_CHANGED, "added"
+    if old_mark.split()[0] != new_mark.split()[0]:
+        return _PHOTO_CHANGED, "the picture changed"
+    if old_mark.split()[1] != new_mark.split()[1]:
+        return _CAPTION_CHANGED, "its caption or repeats changed"
+    if old_mark.partition(_FROM)[2] != new_mark.partition(_FROM)[2]:
+        return _PHOTO_CHANGED, "its source changed"
+    return _PHOTO_CHANGED, "its mask changed"

@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from nbtrain.core.conflicts import unused_settings
 from nbtrain.core.job import POLICIES, Job
 from nbtrain.core.policy import Group, Resume
 from nbtrain.core.text import short_names
@@ -42,10 +43,11 @@ def _telling(record: Record, among: list[Record]) -> dict[str, Any]:
     job = Job(**record.job | {"captions": {}}).model_dump(mode="json") | {"resolution": record.resolution}
     names = POLICIES.where(lambda policy: policy.resume is not Resume.FREE and policy.group is not Group.SAVING)
     settings: dict[str, Any] = {name: job[name] for name in names if name not in _SAID_OTHERWISE}
+    settings |= dict.fromkeys(unused_settings(record.job["method"]))
     for name in [name for name in settings if POLICIES[name].path and os.path.isabs(settings[name] or "")]:
         settings[name] = short_names([Path(settings[name]), *(Path(one.job.get(name) or "none") for one in among)])[0]
     # A prompt or a mask is part of the photos' mark, and is better named as itself.
-    pictures = [{mark.split()[0] for mark in one.photos.values()} for one in (record, *among)]
+    pictures = [one.photo_hashes for one in (record, *among)]
     is_explained = any(one.job[name] != record.job[name] for one in among for name in ("prompt", "class_prompt"))
     marks = list(dict.fromkeys(one.photos_mark for one in among))
     if not is_explained or any(one != pictures[0] for one in pictures):

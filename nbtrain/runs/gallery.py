@@ -12,7 +12,7 @@ from nbtrain.core import pictures
 from nbtrain.core.errors import UserError
 from nbtrain.core.job import Job
 from nbtrain.core.run_folder import PREVIEWS, SAMPLES
-from nbtrain.data.captions import has_word, trigger_words
+from nbtrain.data.triggers import has_word
 from nbtrain.runs import past
 from nbtrain.runs.record import Record
 
@@ -32,7 +32,7 @@ def default_gallery(run: Path, record: Record, step: int) -> Gallery:
     """Return samples of the subject at full strength, from as many prompts as possible, or else the previews."""
     job = Job(**record.job)
     typed = typed_prompts(job)
-    triggers = trigger_words(job)
+    triggers = record.trigger_words
     previews = {file: text for file, text in _plain_pictures(run / PREVIEWS, record, step).items() if text in typed}
     samples = {
         file: text

@@ -46,7 +46,15 @@ class History:
 
     def record_at(self, step: int) -> Record:
         """Return the current record, with the settings that `step` was trained with."""
-        return self.ruling
+        record = self.ruling
+        leg = record.leg_at(step)
+        if leg.id == record.leg.id:
+            return record
+        # A leg that has no settings of its own may have left a whole record in its checkpoints.
+        own_record = next((one for one in self.records if one.leg.id == leg.id), record)
+        settings = leg.settings or own_record.leg_settings
+        changed = [name for name, value in settings.items() if record.job.get(name) != value]
+        return record.model_copy(update={"job": record.job | settings, "given": sorted({*record.given, *changed})})
 
     @property
     def newest_time(self) -> float:

@@ -12,6 +12,7 @@ from pathlib import Path
 from nbtrain.core import hosts
 from nbtrain.core.errors import UserError, listing
 from nbtrain.core.files import cache_folder, digest
+from nbtrain.core.findings import Findings
 from nbtrain.core.job import POLICIES, Job
 from nbtrain.core.policy import PathKind
 from nbtrain.core.run_folder import KEPT_PHOTOS, SPARE_PREFIX
@@ -38,18 +39,18 @@ def keep_photos(job: Job, report: Report, say: Say) -> dict[int, str]:
         if place.is_relative_to(output):
             kept[index] = place.relative_to(output).as_posix()
         elif not hosts.mount_of(place):
-            root, names = _files(place, job)
+            root, files = _files(place, job)
             # The folder's own name goes along, since it may hold repeats or a trigger word.
             sums = {
-                f"{root.name or 'photos'}/{name}": Sum.of(root / name)
-                for name in sorted(names)
-                if name not in unused or (root / name).stat().st_size < _SMALL_BYTES
+                f"{root.name or 'photos'}/{name}": Sum.of(file)
+                for name, file in sorted(files.items())
+                if name not in unused or file.stat().st_size < _SMALL_BYTES
             }
             home = (own_folder(job, KEPT_PHOTOS) / _mark(sums)).relative_to(output).as_posix()
             Entry(run=output, kind="photos", name=home, files={f"{home}/{name}": sums[name] for name in sums}).save()
             for name, expected in sums.items():
                 if not expected.is_met_by(output / home / name):
-                    placing.copy_over(output, root / name.partition("/")[2], output / home / name, say)
+                    placing.copy_over(output, files[name.partition("/")[2]], output / home / name, say)
             kept[index] = Path(home, root.name or "photos", place.relative_to(root)).as_posix()
     return kept
 
@@ -61,17 +62,16 @@ def as_local_again(job: Job, record: Record | None) -> Job:
     return job.replace(images=os.path.abspath(job.images or "")) if is_a_path else job
 
 
-def with_kept_photos(
-    job: Job, record: Record | None, say: Say = lambda text: None, whole: set[Path] | None = None
-) -> Job:
+def with_kept_photos(job: Job, record: Record | None, findings: Findings, whole: set[Path] | None = None) -> Job:
     """Where the job's pictures are gone, as on a fresh machine, it takes those that the run keeps.
 
+    A place with another name than its copy is a mistake, or other photos.
     `whole` has the copies that need no check, and gains those that pass one.
     """
     moved, whole = {}, set() if whole is None else whole
     for index, place in _places(job).items():
         copy = kept_copy(job, record, index)
-        if copy and copy != place and not _has_pictures(place, job):
+        if copy and copy != place and copy.name == place.name and not _has_pictures(place, job):
             if copy not in whole:
                 _require_whole(Path(job.output), copy, place, job)
                 whole.add(copy)
@@ -79,7 +79,8 @@ def with_kept_photos(
                 if os.path.exists(place) or not copy.is_relative_to(own_folder(job, KEPT_PHOTOS)):
                     continue
                 copy.mkdir(parents=True, exist_ok=True)
-            say(f"There are no pictures at {place}, so the job uses the run's own copy, in {copy}.")
+            message = f"There are no pictures at {place}, so the job uses the run's own copy, in {copy}."
+            findings.note("kept_photos", "", message, "images")
             moved[str(place)] = str(copy)
 
     def relocated(_name: str, kind: PathKind, path: str) -> str:
@@ -114,13 +115,13 @@ def _places(job: Job) -> dict[int, Path]:
     return {index: Path(place) for index, place in enumerate(job.places_of_pictures) if os.path.isabs(place)}
 
 
-def _files(place: Path, job: Job) -> tuple[Path, list[str]]:
-    """A folder and the names in it. The job's other places are left out, wherever they are nested."""
+def _files(place: Path, job: Job) -> tuple[Path, dict[str, Path]]:
+    """Return a folder and its files, by name. The job's other places are left out, wherever they are nested."""
     if not os.path.exists(place):
         matches = place.parent.glob(place.name) if place.suffix == ".parquet" else []
-        return place.parent, [file.name for file in matches]
+        return place.parent, {file.name: file for file in matches}
     tree = Folder(place, frozenset([Path(job.output), cache_folder(), *_places(job).values()]))
-    return tree.root, [name for name in tree.names if (tree.root / name).is_file()]
+    return tree.root, {name: tree.path(name) for name in tree.names if tree.path(name).is_file()}
 
 
 def _has_pictures(place: Path, job: Job) -> bool:
@@ -139,7 +140,7 @@ def _require_whole(output: Path, copy: Path, place: Path, job: Job) -> None:
     if entry:
         damaged = [name for name, expected in entry.files.items() if not expected.is_met_by(output / name)]
     else:
-        found = {name: Sum.of(home / name) for name in _files(home, job)[1]}
+        found = {name: Sum.of(file) for name, file in _files(home, job)[1].items()}
         damaged = [] if _mark(found) == home.name else [str(home)]
     if damaged:
         heading = f"There are no pictures at {place}, and the run's own copy is damaged or has not all arrived:"

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from pydantic import BaseModel
 
 
@@ -14,5 +16,7 @@ class Leg(BaseModel):
     """Seconds since 1970, but always later than every leg that this one knew of."""
     changes: list[str] = []
     """The settings that it changed, in words."""
+    settings: dict[str, Any] = {}
+    """Its values of the settings that a later leg may change."""
     adopted: list[str] | None = None
     """For a run of format 1, whose checkpoints name no leg: their marks."""

@@ -31,7 +31,7 @@ from nbtrain.runs import placing
 from nbtrain.runs.placing import Say
 from nbtrain.runs.sums import Check, Sum, sums_under
 
-Kind = Layout | Literal["scores", "photos", "class images", "data set"]
+Kind = Layout | Literal["scores", "photos", "class images"]
 
 
 class Entry(BaseModel):

@@ -8,21 +8,25 @@ import uuid
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import BaseModel, ConfigDict, Field
 
 from nbtrain.core import pictures
 from nbtrain.core.errors import UserError
 from nbtrain.core.families.catalog import FAMILIES
 from nbtrain.core.families.spec import Terms
 from nbtrain.core.files import LONGEST_NAME, digest, read_json, write_json
-from nbtrain.core.job import BEFORE_THEY_EXISTED, Job
+from nbtrain.core.job import POLICIES, Job
 from nbtrain.core.methods import METHODS, Layout
+from nbtrain.core.policy import Resume
 from nbtrain.core.run_folder import FORM, RECORD
+from nbtrain.data.triggers import trigger_words
+from nbtrain.migrations import run_records
 from nbtrain.models.base import Base, HubLocation, LoraShape
-from nbtrain.runs import first_release, manifest, placing
+from nbtrain.runs import manifest, placing
 from nbtrain.runs.lineage import Leg
 
-FORMAT = 2
+FORMAT = 3
+_CHANGE_BETWEEN_LEGS = (*POLICIES.where(lambda policy: policy.resume is Resume.ADJUSTABLE), "steps", "optimizer")
 
 
 class BaseRecord(BaseModel):
@@ -85,6 +89,10 @@ class Record(BaseModel):
     """For each photo, a hash of its bytes and one of its caption and repeats. A checkpoint's copy leaves them out."""
     photos_mark: str
     """One hash of all those."""
+    data_set: str = ""
+    """The name of the zip in the manifest folder that lists the photos with their captions."""
+    triggers: list[str] | None = None
+    """The trigger words that it was trained with. None if it did not record them."""
     tags: dict[str, int] = {}
     """The captions' most common comma-separated parts, each with its number of photos."""
     kept_photos: dict[int, str] = {}
@@ -108,14 +116,27 @@ class Record(BaseModel):
     processes: int = 1
     class_images: dict[str, int] = {"generated": 0, "reused": 0}
 
-    @field_validator("job")
-    @classmethod
-    def _with_what_it_did(cls, job: dict[str, Any]) -> dict[str, Any]:
-        return BEFORE_THEY_EXISTED | job
-
     @property
     def leg(self) -> Leg:
         return self.lineage[-1]
+
+    @property
+    def leg_ids(self) -> list[str]:
+        return [leg.id for leg in self.lineage]
+
+    @property
+    def leg_settings(self) -> dict[str, Any]:
+        """The values of the settings that a later leg may change."""
+        return {name: self.job[name] for name in _CHANGE_BETWEEN_LEGS if name in self.job}
+
+    @property
+    def trigger_words(self) -> list[str]:
+        return trigger_words(Job(**self.job)) if self.triggers is None else self.triggers
+
+    @property
+    def photo_hashes(self) -> set[str]:
+        """The first 12 digits of each photo's hash."""
+        return {mark.split()[0] for mark in self.photos.values()}
 
     def leg_at(self, step: int) -> Leg:
         return next((leg for leg in reversed(self.lineage) if leg.start < step), self.lineage[0])
@@ -177,10 +198,10 @@ def read_record(run: Path) -> Record | None:
 
 
 def parse_record(stored: dict[str, Any]) -> Record:
-    stored = first_release.upgraded(stored) if stored["format"] == 1 else stored
+    stored = run_records.upgraded(stored)
     record = Record.model_validate({name: value for name, value in stored.items() if name != "manifest"})
     Job(**record.job)
-    names = [*record.exports.values(), *(leg.id for leg in record.lineage)]
+    names = [*record.exports.values(), *record.leg_ids, record.data_set]
     escapes = any(Path(kept).anchor or ".." in Path(kept).parts for kept in record.kept_photos.values())
     if record.base.family not in FAMILIES or escapes or any(Path(name).name != name for name in names):
         raise ValueError
@@ -188,10 +209,13 @@ def parse_record(stored: dict[str, Any]) -> Record:
 
 
 def is_cut_off(run: Path) -> bool:
-    """Whether run.json is the mere start of a record in today's format."""
-    opening = f'{{\n "format": {FORMAT},'.encode()
-    text = (run / RECORD).read_bytes().replace(b"\r", b"") if (run / RECORD).is_file() else b"?"
-    return opening.startswith(text[: len(opening)]) and not text.rstrip().endswith(b"\n}")
+    """Whether run.json is the mere start of a record."""
+    if not (run / RECORD).is_file():
+        return False
+    text = (run / RECORD).read_bytes().replace(b"\r", b"")
+    openings = [f'{{\n "format": {number},'.encode() for number in range(2, FORMAT + 1)]
+    is_ours = any(opening.startswith(text[: len(opening)]) for opening in openings)
+    return is_ours and not text.rstrip().endswith(b"\n}")
 
 
 def _clear_away(run: Path) -> None:

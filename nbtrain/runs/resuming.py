@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 import uuid
 from dataclasses import dataclass
+from typing import Any
 
 from nbtrain.core.errors import UserError
 from nbtrain.core.files import sweep_partials
@@ -62,10 +63,16 @@ def choose_start(history: History, from_step: int | None) -> Start:
     return Start(checkpoint, notes)
 
 
-def next_lineage(history: History, start: int, changes: list[str]) -> list[Leg]:
-    earlier = [leg for leg in history.record.lineage if leg.start < start] if history.record else []
+def next_lineage(history: History, start: int, changes: list[str], settings: dict[str, Any]) -> list[Leg]:
+    """Return the legs that lead up to the step `start`, and a new one with these settings."""
+    legs = history.record.lineage if history.record else []
+    earlier = [
+        leg.model_copy(update={"settings": history.record_at(leg.start + 1).leg_settings})
+        for leg in legs
+        if leg.start < start
+    ]
     began = max(time.time(), history.newest_time + 1e-3)
-    return [*earlier, Leg(id=uuid.uuid4().hex[:12], start=start, began=began, changes=changes)]
+    return [*earlier, Leg(id=uuid.uuid4().hex[:12], start=start, began=began, changes=changes, settings=settings)]
 
 
 def is_in_order(history: History) -> bool:

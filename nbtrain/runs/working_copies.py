@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -36,6 +35,10 @@ def working_folder(history: History, record: Record) -> Path:
     return copies[0].folder if copies else cache_folder() / "runs" / f"{record.id[:20]}{record.leg.id}"
 
 
+def is_working_copy(folder: Path) -> bool:
+    return _is_same(folder.parent, cache_folder() / "runs")
+
+
 def orphans(history: History) -> list[Path]:
     """Working copies with saved steps, of runs that were once in this folder and are not now."""
     return [
@@ -59,7 +62,7 @@ def _was_renamed(copy: WorkingCopy, records: list[Record]) -> bool:
     """A copied run has the same id, so the folder must also know of this very start, and its first home be gone."""
     leg = copy.record.leg
     knows_of_it = any(
-        record.job["output"] == copy.record.job["output"] or (leg.adopted is None and leg in record.lineage)
+        record.job["output"] == copy.record.job["output"] or (leg.adopted is None and leg.id in record.leg_ids)
         for record in records
         if record.id == copy.record.id
     )
@@ -82,11 +85,3 @@ def _working_copies() -> list[WorkingCopy]:
 
 def _is_same(first: Path, second: Path) -> bool:
     return os.path.realpath(first) == os.path.realpath(second)
-
-
-def begun_at(output: Path) -> Record | None:
-    """The record of the run there, if it has a saved step."""
-    with suppress(UserError, OSError):
-        history = open_history(output)
-        return history.record if history.step else None
-    return None

@@ -8,10 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nbtrain.core import jobfile
 from nbtrain.core.errors import UserError
 from nbtrain.core.families.catalog import HUB_PRESETS, PRESETS
-from nbtrain.core.job import POLICIES, Job, merged
+from nbtrain.core.job import POLICIES, Job, merged, read_settings
 from nbtrain.core.policy import Group
 from nbtrain.core.private import is_private_place, without_private
 from nbtrain.core.text import clean_location
@@ -19,7 +18,7 @@ from nbtrain.core.validation import did_you_mean
 from nbtrain.models import hub_calls
 from nbtrain.models.describe import describe
 from nbtrain.practice.demo import practice_settings
-from nbtrain.projects.draft import UNSET, Draft, starting_recipe
+from nbtrain.projects.draft import UNSET, Draft
 from nbtrain.sharing.tutorials import DATASETS, TAGGER, Tutorial
 
 _OF_THIS_MACHINE = ("device", "memory_limit", "mirror", *POLICIES.where(lambda policy: policy.per_machine))
@@ -48,9 +47,9 @@ class Lesson:
 def read_job(path: str | os.PathLike[str], tutorial: Tutorial) -> Job:
     """A file that names no photos or no output is only a list of changes to the tutorial's settings."""
     file = Path(clean_location(path)).absolute()
-    settings = jobfile.read(file, POLICIES)
+    settings = read_settings(file)
     is_whole = {"model", "output"} <= settings.keys() and settings.keys() & {"images", "concepts"}
-    usual = {} if is_whole else tutorial.settings(settings) | {"images": "./photos", "output": "./run"}
+    usual = {} if is_whole else tutorial.settings() | {"images": "./photos", "output": "./run"}
     if "prompt" in settings or "concepts" in settings:  # the tutorial's would be about another subject
         usual = {name: value for name, value in usual.items() if name not in _ABOUT_THE_SUBJECT}
     try:
@@ -98,8 +97,6 @@ def form_call(lesson: Lesson, tutorial: Tutorial) -> str:
         name: getattr(job, name) if value == UNSET and getattr(job, name) is not None else value
         for name, value in draft.settings.items()
     }
-    if starting_recipe(settings):
-        settings["recipe"] = job.recipe
     answers = {name: value for name, value in draft.answers().items() if value}
     arguments = {name: _literal(value) for name, value in (answers | {"model": job.model} | settings).items()}
     if not tutorial.has_subject and job.model == "practice" and "images" not in arguments:

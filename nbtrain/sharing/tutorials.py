@@ -14,7 +14,7 @@ from nbtrain.core.files import read_json
 from nbtrain.core.secrets import holds_token, without_tokens
 from nbtrain.core.validation import did_you_mean
 from nbtrain.practice.demo import practice_settings
-from nbtrain.projects.draft import ANSWERS, Draft, starting_recipe
+from nbtrain.projects.draft import ANSWERS, Draft
 
 FORM_CALL = re.compile(r"(?ms)^form = JobForm\(.*\)$")
 Notebook = dict[str, Any]
@@ -33,8 +33,8 @@ class Tutorial:
     def is_practice(self) -> bool:
         return self.model == "practice"
 
-    def settings(self, changes: dict[str, Any] | None = None) -> dict[str, Any]:
-        """Those that its form starts with, but for the photos and the output. `changes` may bear on the recipe."""
+    def settings(self) -> dict[str, Any]:
+        """Those that its form starts with, but for the photos and the output."""
         [cell] = [cell["source"] for cell in self.read()["cells"] if FORM_CALL.search(cell["source"])]
         call = next(
             node for node in ast.walk(ast.parse(cell)) if getattr(getattr(node, "func", None), "id", "") == "JobForm"
@@ -44,8 +44,6 @@ class Tutorial:
         own = {"model": self.model} | (
             practice_settings(recipe="fast") if self.is_practice and self.has_subject else {}
         )
-        given |= starting_recipe(given | own | (changes or {}))
-        given |= {name: value for name, value in (changes or {}).items() if name in ("recipe", "method")}
         draft = Draft(**{name: given.pop(name) for name in ANSWERS if name in given}, settings=given)
         return {name: value for name, value in (draft.merged() | own).items() if name not in ("images", "output")}
 

@@ -134,7 +134,7 @@ class LatentCache:
         setup = context.setup
         self.context, self.store = (
             context,
-            _Store(context, "latents", setup.vae_precision, setup.encode_tile, setup.resolution, context.job.reading),
+            _Store(context, "latents", setup.vae_precision, setup.encode_tile, setup.resolution),
         )
 
     def read(self, photo: Photo, flipped: bool) -> Tensors:

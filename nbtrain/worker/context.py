@@ -56,7 +56,7 @@ class Context:
     def sampler(self) -> Sampler:
         job, side = self.job, self.setup.resolution
         by_source = job.source_guidance if job.has_pairs else None
-        return Sampler(side, side, job.sample_steps, job.guidance, source_guidance=by_source)
+        return Sampler(side, side, job.sample_steps, job.guidance, source_guidance=by_source, sampler=job.sampler)
 
     def emit(self, event: events.Event) -> None:
         self.channel.emit(event)

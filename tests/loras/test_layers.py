@@ -7,6 +7,7 @@ import torch
 
 import nbtrain
 from nbtrain.core.families.catalog import ARCHITECTURES
+from nbtrain.core.job import ModelJob
 from nbtrain.loras.shapes import shapes_for
 from nbtrain.models.describe import describe
 from nbtrain.worker.adapters.lora import layers_of
@@ -26,7 +27,7 @@ DISTILLED = {
 
 
 def job_for(model, **settings):
-    return nbtrain.Job(model=model, images="none", output="none", **settings)
+    return ModelJob(model=model, **settings)
 
 
 @pytest.mark.parametrize("name", [*ARCHITECTURES, *DISTILLED])

@@ -10,6 +10,7 @@ from support.helpers import Log, command, python, train
 import nbtrain
 from nbtrain import Job, UserError, events
 from nbtrain.core import hosts
+from nbtrain.core.job import ModelJob
 from nbtrain.kernel import warm_worker
 from nbtrain.models.describe import describe
 from nbtrain.planning import hardware, profile
@@ -161,7 +162,7 @@ def test_the_prediction_matches_what_a_real_step_allocates(job, inline, settings
     ],
 )
 def test_the_shipped_profiles_are_those_of_todays_step(preset, section):
-    job = Job(model=preset, images="none", output="none")
+    job = ModelJob(model=preset)
     base = describe(job)
     shipped, fitter, kinds = profile.find(job, base, "fp16"), Fitter(job, base), variants(job, base)
     traced = fitter.common() | {section: fitter.training(*kinds[section])}
@@ -332,7 +333,7 @@ def test_a_high_rank_pass_holds_a_cast_copy_and_the_gradients_of_its_weights(mod
 @pytest.mark.slow
 @pytest.mark.parametrize(("model", "quantize"), [("z-image", "none"), ("krea2", "nf4")])
 def test_the_comparison_with_fp32_fits_a_t4_beside_the_largest_models(model, quantize):
-    planned = nbtrain.plan(nbtrain.Job(model=model, images="none", output="none", quantize=quantize), "T4")
+    planned = nbtrain.plan(nbtrain.Job(model=model, images="photos", output="run", quantize=quantize), "T4")
     fake = FakeJob(planned.job, planned.planner.base, planned.setup)
     trained = fake.model()
     with fake.running(), meter.Meter() as counter, in_fp32(meter.counted(trained)):

@@ -9,6 +9,7 @@ from support.helpers import Log, identical, learned, train
 
 import nbtrain
 from nbtrain import Job, UserError, events
+from nbtrain.core.job import ModelJob
 from nbtrain.practice import judge, world
 from nbtrain.runs import checkpoints, transfer
 from nbtrain.worker.optimizers.adafactor import Adafactor
@@ -132,7 +133,7 @@ def test_what_it_cannot_do_is_refused(job, settings, words):
 
 @pytest.mark.parametrize(("model", "card"), [("sdxl", "T4"), ("sd15", 6)])
 def test_the_planner_proposes_it_and_never_chooses_it(model, card):
-    job = Job(model=model, method="full", class_prompt="a dog", images="none", output="none")
+    job = ModelJob(model=model, method="full", class_prompt="a dog")
     usual = nbtrain.plan(job, card)
     assert (usual.fits, usual.nearest) == (False, {"optimizer": "adafactor"})
     assert "changes what is learned" in usual.advice

@@ -9,7 +9,8 @@ from support.helpers import Log, identical, train
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import nbtrain
-from nbtrain import Job, Run, TrainingError, events
+from nbtrain import Run, TrainingError, events
+from nbtrain.core.job import ModelJob
 from nbtrain.models.describe import describe
 from nbtrain.planning import hardware
 from nbtrain.worker import devices, meter
@@ -74,7 +75,7 @@ def test_slices_give_stock_attention_and_its_gradients(monkeypatch):
 @pytest.mark.parametrize("model", ["sd15", "sdxl"])
 def test_the_plan_for_an_apple_gpu_holds_under_its_attention(monkeypatch, model):
     monkeypatch.setattr(hardware, "has_apple_gpu", lambda: True)
-    job = Job(model=model, images="none", output="none", class_prompt="a dog", gradient_checkpointing=model == "sdxl")
+    job = ModelJob(model=model, class_prompt="a dog", gradient_checkpointing=model == "sdxl")
     plan = nbtrain.plan(job)
     with sdpa_kernel(SDPBackend.MATH):
         sliced = trace_step(job, describe(job), plan.setup)

@@ -13,6 +13,7 @@ from support.helpers import Log, identical, pixel_gap, tensors, train
 
 import nbtrain
 from nbtrain import UserError
+from nbtrain.core.job import ModelJob
 from nbtrain.loras.layouts import in_kohyas
 from nbtrain.loras.matrices import Matrices
 from nbtrain.models.describe import describe
@@ -95,7 +96,7 @@ def test_keys_and_metadata_are_kohyas(job, models):
 
 
 def test_full_size_sdxl_names():
-    base = describe(nbtrain.Job(model="sdxl", images="none", output="none"))
+    base = describe(ModelJob(model="sdxl"))
     paths = [
         "down_blocks.1.attentions.0.proj_in",
         "down_blocks.2.resnets.1.conv2",

@@ -7,7 +7,7 @@ from diffusers.training_utils import compute_snr
 from support import tiny
 from support.helpers import Log, pixel_gap, train
 
-from nbtrain import Job
+from nbtrain.core.job import ModelJob
 from nbtrain.models.describe import describe
 from nbtrain.worker.devices import HOST
 from nbtrain.worker.families import open_family
@@ -18,7 +18,7 @@ PROMPT = "a photo of sks ball, 犬!"
 
 
 def opened(folder, **settings):
-    return open_family(describe(Job(model=folder, images="none", output="none", **settings)))
+    return open_family(describe(ModelJob(model=folder, **settings)))
 
 
 def conditioning(family):

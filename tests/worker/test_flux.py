@@ -7,7 +7,7 @@ import pytest
 import torch
 from support import tiny
 
-from nbtrain import Job
+from nbtrain.core.job import ModelJob
 from nbtrain.models.describe import describe
 from nbtrain.worker.devices import HOST
 from nbtrain.worker.families import flow, klein, open_family
@@ -18,7 +18,7 @@ PROMPT = "a photo of sks ball, 犬!"
 
 
 def opened(model):
-    return open_family(describe(Job(model=model, images="none", output="none")))
+    return open_family(describe(ModelJob(model=model)))
 
 
 def conditioning(family, storage="plain"):

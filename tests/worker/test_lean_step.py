@@ -10,6 +10,7 @@ from support import tiny
 from support.helpers import Log, distance, train
 
 from nbtrain import Job, UserError, events, plan
+from nbtrain.core.job import ModelJob
 from nbtrain.loras.shapes import shapes_for
 from nbtrain.models.base import LoraShape
 from nbtrain.models.describe import describe
@@ -31,7 +32,7 @@ from nbtrain.worker.training.saver import Saver
 
 def midway(folder, precision="fp32", checkpointing=0.0, side=32, **settings):
     """A model whose adapters have moved, and a batch of two."""
-    job = Job(model=folder, images="none", output="none", alpha=3, train_text_encoder=True, **settings)
+    job = ModelJob(model=folder, alpha=3, train_text_encoder=True, **settings)
     setup = Setup(side, precision=precision, gradient_checkpointing=checkpointing)
     context = Context(job, setup, open_family(describe(job)), Processes(setup), Channel(print))
     model = TrainingModel(context, context.load)

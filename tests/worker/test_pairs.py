@@ -14,6 +14,7 @@ from support.helpers import Log, command, identical, noise_png, pixel_gap, train
 import nbtrain
 from nbtrain import Job, UserError, events
 from nbtrain.core import pictures
+from nbtrain.core.job import ModelJob
 from nbtrain.models.describe import describe
 from nbtrain.models.header import read_header
 from nbtrain.practice import pairs
@@ -224,15 +225,15 @@ def test_on_a_card(paired, family, source, card):
 
 
 def test_the_plan_counts_the_sources_tokens_and_fits_a_t4():
-    job = Job(model="flux2-klein", images="none", output="none", resolution=512, gradient_checkpointing=True)
+    job = ModelJob(model="flux2-klein", resolution=512, gradient_checkpointing=True)
     plain, paired = nbtrain.plan(job, "T4"), nbtrain.plan(job.replace(degrade=4), "T4")
     assert paired.fits and paired.peak_gib > plain.peak_gib and paired.minutes > 1.5 * plain.minutes
-    assert nbtrain.plan(Job(model="sd15", images="none", output="none", degrade=4), "T4").fits
+    assert nbtrain.plan(Job(model="sd15", images="photos", output="run", degrade=4), "T4").fits
 
 
 @pytest.mark.slow
 def test_kleins_plan_is_within_5_percent_of_a_trace():
-    plan = nbtrain.plan(Job(model="flux2-klein", images="none", output="none", degrade=4), "T4")
+    plan = nbtrain.plan(Job(model="flux2-klein", images="photos", output="run", degrade=4), "T4")
     assert plan.peak_gib == pytest.approx(trace_step(plan.job, plan.planner.base, plan.setup), rel=0.05)
 
 

@@ -10,8 +10,8 @@ from support import tiny, tiny_flux
 from support.helpers import Log, distance, identical, pixel_gap, train
 from torch.utils._python_dispatch import TorchDispatchMode
 
-import nbtrain
 from nbtrain import events
+from nbtrain.core.job import ModelJob
 from nbtrain.kernel import local
 from nbtrain.models.describe import describe
 from nbtrain.planning import hardware, search
@@ -214,7 +214,7 @@ def test_without_room_for_the_comparison_the_job_goes_on(job, monkeypatch):
 
 
 def test_the_plans_time_follows_the_mode():
-    job, t4 = nbtrain.Job(model="flux2-klein", images="none", output="none"), hardware.named("T4")
+    job, t4 = ModelJob(model="flux2-klein"), hardware.named("T4")
     cards = [replace(t4, broken=frozenset(failed)) for failed in ([], [hardware.PLAIN_FP16], ["fp16"])]
     plans = [local.make_plan(job, describe(job), card, Log()) for card in cards]
     assert [plan.setup.mode for plan in plans] == ["fp16", "mixed", "fp32"]

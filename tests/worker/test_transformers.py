@@ -19,6 +19,7 @@ from support.helpers import Log, distance, encoded, identical, pixel_gap, tensor
 import nbtrain
 from nbtrain import Job, UserError, events
 from nbtrain.core.families.catalog import FAMILIES
+from nbtrain.core.job import ModelJob
 from nbtrain.models.describe import describe
 from nbtrain.planning import hardware
 from nbtrain.runs.card import model_card
@@ -53,7 +54,7 @@ def job(job, models, name):
 
 
 def opened(model):
-    return open_family(describe(Job(model=model, images="none", output="none")))
+    return open_family(describe(ModelJob(model=model)))
 
 
 def conditioning(family, storage="plain"):
@@ -170,7 +171,7 @@ def test_fp32_keeps_16_bit_weights(name, models, tmp_path):
 def test_a_hub_model_gets_its_familys_defaults_and_a_card_with_its_licence(job, name, hub):
     hub.publish("owner/tuned", Path(job.model))
     run = train(Job(model="owner/tuned", images=job.images, prompt=job.prompt, output="hub", steps=1, preview_every=0))
-    preset = Job(model=name, images="none", output="none")
+    preset = ModelJob(model=name)
     assert (run.job.guidance, run.job.rank, run.job.alpha) == (preset.guidance, 16, 16)
     assert math.isclose(preset.guidance, {"flux1": 3.5, "krea2": 4.5}.get(name, 4))
     run.push("me/flux")

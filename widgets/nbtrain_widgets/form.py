@@ -19,6 +19,7 @@ from nbtrain.core.text import clean_location
 from nbtrain.projects.draft import ANSWERS, KINDS, UNNAMED_KINDS, UNSET, Draft
 from nbtrain.projects.project import Project
 from nbtrain_widgets import parts
+from nbtrain_widgets.answers import Answers
 from nbtrain_widgets.fields import GROUPS, Field, Labelled
 from nbtrain_widgets.memory import MemoryBar
 from nbtrain_widgets.pair_questions import PairQuestions
@@ -45,7 +46,7 @@ class JobForm(widgets.VBox):
 
     `kind` is "subject", "character", "style", "captioned", "edit" or "restore". `name` is the trigger word, and
     `category` the subject's class.
-    Any `Job` setting can be given too. A new project starts on the fast recipe, unless a `learning_rate` is given.
+    Any `Job` setting can be given too.
     The latest change wins, whether made here, on screen or in job.toml.
     """
 
@@ -72,6 +73,7 @@ class JobForm(widgets.VBox):
             )
         self._is_displaying, self._plan_problem = False, ""
         self._planned: object = None
+        self._durations: dict[str, str] = {}
         self.fields: dict[str, Field] = {}
         self.grid = PhotoManager(self.project, self._refresh)
         self.memory = MemoryBar(self._refresh, lambda changes: self._change(self.project.fit, changes))
@@ -81,6 +83,7 @@ class JobForm(widgets.VBox):
         self.files = parts.Fold("Job file and Python", self._build_files)
         self.sharing = parts.Fold("Share as a notebook", lambda: [Share(self.project)])
         self.recipe = parts.Fold("Import a recipe", lambda: [PasteBox(self.project, self._refresh)])
+        self.answers = Answers(self.update)
         self.pair_questions = PairQuestions(self._answer)
         *about_the_subject, model = self.questions.values()
         first = [
@@ -88,6 +91,7 @@ class JobForm(widgets.VBox):
             self.pair_questions,
             model,
             self.status,
+            self.answers,
             self.grid,
             self.switch,
             self.memory,
@@ -250,16 +254,31 @@ class JobForm(widgets.VBox):
 
     def _plan(self) -> None:
         project = self.project
-        job = project.settled_job if project.base else None
-        count = len(project.catalog.photos(job)) if job else 0
-        question = (job, count, self.memory.card.value, [attempt.step for attempt in project.attempts])
+        resolved = project.resolved
+        question = (
+            resolved and (resolved.job, resolved.data.reader),
+            self.memory.card.value,
+            [attempt.step for attempt in project.attempts],
+        )
         if question == self._planned and not self._plan_problem:
             return
-        self._planned, self._plan_problem = question, ""
+        self._planned = question
+        self._plan_problem = ""
+        self._durations = {}
+        self.memory.display(None, 0)
+        if not resolved:
+            return
         try:
-            self.memory.display(job, count)
+            plan = self.memory.plan(resolved)
         except NbtrainError as error:
             self._plan_problem = str(error)
+            return
+        self.memory.display(plan, len(resolved.data.photos))
+        self._durations[resolved.job.recipe] = plan.duration
+        other_recipe = "classic" if resolved.job.recipe == "fast" else "fast"
+        if resolved.job.training_method.has_frozen_base and (other := project.resolved_with(recipe=other_recipe)):
+            with suppress(NbtrainError):
+                self._durations[other_recipe] = self.memory.plan(other).duration
 
     def _display(self, job: Job | None, problems: dict[str, str]) -> None:
         draft = self.draft
@@ -277,8 +296,10 @@ class JobForm(widgets.VBox):
             self.questions["category"],
             draft.kind == "subject" or (draft.answers()["category"] and "class_prompt" in typed),
         )
-        self.switch.display(job, draft.settings)
-        settled = self.project.settled_job if self.fields else None
+        resolved = self.project.resolved
+        self.answers.display(self.project.errors())
+        self.switch.display(resolved, draft.settings, self._durations)
+        settled = resolved.job if resolved else job
         for name, field in self.fields.items():
             field.display_setting(typed.get(name), getattr(settled, name, None))
             field.complain(problems.get(name, ""))

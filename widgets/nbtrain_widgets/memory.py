@@ -9,8 +9,11 @@ import ipywidgets as widgets
 
 import nbtrain
 from nbtrain.core.text import counted
+from nbtrain.kernel import local
+from nbtrain.kernel.progress import ProgressBar
 from nbtrain.planning import explanation
 from nbtrain.planning.hardware import CARDS
+from nbtrain.resolving.resolved import Resolved
 from nbtrain_widgets import parts
 
 
@@ -32,14 +35,14 @@ class MemoryBar(widgets.VBox):
         )
         self.add_class("nbtrain-memory")
 
-    def display(self, job: nbtrain.Job | None, photos: int) -> None:
-        self.nearest, self.view.value = {}, ""
-        try:
-            if job:
-                plan = nbtrain.plan(job, self.card.value or None)
-                self.nearest, self.view.value = plan.nearest or {}, _describe(plan, photos)
-        finally:
-            parts.show(self.offer, self.nearest)
+    def plan(self, resolved: Resolved) -> nbtrain.Plan:
+        """Return the plan for the card that is chosen."""
+        return local.plan_for_card(resolved, self.card.value or None, ProgressBar())
+
+    def display(self, plan: nbtrain.Plan | None, photos: int) -> None:
+        self.nearest = (plan.nearest or {}) if plan else {}
+        self.view.value = _describe(plan, photos) if plan else ""
+        parts.show(self.offer, self.nearest)
 
 
 def _describe(plan: nbtrain.Plan, photos: int) -> str:

@@ -102,13 +102,15 @@ class PhotoManager(widgets.VBox):
         self.on_change(True)
 
     def _caption(self, listener: events.Listener) -> None:
-        written = nbtrain.caption(self.project.settings.job, listener)
+        written = nbtrain.caption(self.project.job(), listener)
         self.pages.say(f"A model wrote {counted(len(written), 'caption')}. Read them, and mend what is wrong.")
 
     def _mask(self, listener: events.Listener) -> None:
-        project, job = self.project, self.project.settings.job
-        photos = [replace(photo, has_auto_mask=True) for photo in project.catalog.photos(job)]
-        masking.find_missing(job, photos, listener)
+        resolved = self.project.resolved
+        if not resolved:
+            raise UserError("Mend the setting that is marked in red first.")
+        photos = [replace(photo, has_auto_mask=True) for photo in resolved.data.photos]
+        masking.find_missing(resolved.job, photos, listener)
         self.pages.change("What is tinted counts for less in training. Check that the subject is whole.", masks="auto")
 
     def _store(self, get_batch: Callable[[], Batch]) -> None:

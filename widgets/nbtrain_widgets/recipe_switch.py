@@ -1,18 +1,20 @@
-"""The form's choice between the fast and the classic recipe."""
+"""The form's choice between the classic and the fast recipe."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import ipywidgets as widgets
 
-from nbtrain import Job
 from nbtrain.core import fast_recipe
+from nbtrain.projects.draft import UNSET
+from nbtrain.resolving.resolved import Resolved
 from nbtrain_widgets import parts
 
 _ABOUT = {
-    "fast": "It learns sooner, and its steps and rank follow your photos. So far it is proven on small models.",
-    "classic": "The recipe that diffusers publishes, and that most guides assume.",
+    "classic": "The recipe that diffusers and the model's authors publish.",
+    "fast": "It learned sooner on small test models, and is untried on real text-to-image weights.",
 }
 
 
@@ -28,14 +30,20 @@ class RecipeSwitch(widgets.VBox):
         parts.show(self.reset, False)
         self.add_class("nbtrain-recipe-switch")
 
-    def display(self, job: Job | None, typed: Collection[str]) -> None:
-        """While a setting is wrong, it stays as it was."""
-        if job is None:
+    def display(self, resolved: Resolved | None, typed: Mapping[str, Any], durations: Mapping[str, str]) -> None:
+        """`durations` has each recipe's planned time. While a setting is wrong, the switch stays as it was."""
+        if resolved is None:
             return
-        given = {name for name, value in job.given().items() if value != "auto"}
-        self.overruling = [name for name in fast_recipe.SETTINGS if name in typed and name in given]
-        own = f" These are set, and stay with either recipe: {', '.join(self.overruling)}." if self.overruling else ""
+        job = resolved.job
+        given = {name for name, value in typed.items() if value not in ("auto", UNSET)}
+        self.overruling = [name for name in fast_recipe.SETTINGS if name in given]
+        lines = []
+        for recipe, about in _ABOUT.items():
+            time = f" It takes {durations[recipe]}." if recipe in durations else ""
+            lines.append(f"{recipe}: {about}{time}")
+        if self.overruling:
+            lines.append(f"These are set, and stay with either recipe: {', '.join(self.overruling)}.")
         self.control.value = job.recipe
-        self.about.value = parts.text(_ABOUT[job.recipe] + own, parts.GREY, small=True)
+        self.about.value = parts.text("\n".join(lines), parts.GREY, small=True)
         parts.show(self.reset, self.overruling)
         parts.show(self, job.training_method.has_frozen_base)

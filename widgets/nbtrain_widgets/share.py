@@ -26,7 +26,7 @@ class Share(widgets.VBox):
 
     def _write(self) -> None:
         project, job = self.project, self.project.settings.job
-        family = project.base.family if project.base else ""
+        family = project.shown.base.family if project.shown else ""
         name = self.tutorial.value or tutorials.nearest(family, job.method, project.settings.draft.kind, job.model)
         shared = write_notebook(name, job, project.folder / f"{project.folder.name}.ipynb", may_rename=True)
         self.result.value = saving.offer(shared.path) + parts.text(shared.describe(), small=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar
 
+from nbtrain.core.default_sources import DIFFUSERS_PIPELINE, MODEL_CARD, from_source
 from nbtrain.core.families.flow import DEFAULTS, SCHEDULER, Stacks, block_targets, repeated
 from nbtrain.core.families.parts import QWEN3_4B, TEXT_SHAPES
 from nbtrain.core.families.qwen_vae import QWEN_VAE, QwenVaeSpec
@@ -85,5 +86,7 @@ ANIMA = AnimaSpec(
     token_lengths={"text_encoder": 512, "text_conditioner": 512},
     caption_limit=("t5_tokenizer", 511),
     needs_mixed_fp16=True,
-    defaults=DEFAULTS | {"guidance": 4.0},
+    defaults=DEFAULTS
+    | from_source(MODEL_CARD, rank=32, learning_rate=2e-5)
+    | from_source(DIFFUSERS_PIPELINE, guidance=4.0),
 )

@@ -41,6 +41,16 @@ ARCHITECTURES = ("practice", *FAMILIES)
 """The presets that differ in shape."""
 
 
+def preset_of(model: str) -> Preset | None:
+    """Return the preset that has this name or this Hub id."""
+    if model in HUB_PRESETS:
+        return HUB_PRESETS[model]
+    for preset in HUB_PRESETS.values():
+        if model in (preset.repo, f"{preset.repo}/{preset.file}"):
+            return preset
+    return None
+
+
 def families_of_pipeline(pipeline: str) -> list[FamilySpec]:
     return [spec for spec in FAMILIES.values() if pipeline in (spec.pipeline, spec.source_pipeline)]
 

@@ -5,13 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from nbtrain.core.default_sources import DIFFUSERS_PIPELINE, from_source
 from nbtrain.core.families.parts import clip_layers
 from nbtrain.core.families.spec import Config, Configs, FamilySpec, Layers, LoraKeys
 
 Stacks = dict[str, Layers]
 """By an original layer's name: the layers of diffusers whose rows it holds, in order."""
 SCHEDULER = {"_class_name": "FlowMatchEulerDiscreteScheduler", "shift": 3.0}
-DEFAULTS = {"rank": 16, "sample_steps": 28, "num_class_images": 24}
+DEFAULTS = {
+    **from_source(DIFFUSERS_PIPELINE, sampler="euler"),
+    **from_source("FLUX.1's and Krea 2's pipelines in diffusers", sample_steps=28),
+    **from_source("between ShivamShrirao's Colab (12) and diffusers (100), since each is slow", num_class_images=24),
+}
 _RESOLUTION = 512  # the published recipes' size; 1024 px is over three times the work
 _TINY_RESOLUTION = 64
 

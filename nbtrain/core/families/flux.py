@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar
 
+from nbtrain.core.default_sources import DIFFUSERS_PIPELINE, MUSUBI, from_source
 from nbtrain.core.families.flow import DEFAULTS, SCHEDULER, FlowSpec, block_targets
 from nbtrain.core.families.flux_layers import flux1_stacks, klein_stacks
 from nbtrain.core.families.parts import FLUX1_VAE, QWEN3_4B, TEXT_SHAPES, VAE_SHAPES, clip_config, vae_config
@@ -58,7 +59,7 @@ KLEIN = FluxSpec(
     model_architecture="Flux.2-klein-4b",
     token_lengths={"text_encoder": 512},
     caption_limit=("tokenizer", 500),  # its chat template takes the rest
-    defaults=DEFAULTS | {"guidance": 4.0},
+    defaults=DEFAULTS | from_source(MUSUBI, rank=32) | from_source(DIFFUSERS_PIPELINE, guidance=4.0),
 )
 FLUX1 = FluxSpec(
     name="flux1",
@@ -103,5 +104,7 @@ FLUX1 = FluxSpec(
     caption_limit=("tokenizer_2", 511),
     has_distilled_guidance=True,
     needs_mixed_fp16=True,
-    defaults=DEFAULTS | {"guidance": 3.5},
+    defaults=DEFAULTS
+    | from_source("ai-toolkit's FLUX example", rank=16)
+    | from_source(DIFFUSERS_PIPELINE, guidance=3.5),
 )

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from nbtrain.core.default_sources import DIFFUSERS_PIPELINE, MUSUBI, from_source
 from nbtrain.core.families.flow import DEFAULTS, SCHEDULER, Stacks, block_targets, repeated
 from nbtrain.core.families.parts import QWEN3_4B, TEXT_SHAPES
 from nbtrain.core.families.qwen_vae import QWEN_VAE, QwenVaeSpec
@@ -106,5 +107,6 @@ KREA2 = Krea2Spec(
     caption_limit=("tokenizer", 507),  # its chat template takes the rest
     text_piece=32,
     guidance_offset=1.0,
-    defaults=DEFAULTS | {"guidance": 4.5},
+    needs_mixed_fp16=True,
+    defaults=DEFAULTS | from_source(MUSUBI, rank=32) | from_source(DIFFUSERS_PIPELINE, guidance=4.5),
 )

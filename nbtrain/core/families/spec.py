@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any, ClassVar, Literal
 
+from nbtrain.core.default_sources import MODEL_CARD, Default, from_source
+
 Config = dict[str, Any]
 Configs = dict[str, Config]
 """A model's configs by part, as a diffusers folder has them. Those of model_index.json are under `pipeline`."""
@@ -43,7 +45,7 @@ class FamilySpec(ABC):
     configs: Configs
     """The preset's own."""
     denoiser: str
-    defaults: Config = field(default_factory=dict)
+    defaults: dict[str, Default] = field(default_factory=dict)
     """Job settings whose usual value differs for this family."""
     turbo: Turbo | None = None
     tutorial: str = "sd15_lora"
@@ -133,8 +135,10 @@ class FamilySpec(ABC):
         """diffusers has it only as a modular pipeline."""
         return "Modular" in self.pipeline
 
-    def defaults_for(self, model: str) -> Config:
-        return self.defaults | (self.turbo.defaults if self.turbo and self.names_turbo(model) else {})
+    def defaults_for(self, model: str) -> dict[str, Default]:
+        if self.turbo and self.names_turbo(model):
+            return self.defaults | from_source(MODEL_CARD, **self.turbo.defaults)
+        return self.defaults
 
     def names_turbo(self, model: str) -> bool:
         """Not every distilled model says so in its configs."""

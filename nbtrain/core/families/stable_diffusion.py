@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass, field
 from typing import ClassVar
 
+from nbtrain.core.default_sources import DIFFUSERS_PIPELINE, from_source
 from nbtrain.core.families.parts import TEXT_SHAPES, VAE_SHAPES, clip_config, clip_layers, vae_config
 from nbtrain.core.families.spec import Config, Configs, FamilySpec, Layers
 from nbtrain.core.families.unet import unet_layers, unet_name
@@ -200,6 +201,8 @@ SDXL = UNetSpec(
         "text_encoder": "lora_te1_text_model",
         "text_encoder_2": "lora_te2_text_model",
     },
+    defaults=from_source("OneTrainer's SDXL preset", rank=16, targets="attention_ff")
+    | from_source(DIFFUSERS_PIPELINE, guidance=5.0),
     comfyui_reads_v_mark=True,
     pipeline_defaults={"force_zeros_for_empty_prompt": True},
     vae_overflows_in_fp16=True,

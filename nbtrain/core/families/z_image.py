@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar
 
+from nbtrain.core.default_sources import DIFFUSERS_PIPELINE, MUSUBI, from_source
 from nbtrain.core.families.flow import DEFAULTS, SCHEDULER, FlowSpec, Stacks, block_targets, repeated
 from nbtrain.core.families.parts import FLUX1_VAE, QWEN3_4B, TEXT_SHAPES, VAE_SHAPES
 from nbtrain.core.families.spec import Config, Configs, Turbo
@@ -83,5 +84,7 @@ Z_IMAGE = ZImageSpec(
     text_piece=32,
     needs_mixed_fp16=True,
     guidance_offset=1.0,
-    defaults=DEFAULTS | {"guidance": 4.0},
+    defaults=DEFAULTS
+    | from_source(MUSUBI, rank=32, timestep_shift=2.0)
+    | from_source(DIFFUSERS_PIPELINE, guidance=5.0),
 )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from pathlib import Path, PureWindowsPath
 
-from nbtrain.data.captions import trigger_words
+from nbtrain.data.triggers import trigger_words
 from nbtrain.loras.privacy import BASE_NAME_KEY, TAGS_KEY, TAGS_WANTED_KEY, THUMBNAIL_KEY
 from nbtrain.models.base import Base
 from nbtrain.runs.caveats import caveats
@@ -42,6 +42,7 @@ def of_lora(context: Context, record: Record, step: int, run: Path) -> dict[str,
     own = {
         "modelspec.architecture": f"{base.spec.architecture(base.configs)}/lora",
         "modelspec.usage_hint": " ".join(caveats(record, "lora")),
+        "modelspec.trigger_phrase": ", ".join(record.trigger_words),
         THUMBNAIL_KEY: thumbnail(run, record, step),
         BASE_NAME_KEY: _base_name(record),
         "ss_network_dim": str(job.rank),

@@ -14,4 +14,6 @@ def open_family(base: Base, job: Job | None = None) -> Family:
     family: Family = pkgutil.resolve_name(f"{__name__}.{base.spec.implementation}")(base)
     if job:
         family.text_rules = TextRules(job.caption_tokens // 75, job.clip_skip)
+        if job.timestep_shift != "scheduler":
+            family.timestep_shift = job.timestep_shift
     return family

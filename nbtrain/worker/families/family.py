@@ -28,6 +28,8 @@ class Family(ABC):
 
     def __init__(self, base: Base) -> None:
         self.base, self.text_rules = base, TextRules()
+        self.timestep_shift: float | None = None
+        """For training a flow model, in place of its scheduler's."""
 
     @abstractmethod
     def encode_text(self, encoders: Mapping[str, nn.Module], tokens: Tensors) -> Tensors:

@@ -47,8 +47,9 @@ class FlowTransformer(Family):
         return vae.decode((latents / vae.config.scaling_factor + vae.config.shift_factor).to(vae.dtype)).sample
 
     def add_noise(self, latents: Tensor, noise: Tensor, levels: Tensor) -> Noised:
-        # Logit-normal, moved toward more noise for larger pictures, as the model's scheduler says.
-        shares = torch.sigmoid(math.sqrt(2) * torch.erfinv(2 * levels - 1) + self.shift(latents))
+        # Logit-normal, moved toward more noise as the job or else the model's scheduler says.
+        shift = math.log(self.timestep_shift) if self.timestep_shift else self.shift(latents)
+        shares = torch.sigmoid(math.sqrt(2) * torch.erfinv(2 * levels - 1) + shift)
         return Noised(torch.lerp(latents, noise, shares.view(-1, 1, 1, 1)), shares, noise - latents)
 
     def min_snr_weights(self, timesteps: Tensor, gamma: float) -> Tensor:

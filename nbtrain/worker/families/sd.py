@@ -8,7 +8,13 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import torch
-from diffusers import AutoencoderKL, DDIMScheduler, DPMSolverMultistepScheduler, UNet2DConditionModel
+from diffusers import (
+    AutoencoderKL,
+    DDIMScheduler,
+    DPMSolverMultistepScheduler,
+    EulerDiscreteScheduler,
+    UNet2DConditionModel,
+)
 from torch import Tensor, nn
 from torch.nn import functional
 from transformers import CLIPTextModel
@@ -110,19 +116,28 @@ class StableDiffusion(Family):
         return prediction
 
     def sample(self, denoiser: nn.Module, noise: Tensor, given: Conditioning, sampler: Sampler) -> Tensor:
-        scheduler = DPMSolverMultistepScheduler.from_config(
-            self.base.configs["scheduler"], algorithm_type="dpmsolver++", solver_type="midpoint", solver_order=2
-        )
-        scheduler.set_timesteps(sampler.steps, device=noise.device)
+        scheduler = self._scheduler(sampler, noise.device)
         latents = noise * scheduler.init_noise_sigma
         for step, timestep in enumerate(scheduler.timesteps):
             scale = sampler.guidance if sampler.is_guided(step) else 1.0
+            scaled = scheduler.scale_model_input(latents, timestep)
             if given.source is None or scale == 1:
-                prediction = self.guided_prediction(denoiser, latents, timestep, given, scale)
+                prediction = self.guided_prediction(denoiser, scaled, timestep, given, scale)
             else:
-                prediction = self._guided_by_both(denoiser, latents, timestep, given, sampler)
+                prediction = self._guided_by_both(denoiser, scaled, timestep, given, sampler)
             latents = scheduler.step(prediction, timestep, latents).prev_sample
         return latents
+
+    def _scheduler(self, sampler: Sampler, device: torch.device) -> Any:
+        config = self.base.configs["scheduler"]
+        if sampler.sampler == "euler":
+            scheduler = EulerDiscreteScheduler.from_config(config)
+        else:
+            scheduler = DPMSolverMultistepScheduler.from_config(
+                config, algorithm_type="dpmsolver++", solver_type="midpoint", solver_order=2
+            )
+        scheduler.set_timesteps(sampler.steps, device=device)
+        return scheduler
 
     def _guided_by_both(
         self, denoiser: nn.Module, latents: Tensor, timestep: Tensor, given: Conditioning, sampler: Sampler

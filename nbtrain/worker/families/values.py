@@ -95,6 +95,8 @@ class Sampler:
     guided_share: float = 1.0
     """Only this share of the steps, the first, is guided. The others cost half as much."""
     source_guidance: float | None = None
+    sampler: str = "dpm++"
+    """The job's setting of that name. The flow models have only Euler."""
 
     def is_guided(self, step: int) -> bool:
         return self.guidance > 1 and step < self.guided_share * self.steps

@@ -13,7 +13,7 @@ from torch import nn
 
 from nbtrain import events
 from nbtrain.core.files import GIB, digest
-from nbtrain.core.job import POLICIES
+from nbtrain.core.job import POLICIES, Job
 from nbtrain.events import Stage
 from nbtrain.loras.matrices import added_up
 from nbtrain.loras.shapes import part_of
@@ -80,12 +80,13 @@ class SamplingPipeline:
         context, text = self.context, self._text(order.prompt)
         negative = self.generator.negative(self._text, order.negative_prompt)
         source = self.generator.encode(order.source) if order.source else None
+        sampler = sampler_of(order, context.job)
         seeds, size = range(order.seed, order.seed + order.count), context.setup.sample_batch
         groups = [seeds[start : start + size] for start in range(0, order.count, size)]
         return [
             result
             for group in context.work_through(Stage.SAMPLING, groups, units=order.count)
-            for result in self.generator.generate(self.denoiser, text, negative, group, sampler_of(order), source)
+            for result in self.generator.generate(self.denoiser, text, negative, group, sampler, source)
         ]
 
     def held_gib(self) -> float:
@@ -138,5 +139,12 @@ def opened(request: Sample | Embed, channel: Channel) -> Iterator[SamplingPipeli
         yield pipeline
 
 
-def sampler_of(order: SampleOrder) -> Sampler:
-    return Sampler(order.width, order.height, order.steps, order.guidance, source_guidance=order.source_guidance)
+def sampler_of(order: SampleOrder, job: Job) -> Sampler:
+    return Sampler(
+        order.width,
+        order.height,
+        order.steps,
+        order.guidance,
+        source_guidance=order.source_guidance,
+        sampler=job.sampler,
+    )

@@ -23,7 +23,7 @@ def sample(request: Sample, channel: Channel) -> None:
     origin = {"leg": request.leg} if order.step else {}
     for seed, result in enumerate(results, order.seed):
         file = request.folder / f"{request.name}-{digest(settings)[:6]}-seed-{seed}.png"
-        notes = result.notes(order.prompt, seed, sampler_of(order)) | settings | origin
+        notes = result.notes(order.prompt, seed, sampler_of(order, request.job)) | settings | origin
         paths.append(str(save_new(result.image, file, notes)))
         if result.fault:
             channel.emit(events.Notice(f"The picture with seed {seed} is {result.fault}."))

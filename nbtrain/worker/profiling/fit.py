@@ -23,7 +23,7 @@ from nbtrain import events
 from nbtrain.core.families.catalog import ARCHITECTURES
 from nbtrain.core.field_types import Targets
 from nbtrain.core.files import read_json, write_text
-from nbtrain.core.job import Job
+from nbtrain.core.job import Job, ModelJob
 from nbtrain.events import Stage
 from nbtrain.loras.shapes import shapes_for, targeted
 from nbtrain.models.base import Base
@@ -283,7 +283,7 @@ def variants(job: Job, base: Base) -> dict[str, tuple[Job, str]]:
 
 def main() -> None:
     for preset in sys.argv[1:] or ARCHITECTURES:
-        job = Job(model=preset, images="none", output="none")
+        job = ModelJob(model=preset)
         fitter = Fitter(job, describe(job))
         sections = {"architecture": profile.architecture(fitter.base), **fitter.common()}
         traced: dict[object, Any] = {}

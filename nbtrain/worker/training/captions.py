@@ -5,8 +5,9 @@ from __future__ import annotations
 import random
 
 from nbtrain.core.job import Job
-from nbtrain.data.captions import has_word
+from nbtrain.data import caption_marks
 from nbtrain.data.photos import Photo
+from nbtrain.data.triggers import has_word
 from nbtrain.worker.seeds import seed_for
 
 
@@ -35,11 +36,15 @@ class Variants:
         return max(1, (self.each or 0) // len(photo.captions)) * len(photo.captions)
 
     def _variant(self, photo: Photo, number: int) -> str:
-        job, caption = self.job, photo.captions[number % len(photo.captions)]
+        job = self.job
+        captions = photo.marked_captions or photo.captions
+        caption = captions[number % len(captions)]
         # Of Python's generator, only random() is promised to stay the same between versions.
         chance = random.Random(seed_for(job.seed, "variant", caption, number))
-        tags = [tag.strip() for tag in caption.split(",") if tag.strip()]
-        kept, rest = tags[: job.keep_tags], tags[job.keep_tags :]
+        first, tags, last = caption_marks.split_at_marks(caption)
+        rest = tags
+        if caption_marks.KEEP not in caption:  # the mark takes the place of keep_tags, as in kohya
+            first, rest = tags[: job.keep_tags], tags[job.keep_tags :]
         rest = [
             tag
             for tag in rest
@@ -47,4 +52,4 @@ class Variants:
         ]
         if job.shuffle_tags:
             rest.sort(key=lambda _: chance.random())
-        return ", ".join([*kept, *rest] or tags[:1])
+        return caption_marks.joined([*first, *rest, *last] or tags[:1])

@@ -1,0 +1,46 @@
+"""Find the photos that a run's scores and comparisons are measured against."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+
+from nbtrain.core.errors import UserError
+from nbtrain.core.families.catalog import FAMILIES
+from nbtrain.core.findings import Findings
+from nbtrain.data.scan import Scanner
+from nbtrain.data.training_set import training_set
+from nbtrain.models.base import Base
+from nbtrain.runs import data_set
+from nbtrain.runs.data_set import References
+from nbtrain.runs.kept_photos import with_kept_photos
+from nbtrain.runs.moves import job_at
+from nbtrain.runs.record import Record
+from nbtrain.runs.working_copies import open_history
+
+
+def references(run: Path, record: Record) -> References:
+    """Return the pictures that the run stored. If it has lost them, find the very same photos again."""
+    folders = [*open_history(run).folders, Path(record.job["output"])]
+    if record.is_branch:
+        folders.append(run.parents[1])
+    stored = data_set.load(record.data_set, folders) if record.data_set else None
+    return stored or _from_the_photos(run, record)
+
+
+def _from_the_photos(run: Path, record: Record) -> References:
+    job = with_kept_photos(job_at(run, record), record, Findings())
+    job = job.replace(
+        resolution=record.resolution, class_images=None, generate_class_images=True, masks="off", crop_to_subject=False
+    )
+    # The base model may be gone, and only its family matters for the crops.
+    family = Base(record.base.family, FAMILIES[record.base.family].configs)
+    data = training_set(job, Scanner().scan(job, family))
+    trained = record.photo_hashes
+    items = [item for item in data.items if item.photo and (not trained or item.photo.digest[:12] in trained)]
+    found = data_set.references_of(replace(data, items=tuple(items)))
+    if not found.subject and not found.pairs:
+        raise UserError(
+            f"The photos that this run was trained on are no longer in {job.all_concepts[0].images}. Put them back."
+        )
+    return found

@@ -1,0 +1,39 @@
+"""Bring a project's form.json from format 1 to format 2. The values are that release's, and must never change."""
+
+from __future__ import annotations
+
+from typing import Any
+
+_CLASSIC_STEPS = {"style": 1000, "captioned": 1500}
+
+
+def upgraded(stored: dict[str, Any]) -> dict[str, Any]:
+    """Return the form with the values that its kind implied written out, so that its job stays the same."""
+    settings = _without_reading(stored.get("settings", {}))
+    kind = stored.get("kind")
+    implied: dict[str, Any] = {}
+    if kind in _CLASSIC_STEPS:
+        implied["flip"] = True
+        if not _is_fast(settings):
+            implied["rank"] = 16
+            if "epochs" not in settings:
+                implied["steps"] = _CLASSIC_STEPS[kind]
+    arguments = stored.get("arguments")
+    # A photo's own caption may be read differently now, which must not pass for a rewritten caption file.
+    marks = {file: mark | {"caption": ""} for file, mark in stored.get("marks", {}).items()}
+    return stored | {
+        "format": 2,
+        "settings": implied | settings,
+        "arguments": arguments and _without_reading(arguments),
+        "marks": marks,
+    }
+
+
+def _without_reading(settings: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if name != "reading"}
+
+
+def _is_fast(settings: dict[str, Any]) -> bool:
+    recipe = str(settings.get("recipe")).strip().lower()
+    method = str(settings.get("method")).strip().lower()
+    return recipe == "fast" and method != "full"

@@ -1,0 +1,62 @@
+"""What a job takes over from the run that is already in its output folder."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from nbtrain.core.errors import UserError
+from nbtrain.core.job import POLICIES, Job
+from nbtrain.core.policy import Resume
+from nbtrain.runs.record import Record
+from nbtrain.runs.working_copies import open_history
+
+_KEPT_RULES = (Resume.FIXED, Resume.ADJUSTABLE, Resume.LISTED)
+_KEPT = (*POLICIES.where(lambda policy: policy.resume in _KEPT_RULES), "resolution", "kohya_folders")
+
+
+@dataclass(frozen=True)
+class EarlierRun:
+    """The run in a job's output folder. Without a `record`, there is none."""
+
+    record: Record | None = None
+    step: int = 0
+    """0 if it has saved nothing, or is to be begun anew."""
+
+    @classmethod
+    def at(cls, output: Path) -> Self:
+        with suppress(UserError, OSError):  # `train` says what is wrong with the folder
+            history = open_history(output)
+            return cls(history.record, history.step)
+        return cls()
+
+    @property
+    def begun(self) -> Record | None:
+        """Its record, if the job would continue it."""
+        return self.record if self.step else None
+
+    def kept_values(self, given: Collection[str]) -> dict[str, Any]:
+        """Return the values that the run began with, for the settings that were given neither then nor now."""
+        if not self.begun:
+            return {}
+        began_with = self.begun.job | {"resolution": self.begun.resolution}
+        said = {*given, *self.begun.given}
+        return {name: began_with[name] for name in _KEPT if name in began_with and name not in said}
+
+    def pinned(self, job: Job) -> Job:
+        """Return the job with the commit, or the version, of the model and the VAE that the run began with."""
+        old = self.record
+        if old and old.base.revision and old.job["model"] == job.model and not job.revision:
+            job = job.replace(revision=old.base.revision)
+        if old and old.base.pinned_vae and old.job.get("vae") == job.vae:
+            job = job.replace(vae=old.base.pinned_vae)
+        return job
+
+    def names_it_knew(self) -> set[str]:
+        """Return the run's names in `excluded` and `captions`. Such a photo may be gone without being a mistake."""
+        if not self.begun:
+            return set()
+        return {*self.begun.job["excluded"], *self.begun.job["captions"]}

@@ -1,0 +1,95 @@
+"""The settings of a job with pairs that follow from its folders and its base model."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from nbtrain.core.errors import UserError
+from nbtrain.core.findings import Findings
+from nbtrain.core.job import Job
+from nbtrain.data import decode, pair_names, roles
+from nbtrain.data.folders import FileSource
+from nbtrain.data.pair_tables import listed_pairs
+from nbtrain.data.sources import open_source
+from nbtrain.data.trees import Tree
+from nbtrain.models.base import Base
+from nbtrain.runs.record import Record
+
+
+def with_found_sources(job: Job, begun: Record | None, findings: Findings) -> Job:
+    """Return the job with the folder that its `sources` stands for. `begun` is the run that it continues."""
+    if job.degrade or job.sources == "off" or not os.path.isabs(job.images or ""):
+        return job
+    earlier = str(begun.job.get("sources") or "") if begun else ""
+    if not job.sources:
+        if begun and "sources" not in begun.given:  # a run stays what it began as
+            return job.replace(sources=earlier or "off")
+        return job
+    if os.path.isabs(job.sources) or _holds_sources(job):
+        return job
+    if beside := _beside(Path(job.images or ""), job.source_word):
+        findings.note("sources_found", "", f"The sources are taken from {beside}.", "sources")
+        return job.replace(sources=beside)
+    # On a fresh machine the folder is gone, and the run has a copy of it.
+    if os.path.isabs(earlier) and job.source_word in (None, Path(earlier).name.lower()):
+        return job.replace(sources=earlier)
+    return job
+
+
+def with_method_for(job: Job, base: Base, findings: Findings) -> Job:
+    """Return the job with the method that its base calls for. Raises `UserError` if the two do not go together."""
+    if base.has_source_channels and not job.has_pairs:
+        message = (
+            f"{job.model} is an image-to-image model, which learns from pairs. Set sources or degrade, or choose a"
+            " text-to-image model."
+        )
+        raise UserError.about("model", message)
+    if not base.is_widened or not job.training_method.has_frozen_base:
+        return job
+    reason = f"{job.model} gets new input channels for the source, which a LoRA cannot hold"
+    fix = "or choose a base that edits already: an InstructPix2Pix model, or flux2-klein"
+    if "method" in job.model_fields_set:
+        raise UserError.about("method", f'method: {reason}. Use method = "full", {fix}.')
+    try:
+        whole = job.replace(method="full")
+    except UserError as error:
+        message = f"{reason}, so it is trained whole. Leave out what only a LoRA has, {fix}: {error}"
+        raise UserError.about("method", message) from None
+    findings.note("trained_whole", "", f"{reason}, so the whole model is trained.", "method")
+    return whole
+
+
+def _holds_sources(job: Job) -> bool:
+    tree = _tree(job)
+    if tree is None:
+        return os.path.exists(str(job.images))
+    pictures = [name for name in roles.in_order(tree) if os.path.splitext(name)[1].lower() in decode.SUFFIXES]
+    return bool(pair_names.sources_among(pictures, job.source_word) or listed_pairs(tree, tree.names, pictures, job))
+
+
+def _tree(job: Job) -> Tree | None:
+    """Return None for a data set, or for a place that cannot be read."""
+    if str(job.images).endswith(".parquet"):
+        return None
+    with suppress(UserError, OSError):
+        source = open_source(str(job.images), job)
+        if isinstance(source, FileSource):
+            return source.tree
+    return None
+
+
+def _beside(images: Path, word: str | None) -> Path | None:
+    """Return the folder or zip beside `images` that has the name `word`, or without one, that of its sources."""
+    if not os.path.exists(images):
+        return None
+    try:
+        folders = [path.name for path in images.parent.iterdir() if path.is_dir() or path.suffix == ".zip"]
+    except OSError:
+        return None
+    if word:
+        name = next((name for name in folders if name.lower() == word), None)
+    else:
+        name = pair_names.source_folder(images.name, folders)
+    return images.with_name(name) if name else None

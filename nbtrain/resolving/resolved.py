@@ -1,0 +1,67 @@
+"""`Resolved`: a job with everything worked out."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from nbtrain.core.default_sources import Default
+from nbtrain.core.errors import UserError
+from nbtrain.core.findings import Finding, Level, at_level
+from nbtrain.core.job import Job
+from nbtrain.data.report import Report
+from nbtrain.data.training_set import TrainingSet
+from nbtrain.models.base import Base
+
+
+@dataclass(frozen=True)
+class Resolved:
+    """What `resolve` makes of a job."""
+
+    job: Job
+    """It has every setting at the value that training uses, and its length in `steps`."""
+    given: tuple[str, ...]
+    """The settings that the user gave. `epochs` counts as `steps`."""
+    defaults: Mapping[str, Default]
+    """For each setting that was left out and whose default depends on anything: its value, and the reason."""
+    kept: Mapping[str, Any]
+    """The values that the job's run began with, where today's defaults differ."""
+    base: Base
+    pinned: Job
+    """The job with the versions of the model and the VAE that its run began with, for `fetch`."""
+    data: TrainingSet
+    about_settings: tuple[Finding, ...]
+
+    @property
+    def resolution(self) -> int:
+        return self.job.resolution or self.base.resolution
+
+    @property
+    def findings(self) -> tuple[Finding, ...]:
+        return *self.about_settings, *self.data.findings
+
+    @property
+    def errors(self) -> list[Finding]:
+        """What has to be mended or answered before the job can train."""
+        return at_level(self.findings, Level.ERROR)
+
+    @property
+    def has_mixed_shapes(self) -> bool:
+        """Whether the pictures to train on, class images included, come in more than one shape."""
+        shapes = {photo.bucket for photo in self.data.photos}
+        for own in self.data.class_images.values():
+            shapes |= {photo.bucket for photo in own}
+            shapes.add((self.resolution, self.resolution))
+        return len(shapes) > 1
+
+    def require_usable(self) -> None:
+        """Raise `UserError` if the job cannot train as it is."""
+        if errors := at_level(self.about_settings, Level.ERROR):
+            raise UserError("\n".join(error.message for error in errors), self.errors)
+        self.data.require_usable()
+
+    def report(self) -> Report:
+        """Return what the model will see, for people to look at."""
+        data = self.data
+        return Report(data.photos, data.class_images, list(self.findings), data.triggers, data.reader)

@@ -1,0 +1,195 @@
+"""`resolve`: the one way from what the user said to what is trained."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from nbtrain.core.default_sources import Default
+from nbtrain.core.defaults import Facts, choose_defaults
+from nbtrain.core.errors import UserError
+from nbtrain.core.findings import Findings
+from nbtrain.core.job import POLICIES, Job
+from nbtrain.core.limits import require_within_limits
+from nbtrain.core.policy import Group
+from nbtrain.data.scan import OnProgress, Scan, Scanner
+from nbtrain.data.training_set import TrainingSet, training_set
+from nbtrain.loras.starting import from_init_lora
+from nbtrain.models.base import Base
+from nbtrain.models.describe import describe, facts_of
+from nbtrain.resolving import pair_settings
+from nbtrain.resolving.earlier_run import EarlierRun
+from nbtrain.resolving.resolved import Resolved
+from nbtrain.resolving.setting_checks import check_settings
+from nbtrain.runs import kept_photos
+from nbtrain.runs.output_check import check_output
+
+_EDITS = ("captions", "excluded")
+_ABOUT_THE_MODEL = {"model", *POLICIES.where(lambda policy: policy.group is Group.MODEL)}
+
+
+def resolve(job: Job, earlier: EarlierRun | None = None, *, for_a_plan: bool = False) -> Resolved:
+    """Work out the job's base model, its defaults and its data set. No weights are loaded, and nothing is written.
+
+    A wrong setting raises `UserError`. Whatever is wrong with the photos, or in doubt, is among the result's findings.
+    `earlier` is the run to continue, by default the one in the job's output folder.
+    `for_a_plan` does without what a plan does not need: an output folder, `init_lora`'s file and a Hub data set.
+    """
+    return Resolver().resolve(job, earlier, for_a_plan=for_a_plan)
+
+
+@dataclass(frozen=True)
+class _Located:
+    """A job whose places and base model have been looked up."""
+
+    job: Job
+    base: Base
+    about_settings: Findings
+    about_places: Findings
+
+
+class Resolver:
+    """Resolves one job after another, and remembers what was slow: decoded photos, and the Hub's answers."""
+
+    def __init__(self, on_progress: OnProgress = lambda done, total: None, makes_thumbnails: bool = False) -> None:
+        self.scanner = Scanner(on_progress, makes_thumbnails)
+        self._located: dict[str, _Located] = {}
+        self._remote_bases: dict[str, Base] = {}
+        self._whole_copies: set[Path] = set()
+
+    def look_again(self) -> None:
+        """Have the next calls look at the disk. Until then they take it to be as it was."""
+        self.scanner.look_again()
+        self._located.clear()
+
+    def resolve(self, job: Job, earlier: EarlierRun | None = None, *, for_a_plan: bool = False) -> Resolved:
+        """See `resolve`."""
+        # Thousands of edited captions would be validated again at each step below, so they are put back at the end.
+        edits = {name: getattr(job, name) for name in _EDITS if name in job.model_fields_set}
+        said = job.without(*_EDITS).anchored()
+        earlier = earlier or EarlierRun.at(Path(said.output))
+        given = sorted({*said.in_steps(1).given(), *edits})
+
+        located = self._locate(said, earlier, for_a_plan)
+        base = located.base
+        findings = Findings(located.about_settings)
+        kept = earlier.kept_values(given)
+
+        # The photos are read by settings that have defaults, and other defaults then follow the photos.
+        reading_job = _settle(located.job, facts_of(base), kept)[0].model_copy(update=edits)
+        scan = self._scan(reading_job, base, for_a_plan)
+        data = training_set(reading_job, scan, earlier.names_it_knew())
+        settled, defaults, kept = _settle(located.job, _with_counts(facts_of(base), data), kept)
+        settled = _with_length(settled, data, findings)
+        if kept.get("resolution") == base.resolution:
+            del kept["resolution"]
+
+        check_settings(said, settled, base, earlier.begun is not None, findings)
+        pinned = earlier.pinned(settled)
+        settled = settled.model_copy(update=edits)
+        data = replace(data, job=settled, findings=(*located.about_places, *data.findings))
+        return Resolved(settled, tuple(given), defaults, kept, base, pinned, data, tuple(findings))
+
+    def _locate(self, job: Job, earlier: EarlierRun, for_a_plan: bool) -> _Located:
+        run = earlier.record and (earlier.record.id, earlier.record.leg.id, earlier.step)
+        key = repr([job.given(), run, for_a_plan])
+        if key not in self._located:
+            self._located[key] = self._look_up(job, earlier, for_a_plan)
+        return self._located[key]
+
+    def _look_up(self, job: Job, earlier: EarlierRun, for_a_plan: bool) -> _Located:
+        about_settings = Findings()
+        about_places = Findings()
+        require_within_limits(job)
+        if not for_a_plan:
+            with _blaming("output"):
+                check_output(job)
+        job = kept_photos.as_local_again(job, earlier.record)
+        job = pair_settings.with_found_sources(job, earlier.begun, about_places)
+        with _blaming("images"):
+            job = kept_photos.with_kept_photos(job, earlier.record, about_places, self._whole_copies)
+        with _blaming("model"):
+            base = self._describe(earlier.pinned(job))
+        job = pair_settings.with_method_for(job, base, about_settings)
+        with _blaming("init_lora"):
+            return _with_init_lora(_Located(job, base, about_settings, about_places), earlier, for_a_plan)
+
+    def _describe(self, job: Job) -> Base:
+        key = repr(job.model_dump(include=_ABOUT_THE_MODEL))
+        if key in self._remote_bases:
+            return describe(job, known=self._remote_bases[key])
+        base = describe(job)
+        if base.is_remote or job.vae:
+            self._remote_bases[key] = base
+        return base
+
+    def _scan(self, job: Job, base: Base, for_a_plan: bool) -> Scan:
+        if for_a_plan and not all(os.path.isabs(place) for place in job.places_of_pictures):
+            return Scan.of_nothing(job, base)
+        return self.scanner.scan(job, base)
+
+
+def _with_init_lora(located: _Located, earlier: EarlierRun, for_a_plan: bool) -> _Located:
+    """Return the job and its base with the layers and ranks of `init_lora`."""
+    job, begun, findings = located.job, earlier.begun, located.about_settings
+    # A run that recorded no layers took them from its settings.
+    if not job.init_lora or (begun and begun.init_lora and not begun.adapters):
+        return located
+    if for_a_plan and not begun and not os.path.exists(job.init_lora):
+        message = "init_lora is not here, so this plan is for the job's own rank and targets."
+        findings.note("no_init_lora", "", message, "init_lora")
+        return located
+    beginning = from_init_lora(job, located.base, begun.adapters if begun else None)
+    for note in beginning.notes:
+        findings.note("init_lora", "", note, "init_lora")
+    return replace(located, job=beginning.job, base=beginning.base)
+
+
+def _with_counts(facts: Facts, data: TrainingSet) -> Facts:
+    return replace(facts, photos=len(data.photos), photos_in_epoch=data.photos_in_epoch)
+
+
+def _settle(job: Job, facts: Facts, kept: dict[str, Any]) -> tuple[Job, dict[str, Default], dict[str, Any]]:
+    """Return the job with its defaults, those defaults, and the `kept` values that differ from them."""
+    said = job.given()
+    defaults = {name: one for name, one in choose_defaults(said, facts).items() if name not in said}
+    if job.epochs:
+        del defaults["steps"]
+    values = {name: default.value for name, default in defaults.items()}
+    today = job.with_values(values)
+    differing = {name: value for name, value in kept.items() if value != getattr(today, name)}
+    # They may clash with a changed setting, which `train` refuses in its own words.
+    with suppress(UserError):
+        settled = job.with_values(values | kept)
+        for name in differing.keys() & defaults.keys():
+            defaults[name] = Default(kept[name], "what the run began with")
+        return settled, defaults, differing
+    return today, defaults, {}
+
+
+def _with_length(job: Job, data: TrainingSet, findings: Findings) -> Job:
+    """Return the job with its `epochs` as `steps`."""
+    if not job.epochs:
+        return job
+    if not data.photos:
+        message = f"Without the photos, epochs cannot be counted, so the time is for {job.steps} steps."
+        findings.note("epochs", "", message, "epochs")
+        return job
+    counted = job.in_steps(data.photos_in_epoch)
+    require_within_limits(counted)
+    message = f"{job.epochs:g} epochs are {counted.steps} steps. To train on, raise epochs."
+    findings.note("epochs", "", message, "epochs")
+    return counted
+
+
+@contextmanager
+def _blaming(setting: str) -> Iterator[None]:
+    """Give a `UserError` that has no findings one about `setting`."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(str(error), error.as_findings("invalid_setting", setting)) from None

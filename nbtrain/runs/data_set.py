@@ -1,0 +1,142 @@
+"""The data set that a run stores, so that scoring and comparing never read the photos' folder again.
+
+It is one zip in the run's manifest folder: a list of every photo, and the few crops that scores are measured against.
+"""
+
+from __future__ import annotations
+
+import io
+import json
+import zipfile
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from nbtrain.core.files import digest, publishing
+from nbtrain.core.run_folder import MANIFEST
+from nbtrain.data import pairing
+from nbtrain.data.photos import Photo
+from nbtrain.data.training_set import TrainingSet
+
+FORMAT = 1
+_LIST = "data-set.json"
+_MOST_PICTURES = 64
+_SUBJECT_SIDE = 256  # DINOv2 looks at 224 pixels
+
+
+@dataclass(frozen=True)
+class Pair:
+    source: Image.Image
+    truth: Image.Image
+    caption: str
+
+
+@dataclass(frozen=True)
+class References:
+    """What a run's pictures are measured against."""
+
+    subject: list[Image.Image]
+    """Photos of the first concept."""
+    pairs: list[Pair]
+    are_held_out: bool
+    """False if the pairs were trained on."""
+
+
+def name_of(data: TrainingSet) -> str:
+    """Return the zip's name, which is the same for the same data set."""
+    return f"data-set-{digest(_listed(data))[:12]}.zip"
+
+
+def store(data: TrainingSet, run: Path) -> None:
+    """Write the data set into the run's folder, unless it is there and whole."""
+    name = name_of(data)
+    if load(name, [run]):
+        return
+    references = references_of(data)
+    pictures = {f"subject/{number}.png": image for number, image in enumerate(references.subject)}
+    for number, pair in enumerate(references.pairs):
+        pictures[f"source/{number}.png"] = pair.source
+        pictures[f"truth/{number}.png"] = pair.truth
+    listed = _listed(data) | {
+        "subject_pictures": len(references.subject),
+        "pair_captions": [pair.caption for pair in references.pairs],
+        "pairs_are_held_out": references.are_held_out,
+    }
+    with publishing(run / MANIFEST / name) as file, zipfile.ZipFile(file, "w") as archive:
+        archive.writestr(zipfile.ZipInfo(_LIST), json.dumps(listed), zipfile.ZIP_DEFLATED)
+        for member, image in pictures.items():
+            with archive.open(zipfile.ZipInfo(member), "w") as stream:
+                image.save(stream, "PNG")
+
+
+def load(name: str, folders: Iterable[Path]) -> References | None:
+    """Return the pictures in the first whole copy of that zip, or None if none of these run folders has one."""
+    for folder in folders:
+        with suppress(OSError, ValueError, KeyError, zipfile.BadZipFile):
+            return _read(folder / MANIFEST / name)
+    return None
+
+
+def references_of(data: TrainingSet) -> References:
+    """Decode the photos that scores are measured against."""
+    reader = data.reader
+    if data.job.has_pairs:
+        shown = pairing.shown_pairs(data.job, data.photos)[:_MOST_PICTURES]
+        pairs = [Pair(reader.source_crop(photo), reader.crop(photo), photo.caption) for photo in shown]
+        return References([], pairs, bool(pairing.held_out(data.job, data.photos)))
+    own = [item.photo for item in data.items if item.photo and item.scanned.concept_number == 1]
+    every = max(1, -(-len(own) // _MOST_PICTURES))
+    # Samples show a whole scene, so the photos are not cropped to their subject either.
+    return References([_shrunk(reader.crop(replace(photo, box=None))) for photo in own[::every]], [], False)
+
+
+def _read(file: Path) -> References:
+    with zipfile.ZipFile(file) as archive:
+
+        def picture(folder: str, number: int) -> Image.Image:
+            return Image.open(io.BytesIO(archive.read(f"{folder}/{number}.png"))).convert("RGB")
+
+        listed = json.loads(archive.read(_LIST))
+        subject = [picture("subject", number) for number in range(listed["subject_pictures"])]
+        pairs = [
+            Pair(picture("source", number), picture("truth", number), caption)
+            for number, caption in enumerate(listed["pair_captions"])
+        ]
+    return References(subject, pairs, listed["pairs_are_held_out"])
+
+
+def _listed(data: TrainingSet) -> dict[str, Any]:
+    held_out = set(pairing.held_out(data.job, data.photos))
+    photos = [
+        _described(item.photo) | {"concept": item.scanned.concept_number, "held_out": item.photo in held_out}
+        for item in data.items
+        if item.photo
+    ]
+    class_images = [_described(photo) for own in data.class_images.values() for photo in own]
+    return {"format": FORMAT, "photos": photos, "class_images": class_images}
+
+
+def _described(photo: Photo) -> dict[str, Any]:
+    return {
+        "file": photo.file,
+        "hash": photo.digest,
+        "captions": photo.marked_captions or photo.captions,
+        "trigger": photo.trigger,
+        "repeats": photo.repeats,
+        "class_prompt": photo.class_prompt,
+        "size": photo.bucket,
+        "mask": "auto" if photo.has_auto_mask else photo.mask and photo.mask.digest,
+        "source": photo.source_picture and photo.source_picture.digest,
+        "degradation": photo.degradation and repr(photo.degradation),
+    }
+
+
+def _shrunk(image: Image.Image) -> Image.Image:
+    scale = _SUBJECT_SIDE / min(image.size)
+    if scale >= 1:
+        return image
+    return image.resize((round(image.width * scale), round(image.height * scale)), Image.Resampling.LANCZOS)
