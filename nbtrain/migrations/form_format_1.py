@@ -10,7 +10,7 @@ _CLASSIC_STEPS = {"style": 1000, "captioned": 1500}
 def upgraded(stored: dict[str, Any]) -> dict[str, Any]:
     """Return the form with the values that its kind implied written out, so that its job stays the same."""
     settings = _without_reading(stored.get("settings", {}))
-    kind = stored.get("kind")
+    kind = stored.get("kind", "subject")
     implied: dict[str, Any] = {}
     if kind in _CLASSIC_STEPS:
         implied["flip"] = True
@@ -18,6 +18,8 @@ def upgraded(stored: dict[str, Any]) -> dict[str, Any]:
             implied["rank"] = 16
             if "epochs" not in settings:
                 implied["steps"] = _CLASSIC_STEPS[kind]
+    if kind in ("subject", "style"):
+        implied["trigger"] = "none"  # the name went into the prompt alone
     arguments = stored.get("arguments")
     # A photo's own caption may be read differently now, which must not pass for a rewritten caption file.
     marks = {file: mark | {"caption": ""} for file, mark in stored.get("marks", {}).items()}

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from nbtrain.core import pairs
 from nbtrain.core.job import NO_TRIGGER, POLICIES, Concept, Job, merged
 from nbtrain.core.policy import PathKind
-from nbtrain.data.triggers import class_noun, has_word, replace_word, trigger_of
+from nbtrain.data.triggers import has_word, replace_word, telling_words, trigger_of
 
 KINDS = {
     "subject": "A subject: a person, pet or thing",
@@ -23,6 +25,7 @@ PAIRED_KINDS = ("edit", "restore")
 UNNAMED_KINDS = ("captioned", *PAIRED_KINDS)
 TAG_RECIPE = {"add_trigger": True, "shuffle_tags": True, "caption_model": "wd"}
 CAPTIONED_RECIPE = {"min_snr_gamma": 5.0, "caption_dropout": 0.05}
+"""As in hollowstrawberry's notebook for SD1.5, and in ai-toolkit."""
 _OF_PAIRS = ("source", "degrade")
 _TEXTS = ("prompt", "preview_prompts")
 """For pairs, they are instructions."""
@@ -68,6 +71,8 @@ class Draft:
     """By a hash of its bytes: what was done to a photo that is no longer under its name."""
     displaced: dict[str, str] = field(default_factory=dict)
     """By file: an edited caption that has given way to a newer picture or caption file."""
+    readmitted: list[str] = field(default_factory=list)
+    """The files that are in use again because another picture has taken the name of a removed one."""
     uploads: dict[str, str] = field(default_factory=dict)
     """Without their endings: the name that a picture was last uploaded under, and the one that it got."""
     set_aside: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -83,6 +88,11 @@ class Draft:
     def excluded(self) -> list[str]:
         excluded = self.settings.get("excluded")
         return [excluded] if isinstance(excluded, str) else list(excluded) if isinstance(excluded, list) else []
+
+    @property
+    def expects_pairs(self) -> bool:
+        """Whether the user has said that the photos come with their sources."""
+        return pairs.are_wanted({"sources": self.merged().get("sources")})
 
     def keep_edits(self, captions: dict[str, str], excluded: list[str]) -> None:
         for name, value, before in (("captions", captions, self.captions), ("excluded", excluded, self.excluded)):
@@ -128,13 +138,15 @@ class Draft:
         concept = _concept(self.merged())
         name, category = self.name, self.category
         typed_trigger = str(self.settings.get("trigger") or UNSET)
-        if "prompt" in self.settings and typed_trigger.lower() not in (UNSET, NO_TRIGGER):
+        if "prompt" in self.settings and typed_trigger.lower() == NO_TRIGGER:
+            name = ""
+        elif "prompt" in self.settings and typed_trigger.lower() != UNSET:
             name = typed_trigger
         elif "prompt" in self.settings and not (name.strip() and has_word(concept.prompt or "", name.strip())):
             name = trigger_of(concept) or ""
         class_prompt = concept.class_prompt or ""
         if "class_prompt" in self.settings and not (category.strip() and has_word(class_prompt, category.strip())):
-            category = class_noun(concept) if class_prompt else ""
+            category = _class_in(class_prompt)
         return {"kind": self.kind, "name": name, "category": category}
 
     def answer(self, question: str, value: str) -> None:
@@ -156,6 +168,8 @@ class Draft:
         own = "prompt" if question == "name" else "class_prompt"
         if self.settings.get(own) == UNSET:
             self.settings.pop(own, None)
+        if question == "name" and new and self.settings.get("trigger") in (UNSET, NO_TRIGGER):
+            del self.settings["trigger"]
         if old and new and old.casefold() != other.casefold():
             for name in {"prompt", "class_prompt", "trigger", "preview_prompts", "captions"} & self.settings.keys():
                 self.settings[name] = _replaced(self.settings[name], old, new)
@@ -189,6 +203,8 @@ class Draft:
         old, new = (one if one in PAIRED_KINDS else "photos" for one in (self.kind, kind))
         own = {name: one for name, one in self.settings.items() if name.startswith(_OF_PAIRS) or name in _TEXTS}
         along = {name: one for name, one in own.items() if old == "photos" and name not in _TEXTS}
+        if not pairs.are_wanted(along):  # sources = "off" was said of the photos as a subject
+            along.pop("sources", None)
         others = {name: one for name, one in self.settings.items() if name not in own}
         self.settings = others | self.set_aside.pop(new, along)
         self.set_aside |= {old: own} if own else {}
@@ -211,6 +227,14 @@ def _concept(settings: dict[str, Any]) -> Concept:
     texts = {name: settings.get(name) for name in ("prompt", "class_prompt")}
     prompts = {name: None if text in (None, UNSET) else str(text) for name, text in texts.items()}
     return Concept.model_construct(images="", prompt=prompts["prompt"], class_prompt=prompts["class_prompt"])
+
+
+def _class_in(class_prompt: str) -> str:
+    """Return the first telling words that stand together: "dog" for "a dog on grass"."""
+    telling = set(telling_words(class_prompt))
+    words = re.findall(r"[\w-]+|,", class_prompt)
+    from_the_first = itertools.dropwhile(lambda word: word not in telling, words)
+    return " ".join(itertools.takewhile(telling.__contains__, from_the_first))
 
 
 def _replaced(value: Any, old: str, new: str) -> Any:

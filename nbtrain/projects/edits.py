@@ -34,6 +34,8 @@ def follow_the_pictures(draft: Draft, photos: list[ScannedPhoto]) -> None:
             draft.parked[then.digest] = Parked(captions.get(file, ""), file in excluded)
             if file in now and file in captions and then.digest not in digests:
                 draft.displaced[file] = captions[file]
+            if file in now and file in excluded:
+                draft.readmitted = [*draft.readmitted, file]
             captions.pop(file, None)
             excluded = [name for name in excluded if name != file]
     for file, one in now.items():
@@ -41,6 +43,7 @@ def follow_the_pictures(draft: Draft, photos: list[ScannedPhoto]) -> None:
             captions |= {file: parked.caption} if parked.caption else {}
             excluded += [file] if parked.is_excluded and file not in excluded else []
             draft.displaced.pop(file, None)
+    draft.readmitted = [file for file in draft.readmitted if file in now and file not in excluded]
     draft.marks = {file: one for file, one in (draft.marks | now).items() if file in captions or file in excluded}
     draft.keep_edits(captions, excluded)
 

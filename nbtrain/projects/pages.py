@@ -104,7 +104,9 @@ class Pages:
         duplicates = {one.file: one.message for one in data.findings if one.code == "duplicate"}
         if self._matches is None:
             candidates = data.excluded_items if self.filter == "removed" else data.items
-            self._matches = [item.name for item in candidates if self._is_shown(item, duplicates)]
+            draft = self.project.settings.draft
+            warned_of = {*duplicates, *draft.displaced, *draft.readmitted}
+            self._matches = [item.name for item in candidates if self._is_shown(item, warned_of)]
         matches = [by_name[name] for name in self._matches if name in by_name]
         last = max(1, -(-len(matches) // PAGE))
         self.number = min(max(1, self.number), last)
@@ -123,11 +125,12 @@ class Pages:
             "offers": _offers(data),
         }
 
-    def _is_shown(self, item: Item, duplicates: dict[str, str]) -> bool:
+    def _is_shown(self, item: Item, warned_of: set[str]) -> bool:
+        """`warned_of` has the photos whose warning is not among their own findings."""
         if self.search and fold(self.search) not in fold(f"{item.name} {item.caption}"):
             return False
         if self.filter == "warnings":
-            return item.name in duplicates or bool(at_level(item.findings, Level.ERROR, Level.WARNING))
+            return item.name in warned_of or bool(at_level(item.findings, Level.ERROR, Level.WARNING))
         return True
 
     def _about_other_files(self, data: TrainingSet) -> list[str]:
@@ -151,6 +154,8 @@ class Pages:
             warnings.append(duplicate)
         if displaced := self.project.settings.draft.displaced.get(item.name):
             warnings.append(f'its file has changed, so your caption no longer applies: "{displaced}"')
+        if item.name in self.project.settings.draft.readmitted:
+            warnings.append("is in use, since it is not the picture that you removed under this name")
         notes = []
         if item.chosen.written_by:
             notes.append(f"Written by {item.chosen.written_by}")

@@ -25,13 +25,17 @@ def are_paired(pictures: list[str], expects_pairs: bool) -> bool:
 
 
 def is_a_correction(pictures: list[str], there: set[str], same: set[str]) -> bool:
-    """A second set may have the first one's names, and even its sources. It does not repeat one of its pairs.
+    """Return whether the uploaded `pictures` plainly correct those in a folder, and are not a second set.
 
-    `there` are the names that a folder has already, and `same` those that hold the very same picture.
+    A second set may have the first one's names, and even its sources. A correction repeats one of its pairs, and
+    keeps a side of each pair that it changes.
+    `there` are the names that the folder has already, and `same` those that hold the very same picture.
     """
     if sources := pair_names.sources_among(pictures):
         pairs = pair_names.match(sorted(set(pictures) - set(sources)), sources)
-        return any(same.issuperset(pair) for pair in pairs.items())
+        repeats_a_pair = any(same.issuperset(pair) for pair in pairs.items())
+        replaces_a_pair = any(there.issuperset(pair) and same.isdisjoint(pair) for pair in pairs.items())
+        return repeats_a_pair and not replaces_a_pair
     return len(same) > len(there) / 2
 
 

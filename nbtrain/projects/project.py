@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from nbtrain.core import pairs
 from nbtrain.core.errors import NbtrainError, UserError, listing
-from nbtrain.core.findings import Finding, Findings, Level
+from nbtrain.core.findings import Finding, Findings, Level, summarise
 from nbtrain.core.job import Job
 from nbtrain.core.secrets import refuse_tokens
 from nbtrain.core.text import clean_location, counted, tidy
@@ -30,6 +31,7 @@ from nbtrain.resolving.resolver import Resolver
 
 NO_NAME = "Give your subject a name: a trigger word such as sks."
 _MOST_FILES_NAMED = 4
+_NOT_ABOUT_ONE_PHOTO = ("no_prompt", "folder_names_other_subject", "unknown_name")
 
 
 @dataclass(frozen=True)
@@ -120,7 +122,7 @@ class Project:
         for error in errors:
             if error.code == "all_excluded":
                 problems["images"] = "Every photo is removed. Put some back, or add others."
-            elif error.answers or not error.file:
+            elif error.answers or not error.file or error.code in _NOT_ABOUT_ONE_PHOTO:
                 problems.setdefault(error.setting or "images", _sentence(error))
             else:
                 about_files.append(_sentence(error))
@@ -129,6 +131,24 @@ class Project:
                 "images", listing("These have to be mended or removed:", about_files, _MOST_FILES_NAMED)
             )
         return problems
+
+    def questions(self) -> list[Finding]:
+        """Return the first open question about each setting."""
+        by_setting: dict[str, Finding] = {}
+        for error in self.errors():
+            if error.answers:
+                by_setting.setdefault(error.setting, error)
+        return list(by_setting.values())
+
+    def unknown_names(self) -> list[Finding]:
+        """Return an error for each name in `excluded` or `captions` that no photo has."""
+        return [error for error in self.errors() if error.code == "unknown_name" and error.file]
+
+    def unused_settings(self) -> dict[str, str]:
+        """Return the settings that were given and that the method ignores, each with a sentence that says so."""
+        resolved = self.resolved
+        findings = resolved.about_settings if resolved else ()
+        return {finding.setting: finding.message for finding in findings if finding.code == "unused_setting"}
 
     def outlook(self) -> Outlook | None:
         """Return what training would do now, or None if it cannot begin."""
@@ -168,6 +188,19 @@ class Project:
         refuse_tokens({question: value})
         with self.settings.changing() as draft:
             draft.answer(question, value)
+
+    def settle(self, setting: str, value: str | bool) -> None:
+        """Answer one of the job's `questions`."""
+        if setting == "sources" and pairs.are_wanted({setting: value}):
+            self.answer("kind", "edit")  # as a subject, its prompt would become the instruction
+        self.update(**{setting: value})
+
+    def forget_unknown_names(self) -> None:
+        """Take the names that no photo has out of `excluded` and `captions`."""
+        unknown = {(error.setting, error.file) for error in self.unknown_names()}
+        with self.settings.changing() as draft:
+            captions = {file: text for file, text in draft.captions.items() if ("captions", file) not in unknown}
+            draft.keep_edits(captions, [file for file in draft.excluded if ("excluded", file) not in unknown])
 
     def fit(self, changes: dict[str, Any]) -> None:
         """Change settings for as long as the model and the method stay."""
@@ -232,12 +265,13 @@ class Project:
             its_names = {file, *(name for photo in photos for name in photo.names_to_exclude)}
             others = [name for name in draft.excluded if name not in its_names]
             draft.keep_edits(draft.captions, others + [file] * excluded)
+            draft.readmitted = [name for name in draft.readmitted if name != file]
             edits.mark(draft, photos)
 
     def receive(self, files: list[tuple[str, Path]]) -> str:
         """Store uploads, and say what became of them."""
         with self.settings.changing() as draft:
-            stored = uploads.store(files, self.photos, draft.uploads, expects_pairs=draft.kind == "edit")
+            stored = uploads.store(files, self.photos, draft.uploads, draft.expects_pairs)
             if "images" not in draft.merged():
                 draft.update({"images": None}, self.folder)
             if self._uses_uploads(draft):  # whoever uploads a photo again wants it used
@@ -247,8 +281,8 @@ class Project:
         size = sum(file.stat().st_size for _, file in files) / 1e6
         said = [f"Received {counted(len(stored.files), 'file')}, {size:.{1 if size > 1 else 2}f} MB."]
         for shelf, earlier in stored.replaced.items():
-            names = {file.name for file in earlier[:3]}
-            said.append(f"What was in {', '.join(sorted(names))} before is now in {shelf}.")
+            said.append(f"What was in {_some_of(earlier, self.folder / shelf)} before is now in {shelf}.")
+        said += [f"{line}." for line in summarise(stored.left_out)]
         if not self._uses_uploads(draft):
             said.append("The job still uses the photos that you named; empty Photos to use the uploads.")
         return " ".join(said)
@@ -307,6 +341,14 @@ class Project:
                 edited = self._last_good_job.model_copy(update={"captions": draft.captions, "excluded": draft.excluded})
                 return attempts.outlook(edited, self.attempts, self._resolver)
         return None
+
+
+def _some_of(files: list[Path], folder: Path) -> str:
+    """Return the first few of these files by name, and a count of the others."""
+    named = ", ".join(os.path.relpath(file, folder) for file in files[:_MOST_FILES_NAMED])
+    if len(files) > _MOST_FILES_NAMED:
+        return f"{named} and {len(files) - _MOST_FILES_NAMED} more"
+    return named
 
 
 def _sentence(finding: Finding) -> str:

@@ -16,6 +16,7 @@ from pathlib import Path, PurePath, PurePosixPath
 
 from nbtrain.core.errors import UserError
 from nbtrain.core.files import GIB, files_under, scratch_beside, sweep_abandoned
+from nbtrain.core.findings import Findings
 from nbtrain.core.full_disk import explaining_full_disk
 from nbtrain.core.secrets import refuse_tokens
 from nbtrain.core.text import fold
@@ -69,7 +70,11 @@ class Batch:
 
 @dataclass
 class Stored:
+    """What became of an upload."""
+
     files: list[Path] = field(default_factory=list)
+    left_out: Findings = field(default_factory=Findings)
+    """The hidden pictures and the runs that came with it."""
     replaced: dict[str, list[Path]] = field(default_factory=dict)
     """Where the earlier files went that an upload has corrected, by their folder's name."""
     bystanders: set[Path] = field(default_factory=set)
@@ -106,14 +111,17 @@ class Stored:
 
 
 def store(files: list[tuple[str, Path]], photos: Path, uploads: dict[str, str], expects_pairs: bool = False) -> Stored:
-    """Add all of the files to `photos`, or none of them. `uploads` is the draft's, and is brought up to date."""
+    """Add all of the files to `photos`, or none of them. `uploads` is the draft's, and is brought up to date.
+
+    A picture takes another's place only if the job `expects_pairs`, and the upload plainly corrects some.
+    """
     stored = Stored()
     new_names = dict(uploads)
     real_photos = photos.resolve()  # a link may lead to another disk
     sweep_abandoned(real_photos.parent)
     with explaining_full_disk("the upload"), scratch_beside(real_photos) as scratch:
         # Everything is first written beside the photos, so a damaged zip or a full disk is met before any has changed.
-        sets, loose = _staged(files, scratch)
+        sets, loose = _staged(files, scratch, stored.left_out)
         try:
             _place(sets, loose, photos, new_names, expects_pairs, stored)
         except BaseException:
@@ -123,19 +131,46 @@ def store(files: list[tuple[str, Path]], photos: Path, uploads: dict[str, str], 
     return stored
 
 
-def _staged(files: list[tuple[str, Path]], scratch: Path) -> tuple[list[Bundle], Members]:
+def _staged(files: list[tuple[str, Path]], scratch: Path, left_out: Findings) -> tuple[list[Bundle], Members]:
     """Unpack the zips and copy the other files into `scratch`. Return the zips' contents, and the other files."""
     scratch.mkdir()
     sets: list[Bundle] = []
-    loose: Members = []
+    loose = []
     for index, (name, file) in enumerate(files):
         place = scratch / str(index)
-        if name.lower().endswith(".zip"):
-            sets.append((str(safe_name(name).with_suffix("")), _unpacked(name, file, place)))
+        if _is_hidden_in_a_folder(name):
+            left_out.skip("hidden", name.removeprefix("./"), "hidden by a dot at the start of a name")
+        elif name.lower().endswith(".zip"):
+            sets.append((str(safe_name(name).with_suffix("")), _unpacked(name, file, place, left_out)))
         else:
             shutil.copyfile(file, place)
-            loose.append((safe_name(name), place))
-    return sets, loose
+            loose.append((name, place))
+    return sets, _safely_named(loose)
+
+
+def _is_hidden_in_a_folder(name: str) -> bool:
+    """A hidden file that comes without a folder was chosen on purpose."""
+    parts = name.split("/")
+    return len(parts) > 1 and any(part.startswith(".") and part.strip(".") for part in parts)
+
+
+def _safely_named(files: list[tuple[str, Path]]) -> Members:
+    """Return the files under their safe names. Names that differed still do: a?.png and a*.png are two pictures."""
+    owners: dict[str, str] = {}
+    members = []
+    for name, file in files:
+        safe = safe_name(name)
+        stem = _stem(safe)
+        own_stem = _stem(PurePosixPath(name))
+        free = next(one for one in _numbered(stem) if owners.setdefault(one, own_stem) == own_stem)
+        members.append((PurePosixPath(free + str(safe)[len(stem) :]) if free != stem else safe, file))
+    return members
+
+
+def _numbered(stem: str) -> Iterator[str]:
+    yield stem
+    for number in itertools.count(2):
+        yield f"{stem}-{number}"
 
 
 def _place(
@@ -143,8 +178,11 @@ def _place(
 ) -> None:
     """Move the staged files to their places among the photos."""
     sets, loose, paired = _take_out_pairs(sets, loose, expects_pairs)
-    for home, members in paired:
-        _store_pairs(members, photos, home, stored)
+    if expects_pairs:
+        for home, members in paired:
+            _store_pairs(members, photos, home, stored)
+    else:  # they only look like pairs, so they stay together and replace no picture
+        sets = [*paired, *sets]
     pictures = {_stem(name) for name, _ in loose if not _is_text(name)}
     if any(_is_table(name, pictures | uploads.keys()) for name, _ in loose):
         sets = [*sets, ("", loose)]  # a table names its pictures, so they keep their names
@@ -256,8 +294,7 @@ def _store_group(
         return not there or not (captions or new in uploads.values())
 
     for name, file in pictures:
-        numbered = (stem if number == 1 else f"{stem}-{number}" for number in itertools.count(1))
-        uploads[stem] = new = next(new for new in numbered if suits(file, name, new))
+        uploads[stem] = new = next(new for new in _numbered(stem) if suits(file, name, new))
         stored.put(file, target(name, new), photos)
         stems[fold(new)].append(stored.files[-1])
     for name, file in captions:
@@ -273,7 +310,7 @@ def _is_table(name: PurePosixPath, pictures: set[str]) -> bool:
     return is_no_pictures or TABLE_NAME.fullmatch(name.name) is not None
 
 
-def _unpacked(name: str, file: Path, scratch: Path) -> Members:
+def _unpacked(name: str, file: Path, scratch: Path, left_out: Findings) -> Members:
     scratch.mkdir()
     members = []
     try:
@@ -281,10 +318,11 @@ def _unpacked(name: str, file: Path, scratch: Path) -> Members:
         with tree.archive:
             for index, member in enumerate(tree.names):
                 (scratch / str(index)).write_bytes(tree.read(member))
-                members.append((safe_name(member), scratch / str(index)))
+                members.append((member, scratch / str(index)))
     except UserError as error:
         raise UserError(str(error).replace(str(file), name)) from None
-    return members
+    left_out += [finding.about(f"{name}/{finding.file}") for finding in tree.left_out]
+    return _safely_named(members)
 
 
 def _stem(name: PurePosixPath) -> str:
@@ -298,8 +336,9 @@ def _fits(file: Path, path: Path) -> bool:
 
 
 def safe_name(name: str) -> PurePosixPath:
+    """Return a relative path that every file system takes."""
     parts = []
     for part in filter(lambda part: part.strip("."), re.split(r"[/\\]", name)):
-        path = PurePosixPath(re.sub(r'[<>:"|?*\x00-\x1f]', "_", part).lstrip("."))
-        parts.append(path.stem.encode(errors="replace")[:_LONGEST_NAME].decode(errors="ignore") + path.suffix[:20])
+        path = PurePosixPath(re.sub(r'[<>:"|?*\x00-\x1f\ud800-\udfff]', "_", part).lstrip("."))
+        parts.append(path.stem.encode()[:_LONGEST_NAME].decode(errors="ignore") + path.suffix[:20])
     return PurePosixPath(*parts or ["upload"])

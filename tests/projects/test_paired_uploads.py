@@ -36,7 +36,7 @@ def files_of(pairs):
 def trained_on(project):
     seeds = {content_digest(noise_png(seed)): seed for seed in range(40)}
     assert project.problems() == {}
-    photos = project.catalog.photos(project.job())
+    photos = project.resolved.data.photos
     return sorted((seeds[photo.source_picture.digest], seeds[photo.digest]) for photo in photos)
 
 
@@ -81,8 +81,45 @@ def test_two_sets_in_one_upload_are_both_kept(project):
     assert trained_on(project) == FIRST + second
 
 
+def test_a_set_that_repeats_one_pair_and_keeps_no_side_of_another_replaces_nothing(project):
+    upload(project, files_of(FIRST))
+    second = [(1, 11), (5, 15)]
+    upload(project, files_of(second))
+    assert trained_on(project) == sorted(FIRST + second)
+
+
 def test_photos_that_are_no_pairs_are_never_replaced():
     project, files = Project("dog"), {f"{number}.png": noise_png(number) for number in range(4)}
     for changed in ({}, {"0.png": noise_png(9)}):
         upload(project, {"original.zip": zipped(files | changed)})
     assert len(list(project.photos.rglob("*.png"))) == 8
+
+
+@pytest.mark.parametrize("packing", PACKINGS)
+@pytest.mark.parametrize("kind", ["subject", "style", "character", "captioned"])
+def test_names_alone_make_no_pairs_and_replace_no_photo(packing, kind):
+    project = Project("haircut")
+    project.settings.take_arguments({"model": "practice", "kind": kind, "prompt": "a photo of sks dog"})
+    upload(project, PACKINGS[packing](files_of(FIRST), ""))
+    assert [question.code for question in project.questions()] == ["pairs_in_doubt"]
+    assert (project.resolved.job.has_pairs, project.outlook()) == (False, None)
+
+    upload(project, PACKINGS[packing](files_of([(1, 11), (2, 15)]), ""))
+    project.settle("sources", "off")
+    assert (project.problems(), project.resolved.job.method) == ({}, "lora")
+    seeds = [1, 2, 3, 4, 11, 12, 13, 14, 15]
+    assert {photo.digest for photo in project.resolved.data.photos} == {content_digest(noise_png(n)) for n in seeds}
+
+
+@pytest.mark.parametrize("packing", PACKINGS)
+@pytest.mark.parametrize("is_denied_first", [False, True])
+def test_a_subject_that_turns_out_to_be_pairs_does_not_keep_its_prompt_as_the_instruction(packing, is_denied_first):
+    project = Project("haircut")
+    project.settings.take_arguments({"model": "practice"})
+    upload(project, PACKINGS[packing](files_of(FIRST), ""))
+    if is_denied_first:
+        project.settle("sources", "off")
+        project.answer("kind", "edit")
+    else:
+        project.settle("sources", "auto")
+    assert (trained_on(project), project.settings.draft.kind, project.job().prompt) == (FIRST, "edit", None)

@@ -1,5 +1,7 @@
 """Uploads, the pages of photos, and attempts."""
 
+import json
+import os
 import shutil
 from pathlib import Path
 
@@ -116,7 +118,7 @@ def test_a_fault_shows_on_its_own_tile_and_removing_it_deletes_nothing(project):
     assert "c.png" in project.problems()["images"]
     pages.remove("c.png")
     assert (project.problems(), (PHOTOS / "c.png").exists(), pages.view()["can_undo"]) == ({}, True, True)
-    assert project.catalog.photos(project.job()) == nbtrain.check("my corgi/job.toml").photos
+    assert project.resolved.data.photos == nbtrain.check("my corgi/job.toml").photos
     pages.undo()
     assert "c.png" in project.problems()["images"]
     (PHOTOS / "c.png").unlink()
@@ -214,8 +216,8 @@ def test_pairs_are_uploaded_side_by_side_and_the_form_settles_their_method():
     view = pages.view()
     assert (project.problems(), view["heading"].split(",")[0], view["offers"]) == ({}, "5 pairs", {})
     assert [tile["note"] for tile in view["tiles"]].count("Held out, for previews and scores") == 1
-    assert project.valid_job.method == project.job().method == "full"
-    assert nbtrain.check(project.job()).photos == project.catalog.photos(project.job())
+    assert project.resolved.job.method == "full"
+    assert nbtrain.check(project.job()).photos == project.resolved.data.photos
 
     project.update(method="lora")
     project.look()
@@ -227,7 +229,7 @@ def test_pairs_are_uploaded_side_by_side_and_the_form_settles_their_method():
 
 def test_each_kind_keeps_what_was_typed_for_it(project):
     typed = {"subject": {"prompt": "my sks dog"}, "edit": {"sources": "day", "prompt": "make it night"}}
-    typed["restore"], usual = {"degrade": 2, "preview_prompts": ["sharpen"]}, {"model": "practice", "recipe": "fast"}
+    typed["restore"], usual = {"degrade": 2, "preview_prompts": ["sharpen"]}, {"model": "practice"}
     for kind, settings in typed.items():
         project.answer("kind", kind)
         assert project.settings.draft.settings == usual
@@ -247,4 +249,47 @@ def test_a_new_seed_scans_the_photos_again_only_if_it_makes_their_sources(projec
     for settings, rescans in (({}, False), ({"degrade": 2, "class_prompt": "none"}, True)):
         project.update(seed=1, **settings)
         project.look()
-        assert project.catalog.follow(project.job().replace(seed=2), project.base) == rescans
+        before = project.resolved.data.reader
+        project.update(seed=2)
+        project.look()
+        assert (project.resolved.data.reader is not before) == rescans
+
+
+def test_what_an_upload_leaves_out_is_named_and_names_that_differ_stay_apart(project):
+    odd = {"c?.png": noise_png(3), "c?.txt": "sks three", "c*.png": noise_png(4), "c*.txt": "sks four"}
+    archive = zipped(odd | {".d.png": noise_png(5), "__MACOSX/._c.png": b"litter"})
+    said = upload(project, {"s.zip": archive, "./dropped/.e.png": b"", ".f.png": noise_png(6)})
+    assert ("s.zip/.d.png" in said, "dropped/.e.png" in said, "MACOSX" in said) == (True, True, False)
+    assert [caption_of(project, seed) for seed in (3, 4, 6)] == ["sks three", "sks four", "a photo of sks dog"]
+
+
+def test_a_picture_that_takes_a_removed_ones_name_is_pointed_out(project):
+    project.exclude("a.png")
+    write_files(PHOTOS, {"a.png": noise_png(7)})
+    project.look()
+    assert [tile["file"] for tile in Pages(project, filter="warnings").view()["tiles"]] == ["a.png"]
+    assert project.settings.draft.readmitted == ["a.png"]
+    project.exclude("a.png")
+    assert (project.job().excluded, project.settings.draft.readmitted) == (("a.png",), [])
+
+
+def test_a_file_name_that_is_not_utf8_is_shown_edited_and_removed(project):
+    for name, seed in ((b"caf\xe9.png", 3), (b"caf\xe8.png", 4)):
+        (PHOTOS / os.fsdecode(name)).write_bytes(noise_png(seed))
+    said = upload(project, {os.fsdecode(b"th\xe9.pn\xe9"): noise_png(5), "c.png": noise_png(6)})
+    pages = Pages(project)
+    pages.edit("caf%E9.png", "sks dog, in a cafe")
+    pages.remove("caf%E8.png")
+    json.dumps([said, pages.view()], ensure_ascii=False).encode()
+    captions = {photo.file: photo.caption for photo in nbtrain.check("my corgi/job.toml").photos}
+    assert (len(captions), captions["caf%E9.png"], "caf%E8.png" in captions) == (5, "sks dog, in a cafe", False)
+
+
+def test_a_setting_that_a_full_fine_tune_ignores_is_shown_as_unused_and_starts_no_attempt(project, inline):
+    project.update(method="full", steps=1, class_prompt="none", preview_every=0)
+    nbtrain.train(project.begin(), Log())
+    project.update(rank=32, dora=True, recipe="fast")
+    assert Path(project.job().output).name == "run"
+    assert project.unused_settings().keys() == {"rank", "dora", "recipe"}
+    project.update(steps=2)
+    assert nbtrain.train(project.begin(), Log()).resumed_from == 1

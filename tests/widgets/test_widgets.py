@@ -80,10 +80,9 @@ def test_every_setting_has_a_place_and_only_plain_boxes_are_used(form):
         "concepts",
         "captions",
         "excluded",
-        "reading",
     }
     assert not any(isinstance(part, ipywidgets.Tab | ipywidgets.Accordion) for part in everything_in(form))
-    assert form.draft.settings == {"model": "practice", "recipe": "fast"}
+    assert form.draft.settings == {"model": "practice"}
 
 
 def test_the_first_screen_makes_a_job_for_each_kind(form):
@@ -91,7 +90,7 @@ def test_the_first_screen_makes_a_job_for_each_kind(form):
     assert (form.job.prompt, form.job.class_prompt, form.job.model) == ("a photo of zwx dog", "a photo of dog", "sdxl")
     assert form.job.output == str(Path("project/run").absolute())
     fill(form, kind="style")
-    assert (form.job.prompt, form.job.class_prompt, form.job.flip) == ("a picture in zwx style", None, True)
+    assert (form.job.prompt, form.job.class_prompt, form.job.flip) == ("a picture in zwx style", None, False)
     fill(form, kind="captioned")
     assert (form.job.prompt, form.questions["name"].layout.display) == (None, "none")
 
@@ -117,7 +116,7 @@ def test_the_memory_bar_follows_the_job_and_offers_the_nearest_that_fits(form):
     fill(form, model="sd15")
     form.memory.card.value = "T4"
     small = form.memory.view.value
-    assert all(words in small for words in ("It fits on the T4", "300 steps", "a download of", "precision fp16"))
+    assert all(words in small for words in ("It fits on the T4", "500 steps", "a download of", "precision fp16"))
     fill(form, model="sdxl", method="full")
     assert "does not fit" in form.memory.view.value
     assert form.memory.offer.layout.display is None
@@ -432,6 +431,61 @@ def test_the_recipe_switch_names_what_overrules_it_and_clears_that():
     form.switch.control.value = "fast"
     assert "stay with either recipe: steps, ema." in page(form.switch)
     form.switch.reset.click()
-    assert (form.project.settled_job.steps, form.project.settled_job.ema) == (190, True)
+    assert (form.project.resolved.job.steps, form.project.resolved.job.ema) == (190, True)
     assert form.switch.reset.layout.display == "none"
-    assert "this plan is for 5" in page(form.memory)
+    assert "190 steps" in page(form.memory)
+
+
+def test_the_switch_gives_the_planned_time_of_both_recipes(job):
+    form = JobForm("new", images=job.images, category="ball")
+    form.memory.card.value = "T4"
+    assert form.switch.control.value == "classic"
+    for recipe in ("classic", "fast"):
+        minutes = round(nbtrain.plan(form.job.replace(recipe=recipe), gpu="T4").minutes)
+        assert re.search(rf"(?i){recipe}\D*{minutes} min", page(form.switch))
+
+
+def final_captions(form):
+    return [(photo.caption, photo.repeats) for photo in nbtrain.check(form.ready_job()).photos]
+
+
+@pytest.mark.parametrize(("answer", "repeats"), [(True, [12, 1]), (False, [1, 1])])
+def test_numbered_folders_are_asked_about_and_a_button_answers(form, answer, repeats):
+    form.receive({"1_beach/a.png": noise_png(1), "12_june/b.png": noise_png(2)})
+    assert form.answers.buttons.keys() == {("kohya_folders", True), ("kohya_folders", False)}
+    with pytest.raises(UserError, match="kohya_folders"):
+        form.ready_job()
+    form.answers.buttons["kohya_folders", answer].click()
+    assert final_captions(form) == [("a photo of sks", count) for count in repeats]
+    assert (form.answers.children, Job.load("project/job.toml").kohya_folders) == ((), answer)
+
+
+@pytest.mark.parametrize(("answer", "name"), [("Bruno", "Bruno"), ("off", "")])
+def test_a_trigger_in_doubt_is_asked_about_and_becomes_the_name(form, answer, name):
+    form.receive({"a.png": noise_png(1)})
+    form.update(prompt="a photo of my fluffy Bruno")
+    assert [answer for _, answer in form.answers.buttons] == ["fluffy", "Bruno", "off"]
+    form.answers.buttons["trigger", answer].click()
+    assert (form.ready_job().trigger, form.questions["name"].control.value) == (answer, name)
+
+
+def test_the_name_field_answers_too_also_after_a_job_file_was_loaded(form, job):
+    job.replace(prompt="a photo of my fluffy Bruno").anchored().save("other.toml")
+    form.load("other.toml")
+    fill(form, name="Bruno")
+    assert (form.answers.buttons, form.ready_job().trigger) == ({}, "Bruno")
+
+
+def test_names_that_no_photo_has_stop_the_job_until_they_are_taken_out(form):
+    form.receive({"a.png": noise_png(1), "b.png": noise_png(2)})
+    form.update(excluded=["b.png", "A.jpg"], captions={"a.png": "sks, mine", "gone.png": "sks, gone"})
+    assert (form.project.problems().keys(), form.forget.layout.display) == ({"excluded", "captions"}, None)
+    form.forget.click()
+    assert (final_captions(form), form.forget.layout.display) == ([("sks, mine", 1)], "none")
+
+
+def test_an_unused_setting_is_marked_at_its_field(form):
+    fill(form, method="full", rank="32")
+    assert (form.project.problems(), form.fields["rank"].error.layout.display) == ({}, None)
+    fill(form, method="lora")
+    assert form.fields["rank"].error.layout.display == "none"

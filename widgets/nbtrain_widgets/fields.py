@@ -33,9 +33,9 @@ class Labelled(widgets.VBox):
     def display(self, value: Any) -> None:
         self.control.value = str(value)
 
-    def complain(self, message: str) -> None:
-        self.error.value = parts.text(message, parts.RED)
-        parts.show(self.error, message)
+    def complain(self, message: str, warning: str = "") -> None:
+        self.error.value = parts.text(message, parts.RED) + parts.text(warning, parts.AMBER)
+        parts.show(self.error, message or warning)
 
 
 class Field(Labelled):

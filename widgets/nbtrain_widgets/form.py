@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import weakref
 from collections.abc import Callable, Iterator
@@ -15,13 +16,14 @@ import ipywidgets as widgets
 from nbtrain import Job, NbtrainError, UserError
 from nbtrain.core import hosts
 from nbtrain.core.families.catalog import PRESETS
+from nbtrain.core.job import POLICIES
 from nbtrain.core.text import clean_location
 from nbtrain.projects.draft import ANSWERS, KINDS, UNNAMED_KINDS, UNSET, Draft
 from nbtrain.projects.project import Project
 from nbtrain_widgets import parts
 from nbtrain_widgets.answers import Answers
 from nbtrain_widgets.fields import GROUPS, Field, Labelled
-from nbtrain_widgets.memory import MemoryBar
+from nbtrain_widgets.memory import MemoryBar, short_duration
 from nbtrain_widgets.pair_questions import PairQuestions
 from nbtrain_widgets.paste import PasteBox
 from nbtrain_widgets.photos import PhotoManager
@@ -83,7 +85,11 @@ class JobForm(widgets.VBox):
         self.files = parts.Fold("Job file and Python", self._build_files)
         self.sharing = parts.Fold("Share as a notebook", lambda: [Share(self.project)])
         self.recipe = parts.Fold("Import a recipe", lambda: [PasteBox(self.project, self._refresh)])
-        self.answers = Answers(self.update)
+        self.answers = Answers(self._settle)
+        self.forget = parts.button(
+            "Take out the names that no photo has", partial(self._change, self.project.forget_unknown_names)
+        )
+        self.forget.layout.align_self = "flex-start"
         self.pair_questions = PairQuestions(self._answer)
         *about_the_subject, model = self.questions.values()
         first = [
@@ -91,6 +97,7 @@ class JobForm(widgets.VBox):
             self.pair_questions,
             model,
             self.status,
+            self.forget,
             self.answers,
             self.grid,
             self.switch,
@@ -117,13 +124,16 @@ class JobForm(widgets.VBox):
     def ready_job(self) -> Job:
         """The job, once it has photos that can be read. Until then this ends Run All with a note on what to do."""
         self._refresh()
-        problem = "\n".join(self._problems().values())
+        problems = self._problems()
+        problem = "\n".join(problems.values())
         if self.project.awaits_photos or problem:
             self.grid.rich.calls += 1
         if self.project.awaits_photos:
             raise NotReady("Add your photos in the form above, then run all cells again.")
         if problem:
-            raise NotReady(f"{problem}\nMend that in the form above, then run all cells again.")
+            are_questions = problems.keys() <= {question.setting for question in self.project.questions()}
+            verb = "Answer" if are_questions else "Mend"
+            raise NotReady(f"{problem}\n{verb} that in the form above, then run all cells again.")
         return self.project.begin()
 
     def update(self, **settings: Any) -> None:
@@ -213,6 +223,13 @@ class JobForm(widgets.VBox):
         else:
             self.update(**{name: None if value == "" else value})
 
+    def _settle(self, setting: str, value: str | bool) -> None:
+        """Answer a question. That then vanishes, so say where the answer can be changed."""
+        self._change(self.project.settle, setting, value)
+        fold = POLICIES[setting].group.value
+        note = f'{setting} is set to {json.dumps(value, ensure_ascii=False)}. You can change that under "{fold}".'
+        self.status.value += parts.text(note, parts.GREEN)
+
     def _change(self, change: Callable[..., None], /, *arguments: Any, **settings: Any) -> None:
         """What is refused, such as a token, is wiped from its control by showing the project again."""
         refusal = self.project.settings.note = ""
@@ -274,19 +291,23 @@ class JobForm(widgets.VBox):
             self._plan_problem = str(error)
             return
         self.memory.display(plan, len(resolved.data.photos))
-        self._durations[resolved.job.recipe] = plan.duration
+        self._durations[resolved.job.recipe] = short_duration(plan)
         other_recipe = "classic" if resolved.job.recipe == "fast" else "fast"
         if resolved.job.training_method.has_frozen_base and (other := project.resolved_with(recipe=other_recipe)):
             with suppress(NbtrainError):
-                self._durations[other_recipe] = self.memory.plan(other).duration
+                self._durations[other_recipe] = short_duration(self.memory.plan(other))
 
     def _display(self, job: Job | None, problems: dict[str, str]) -> None:
         draft = self.draft
         typed = {name: value for name, value in draft.settings.items() if value != UNSET or name == "quantize"}
+        questions = self.project.questions()
+        asked = {question.setting for question in questions}
+        unused = self.project.unused_settings()
         # Those whose field is folded away also go under the first screen.
-        self.status.value = parts.text(
-            "\n".join(problems[name] for name in problems if name not in self.questions), parts.RED
-        )
+        mistakes = [text for name, text in problems.items() if name not in self.questions and name not in asked]
+        self.status.value = parts.text("\n".join(mistakes), parts.RED)
+        self.answers.display(questions)
+        parts.show(self.forget, self.project.unknown_names())
         for name, question in self.questions.items():
             question.display((typed | draft.answers()).get(name, ""))
             question.complain(problems.get(name, ""))
@@ -297,12 +318,11 @@ class JobForm(widgets.VBox):
             draft.kind == "subject" or (draft.answers()["category"] and "class_prompt" in typed),
         )
         resolved = self.project.resolved
-        self.answers.display(self.project.errors())
         self.switch.display(resolved, draft.settings, self._durations)
         settled = resolved.job if resolved else job
         for name, field in self.fields.items():
             field.display_setting(typed.get(name), getattr(settled, name, None))
-            field.complain(problems.get(name, ""))
+            field.complain(problems.get(name, ""), unused.get(name, ""))
         code = as_python(job) if job and (self.files.is_open or self.files.body.children) else ""
         self.code.value = f'<div style="font-family:monospace">{parts.text(code)}</div>'
 

@@ -45,12 +45,18 @@ class MemoryBar(widgets.VBox):
         parts.show(self.offer, self.nearest)
 
 
+def short_duration(plan: nbtrain.Plan) -> str:
+    """Return the planned time, such as "about 12 min", without how it is known."""
+    time, _source = explanation.duration(plan)
+    return time
+
+
 def _describe(plan: nbtrain.Plan, photos: int) -> str:
     job, peak = plan.job, max(plan.stages.values())
     each = job.batch_size * job.gradient_accumulation
     seen = f"{job.steps} steps x {counted(each, 'photo')}"
     seen += f" = each of your {photos} about {job.steps * each / photos:.3g} times" if photos else ""
-    facts, verdict = [seen, plan.duration], [*plan.notes, plan.advice]
+    facts, verdict = [seen, plan.duration], [plan.advice]
     if plan.download_gib:
         facts.append(f"a download of {plan.download_gib:.1f} GiB")
     if plan.fits:
@@ -61,6 +67,7 @@ def _describe(plan: nbtrain.Plan, photos: int) -> str:
         parts.text(" ".join(verdict), colour)
         + parts.bar(peak / max(plan.budget_gib, 1e-9), colour)
         + parts.text("; ".join(facts) + ".")
+        + parts.text("\n".join(plan.notes), parts.AMBER)
         + f'<details style="color:{parts.GREY};font-size:12px"><summary>What the planner chose</summary>'
         + parts.text("\n".join(choices))
         + "</details>"

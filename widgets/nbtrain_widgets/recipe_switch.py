@@ -13,8 +13,8 @@ from nbtrain.resolving.resolved import Resolved
 from nbtrain_widgets import parts
 
 _ABOUT = {
-    "classic": "The recipe that diffusers and the model's authors publish.",
-    "fast": "It learned sooner on small test models, and is untried on real text-to-image weights.",
+    "classic": "the recipe that diffusers and the model's authors publish.",
+    "fast": "it learned sooner on a small practice model, and is untried on real text-to-image weights.",
 }
 
 
@@ -39,8 +39,8 @@ class RecipeSwitch(widgets.VBox):
         self.overruling = [name for name in fast_recipe.SETTINGS if name in given]
         lines = []
         for recipe, about in _ABOUT.items():
-            time = f" It takes {durations[recipe]}." if recipe in durations else ""
-            lines.append(f"{recipe}: {about}{time}")
+            time = f", {durations[recipe]}" if recipe in durations else ""
+            lines.append(f"{recipe.capitalize()}{time}: {about}")
         if self.overruling:
             lines.append(f"These are set, and stay with either recipe: {', '.join(self.overruling)}.")
         self.control.value = job.recipe

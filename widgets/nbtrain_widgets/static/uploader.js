@@ -2,6 +2,7 @@
 
 const PIECE_BYTES = 384 * 1024;
 const PIECES_IN_FLIGHT = 4;
+const SYSTEM_FILE = /^\.(_|DS_Store$|git|ipynb_checkpoints$|thumbnails$|cache$)/;
 
 function asBase64(blob) {
   return new Promise((resolve, reject) => {
@@ -13,7 +14,9 @@ function asBase64(blob) {
 }
 
 async function filesIn(entry) {
-  if (entry.name.startsWith(".")) return [];
+  if (SYSTEM_FILE.test(entry.name)) return [];
+  // Of what is hidden only the name is sent, so that the kernel can say that it was left out.
+  if (entry.name.startsWith(".")) return [[`.${entry.fullPath}`, new Blob()]];
   if (entry.isFile) return [[entry.fullPath.slice(1), await new Promise((...done) => entry.file(...done))]];
   const reader = entry.createReader();
   const found = [];
