@@ -18,7 +18,7 @@ MOST_STEPS = 10**9
 def require_within_limits(job: Job) -> None:
     texts = [text for one in job.all_concepts for text in (one.prompt, one.class_prompt) if text]
     amounts = {
-        "repeats": (max(concept.repeats for concept in job.all_concepts), MOST_PHOTOS_IN_AN_EPOCH),
+        "repeats": (max((concept.repeats for concept in job.all_concepts), default=1), MOST_PHOTOS_IN_AN_EPOCH),
         "batch_size times gradient_accumulation": (job.batch_size * job.gradient_accumulation, MOST_PHOTOS_IN_A_STEP),
         "micro_batch": (0 if job.micro_batch == "auto" else job.micro_batch, 2 * MOST_PHOTOS_IN_A_STEP),
         "num_class_images": (job.num_class_images if job.generate_class_images else 0, MOST_CLASS_IMAGES),

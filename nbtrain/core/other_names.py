@@ -49,6 +49,7 @@ _TRANSLATED = {
     "alpha": "network_alpha lora_alpha",
     "buckets": "enable_bucket aspect_ratio_buckets use_aspect_ratio_buckets",
     "caption_column": "edit_prompt_column",
+    "caption_lines": "enable_wildcard",
     "caption_tokens": "max_token_length",
     "checkpoint_every": "save_every_n_steps save_steps",
     "class_images": "class_data_dir reg_data_dir",
@@ -162,7 +163,7 @@ _DROPPED = {
         weighted_captions caption_separator=,
         token_warmup_min=1 token_warmup_step caption_dropout_every_n_epochs""",
     "|||, ;;; and {a|b} always work in captions, and no other marks": """keep_tokens_separator=|||
-        secondary_separator=;;; enable_wildcard""",
+        secondary_separator=;;;""",
     "previews show pairs that are held out; see held_out": "val_image_url validation_image",
     "photos are only ever mirrored; see flip": "color_aug",
     "all photos are trained on; see excluded": "max_train_samples validation_split validation_seed",

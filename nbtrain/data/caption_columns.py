@@ -6,11 +6,14 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from nbtrain.core.job import Job
+from nbtrain.core.text import PLACEHOLDER
 from nbtrain.data.triggers import has_word
 
 NO_COLUMN = "off"
 CAPTION_COLUMNS = ("text", "caption", "captions", "prompt", "additionalfeature", "tags", "txt")
 TAG_COLUMNS = ("tags", "tagstringgeneral", "tagstring")
+_CAPTION_LIKE = re.compile(r"(?i)(?!neg).*(caption|description|prompt|(?<![a-z])text(?![a-z]))")
 _MOST_LISTED = 12
 
 
@@ -50,18 +53,37 @@ def is_among(column: str, names: tuple[str, ...]) -> bool:
 def caption_column(columns: list[str], cells_of: Callable[[str], Iterable[Any]], trigger: str | None) -> str | None:
     """Return the one of these text columns that plainly holds captions. Raises `ColumnInDoubt` if that is not plain.
 
-    It is plain if the column alone has a caption's name, or alone has the trigger word in every cell.
+    It is plain if the column has a caption's name and no rival, or is the only one and always has the trigger word.
     """
     if not columns:
         return None
     named = [column for column in columns if is_among(column, CAPTION_COLUMNS)]
-    if len(named) == 1:
-        return named[0]
-    if not named and len(columns) == 1 and all_hold(cells_of(columns[0]), trigger):
-        return columns[0]
-    raise ColumnInDoubt(named or columns)
+    with_trigger = [column for column in columns if all_hold(cells_of(column), trigger)]
+    if not named:
+        if len(columns) == 1 and with_trigger:
+            return columns[0]
+        raise ColumnInDoubt(columns)
+    rivals = [column for column in columns if _CAPTION_LIKE.match(column)]
+    if named[0] not in with_trigger:
+        rivals += with_trigger
+    elif len(named) == 1:
+        rivals = [column for column in rivals if column in with_trigger]
+    candidates = list(dict.fromkeys(named + rivals))
+    if len(candidates) > 1:
+        raise ColumnInDoubt(candidates)
+    return named[0]
+
+
+def may_be_keywords(tags: Iterable[str], trigger: str | None, job: Job) -> bool:
+    """Return whether tags that stand alone may be a photo library's keywords, which would displace the trigger."""
+    if job.caption_column or job.add_trigger or not trigger:
+        return False
+    return not any(has_word(text, trigger) or PLACEHOLDER.search(text) for text in tags)
 
 
 def all_hold(cells: Iterable[Any], trigger: str | None) -> bool:
     """Return whether every cell that is filled has the trigger word."""
-    return trigger is not None and all(has_word(str(cell), trigger) for cell in cells if cell)
+    if trigger is None:
+        return False
+    holds = (has_word(str(cell), trigger) for cell in cells if cell)
+    return next(holds, False) and all(holds)

@@ -15,6 +15,7 @@ from nbtrain.core.findings import Findings
 from nbtrain.core.job import Job
 from nbtrain.core.run_folder import FORM, MODEL_CAPTIONS
 from nbtrain.core.text import NOT_UTF8, decode_text, fold, unfenced
+from nbtrain.core.validation import did_you_mean
 from nbtrain.data import caption_columns, caption_lines
 from nbtrain.data.caption_columns import TAG_COLUMNS, ColumnInDoubt, is_among, pick_column
 from nbtrain.data.names import Namesakes, stem
@@ -57,19 +58,47 @@ class CaptionFiles:
     def __init__(self, tree: Tree, roles: Roles, job: Job, trigger: str | None, findings: Findings) -> None:
         self.tree, self.roles, self.job, self.trigger, self.findings = tree, roles, job, trigger, findings
         self.pictures = roles.photos + roles.class_images
+        self._asked: set[tuple[str, ...]] = set()
+        self._columns_seen: set[str] = set()
+        self._lone_tags: dict[str, str] = {}
+        """Captions that are only tags, each with its file."""
+        self._all_have_their_own = False
 
     def read(self) -> Captions:
         """A file of the picture's own comes before its row in a table."""
         beside, others = self._paired(self.roles.texts)
         captions = {picture: found for picture, names in beside.items() if (found := self._own(picture, names))}
         own = set(captions)
+        self._all_have_their_own = own.issuperset(self.roles.photos)
         for name in sorted(others, key=lambda name: not METADATA_NAME.fullmatch(posixpath.basename(name))):
             for picture, found in self._table(name).items():
                 if captions.setdefault(picture, found) != found:
                     winner = "its own caption file" if picture in own else "another table"
                     message = f"its caption in {name} is not used, since it has {winner}"
                     self.findings.warn("caption_outranked", picture, message)
+        self._ask_about_lone_tags()
+        self._require_given_column()
         return captions
+
+    def _ask_about_lone_tags(self) -> None:
+        if self._lone_tags and caption_columns.may_be_keywords(self._lone_tags, self.trigger, self.job):
+            file = next(iter(self._lone_tags.values()))
+            columns = sorted(column for column in self._columns_seen if is_among(column, TAG_COLUMNS))
+            self._ask(file, ColumnInDoubt(columns))
+
+    def _require_given_column(self) -> None:
+        """Add an error if files could hold captions, and none has the job's `caption_column`."""
+        given = self.job.caption_column
+        if not given or caption_columns.is_off(given) or not self._columns_seen:
+            return
+        if pick_column(self._columns_seen, given, ()) or any(one.code == "unreadable_table" for one in self.findings):
+            return
+        columns = sorted(self._columns_seen)
+        message = (
+            f'caption_column is "{given}", which no file has.{did_you_mean(given, columns)} Set it to one of'
+            f' {few(columns)}, or to "off".'
+        )
+        self.findings.error("unknown_name", "", message, "caption_column")
 
     def text(self, name: str, most_mib: int) -> str:
         """Return a file's text. Raises `UnreadableText`."""
@@ -177,13 +206,19 @@ class CaptionFiles:
     def _require_chosen(self, label: str, cells: Iterable[Any]) -> None:
         """For texts without a column's name: `label` stands in for one. Raises `ColumnInDoubt`."""
         given = self.job.caption_column
-        if not (pick_column([label], given, ()) or caption_columns.all_hold(cells, self.trigger)):
+        self._columns_seen.add(label)
+        if given:
+            is_chosen = pick_column([label], given, ()) is not None
+        else:
+            is_chosen = caption_columns.all_hold(cells, self.trigger)
+        if not is_chosen:
             raise ColumnInDoubt([label])
 
     def _ask(self, name: str, doubt: ColumnInDoubt) -> None:
         if self.job.caption_column:  # it names another
             self.findings.skip("not_the_caption_column", name, "caption_column does not name it")
-        else:
+        elif tuple(doubt.columns) not in self._asked:  # one answer serves for all such files
+            self._asked.add(tuple(doubt.columns))
             self.findings.ask("caption_column_in_doubt", name, str(doubt), "caption_column", doubt.answers)
 
     def _unused(self, name: str, reason: str) -> None:
@@ -214,13 +249,15 @@ class CaptionFiles:
         except (ValueError, RecursionError):
             raise UnreadableText("is not valid JSON, so its caption cannot be read. Mend it, or remove it") from None
         keys = record.keys() if isinstance(record, dict) else set()
-        if keys & _TAKEOUT_KEYS or _TAKEOUT_ENDING.search(name.removesuffix(".json")):
+        is_takeouts = keys & _TAKEOUT_KEYS or _TAKEOUT_ENDING.search(name.removesuffix(".json"))
+        if is_takeouts and not pick_column(keys, self.job.caption_column, ()):
             if "description" in keys and record["description"]:
-                self._unused(name, "a description in Google Photos is not taken for a caption")
+                self._unused(name, 'Google Photos\' description is a caption only with caption_column = "description"')
             else:
                 self.findings.skip("not_a_picture", name, "Google Photos' notes")
             return ()
-        captions = self._joined(*caption_and_tags(record, self.job.caption_column))
+        self._columns_seen.update(keys)
+        captions = self._joined(name, *caption_and_tags(record, self.job.caption_column))
         if any(is_markup(record[key]) for key in keys & {"caption", "description"}):
             self.findings.warn("caption_is_markup", name, "its caption is a web page's text, and is not used")
         elif not captions:
@@ -255,18 +292,25 @@ class CaptionFiles:
         return {}
 
     def _captions_in(self, name: str, table: Table) -> Captions:
-        """Raises `TableError` or `ColumnInDoubt`."""
+        """Return the captions that a table gives. Raises `TableError` or `ColumnInDoubt`."""
+        file_name = posixpath.basename(name)
         records = [(file, record) for file, record in table.records if _path_in(name, file) not in self._left_out]
         pictures = [self.named_by(name, file) for file, _ in records]
+        if records and not any(pictures) and self._all_have_their_own and TABLE_NAME.fullmatch(file_name):
+            self._unused(name, "it names none of the pictures")
+            return {}
         if not any(pictures):
             if records:
-                raise TableError(f"names none of the pictures, but files such as {records[0][0][:60]}. Mend the names")
+                raise TableError(
+                    f"names none of the pictures, but files such as {records[0][0][:60]}. Mend the names, or set"
+                    ' caption_column = "off" to do without it'
+                )
             self.findings.skip("not_a_picture", name, "not a picture, and no table of these pictures")
             return {}
         cells = self._cells(name, Table(records, table.has_columns))
         found: dict[str, dict[str, None]] = defaultdict(dict)
         for (file, _), named, (caption, tags) in zip(records, pictures, cells, strict=True):
-            captions = self._joined(caption, tags)
+            captions = self._joined(name, caption, tags)
             if not named:
                 self.findings.warn("row_without_picture", name, f"names {file}, which is not there")
             elif len(named) > 1 and captions:
@@ -282,6 +326,7 @@ class CaptionFiles:
         """Return each row's caption and tags."""
         given = self.job.caption_column
         file = posixpath.basename(name)
+        self._columns_seen.update(key for _, record in table.records if isinstance(record, dict) for key in record)
         if not table.has_columns:
             bare = [record for _, record in table.records if not isinstance(record, dict)]
             if bare and not TABLE_NAME.fullmatch(file):
@@ -304,7 +349,7 @@ class CaptionFiles:
         # Albums and other programs have a metadata.json too.
         may_be_other_json = file.lower().endswith(".json") and not (names_pictures or isinstance(error, InvalidJson))
         if TABLE_NAME.fullmatch(file) and not may_be_other_json:
-            self.findings.error("unreadable_table", name, str(error))
+            self.findings.error("unreadable_table", name, str(error), "caption_column")
         elif not _TAKEOUT_KEYS & set(re.findall(r"\w+", text[: 2**12])) and (names_pictures or "caption" in fold(name)):
             self._unused(name, str(error))
         else:
@@ -314,10 +359,13 @@ class CaptionFiles:
         words = set(re.findall(r"[^\s\"',;:|/\\]+", fold(text[: 2**16])))
         return any(word in self._index[1] and not word.isdecimal() for word in words)
 
-    def _joined(self, caption: Any, tags: Any) -> tuple[str, ...]:
-        return caption_lines.with_tags(
-            caption_lines.from_cell(caption, self.trigger), caption_lines.from_cell(tags, self.trigger, is_tags=True)
-        )
+    def _joined(self, name: str, caption: Any, tags: Any) -> tuple[str, ...]:
+        """Return the captions that a caption and its tags make, in the file `name`."""
+        captions = caption_lines.from_cell(caption, self.trigger)
+        tag_lists = caption_lines.from_cell(tags, self.trigger, is_tags=True)
+        if not captions:
+            self._lone_tags |= dict.fromkeys(tag_lists, name)
+        return caption_lines.with_tags(captions, tag_lists)
 
 
 def _path_in(table: str, name: str) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -32,10 +33,13 @@ def token_limit(base: Base, job: Job) -> int:
 
 def cut_off_remarks(base: Base, job: Job, what: str = "its caption") -> Callable[[str], str]:
     """Without the model's tokenizer, each word and sign counts as one token, which can only be too few."""
-    token_starts, limit = tokenizer_of(base), token_limit(base, job)
+    limit = token_limit(base, job)
+    tokenizer = functools.cache(lambda: tokenizer_of(base))  # slow to load, and short captions do without it
 
     def remark_on(caption: str) -> str:
-        starts = token_starts(caption)
+        if len(caption.encode()) < limit:
+            return ""
+        starts = tokenizer()(caption)
         if len(starts) <= limit:
             return ""
         lost = caption[starts[limit] :]
@@ -49,7 +53,7 @@ def prompt_warnings(prompts: Iterable[str | None], base: Base, job: Job) -> list
     """For prompts to draw from."""
     found = []
     for prompt in filter(None, prompts):
-        if len(prompt.encode()) > token_limit(base, job) and (cut := cut_off_remarks(base, job, "The prompt")(prompt)):
+        if cut := cut_off_remarks(base, job, "The prompt")(prompt):
             found.append(f"{cut}.")
         if syntax := _UI_SYNTAX.search(prompt):
             found.append(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import glob
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +28,10 @@ _ROWS_AT_A_TIME = 64
 
 
 class DatasetSource:
-    def __init__(self, location: str, job: Job, parquet_files: list[Path] | None = None) -> None:
+    def __init__(
+        self, location: str, job: Job, parquet_files: Sequence[Path] = (), beside: Sequence[Path] = ()
+    ) -> None:
+        """`beside` are the pictures in the folder of a metadata.parquet."""
         try:
             import datasets
         except ImportError:
@@ -36,7 +39,9 @@ class DatasetSource:
             raise UserError(
                 f"{location} is {what} that needs the datasets package: run `pip install datasets`."
             ) from None
-        rows = _choose_split(_load(datasets, location, job.split, parquet_files or []), location, job.split)
+        self.left_out = Findings()
+        loaded = _load(datasets, location, job.split, list(parquet_files), self.left_out)
+        rows = _choose_split(loaded, location, job.split, self.left_out)
         kinds = rows.features
         pictures = [name for name, kind in kinds.items() if isinstance(kind, datasets.Image) or _holds_bytes(kind)]
         texts = [name for name, kind in kinds.items() if "string" in repr(kind) and name not in pictures]
@@ -47,7 +52,10 @@ class DatasetSource:
         if self.pictures is None:
             raise UserError(f"{location} has no column of pictures among {list(kinds)}. Set image_column.")
         self.texts = [name for name in texts if name != self.pictures and not is_among(name, FILE_COLUMNS)]
-        self.location, self.job = location, job
+        self.location, self.job, self.beside = location, job, beside
+        for name in pictures:
+            if name != self.pictures:
+                self.left_out.skip("other_column", f"column {name}", "not the image_column, nor the sources")
         # Left undecoded, the pictures go through the same decoder as any other photo.
         sides = list(filter(None, [self.pictures, self.befores]))
         for name in (name for name in sides if isinstance(kinds[name], datasets.Image)):
@@ -56,6 +64,8 @@ class DatasetSource:
         self.folder = Path(location) if os.path.isdir(location) else Path(location).parent
 
     def entries(self, findings: Findings, concept: Concept) -> Iterator[Entry]:
+        findings += self.left_out
+        self._report_unlisted(findings)
         trigger = trigger_in(self.job, concept)
         try:
             column = self._caption_column(trigger)
@@ -76,7 +86,23 @@ class DatasetSource:
             return _given_column(self.rows.features, given, "caption_column", self.location)
         if self.job.has_pairs and (instructions := pick_column(self.texts, None, INSTRUCTION_COLUMNS)):
             return instructions
-        return caption_columns.caption_column(self.texts, self._cells, trigger)
+        column = caption_columns.caption_column(self.texts, self._cells, trigger)
+        is_tags = column is not None and is_among(column, TAG_COLUMNS)
+        if column and is_tags and caption_columns.may_be_keywords(map(str, self._cells(column)), trigger, self.job):
+            raise ColumnInDoubt([column])
+        return column
+
+    def _report_unlisted(self, findings: Findings) -> None:
+        """Name the pictures beside a metadata.parquet that are in none of the split's rows."""
+        if not self.beside:
+            return
+        cells = [row[name] for name, rows in self.picture_rows.items() for row in rows]
+        paths = [cell.get("path") if isinstance(cell, dict) else cell for cell in cells]
+        listed = {os.path.realpath(self.folder / path) for path in paths if isinstance(path, str)}
+        for picture in self.beside:
+            if os.path.realpath(picture) not in listed:
+                name = picture.relative_to(self.folder).as_posix()
+                findings.skip("not_in_table", name, f"metadata.parquet does not list it in the {self.job.split} split")
 
     def _cells(self, column: str) -> Iterator[Any]:
         label_names = getattr(self.rows.features[column], "names", None)
@@ -100,7 +126,7 @@ class DatasetSource:
         return cell if isinstance(cell, bytes) else b""
 
 
-def _load(datasets: Any, location: str, split: str, parquet_files: list[Path]) -> Any:
+def _load(datasets: Any, location: str, split: str, parquet_files: list[Path], left_out: Findings) -> Any:
     path, cache = Path(location), str(cache_folder() / "datasets")
     try:
         if not path.is_absolute():
@@ -110,7 +136,10 @@ def _load(datasets: Any, location: str, split: str, parquet_files: list[Path]) -
             return datasets.load_from_disk(location)
         if any(file.name == "metadata.parquet" for file in parquet_files):
             return datasets.load_dataset("imagefolder", data_dir=location, cache_dir=cache)
-        files = [glob.escape(str(file)) for file in _files_in_split(parquet_files, split, location)]
+        in_split = _files_in_split(parquet_files, split, location)
+        for file in sorted(set(parquet_files) - set(in_split)):
+            left_out.skip("other_split", file.name, f"not in the {split} split")
+        files = [glob.escape(str(file)) for file in in_split]
         rows = datasets.load_dataset(
             "parquet", data_files=files, split="train", cache_dir=cache, batch_size=_ROWS_AT_A_TIME
         )
@@ -129,7 +158,8 @@ def _load_from_hub(datasets: Any, name: str) -> Any:
 
 
 def _files_in_split(files: list[Path], split: str, location: str) -> list[Path]:
-    if in_split := [file for file in files if file.name.startswith(split) or file.parent.name == split]:
+    start = re.compile(rf"{re.escape(split)}(?![a-z])")
+    if in_split := [file for file in files if start.match(file.name) or file.parent.name == split]:
         return in_split
     names = {part for file in files for part in (re.split(r"[-_.]", file.name)[0], file.parent.name)}
     splits = sorted(names & SPLITS)
@@ -138,9 +168,11 @@ def _files_in_split(files: list[Path], split: str, location: str) -> list[Path]:
     return files
 
 
-def _choose_split(loaded: Any, location: str, split: str) -> Any:
+def _choose_split(loaded: Any, location: str, split: str, left_out: Findings) -> Any:
     splits = loaded if isinstance(loaded, dict) else {"train": loaded}
     if split in splits:
+        for name in sorted(splits.keys() - {split}):
+            left_out.skip("other_split", f"split {name}", f"not the {split} split")
         return splits[split]
     if len(splits) > 1 or split != "train":
         raise no_such_split(location, split, list(splits))

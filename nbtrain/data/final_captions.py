@@ -58,7 +58,7 @@ class Chosen:
         elif self.origin == "prompt":
             if among_captioned:
                 findings.warn("prompt_as_caption", file, "has no caption, so the prompt is used")
-        elif self.trigger and not all(has_word(text, self.trigger) for text in self.texts):
+        elif self.trigger and not all(_always_has(text, self.trigger) for text in self.texts):
             message = f'its caption lacks the trigger word "{self.trigger}"'
             findings.warn("caption_lacks_trigger", file, message, "add_trigger")
 
@@ -84,8 +84,13 @@ def choose(job: Job, concept: Concept, entry: Entry, edit: str, written: Written
 
     texts = [with_trigger(text, trigger) for text in texts]
     if trigger and (job.add_trigger or origin != "user"):
-        texts = [text if has_word(text, trigger) else f"{trigger}, {text}" for text in texts]
+        texts = [text if _always_has(text, trigger) else f"{trigger}, {text}" for text in texts]
     return Chosen(tuple(texts), trigger, origin, written.model if written and origin == "model" else None)
+
+
+def _always_has(text: str, trigger: str) -> bool:
+    """Return whether the caption holds the trigger, whatever its wildcards choose."""
+    return all(has_word(one, trigger) for one in caption_marks.expand_wildcards(text))
 
 
 def as_named(concept: Concept, entry: Entry) -> Concept:

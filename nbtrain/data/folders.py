@@ -39,7 +39,7 @@ class FileSource:
             return marked or [name for name in roles.photos if name in named]
 
         findings += self.tree.left_out
-        roles = sort_files(self.tree, job.split, findings, find_sources if holds_sources else None, holds_photos)
+        roles = sort_files(self.tree, job, findings, find_sources if holds_sources else None, holds_photos)
         if holds_photos and not job.sources and not job.degrade:
             self._ask_about_pairs(roles, findings)
         sources = self._sources(roles, listed, findings)
@@ -48,7 +48,8 @@ class FileSource:
         captions |= CaptionFiles(self.tree, roles, job, trigger, findings).read()
 
         if holds_photos:
-            folders = kohya_folders.folders_that_count(roles.photos, self.own_name, job, concept, findings)
+            captioned = {name for name, texts in captions.items() if texts}
+            folders = kohya_folders.folders_that_count(roles.photos, captioned, self.own_name, job, concept, findings)
         else:
             folders = kohya_folders.numbered_folders(roles.photos, self.own_name)
         if holds_photos and len({folder.words for folder in folders.values()}) > 1:

@@ -108,7 +108,10 @@ def _report_masks(masks: list[str], job: Job, location: str, findings: Findings)
         for mask in masks:
             findings.skip("mask_unused", mask, f'a mask, and masks is "{job.masks}"')
     elif masks and not job.masks:
-        message = f'has masks for {len(masks)} of its photos, which weigh the loss; masks = "off" ignores them'
+        message = (
+            f"has masks for {len(masks)} of its photos, such as {masks[0]}, which weigh the loss;"
+            ' masks = "off" ignores them'
+        )
         findings.warn("masks_found", Path(location).name, message, "masks")
 
 

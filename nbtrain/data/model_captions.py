@@ -61,7 +61,7 @@ def read(job: Job) -> ByDigest:
         return _read(file_of(job))
     found = ByDigest()
     if job.use_model_captions is True:
-        for captions in _of_other_runs(job).values():
+        for captions in of_other_runs(job).values():
             found |= captions
     return found
 
@@ -70,7 +70,7 @@ def ask_about_other_runs(job: Job, uncaptioned: set[str], findings: Findings) ->
     """Ask whether the job wants the captions that a run beside it has for the photos with these digests."""
     if job.use_model_captions != "auto" or not uncaptioned or os.path.isfile(file_of(job)):
         return
-    for file, captions in _of_other_runs(job).items():
+    for file, captions in of_other_runs(job).items():
         if not uncaptioned.isdisjoint(captions):
             message = (
                 "has captions that a model wrote for these photos, for another run. Set use_model_captions = true to"
@@ -86,7 +86,7 @@ def save(job: Job, captions: ByDigest) -> None:
     write_json(file_of(job), {"format": FORMAT, "about": about, "captions": stored})
 
 
-def _of_other_runs(job: Job) -> dict[Path, ByDigest]:
+def of_other_runs(job: Job) -> dict[Path, ByDigest]:
     """Return the captions of the runs beside one that has yet to begin, the newest last."""
     found: dict[Path, ByDigest] = {}
     if os.path.exists(Path(job.output, RECORD)):

@@ -10,6 +10,7 @@ from nbtrain.core.findings import Findings
 from nbtrain.core.job import Concept
 from nbtrain.data.buckets import Box, Size
 from nbtrain.data.degrading import Degradation
+from nbtrain.data.triggers import folder_trigger
 
 STRAY_SOURCE = "stray_source"
 
@@ -37,7 +38,8 @@ class Entry:
 
     @property
     def trigger(self) -> str | None:
-        return self.name.partition(" ")[0] or None
+        """The trigger that its kohya folder names."""
+        return folder_trigger(self.name)
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,9 +13,11 @@ import numpy as np
 
 from nbtrain.core.errors import UserError
 from nbtrain.core.findings import Findings
+from nbtrain.core.job import Job
 from nbtrain.core.text import fold
 from nbtrain.core.validation import did_you_mean
 from nbtrain.data import decode, own_files, pair_names
+from nbtrain.data.kohya_folders import kohya_folder
 from nbtrain.data.names import Namesakes, stem
 from nbtrain.data.trees import TABLE_SUFFIXES, TEXT_SUFFIXES, Tree
 
@@ -54,19 +56,25 @@ class Roles:
 
 def sort_files(
     tree: Tree,
-    split: str,
+    job: Job,
     findings: Findings,
     find_sources: Callable[[Roles], list[str]] | None = None,
     holds_photos: bool = True,
 ) -> Roles:
     """Return each file's role. A place that `holds_photos` has to have the split, and nbtrain's pictures are none."""
-    roles, names = Roles(), in_order(tree)
-    others = _other_splits(names, split, is_required=holds_photos)
+    roles = Roles()
+    names = in_order(tree)
+    others = _other_splits(names, job.split, is_required=holds_photos)
+    stems = Counter(map(stem, names))
     for name in names:
         suffix = posixpath.splitext(name)[1].lower()
-        table_of = re.split(r"[\W_]", posixpath.basename(fold(name))) if suffix in TABLE_SUFFIXES else []
-        if not others.isdisjoint([*_folders(name), *table_of]):
-            findings.skip("other_split", name, f"not in the {split} split")
+        marks = _folders(name)
+        if suffix in TABLE_SUFFIXES and stems[stem(name)] == 1:  # a table such as val.csv, and no picture's own file
+            marks += re.split(r"[\W_]", posixpath.basename(fold(name)))
+        if not others.isdisjoint(marks):
+            findings.skip("other_split", name, f"not in the {job.split} split")
+        elif holds_photos and _is_nbtrains(tree, name):
+            findings.skip("made_by_nbtrain", name, "a crop, sheet, preview or sample that nbtrain made")
         elif suffix in TEXT_SUFFIXES:
             roles.texts.append(name)
         elif is_picture(tree, name):
@@ -75,19 +83,18 @@ def sort_files(
             findings.skip("unsupported_file", name, SKIP_REASONS[suffix])
         else:
             findings.skip("not_a_picture", name, "not a picture")
-    if holds_photos:
-        for name in _taken(roles, [name for name in roles.photos if _is_nbtrains(tree, name)]):
-            findings.skip("made_by_nbtrain", name, "a crop, preview or sample that nbtrain made")
     roles.sources = _taken(roles, find_sources(roles)) if find_sources else []
-    _take_samples(roles, findings)
-    roles.class_images = _taken(roles, _in_folders(roles, roles.photos, *_CLASS_IMAGES))
+    folders = {folder for name in roles.photos for folder in _folders(name)}
+    is_project = job.kohya_folders is not False and any(map(kohya_folder, folders))
+    _take_samples(roles, is_project, findings)
+    roles.class_images = _taken(roles, _in_folders(roles, roles.photos, is_project, *_CLASS_IMAGES))
     _take_masks(roles, tree, findings)
     return roles
 
 
 def no_such_split(place: str, split: str, splits: list[str]) -> UserError:
     """Return the error for a `split` that is not among those that the photos have."""
-    fix = f"Set split to one of {splits}." if splits else "It has no splits, so leave split out."
+    fix = f"Set split to one of {splits[:20]}." if splits else "It has no splits, so leave split out."
     message = f"{place} has no split called {split}.{did_you_mean(split, splits)} {fix}"
     return UserError.about("split", message, "unknown_name")
 
@@ -134,17 +141,31 @@ def _other_splits(names: list[str], split: str, is_required: bool) -> set[str]:
     folders = {folder for name in names for folder in _folders(name)}
     wanted = _VALIDATION if fold(split) in _VALIDATION else {fold(split)}
     if folders & wanted:
-        return SPLITS - wanted
+        if wanted <= SPLITS:
+            return SPLITS - wanted
+        return (SPLITS | _folders_beside(fold(split), names)) - wanted
     if fold(split) != "train" and (is_required or folders & SPLITS):
-        raise no_such_split("The photos' folder", split, sorted(folders & SPLITS))
+        at_the_top = {path[0] for path in map(_folders, names) if path}
+        raise no_such_split("The photos' folder", split, sorted(folders & SPLITS or at_the_top))
     return set()
 
 
-def _in_folders(roles: Roles, names: list[str], pattern: re.Pattern[str], in_a_project: re.Pattern[str]) -> list[str]:
+def _folders_beside(wanted: str, names: list[str]) -> set[str]:
+    """Return the names of the folders that share a parent with the `wanted` one, and do not also lie on its paths."""
+    paths = {tuple(_folders(name)) for name in names}
+    inside = [path for path in paths if wanted in path]
+    beside = set()
+    for parent in {path[: path.index(wanted)] for path in inside}:
+        beside |= {path[len(parent)] for path in paths if len(path) > len(parent) and path[: len(parent)] == parent}
+    return beside.difference(*inside)
+
+
+def _in_folders(
+    roles: Roles, names: list[str], is_project: bool, pattern: re.Pattern[str], in_a_project: re.Pattern[str]
+) -> list[str]:
     """What all pictures have in their path tells none apart. Some names count only in a kohya project."""
     levels = zip(*map(_folders, roles.photos), strict=False)
     shared = len(list(takewhile(lambda folders: len(set(folders)) == 1, levels)))
-    is_project = any(_COUNTED.fullmatch(folder) for name in roles.photos for folder in _folders(name))
     paths = {name: "/".join(["", *_folders(name)[shared:], ""]) for name in names}
     return [name for name, path in paths.items() if pattern.search(path) or (is_project and in_a_project.search(path))]
 
@@ -158,9 +179,9 @@ def _taken(roles: Roles, names: list[str]) -> list[str]:
     return names
 
 
-def _take_samples(roles: Roles, findings: Findings) -> None:
-    texts = set(_in_folders(roles, roles.texts, *_SAMPLES))
-    if samples := _taken(roles, _in_folders(roles, roles.photos, *_SAMPLES)):
+def _take_samples(roles: Roles, is_project: bool, findings: Findings) -> None:
+    texts = set(_in_folders(roles, roles.texts, is_project, *_SAMPLES))
+    if samples := _taken(roles, _in_folders(roles, roles.photos, is_project, *_SAMPLES)):
         for name in [*samples, *sorted(texts)]:
             findings.skip("other_trainers_file", name, "another trainer's samples or logs; move it to train on it")
         roles.texts = [name for name in roles.texts if name not in texts]

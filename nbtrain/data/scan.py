@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import os
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -67,7 +68,10 @@ class ScannedPhoto:
     @functools.cached_property
     def names(self) -> tuple[str, ...]:
         """All that `captions` may call it: in its own concept alone, and in all."""
-        return f"{self.concept_number}:{self.entry.file}", self.entry.file
+        names = [f"{self.concept_number}:{self.entry.file}", self.entry.file]
+        # A Mac stores an accent apart from its letter, and nobody types it so.
+        as_typed = [unicodedata.normalize("NFC", name) for name in names]
+        return tuple(dict.fromkeys(names + as_typed))
 
     @functools.cached_property
     def names_to_exclude(self) -> tuple[str, ...]:

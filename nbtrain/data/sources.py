@@ -46,11 +46,11 @@ def open_source(location: str, job: Job) -> Source:
         return FileSource(Zip(path), path.stem, job)
     folder = Folder(path, frozenset([cache_folder(), Path(job.output), *map(Path, job.places_of_pictures)]))
     parquet = sorted(name for name in folder.names if name.endswith(".parquet"))
-    has_pictures = any(os.path.splitext(name)[1].lower() in decode.SUFFIXES for name in folder.names)
-    if any(name.endswith("metadata.parquet") for name in parquet) or (
-        not has_pictures and (parquet or any(mark in folder.names for mark in SAVED_MARKS))
-    ):
-        return DatasetSource(location, job, [path / name for name in parquet])
+    found = [path / name for name in folder.names if os.path.splitext(name)[1].lower() in decode.SUFFIXES]
+    has_parquet_table = any(name.endswith("metadata.parquet") for name in parquet)
+    is_saved = any(mark in folder.names for mark in SAVED_MARKS)
+    if has_parquet_table or (not found and (parquet or is_saved)):
+        return DatasetSource(location, job, [path / name for name in parquet], sorted(found))
     return FileSource(folder, folder.root.name, job)
 
 

@@ -78,15 +78,16 @@ def caption_and_tags(record: Any, given: str | None) -> tuple[Any, Any]:
     if not isinstance(record, dict):
         return record, None
     filled = [key for key, value in record.items() if value and not is_markup(value)]
-    if given and (key := pick_column(filled, given, ())):
-        return record[key], None
+    if given:
+        key = pick_column(filled, given, ())
+        if key and is_among(key, TAG_COLUMNS):
+            return None, record[key]
+        return record.get(key), None
     tags = pick_column(filled, None, TAG_COLUMNS)
     named = [key for key in filled if is_among(key, CAPTION_COLUMNS) and key != tags]
     # Cameras and downloaders write a description too.
     described = [key for key in filled if is_among(key, ("description",))]
-    if given:
-        named = []
-    elif len({str(record[key]) for key in named}) > 1 or (described and not named):
+    if len({str(record[key]) for key in named}) > 1 or (described and not named):
         raise ColumnInDoubt([*(named or described), *filter(None, [tags])])
     return record[named[0]] if named else None, record.get(tags)
 

@@ -22,6 +22,7 @@ from nbtrain.models.base import Base
 
 _MOST_MATCHED_LOOSELY = 20
 _CUT_OFF = "caption_cut_off"
+_MAY_BRING_CAPTIONS = ("caption_column_in_doubt", "kohya_folders_in_doubt")
 
 
 @dataclass(frozen=True)
@@ -181,10 +182,13 @@ def _nearest(name: str, by_last_part: dict[str, str]) -> str | None:
 
 
 def _check_as_a_whole(job: Job, used: list[Item], findings: Findings) -> Findings:
+    awaits_captions = any(finding.code in _MAY_BRING_CAPTIONS for finding in findings)
     for number, concept in enumerate(job.all_concepts, 1):
         own = [item for item in used if item.scanned.concept_number == number]
         if not own:
             findings.error("all_excluded", "", f"Every photo in {concept.images} is excluded. Put some back.")
+        elif awaits_captions:
+            findings = _without(findings, "no_caption", own)  # the question comes first
         elif not any(item.chosen.texts for item in own):
             findings = _without(findings, "no_caption", own)  # one line says it for all of them
             message = (

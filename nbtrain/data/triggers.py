@@ -23,6 +23,7 @@ _COUNT_TAG = re.compile(r"\d\+?(girl|boy|other)s?|solo|safe|general")
 _USUAL_TRIGGERS = frozenset(["sks", "zwx", "ohwx", "tok", "ukj", "shs", "xyz"])
 # No vowel, as in "brn", or a digit between letters, as in "p3rson".
 _MADE_UP = re.compile(r"[b-df-hj-np-tv-xz]{3,}|\w*[a-z]\d+[a-z]\w*")
+_ABBREVIATIONS = frozenset(["mrs", "bbq", "cctv", "vhs", "dvd", "crt", "dsc", "jpg", "png", "pxl", "tmp", "std"])
 
 
 def trigger_of(concept: Concept) -> str | None:
@@ -53,6 +54,16 @@ def trigger_candidates(concept: Concept) -> tuple[str, ...]:
 def invented_trigger(text: str) -> str | None:
     """Return the word in `text` that was plainly made up to be a trigger, if there is just one."""
     return _invented_among(telling_words(text))
+
+
+def has_usual_trigger(text: str) -> bool:
+    """Return whether `text` holds one of the triggers that guides suggest, such as "sks"."""
+    return not _USUAL_TRIGGERS.isdisjoint(_words(text.casefold()))
+
+
+def folder_trigger(words: str) -> str | None:
+    """Return the trigger in a kohya folder's words, where the subject's name comes before its class."""
+    return invented_trigger(words) or next(iter(telling_words(words)), None)
 
 
 def telling_words(text: str) -> list[str]:
@@ -95,7 +106,7 @@ def _invented_among(words: Iterable[str]) -> str | None:
     words = list(dict.fromkeys(words))
     found = [word for word in words if word.casefold() in _USUAL_TRIGGERS]
     # Later in a prompt, a word without vowels is as likely to be an abbreviation.
-    if not found and words and _MADE_UP.fullmatch(words[0]):
+    if not found and words and _MADE_UP.fullmatch(words[0]) and words[0] not in _ABBREVIATIONS:
         found = words[:1]
     return found[0] if len(found) == 1 else None
 

@@ -138,7 +138,10 @@ def _timed_seconds(plan: Plan) -> float | None:
     now |= plan.job.model_dump(mode="json", include=set(POLICIES.where(lambda policy: policy.pace)))
     if not run or run.plan.get("mixed_fp16", False) != plan.setup.mixed_fp16:
         return None
-    return run.plan.get("step_seconds") if now.items() <= (run.job | run.plan).items() else None
+    then = run.job | run.plan
+    if now["sources"] == "off" and not then.get("sources"):
+        del now["sources"]
+    return run.plan.get("step_seconds") if now.items() <= then.items() else None
 
 
 def _is_installed(package: str) -> bool:

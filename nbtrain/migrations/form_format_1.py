@@ -28,7 +28,18 @@ def upgraded(stored: dict[str, Any]) -> dict[str, Any]:
         "settings": implied | settings,
         "arguments": arguments and _without_reading(arguments),
         "marks": marks,
+        "trained_places": _places(settings),
     }
+
+
+def _places(settings: dict[str, Any]) -> list[str]:
+    """Return the places of pictures that the settings name. Format 1 took an attempt's copy for any of them."""
+    concepts = settings.get("concepts")
+    owners = [settings]
+    if isinstance(concepts, list):
+        owners += [concept for concept in concepts if isinstance(concept, dict)]
+    places = [owner.get(name) for owner in owners for name in ("images", "class_images", "masks", "sources")]
+    return [place for place in places if isinstance(place, str)]
 
 
 def _without_reading(settings: dict[str, Any]) -> dict[str, Any]:

@@ -75,6 +75,8 @@ class Draft:
     """The files that are in use again because another picture has taken the name of a removed one."""
     uploads: dict[str, str] = field(default_factory=dict)
     """Without their endings: the name that a picture was last uploaded under, and the one that it got."""
+    trained_places: list[str] = field(default_factory=list)
+    """The folders and zips that an attempt has read. A later record may name only the attempt's copy of them."""
     set_aside: dict[str, dict[str, Any]] = field(default_factory=dict)
     """By kind: what was typed for it, and means something else or nothing for the kind of now."""
 

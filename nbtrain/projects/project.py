@@ -22,7 +22,7 @@ from nbtrain.projects import attempts, edits, uploads
 from nbtrain.projects.attempts import Attempt, Outlook
 from nbtrain.projects.draft import ANSWERS, UNNAMED_KINDS, UPLOADS, Draft
 from nbtrain.projects.settings import Settings, as_stored
-from nbtrain.projects.vanished_photos import VanishedPhotos
+from nbtrain.projects.vanished_photos import VanishedPhotos, copied_places
 from nbtrain.recipes.imported import Imported
 from nbtrain.recipes.importing import import_recipe
 from nbtrain.resolving.earlier_run import EarlierRun
@@ -94,6 +94,7 @@ class Project:
             self._worked = None
             with suppress(UserError):
                 self.attempts = attempts.read_attempts(Path(self.settings.job.output))
+            self._note_trained_places()
             shown = self.shown
             if not (shown and shown.data.is_whole) or shown.data.reader is self._followed_reader:
                 return
@@ -287,6 +288,13 @@ class Project:
             said.append("The job still uses the photos that you named; empty Photos to use the uploads.")
         return " ".join(said)
 
+    def _note_trained_places(self) -> None:
+        known = self.settings.draft.trained_places
+        new = [place for place in dict.fromkeys(copied_places(self.attempts)) if place not in known]
+        if new:
+            with suppress(OSError), self.settings.changing() as draft:
+                draft.trained_places = [*known, *new]
+
     def _scanned_photos(self) -> list[ScannedPhoto]:
         return [item.scanned for item in self.items]
 
@@ -327,7 +335,7 @@ class Project:
         if self.awaits_photos:
             return job
         try:
-            return self._vanished.replaced_in(job, self.attempts, self.notes)
+            return self._vanished.replaced_in(job, self.attempts, self.settings.draft.trained_places, self.notes)
         except UserError as error:
             raise UserError.about("images", str(error)) from None
 

@@ -16,24 +16,41 @@ class VanishedPhotos:
         self._whole: set[Path] = set()
         """Copies that have been checked, which is too slow to do after every cell."""
 
-    def replaced_in(self, job: Job, attempts: list[Attempt], findings: Findings) -> Job:
-        """Raises `UserError` if the copy is damaged."""
+    def replaced_in(self, job: Job, attempts: list[Attempt], trained_places: list[str], findings: Findings) -> Job:
+        """Return the job with a copy for each of the `trained_places` that is gone.
+
+        Raises `UserError` if the copy is damaged.
+        """
         for attempt in attempts:
-            if copies := _copies_for(job, attempt.record.kept_photos):
+            if copies := _copies_for(job, attempt.record.kept_photos, trained_places):
                 record = attempt.record.model_copy(update={"kept_photos": copies})
                 theirs = with_kept_photos(job.replace(output=attempt.output), record, findings, self._whole)
                 job = theirs.replace(output=job.output)
         return job
 
 
-def _copies_for(job: Job, kept: dict[int, str]) -> dict[int, str]:
-    """By name, since the job may have changed. Another name is a mistake, or other photos that are yet to come."""
+def copied_places(attempts: list[Attempt]) -> list[str]:
+    """Return the places of pictures that the records name, of the attempts that keep a copy."""
+    places = []
+    for attempt in attempts:
+        if attempt.record.kept_photos:
+            job = attempt.record.job
+            for owner in (job, *job.get("concepts", ())):
+                places += [owner.get(name) for name in ("images", "class_images", "masks", "sources")]
+    return [place for place in places if place and os.path.isabs(place)]
+
+
+def _copies_for(job: Job, kept: dict[int, str], trained_places: list[str]) -> dict[int, str]:
+    """Return the copy for each of the job's places that is gone, by the place's index.
+
+    Any other place is a mistake, or other photos that are yet to come, even if it ends in the same name.
+    """
     places, found = job.places_of_pictures, {}
     for index, place in enumerate(places):
         namesakes = {number: copy for number, copy in kept.items() if Path(copy).name == Path(place).name}
         if len(namesakes) > 1 or sum(Path(other).name == Path(place).name for other in places) > 1:
             namesakes = {index: kept[index]} if index in namesakes and len(places) == len(kept) else {}
-        if namesakes and _is_gone(place):
+        if namesakes and place in trained_places and _is_gone(place):
             [found[index]] = namesakes.values()
     return found
 

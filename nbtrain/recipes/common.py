@@ -13,9 +13,11 @@ from typing import get_args
 from nbtrain.core.errors import UserError
 from nbtrain.core.families.catalog import FAMILIES
 from nbtrain.core.field_types import Schedule, Tracker
-from nbtrain.core.findings import Findings
+from nbtrain.core.findings import Finding, Findings
 from nbtrain.core.job import Concept, ModelJob
 from nbtrain.core.text import clean_location, looks_like_hub_id
+from nbtrain.data import model_captions
+from nbtrain.data.kohya_folders import kohya_folder
 from nbtrain.data.listing import list_photos
 from nbtrain.data.photos import Entry
 from nbtrain.data.sources import PhotoReader
@@ -88,11 +90,41 @@ def put_stand_in_photos(recipe: Translation) -> None:
 
 
 def put_kohya_folders(recipe: Translation, count: bool) -> None:
-    """Say whether folders such as 10_name give repeats in the recipe's trainer, if its photos lie in any."""
+    """Say whether folders such as 10_name give repeats in the recipe's trainer, if its photos may lie in any."""
     places = [recipe.settings.get("images"), *(concept["images"] for concept in recipe.settings.get("concepts", []))]
-    entries = [entry for place in filter(None, places) for entry in entries_in(Path(place))]
-    if any(entry.name for entry in entries if not entry.is_class_image):
-        recipe.put("kohya_folders", count, how="as that trainer reads such folders")
+    for folder in map(Path, filter(None, places)):
+        if os.path.exists(folder):
+            has_them = any(entry.name for entry in entries_in(folder) if not entry.is_class_image)
+        else:
+            has_them = count or kohya_folder(folder.name) is not None
+        if has_them:
+            recipe.put("kohya_folders", count, how="as that trainer reads such folders")
+
+
+def answer_questions(recipe: Translation, answers: dict[str, str]) -> None:
+    """Settle what the photos leave in doubt with the trainer's own `answers`, by setting, and list the rest."""
+    answers = {"sources": "off"} | answers
+    for question in _questions(recipe):
+        if question.setting in answers and question.setting not in recipe.settings:
+            recipe.put(question.setting, answers[question.setting], how="as that trainer reads the photos")
+    # An answer can settle other questions too.
+    for setting, question in {question.setting: question for question in _questions(recipe)}.items():
+        recipe.to_check.append(f"{setting}: {question.file} {question.message}.")
+    with suppress(UserError):
+        if model_captions.of_other_runs(recipe.job()):
+            recipe.put("use_model_captions", False, how="since that trainer reads no other run's captions")
+
+
+def _questions(recipe: Translation) -> list[Finding]:
+    """Return the questions that listing the recipe's photos ends in, as far as they are on this machine."""
+    findings = Findings()
+    with suppress(UserError, OSError):
+        job = recipe.job()
+        reader = PhotoReader(job, 64)
+        for concept in job.all_concepts:
+            if os.path.isabs(concept.images):
+                list_photos(reader, concept, findings)
+    return [finding for finding in findings if finding.answers]
 
 
 def put_class_folder(recipe: Translation, typed: str, name: str) -> list[Entry]:

@@ -79,6 +79,7 @@ def translate(recipe: Translation, name: str, processes: int) -> None:
     common.put_hub_repo(recipe, "hub_model_id", recipe.is_on("push_to_hub"))
     steps, epochs = recipe.number("max_train_steps", 0), recipe.number("num_train_epochs", 1 if is_dreambooth else 100)
     recipe.sort_the_rest()
+    _answer_questions(recipe, script)
     _length(recipe, steps, epochs)
 
 
@@ -117,18 +118,27 @@ def _photos(recipe: Translation, script: Script) -> None:
 
 
 def _as_the_script_reads(recipe: Translation, prompt: str) -> None:
-    """It knows neither caption files nor the repeats in a folder's name."""
-    folder = Path(recipe.settings["images"])
-    entries = common.entries_in(folder)
+    """Give the prompt to the photos that have captions too, since the script reads no caption files."""
+    entries = common.entries_in(Path(recipe.settings["images"]))
     if captioned := [entry.file for entry in entries if entry.captions]:
         recipe.put("captions", dict.fromkeys(captioned, prompt), how="since the script reads no caption files")
         recipe.to_check.append(
             f"captions: {len(captioned)} photos have their own. To train on those, take this setting out."
         )
-    if any(entry.repeats > 1 for entry in entries) and "max_train_steps" not in recipe.said:
-        recipe.to_check.append(
-            f"epochs: nbtrain takes the number in {folder.name} for repeats, and the script does not."
-        )
+
+
+def _answer_questions(recipe: Translation, script: Script) -> None:
+    """Without --caption_column, DreamBooth's scripts use the prompt alone, and the others the column "text"."""
+    if "sources" in recipe.settings:
+        common.answer_questions(recipe, {})
+        return
+    column = "off" if script.is_dreambooth else "text"
+    if "dataset_name" in recipe.said and "caption_column" not in recipe.settings:
+        recipe.put("caption_column", column)
+    answers = {"caption_column": column}
+    if "captions" in recipe.settings:
+        answers["caption_lines"] = "join"  # the prompt takes the place of those files in any case
+    common.answer_questions(recipe, answers)
 
 
 def _concepts(recipe: Translation, typed: str, has_prior: bool) -> None:

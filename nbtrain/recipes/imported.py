@@ -12,6 +12,7 @@ from nbtrain.core.files import free_name
 from nbtrain.core.job import Job
 from nbtrain.core.rates import rate_warnings
 from nbtrain.core.secrets import without_tokens
+from nbtrain.data.triggers import trigger_candidates
 from nbtrain.recipes.translation import Translation
 from nbtrain.runs.differences import in_words
 
@@ -28,7 +29,9 @@ class Imported:
 
     @property
     def to_check(self) -> list[str]:
-        return [*dict.fromkeys(self.recipe.to_check), *rate_warnings(self.job, not is_practice(self.job.model))]
+        """What the user has to settle or to look at before training."""
+        rates = rate_warnings(self.job, not is_practice(self.job.model))
+        return list(dict.fromkeys([*self.recipe.to_check, *_trigger_doubts(self.job), *rates]))
 
     def report(self) -> str:
         recipe, reasons = self.recipe, dict[str, list[str]]()
@@ -57,6 +60,8 @@ class Imported:
         recipe, kept = self.recipe, ["output"]
         if "images" in recipe.stand_ins:
             recipe.settings.pop("concepts", None)
+            if own.keys() & {"images", "concepts"}:  # the recipe says nothing of the project's folders
+                recipe.settings.pop("kohya_folders", None)
             kept += ["images", "concepts", *(["prompt"] if "prompt" not in recipe.settings else [])]
         if "model" in recipe.stand_ins and recipe.settings["model"] == "sd15":  # it says nothing, not even a family
             kept.append("model")
@@ -78,3 +83,14 @@ class Imported:
         if before == file.read_bytes():
             kept.unlink()
         return kept if kept.exists() else None
+
+
+def _trigger_doubts(job: Job) -> list[str]:
+    """Return a line for each prompt that leaves its trigger word in doubt."""
+    if job.has_pairs:
+        return []
+    return [
+        f'trigger: set it to the word of "{concept.prompt}" that is to call up your subject, or to "off" for none.'
+        for concept in job.all_concepts
+        if not concept.trigger and len(trigger_candidates(concept)) > 1
+    ]

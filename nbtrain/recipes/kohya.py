@@ -44,7 +44,9 @@ def translate(recipe: Translation, script: str, processes: int) -> None:
     common.put_tracker(recipe, "log_with")
     common.put_hub_repo(recipe, "huggingface_repo_id", bool(recipe.options.get("huggingface_repo_id")))
     _length(recipe, processes, has_class_images)
+    has_table = bool(recipe.options.get("in_json") or recipe.options.get("metadata_file"))
     recipe.sort_the_rest()
+    common.answer_questions(recipe, {} if has_table else {"caption_column": "off"})
 
 
 def arguments_of(value: Any) -> dict[str, str]:
@@ -65,6 +67,8 @@ def _pictures_and_captions(recipe: Translation, family: str) -> None:
         recipe.put("clip_skip", skip, "clip_skip")
     elif skip > 1:
         recipe.drop("clip_skip", f"kohya ignores it for {spec.name}")
+    if recipe.is_on("enable_wildcard"):
+        recipe.put("caption_lines", "separate", "enable_wildcard")
     if recipe.is_on("alpha_mask"):
         recipe.put("masks", "alpha", "alpha_mask")
     elif recipe.is_on("masked_loss"):

@@ -30,10 +30,11 @@ def put_photos(recipe: Translation) -> bool:
     if any(not one.get("is_reg") for one in subsets):
         return _from_subsets(recipe, subsets)
     recipe.put_place("images", "train_data_dir")
+    has_table = bool(recipe.options.get("in_json"))
+    common.put_kohya_folders(recipe, not has_table)
     common.put_stand_in_photos(recipe)
     _exclude_uncounted(recipe)
-    common.put_kohya_folders(recipe, True)
-    if "in_json" not in recipe.said or not recipe.options.get("in_json"):
+    if not has_table:
         recipe.take("dataset_repeats")  # folders' names have the repeats
     folder = recipe.text("reg_data_dir")
     if folder:

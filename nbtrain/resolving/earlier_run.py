@@ -59,4 +59,4 @@ class EarlierRun:
         """Return the run's names in `excluded` and `captions`. Such a photo may be gone without being a mistake."""
         if not self.begun:
             return set()
-        return {*self.begun.job["excluded"], *self.begun.job["captions"]}
+        return {*self.begun.job.get("excluded", ()), *self.begun.job.get("captions", ())}

@@ -87,6 +87,8 @@ class Resolver:
         settled = _with_length(settled, data, findings)
         if kept.get("resolution") == base.resolution:
             del kept["resolution"]
+        if not any(item.scanned.entry.repeats > 1 or item.scanned.entry.name for item in data.items):
+            kept.pop("kohya_folders", None)  # it makes no difference here
 
         check_settings(said, settled, base, earlier.begun is not None, findings)
         pinned = earlier.pinned(settled)

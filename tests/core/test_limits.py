@@ -12,7 +12,7 @@ from support.helpers import Log, noise_png, python, train, write_files
 
 import nbtrain
 from nbtrain import Job, Run, UserError
-from nbtrain.data import check
+from nbtrain.data import captions
 from nbtrain.models.header import read_header
 
 
@@ -54,7 +54,7 @@ def test_repeats_count_over_all_photos(job):
     ids=range(6),
 )
 def test_an_outsized_caption_or_table_is_named_and_never_tokenised(job, monkeypatch, files, words):
-    monkeypatch.delattr(check, "cut_off_warnings")
+    monkeypatch.delattr(captions, "tokenizer_of")
     write_files(job.images, files)
     with pytest.raises(UserError, match=words):
         nbtrain.check(job)
@@ -74,9 +74,9 @@ for text in ("a = b" + " " * many + "c", "a" * many, "a = “b" + "” " * many 
     pathlib.Path("job.toml").write_text(text, encoding="utf-8")
     with contextlib.suppress(nbtrain.UserError):
         nbtrain.Job.load("job.toml")
-from nbtrain.data.caption_lines import from_lines
+from nbtrain.data.caption_lines import from_cell
 for text in ("a\n" * many, "on b\n" * many, "(" * many, "in the " * many):
-    from_lines(text, "sks"), nbtrain.data.captions._UI_SYNTAX.search(text[:100_000])
+    from_cell(text, "sks"), nbtrain.data.captions._UI_SYNTAX.search(text[:100_000])
 print("done")
 """
     assert python(code, timeout=120) == "done\n"

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
-from support.helpers import COLOURS, command, corner_colours, encoded, noise_png, quadrants, write_files
+from support.helpers import COLOURS, command, corner_colours, encoded, noise_png, quadrants, refusal, write_files
 
 import nbtrain
 from nbtrain import Job, UserError
@@ -109,10 +109,8 @@ def test_no_photos_says_where_it_looked_and_what_it_saw(files, images, message):
         {"a.txt": (CAPTION + "\r\n").encode("utf-8-sig")},
         {"a.txt": CAPTION.replace(", ", ",\n")},
         {"a.txt": unicodedata.normalize("NFD", CAPTION)},
-        *(
-            {"a.txt": CAPTION.encode(encoding)}
-            for encoding in ("utf-16", "utf-16-be", "utf-16-le", "cp1252", "mac-roman")
-        ),
+        {"a.txt": CAPTION.encode("utf-16")},
+        {"a.txt": f"\ufeff{CAPTION}".encode("utf-16-be")},
         {"a.txt": CAPTION, "metadata.csv": "file_name,text\na.png,overruled"},
         {"metadata.jsonl": json.dumps({"file_name": "a.png", "text": CAPTION}) + "\n\n"},
         {
@@ -125,20 +123,31 @@ def test_no_photos_says_where_it_looked_and_what_it_saw(files, images, message):
         {"metadata.csv": f"file_name, text\na.png, {CAPTION}\n"},
         {"Metadata.CSV": f"File_Name;Text\r\na.png;{CAPTION}\r\n;\r\n".encode("utf-8-sig")},
         {"metadata.csv": f"My captions\n\nPrompt\tFile name\t\n{CAPTION}\tC:\\photos\\a.png\t\n".encode("utf-16")},
-        {"metadata.csv": f"sep=;\nfile;what it shows\na;{CAPTION}".encode("cp1252")},
+        {"metadata.csv": f"sep=;\nfile;what it shows\na;{CAPTION}"},
     ],
 )
 def test_captions_as_people_save_them(files):
     assert captions(check({"a.png": PNG} | files)) == {"a.png": CAPTION}
 
 
+@pytest.mark.parametrize("file", ["a.txt", "a.json", "metadata.csv"])
 @pytest.mark.parametrize(
-    ("text", "encoding"), [("sks 公園で遊んでいる犬の写真です", "cp932"), ("sks собака играет в парке летом", "cp1251")]
+    ("text", "encoding"),
+    [
+        ("sks 公園で遊んでいる犬の写真です", "cp932"),
+        ("sks собака играет в парке летом", "cp1251"),
+        (CAPTION, "cp1252"),
+        (CAPTION, "mac-roman"),
+        ("sks dog", "utf-16-le"),
+        ("sks dog", "utf-16-be"),
+        ("sks dog", "utf-32"),
+    ],
 )
-def test_a_guessed_encoding_is_reported(text, encoding):
-    report = check({"a.png": PNG, "a.txt": text.encode(encoding)})
-    assert captions(report) == {"a.png": text}
-    assert f"a.txt: is not UTF-8 and was read as {encoding}" in repr(report)
+def test_any_other_encoding_is_refused_by_the_files_name(file, text, encoding):
+    content = {"a.txt": text, "a.json": f'{{"caption": "{text}"}}', "metadata.csv": f'file_name,text\na.png,"{text}"'}
+    [finding] = refusal(check, {"a.png": PNG, file: content[file].encode(encoding)})
+    assert (finding.code, finding.file) == ("unreadable_text", file)
+    assert "UTF-8" in finding.message
 
 
 def test_names_match_across_unicode_forms_and_case():
@@ -209,25 +218,6 @@ def test_a_preset_is_checked_without_its_download(hub):
     assert hub.downloads == []
 
 
-def test_kohya_folders_give_repeats_and_captions():
-    files = {
-        "10_sks dog/a.png": PNG,
-        "2_zwx cat/b.png": PNG,
-        "2_zwx cat/c.png": PNG,
-        "2_zwx cat/c.txt": "zwx asleep",
-        "2024_trip/d.png": PNG,
-    }
-    assert {photo.file[-5:]: (photo.repeats, photo.caption) for photo in check(files, repeats=2).photos} == {
-        "a.png": (20, "sks dog"),
-        "b.png": (4, "zwx cat"),
-        "c.png": (4, "zwx asleep"),
-        "d.png": (2, "a photo of sks dog"),
-    }
-    assert [(photo.repeats, photo.caption) for photo in check({}, "photos/10_sks dog").photos] == [
-        (10, "a photo of sks dog")
-    ]
-
-
 def test_concepts_bring_their_own_prompt_class_and_repeats():
     cat = {"images": "photos/cat", "prompt": "zwx cat", "class_prompt": "a cat", "repeats": 3}
     report = check({"dog.png": PNG, "cat/a.png": noise_png(1)}, class_prompt="a dog", concepts=[cat])
@@ -241,7 +231,7 @@ def test_runs_class_images_and_other_splits_inside_the_folder_are_not_photos():
     files = {
         "train/a.png": PNG,
         "test/b.png": PNG,
-        "old/run.json": "{}",
+        "old/run.json": '{"format": 2}',
         "old/previews/c.png": PNG,
         "others/d.png": PNG,
     }

@@ -12,7 +12,7 @@ from support.helpers import command, encoded, noise_png, write_files
 
 import nbtrain
 from nbtrain import Concept, Job, UserError
-from nbtrain.data.captions import trigger_word
+from nbtrain.data.triggers import trigger_of
 
 A, B, C = map(noise_png, range(3))
 HALF = Image.new("L", (64, 64))
@@ -153,18 +153,6 @@ def test_later_uploads_of_the_same_names_keep_their_meaning():
     ]
 
 
-def test_the_first_rules_of_reading_stay_as_they_were():
-    files = {
-        "1000_sks/a.png": A,
-        "1000_sks/a.txt": "[trigger]\nred",
-        "1000_sks/a.caption": "x",
-        "a-masklabel.png": MASK,
-    }
-    report = check(files | {"b.png": B, "metadata.jsonl": {"file_name": "b.png", "text": ["x", "y"]}}, reading=1)
-    found = [(photo.captions, photo.repeats, photo.mask) for photo in report.photos]
-    assert found == [(("[trigger] red",), 1, None), (("sks dog",), 1, None), (("x",), 1, None)]
-
-
 def coded(colour, primaries, transfer):
     data = encoded(Image.new("RGB", (64, 64), colour), "AVIF", quality=100, subsampling="4:4:4")
     at = data.index(b"nclx") + 4
@@ -203,7 +191,7 @@ def test_a_deep_psd_is_refused_with_its_cause():
     ],
 )
 def test_praise_is_never_the_trigger(prompt, trigger):
-    assert trigger_word(Concept(images="a", prompt=prompt)) == trigger
+    assert trigger_of(Concept(images="a", prompt=prompt)) == trigger
 
 
 def test_the_trigger_is_added_where_it_is_missing_and_never_made_up():

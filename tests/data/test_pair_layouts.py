@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image, ImageOps
-from support.helpers import command, encoded, noise_png, pixel_gap, write_files
+from support.helpers import codes, command, encoded, noise_png, pixel_gap, refusal, write_files
 
 import nbtrain
 from nbtrain import Job, UserError
@@ -45,7 +45,14 @@ def laid_out(before, after, folder="data", names=NAMES):
 
 
 def job_for(images="data", **settings):
-    return Job(**{"model": "practice", "images": images, "output": "run", "prompt": "edit it"} | settings)
+    return Job(
+        **{"model": "practice", "images": images, "output": "run", "prompt": "edit it", "sources": "auto"} | settings
+    )
+
+
+def unsaid(images="data", **settings):
+    """A job that says nothing about pairs."""
+    return job_for(images, prompt="a photo of sks ball", **settings).without("sources")
 
 
 def pairs_of(job):
@@ -62,8 +69,10 @@ def test_the_usual_layouts(layout):
     assert pairs_of(job_for(sources="auto")) == pairs_of(job_for(sources="data")) == expected(*sides)
     assert pairs_of(job_for(shutil.make_archive("packed", "zip", folder), sources="auto")) == expected(*sides)
     if layout in LAYOUTS:
-        assert pairs_of(job_for()) == expected(*sides)
-        assert "come in pairs" in nbtrain.check(job_for()).remarks()[0]
+        [question] = refusal(nbtrain.check, unsaid())
+        assert (question.code, question.setting, question.answers) == ("pairs_in_doubt", "sources", ("auto", "off"))
+    else:
+        assert set(pairs_of(unsaid()).values()) == {None}
 
 
 @pytest.mark.parametrize(
@@ -85,17 +94,17 @@ def test_two_strays_make_no_pair(strays):
 
 def test_sides_whose_names_do_not_match_are_pointed_out():
     write_files("data", {"before/cat.png": noise_png(1), "after/dog.png": noise_png(2)})
-    assert "before/cat.png: looks like the source" in repr(nbtrain.check(job_for()))
+    [finding] = nbtrain.check(unsaid()).findings
+    assert (finding.code, finding.file) == ("looks_like_a_source", "before/cat.png")
 
 
 def test_a_job_about_a_subject_keeps_its_photos_and_is_told():
     laid_out("control/{}.png", "target/{}.png")
-    for settings in ({"class_prompt": "a ball"}, {"method": "lora"}, {"model": "sdxl"}):
-        report = nbtrain.check(job_for(**settings))
-        assert (len(report.photos), sum("looks like the source" in line for line in report.remarks())) == (6, 1)
-    assert "looks like" not in repr(nbtrain.check(job_for(sources="off")))
+    report = nbtrain.check(unsaid(class_prompt="a photo of ball"))
+    assert (len(report.photos), codes(report.findings).count("looks_like_a_source")) == (6, 1)
+    assert "looks_like_a_source" not in codes(nbtrain.check(unsaid().replace(sources="off")).findings)
     laid_out("original/{}.png", "cropped/{}.png", "mine")
-    assert set(pairs_of(job_for("mine")).values()) == {None}
+    assert set(pairs_of(unsaid("mine")).values()) == {None}
 
 
 @pytest.mark.parametrize("sources", ["data/day", "day", "Day"])
@@ -112,7 +121,7 @@ def test_sources_names_an_ending_and_auto_looks_beside_the_pictures():
     assert pairs_of(job_for(sources="_day")) == expected(*sides)
     laid_out("lr/{}.png", "hr/{}.png", "set")
     assert pairs_of(job_for("set/hr", sources="auto")) == expected("{}.png", "{}.png")
-    assert set(pairs_of(job_for("set/hr")).values()) == {None}
+    assert set(pairs_of(unsaid("set/hr")).values()) == {None}
 
 
 def test_captions_may_go_by_either_side_or_by_what_both_share():
@@ -142,7 +151,8 @@ def test_a_table_can_pair_any_names(table, columns):
         else (json.dumps(dict(zip(columns, row, strict=True))) for row in rows)
     )
     write_files("data", {table: "\ufeff" + "\r\n".join(lines)})
-    for sources in (None, "auto", columns[0].removesuffix("_file_name")):
+    assert "pairs_in_doubt" in codes(refusal(nbtrain.check, unsaid()))
+    for sources in ("auto", columns[0].removesuffix("_file_name")):
         photos = nbtrain.check(job_for(sources=sources)).photos
         assert [(photo.source_picture.file, photo.file, photo.caption) for photo in photos] == rows
     Path("data/x001.png").unlink()
@@ -188,7 +198,7 @@ def test_what_lacks_a_partner_or_has_another_shape_is_named():
     ).warnings
     write_files("data", {"control/a.png": noise_png(1, (32, 16)), "control/b.png": b"cut"})
     Path("data/control/cat/1.png").unlink()
-    with pytest.raises(UserError) as refusal:
+    with pytest.raises(UserError) as caught:
         nbtrain.check(job_for(sources="auto"))
     said = (
         "a.png is 32x16, and not of its shape, 64x64",
@@ -196,7 +206,7 @@ def test_what_lacks_a_partner_or_has_another_shape_is_named():
         "cat/1.png: has no source",
         "stray",
     )
-    assert all(words in str(refusal.value) for words in said)
+    assert all(words in str(caught.value) for words in said)
 
 
 @pytest.mark.parametrize(
@@ -225,7 +235,7 @@ def test_degraded_sources_follow_from_the_seed():
     write_files("data", {f"{index}.png": noise_png(index) for index in range(2)})
 
     def source(**settings):
-        report = nbtrain.check(job_for(**{"degrade": "4x"} | settings))
+        report = nbtrain.check(job_for(**{"degrade": "4x", "sources": None} | settings))
         return report.source_crop(report.photos[0])
 
     small = Image.open("data/0.png").resize((16, 16), Image.Resampling.BICUBIC)

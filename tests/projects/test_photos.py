@@ -198,6 +198,8 @@ def test_on_a_fresh_machine_the_attempts_copy_stands_in_for_a_folder_that_is_gon
 
     assert "masks is" in reopened(masks=Path("local/msks").absolute()).problems()["images"]
     assert "does not exist" in reopened(masks=None, images=Path("local/cat").absolute()).problems()["images"]
+    namesake = reopened(images=Path("elsewhere/dog").absolute(), rank=2)
+    assert (namesake.problems().keys(), namesake.items) == ({"images"}, [])
     for copy in Path("drive").rglob("b.png"):
         copy.write_bytes(b"cut")
     assert "damaged or has not all arrived" in reopened(images=local.absolute()).problems()["images"]

@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pytest
 from PIL import Image
 
 import nbtrain
@@ -172,3 +173,14 @@ def wait_for(condition, seconds=120):
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.02)
     return result
+
+
+def codes(findings):
+    return [finding.code for finding in findings]
+
+
+def refusal(function, *arguments, **options):
+    """Return the findings that the call is refused with."""
+    with pytest.raises(nbtrain.UserError) as caught:
+        function(*arguments, **options)
+    return list(caught.value.findings)

@@ -42,6 +42,16 @@ def test_tags_are_shuffled_and_thinned_but_for_the_first_and_the_trigger(job):
     assert {Variants(job, 0).of_draw(several, index) for index in range(30)} == {TAGS, "a", "b"}
 
 
+def test_kohyas_marks_keep_tags_in_place_and_together(job):
+    marked = "first, second ||| red, snow;;;night, moon ||| last"
+    photo = Photo("", "", "", "", (8, 8), (8, 8), marked_captions=(marked,))
+    variants = Variants(job.replace(shuffle_tags=True, tag_dropout=0.3), None)
+    drawn = {variants.of_draw(photo, index) for index in range(300)}
+    assert all(text.startswith("first, second, ") and text.endswith(", last") for text in drawn)
+    assert all(("snow" in text) == ("night" in text) == ("snow, night" in text) for text in drawn)
+    assert len(drawn) == 16  # every order of every choice of the three parts in the middle
+
+
 @pytest.mark.parametrize("trains_text", [False, True])
 @pytest.mark.slow
 def test_varying_captions_resume_exactly(tagged, trains_text):

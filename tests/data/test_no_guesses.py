@@ -1,0 +1,189 @@
+"""What the user stated outranks what a name suggests, and a doubt ends in a question."""
+
+import json
+import shutil
+import unicodedata
+
+import pytest
+from support.helpers import Log, codes, command, noise_png, refusal, train, write_files
+
+import nbtrain
+from nbtrain import Job, events
+
+A, B, C = map(noise_png, range(3))
+PROMPT = "a photo of sks dog"
+
+
+def job_with(files, **settings):
+    write_files("photos", files)
+    return Job(**{"model": "practice", "images": "photos", "prompt": PROMPT, "output": "run"} | settings)
+
+
+def trained_on(job):
+    return [(photo.repeats, photo.caption) for photo in nbtrain.check(job).photos]
+
+
+def question(job):
+    """Return the one question that the job ends in. Its message has to name the setting that answers it."""
+    [finding] = refusal(nbtrain.check, job)
+    assert finding.setting in finding.message
+    for answer in finding.answers:
+        assert nbtrain.check(job.replace(**{finding.setting: answer})).photos
+    return finding
+
+
+@pytest.mark.parametrize(
+    "folders",
+    [
+        ("1_beach", "12_june"),
+        ("3_paris", "4_rome"),
+        ("10_oct", "10_nov"),
+        ("5_best", "others"),
+        ("img/2_may", "img/3_june"),
+    ],
+)
+def test_numbered_folders_that_may_be_albums_are_asked_about(folders):
+    job = job_with({f"{folders[0]}/a.png": A, f"{folders[1]}/b.png": B})
+    [finding] = refusal(nbtrain.check, job)
+    assert (finding.code, finding.setting) == ("kohya_folders_in_doubt", "kohya_folders")
+    assert trained_on(job.replace(kohya_folders=False)) == [(1, PROMPT)] * 2
+
+
+def test_kohyas_own_folders_give_repeats_and_captions():
+    files = {"10_sks dog/a.png": A, "2_zwx cat/b.png": B, "2_zwx cat/c.png": C, "2_zwx cat/c.txt": "zwx asleep"}
+    job = job_with(files, prompt=None, repeats=2)
+    assert trained_on(job) == [(20, "sks dog"), (4, "zwx cat"), (4, "zwx asleep")]
+    assert nbtrain.check(job).triggers == ["sks", "zwx"]
+    assert trained_on(job.replace(images="photos/10_sks dog", prompt=PROMPT)) == [(20, PROMPT)]
+
+
+def test_a_prompt_is_never_replaced_by_a_folders_words_nor_given_to_another_subject():
+    job = job_with({"3_beach/a.png": A, "5_park/b.png": B}, kohya_folders=True)
+    assert trained_on(job) == [(3, PROMPT), (5, PROMPT)]
+    shutil.rmtree("photos")
+    job = job_with({"10_sks dog/a.png": A, "2_zwx cat/b.png": B})
+    assert codes(refusal(nbtrain.check, job)) == ["folder_names_other_subject"]
+
+
+def test_a_trigger_reaches_every_photo_without_a_caption_and_add_trigger_every_caption():
+    files = {"2_beach/a.png": A, "3_park/b.png": B, "3_park/b.txt": "{zwx|a dog} asleep"}
+    job = job_with(files, prompt=None, trigger="zwx", kohya_folders=True, add_trigger=True)
+    captions = [caption for photo in nbtrain.check(job).photos for caption in photo.captions]
+    assert captions == ["zwx, beach", "zwx, zwx asleep", "zwx, a dog asleep"]
+    assert trained_on(job.replace(kohya_folders=False, add_trigger=False))[0] == (1, "zwx")
+
+
+@pytest.mark.parametrize(
+    ("prompt", "class_prompt", "trigger"),
+    [
+        ("a photo of my sks dog", None, "sks"),
+        ("a cute fluffy ohwx dog", "a dog", "ohwx"),
+        ("a photo of Bruno the dog", "a photo of a dog", "Bruno"),
+        ("in the style of p3rson", None, "p3rson"),
+    ],
+)
+def test_a_trigger_that_the_prompts_leave_no_doubt_about(prompt, class_prompt, trigger):
+    assert nbtrain.check(job_with({"a.png": A}, prompt=prompt, class_prompt=class_prompt)).trigger == trigger
+
+
+@pytest.mark.parametrize("class_prompt", [None, "a photo of a dog"])
+def test_any_other_trigger_is_asked_for(class_prompt):
+    job = job_with({"a.png": A}, prompt="a photo of my fluffy Bruno", class_prompt=class_prompt)
+    assert question(job).answers == ("fluffy", "Bruno", "off")
+    assert nbtrain.check(job.replace(trigger="Bruno")).trigger == "Bruno"
+    assert nbtrain.check(job.replace(trigger="off")).trigger is None
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"metadata.csv": "file_name,licence\na.png,CC BY 4.0"},
+        {"metadata.jsonl": json.dumps({"file_name": "a.png", "author": "Ann Lee"})},
+        {"metadata.csv": "file_name,text,caption\na.png,one,two"},
+        {"metadata.csv": "file_name,tags\na.png,holiday"},
+        {"credits.json": json.dumps({"a.png": "Ann Lee"})},
+        {"a.json": json.dumps({"description": "Uploaded from my phone"})},
+        {"licences/a.txt": "CC BY 4.0"},
+    ],
+)
+def test_words_that_may_not_be_captions_are_asked_about(files):
+    job = job_with({"pictures/a.png" if "licences/a.txt" in files else "a.png": A} | files)
+    assert question(job).code == "caption_column_in_doubt"
+    assert trained_on(job.replace(caption_column="off")) == [(1, PROMPT)]
+
+
+def test_lines_that_may_be_one_caption_or_two_are_asked_about():
+    job = job_with({"a.png": A, "a.txt": "a sks dog lies on a green lawn\nsoft evening light from the left side"})
+    assert question(job).code == "caption_lines_in_doubt"
+    counts = [len(nbtrain.check(job.replace(caption_lines=way)).photos[0].captions) for way in ("join", "separate")]
+    assert counts == [1, 2]
+
+
+def test_before_and_after_folders_do_not_make_pairs_or_a_full_fine_tune(inline):
+    job = job_with({"before haircut/1.png": A, "after haircut/1.png": B}, steps=1, preview_every=0)
+    assert question(job).code == "pairs_in_doubt"
+    assert codes(refusal(train, job)) == ["pairs_in_doubt"]
+    assert nbtrain.plan(job, "T4").job.method == "lora"
+    run = train(job, sources="off")
+    assert (run.job.method, len(run.record.photos)) == ("lora", 2)
+
+
+@pytest.mark.parametrize(
+    ("settings", "nearest"),
+    [
+        ({"excluded": ["beach.jpg"]}, "trip/beach.png"),
+        ({"excluded": ["trip/baech.png"]}, "trip/beach.png"),
+        ({"captions": {"SOFA.png": "sks dog"}}, "sofa.png"),
+    ],
+)
+def test_a_name_that_matches_nothing_stops_the_job_with_the_nearest(settings, nearest):
+    [finding] = refusal(nbtrain.check, job_with({"trip/beach.png": A, "sofa.png": B}, **settings))
+    assert (finding.code, finding.setting) == ("unknown_name", *settings)
+    assert f'"{nearest}"' in finding.message
+
+
+def test_so_does_a_split():
+    [finding] = refusal(nbtrain.check, job_with({"train/a.png": A, "test/b.png": B}, split="tset"))
+    assert (finding.code, finding.setting, '"test"' in finding.message) == ("unknown_name", "split", True)
+
+
+def test_a_name_is_found_as_it_is_typed_whatever_form_the_disk_has():
+    job = job_with({unicodedata.normalize("NFD", "café.png"): A, "b.png": B}, excluded=["café.png"])
+    assert [photo.file for photo in nbtrain.check(job).photos] == ["b.png"]
+
+
+def test_every_picture_that_is_left_out_has_a_line():
+    left_out = ["b.png", ".hidden.png", "test/c.png", "model/sample/d.png", "reg/e.png", "run/f.png"]
+    job = job_with(dict.fromkeys(left_out, B) | {"train/a.png": A}, excluded=["b.png"], output="photos/run")
+    report = nbtrain.check(job)
+    assert [photo.file for photo in report.photos] == ["train/a.png"]
+    assert {finding.file for finding in report.findings} == set(left_out)
+
+
+def test_nbtrains_own_pictures_are_never_photos(inline, capsys):
+    job = job_with({"a.png": A}, steps=1, preview_every=1, sample_steps=2)
+    job.save("job.toml")
+    command(capsys, "check", "job.toml", "--save", "photos/seen")
+    run = train(job)
+    run.sample(PROMPT, 1, on_event=Log())
+    for folder in ("samples", "previews"):
+        shutil.copytree(run.path / folder, f"photos/my {folder[0]}")
+    report = nbtrain.check(job.replace(output="second"))
+    assert [photo.file for photo in report.photos] == ["a.png"]
+    assert codes(report.findings).count("made_by_nbtrain") >= 4
+
+
+def test_kohyas_marks_never_reach_the_model():
+    job = job_with({"a.png": A, "a.txt": "sks, dog ||| {red|blue} collar;;;leash, {{x}} ||| photo"})
+    assert nbtrain.check(job).photos[0].captions == (
+        "sks, dog, red collar, leash, {x}, photo",
+        "sks, dog, blue collar, leash, {x}, photo",
+    )
+
+
+def test_train_shows_the_trigger_the_count_and_captions_before_its_first_step(inline):
+    job = job_with({"a.png": A, "a.txt": "asleep", "b.png": B}, add_trigger=True, steps=1, preview_every=0)
+    train(job, log := Log())
+    before = log[: log.index(log.of(events.Step)[0])]
+    [summary] = [event.text for event in before if isinstance(event, events.Notice) and "2 photos" in event.text]
+    assert all(words in summary for words in ('"sks"', "sks, asleep", PROMPT))
