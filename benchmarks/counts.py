@@ -21,7 +21,8 @@ TERA, STEPS, CLASS_IMAGES, STOCK_SAMPLER_STEPS = 1e12, 800, 200, 50
 
 
 def usual_job(model: str, **settings: object) -> nbtrain.Job:
-    return ModelJob(model=model, class_prompt="a dog", steps=STEPS, **settings)
+    """Return a job with the diffusers scripts' rank and layers."""
+    return ModelJob(model=model, class_prompt="a dog", steps=STEPS, rank=4, targets="attention", **settings)
 
 
 def our_step(job: nbtrain.Job) -> OperatorCount:

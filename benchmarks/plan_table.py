@@ -10,7 +10,7 @@ from gpu_memory import JOBS
 import nbtrain
 from nbtrain.worker.profiling.trace import trace_stages, trace_step
 
-_ADAPTER = {"rank": 16, "precision": "bf16"}
+_ADAPTER = {"rank": 16, "targets": "attention", "precision": "bf16"}
 _FULL = {"method": "full", "class_prompt": "a dog", "precision": "fp16", "optimizer": "adamw8bit", "micro_batch": 2}
 # SimpleTuner's are tensor peaks on an L40S, and its SDXL adapter is a LoKr. ShivamShrirao's T4 figures name no meter.
 PUBLISHED: list[tuple[str, dict[str, Any], float]] = [

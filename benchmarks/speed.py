@@ -89,6 +89,7 @@ def _job(values: dict[str, Any]) -> nbtrain.Job:
         prompt=PROMPT,
         class_prompt=CLASS_PROMPT,
         generate_class_images=False,
+        targets="attention",
         buckets=False,
         preview_every=0,
         device=values["device"],

@@ -26,8 +26,8 @@ The first rows are for an SD1.5 LoRA. The others list only what differs from tho
 recipe. The practice model has [defaults of its own](practice-model.md).
 `nbtrain.plan(job).job` has the values that your own job will train with.
 
-A large data set gets more steps than the table says. The classic recipe goes through it 10 times, as in kohya's docs, up
-to ai-toolkit's 3,000 steps. Every recipe goes through it at least once.
+A large data set gets more steps than the table says. The classic recipe goes through it 10 times, as in kohya's docs,
+up to ai-toolkit's 3,000 steps. Every recipe goes through it at least once.
 
 | Job | Defaults | Source |
 |---|---|---|"""
@@ -50,7 +50,7 @@ _OTHER_JOBS: dict[str, dict[str, Any]] = {
     "With a class prompt": {"class_prompt": "a dog"},
     "The fast recipe, on five photos": {"recipe": "fast"},
     "A full fine-tune": {"method": "full"},
-    "Pairs on SD1.5": {"method": "full", "sources": "auto"},
+    "Pairs on SD1.5, which is a full fine-tune": {"method": "full", "sources": "auto"},
     "With Prodigy": {"optimizer": "prodigy"},
     **{
         f"`{preset}`": {"model": preset}
@@ -81,6 +81,7 @@ def _source_rows() -> list[str]:
     rows += _rows_by_source("An SD1.5 LoRA", usual)
     for title, settings in _OTHER_JOBS.items():
         own = _defaults_of(_USUAL_JOB | settings)
+        del own["alpha"]  # it is always the rank
         rows += _rows_by_source(title, {name: one for name, one in own.items() if one.value != usual[name].value})
     return rows
 

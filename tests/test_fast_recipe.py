@@ -78,7 +78,7 @@ def test_a_full_fine_tune_has_one_recipe():
         ({}, 1, (260, 4, 4)),
         ({}, 15, (400, 8, 8)),
         ({}, 130, (1000, 16, 16)),
-        ({"model": "flux2-klein"}, 15, (400, 16, 16)),
+        ({"model": "flux2-klein"}, 15, (400, 32, 32)),
         ({"steps": 7, "alpha": 2}, 15, (7, 8, 2)),
         ({"rank": 2, "epochs": 2}, 15, (30, 2, 2)),
         ({"excluded": ["0.png"]}, 15, (390, 4, 4)),
@@ -126,7 +126,9 @@ def test_it_is_planned_to_fit_a_t4_in_under_half_the_time(model):
 
 
 def test_a_tight_card_never_takes_muon_away():
-    plans = [nbtrain.plan(dog(model="sdxl", recipe="fast", rank=128), gpu=size) for size in (6, 8, 10)]
+    plans = [
+        nbtrain.plan(dog(model="sdxl", recipe="fast", rank=128, targets="attention"), gpu=size) for size in (6, 8, 10)
+    ]
     assert {plan.settings["optimizer"] for plan in plans} == {"muon"}
     assert [plan.fits for plan in plans] == [False, True, True]
 

@@ -11,15 +11,17 @@ import pytest
 import torch
 from nbtrain_widgets import Dashboard, JobForm
 from support import interface
-from support.helpers import Log, command, identical, tensors, train, write_files
+from support.helpers import Log, command, identical, refusal, tensors, train, write_files
 
 import nbtrain
 from nbtrain import Job, Run, UserError, events
 from nbtrain.core import defaults, methods
+from nbtrain.core.default_sources import Default
 from nbtrain.core.files import digest
 from nbtrain.moved import MOVED
 
 RELEASES = sorted(Path(__file__).with_name("released").glob("*.tar.xz"))
+NEVER_DOCUMENTED = {"nbtrain.Job.for_family", "nbtrain.Job.follows_photos", "nbtrain.Job.for_photos"}
 
 
 @pytest.fixture(params=RELEASES, ids=lambda file: file.name.partition(".")[0])
@@ -30,12 +32,29 @@ def released(request, tmp_path):
 
 
 @pytest.fixture
+def format_1(tmp_path):
+    shutil.unpack_archive(RELEASES[0].with_name("a3c63fc.tar.xz"), tmp_path / "released", filter="data")
+    return tmp_path / "released"
+
+
+@pytest.fixture
+def format_2(tmp_path):
+    shutil.unpack_archive(RELEASES[0].with_name("abc0d08.tar.xz"), tmp_path / "released", filter="data")
+    return tmp_path / "released"
+
+
+def without_reading(settings):
+    """CHANGELOG.md has the upgrade step for this setting."""
+    return {name: value for name, value in settings.items() if name != "reading"}
+
+
+@pytest.fixture
 def change_the_defaults(monkeypatch):
     def change():
-        monkeypatch.setitem(methods.LORA.defaults, "checkpoint_minutes", 9.0)
-        monkeypatch.setitem(defaults._SHARED, "batch_size", 3)
-        monkeypatch.setitem(defaults._PRACTICE, "guidance", 9.0)
-        monkeypatch.setitem(defaults._PRACTICE, "steps", 77)
+        monkeypatch.setitem(methods.LORA.defaults, "checkpoint_minutes", Default(9.0, ""))
+        monkeypatch.setitem(defaults.SHARED, "batch_size", Default(3, ""))
+        monkeypatch.setitem(defaults.FOR_PRACTICE, "guidance", Default(9.0, ""))
+        monkeypatch.setitem(defaults.FOR_PRACTICE, "steps", Default(77, ""))
         monkeypatch.setattr("nbtrain.models.base.Base.resolution", 32)
 
     return change
@@ -57,8 +76,11 @@ def gap(run, released_weights):
 def test_every_name_takes_what_it_took(released):
     today = interface.signatures()
     for name, before in json.loads((released / "interface.json").read_text())["signatures"].items():
+        if name in NEVER_DOCUMENTED:
+            continue
         now = today[name]
-        assert (now is None) == (before is None), name
+        if name != "nbtrain.UserError":  # it had Exception's own constructor, which has no signature
+            assert (now is None) == (before is None), name
         if before:
             assert now[: len(before)] == before, name
             assert all("=" in added or added.startswith("*") for added in now[len(before) :]), name
@@ -66,7 +88,8 @@ def test_every_name_takes_what_it_took(released):
 
 def test_every_setting_and_flag_is_still_there(released):
     before = json.loads((released / "interface.json").read_text())
-    assert Job(**before["settings"]).model_dump(mode="json").items() >= before["settings"].items()
+    settings = without_reading(before["settings"])
+    assert Job(**settings).model_dump(mode="json").items() >= settings.items()
     for name, options in before["commands"].items():
         assert interface.commands()[name].items() >= options.items(), name
 
@@ -119,20 +142,42 @@ def test_a_project_opens_in_the_form_and_its_run_ends_as_it_would_have(released,
     assert job.captions == {"beach.png": "zwx ball on the beach"}
     assert job == Job.load(released / "project/job.toml")
     stopped = Run(job.output).step
-    run = train(job, log := Log())
-    assert (run.resumed_from, run.record.exact, log.text) == (stopped, True, f"Continuing from step {stopped}.")
+    run = train(job)
+    assert (run.resumed_from, run.record.exact) == (stopped, True)
     assert gap(run, released / "project/unbroken.safetensors") < 0.02
 
 
-def test_a_released_run_reads_its_photos_as_it_began_and_a_new_attempt_by_todays_rules(released, inline):
-    photos = Path(Job.load(released / "project/job.toml").images)
-    write_files(photos, {"room.json": '{"caption": "zwx ball in a room"}'})
-    form = JobForm(released / "project")
-    assert "Train continues attempt 1" in form.outlook.value and "reading=2" in form.outlook.value
-    run = train(form.ready_job())
-    assert gap(run, released / "project/unbroken.safetensors") < 0.02
-    assert (run.record.job["caption_tokens"], train(run.job, steps=21).resumed_from) == (75, 20)
-    assert Path(JobForm(released / "project", reading=2).job.output).name == "run-2"
+def test_a_run_that_is_read_differently_today_names_the_difference_and_goes_on_from_its_weights(format_1, inline):
+    job = Job.load(format_1 / "project/job.toml")
+    write_files(job.images, {"room.json": '{"caption": "zwx ball in a room"}'})  # that release read no such file
+    assert [(finding.code, finding.file) for finding in refusal(train, job)] == [("caption_changed", "room.png")]
+    assert Path(JobForm(format_1 / "project").job.output).name == "run-2"
+    assert train(job, output="on", init_lora=Run(job.output).weights, steps=1).finished
+    run = train(job, captions=job.captions | {"room.png": job.prompt})
+    assert gap(run, format_1 / "project/unbroken.safetensors") < 0.02
+
+
+@pytest.mark.parametrize("case", ["fast", "sdxl", "z-image", "one-folder", "found-pairs"])
+def test_a_run_that_rests_on_earlier_defaults_or_guesses_ends_as_it_would_have(format_2, inline, case):
+    job = Job.load(format_2 / case / "job.toml")
+    stopped = Run(job.output).step
+    run = train(job)
+    assert (run.resumed_from, run.step, run.record.exact) == (stopped, 20, True)
+    assert gap(run, format_2 / case / "unbroken.safetensors") < 0.02
+
+
+def test_a_run_whose_folders_replaced_its_prompt_says_so(format_2, inline):
+    job = Job.load(format_2 / "dated/job.toml")
+    changed = [(finding.code, finding.file) for finding in refusal(train, job)]
+    assert changed == [("caption_changed", "12_june/b.png"), ("caption_changed", "1_beach/a.png")]
+    assert train(job, output="on", init_lora=Run(job.output).weights, kohya_folders=False, steps=1).finished
+
+
+@pytest.mark.parametrize("project", ["style", "captioned", "fast"])
+def test_a_project_keeps_what_its_kind_and_recipe_gave_it(format_2, project):
+    stored = Job.load(format_2 / project / "job.toml")
+    assert JobForm(format_2 / project).job.model_dump() == stored.model_dump()
+    assert (stored.flip, stored.recipe) == (True, "fast" if project == "fast" else "classic")
 
 
 def test_a_finished_run_is_left_as_it_is_and_can_be_used_and_extended(released, inline):
@@ -182,10 +227,9 @@ def test_a_new_run_does_too_and_a_setting_that_is_taken_out_is_a_change(job, inl
 def test_the_defaults_of_a_released_runs_job_follow_a_change(released):
     job = Run(released / "project/whole").job
     assert (job.replace(rank=32).alpha, job.replace(method="full").checkpoint_every) == (32, 0)
-    assert (
-        job.model_dump(mode="json").items()
-        >= json.loads((released / "project/whole/run.json").read_text())["job"].items()
-    )
+    recorded = without_reading(json.loads((released / "project/whole/run.json").read_text())["job"])
+    today = job.model_dump(mode="json")
+    assert {name for name, value in recorded.items() if today[name] != value} == {"images", "output"}  # it has moved
 
 
 def test_a_setting_that_is_taken_out_of_a_released_job_is_a_change(released, inline):
@@ -208,7 +252,7 @@ def test_a_released_mirror_that_is_behind_its_working_copy_loses_nothing(release
     (output / "run-3.safetensors").write_bytes(b"")
     assert Run(output).steps == [3]
     run = nbtrain.train(released / "mirrored-dora/job.toml", Log())
-    assert (run.resumed_from, run.steps, run.record.format, work.exists()) == (3, [3, 20], 2, False)
+    assert (run.resumed_from, run.steps, run.record.format, work.exists()) == (3, [3, 20], 3, False)
     assert (output / "samples/mine.txt").read_text() == "mine"
     assert gap(run, released / "mirrored-dora/unbroken.safetensors") < 0.02
     assert sorted(file.name for file in output.glob("run-3*")) == ["run-3.diffusers.safetensors", "run-3.safetensors"]
@@ -224,7 +268,7 @@ def test_a_released_export_that_is_not_its_checkpoints_is_made_again(released, i
     assert all(value.equal(content[name]) for name, value in tensors(file).items())
 
 
-def test_a_released_merged_model_outlives_its_checkpoints(released):
-    merged = shutil.copytree(released / "models/sd15", released / "prodigy/run/model-3")
-    shutil.rmtree(released / "prodigy/run/checkpoints")
+def test_a_merged_model_of_format_1_outlives_its_checkpoints(format_1):
+    merged = shutil.copytree(format_1 / "models/sd15", format_1 / "prodigy/run/model-3")
+    shutil.rmtree(format_1 / "prodigy/run/checkpoints")
     assert Run(merged.parent).export(layout="folder") == merged

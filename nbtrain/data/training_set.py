@@ -15,6 +15,7 @@ from nbtrain.core.job import Job
 from nbtrain.core.text import counted, fold
 from nbtrain.data.captions import cut_off_remarks
 from nbtrain.data.final_captions import Chosen, choose
+from nbtrain.data.model_captions import OF_ANOTHER_RUN
 from nbtrain.data.photos import STRAY_SOURCE, Photo
 from nbtrain.data.scan import Scan, ScannedPhoto
 from nbtrain.data.sources import PhotoReader
@@ -196,6 +197,8 @@ def _check_as_a_whole(job: Job, used: list[Item], findings: Findings) -> Finding
                 " `nbtrain caption` write them"
             )
             findings.error("no_prompt", concept.images, message, "prompt")
+    if all(item.chosen.origin == "user" for item in used):  # no other run's captions would be used
+        findings = Findings(finding for finding in findings if finding.code != OF_ANOTHER_RUN)
     photos = [item.photo for item in used if item.photo]
     if job.has_pairs and used and (job.held_out or 0) >= len(used):
         message = f"held_out is {job.held_out}, which leaves none of the {len(used)} pairs to train on. Lower it."

@@ -10,6 +10,7 @@ from pathlib import Path
 from nbtrain import events
 from nbtrain.core import credentials, hosts
 from nbtrain.core.errors import UserError
+from nbtrain.core.fast_recipe import USUAL_PHOTOS
 from nbtrain.core.findings import Level
 from nbtrain.core.job import POLICIES, Job
 from nbtrain.data.text_load import TextLoad, text_load
@@ -96,7 +97,7 @@ def plan_for_card(resolved: Resolved, gpu: str | float | None, listener: events.
     job, base = resolved.job, resolved.base
     notes = [finding.message for finding in resolved.about_settings if finding.level is not Level.ERROR]
     if not resolved.data.photos and "steps" in resolved.defaults:
-        notes.append("The steps follow the number of photos, and this plan is for a handful.")
+        notes.append(f"The steps follow the number of photos, and this plan is for {USUAL_PHOTOS}.")
     if gpu is not None:
         return plan_of(resolved, hardware.named(gpu), listener, tuple(notes))
     machine = this_machine(job.replace(device="auto") if job.device == "cuda" else job, base)

@@ -90,7 +90,7 @@ def test_paths_are_relative_to_the_file(tmp_path):
         (CLEAN, "utf-16"),
         (f"```toml\n{CLEAN}```\n", "utf-8"),
         (CLEAN.replace("\n", "\r\n"), "utf-8"),
-        (CLEAN.replace('= "', "= “").replace('"\n', "”\n"), "cp1252"),
+        (CLEAN.replace('= "', "= “").replace('"\n', "”\n"), "utf-8"),
         (CLEAN.replace('"', ""), "utf-8"),
         (CLEAN.replace("true", "True").replace("10", '"10"').replace("sd15", "SD15"), "utf-8"),
         (CLEAN.replace('"my photos/dog"', "'\"my photos/dog\"'"), "utf-8"),
@@ -103,6 +103,12 @@ def test_paths_are_relative_to_the_file(tmp_path):
 )
 def test_a_file_as_people_type_it_equals_the_clean_one(text, encoding):
     assert load(text, encoding) == load(CLEAN)
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le"])
+def test_a_file_in_another_encoding_is_refused(encoding):
+    with pytest.raises(UserError, match=r"job\.toml is not UTF-8"):
+        load(CLEAN.replace("sks dog", "sks café"), encoding)
 
 
 @pytest.mark.skipif(os.name == "nt" or os.path.isdir("/mnt/c"), reason="the drive exists")

@@ -64,12 +64,12 @@ def test_no_input_makes_a_reader_backtrack_without_end():
     # Each of these is linear now, and would take minutes or years otherwise. The time-out only ends a hang.
     code = r"""
 import contextlib, pathlib, nbtrain
-from nbtrain.data.tables import Row, TableError, read_table
-assert read_table("#" * 400 + "\nfile_name,text\na.png,b", None, None).rows == [Row("a.png", "b")]
+from nbtrain.data.tables import TableError, read_table
+assert read_table("#" * 400 + "\nfile_name,text\na.png,b", None).records == [("a.png", {"text": "b"})]
 many = 500_000
 for text in ("// " * many, '{"a": "' + '\\"' * many, "[" + ", " * many + "x", "file_name,text\n" + "a" + "," * many):
     with contextlib.suppress(TableError):
-        read_table(text, None, None)
+        read_table(text, None)
 for text in ("a = b" + " " * many + "c", "a" * many, "a = “b" + "” " * many + "c", "a = [\n" + "1,\n" * 50_000):
     pathlib.Path("job.toml").write_text(text, encoding="utf-8")
     with contextlib.suppress(nbtrain.UserError):

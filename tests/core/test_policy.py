@@ -25,6 +25,8 @@ OTHER_VALUES = {
     "caption_tokens": 75,
     "degrade": 2,
     "source_guidance": 2,
+    "timestep_shift": 2,
+    "sampler": "euler",
 }
 
 

@@ -80,7 +80,7 @@ def test_one_that_an_earlier_release_stored_is_dropped_and_the_rest_opens(job, i
     assert (form.job.steps, leaks(form)) == (7, [])
     file = train(job, steps=1).path / "run.json"
     file.write_text(
-        file.read_text().replace("a photo of sks ball", f"sks {TOKEN}").replace('"format": 2', '"format": 1')
+        file.read_text().replace("a photo of sks ball", f"sks {TOKEN}").replace('"format": 3', '"format": 1')
     )
     shutil.rmtree("run/checkpoints")
     assert Run("run").job.prompt == "sks ..."

@@ -167,7 +167,7 @@ def test_names_match_across_unicode_forms_and_case():
     ("table", "settings", "message"),
     [
         ("a.png,a dog\n", {}, "no header"),
-        ("file_name,english,french\na.png,dog,chien", {}, "set caption_column"),
+        ("file_name,english,french\na.png,dog,chien", {}, "Set caption_column"),
         ("file_name,text\na.png,dog", {"caption_column": "french"}, "no column french"),
         ('file_name,text\na.png,"dog\nb.png,cat\n', {}, "never closed"),
     ],
@@ -199,16 +199,17 @@ def test_warnings():
         "small.txt": "sks",
         "resaved.txt": "sks",
     }
-    report = check(files | texts | {"metadata.csv": "file_name,text\ngone.png,sks"}, caption_tokens=75)
-    assert report.warnings == [
-        ("bare.png", "has no caption, so the prompt is used"),
-        ("long.png", 'its caption is cut off after 75 tokens; the model will not see "ball red ball red ball sks"'),
-        ("metadata.csv", "gives no picture a caption"),
-        ("metadata.csv", "names gone.png, which is not there"),
-        ("plain.png", 'its caption lacks the trigger word "sks"'),
-        ("resaved.jpg", "is a duplicate of fine.png"),
-        ("small.png", "32x32 is smaller than the resolution, 64; it is scaled up and will look soft"),
+    report = check(files | texts | {"metadata.csv": "file_name,text\ngone.png,sks\nbare.png,"}, caption_tokens=75)
+    assert sorted((finding.file, finding.code) for finding in report.findings) == [
+        ("bare.png", "prompt_as_caption"),
+        ("long.png", "caption_cut_off"),
+        ("metadata.csv", "caption_unused"),
+        ("metadata.csv", "row_without_picture"),
+        ("plain.png", "caption_lacks_trigger"),
+        ("resaved.jpg", "duplicate"),
+        ("small.png", "low_resolution"),
     ]
+    assert '"ball red ball red ball sks"' in dict(report.warnings)["long.png"]
 
 
 def test_a_preset_is_checked_without_its_download(hub):

@@ -3,7 +3,17 @@ from pathlib import Path
 
 import datasets
 import pytest
-from support.helpers import COLOURS, corner_colours, encoded, identical, noise_png, quadrants, train, write_files
+from support.helpers import (
+    COLOURS,
+    corner_colours,
+    encoded,
+    identical,
+    noise_png,
+    quadrants,
+    refusal,
+    train,
+    write_files,
+)
 
 import nbtrain
 from nbtrain import Job, UserError
@@ -47,12 +57,12 @@ def test_an_image_folder_with_a_parquet_table():
     assert captions("folder") == CAPTIONS
 
 
-def test_columns_are_detected_or_given():
+def test_a_column_without_a_captions_name_is_asked_about():
     rows("pic", "en_text", id=[1, 2, 3]).to_parquet("odd.parquet")
-    assert captions("odd.parquet") == CAPTIONS
+    assert [finding.answers for finding in refusal(captions, "odd.parquet")] == [("en_text", "off")]
+    assert captions("odd.parquet", caption_column="en_text") == CAPTIONS
     rows("pic", "en_text", fr_text=["a", "b", "c"]).to_parquet("two.parquet")
-    with pytest.raises(UserError, match=r"caption_column to one of \['en_text', 'fr_text'\]"):
-        captions("two.parquet")
+    assert [finding.answers for finding in refusal(captions, "two.parquet")] == [("en_text", "fr_text", "off")]
     assert captions("two.parquet", caption_column="fr_text", image_column="pic") == ["a", "b", "c"]
     with pytest.raises(UserError, match="no column called nope"):
         captions("two.parquet", image_column="nope")

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from nbtrain_widgets import JobForm
 from PIL import Image
-from support.helpers import command, encoded, noise_png, write_files
+from support.helpers import codes, command, encoded, noise_png, refusal, write_files
 
 import nbtrain
 from nbtrain import Concept, Job, UserError
@@ -75,23 +75,31 @@ def test_captions_are_read_whole(files, captions):
 
 
 @pytest.mark.parametrize(
-    ("files", "words"),
+    ("files", "code"),
     [
-        ({"b.txt": "sks"}, "no picture of that name"),
-        ({"a.rtf": "{\\rtf1 sks}"}, "plain text"),
-        ({"labels/a.txt": "0 0.5 0.5 0.2 0.3"}, "only numbers"),
-        ({"a.json": "{oops"}, "not valid JSON"),
-        ({"a.json": {"blip2": "sks dog"}}, "set caption_column"),
-        ({"a.png.supplemental-metadata.json": {"title": "a.png", "description": "Rex"}}, "Google Photos"),
-        ({"a.txt": "sks", "metadata.csv": "file_name,text\na.png,sks dog"}, "metadata.csv is not used"),
-        ({"metadata.csv": "file_name,text,tags\na.png,sks,red"}, "column tags is not used"),
-        ({"scores.csv": "file,score\na.png,7"}, "no column has a caption's name"),
-        ({"captions.txt": "a.png,sks dog"}, "no header"),
+        ({"b.txt": "sks"}, "caption_unused"),
+        ({"labels/a.txt": "0 0.5 0.5 0.2 0.3"}, "caption_unused"),
+        ({"a.json": {"blip2": "sks dog"}}, "caption_unused"),
+        ({"a.png.supplemental-metadata.json": {"title": "a.png", "description": "Rex"}}, "caption_unused"),
+        ({"a.txt": "sks", "metadata.csv": "file_name,text\na.png,sks dog"}, "caption_outranked"),
+        ({"scores.csv": "file,score\na.png,7"}, "caption_unused"),
     ],
 )
-def test_what_looks_like_a_caption_and_is_not_used_gets_one_warning(files, words):
-    [remark] = (report := check({"a.png": A} | files)).remarks()
-    assert words in remark and report.warnings
+def test_what_looks_like_a_caption_and_is_not_used_gets_one_warning(files, code):
+    assert codes(check({"a.png": A} | files).findings) == [code]
+
+
+@pytest.mark.parametrize(
+    ("files", "code"),
+    [
+        ({"a.rtf": "{\\rtf1 sks}"}, "unreadable_text"),
+        ({"a.json": "{oops"}, "unreadable_text"),
+        ({"metadata.csv": "file_name,text,tags\na.png,sks,red"}, "caption_column_in_doubt"),
+        ({"captions.txt": "a.png,sks dog"}, "unreadable_table"),
+    ],
+)
+def test_a_caption_that_cannot_be_read_stops_the_job(files, code):
+    assert codes(refusal(check, {"a.png": A} | files)) == [code]
 
 
 def test_a_takeout_album_is_only_its_photos():
@@ -106,7 +114,7 @@ def test_a_kohya_project_is_used_for_what_each_part_is():
     files |= {"model/sample/dog_e01.png": B, "model/sample/prompt.txt": "sks --w 512", "img/2024_trip/d.png": C}
     report = check(files)
     assert [(photo.file[-5:], photo.repeats) for photo in report.photos] == [("a.png", 1000), ("d.png", 1)]
-    assert all(words in repr(report) for words in ('set class_prompt = "dog"', "trainer's samples", "1000 repeats"))
+    assert {"class_image_unused", "other_trainers_file", "kohya_folder"} <= set(codes(report.findings))
     [own] = check({}, class_prompt="a dog", generate_class_images=False).own_class_images.values()
     assert [photo.caption for photo in own] == ["a dog", "a poodle"]
 
@@ -160,7 +168,7 @@ def coded(colour, primaries, transfer):
 
 
 @pytest.mark.parametrize(
-    ("colour", "codes", "expected"),
+    ("colour", "nclx", "expected"),
     [
         ((170, 110, 60), (9, 13), (199, 100, 46)),
         ((148,) * 3, (9, 16), (231,) * 3),  # paper white
@@ -169,10 +177,10 @@ def coded(colour, primaries, transfer):
         ((255,) * 3, (9, 16), (255,) * 3),
     ],
 )
-def test_coded_colour_is_brought_to_srgb(colour, codes, expected):
-    report = check({"a.avif": coded(colour, *codes)})
+def test_coded_colour_is_brought_to_srgb(colour, nclx, expected):
+    report = check({"a.avif": coded(colour, *nclx)})
     assert report.crop(report.photos[0]).getpixel((32, 32)) == pytest.approx(expected, abs=4)
-    assert ("tone-mapped" in repr(report)) == (codes[1] != 13)
+    assert ("tone-mapped" in repr(report)) == (nclx[1] != 13)
 
 
 def test_a_deep_psd_is_refused_with_its_cause():

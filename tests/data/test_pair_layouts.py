@@ -27,12 +27,11 @@ LAYOUTS = {
     "in the middle": ("room_before_{}.png", "room_after_{}.png"),
     "in brackets": ("{} (before).png", "{} (after).png"),
     "other padding": ("before/00{}.png", "after/{}.png"),
-    "numbered folders": ("1_before/{}.png", "2_after/{}.png"),
+    "the original is the good one": ("lr/{}.png", "original/{}.png"),
     "a folder for each": ("{}/before.png", "{}/after.png"),
 }
 DOUBTFUL = {
     "original and edited": ("original/{}.png", "edited/{}.png"),
-    "the original is the good one": ("lr/{}.png", "original/{}.png"),
     "A and B": ("{}_A.png", "{}_B.png"),
     "OneTrainer's": ("{}-condlabel.png", "{}.png"),
 }
@@ -52,7 +51,7 @@ def job_for(images="data", **settings):
 
 def unsaid(images="data", **settings):
     """A job that says nothing about pairs."""
-    return job_for(images, prompt="a photo of sks ball", **settings).without("sources")
+    return job_for(images, prompt="a photo of sks ball").without("sources").replace(**settings)
 
 
 def pairs_of(job):
@@ -73,6 +72,12 @@ def test_the_usual_layouts(layout):
         assert (question.code, question.setting, question.answers) == ("pairs_in_doubt", "sources", ("auto", "off"))
     else:
         assert set(pairs_of(unsaid()).values()) == {None}
+
+
+def test_numbered_sides_are_pairs_once_their_numbers_are_explained():
+    laid_out(*(sides := ("1_before/{}.png", "2_after/{}.png")))
+    assert codes(refusal(nbtrain.check, job_for())) == ["kohya_folders_in_doubt"]
+    assert pairs_of(job_for(kohya_folders=False)) == expected(*sides)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 from nbtrain_widgets import JobForm
 from PIL import Image
 from support.captioners import blip, tagger
-from support.helpers import Log, command, encoded, identical, train, write_files
+from support.helpers import Log, codes, command, encoded, identical, refusal, train, write_files
 
 import nbtrain
 from nbtrain import Concept, Job, UserError, events
@@ -44,7 +44,10 @@ def test_the_command_fills_the_gaps_marks_them_and_touches_no_file(job, capsys):
 
     Path(job.images, "red.png").rename(Path(job.images, "moved.png"))
     write_files(job.images, {"blue.txt": "sks, written later"})
-    now = captions(job.replace(prompt="a photo of zwx ball", output="another"))
+    another = job.replace(prompt="a photo of zwx ball", output="another")
+    assert codes(refusal(nbtrain.check, another)) == ["captions_of_another_run"]
+    assert captions(another.replace(use_model_captions=False))["moved.png"] == ("a photo of zwx ball", None)
+    now = captions(another.replace(use_model_captions=True))
     assert now["moved.png"] == (TAGGED["red.png"].replace("sks", "zwx"), "tagger")
     assert now["blue.png"] == ("sks, written later", None)
 
@@ -54,7 +57,7 @@ def test_a_run_trains_on_them_keeps_its_own_copy_and_is_not_changed_by_later_one
     nbtrain.caption(job, Log())
     assert train(job, steps=2, output="earlier").resumed_from == 1
     typed = train(job, captions=TAGGED, output="typed")
-    train(job, steps=2, output="beside")
+    train(job, steps=2, output="beside", use_model_captions=True)
     shutil.rmtree(job.output)
     assert identical(train(job, output="beside"), typed)
     nbtrain.caption(job.replace(output="earlier"), Log())

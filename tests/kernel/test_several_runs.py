@@ -74,6 +74,7 @@ def test_the_command_with_settings_for_all(job, inline, capsys):
         "learning-rate = 1e-3",
         "flip=true",
         "prompt=[x] 5",
+        "trigger=off",
         "images=here",
         "rank=",
         'preview_prompts=["a"]',

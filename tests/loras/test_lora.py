@@ -186,7 +186,9 @@ def test_a_full_size_file_names_its_preset_and_needs_no_torch(tmp_path):
         about,
     )
     said = python("import nbtrain, sys; print(nbtrain.Lora('x.safetensors').resize(1), 'torch' in sys.modules)")
-    assert all(part in said for part in ("for sdxl", "rank 1", "pony.safetensors", "<b>zwx, hat", "100.0%", "False"))
+    assert all(part in said for part in ("for sdxl", "rank 1", "100.0%", "False"))
+    assert all(part in repr(Lora("x.safetensors")) for part in ("pony.safetensors", "<b>zwx, hat"))
+    assert "zwx" not in said
     assert "<b>" not in Lora("x.safetensors")._repr_html_()
     with pytest.raises(UserError, match=r'is a LoRA for sdxl, and does not fit this model\. Use model = "sdxl"'):
         Lora("x.safetensors", "sd15")

@@ -130,7 +130,7 @@ def test_a_config_with_its_data_set_trains(folders, inline, tmp_path):
     write_files(".", {"config.toml": CONFIG, "data.toml": DATA_SET})
     job = Job.from_recipe("config.toml")
     expected = {
-        "repeats": 2, "batch_size": 2, "epochs": 2, "warmup_steps": 2, "class_prompt": "dog", "keep_tags": 1,
+        "repeats": 4, "batch_size": 2, "epochs": 2, "warmup_steps": 2, "class_prompt": "dog", "keep_tags": 1,
         "conv_rank": 4, "conv_alpha": 1, "output": str(tmp_path / "out/dog"), "text_encoder_learning_rate": 1e-4,
     }  # fmt: skip
     assert values(job, expected) == expected
@@ -138,7 +138,7 @@ def test_a_config_with_its_data_set_trains(folders, inline, tmp_path):
     assert Job.from_recipe("train_network.py --config_file=config --network_dim 2") == job.replace(rank=2)
     for text in ("train_network.py --config_file=gone.toml\n{}", "{}\npython train_network.py --config_file=gone.toml"):
         assert Job.from_recipe(text.format(CONFIG + DATA_SET)) == job
-    assert Job.from_recipe(f"train_network.py --dataset_config=gone.toml\n{DATA_SET}").repeats == 2
+    assert Job.from_recipe(f"train_network.py --dataset_config=gone.toml\n{DATA_SET}").repeats == 4
     # kohya: 2 photos x 4 repeats, doubled by class images, in batches of 4, for 2 epochs.
     assert nbtrain.train(job.replace(preview_every=0), Log()).step == 8
 

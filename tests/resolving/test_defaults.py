@@ -44,14 +44,19 @@ def test_a_models_own_values_hold_in_every_recipe(model, expected, recipe):
 @pytest.mark.parametrize("preset", HUB_PRESETS)
 def test_each_default_has_its_source_on_the_settings_page(preset):
     page = settings_page()
-    assert [name for name, default in resolved(preset).defaults.items() if default.reason not in page] == []
+    defaults = resolved(preset).defaults
+    assert [name for name, default in defaults.items() if default.reason not in page] == []
 
 
-@pytest.mark.parametrize("preset", HUB_PRESETS)
-def test_a_preset_and_its_hub_id_are_the_same_model(hub, preset):
-    known = HUB_PRESETS[preset]
-    by_name, by_id = resolved(preset), resolved("/".join(filter(None, [known.repo, known.file])))
-    assert by_name.base.configs == by_id.base.configs
+def test_a_preset_and_its_hub_id_get_the_same_schedule_and_defaults(hub, models):
+    repo = HUB_PRESETS["noobai-vpred"].repo
+    hub.publish(repo, models["sdxl"])  # whose files say nothing of v-prediction
+    by_name, by_id = resolved("noobai-vpred"), resolved(repo)
+    for one in (by_name, by_id):
+        assert (one.base.prediction_type, one.base.configs["scheduler"]["rescale_betas_zero_snr"]) == (
+            "v_prediction",
+            True,
+        )
     assert by_name.job.model_dump(exclude={"model"}) == by_id.job.model_dump(exclude={"model"})
 
 

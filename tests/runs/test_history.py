@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from support import histories
 from support.drive import contents
-from support.helpers import Log, command, identical, noise_png, press_stop, train, write_files
+from support.helpers import Log, command, identical, noise_png, press_stop, train, undelivered, write_files
 
 import nbtrain
 from nbtrain import Run, TrainingError, UserError, events
@@ -45,7 +45,7 @@ def test_a_stale_machine_follows_the_newer_copy_and_keeps_its_own_as_a_branch(jo
     machine("A")
     train(job, steps=2)
     with outage():
-        stale = train(job, steps=6, preview_every=4).weights.read_bytes()
+        stale = undelivered(job, steps=6, preview_every=4).weights.read_bytes()
     machine("B")
     newer = train(job, learning_rate=2e-2).weights.read_bytes()
     log_of_b = (RUN / "log.jsonl").read_text()
@@ -63,7 +63,7 @@ def test_copies_that_made_the_same_weights_have_not_diverged(job, machine, outag
     machine("A")
     train(job, steps=2)
     with outage():
-        train(job)
+        undelivered(job)
     machine("B")
     train(job)
     machine("A")
@@ -78,7 +78,7 @@ def test_copies_that_made_the_same_weights_have_not_diverged(job, machine, outag
 def test_a_start_that_saved_nothing_displaces_no_work(job, machine, outage):
     machine("A")
     with outage():
-        train(job)
+        undelivered(job)
     machine("B")
     with pytest.raises(KeyboardInterrupt):
         train(job, lambda event: isinstance(event, events.Planned) and press_stop(), seed=1)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from support.drive import contents
-from support.helpers import Log, identical, noise_png, tensors, train, write_files
+from support.helpers import Log, identical, noise_png, tensors, train, undelivered, write_files
 
 import nbtrain
 from nbtrain import Run, UserError
@@ -115,7 +115,7 @@ def test_scores_replace_only_earlier_scores_and_hold_only_for_their_history(smal
 def test_all_that_was_put_in_a_working_copy_arrives_before_it_goes(small, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(transfer, "copy_checkpoints", lambda *_: open("/no/such/mount"))  # noqa: SIM115
-        local = train(small, mirror=True)
+        local = undelivered(small, mirror=True)
     [sample], early = local.sample("a ball", 1, on_event=Log()).paths, local.export(2, on_event=Log())
     write_files(local.path, {"notes.txt": "mine", "checkpoints/step-2/why.txt": "mine too"})
     write_files(RUN, {"notes.txt": "also mine"})

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support.helpers import Log, distance, identical, tensors, train, wait_for
+from support.helpers import Log, command, distance, identical, tensors, train, undelivered, wait_for
 
 import nbtrain
 from nbtrain import UserError, events
@@ -96,22 +96,23 @@ def test_a_mount_that_answers_with_errors_does_not_end_training(job, monkeypatch
             monkeypatch.setattr(os, name, disconnected(getattr(os, name)))
 
     log = Log(1, drop)
-    run = train(job, log)
+    run = undelivered(job, log)
     assert (run.finished, run.weights.is_file()) == (True, True)
     assert "not connected" in log.text
 
 
-def test_a_mirror_that_stays_full_leaves_the_run_on_the_local_disk_until_it_is_back(job, monkeypatch):
+def test_a_mirror_that_stays_full_leaves_the_run_on_the_local_disk_until_it_is_back(job, monkeypatch, capsys):
     def full(*arguments):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    log = Log()
+    job.save("job.toml")
     with monkeypatch.context() as patch:
         patch.setattr(transfer, "_write", full)
-        local = train(job, log)
+        local = undelivered(job)
+        code, _, said = command(capsys, "train", "job.toml")
     assert local.finished
     assert local.weights.is_relative_to(Path("cache").absolute())
-    assert "download or push it now" in log.text
+    assert (code, str(local.weights) in said) == (1, True)
     again = train(job)
     assert (again.resumed_from, again.weights.parent) == (6, Path("drive/run").absolute())
 

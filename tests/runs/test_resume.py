@@ -154,8 +154,8 @@ def test_a_run_moves_to_another_machine(job, models, tmp_path, monkeypatch):
 
 def test_a_newer_format_and_foreign_folders_are_left_alone(job):
     record = train(job).path / "run.json"
-    assert json.loads(record.read_text())["format"] == 2
-    record.write_text(json.dumps({"format": 3}))
+    assert json.loads(record.read_text())["format"] == 3
+    record.write_text(json.dumps({"format": 4}))
     for attempt in (lambda: Run("run"), lambda: train(job)):
         with pytest.raises(UserError, match="newer nbtrain"):
             attempt()
@@ -201,7 +201,7 @@ def test_a_damaged_cache_entry_is_made_again(job, kind, damage):
     data = file.read_bytes()
     file.write_bytes({"zeroed": data[:-999] + bytes(999), "cut": data[:-1], "swapped": other.read_bytes()}[damage])
     assert identical(first, train(job, log, output="again"))
-    assert (log.text, file.read_bytes()) == ("1 damaged file in the cache will be made again.", data)
+    assert (log.text.splitlines()[-1], file.read_bytes()) == ("1 damaged file in the cache will be made again.", data)
 
 
 def fail_to_save(monkeypatch, is_full):

@@ -69,7 +69,7 @@ def test_a_base_that_was_swapped_is_refused_by_all_that_needs_it(job):
         lambda: run.export(layout="folder", on_event=Log()),
         lambda: run.sample("a ball", on_event=Log()),
     ):
-        with pytest.raises(UserError, match="began with"):
+        with pytest.raises(UserError, match="is not the"):
             attempt()
 
 

@@ -12,6 +12,7 @@ from PIL import Image
 
 import nbtrain
 from nbtrain import cli, events
+from nbtrain.core.errors import NotDeliveredError
 from nbtrain.tasks import Channel
 from nbtrain.worker.server import execute
 
@@ -184,3 +185,10 @@ def refusal(function, *arguments, **options):
     with pytest.raises(nbtrain.UserError) as caught:
         function(*arguments, **options)
     return list(caught.value.findings)
+
+
+def undelivered(job, log=None, **changes):
+    """Train while the output cannot be written to. Returns the run in its working copy."""
+    with pytest.raises(NotDeliveredError) as caught:
+        train(job, log, **changes)
+    return nbtrain.Run(caught.value.folder)

@@ -27,6 +27,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_sta
 
 import nbtrain
 from nbtrain import UserError, events
+from nbtrain.core.errors import NotDeliveredError
 from nbtrain.kernel import process
 from nbtrain.kernel.preflight import Preflight
 from nbtrain.runs import hub, mirror
@@ -55,6 +56,15 @@ def mark(weights):
 
 def recipe(job):
     return (job["seed"], job["alpha"], job["learning_rate"])
+
+
+def _trained_anywhere(job, log, from_step):
+    """Return the run, from its working copy if it has not reached Drive."""
+    try:
+        return nbtrain.train(job, log, from_step=from_step)
+    except NotDeliveredError as error:
+        tally["not delivered"] += 1
+        return nbtrain.Run(error.folder)
 
 
 class TwoMachines(RuleBasedStateMachine):
@@ -98,7 +108,7 @@ class TwoMachines(RuleBasedStateMachine):
                 stack.enter_context(self._outage(after=chance.randint(0, 2)))
             before = contents(self.drive.mount)
             try:
-                run = nbtrain.train(job, log, from_step=2 if mishap == "go back" else None)
+                run = _trained_anywhere(job, log, from_step=2 if mishap == "go back" else None)
             except UserError:
                 tally["jobs refused"] += 1
                 assert contents(self.drive.mount) == before
@@ -128,13 +138,11 @@ class TwoMachines(RuleBasedStateMachine):
 
     @rule(machine=machines, seed=seeds)
     def export_and_push(self, machine, seed):
-        with self._turn(machine), mock.patch.object(hub, "push", lambda parcel, *_: parcel.files()):
+        with self._turn(machine), mock.patch.object(hub, "_push", return_value=hub.Pushed("")) as push:
             if (run := self._open()) and run.steps:
                 step = random.Random(seed).choice(run.steps)
-                pushed = [file for name, file in run.push("me/x", step=step).items() if name.endswith("safetensors")]
-                self._check_weights(
-                    run, step, next(file for file in pushed if "unet" in str(file) or file.parent == run.path)
-                )
+                run.push("me/x", step=step)
+                self._check_weights(run, step, push.call_args.args[0].weights.path)
                 tally["pushes"] += 1
 
     @rule(machine=machines, with_photos=st.booleans())

@@ -172,8 +172,9 @@ def test_a_hub_model_gets_its_familys_defaults_and_a_card_with_its_licence(job, 
     hub.publish("owner/tuned", Path(job.model))
     run = train(Job(model="owner/tuned", images=job.images, prompt=job.prompt, output="hub", steps=1, preview_every=0))
     preset = ModelJob(model=name)
-    assert (run.job.guidance, run.job.rank, run.job.alpha) == (preset.guidance, 16, 16)
-    assert math.isclose(preset.guidance, {"flux1": 3.5, "krea2": 4.5}.get(name, 4))
+    assert (run.job.guidance, run.job.rank, run.job.alpha) == (preset.guidance, preset.rank, preset.rank)
+    assert math.isclose(preset.guidance, {"flux1": 3.5, "krea2": 4.5, "z-image": 5}.get(name, 4))
+    assert preset.rank == {"flux1": 16}.get(name, 32)
     run.push("me/flux")
     assert "flux.safetensors" in hub.repos["me/flux"].files
     record = run.record.model_copy(
