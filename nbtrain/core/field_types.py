@@ -19,6 +19,16 @@ def _text(value: Any) -> Any:
     return (tidy(value) or None) if isinstance(value, str) else value
 
 
+def as_trigger(value: Any) -> Any:
+    """Return "off" for a word that says no, and None for one that leaves the choice to the prompt."""
+    word = str(value).strip().lower()
+    if value is None or word in ("true", "auto"):
+        return None
+    if word in ("off", "false", "no", "none", "null"):
+        return "off"
+    return _text(value)
+
+
 def _choice(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
 
@@ -59,6 +69,7 @@ def _one_or_more(value: Any) -> Any:
 Location = Annotated[str, BeforeValidator(_location)]
 OptionalLocation = Annotated[str | None, BeforeValidator(_location)]
 OptionalText = Annotated[str | None, BeforeValidator(_text)]
+Trigger = Annotated[str | None, BeforeValidator(as_trigger)]
 Auto = Literal["auto"]
 Choice = BeforeValidator(_choice)
 Numeric = BeforeValidator(_not_a_switch)

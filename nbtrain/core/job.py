@@ -43,6 +43,8 @@ from nbtrain.core.field_types import (
     Side,
     Targets,
     Tracker,
+    Trigger,
+    as_trigger,
 )
 from nbtrain.core.methods import METHODS, Method
 from nbtrain.core.places import anchor
@@ -78,7 +80,7 @@ class Concept(_Settings):
     """Its class, if not the job's."""
     class_images: OptionalLocation = None
     """Your own pictures of that class."""
-    trigger: OptionalText = None
+    trigger: Trigger = None
     """The word that each of its captions should hold, or `off`."""
     repeats: Count = 1
     """How often each of its photos is used in one epoch."""
@@ -191,7 +193,7 @@ class Job(_Settings):
     """Crop each photo that has a mask to its subject, with a margin."""
     repeats: Annotated[Count, Policy(Group.CROPS, Resume.BY_EFFECT)] = 1
     """How often each photo of `images` is used in one epoch, beside those of `concepts`."""
-    trigger: Annotated[OptionalText, Policy(Group.PROMPTS, Resume.FREE, photos=True)] = None
+    trigger: Annotated[Trigger, Policy(Group.PROMPTS, Resume.FREE, photos=True)] = None
     """The word that each caption should hold, or `off`. Default: taken from `prompt`, if that leaves no doubt."""
     concepts: Annotated[tuple[Concept, ...], Policy(Group.NO_FIELD, Resume.BY_EFFECT, photos=True)] = ()
     """More things to teach, each with `images`, `prompt`, `class_prompt`, `class_images`, `trigger`, `repeats`."""
@@ -576,8 +578,9 @@ def merged(settings: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
 
 
 def _with_trigger_in_prompts(settings: dict[str, Any]) -> dict[str, Any]:
-    trigger, prompts = settings.get("trigger"), settings.get("preview_prompts")
-    if not isinstance(trigger, str) or trigger.strip().lower() == NO_TRIGGER:
+    trigger = as_trigger(settings.get("trigger"))
+    prompts = settings.get("preview_prompts")
+    if not isinstance(trigger, str) or trigger == NO_TRIGGER:
         return settings
 
     def filled(text: Any) -> Any:

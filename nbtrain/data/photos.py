@@ -38,7 +38,7 @@ class Entry:
 
     @property
     def trigger(self) -> str | None:
-        """The trigger that its kohya folder names."""
+        """The made-up word in its kohya folder's name, if there is one."""
         return folder_trigger(self.name)
 
 

@@ -20,10 +20,12 @@ _PRAISE = re.compile(
 )
 _COUNT_TAG = re.compile(r"\d\+?(girl|boy|other)s?|solo|safe|general")
 # The triggers that guides and trainers suggest. They mean nothing else.
-_USUAL_TRIGGERS = frozenset(["sks", "zwx", "ohwx", "tok", "ukj", "shs", "xyz"])
-# No vowel, as in "brn", or a digit between letters, as in "p3rson".
-_MADE_UP = re.compile(r"[b-df-hj-np-tv-xz]{3,}|\w*[a-z]\d+[a-z]\w*")
-_ABBREVIATIONS = frozenset(["mrs", "bbq", "cctv", "vhs", "dvd", "crt", "dsc", "jpg", "png", "pxl", "tmp", "std"])
+_USUAL_TRIGGERS = frozenset(["sks", "zwx", "ohwx", "tok", "ukj", "shs", "xyz", "[v]"])
+# A digit in place of a vowel, as in "p3rson". A word without vowels may well be a real one, such as "rpg".
+_MADE_UP = re.compile(r"[a-z]+([0134][a-z]+)+\d?")
+_TOKEN = re.compile(r"(?:<[\w-]+>)+")  # as textual inversion writes them
+_WORD = re.compile(rf"{_TOKEN.pattern}|\[[Vv]\]|[\w-]+(?:['’]\w+)*")
+_POSSESSIVE = re.compile(r"['’][sS]$")
 
 
 def trigger_of(concept: Concept) -> str | None:
@@ -62,8 +64,8 @@ def has_usual_trigger(text: str) -> bool:
 
 
 def folder_trigger(words: str) -> str | None:
-    """Return the trigger in a kohya folder's words, where the subject's name comes before its class."""
-    return invented_trigger(words) or next(iter(telling_words(words)), None)
+    """Return the made-up word in a kohya folder's name. Any other may be private, and a trigger is published."""
+    return invented_trigger(words.replace("_", " "))
 
 
 def telling_words(text: str) -> list[str]:
@@ -104,9 +106,9 @@ def _candidates(prompt: str, class_prompt: str) -> tuple[str, ...]:
 
 def _invented_among(words: Iterable[str]) -> str | None:
     words = list(dict.fromkeys(words))
-    found = [word for word in words if word.casefold() in _USUAL_TRIGGERS]
-    # Later in a prompt, a word without vowels is as likely to be an abbreviation.
-    if not found and words and _MADE_UP.fullmatch(words[0]) and words[0] not in _ABBREVIATIONS:
+    found = [word for word in words if word.casefold() in _USUAL_TRIGGERS or _TOKEN.fullmatch(word)]
+    # Later in a prompt, such a word is as likely to be a product's name.
+    if not found and words and _MADE_UP.fullmatch(words[0]):
         found = words[:1]
     return found[0] if len(found) == 1 else None
 
@@ -116,4 +118,4 @@ def _whole(word: str) -> str:
 
 
 def _words(text: str) -> list[str]:
-    return re.findall(r"[\w-]+", text)
+    return [_POSSESSIVE.sub("", word) for word in _WORD.findall(text)]

@@ -80,6 +80,9 @@ def test_a_trigger_reaches_every_photo_without_a_caption_and_add_trigger_every_c
         ("a cute fluffy ohwx dog", "a dog", "ohwx"),
         ("a photo of Bruno the dog", "a photo of a dog", "Bruno"),
         ("in the style of p3rson", None, "p3rson"),
+        ("a photo of <my-cat> on grass", None, "<my-cat>"),
+        ("a [V] dog", None, "[V]"),
+        ("a photo of O'Malley's dog", "a dog", "O'Malley"),
     ],
 )
 def test_a_trigger_that_the_prompts_leave_no_doubt_about(prompt, class_prompt, trigger):
@@ -92,6 +95,35 @@ def test_any_other_trigger_is_asked_for(class_prompt):
     assert question(job).answers == ("fluffy", "Bruno", "off")
     assert nbtrain.check(job.replace(trigger="Bruno")).trigger == "Bruno"
     assert nbtrain.check(job.replace(trigger="off")).trigger is None
+
+
+@pytest.mark.parametrize(
+    ("prompt", "words"),
+    [
+        ("rpg portrait of Bruno", ("rpg", "Bruno")),
+        ("bmw coupe", ("bmw", "coupe")),
+        ("y2k outfit", ("y2k", "outfit")),
+        ("John's dog", ("John", "dog")),
+    ],
+)
+def test_an_abbreviation_is_not_taken_for_a_made_up_word(prompt, words):
+    assert question(job_with({"a.png": A}, prompt=prompt)).answers == (*words, "off")
+
+
+@pytest.mark.parametrize(("typed", "trigger"), [("none", None), ("False", None), (False, None), ("auto", "sks")])
+def test_a_word_for_a_switch_is_no_trigger(typed, trigger):
+    for job in (job_with({"a.png": A}, trigger=typed), job_with({}, images=None, concepts=[{"images": "photos"}])):
+        report = nbtrain.check(job.replace(trigger=typed))
+        assert (report.trigger, report.photos[0].caption) == (trigger, PROMPT)
+
+
+@pytest.mark.parametrize(
+    ("folder", "triggers"),
+    [("10_images", []), ("img/5_Linden birthday", []), ("img/5_dnd night", []), ("img/5_p3rson man", ["p3rson"])],
+)
+def test_only_a_made_up_word_of_a_folder_is_a_trigger(folder, triggers):
+    files = {f"{folder}/a.png": A, f"{folder}/a.txt": "images of p3rson at Linden, playing dnd"}
+    assert nbtrain.check(job_with(files, prompt=None, kohya_folders=True)).triggers == triggers
 
 
 @pytest.mark.parametrize(
