@@ -49,12 +49,11 @@ class FileSource:
 
         if holds_photos:
             captioned = {name for name, texts in captions.items() if texts}
-            folders = kohya_folders.folders_that_count(roles.photos, captioned, self.own_name, job, concept, findings)
+            folders = kohya_folders.folders_that_count(
+                roles.photos, captioned, roles.class_images, self.own_name, job, concept, findings
+            )
         else:
             folders = kohya_folders.numbered_folders(roles.photos, self.own_name)
-        if holds_photos and len({folder.words for folder in folders.values()}) > 1:
-            uncaptioned = [folder for photo, folder in folders.items() if not captions.get(photo)]
-            kohya_folders.refuse_other_subjects(list(dict.fromkeys(uncaptioned)), concept, findings)
         for photo in roles.photos:
             folder = folders.get(photo)
             source = sources.get(photo)

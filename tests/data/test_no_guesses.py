@@ -65,6 +65,56 @@ def test_a_prompt_is_never_replaced_by_a_folders_words_nor_given_to_another_subj
     assert codes(refusal(nbtrain.check, job)) == ["folder_names_other_subject"]
 
 
+@pytest.mark.parametrize(
+    ("folders", "settings"),
+    [
+        (("img/10_sks dog", "img/10_mia cat"), {}),
+        (("img/10_sks dog", "img/10_sks cat"), {}),
+        (("img/10_anna woman", "img/10_ben man"), {}),
+        (("3_rex dog", "5_mia cat"), {"prompt": "rex dog", "trigger": "rex", "kohya_folders": True}),
+        (("img/10_sks dog", "img/10_mia cat"), {"prompt": None, "trigger": "sks"}),
+    ],
+)
+def test_a_folder_with_an_ordinary_name_may_be_another_subject_too(folders, settings):
+    job = job_with({f"{folders[0]}/a.png": A, f"{folders[1]}/b.png": B}, **settings)
+    assert set(codes(refusal(nbtrain.check, job))) == {"folder_names_other_subject"}
+    captions = {caption for _, caption in trained_on(job.replace(prompt=None, trigger=None))}
+    assert captions == {folder.partition("_")[2] for folder in folders}
+
+
+def test_folders_of_one_subject_share_its_prompt():
+    job = job_with({"img/10_sks dog/a.png": A, "img/5_sks dog asleep/b.png": B})
+    assert trained_on(job) == [(10, PROMPT), (5, PROMPT)]
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"512_cropped/a.png": A, "512_cropped/a.txt": "sks dog"},
+        {"img/512_cropped/a.png": A, "img/512_cropped/a.txt": "sks dog"},
+        {"10_images/a.png": A, "10_images/a.txt": "sks dog"},
+        {"img/30_birthday/a.png": A},
+    ],
+)
+def test_one_numbered_folder_is_no_sign_of_kohya(files):
+    assert question(job_with(files)).code == "kohya_folders_in_doubt"
+
+
+@pytest.mark.parametrize(
+    ("files", "expected", "trigger"),
+    [
+        ({"img/10_sks dog/a.png": A, "reg/1_dog/b.png": B}, (10, "sks dog"), "sks"),
+        ({"img/10_mia cat/a.png": A, "reg/1_cat/b.png": B}, (10, "mia cat"), None),
+        ({"img/100_mia/a.png": A, "img/100_mia/a.txt": "mia asleep"}, (100, "mia asleep"), None),
+        ({"10_sks_dog/a.png": A}, (10, "sks_dog"), "sks"),
+        ({"img/100_CANON/a.png": A, "img/100_CANON/a.txt": "a dog"}, (1, "a dog"), None),
+    ],
+)
+def test_a_plain_tree_needs_no_question(files, expected, trigger):
+    job = job_with(files, prompt=None)
+    assert (trained_on(job), nbtrain.check(job).trigger) == ([expected], trigger)
+
+
 def test_a_trigger_reaches_every_photo_without_a_caption_and_add_trigger_every_caption():
     files = {"2_beach/a.png": A, "3_park/b.png": B, "3_park/b.txt": "{zwx|a dog} asleep"}
     job = job_with(files, prompt=None, trigger="zwx", kohya_folders=True, add_trigger=True)
