@@ -39,6 +39,7 @@ _CLASS_IMAGES = re.compile(rf"/({_CLASS_FOLDER.pattern})/"), re.compile(r"/(regs
 _SAMPLES = re.compile(r"/(outputs?|models?|workspace)/(.+/)?samples?/"), re.compile(r"/(samples?|logs?)/(?!\d+_)")
 _COUNTED = re.compile(r"\d+_.+")
 _VALIDATION = {"validation", "valid", "val"}
+_HELD_OUT = re.compile(r"(test(ing)?|val(id(ation)?)?|eval(uation)?)[-_ ]?(set|data|images?|\d{4})?")
 _TRIED = 3
 
 
@@ -99,6 +100,11 @@ def no_such_split(place: str, split: str, splits: list[str]) -> UserError:
     return UserError.about("split", message, "unknown_name")
 
 
+def is_held_out_split(folder: str) -> bool:
+    """Return whether a folder has the name of a split that is not for training, such as test or val_set."""
+    return _HELD_OUT.fullmatch(fold(folder)) is not None
+
+
 def in_order(tree: Tree) -> list[str]:
     """The same on every system."""
     return sorted(tree.names, key=lambda name: (fold(name), name))
@@ -141,9 +147,10 @@ def _other_splits(names: list[str], split: str, is_required: bool) -> set[str]:
     folders = {folder for name in names for folder in _folders(name)}
     wanted = _VALIDATION if fold(split) in _VALIDATION else {fold(split)}
     if folders & wanted:
+        splits = SPLITS | set(filter(is_held_out_split, folders))
         if wanted <= SPLITS:
-            return SPLITS - wanted
-        return (SPLITS | _folders_beside(fold(split), names)) - wanted
+            return splits - wanted
+        return (splits | _folders_beside(fold(split), names)) - wanted
     if fold(split) != "train" and (is_required or folders & SPLITS):
         at_the_top = {path[0] for path in map(_folders, names) if path}
         raise no_such_split("The photos' folder", split, sorted(folders & SPLITS or at_the_top))

@@ -23,6 +23,7 @@ from nbtrain.models.base import Base
 from nbtrain.models.describe import describe, facts_of
 from nbtrain.resolving import pair_settings
 from nbtrain.resolving.earlier_run import EarlierRun
+from nbtrain.resolving.photo_checks import check_photos
 from nbtrain.resolving.resolved import Resolved
 from nbtrain.resolving.setting_checks import check_settings
 from nbtrain.runs import kept_photos
@@ -93,7 +94,9 @@ class Resolver:
         check_settings(said, settled, base, earlier.begun is not None, findings)
         pinned = earlier.pinned(settled)
         settled = settled.model_copy(update=edits)
-        data = replace(data, job=settled, findings=(*located.about_places, *data.findings))
+        # A run that is under way goes on with the photos that it began with.
+        doubts = [] if earlier.begun else check_photos(said, data)
+        data = replace(data, job=settled, findings=(*located.about_places, *data.findings, *doubts))
         return Resolved(settled, tuple(given), defaults, kept, base, pinned, data, tuple(findings))
 
     def _locate(self, job: Job, earlier: EarlierRun, for_a_plan: bool) -> _Located:

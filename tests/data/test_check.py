@@ -310,7 +310,7 @@ def test_the_command_saves_what_the_model_will_see(capsys):
 
 
 def test_markup_in_a_caption_or_name_shows_as_text():
-    page = check({"a&b.png": PNG, "a&b.txt": "<script>alert(1)</script>"})._repr_html_()
+    page = check({"a&b.png": PNG, "a&b.txt": "sks <script>alert(1)</script>"})._repr_html_()
     assert "<script>" not in page
     assert "&lt;script&gt;" in page
     assert "a&amp;b.png" in page

@@ -28,7 +28,10 @@ def question(job):
     [finding] = refusal(nbtrain.check, job)
     assert finding.setting in finding.message
     for answer in finding.answers:
-        assert nbtrain.check(job.replace(**{finding.setting: answer})).photos
+        answered = job.replace(**{finding.setting: answer})
+        if finding.setting == "caption_column":  # its captions may lack the trigger, which is another question
+            answered = answered.replace(add_trigger=True)
+        assert nbtrain.check(answered).photos
     return finding
 
 
@@ -227,6 +230,56 @@ def test_a_name_that_matches_nothing_stops_the_job_with_the_nearest(settings, ne
 def test_so_does_a_split():
     [finding] = refusal(nbtrain.check, job_with({"train/a.png": A, "test/b.png": B}, split="tset"))
     assert (finding.code, finding.setting, '"test"' in finding.message) == ("unknown_name", "split", True)
+
+
+@pytest.mark.parametrize("settings", [{"split": "train"}, {}])
+def test_train_is_no_exception(settings):
+    job = job_with({"training/a.png": A, "test/b.png": B}, **settings)
+    [finding] = refusal(nbtrain.check, job)
+    assert (finding.code, finding.setting, '"training"' in finding.message) == ("unknown_name", "split", True)
+    assert [photo.file for photo in nbtrain.check(job.replace(split="training")).photos] == ["training/a.png"]
+
+
+@pytest.mark.parametrize(
+    ("files", "count"), [(("train/a.png", "testing/b.png", "val_set/c.png"), 1), (("a.png", "park/b.png", "c.png"), 3)]
+)
+def test_the_train_split_is_its_folder_or_else_photos_without_splits(files, count):
+    job = job_with(dict(zip(files, (A, B, C), strict=True)), split="train")
+    assert len(trained_on(job)) == count
+
+
+@pytest.mark.parametrize("folder", ["class", "class_photos", "class-imgs", "class_dog", "reg_dog", "more/DogClass"])
+def test_a_folder_that_may_hold_class_images_is_asked_about(folder):
+    job = job_with({"mine/a.png": A, f"{folder}/b.png": B}, class_prompt="a photo of dog")
+    finding = question(job)
+    assert (finding.code, finding.file) == ("class_folder_in_doubt", folder)
+    report = nbtrain.check(job.replace(class_images=finding.answers[0]))
+    assert [photo.file for photo in report.photos] == ["mine/a.png"]
+    assert [photo.file for photo in report.own_class_images["a photo of dog"]] == ["b.png"]
+
+
+def test_without_a_class_prompt_only_an_instance_folder_raises_that_doubt():
+    job = job_with({"home/a.png": A, "class/b.png": B})
+    assert len(trained_on(job)) == 2
+    shutil.move("photos/home", "photos/instance")
+    assert question(job).code == "class_folder_in_doubt"
+
+
+@pytest.mark.parametrize(
+    ("folder", "settings"), [("all", {}), ("all", {"prompt": None, "trigger": "sks"}), ("1_sks dog", {"prompt": None})]
+)
+def test_a_trigger_that_is_in_no_caption_stops_the_job(folder, settings):
+    job = job_with({f"{folder}/a.png": A, f"{folder}/a.txt": "a dog asleep"}, **settings)
+    finding = question(job)
+    assert (finding.code, finding.setting) == ("trigger_in_no_caption", "add_trigger")
+    assert trained_on(job.replace(add_trigger=True)) == [(1, "sks, a dog asleep")]
+    assert trained_on(job.replace(trigger="off")) == [(1, "a dog asleep")]
+
+
+def test_a_run_that_is_under_way_is_not_asked(inline):
+    job = job_with({"a.png": A, "a.txt": "a dog asleep"}, preview_every=0)
+    train(job, steps=1, trigger="off")
+    assert train(job, steps=2).resumed_from == 1
 
 
 def test_a_name_is_found_as_it_is_typed_whatever_form_the_disk_has():

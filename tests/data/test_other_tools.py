@@ -212,11 +212,11 @@ def test_the_trigger_is_added_where_it_is_missing_and_never_made_up():
 
 def test_one_remark_stands_for_many_files(capsys):
     files = {f"{seed:02}.png": noise_png(seed, (40 + seed, 40)) for seed in range(20)}
-    report = check(files | {name.replace("png", "txt"): "a ball" for name in files})
+    report = check(files | {name.replace("png", "txt"): "a ball" for name in files} | {"19.txt": "sks"})
     assert report.remarks() == [
         "00.png: 40x40 is smaller than the resolution, 64; it is scaled up and will look soft (and 19 more like it)",
-        '00.png, 01.png and 18 more: its caption lacks the trigger word "sks"',
+        '00.png, 01.png and 17 more: its caption lacks the trigger word "sks"',
     ]
     Path("job.toml").write_text('model = "practice"\nimages = "photos"\nprompt = "sks dog"\noutput = "run"')
     _, result, said = command(capsys, "check", "job.toml")
-    assert (len(said.splitlines()), len(result["warnings"])) == (2, 40)
+    assert (len(said.splitlines()), len(result["warnings"])) == (2, 39)
