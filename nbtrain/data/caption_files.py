@@ -24,6 +24,7 @@ from nbtrain.data.tables import (
     METADATA_NAME,
     TABLE_NAME,
     InvalidJson,
+    SpiltCaption,
     Table,
     TableError,
     caption_and_tags,
@@ -278,7 +279,7 @@ class CaptionFiles:
         text = ""
         try:
             text = self.text(name, MOST_TABLE_MIB)
-            table = read_table(text, self.job.image_column)
+            table = read_table(text, self.job.image_column, self.job.caption_column)
             return self._captions_in(name, table)
         except UnreadableText as error:
             if TABLE_NAME.fullmatch(file) or self._names_pictures(error.start):
@@ -348,7 +349,8 @@ class CaptionFiles:
         names_pictures = self._names_pictures(text)
         # Albums and other programs have a metadata.json too.
         may_be_other_json = file.lower().endswith(".json") and not (names_pictures or isinstance(error, InvalidJson))
-        if TABLE_NAME.fullmatch(file) and not may_be_other_json:
+        holds_captions = TABLE_NAME.fullmatch(file) and not may_be_other_json
+        if holds_captions or (names_pictures and isinstance(error, SpiltCaption)):
             self.findings.error("unreadable_table", name, str(error), "caption_column")
         elif not _TAKEOUT_KEYS & set(re.findall(r"\w+", text[: 2**12])) and (names_pictures or "caption" in fold(name)):
             self._unused(name, str(error))

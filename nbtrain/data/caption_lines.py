@@ -15,6 +15,7 @@ _JOINING = "and|or|but|with|without|of|in|on|at|by|to|from|under|over|near|besid
 _ENDS_OPEN = re.compile(rf"(?i)(?:[,;:-]|\b(?:a|an|the|{_JOINING}))$")
 _GOES_ON = re.compile(rf"(?i),|(?:the|it|he|she|they|his|her|their|there|that|which|{_JOINING}|[a-z]{{3,}}ing)\b(?!,)")
 _MOST_WORDS_IN_A_TAG = 4
+_EMPTY_CELLS = ("None", "nan", "NaN", "null", "NULL", "<NA>")  # as Python, pandas and databases print one
 
 
 def from_text(text: str, file: str, job: Job, trigger: str | None, findings: Findings) -> tuple[str, ...]:
@@ -46,10 +47,10 @@ def from_cell(value: Any, trigger: str | None, is_tags: bool = False) -> tuple[s
         value = list(value) if all(isinstance(one, int | float) for one in value.values()) else list(value.values())
     if isinstance(value, list):
         flat = [one for item in value for one in (item if isinstance(item, list) else [item])]
-        texts = [text for one in flat if isinstance(one, str | int | float) and (text := tidy(str(one)))]
+        texts = [text for one in flat if isinstance(one, str | int | float) and (text := tidy(_as_text(one)))]
         are_tags = texts and (is_tags or _are_tags(texts, trigger))
         return (", ".join(texts),) if are_tags else tuple(dict.fromkeys(texts))
-    text = "" if value is None else str(value)
+    text = _as_text(value)
     if is_tags and "," not in text and ("_" in text or len(text.split()) > 2):  # as boorus write them
         return from_cell(text.split(), trigger, is_tags)
     # A cell is one caption, paragraphs and all, unless each of its lines is about the subject.
@@ -68,6 +69,11 @@ def with_tags(captions: tuple[str, ...], tags: tuple[str, ...]) -> tuple[str, ..
         return captions or tags
     each = [tag.strip() for tag in tags[0].split(",") if tag.strip()]
     return tuple(", ".join([text, *(tag for tag in each if not has_word(text, tag))]) for text in captions)
+
+
+def _as_text(value: Any) -> str:
+    text = str(value)
+    return "" if text.strip() in _EMPTY_CELLS else text
 
 
 def _lines(text: str) -> list[str]:

@@ -6,7 +6,7 @@ import csv
 import io
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -30,6 +30,7 @@ FILE_COLUMNS = (
     "photo",
     "name",
 )
+_HOLD_CAPTIONS = (*CAPTION_COLUMNS, "description")
 _LONGEST_HEADER = 20_000
 _JSON = re.compile(r"(?:\s++|(?:#|//).*+)*+[\[{]")
 
@@ -39,6 +40,10 @@ class TableError(Exception):
 
 
 class InvalidJson(TableError):
+    pass
+
+
+class SpiltCaption(TableError):
     pass
 
 
@@ -101,11 +106,11 @@ def rows_of(text: str, known_column: Callable[[list[str]], str | None]) -> list[
     return _csv_rows(text, next(filter(None, map(known_column, lines)), None))
 
 
-def read_table(text: str, file_column: str | None) -> Table:
+def read_table(text: str, file_column: str | None, caption_column: str | None = None) -> Table:
     """Read a JSON or CSV table that names pictures. Raises `TableError`."""
     text = unfenced(text)
     is_json = _JSON.match(text)
-    rows = json_rows(text) if is_json else _csv_rows(text, file_column)
+    rows = json_rows(text) if is_json else _csv_rows(text, file_column, caption_column)
     if is_json and len(rows) == 1 and not _names_a_file(rows[0], file_column):
         lists = [
             value for value in rows[0].values() if value and isinstance(value, list) and isinstance(value[0], dict)
@@ -134,7 +139,7 @@ def _names_a_file(row: dict[str, Any], file_column: str | None) -> bool:
 def _coco_rows(table: dict[str, Any]) -> list[dict[str, Any]]:
     with suppress(KeyError, TypeError):
         names = {image["id"]: image["file_name"] for image in table["images"]}
-        return [{"file_name": names[one["image_id"]], "text": one["caption"]} for one in table["annotations"]]
+        return [{"file_name": names[one["image_id"]], "caption": one["caption"]} for one in table["annotations"]]
     return []
 
 
@@ -152,7 +157,8 @@ def plain_json(text: str) -> str:
 
 def json_rows(text: str) -> list[dict[str, Any]]:
     """One object a line, or spread over lines, or all in one list."""
-    decoder, between = json.JSONDecoder(strict=False), re.compile(r"(?:[\s,\[\]]++|(?:#|//).*+)*+")
+    decoder = json.JSONDecoder(strict=False, parse_constant=lambda _: None)  # pandas writes NaN for an empty cell
+    between = re.compile(r"(?:[\s,\[\]]++|(?:#|//).*+)*+")
     text = plain_json(text)
     rows, position = [], 0
     while (gap := between.match(text, position)) and gap.end() < len(text):
@@ -169,7 +175,7 @@ def json_rows(text: str) -> list[dict[str, Any]]:
     return rows
 
 
-def _csv_rows(text: str, file_column: str | None) -> list[dict[str, Any]]:
+def _csv_rows(text: str, file_column: str | None, caption_column: str | None = None) -> list[dict[str, Any]]:
     lines = text.split("\n")
     # The header may stand below a title, and it shows which separator is used.
     for start, line in enumerate(lines[:50]):
@@ -178,10 +184,48 @@ def _csv_rows(text: str, file_column: str | None) -> list[dict[str, Any]]:
         for separator in ",;\t|":
             header = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
             if len(header) > 1 and pick_column(header, file_column, FILE_COLUMNS):
+                if separator == ",":
+                    _refuse_spilt_captions(lines, start, caption_column)
                 return _rows_below(header, "\n".join(lines[start + 1 :]), separator, start + 1)
     if not text.strip():
         return []
     raise TableError(f"no header with a {file_column or 'file_name'} column. Make the first line: file_name,text")
+
+
+def _refuse_spilt_captions(lines: list[str], start: int, caption_column: str | None) -> None:
+    """Raise where a comma may have carried the rest of a caption into the next column. The header is line `start`."""
+    header = next(csv.reader([lines[start].rstrip(", ")], skipinitialspace=True))
+    column = pick_column(header[:-1], caption_column, _HOLD_CAPTIONS)
+    if column is None:
+        return
+    place = header.index(column)
+    try:
+        rows = list(_with_source(lines, start + 1))
+    except csv.Error:
+        return  # `_rows_below` says what is wrong
+    # A program writes every cell. By hand, people leave out the last ones, which makes room for a spill.
+    is_ragged = any(place < len(cells) < len(header) for _, _, cells in rows)
+    for number, source, cells in rows:
+        if len(cells) <= place + 1 or not cells[place].strip() or not cells[place + 1].strip():
+            continue
+        if '"' + cells[place].replace('"', '""') + '"' in source:
+            continue
+        reads_on = f"{cells[place]}, {cells[place + 1]}" in source and ", " not in lines[start]
+        if reads_on or is_ragged:
+            raise SpiltCaption(
+                f"in line {number}, a comma may have carried part of the caption into the column {header[place + 1]}."
+                " Put its caption in quotes"
+            )
+
+
+def _with_source(lines: list[str], start: int) -> Iterator[tuple[int, str, list[str]]]:
+    """Yield the line number, the text and the cells of each CSV row from line `start` on."""
+    reader = csv.reader((line + "\n" for line in lines[start:]), skipinitialspace=True)
+    first = start
+    for cells in reader:
+        end = start + reader.line_num
+        yield first + 1, "\n".join(lines[first:end]), cells
+        first = end
 
 
 def _rows_below(header: list[str], text: str, separator: str, lines_above: int) -> list[dict[str, Any]]:
@@ -197,7 +241,7 @@ def _rows_below(header: list[str], text: str, separator: str, lines_above: int) 
                 raise TableError(f"a quote in the row of {cells[0]} is never closed. Close it, or remove it")
             # A caption typed by hand spills past the last column at each comma.
             spilt = [cell for cell in cells[last:] if cell.strip()]
-            if len(spilt) > 1 and not is_among(header[-1], (*CAPTION_COLUMNS, "description")):
+            if len(spilt) > 1 and not is_among(header[-1], _HOLD_CAPTIONS):
                 raise TableError(
                     f"line {lines_above + reader.line_num} has more cells than the header. Put its caption in quotes"
                 )

@@ -197,6 +197,40 @@ def test_words_that_may_not_be_captions_are_asked_about(files):
     assert trained_on(job.replace(caption_column="off")) == [(1, PROMPT)]
 
 
+@pytest.mark.parametrize("table", ["metadata.csv", "mine.csv"])
+@pytest.mark.parametrize(
+    "rows", ["a.png,sks dog, on grass", "a.png,sks dog, on grass,flickr", "a.png,sks,grass\nb.png,sks"]
+)
+def test_a_caption_that_may_have_spilt_into_the_next_column_stops_the_job(table, rows):
+    job = job_with({"a.png": A, "b.png": B, table: f"file_name,text,source\n{rows}"})
+    assert codes(refusal(nbtrain.check, job)) == ["unreadable_table"]
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        'file_name,text,source\na.png,"sks dog, on grass", flickr\nb.png,sks dog',
+        'file_name,text,source\na.png,"sks dog, on grass",\nb.png,sks dog,flickr',
+        'file_name, text, source\na.png, "sks dog, on grass", me\nb.png, sks dog, flickr',
+    ],
+)
+def test_a_column_after_the_captions_is_no_spill(table):
+    job = job_with({"a.png": A, "b.png": B, "metadata.csv": table})
+    assert trained_on(job) == [(1, "sks dog, on grass"), (1, "sks dog")]
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"metadata.jsonl": '{"file_name": "a.png", "text": NaN}\n{"file_name": "b.png", "text": ["sks", NaN]}'},
+        {"metadata.csv": "file_name,text\na.png,nan\nb.png,sks"},
+        {"a.json": '{"caption": NaN}', "b.txt": "sks"},
+    ],
+)
+def test_an_empty_cell_is_no_caption(files):
+    assert trained_on(job_with({"a.png": A, "b.png": B} | files)) == [(1, PROMPT), (1, "sks")]
+
+
 def test_lines_that_may_be_one_caption_or_two_are_asked_about():
     job = job_with({"a.png": A, "a.txt": "a sks dog lies on a green lawn\nsoft evening light from the left side"})
     assert question(job).code == "caption_lines_in_doubt"
