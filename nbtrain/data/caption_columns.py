@@ -13,6 +13,8 @@ from nbtrain.data.triggers import has_word
 NO_COLUMN = "off"
 CAPTION_COLUMNS = ("text", "caption", "captions", "prompt", "additionalfeature", "tags", "txt")
 TAG_COLUMNS = ("tags", "tagstringgeneral", "tagstring")
+VAGUE_COLUMNS = ("text", "txt", "prompt", "additionalfeature")
+COLUMN_NOT_FOUND = "column_not_found"
 _CAPTION_LIKE = re.compile(r"(?i)(?!neg).*(caption|description|prompt|(?<![a-z])text(?![a-z]))")
 _MOST_LISTED = 12
 
@@ -43,6 +45,14 @@ def pick_column(columns: Iterable[str], given: str | None, usual: tuple[str, ...
 def is_off(given: str | None) -> bool:
     """Return whether the job's `caption_column` says that no column holds captions."""
     return (given or "").lower() == NO_COLUMN
+
+
+def stated(job: Job) -> dict[str, str]:
+    """Return the columns that the job wants a table to have, by setting."""
+    if is_off(job.caption_column):  # no table is read
+        return {}
+    given = {"caption_column": job.caption_column, "image_column": job.image_column}
+    return {setting: column for setting, column in given.items() if column}
 
 
 def is_among(column: str, names: tuple[str, ...]) -> bool:

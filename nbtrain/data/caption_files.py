@@ -64,6 +64,12 @@ class CaptionFiles:
         self._lone_tags: dict[str, str] = {}
         """Captions that are only tags, each with its file."""
         self._all_have_their_own = False
+        self._has_caption_table = False
+        """Whether a table that is named for captions has given some."""
+        self._unreadable: list[tuple[str, TableError]] = []
+        """Tables of other names that mention the pictures."""
+        self.columns_found: set[str] = set()
+        """Those of the settings `caption_column` and `image_column` that have matched a column."""
 
     def read(self) -> Captions:
         """A file of the picture's own comes before its row in a table."""
@@ -71,14 +77,15 @@ class CaptionFiles:
         captions = {picture: found for picture, names in beside.items() if (found := self._own(picture, names))}
         own = set(captions)
         self._all_have_their_own = own.issuperset(self.roles.photos)
-        for name in sorted(others, key=lambda name: not METADATA_NAME.fullmatch(posixpath.basename(name))):
+        for name in sorted(others, key=_rank_of_table):
             for picture, found in self._table(name).items():
+                self._has_caption_table |= _is_named_for_captions(name)
                 if captions.setdefault(picture, found) != found:
                     winner = "its own caption file" if picture in own else "another table"
                     message = f"its caption in {name} is not used, since it has {winner}"
                     self.findings.warn("caption_outranked", picture, message)
         self._ask_about_lone_tags()
-        self._require_given_column()
+        self._require_given_columns()
         return captions
 
     def _ask_about_lone_tags(self) -> None:
@@ -87,13 +94,21 @@ class CaptionFiles:
             columns = sorted(column for column in self._columns_seen if is_among(column, TAG_COLUMNS))
             self._ask(file, ColumnInDoubt(columns))
 
-    def _require_given_column(self) -> None:
-        """Add an error if files could hold captions, and none has the job's `caption_column`."""
+    def _require_given_columns(self) -> None:
+        """Add an error if files could hold captions, and none has the columns that the job names."""
         given = self.job.caption_column
-        if not given or caption_columns.is_off(given) or not self._columns_seen:
+        if given and pick_column(self._columns_seen, given, ()):
+            self.columns_found.add("caption_column")
+        missing = set(caption_columns.stated(self.job)) - self.columns_found
+        if not missing or any(one.code == "unreadable_table" for one in self.findings):
             return
-        if pick_column(self._columns_seen, given, ()) or any(one.code == "unreadable_table" for one in self.findings):
+        if given and "caption_column" in missing and self._columns_seen:
+            self._refuse_caption_column(given)
             return
+        for name, error in self._unreadable:  # one of them must be the table that is meant
+            self.findings.error("unreadable_table", name, str(error), "image_column")
+
+    def _refuse_caption_column(self, given: str) -> None:
         columns = sorted(self._columns_seen)
         message = (
             f'caption_column is "{given}", which no file has.{did_you_mean(given, columns)} Set it to one of'
@@ -308,6 +323,8 @@ class CaptionFiles:
                 )
             self.findings.skip("not_a_picture", name, "not a picture, and no table of these pictures")
             return {}
+        if table.has_columns:
+            self.columns_found.add("image_column")
         cells = self._cells(name, Table(records, table.has_columns))
         found: dict[str, dict[str, None]] = defaultdict(dict)
         for (file, _), named, (caption, tags) in zip(records, pictures, cells, strict=True):
@@ -332,16 +349,35 @@ class CaptionFiles:
             bare = [record for _, record in table.records if not isinstance(record, dict)]
             if bare and not TABLE_NAME.fullmatch(file):
                 self._require_chosen(posixpath.splitext(file)[0], bare)
-            return [caption_and_tags(record, given) for _, record in table.records]
+            cells = [caption_and_tags(record, given) for _, record in table.records]
+            keyed = Table([(picture, record) for picture, record in table.records if isinstance(record, dict)])
+            key = pick_column(keyed.text_columns(), given, caption_columns.CAPTION_COLUMNS)
+            if key and not self._holds_captions(name, key, keyed.cells(key)):
+                return [(None, None)] * len(cells)
+            return cells
         if not given:
             column = caption_columns.caption_column(table.text_columns(), table.cells, self.trigger)
         elif not (column := pick_column(table.columns, given, ())):
             raise TableError(f"no column {given} among {few(table.columns)}. Call it so, or change caption_column")
-        if column is None:
+        if column is None or not self._holds_captions(name, column, table.cells(column)):
             return [(None, None)] * len(table.records)
         if is_among(column, TAG_COLUMNS):
             return [(None, cell) for cell in table.cells(column)]
         return [(cell, None) for cell in table.cells(column)]
+
+    def _holds_captions(self, name: str, column: str, cells: list[Any]) -> bool:
+        """Return whether a table's likeliest column is to be used. Raises `ColumnInDoubt`.
+
+        A licence or a scanned page is a "text" too, so the table's name or its cells have to bear that out.
+        """
+        if _is_named_for_captions(name) or not is_among(column, caption_columns.VAGUE_COLUMNS):
+            return True
+        if caption_columns.all_hold(cells, self.trigger):
+            return True
+        if self._has_caption_table or self._all_have_their_own:
+            return False
+        self._require_chosen(column, cells)
+        return True
 
     def _refuse(self, name: str, text: str, error: TableError) -> None:
         """Only a table with a usual name must be readable. Any other may be about something else."""
@@ -354,6 +390,7 @@ class CaptionFiles:
             self.findings.error("unreadable_table", name, str(error), "caption_column")
         elif not _TAKEOUT_KEYS & set(re.findall(r"\w+", text[: 2**12])) and (names_pictures or "caption" in fold(name)):
             self._unused(name, str(error))
+            self._unreadable.append((name, error))
         else:
             self.findings.skip("not_a_picture", name, "not a picture, and no table of captions")
 
@@ -368,6 +405,16 @@ class CaptionFiles:
         if not captions:
             self._lone_tags |= dict.fromkeys(tag_lists, name)
         return caption_lines.with_tags(captions, tag_lists)
+
+
+def _is_named_for_captions(table: str) -> bool:
+    file = fold(posixpath.basename(table))
+    return bool(TABLE_NAME.fullmatch(file)) or "caption" in file
+
+
+def _rank_of_table(table: str) -> tuple[bool, bool]:
+    """Of two tables that name one picture, the one with the lower rank counts."""
+    return not METADATA_NAME.fullmatch(posixpath.basename(table)), not _is_named_for_captions(table)
 
 
 def _path_in(table: str, name: str) -> str:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from pathlib import Path
 
-from nbtrain.core.findings import Findings
+from nbtrain.core.findings import Findings, Level
 from nbtrain.core.job import Concept, Job
-from nbtrain.data import kohya_folders, pair_names
+from nbtrain.data import caption_columns, kohya_folders, pair_names
 from nbtrain.data.caption_files import CaptionFiles
 from nbtrain.data.caption_lines import from_cell
 from nbtrain.data.names import stem
+from nbtrain.data.outside_tables import ask_about_table_outside
 from nbtrain.data.pair_tables import Listed, listed_pairs
 from nbtrain.data.photos import Entry, warn_of_stray_source
 from nbtrain.data.roles import Roles, sort_files
@@ -45,10 +47,18 @@ class FileSource:
         sources = self._sources(roles, listed, findings)
         trigger = trigger_in(job, concept)
         captions = {name: from_cell(one.caption, trigger) for name, one in listed.items()}
-        captions |= CaptionFiles(self.tree, roles, job, trigger, findings).read()
+        files = CaptionFiles(self.tree, roles, job, trigger, findings)
+        if listed:
+            files.columns_found.add("image_column")
+        if any(captions.values()):
+            files.columns_found.add("caption_column")
+        captions |= files.read()
 
         if holds_photos:
             captioned = {name for name, texts in captions.items() if texts}
+            uncaptioned = [photo for photo in roles.photos if photo not in captioned]
+            ask_about_table_outside(Path(concept.images), uncaptioned, job, findings)
+            self._report_missing_columns(files.columns_found, findings)
             folders = kohya_folders.folders_that_count(
                 roles.photos, captioned, roles.class_images, self.own_name, job, concept, findings
             )
@@ -69,6 +79,15 @@ class FileSource:
         for picture in roles.class_images:
             words = folders[picture].words if picture in folders else ""
             yield Entry(picture, captions.get(picture, ()), name=words, is_class_image=True)
+
+    def _report_missing_columns(self, found: set[str], findings: Findings) -> None:
+        """Only a warning here, since another of the job's concepts may have the table."""
+        if any(one.level is Level.ERROR and one.setting.endswith("_column") for one in findings):
+            return  # that says more
+        for setting, column in caption_columns.stated(self.job).items():
+            if setting not in found:
+                message = f'has no table with the column "{column}". Add the table, or correct {setting} or take it out'
+                findings.warn(caption_columns.COLUMN_NOT_FOUND, self.own_name, message, setting)
 
     def _ask_about_pairs(self, roles: Roles, findings: Findings) -> None:
         """Folders called before and after may hold an edit, or one subject on two days."""

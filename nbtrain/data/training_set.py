@@ -23,7 +23,7 @@ from nbtrain.models.base import Base
 
 _MOST_MATCHED_LOOSELY = 20
 _CUT_OFF = "caption_cut_off"
-_MAY_BRING_CAPTIONS = ("caption_column_in_doubt", "kohya_folders_in_doubt")
+_MAY_BRING_CAPTIONS = ("caption_column_in_doubt", "kohya_folders_in_doubt", "table_outside")
 
 
 @dataclass(frozen=True)

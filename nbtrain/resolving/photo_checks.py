@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 
 from nbtrain.core.findings import Findings
 from nbtrain.core.job import NO_TRIGGER, Concept, Job
-from nbtrain.data import caption_marks, roles
+from nbtrain.data import caption_columns, caption_marks, roles
 from nbtrain.data.training_set import Item, TrainingSet
 from nbtrain.data.triggers import has_word
 
@@ -26,6 +26,7 @@ def check_photos(said: Job, data: TrainingSet) -> Findings:
         _require_train_split(folders, concept, said, findings)
         if not are_captions_in_doubt:
             _require_triggers(items, concept, findings)
+    _require_stated_columns(data, findings)
     return findings
 
 
@@ -81,6 +82,15 @@ def _require_train_split(folders: list[PurePosixPath], concept: Concept, said: J
         return
     if "split" in said.model_fields_set or any(name.casefold().startswith("train") for name in names):
         findings += roles.no_such_split(concept.images, said.split, names).findings
+
+
+def _require_stated_columns(data: TrainingSet, findings: Findings) -> None:
+    """One concept may do without a table, but a column that none of them has is a mistake."""
+    not_found = [finding for finding in data.findings if finding.code == caption_columns.COLUMN_NOT_FOUND]
+    for setting in caption_columns.stated(data.job):
+        places = [finding for finding in not_found if finding.setting == setting]
+        if len(places) == len(data.job.all_concepts):
+            findings.error("unknown_name", places[0].file, places[0].message, setting)
 
 
 def _require_triggers(items: list[Item], concept: Concept, findings: Findings) -> None:

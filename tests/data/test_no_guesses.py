@@ -189,6 +189,8 @@ def test_only_a_made_up_word_of_a_folder_is_a_trigger(folder, triggers):
         {"credits.json": json.dumps({"a.png": "Ann Lee"})},
         {"a.json": json.dumps({"description": "Uploaded from my phone"})},
         {"licences/a.txt": "CC BY 4.0"},
+        {"licenses.csv": "file_name,text\na.png,CC BY 4.0"},
+        {"ocr.json": json.dumps({"a.png": {"text": "NO PARKING"}})},
     ],
 )
 def test_words_that_may_not_be_captions_are_asked_about(files):
@@ -229,6 +231,46 @@ def test_a_column_after_the_captions_is_no_spill(table):
 )
 def test_an_empty_cell_is_no_caption(files):
     assert trained_on(job_with({"a.png": A, "b.png": B} | files)) == [(1, PROMPT), (1, "sks")]
+
+
+@pytest.mark.parametrize("settings", [{}, {"caption_column": "text"}])
+def test_another_tables_text_never_fills_the_gaps_in_the_captions(settings):
+    tables = {"metadata.csv": "file_name,text\na.png,sks dog", "licenses.csv": "file_name,text\na.png,CC0\nb.png,CC0"}
+    assert trained_on(job_with({"a.png": A, "b.png": B} | tables, **settings)) == [(1, "sks dog"), (1, PROMPT)]
+
+
+@pytest.mark.parametrize(
+    ("files", "settings", "code", "setting"),
+    [
+        ({}, {"caption_column": "text"}, "unknown_name", "caption_column"),
+        ({"a.txt": "sks"}, {"image_column": "file"}, "unknown_name", "image_column"),
+        ({"labels.csv": "id,text\na.png,sks"}, {"caption_column": "text"}, "unreadable_table", "image_column"),
+        ({"labels.csv": "file,text\n7.png,sks"}, {"caption_column": "text"}, "unknown_name", "caption_column"),
+        ({"labels.csv": "pic,text\na.png,sks"}, {"image_column": "pci"}, "unreadable_table", "image_column"),
+    ],
+)
+def test_a_stated_column_is_never_ignored(files, settings, code, setting):
+    [finding] = refusal(nbtrain.check, job_with({"a.png": A} | files, **settings))
+    assert (finding.code, finding.setting) == (code, setting)
+
+
+def test_one_concept_with_the_stated_columns_is_enough():
+    files = {"dog/a.png": A, "dog/labels.csv": "pic,says\na.png,sks dog", "cat/b.png": B}
+    cat = {"images": "photos/cat", "prompt": "zwx cat"}
+    job = job_with(files, images="photos/dog", concepts=[cat], image_column="pic", caption_column="says")
+    assert trained_on(job) == [(1, "sks dog"), (1, "zwx cat")]
+
+
+@pytest.mark.parametrize("row", ["images/a.png", "a.png"])
+def test_a_table_just_outside_the_photos_folder_is_asked_about(row):
+    job = job_with({"images/a.png": A, "metadata.csv": f"file_name,text\n{row},sks dog"}, images="photos/images")
+    assert question(job).code == "table_outside"
+    assert trained_on(job.replace(images="photos")) == [(1, "sks dog")]
+
+
+def test_but_not_one_about_other_photos():
+    files = {"images/a.png": A, "a.png": B, "metadata.csv": "file_name,text\na.png,sks dog\nmore/a.png,sks"}
+    assert trained_on(job_with(files, images="photos/images")) == [(1, PROMPT)]
 
 
 def test_lines_that_may_be_one_caption_or_two_are_asked_about():
