@@ -39,6 +39,11 @@ class Finding:
             return f"{self.file}: {self.message}"
         return self.message
 
+    def as_sentence(self) -> str:
+        """Return its line with a full stop, unless that has an end already."""
+        line = str(self)
+        return line if line.endswith((".", "?")) else f"{line}."
+
     def about(self, file: str) -> Finding:
         """Return the same finding under another name for its file."""
         return self if file == self.file else replace(self, file=file)

@@ -98,7 +98,7 @@ class TrainingSet:
             raise UserError(self.errors[0].message, self.errors)
         # A misspelt name leaves a picture without a source, and a source without a picture.
         strays = [finding for finding in self.findings if finding.code == STRAY_SOURCE]
-        lines = sorted(str(finding).rstrip(".") + "." for finding in self.errors + strays)
+        lines = sorted(finding.as_sentence() for finding in self.errors + strays)
         raise UserError(listing(f"{counted(len(lines), 'problem')} with the photos:", lines), self.errors)
 
 
@@ -165,11 +165,23 @@ def _check_names(
         namesake = by_last_part.get(_last_part(name))
         if name in may_be_gone and not namesake:
             continue
+        if count < _MOST_MATCHED_LOOSELY and (inside := _first_photo_in(name, scan)):
+            message = (
+                f'is in {setting}, which takes photos and no folders. Name each one, such as "{inside}", or move the'
+                " folder away"
+            )
+            findings.error("unknown_name", name, message, setting)
+            continue
         nearest = namesake
         if not nearest and count < _MOST_MATCHED_LOOSELY:
             nearest = _nearest(name, by_last_part)
         hint = f'Did you mean "{nearest}"?' if nearest else "Take it out."
         findings.error("unknown_name", name, f"is in {setting}, and no photo has that name. {hint}", setting)
+
+
+def _first_photo_in(folder: str, scan: Scan) -> str | None:
+    part = f"/{posixpath.normpath(fold(folder)).removesuffix('/*')}/"
+    return next((one.name for one in scan.photos if part in fold(f"/{one.entry.file}")), None)
 
 
 def _last_part(name: str) -> str:

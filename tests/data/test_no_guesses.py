@@ -294,11 +294,16 @@ def test_before_and_after_folders_do_not_make_pairs_or_a_full_fine_tune(inline):
     [
         ({"excluded": ["beach.jpg"]}, "trip/beach.png"),
         ({"excluded": ["trip/baech.png"]}, "trip/beach.png"),
+        ({"excluded": ["trip"]}, "trip/beach.png"),
+        ({"excluded": ["./Trip/"]}, "trip/beach.png"),
         ({"captions": {"SOFA.png": "sks dog"}}, "sofa.png"),
     ],
 )
 def test_a_name_that_matches_nothing_stops_the_job_with_the_nearest(settings, nearest):
-    [finding] = refusal(nbtrain.check, job_with({"trip/beach.png": A, "sofa.png": B}, **settings))
+    with pytest.raises(nbtrain.UserError) as caught:
+        nbtrain.check(job_with({"trip/beach.png": A, "sofa.png": B, "strip.png": C}, **settings))
+    [finding] = caught.value.findings
+    assert "?." not in str(caught.value)
     assert (finding.code, finding.setting) == ("unknown_name", *settings)
     assert f'"{nearest}"' in finding.message
 
