@@ -10,6 +10,7 @@ import os
 import textwrap
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
@@ -22,7 +23,25 @@ _INK = (32, 32, 40)
 _PIXELS = "pixels"
 PAIR = "pair"
 """In the notes of a preview that shows a source, its result and the truth."""
+MADE_BY_NBTRAIN = "Made by nbtrain"
 _UNREADABLE = (OSError, SyntaxError, ValueError, Image.DecompressionBombError)
+
+
+class OwnPicture(Image.Image):
+    """A picture that nbtrain made. Saved as PNG or JPEG, it says so, and is then never taken for a photo."""
+
+    def __init__(self, image: Image.Image | None = None) -> None:
+        super().__init__()
+        if image:
+            self.__setstate__(image.__getstate__())
+
+    def save(self, fp: Any, format: str | None = None, **params: Any) -> None:
+        from PIL.PngImagePlugin import PngInfo
+
+        note = PngInfo()
+        note.add_text("Comment", MADE_BY_NBTRAIN)
+        # Each format ignores the other's option.
+        super().save(fp, format, **{"pnginfo": note, "comment": MADE_BY_NBTRAIN} | params)
 
 
 class Pictures(list[Image.Image]):
@@ -35,7 +54,7 @@ class Pictures(list[Image.Image]):
         read: Callable[[Path], Image.Image | None] = lambda path: None,
     ) -> None:
         self.paths, self.heading = [Path(path) for path in paths], heading
-        super().__init__(read(path) or load(path) for path in self.paths)
+        super().__init__(read(path) or OwnPicture(load(path)) for path in self.paths)
 
     def __repr__(self) -> str:
         return f"<{len(self)} pictures: {self.heading}>"
@@ -161,7 +180,7 @@ def contact_sheet(tiles: Sequence[tuple[Image.Image, list[str]]], columns: int =
         sheet.paste(fitted, (left + (TILE - fitted.width) // 2, top + (TILE - fitted.height) // 2))
         wrapped = [line for label in labels for line in textwrap.wrap(_printable(label), 29, max_lines=lines - 1)]
         pen.multiline_text((left, top + TILE + 2), "\n".join(wrapped[:lines]), _INK, font, spacing=3)
-    return sheet
+    return OwnPicture(sheet)
 
 
 def labelled_rows(
@@ -181,7 +200,7 @@ def labelled_rows(
             pen.text((GAP, top + GAP + 4 + number * _HEADING_LINE), line, _INK, _font(16))
         for column, image in enumerate(images):
             sheet.paste(_fitted(image, side), (GAP + column * (side + GAP), bottom - side))
-    return sheet
+    return OwnPicture(sheet)
 
 
 def _wrapped(text: str, pixels: int, font: ImageFont.FreeTypeFont | ImageFont.ImageFont, most: int) -> list[str]:

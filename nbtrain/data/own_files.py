@@ -6,17 +6,21 @@ import posixpath
 import re
 from collections.abc import Collection
 
+from nbtrain.core.pictures import MADE_BY_NBTRAIN
 from nbtrain.core.run_folder import FIXED_FOLDERS
 
 MADE_FOR = "made_for"
 """A note in the PNG files of crops and sheets. Previews and samples have a `seed`."""
-PNG_HEAD_BYTES = 2**17
+HEAD_BYTES = {".png": 2**17, ".jpg": 2**12, ".jpeg": 2**12}
+"""By a file's ending: how much of it may hold nbtrain's notes."""
 _CHECKS_NAMES = re.compile(r"\d{4,}-.*|contact-sheet.*")
 _RECORD_START = re.compile(rb'\s*\{\s*"format"\s*:\s*\d')
 
 
 def is_own_picture(name: str, head: bytes) -> bool:
     """Return whether a file that starts with `head` is a crop, sheet, preview or sample that nbtrain wrote."""
+    if MADE_BY_NBTRAIN.encode() in head:
+        return True
     if b"tEXtpixels\0" not in head:
         return False
     # The practice photos have only that note too.

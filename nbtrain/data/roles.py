@@ -134,10 +134,11 @@ def _folders(name: str) -> list[str]:
 
 
 def _is_nbtrains(tree: Tree, name: str) -> bool:
-    if not name.lower().endswith(".png"):
+    head_bytes = own_files.HEAD_BYTES.get(posixpath.splitext(name)[1].lower())
+    if not head_bytes:
         return False
     try:
-        return own_files.is_own_picture(name, tree.read(name, own_files.PNG_HEAD_BYTES))
+        return own_files.is_own_picture(name, tree.read(name, head_bytes))
     except OSError:
         return False
 

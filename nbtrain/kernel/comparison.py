@@ -46,13 +46,11 @@ class Entrant:
         return f"{self.name}, step {self.step}" + (f": {in_words(self.settings)}" if self.settings else "")
 
 
-class Comparison(Image.Image):
+class Comparison(pictures.OwnPicture):
     """The grid, as a PIL image. `rows` has each run with its label and scores, and `best` the run that scores best."""
 
     def __init__(self, grid: Image.Image | None = None, rows: Sequence[Entrant] = (), verdict: str = "") -> None:
-        super().__init__()
-        if grid:
-            self.__setstate__(grid.__getstate__())
+        super().__init__(grid)
         self.rows, self.verdict = list(rows), verdict
 
     @property

@@ -381,12 +381,16 @@ def test_nbtrains_own_pictures_are_never_photos(inline, capsys):
     job.save("job.toml")
     command(capsys, "check", "job.toml", "--save", "photos/seen")
     run = train(job)
-    run.sample(PROMPT, 1, on_event=Log())
+    [sample] = run.sample(PROMPT, 1, on_event=Log())
+    sheets = [run.compare(on_event=Log()), nbtrain.compare([run], count=1, score=False, on_event=Log())]
+    for number, picture in enumerate([sample, *sheets, nbtrain.check(job).sheet()]):
+        picture.save(f"photos/saved-{number}.png")
+        picture.save(f"photos/saved-{number}.jpg")
     for folder in ("samples", "previews"):
         shutil.copytree(run.path / folder, f"photos/my {folder[0]}")
     report = nbtrain.check(job.replace(output="second"))
     assert [photo.file for photo in report.photos] == ["a.png"]
-    assert codes(report.findings).count("made_by_nbtrain") >= 4
+    assert codes(report.findings).count("made_by_nbtrain") >= 12
 
 
 def test_kohyas_marks_never_reach_the_model():
