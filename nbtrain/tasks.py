@@ -18,6 +18,7 @@ from nbtrain.core.secrets import refuse_tokens
 from nbtrain.core.validation import explain
 from nbtrain.data import pairing
 from nbtrain.data.photos import Photo
+from nbtrain.data.subject_prompts import subject_prompts
 from nbtrain.events import Failed, Listener
 from nbtrain.loras.stacks import Stack
 from nbtrain.models.base import Base
@@ -130,8 +131,7 @@ class JobRequest(ModelRequest):
             return []
         if self.job.has_pairs:
             return list(self.job.preview_prompts) or [pair.caption for pair in self.validation_photos[:2]]
-        own = [concept.prompt for concept in self.job.all_concepts if concept.prompt]
-        return list(self.job.preview_prompts) or own or [self.photos[0].caption]
+        return list(self.job.preview_prompts) or subject_prompts(self.job) or [self.photos[0].caption]
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from nbtrain.core.errors import UserError
 from nbtrain.core.files import digest
 from nbtrain.core.run_folder import FORM, RECORD
 from nbtrain.core.text import as_html, clean_location, html_table, short_names, text_table
+from nbtrain.data.subject_prompts import subject_prompt
 from nbtrain.events import Stage
 from nbtrain.kernel import evaluate
 from nbtrain.kernel.progress import with_progress, without_progress
@@ -193,9 +194,13 @@ def _sampled_like(run: Run, first: Run) -> Run:
     return first if run.record.base.family == first.record.base.family else run
 
 
+def _subject_of(run: Run) -> str | None:
+    return subject_prompt(run.job, run.job.all_concepts[0])
+
+
 def _in_own_words(text: str, first: Run, run: Run) -> str:
     """Runs may call their subject by different names."""
-    theirs, own = (one.job.all_concepts[0].prompt for one in (first, run))
+    theirs, own = _subject_of(first), _subject_of(run)
     return text.replace(theirs, own) if theirs and own else text
 
 
@@ -205,7 +210,7 @@ def _scored(entrants: list[Entrant], listener: events.Listener) -> str:
     photos_in = [one.run.record.photo_hashes for one in entrants]
     if any(photos.isdisjoint(photos_in[0]) for photos in photos_in):
         return "There are no scores, since these runs learned from different photos."
-    if not all(one.run.job.all_concepts[0].prompt for one in entrants):
+    if not all(_subject_of(one.run) for one in entrants):
         return "There are no scores, since they rate a subject, and not every run has a prompt that names one."
     try:
         photos, dino = references(first.path, first.record).subject, fetch_dino()
@@ -216,7 +221,7 @@ def _scored(entrants: list[Entrant], listener: events.Listener) -> str:
     bases: dict[str, Drawn] = {}
     steps, of_photos = [], []
     for entrant in with_progress(entrants, Stage.SCORING, listener):
-        run, prompt = entrant.run, entrant.run.job.all_concepts[0].prompt
+        run, prompt = entrant.run, _subject_of(entrant.run)
         orders = evaluate.orders_for(prompt, class_prompt, _sampled_like(run, first)._tasks, _SCORED_PICTURES)
         key = digest(run.record.base.identity, orders)
         if key not in bases:

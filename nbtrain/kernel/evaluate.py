@@ -13,6 +13,7 @@ from PIL import Image
 from nbtrain import events
 from nbtrain.core.errors import UserError
 from nbtrain.core.job import Job
+from nbtrain.data.subject_prompts import subject_prompt
 from nbtrain.events import Stage
 from nbtrain.kernel.progress import with_progress, without_progress
 from nbtrain.kernel.references import references
@@ -29,7 +30,7 @@ PLACES = ("on the beach", "in the snow", "in the forest", "at night", "on the mo
 def score(tasks: RunTasks, weights: dict[int, Path | None], count: int, listener: events.Listener) -> Scores:
     """`weights` starts with step 0, the base model. Every step draws the same prompts from the same seeds."""
     concept = tasks.job.all_concepts[0]
-    orders = orders_for(concept.prompt, concept.class_prompt, tasks, count)
+    orders = orders_for(subject_prompt(tasks.job, concept), concept.class_prompt, tasks, count)
     photos, dino = references(tasks.run, tasks.record).subject, fetch_dino()
     total = sum(order.count for order in orders) * len(weights)
     listener(events.Notice(f"Scoring draws {total} pictures, which takes {tasks.duration(total)}."))
@@ -59,7 +60,7 @@ def look(
 
 
 def prompts_to_compare(job: Job, prompts: str | Sequence[str] | None) -> list[str]:
-    usual = [text for concept in job.all_concepts for text in (concept.prompt, concept.class_prompt) if text]
+    usual = [text for one in job.all_concepts for text in (subject_prompt(job, one), one.class_prompt) if text]
     chosen = [prompts] if isinstance(prompts, str) else list(prompts or job.preview_prompts or dict.fromkeys(usual))
     if not chosen:
         raise UserError('This job has captions but no prompt, so say what to draw: prompts=["a photo of ..."].')

@@ -14,6 +14,8 @@ from nbtrain.core.families.spec import Terms
 from nbtrain.core.families.stable_diffusion import ZERO_TERMINAL_SNR
 from nbtrain.core.job import POLICIES, Job
 from nbtrain.core.private import is_private_place, without_private
+from nbtrain.data.subject_prompts import subject_prompts
+from nbtrain.data.triggers import has_word
 from nbtrain.runs.caveats import caveats
 from nbtrain.runs.record import BaseRecord, Record, diffusers_twin
 
@@ -32,7 +34,7 @@ def model_card(
     number of steps that the run is to have, if it has not done them all.
     """
     job = Job(**record.job)
-    prompts = [concept.prompt for concept in job.all_concepts if concept.prompt]
+    prompts = subject_prompts(job)
     triggers = record.trigger_words
     task = "image-to-image" if job.has_pairs else "text-to-image"
     metadata = {
@@ -54,6 +56,8 @@ def model_card(
     kind = "LoRA for" if weight_name else "fine-tune of"
     recipe = " of its fast recipe" if job.is_fast else ""
     example = next(iter([*prompts, *gallery.values()]), job.instruction or "a photo")
+    if triggers and not any(has_word(example, trigger) for trigger in triggers):
+        example = f"{triggers[0]}, {example}"
     sections = [
         f"# {_plain(repo_id.rpartition('/')[2])}",
         f"A {kind} {_base_in_words(record)}, trained with nbtrain for {step} steps{recipe}.",

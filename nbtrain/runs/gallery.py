@@ -12,6 +12,7 @@ from nbtrain.core import pictures
 from nbtrain.core.errors import UserError
 from nbtrain.core.job import Job
 from nbtrain.core.run_folder import PREVIEWS, SAMPLES
+from nbtrain.data.subject_prompts import subject_prompts
 from nbtrain.data.triggers import has_word
 from nbtrain.runs import past
 from nbtrain.runs.record import Record
@@ -25,7 +26,7 @@ _THUMBNAIL_SIDE = 256
 def typed_prompts(job: Job) -> set[str]:
     """Return the prompts that the user wrote in the job. Any other prompt of a preview came from a caption."""
     prompts = {concept.prompt for concept in job.all_concepts if concept.prompt}
-    return prompts | set(job.preview_prompts)
+    return {*prompts, *subject_prompts(job), *job.preview_prompts}
 
 
 def default_gallery(run: Path, record: Record, step: int) -> Gallery:

@@ -10,6 +10,7 @@ from support.helpers import Log, noise_png, pixel_gap, tensors, train, write_fil
 
 import nbtrain
 from nbtrain import Run, UserError
+from nbtrain.kernel.evaluate import prompts_to_compare
 from nbtrain.kernel.references import references
 from nbtrain.models.header import read_header
 
@@ -82,3 +83,21 @@ def test_a_step_is_exported_and_pushed_with_the_settings_that_trained_it(job, hu
         assert f"learning_rate = {rate}" in hub.repos[f"me/step-{step}"].files["job.toml"].decode()
     compared = nbtrain.compare([(run, 2), (run, 4)], count=1, score=False, on_event=Log())
     assert [rate in repr(compared) for rate in ("0.002", "0.0005")] == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("settings", "prompt"),
+    [
+        ({"prompt": None, "trigger": "zwx", "class_prompt": "a photo of ball"}, "zwx, a photo of ball"),
+        ({"prompt": "a ball", "trigger": "zwx"}, "zwx, a ball"),
+        ({"prompt": "zwx ball ||| {red|blue};;;round"}, "zwx ball, red, round"),
+    ],
+)
+def test_the_prompt_that_is_shown_has_the_trigger_and_no_marks(job, hub, settings, prompt):
+    run = train(job, steps=1, preview_every=1, num_class_images=1, **settings)
+    assert {preview.info["prompt"] for preview in run.previews} == {prompt}
+    assert prompts_to_compare(run.job, None)[0] == prompt
+    run.push("me/ball", on_event=Log())
+    card = hub.repos["me/ball"].files["README.md"].decode()
+    assert f"prompt={prompt!r}" in card
+    assert f"- text: {prompt}" in card

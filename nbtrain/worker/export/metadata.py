@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from pathlib import Path, PureWindowsPath
 
+from nbtrain.data.subject_prompts import subject_prompts
 from nbtrain.data.triggers import trigger_words
 from nbtrain.loras.privacy import BASE_NAME_KEY, TAGS_KEY, TAGS_WANTED_KEY, THUMBNAIL_KEY
 from nbtrain.models.base import Base
@@ -20,7 +21,7 @@ _OPTIMIZERS = {"muon": "nbtrain.Muon", "prodigy": "prodigyopt.prodigy.Prodigy"}
 
 def of_model(context: Context) -> dict[str, str]:
     base, side = context.family.base, context.setup.resolution
-    prompts = [concept.prompt for concept in context.job.all_concepts if concept.prompt]
+    prompts = subject_prompts(context.job)
     return _without_blanks(
         {
             "format": "pt",
