@@ -54,6 +54,16 @@ def test_a_runs_job_follows_the_run(job, carry):
     assert not Path(job.output).exists() or Run(job.output).step == 2
 
 
+def test_a_copied_run_takes_the_photos_beside_it_only_if_they_are_its_own(job):
+    shutil.copytree(job.images, "old/photos")
+    train(job, images="old/photos", output="old/run", steps=1)
+    shutil.copytree("old", "copy")
+    assert Path(Run("copy/run").job.images) == Path("copy/photos").absolute()
+    shutil.copytree("old/run", "other/run")
+    write_files("other/photos", {"beach.png": noise_png()})
+    assert Path(Run("other/run").job.images) == Path("old/photos").absolute()
+
+
 def test_a_base_that_was_swapped_is_refused_by_all_that_needs_it(job):
     from safetensors.torch import save_file
 
