@@ -90,7 +90,7 @@ def _require_stated_columns(data: TrainingSet, findings: Findings) -> None:
     for setting in caption_columns.stated(data.job):
         places = [finding for finding in not_found if finding.setting == setting]
         if len(places) == len(data.job.all_concepts):
-            findings.error("unknown_name", places[0].file, places[0].message, setting)
+            findings.error("unknown_name", "", f"{places[0].file} {places[0].message}.", setting)
 
 
 def _require_triggers(items: list[Item], concept: Concept, findings: Findings) -> None:
