@@ -193,8 +193,8 @@ def test_a_caption_is_edited_without_touching_the_originals_and_markup_stays_tex
     assert "<img src=x" not in page(form)
     assert all(words in page(form) for words in ("a&amp;b.png", "smaller than the resolution", "&lt;img src=x"))
     [caption] = [part for part in everything_in(form.grid) if isinstance(part, ipywidgets.Textarea)]
-    caption.value = "sks, edited"
-    assert [photo.caption for photo in nbtrain.check("project/job.toml").photos] == ["sks, edited"]
+    caption.value = f"{MARKUP}, edited"
+    assert [photo.caption for photo in nbtrain.check("project/job.toml").photos] == [f"{MARKUP}, edited"]
     assert {file.name: file.read_bytes() for file in mine.iterdir()} == {
         "a&b.png": noise_png(0, (32, 32)),
         "a&b.txt": MARKUP.encode(),
