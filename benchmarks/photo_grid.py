@@ -1,4 +1,4 @@
-"""Kernel time for what a person does in the form's grid, with 3,000 captioned pictures and a trained attempt."""
+"""Kernel time for what a person does in the form's grid, with 5,000 captioned pictures and a trained attempt."""
 
 from __future__ import annotations
 
@@ -15,7 +15,8 @@ from PIL import Image
 
 import nbtrain
 
-COUNT, REPEATS = 3000, 9
+COUNT = 5000
+REPEATS = 9
 
 
 def timed(name: str, action: Callable[[int], object]) -> None:
@@ -44,13 +45,16 @@ def main() -> None:
         began = time.perf_counter()
         form = JobForm(photos.parent, model="practice", steps=1, preview_every=0)
         print(f"Opening: {time.perf_counter() - began:.1f} s")
+        form.job  # noqa: B018
+        print(f"All photos read: {time.perf_counter() - began:.1f} s")
         nbtrain.train(form.ready_job(), lambda event: None)
         form.ready_job()
-        measure(form, "Plain grid")
-        form.grid.is_rich = True
-        measure(form, "Rich grid")
+        measure(form, "With their own captions")
         form.grid.act("replace", old="table", new="desk")
-        measure(form, "Rich grid, with every caption edited")
+        measure(form, "With every caption edited")
+        began = time.perf_counter()
+        JobForm(photos.parent)
+        print(f"Opening again, with an attempt and every caption edited: {time.perf_counter() - began:.1f} s")
 
 
 if __name__ == "__main__":

@@ -45,13 +45,11 @@ def train(job: JobOrFile, on_event: Listener | None = None, *, from_step: int | 
 def train_all(jobs: Iterable[JobOrFile], on_event: Listener | None = None, **changes: Any) -> job_queue.Runs:
     """Check all of the jobs, and then train one after another. `changes` are settings for every one of them.
 
-    A job that fails does not end the rest. Interrupting saves and ends the queue, and running it again continues.
+    A job that has a mistake is reported at once, and left out. One that fails later does not end the rest either.
+    Interrupting saves and ends the queue, and running it again continues.
     """
     jobs = [jobs] if isinstance(jobs, Job | str) or not isinstance(jobs, Iterable) else jobs  # type: ignore[list-item]
-    loaders = [
-        (Path(job.output).name if isinstance(job, Job) else "", functools.partial(_as_job, job, **changes))
-        for job in jobs
-    ]
+    loaders = [(_given_as(job), functools.partial(_as_job, job, **changes)) for job in jobs]
     with saving_on_sigterm():
         return job_queue.train_all(loaders, or_progress_bar(on_event))
 
@@ -143,6 +141,13 @@ def demo(output: str | os.PathLike[str] = "nbtrain-demo", on_event: Listener | N
         ),
     ]
     return run, pictures.save_new(pictures.labelled_rows(rows), run.path.parent / "sheet.png", {MADE_FOR: "demo"})
+
+
+def _given_as(job: JobOrFile) -> Path:
+    """Return the path to call a job by before it has been read: its output, or its file."""
+    if isinstance(job, Job):
+        return Path(job.output).absolute()
+    return Path(job if isinstance(job, str | os.PathLike) else type(job).__name__).absolute()
 
 
 def _as_job(job: JobOrFile, /, **changes: Any) -> Job:

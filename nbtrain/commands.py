@@ -53,7 +53,13 @@ def _train_all(options: argparse.Namespace) -> Result:
         raise nbtrain.UserError("--from-step is for one job. Train that one alone.")
     runs = nbtrain.train_all([options.job, *options.more], **_changes(options))
     is_cut_short = not {"stopped", "waiting"}.isdisjoint(runs.states)
-    return Result(repr(runs), {"runs": runs.to_json()}, STOPPED if is_cut_short else FAILED if runs.failures else 0)
+    code = 0
+    if is_cut_short:
+        code = STOPPED
+    elif runs.failures:
+        are_mistakes = all(isinstance(error, nbtrain.UserError) for error in runs.failures.values())
+        code = MISTAKE if are_mistakes else FAILED
+    return Result(repr(runs), {"runs": runs.to_json()}, code)
 
 
 def import_(options: argparse.Namespace) -> Result:

@@ -5,10 +5,13 @@ from __future__ import annotations
 import os
 import re
 import tomllib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import tomli_w
+import tomlkit
+from tomlkit.items import Item
 
 from nbtrain.core.errors import UserError
 from nbtrain.core.files import write_text
@@ -18,7 +21,7 @@ from nbtrain.core.text import CLOSING_QUOTES, OPENING_QUOTES, decode_text, unfen
 
 _MOST_MIB = 64
 _ASSIGNMENT = re.compile(r"([\w-]++)\s*+=\s*+(.*)")
-_QUOTED = re.compile(rf"[{OPENING_QUOTES}](.*?)[{CLOSING_QUOTES}]\s*+[,;]?\s*+(?:#.*)?")
+_QUOTED = re.compile(rf"[{OPENING_QUOTES}](.*?)[{CLOSING_QUOTES}]\s*+[,;]?\s*+(#.*)?")
 # Strings of all four kinds and comments, which hide brackets, and the brackets themselves.
 _PIECE = re.compile(
     r'"""(?:\\[\s\S]|[^\\])*?(?:"{3,5}|\\?\Z)|"(?:\\.|[^"\\\n])*+"?|'
@@ -55,6 +58,48 @@ def write(file: Path, settings: dict[str, Any], policies: Policies) -> None:
     write_text(file, tomli_w.dumps(policies.with_paths(settings, portable)))
 
 
+def update(file: Path, settings: dict[str, Any], changed: Iterable[str], policies: Policies) -> None:
+    """Make the file hold `settings`, of which only those in `changed` differ from it. Its comments stay."""
+    text = decode_text(file.read_bytes(), str(file)) if file.is_file() else ""
+    if not _has_comments(text):
+        write_text(file, tomli_w.dumps(settings))  # many times faster, with thousands of captions
+        return
+    document = tomlkit.parse(_repaired(unfenced(text), policies.where(lambda policy: policy.path)))
+    for name in changed:
+        if name in settings:
+            _set(document, name, settings[name])
+        elif name in document:
+            _remove(document, name)
+    write_text(file, tomlkit.dumps(document))
+
+
+def _has_comments(text: str) -> bool:
+    return "#" in text and any(piece[0].startswith("#") for piece in _PIECE.finditer(text))
+
+
+def _set(document: tomlkit.TOMLDocument, name: str, value: Any) -> None:
+    """Change a table key by key, so that the comments inside it stay too."""
+    table = document.get(name)
+    if not (isinstance(value, dict) and isinstance(table, dict)):
+        document[name] = value
+        return
+    for key in table.keys() - value.keys():
+        del table[key]
+    for key in value:
+        if table.get(key) != value[key]:
+            table[key] = value[key]
+
+
+def _remove(document: tomlkit.TOMLDocument, name: str) -> None:
+    """Take a setting out. A comment on its line moves to the end of the file."""
+    comment = ""
+    if isinstance(item := document.item(name), Item):
+        comment = item.trivia.comment
+    del document[name]
+    if comment:
+        document.add(tomlkit.comment(f"{name}: {comment.lstrip('# ')}"))
+
+
 def _repaired(text: str, path_keys: tuple[str, ...]) -> str:
     """Mend one-line values, keeping the line numbers. Lists and long strings are left as they are."""
     mended, start = [], 0
@@ -89,14 +134,20 @@ def _value(typed: str, is_path: bool) -> str:
     # In "C:\new\table" the backslashes are separators, though TOML would accept them as escapes.
     lone_backslash = is_path and re.search(r'\\(?!"[^#]*"|u[0-9a-fA-F]{4})', typed.replace("\\\\", ""))
     if grouped := re.fullmatch(r"([1-9]\d{0,2}\.\d{3})\s*(#.*)?", typed):
-        return f'"{grouped[1]}"'  # as text, a count reads it as thousands and any other number as a fraction
+        # As text, a count reads it as thousands and any other number as a fraction.
+        return f'"{grouped[1]}"  {grouped[2] or ""}'.rstrip()
     if not typed or (not lone_backslash and _parses(f"x = {typed}")):
         return typed
     quoted = _QUOTED.fullmatch(typed)
     if not quoted and typed[0] in OPENING_QUOTES:
         return typed  # an unclosed quote is for the user to mend
-    meant = quoted[1] if quoted else re.sub(r"\s#.*", "", typed).rstrip().rstrip(",;")
-    return tomli_w.dumps({"x": meant}).removeprefix("x = ").rstrip("\n")
+    if quoted:
+        meant, comment = quoted[1], quoted[2] or ""
+    else:
+        bare = re.sub(r"\s#.*", "", typed)
+        meant, comment = bare.rstrip().rstrip(",;"), typed[len(bare) :].strip()
+    value = tomli_w.dumps({"x": meant}).removeprefix("x = ").rstrip("\n")
+    return f"{value}  {comment}".rstrip()
 
 
 def _parses(text: str) -> bool:

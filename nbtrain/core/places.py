@@ -29,8 +29,7 @@ def anchor(key: str, kind: PathKind, value: str, folder: Path) -> str:
     if kind.takes_name and not re.search(r"[/\\]|\.zip$", value) and not os.path.exists(as_stored(folder / value)):
         return value
     if os.name != "nt" and is_windows_path(value):
-        raise UserError(
-            f"{key} is the Windows path {value}, which this machine cannot see. Use a path on this machine."
-        )
+        message = f"{key} is the Windows path {value}, which this machine cannot see. Use a path on this machine."
+        raise UserError.about(key, message)
     path = Path(os.path.abspath(folder / value))
     return str(path if kind.is_created else as_stored(path))

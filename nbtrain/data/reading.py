@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from nbtrain.core.findings import Findings
-from nbtrain.data import buckets, decode, masks
+from nbtrain.data import buckets, decode, masks, painted_masks
 from nbtrain.data.degrading import Degradation
 from nbtrain.data.names import stem
 from nbtrain.data.photos import Companion, Entry, Photo
@@ -53,6 +53,8 @@ def read_photo(reader: PhotoReader, location: str, entry: Entry) -> Seen:
     _add_mask(reader, entry, seen, decoded)
     if seen.mask:
         _frame(seen, seen.mask, reader.job.crop_to_subject)
+    elif photo.digest in reader.painted_masks:
+        pass  # its mask was dropped on purpose
     elif reader.job.masks in ("alpha", "masklabel", "-masklabel") or reader.job.mask_folder:
         lack = "nothing transparent" if reader.job.masks == "alpha" else "no mask"
         seen.warn("no_mask", f"has {lack}, so all of it is trained on")
@@ -118,7 +120,9 @@ def _add_source(reader: PhotoReader, entry: Entry, seen: Seen) -> None:
 
 def _add_mask(reader: PhotoReader, entry: Entry, seen: Seen, decoded: decode.Decoded) -> None:
     photo = seen.photo
-    if reader.job.masks == "alpha" and decoded.alpha:
+    if photo.digest in reader.painted_masks:
+        _add_painted_mask(reader, seen)
+    elif reader.job.masks == "alpha" and decoded.alpha:
         seen.photo, seen.mask = replace(photo, mask=Companion(photo.source, photo.file, photo.digest)), decoded.alpha
     elif place := mask_place(reader, photo.source, entry):
         companion, mask = _companion(reader, place, photo, "mask")
@@ -128,6 +132,16 @@ def _add_mask(reader: PhotoReader, entry: Entry, seen: Seen, decoded: decode.Dec
         with suppress(OSError, decode.PhotoError):  # it has yet to be found, or is found again
             seen.mask = masks.weights(decode.decode(data := file.read_bytes(), reader.resolution))
             seen.photo = replace(seen.photo, mask=Companion(str(file.parent), file.name, content_digest(data)))
+
+
+def _add_painted_mask(reader: PhotoReader, seen: Seen) -> None:
+    folder = painted_masks.folder_of(reader.job)
+    assert folder
+    place = (str(folder), painted_masks.file_in(folder, seen.photo.digest).name)
+    if _bytes(reader, *place) != painted_masks.DROPPED:
+        companion, mask = _companion(reader, place, seen.photo, "painted mask")
+        seen.photo = replace(seen.photo, mask=companion)
+        seen.mask = masks.weights(mask)
 
 
 def _frame(seen: Seen, mask: Image.Image, crops: bool) -> None:

@@ -6,7 +6,9 @@ This is the slow half of reading a data set. `training_set` does the quick half,
 from __future__ import annotations
 
 import functools
+import math
 import os
+import time
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Collection
@@ -21,7 +23,7 @@ from nbtrain.core.findings import Finding, Findings
 from nbtrain.core.job import POLICIES, Concept, Job
 from nbtrain.core.limits import MOST_PHOTOS_IN_AN_EPOCH
 from nbtrain.core.run_folder import MANIFEST
-from nbtrain.data import listing, model_captions, reading
+from nbtrain.data import listing, model_captions, painted_masks, reading
 from nbtrain.data.captions import cut_off_remarks
 from nbtrain.data.decode import PhotoError
 from nbtrain.data.duplicates import find_duplicates, signature
@@ -47,10 +49,18 @@ class Picture:
     findings: tuple[Finding, ...] = ()
     signature: bytes = b""
     thumbnail: str = ""
+    is_pending: bool = False
+    """It has yet to be decoded."""
+    digest: str = ""
+    painted: object = None
+    """The stamp of the painted mask that it was decoded with. For an unusable picture, those of all painted masks."""
 
     @property
     def awaits_mask(self) -> bool:
         return bool(self.photo and self.photo.has_auto_mask and not self.photo.mask)
+
+
+_PENDING = Picture(is_pending=True)
 
 
 @dataclass(eq=False)
@@ -98,6 +108,9 @@ class Scan:
     """False if one of the job's places could not be listed."""
     captioned: dict[ScannedPhoto, Any] = field(default_factory=dict)
     """For `training_set`, which remembers here what it made of each photo."""
+    pending: dict[ScannedPhoto, object] = field(default_factory=dict)
+    """The photos that have yet to be decoded, each with its key in the scanner's memory."""
+    model_captions: dict[str, Written] = field(default_factory=dict)
 
     @classmethod
     def of_nothing(cls, job: Job, base: Base) -> Scan:
@@ -112,6 +125,8 @@ class Scanner:
     def __init__(self, on_progress: OnProgress = lambda done, total: None, makes_thumbnails: bool = False) -> None:
         self.on_progress = on_progress
         self.makes_thumbnails = makes_thumbnails
+        self.seconds_left = math.inf
+        """How much longer it may decode. Photos that it has no time for stay pending, until a later `scan`."""
         self._scans: dict[str, tuple[object, Scan]] = {}
         self._current: set[str] = set()
         self._pictures: dict[object, Picture] = {}
@@ -129,7 +144,31 @@ class Scanner:
             if key not in self._scans or self._scans[key][0] != state:
                 self._keep(key, state, self._read(job, base))
             self._current.add(key)
-        return self._scans[key][1]
+        scan = self._scans[key][1]
+        while scan.pending and self.seconds_left > 0:
+            began = time.monotonic()
+            self._decode_pending(scan, next(iter(scan.pending)))
+            self.seconds_left -= time.monotonic() - began
+        return scan
+
+    def decode_now(self, photos: Collection[ScannedPhoto]) -> None:
+        """Decode those of these photos that are pending, whatever time is left."""
+        for _, scan in self._scans.values():
+            for photo in photos:
+                if photo in scan.pending:
+                    self._decode_pending(scan, photo)
+
+    def _decode_pending(self, scan: Scan, photo: ScannedPhoto) -> None:
+        key = scan.pending[photo]
+        if key not in self._pictures:  # another scan may have come to it first
+            self._pictures[key] = self._decode(scan.reader, photo.concept, photo.entry)
+        photo.picture = self._pictures[key]
+        photo.model_caption = scan.model_captions.get(photo.picture.digest)
+        scan.captioned.pop(photo, None)
+        del scan.pending[photo]
+        if not scan.pending:
+            _compare_photos(scan)
+        self.on_progress(len(scan.photos) - len(scan.pending), len(scan.photos))
 
     def _keep(self, key: str, state: object, scan: Scan) -> None:
         self._scans.pop(key, None)
@@ -144,9 +183,11 @@ class Scanner:
         reader = PhotoReader(job, job.resolution or base.resolution, base.size_multiple)
         scan = Scan(reader, functools.cache(cut_off_remarks(base, job)))
         try:
-            self._read_photos(scan)
-            _add_model_captions(scan)
+            scan.model_captions = model_captions.read(job)
+            self._list_photos(scan)
             _tell_apart(scan.photos)
+            if not scan.pending:
+                _compare_photos(scan)
             for concept in job.all_concepts:
                 if concept.class_prompt and concept.class_prompt not in scan.class_images:
                     scan.class_images[concept.class_prompt] = listing.read_class_images(reader, concept, scan.findings)
@@ -155,7 +196,7 @@ class Scanner:
             scan.is_whole = False
         return scan
 
-    def _read_photos(self, scan: Scan) -> None:
+    def _list_photos(self, scan: Scan) -> None:
         concepts = scan.reader.job.all_concepts
         listed = [(concept, listing.list_photos(scan.reader, concept, scan.findings)) for concept in concepts]
         in_epoch = sum(entry.repeats * concept.repeats for concept, entries in listed for entry in entries)
@@ -167,13 +208,16 @@ class Scanner:
             raise UserError.about("repeats", message)
         for number, (concept, entries) in enumerate(listed, 1):
             among_captioned = any(entry.caption for entry in entries)
-            for done, entry in enumerate(entries, 1):
+            for entry in entries:
                 key = _key_of(scan.reader, concept, entry)
-                if key not in self._pictures or _has_got_its_mask(self._pictures[key]):
-                    self._pictures[key] = self._decode(scan.reader, concept, entry)
-                    self.on_progress(done, len(entries))
-                picture = self._pictures[key]
-                scan.photos.append(ScannedPhoto(concept, number, entry, picture, among_captioned, entry.file))
+                if key in self._pictures and _has_another_mask(self._pictures[key], scan.reader):
+                    del self._pictures[key]
+                picture = self._pictures.get(key, _PENDING)
+                photo = ScannedPhoto(concept, number, entry, picture, among_captioned, entry.file)
+                photo.model_caption = scan.model_captions.get(picture.digest)
+                scan.photos.append(photo)
+                if picture.is_pending:
+                    scan.pending[photo] = key
 
     def _decode(self, reader: PhotoReader, concept: Concept, entry: Entry) -> Picture:
         try:
@@ -181,38 +225,43 @@ class Scanner:
         except PhotoError as error:
             findings = Findings()
             findings.error("unusable_picture", entry.file, str(error))
-            return Picture(findings=tuple(findings))
+            return Picture(findings=tuple(findings), painted=reader.painted_masks)
         thumbnail = ""
         if self.makes_thumbnails:
             # A close crop needs more of its pixels.
             shown = reader.shown(seen.photo) if seen.photo.box or seen.photo.is_paired else seen.shown()
             thumbnail = pictures.thumbnail_url(shown, _THUMBNAIL_SIDE)
-        return Picture(seen.photo, tuple(seen.findings), signature(seen.image), thumbnail)
+        digest = seen.photo.digest
+        painted = reader.painted_masks.get(digest)
+        return Picture(
+            seen.photo, tuple(seen.findings), signature(seen.image), thumbnail, digest=digest, painted=painted
+        )
 
 
-def _add_model_captions(scan: Scan) -> None:
-    job = scan.reader.job
-    written = model_captions.read(job)
-    for one in scan.photos:
-        if one.picture.photo:
-            one.model_caption = written.get(one.picture.photo.digest)
-    uncaptioned = {one.picture.photo.digest for one in scan.photos if one.picture.photo and not one.entry.captions}
-    model_captions.ask_about_other_runs(job, uncaptioned, scan.findings)
+def _compare_photos(scan: Scan) -> None:
+    """Do what needs every photo decoded: mark the duplicates, and look for another run's captions."""
+    whole = [one for one in scan.photos if one.picture.photo]
+    for later, first in find_duplicates([one.picture.signature for one in whole]):
+        whole[later].duplicate_of = whole[first]
+    uncaptioned = {one.picture.digest for one in whole if not one.entry.captions}
+    model_captions.ask_about_other_runs(scan.reader.job, uncaptioned, scan.findings)
 
 
 def _tell_apart(photos: list[ScannedPhoto]) -> None:
-    """Give namesakes in different concepts a name of their own, and mark the duplicates."""
+    """Give namesakes in different concepts a name of their own."""
     counts = Counter(one.name for one in photos)
     for one in photos:
         if counts[one.entry.file] > 1:
             one.name = one.names[0]
-    whole = [one for one in photos if one.picture.photo]
-    for later, first in find_duplicates([one.picture.signature for one in whole]):
-        whole[later].duplicate_of = whole[first]
 
 
-def _has_got_its_mask(picture: Picture) -> bool:
-    return bool(picture.photo and picture.awaits_mask and auto_mask_file(picture.photo.digest).exists())
+def _has_another_mask(picture: Picture, reader: PhotoReader) -> bool:
+    """Return whether a mask has been found, painted or reset since the picture was decoded."""
+    if not picture.photo:
+        return picture.painted != reader.painted_masks
+    if picture.painted != reader.painted_masks.get(picture.digest):
+        return True
+    return picture.awaits_mask and auto_mask_file(picture.digest).exists()
 
 
 def _key_of(reader: PhotoReader, concept: Concept, entry: Entry) -> object:
@@ -239,7 +288,7 @@ def _state_of_the_disk(job: Job) -> object:
     made = [model_captions.file_of(job)]
     if job.masks == "auto":
         made.append(auto_mask_file("").parent)
-    return [*map(_stamps, job.places_of_pictures), *(_stamp(str(place)) for place in made)]
+    return [*map(_stamps, job.places_of_pictures), *(_stamp(str(place)) for place in made), painted_masks.stamps(job)]
 
 
 def _stamp(place: str, file: str = "") -> tuple[int, ...]:

@@ -16,7 +16,7 @@ from nbtrain.core.errors import UserError
 from nbtrain.core.files import cache_folder, nearest_existing
 from nbtrain.core.job import Job
 from nbtrain.core.validation import did_you_mean
-from nbtrain.data import buckets, decode, masks
+from nbtrain.data import buckets, decode, masks, painted_masks
 from nbtrain.data.datasets import SAVED_MARKS, DatasetSource
 from nbtrain.data.folders import FileSource
 from nbtrain.data.names import Namesakes
@@ -44,7 +44,8 @@ def open_source(location: str, job: Job) -> Source:
         path.suffix.lower() == ".zip" or (path.suffix.lower() not in decode.SUFFIXES and zipfile.is_zipfile(path))
     ):
         return FileSource(Zip(path), path.stem, job)
-    folder = Folder(path, frozenset([cache_folder(), Path(job.output), *map(Path, job.places_of_pictures)]))
+    others = [cache_folder(), Path(job.output), painted_masks.folder_of(job), *map(Path, job.places_of_pictures)]
+    folder = Folder(path, frozenset(filter(None, others)))
     parquet = sorted(name for name in folder.names if name.endswith(".parquet"))
     found = [path / name for name in folder.names if os.path.splitext(name)[1].lower() in decode.SUFFIXES]
     has_parquet_table = any(name.endswith("metadata.parquet") for name in parquet)
@@ -71,6 +72,11 @@ class PhotoReader:
         if location not in self.sources:
             self.sources[location] = open_source(location, self.job)
         return self.sources[location]
+
+    @functools.cached_property
+    def painted_masks(self) -> dict[str, tuple[int, int]]:
+        """A stamp for each painted or dropped mask, by its photo's digest."""
+        return painted_masks.stamps(self.job)
 
     @functools.cached_property
     def mask_folder(self) -> Namesakes | None:

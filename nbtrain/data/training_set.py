@@ -59,6 +59,8 @@ class TrainingSet:
     findings: tuple[Finding, ...]
     is_whole: bool
     """False if one of the job's places could not be listed."""
+    pending: int = 0
+    """The photos that have yet to be decoded. Only the form leaves any, and shows the others meanwhile."""
 
     @functools.cached_property
     def photos(self) -> list[Photo]:
@@ -122,7 +124,14 @@ def training_set(job: Job, scan: Scan, may_be_gone: Collection[str] = ()) -> Tra
         _check_names("captions", job.captions, scan, may_be_gone, findings)
         findings = _check_as_a_whole(job, used, findings)
     return TrainingSet(
-        job, scan.reader, tuple(used), tuple(left_out), scan.class_images, tuple(findings), scan.is_whole
+        job,
+        scan.reader,
+        tuple(used),
+        tuple(left_out),
+        scan.class_images,
+        tuple(findings),
+        scan.is_whole,
+        len(scan.pending),
     )
 
 

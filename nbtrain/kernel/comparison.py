@@ -15,7 +15,7 @@ from nbtrain.core import pictures
 from nbtrain.core.errors import UserError
 from nbtrain.core.files import digest
 from nbtrain.core.run_folder import FORM, RECORD
-from nbtrain.core.text import as_html, clean_location, html_table, short_names, text_table
+from nbtrain.core.text import as_html, clean_location, html_table, text_table
 from nbtrain.data.subject_prompts import subject_prompt
 from nbtrain.events import Stage
 from nbtrain.kernel import evaluate
@@ -24,7 +24,7 @@ from nbtrain.kernel.references import references
 from nbtrain.kernel.run import Run
 from nbtrain.kernel.trial_pairs import FEWEST_SHOWN, TrialPairs
 from nbtrain.models.helpers import fetch_dino
-from nbtrain.projects.attempts import attempts_beside
+from nbtrain.projects.attempts import attempts_beside, names_of
 from nbtrain.runs.closeness import Closeness
 from nbtrain.runs.differences import differences, in_words
 from nbtrain.runs.metrics import Drawn, rate_each
@@ -168,7 +168,7 @@ def _entrants(runs: Any) -> list[Entrant]:
         raise UserError(
             "There is no run with a saved step to compare. Give runs, their folders, or a project's folder."
         )
-    names = short_names([run.path for run, _ in chosen])
+    names = names_of([run.path for run, _ in chosen])
     settings = differences([run._history().record_at(step) for run, step in chosen])
     return [Entrant(run, step, name, own) for (run, step), name, own in zip(chosen, names, settings, strict=True)]
 

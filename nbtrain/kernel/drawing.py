@@ -10,10 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from PIL import Image
+from pydantic import TypeAdapter, ValidationError
 
 from nbtrain import events
 from nbtrain.core.errors import Fp16OverflowError, OutOfMemoryError, UserError
 from nbtrain.core.job import Job
+from nbtrain.core.remedies import Remedy
+from nbtrain.core.secrets import refuse_tokens
 from nbtrain.data import buckets
 from nbtrain.data.captions import prompt_warnings
 from nbtrain.data.source_picture import Picture, read_source, result_size, size_remark
@@ -25,12 +28,12 @@ from nbtrain.models.fetch import fetch
 from nbtrain.planning.hardware import Hardware
 from nbtrain.planning.search import after_overflow, starting_setup
 from nbtrain.planning.setup import Setup
-from nbtrain.tasks import Embed, Sample, SampleOrder
+from nbtrain.tasks import Embed, Sample, SampleOrder, Side
 
 Drawing = Callable[[Setup, Job, Base, Stack], Sample | Embed]
 """Makes a request, given the model to draw with and its LoRAs."""
 _RAM_TO_SPARE_GIB = 1.5
-_GIVE_A_SOURCE = 'Give the picture to start from: source="before.png", or --source before.png.'
+_SIDE: TypeAdapter[int] = TypeAdapter(Side)
 
 
 class Drawer:
@@ -55,6 +58,7 @@ class Drawer:
         **rest: Any,
     ) -> SampleOrder:
         """What is None follows the job."""
+        refuse_tokens({"size": size})
         width, height = _sides(size or self.resolution)
         order = SampleOrder.checked(
             width=width,
@@ -68,7 +72,7 @@ class Drawer:
         if source is not None:
             return self._with_source(order, source, size)
         if self.job.has_pairs:
-            raise UserError(f"This run learned from pairs. {_GIVE_A_SOURCE}")
+            raise UserError(f"This run learned from pairs. {Remedy.GIVE_SOURCE}")
         return order
 
     def _with_source(self, order: SampleOrder, source: Picture, size: Any) -> SampleOrder:
@@ -169,7 +173,7 @@ def _for_source(base: Base, order: SampleOrder) -> Base:
     if order.source and not (base.reads_source or base.has_source_channels or base.spec.source_as == "tokens"):
         raise UserError("This model did not learn from pairs, so it takes no source. Leave source out.")
     if base.has_source_channels and not order.source:
-        raise UserError(f"This model edits pictures. {_GIVE_A_SOURCE}")
+        raise UserError(f"This model edits pictures. {Remedy.GIVE_SOURCE}")
     return replace(base, reads_source=bool(order.source))
 
 
@@ -177,18 +181,18 @@ def _too_large(job: Job, side: int) -> str:
     start = f"Memory ran out while sampling at {side} px. Choose a smaller size, or"
     if job.memory_limit == "auto":
         return f"{start} close other programs that use the GPU."
-    return (
-        f"{start} lift the run's memory_limit of {job.memory_limit:g} GiB:"
-        ' nbtrain.Run(run, memory_limit="auto"), or --memory-limit auto.'
-    )
+    return f"{start} lift the run's memory_limit of {job.memory_limit:g} GiB. {Remedy.LIFT_MEMORY_LIMIT}"
 
 
 def _listed(size: Any) -> Sequence[Any]:
     return re.split(r"[xX×*,]", size) if isinstance(size, str) else size if isinstance(size, Sequence) else [size]
 
 
-def _sides(size: Any) -> Sequence[Any]:
+def _sides(size: Any) -> tuple[int, int]:
     sides = _listed(size)
     if len(sides) not in (1, 2):
         raise UserError("size is one side, or a width and a height: size=512, or size=(512, 768).")
-    return sides[0], sides[-1]
+    try:
+        return _SIDE.validate_python(sides[0]), _SIDE.validate_python(sides[-1])
+    except ValidationError as error:
+        raise UserError(f"size: {error.errors()[0]['msg'].removeprefix('Input ')}, not {size!r}.") from None

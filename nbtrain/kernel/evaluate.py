@@ -13,6 +13,7 @@ from PIL import Image
 from nbtrain import events
 from nbtrain.core.errors import UserError
 from nbtrain.core.job import Job
+from nbtrain.core.remedies import Remedy
 from nbtrain.data.subject_prompts import subject_prompt
 from nbtrain.events import Stage
 from nbtrain.kernel.progress import with_progress, without_progress
@@ -63,7 +64,7 @@ def prompts_to_compare(job: Job, prompts: str | Sequence[str] | None) -> list[st
     usual = [text for one in job.all_concepts for text in (subject_prompt(job, one), one.class_prompt) if text]
     chosen = [prompts] if isinstance(prompts, str) else list(prompts or job.preview_prompts or dict.fromkeys(usual))
     if not chosen:
-        raise UserError('This job has captions but no prompt, so say what to draw: prompts=["a photo of ..."].')
+        raise UserError(f"This job has captions but no prompt. {Remedy.GIVE_PROMPTS}")
     return chosen
 
 
@@ -71,7 +72,7 @@ def orders_for(subject: str | None, of_class: str | None, sampler: RunTasks, cou
     """The subject in each of the places, and then its class, with the size and settings of `sampler`."""
     each = max(1, count // len(PLACES))
     if not subject:
-        raise UserError("Scoring rates a subject, and this job has no prompt that names one. Use run.compare().")
+        raise UserError(f"Scoring rates a subject, and this job has no prompt that names one. {Remedy.COMPARE_INSTEAD}")
     prompts = [(f"{subject} {place}", each) for place in PLACES]
     prompts += [(of_class, each * len(PLACES) // 2)] if of_class else []
     return [

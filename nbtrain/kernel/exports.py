@@ -9,6 +9,7 @@ from nbtrain import events
 from nbtrain.core.errors import UserError
 from nbtrain.core.files import sweep_abandoned
 from nbtrain.core.methods import Layout
+from nbtrain.core.remedies import Remedy
 from nbtrain.core.run_folder import CHECKPOINTS
 from nbtrain.kernel.run_tasks import RunTasks
 from nbtrain.runs import manifest
@@ -18,9 +19,7 @@ from nbtrain.runs.manifest import Entry
 
 def chosen_step(history: History, step: int | None) -> int:
     if not history.step:
-        raise UserError(
-            f"{history.folders[0]} has no saved step yet. Train it first; until then only base=True can be sampled."
-        )
+        raise UserError(f"{history.folders[0]} has no saved step yet. {Remedy.TRAIN_FIRST}")
     if step is not None and not history.has(step):
         raise UserError(f"This run kept no step {step}, or it is damaged. Choose one of {history.steps}.")
     return history.step if step is None else int(step)

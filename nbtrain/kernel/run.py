@@ -5,6 +5,7 @@ from __future__ import annotations
 import html
 import os
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from nbtrain.core.families.catalog import FAMILIES, turbo_of
 from nbtrain.core.job import Job
 from nbtrain.core.methods import Layout
 from nbtrain.core.pictures import Pictures
+from nbtrain.core.remedies import Remedy
 from nbtrain.core.run_folder import FORM, SAMPLES
 from nbtrain.core.text import clean_location, tidy, with_trigger
 from nbtrain.data.source_picture import Picture
@@ -67,13 +69,20 @@ class Run:
 
     @property
     def attempts(self) -> list[Run]:
-        """All runs of this one's project, in order. Outside a project, only this one."""
+        """All runs of this one's project that can be opened, in order. Outside a project, only this one."""
         paths = attempts_beside(self.path) if (self.path.parent / FORM).is_file() else []
-        return (
-            [self if path == self.path else Run(path, *self._machine) for path in paths]
-            if self.path in paths
-            else [self]
-        )
+        if self.path not in paths and self._exists():
+            return [self]
+        runs = []
+        for path in paths:
+            with suppress(UserError):
+                runs.append(self if path == self.path else Run(path, *self._machine))
+        return runs
+
+    @property
+    def trained_at(self) -> float:
+        """When training last began or went on, in seconds since 1970."""
+        return self._history().newest_time
 
     @property
     def layouts(self) -> tuple[Layout, ...]:
@@ -170,7 +179,7 @@ class Run:
             negative_prompt=negative_prompt,
         )
         if strength != 1 and (self.job.dora or not self.job.training_method.has_frozen_base):
-            raise UserError("strength scales a plain LoRA, not a DoRA or a full model. Leave it out.")
+            raise UserError(f"strength scales a plain LoRA, not a DoRA or a full model. {Remedy.FULL_STRENGTH}")
         folder = self.path / SAMPLES
         stacked = (f", with {order.further_loras}" if further else "") + ", on Turbo" * turbo
         if base:
@@ -277,6 +286,9 @@ class Run:
             weights = self.export(step, on_event=without_progress(listener))
             rows.append((labels.get(step, f"Step {step}"), pairs.results(self._tasks, weights, seed, listener)))
         return pairs.sheet(rows)
+
+    def _exists(self) -> bool:
+        return self.path.is_dir() and open_history(self.path).record is not None
 
     def _require_own_base(self) -> None:
         # A whole model that learned from pairs is judged without its base, which may be gone.

@@ -12,6 +12,7 @@ from nbtrain.core.errors import UserError
 from nbtrain.core.families.catalog import FAMILIES
 from nbtrain.core.job import POLICIES, Job, ModelJob
 from nbtrain.core.methods import Layout
+from nbtrain.core.remedies import Remedy
 from nbtrain.kernel import warm_worker
 from nbtrain.kernel.drawing import Drawer
 from nbtrain.kernel.local import failed_modes
@@ -71,10 +72,7 @@ class RunTasks(Drawer):
     def base(self) -> Base:
         model = self.job.model
         if os.path.isabs(model) and not os.path.exists(model):
-            raise UserError(
-                f"This run's base model is no longer at {model}. Say where it is: nbtrain.Run(run, model=...), or"
-                " --model."
-            )
+            raise UserError(f"This run's base model is no longer at {model}. {Remedy.NAME_MODEL}")
         base = fetch(describe(self.job), self.job)
         if base.family != self.record.base.family:
             raise UserError(
@@ -92,8 +90,8 @@ class RunTasks(Drawer):
     def _require_identity(self, base: Base) -> None:
         if base.identity != self.record.base.identity:
             message = (
-                f"{self.job.model} is not the model that this run was trained on: its weights or its VAE differ. Say"
-                " where that one is, with nbtrain.Run(run, model=...) or --model. To try a LoRA on another model, use"
-                " nbtrain.Lora(run.weights, model=...)."
+                f"{self.job.model} is not the model that this run was trained on: its weights or its VAE differ."
+                f" The run needs its own. {Remedy.NAME_MODEL} To try a LoRA on another model, use"
+                " nbtrain.Lora(run.weights, model=...) in a cell."
             )
             raise UserError.about("model", message, "other_base")

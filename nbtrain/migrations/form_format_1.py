@@ -28,6 +28,7 @@ def upgraded(stored: dict[str, Any]) -> dict[str, Any]:
         "settings": implied | settings,
         "arguments": arguments and _without_reading(arguments),
         "marks": marks,
+        "uploaded_names": list(stored.get("uploads", {}).values()),
         "trained_places": _places(settings),
     }
 

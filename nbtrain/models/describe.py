@@ -101,7 +101,7 @@ def describe_named(name: str, job: Job) -> Base:
         return Base(spec.name, spec.configs, spec.has_safety_checker, HubLocation(preset.repo, revision, preset.file))
     if name == "practice" and not has_practice_model():
         raise UserError(
-            "This nbtrain came inside a notebook, without the practice model. Run the first cell of a shared"
+            "This nbtrain came inside a notebook, without the practice model. Run the first cells of a shared"
             " quickstart, or install nbtrain from its wheel or repository."
         )
     path = practice_model() if name == "practice" else Path(name)

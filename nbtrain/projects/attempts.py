@@ -5,13 +5,15 @@ from __future__ import annotations
 import itertools
 import os
 import re
+from collections.abc import Collection, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from nbtrain.core.errors import UserError
 from nbtrain.core.job import Job
-from nbtrain.core.run_folder import RECORD
+from nbtrain.core.run_folder import FORM, RECORD
+from nbtrain.core.text import short_names
 from nbtrain.models.fetch import fetch
 from nbtrain.resolving.earlier_run import EarlierRun
 from nbtrain.resolving.resolved import Resolved
@@ -36,6 +38,22 @@ class Outlook:
     resolved: Resolved
     """With the attempt that it would train as its output."""
     text: str
+    choices: dict[Path, str] = field(default_factory=dict)
+    """The attempts that the job could train, a new one last, each with a label."""
+
+
+def name_of(output: Path) -> str:
+    """Return what an attempt is called on screen."""
+    return f"attempt {number_of(output)}"
+
+
+def names_of(outputs: Sequence[Path]) -> list[str]:
+    """Return what to call each of several runs: attempts of one project by their numbers, and others by their paths."""
+    parents = {output.parent for output in outputs}
+    are_attempts = all(_first(output).name == "run" for output in outputs)
+    if len(parents) == 1 and are_attempts and os.path.isfile(parents.pop() / FORM):
+        return [name_of(output) for output in outputs]
+    return short_names(outputs)
 
 
 def number_of(output: Path) -> int:
@@ -61,32 +79,86 @@ def read_attempts(output: Path) -> list[Attempt]:
     return found
 
 
-def outlook(job: Job, attempts: list[Attempt], resolver: Resolver) -> Outlook:
-    """Continue an attempt if the job can, and else start the next one. Raises `UserError` for a wrong setting."""
-    reasons = []
-    for attempt in attempts:
-        name = f"attempt {number_of(attempt.output)}"
-        try:
-            continued = resolver.resolve(_at(job, attempt.output), EarlierRun(attempt.record, attempt.step))
-            obstacles = _obstacles(attempt, continued)
-        except UserError as error:
-            obstacles = [str(error)]
-        if not obstacles and attempt.is_finished and attempt.step == continued.job.steps:
-            length = "epochs" if job.epochs else "steps"
-            return Outlook(continued, f"{name.capitalize()} has finished. Raise {length} to train on.")
-        if not obstacles:
-            return Outlook(continued, f"Train continues {name} from step {attempt.step}.")
-        changed = "; ".join(obstacles[:3])
-        if len(obstacles) > 3:
-            changed += f"; and {len(obstacles) - 3} more"
-        reasons.append(f"{name.capitalize()} is kept, and cannot go on with these changes: {changed}.")
+@dataclass(frozen=True)
+class _Fit:
+    """How a job would go on from an attempt."""
 
-    output = Path(job.output)
-    if attempts and attempts[0].output == output:
-        later = (output.with_name(f"{_first(output).name}-{number}") for number in itertools.count(2))
-        output = next(path for path in later if _is_free(path, attempts))
-    fresh = resolver.resolve(_at(job, output), EarlierRun())
-    return Outlook(fresh, " ".join([f"Train starts attempt {number_of(output)}.", *reasons[:1]]))
+    attempt: Attempt
+    resolved: Resolved | None
+    obstacles: list[str]
+    adjustments: list[str]
+    """The settings that would change for the steps to come."""
+
+    @property
+    def name(self) -> str:
+        return name_of(self.attempt.output)
+
+
+def outlook(job: Job, attempts: list[Attempt], resolver: Resolver, chosen: Path | None = None) -> Outlook:
+    """Say which attempt the job trains. Raises `UserError` for a wrong setting.
+
+    That is the `chosen` one, or else one that has the job's very settings, one that can take them on, or a new one.
+    """
+    fits = [_fit(job, attempt, resolver) for attempt in attempts]
+    possible = sorted((fit for fit in fits if not fit.obstacles), key=lambda fit: bool(fit.adjustments))
+    new = _new_output(Path(job.output), attempts)
+    choices = {
+        fit.attempt.output: _label(fit) for fit in sorted(possible, key=lambda fit: number_of(fit.attempt.output))
+    }
+    choices[new] = f"a new attempt, {name_of(new)}"
+    possible.sort(key=lambda fit: fit.attempt.output != chosen)
+    if possible and chosen != new:
+        assert possible[0].resolved
+        return Outlook(possible[0].resolved, _about_continuing(possible[0], job), choices)
+    text = f"Train starts {name_of(new)}."
+    if fits and fits[0].obstacles:
+        text += f" {fits[0].name.capitalize()} is kept, and cannot go on with these changes: {_few(fits[0].obstacles)}."
+    return Outlook(resolver.resolve(_at(job, new), EarlierRun()), text, choices)
+
+
+def output_for_variation(job: Job, attempts: list[Attempt], resolver: Resolver, taken: Collection[Path]) -> Path:
+    """Return the attempt that has the job's very settings, or else a new one that is not `taken`."""
+    for attempt in attempts:
+        fit = _fit(job, attempt, resolver)
+        if not fit.obstacles and not fit.adjustments and attempt.output not in taken:
+            return attempt.output
+    return _new_output(Path(job.output), attempts, taken)
+
+
+def _fit(job: Job, attempt: Attempt, resolver: Resolver) -> _Fit:
+    try:
+        resolved = resolver.resolve(_at(job, attempt.output), EarlierRun(attempt.record, attempt.step))
+        record = _described(attempt, resolved)
+    except UserError as error:
+        return _Fit(attempt, None, [str(error)], [])
+    obstacles = changes.obstacles(attempt.record, record, attempt.step)
+    return _Fit(attempt, resolved, obstacles, changes.adjustments(attempt.record, record))
+
+
+def _label(fit: _Fit) -> str:
+    label = f"{fit.name}, from step {fit.attempt.step}"
+    return f"{label}, with other settings" if fit.adjustments else label
+
+
+def _about_continuing(fit: _Fit, job: Job) -> str:
+    assert fit.resolved
+    if fit.attempt.is_finished and fit.attempt.step == fit.resolved.job.steps:
+        length = "epochs" if job.epochs else "steps"
+        return f"{fit.name.capitalize()} has finished. Raise {length} to train on."
+    text = f"Train continues {fit.name} from step {fit.attempt.step}"
+    return f"{text}, with these changes: {_few(fit.adjustments)}." if fit.adjustments else f"{text}."
+
+
+def _few(lines: list[str]) -> str:
+    rest = [f"and {len(lines) - 3} more"] if len(lines) > 3 else []
+    return "; ".join([*lines[:3], *rest])
+
+
+def _new_output(output: Path, attempts: list[Attempt], taken: Collection[Path] = ()) -> Path:
+    if output not in taken and all(attempt.output != output for attempt in attempts):
+        return output
+    later = (output.with_name(f"{_first(output).name}-{number}") for number in itertools.count(2))
+    return next(path for path in later if path not in taken and _is_free(path, attempts))
 
 
 def _at(job: Job, output: Path) -> Job:
@@ -103,7 +175,8 @@ def _is_free(path: Path, attempts: list[Attempt]) -> bool:
     return is_an_empty_run or not os.path.lexists(path)
 
 
-def _obstacles(attempt: Attempt, resolved: Resolved) -> list[str]:
+def _described(attempt: Attempt, resolved: Resolved) -> Record:
+    """Return the record that the attempt would have after this job."""
     old, job, base = attempt.record, resolved.job, resolved.base
     if changes.names_same_base(old, job) and old.job["revision"] == job.revision:
         base = replace(base, identity=old.base.identity)
@@ -112,4 +185,4 @@ def _obstacles(attempt: Attempt, resolved: Resolved) -> list[str]:
     marks = changes.photo_marks(resolved.data.photos, resolved.data.class_images)
     # Captions are slow to copy, and are part of the marks.
     without_captions = job.model_copy(update={"captions": {}})
-    return changes.obstacles(old, changes.described(without_captions, base, marks, old), attempt.step)
+    return changes.described(without_captions, base, marks, old)

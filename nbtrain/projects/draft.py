@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,9 @@ from typing import Any
 from nbtrain.core import pairs
 from nbtrain.core.job import NO_TRIGGER, POLICIES, Concept, Job, merged
 from nbtrain.core.policy import PathKind
-from nbtrain.data.triggers import has_word, replace_word, telling_words, trigger_of
+from nbtrain.data.triggers import has_word, telling_words, trigger_of
+from nbtrain.projects.differences import changes_between
+from nbtrain.projects.renaming import Renaming, replace_first, with_new_class
 
 KINDS = {
     "subject": "A subject: a person, pet or thing",
@@ -31,6 +34,9 @@ _TEXTS = ("prompt", "preview_prompts")
 """For pairs, they are instructions."""
 ANSWERS = ("kind", "name", "category")
 UPLOADS = "./photos"
+REQUIRED = {"model": "sd15", "images": UPLOADS, "output": "./run"}
+"""What a project starts with for the settings that no job can do without."""
+_ABOUT_LENGTH = {"output", "steps", "epochs"}
 UNSET = "none"
 """As a setting's value: not what the answers imply, but the job's own default."""
 
@@ -59,8 +65,14 @@ class Draft:
     """Job settings as typed, which may be wrong. They overrule what the answers above imply."""
     saved_job: str = ""
     """A hash of job.toml as it was last written or read, to notice an edit by hand."""
-    arguments: dict[str, Any] | None = None
-    """What the notebook's cell said last, to notice a change there."""
+    in_job_file: dict[str, Any] | None = None
+    """What job.toml said then, to tell what the edit has changed. None if that is not known."""
+    arguments: dict[str, Any] | None = field(default_factory=dict)
+    """What the notebook's cell said when it last ran. None if that is not known."""
+    chosen_output: str = ""
+    """The attempt that the user has chosen to train. A change to anything but the length ends that."""
+    variations: list[dict[str, Any]] = field(default_factory=list)
+    """The queue: for each job in it, the settings that differ from the form's."""
     former_name: str = ""
     """The name before this one, until the photos' own captions have been brought in line."""
     fitted: dict[str, Any] = field(default_factory=dict)
@@ -73,8 +85,8 @@ class Draft:
     """By file: an edited caption that has given way to a newer picture or caption file."""
     readmitted: list[str] = field(default_factory=list)
     """The files that are in use again because another picture has taken the name of a removed one."""
-    uploads: dict[str, str] = field(default_factory=dict)
-    """Without their endings: the name that a picture was last uploaded under, and the one that it got."""
+    uploaded_names: list[str] = field(default_factory=list)
+    """The names that uploaded pictures have had, without their endings. A caption left under one awaits no other."""
     trained_places: list[str] = field(default_factory=list)
     """The folders and zips that an attempt has read. A later record may name only the attempt's copy of them."""
     set_aside: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -96,6 +108,34 @@ class Draft:
         """Whether the user has said that the photos come with their sources."""
         return pairs.are_wanted({"sources": self.merged().get("sources")})
 
+    @property
+    def has_pairs(self) -> bool:
+        return pairs.are_wanted(self.merged())
+
+    def apply(self, changes: dict[str, Any], folder: Path) -> None:
+        """Take in a change, wherever it was made: answers, and settings. None is a setting's default."""
+        for question in ANSWERS:
+            if question in changes:
+                self._answer(question, changes[question])
+        self._update({name: value for name, value in changes.items() if name not in ANSWERS}, folder)
+        if changes.keys() - _ABOUT_LENGTH:
+            self.chosen_output = ""
+
+    def revert(self, before: Draft, after: Draft) -> None:
+        """Undo the change that made `after` of `before`. What has been changed since then stays."""
+        for question in ANSWERS:
+            if getattr(self, question) == getattr(after, question):
+                setattr(self, question, getattr(before, question))
+        captions = before.captions | changes_between(after.captions, self.captions)
+        put_back = set(after.excluded) - set(self.excluded)
+        excluded = [name for name in before.excluded if name not in put_back]
+        excluded += [name for name in self.excluded if name not in (*after.excluded, *excluded)]
+        later = changes_between(after.settings, self.settings)
+        self.settings = {name: value for name, value in merged(before.settings, later).items() if value is not None}
+        self.keep_edits({file: text for file, text in captions.items() if text is not None}, excluded)
+        self.fitted = {name: value for name, value in before.fitted.items() if name not in later}
+        self.former_name = ""
+
     def keep_edits(self, captions: dict[str, str], excluded: list[str]) -> None:
         for name, value, before in (("captions", captions, self.captions), ("excluded", excluded, self.excluded)):
             if value != before:
@@ -105,7 +145,7 @@ class Draft:
 
     def implied(self) -> dict[str, Any]:
         """Return the settings that the answers stand for."""
-        usual = {"model": "sd15", "images": UPLOADS, "output": "./run"}
+        usual: dict[str, Any] = dict(REQUIRED)
         name, category = self.name.strip(), self.category.strip()
         if self.kind == "captioned":
             return usual | CAPTIONED_RECIPE
@@ -151,9 +191,10 @@ class Draft:
             category = _class_in(class_prompt)
         return {"kind": self.kind, "name": name, "category": category}
 
-    def answer(self, question: str, value: str) -> None:
+    def _answer(self, question: str, value: str) -> None:
         """A new name or class takes the old one's place in what was typed."""
         answers, new = self.answers(), value.strip()
+        prompt = str(self.merged().get("prompt") or "")
         old, other = answers[question].strip(), answers["name" if question == "category" else "category"].strip()
         if new.casefold() == other.casefold():  # typed into the wrong box, and then not to be told apart again
             new = ""
@@ -172,12 +213,21 @@ class Draft:
             self.settings.pop(own, None)
         if question == "name" and new and self.settings.get("trigger") in (UNSET, NO_TRIGGER):
             del self.settings["trigger"]
-        if old and new and old.casefold() != other.casefold():
-            for name in {"prompt", "class_prompt", "trigger", "preview_prompts", "captions"} & self.settings.keys():
-                self.settings[name] = _replaced(self.settings[name], old, new)
+        if not old or not new or old.casefold() == other.casefold():
+            return
+        if question == "name":
+            renaming = Renaming(old, new, other, prompt)
+            self._reword(("prompt", "trigger"), renaming.in_prompt)
+            self._reword(("preview_prompts", "captions"), renaming.in_caption)
+        else:
+            self._reword(("class_prompt",), lambda text: replace_first(text, old, new))
+            self._reword(("prompt", "preview_prompts", "captions"), lambda text: with_new_class(text, other, old, new))
 
-    def update(self, settings: dict[str, Any], folder: Path) -> None:
-        """None goes back to the default."""
+    def _reword(self, names: tuple[str, ...], change: Callable[[str], str]) -> None:
+        for name in self.settings.keys() & names:
+            self.settings[name] = _reworded(self.settings[name], change)
+
+    def _update(self, settings: dict[str, Any], folder: Path) -> None:
         if any(name in settings and settings[name] != self.merged().get(name) for name in ("model", "method")):
             settings, self.fitted = self.fitted | settings, {}
         self.fitted = {name: before for name, before in self.fitted.items() if name not in settings}
@@ -187,6 +237,7 @@ class Draft:
     def adopt(self, job: Job, folder: Path) -> None:
         """Stand for exactly this job, with the answers that come nearest to it."""
         given, style = portable(job.given(), folder), re.fullmatch("a picture in (.+) style", job.prompt or "")
+        self.chosen_output = ""
         self.kind = "style" if style and not job.class_prompt else "subject" if job.prompt else "captioned"
         if job.prompt and job.prompt == job.trigger and job.shuffle_tags:
             self.kind, self.name = "character", job.prompt
@@ -239,9 +290,9 @@ def _class_in(class_prompt: str) -> str:
     return " ".join(itertools.takewhile(telling.__contains__, from_the_first))
 
 
-def _replaced(value: Any, old: str, new: str) -> Any:
+def _reworded(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, dict):
-        return {key: _replaced(text, old, new) for key, text in value.items()}
+        return {key: _reworded(text, change) for key, text in value.items()}
     if isinstance(value, list | tuple):
-        return [_replaced(text, old, new) for text in value]
-    return replace_word(value, old, new) if isinstance(value, str) and value != UNSET else value
+        return [_reworded(text, change) for text in value]
+    return change(value) if isinstance(value, str) and value != UNSET else value

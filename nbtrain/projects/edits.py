@@ -8,8 +8,8 @@ import numpy as np
 
 from nbtrain.core.files import digest
 from nbtrain.data.scan import ScannedPhoto
-from nbtrain.data.triggers import replace_word
 from nbtrain.projects.draft import Draft, Mark, Parked
+from nbtrain.projects.renaming import Renaming
 
 _LARGEST_DIFFERENCE = 10
 _SKETCH_STEP = 29  # of a signature's 432 bytes: 15, from all over it and of all three colours
@@ -17,7 +17,7 @@ _SKETCH_STEP = 29  # of a signature's 432 bytes: 15, from all over it and of all
 
 def mark(draft: Draft, photos: Iterable[ScannedPhoto]) -> None:
     """Note what these photos are now, so that a later change to their files can be told."""
-    draft.marks |= {photo.name: _mark_of(photo) for photo in photos}
+    draft.marks |= {photo.name: _mark_of(photo) for photo in photos if not photo.picture.is_pending}
 
 
 def follow_the_pictures(draft: Draft, photos: list[ScannedPhoto]) -> None:
@@ -53,8 +53,10 @@ def follow_the_name(draft: Draft, photos: list[ScannedPhoto]) -> None:
     name, captions = draft.name.strip(), draft.captions
     if not (draft.former_name and name) or name.casefold() == draft.category.strip().casefold():
         return
+    renaming = Renaming(draft.former_name, name, draft.answers()["category"], str(draft.merged().get("prompt") or ""))
     for photo in photos:
-        captions.setdefault(photo.name, replace_word(photo.entry.caption, draft.former_name, name))
+        if photo.name not in captions:
+            captions[photo.name] = renaming.in_caption(photo.entry.caption)
         if captions[photo.name] == photo.entry.caption:
             del captions[photo.name]
     draft.keep_edits(captions, draft.excluded)

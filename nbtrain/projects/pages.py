@@ -1,23 +1,28 @@
-"""`Pages`: a project's photos a page at a time, and what can be done to them. Both of the form's grids show this."""
+"""`Pages`: a project's photos a page at a time, and what can be done to them."""
 
 from __future__ import annotations
 
 import functools
+import re
+import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from nbtrain.core.errors import UserError
 from nbtrain.core.findings import Level, at_level, summarise
-from nbtrain.core.text import counted, fold
+from nbtrain.core.text import counted
 from nbtrain.data import pairing
 from nbtrain.data.photos import Photo
 from nbtrain.data.reading import SMALL_SUBJECT
 from nbtrain.data.training_set import Item, TrainingSet
+from nbtrain.data.triggers import has_word
+from nbtrain.projects.close_up import CloseUp
 from nbtrain.projects.project import Project
 
 PAGE = 12
 _MOST_OTHERS = 6
+_WORTH_A_LOOK = (Level.ERROR, Level.WARNING)
 FILTERS = {"all": "All photos", "warnings": "With warnings", "removed": "Removed"}
 
 
@@ -60,12 +65,42 @@ class Pages:
         self.show()
 
     def replace(self, old: str, new: str) -> None:
+        """Change the captions of the photos that the search and the filter show, on every page."""
         if not old:
             raise UserError("Type the text to find in the captions first.")
-        before = self.project.replace_in_captions(lambda caption: caption.replace(old, new))
+        self.project.read_on()  # a model's caption is known only by its picture
+        shown = self.project.shown
+        names = set(self._matching(shown.data)) if shown else set()
+        before = self.project.replace_in_captions(lambda caption: caption.replace(old, new), names)
         undo = functools.partial(self.project.edit_captions, before) if before else None
-        self.say(f"Changed {counted(len(before), 'caption')}.", undo=undo)
+        among = f" of the {len(names)} that are shown" if self.search.strip() or self.filter != "all" else ""
+        self.say(f"Changed {counted(len(before), 'caption')}{among}.", undo=undo)
         self.show()
+
+    def rename(self, name: str) -> None:
+        """Give the subject a new name, and say in how many captions that has taken the old one's place."""
+        project = self.project
+        before = project.settings.draft
+        old = before.answers()["name"].strip()
+        captions = {item.name: item.caption for item in project.items if item.chosen.origin == "user"}
+        project.answer("name", name)
+        project.look(seconds=0)
+        after = {item.name: item.caption for item in project.items if item.name in captions}
+        changed = [file for file, caption in after.items() if caption != captions[file]]
+        others = [file for file, caption in after.items() if old and name.strip() and has_word(caption, old)]
+        if not changed and not others:
+            return
+        message = f"The name has changed in {counted(len(changed), 'caption')}."
+        if others:
+            message += f' In {len(others)}, "{old}" stays where it may mean something else. Search finds them.'
+        self.say(message, undo=project.undo_since(before))
+
+    def close_up(self, file: str) -> CloseUp:
+        """Return one photo, to look at and to paint its mask."""
+        shown = self.project.shown
+        if not shown:
+            raise UserError("Mend the setting that is marked in red first.")
+        return CloseUp(shown.data, file)
 
     def undo(self) -> None:
         undo = self._undo
@@ -79,6 +114,8 @@ class Pages:
         shown = None if self.project.awaits_photos else self.project.shown
         view = {
             "heading": "",
+            "matches": "",
+            "pending": 0,
             "tiles": [],
             "number": 1,
             "last": 1,
@@ -91,7 +128,16 @@ class Pages:
             "can_undo": self._undo is not None,
             "folder": str(self.project.photos),
         }
-        return view | self._view_of(shown.data) if shown else view
+        if not shown:
+            return view
+        unread = [item.scanned for item in self._on_this_page(shown.data) if item.scanned.picture.is_pending]
+        if unread:
+            self.project.read_on(0, first=unread)
+            shown = self.project.shown or shown
+        return view | self._view_of(shown.data)
+
+    def crop(self) -> None:
+        self.change("The photos are cropped to their subject.", crop_to_subject=True)
 
     def change(self, message: str, **settings: Any) -> None:
         """Settings that one of the grid's buttons stands for."""
@@ -100,38 +146,49 @@ class Pages:
         self.say(message, undo=functools.partial(self.project.update, **before))
 
     def _view_of(self, data: TrainingSet) -> dict[str, Any]:
-        by_name = {item.name: item for item in (*data.items, *data.excluded_items)}
         duplicates = {one.file: one.message for one in data.findings if one.code == "duplicate"}
-        if self._matches is None:
-            candidates = data.excluded_items if self.filter == "removed" else data.items
-            draft = self.project.settings.draft
-            warned_of = {*duplicates, *draft.displaced, *draft.readmitted}
-            self._matches = [item.name for item in candidates if self._is_shown(item, warned_of)]
-        matches = [by_name[name] for name in self._matches if name in by_name]
-        last = max(1, -(-len(matches) // PAGE))
-        self.number = min(max(1, self.number), last)
-        held_out = pairing.held_out(data.job, data.photos)
+        held_out = [] if data.pending else pairing.held_out(data.job, data.photos)
         removed = {item.name for item in data.excluded_items}
         tiles = [
             self._tile(item, item.name in removed, duplicates.get(item.name), held_out)
-            for item in matches[(self.number - 1) * PAGE : self.number * PAGE]
+            for item in self._on_this_page(data)
         ]
+        count = len(self._matching(data))
+        is_narrowed = self.search.strip() or self.filter != "all"
         return {
             "heading": _heading(data),
+            "matches": f"{count} found" if is_narrowed else "",
+            "pending": data.pending,
             "tiles": tiles,
             "number": self.number,
-            "last": last,
+            "last": self._last_page(data),
             "others": self._about_other_files(data),
-            "offers": _offers(data),
+            "offers": {} if data.pending else _offers(data),
         }
 
-    def _is_shown(self, item: Item, warned_of: set[str]) -> bool:
-        """`warned_of` has the photos whose warning is not among their own findings."""
-        if self.search and fold(self.search) not in fold(f"{item.name} {item.caption}"):
-            return False
-        if self.filter == "warnings":
-            return item.name in warned_of or bool(at_level(item.findings, Level.ERROR, Level.WARNING))
-        return True
+    def _on_this_page(self, data: TrainingSet) -> list[Item]:
+        by_name = {item.name: item for item in (*data.items, *data.excluded_items)}
+        self.number = min(max(1, self.number), self._last_page(data))
+        names = self._matching(data)[(self.number - 1) * PAGE : self.number * PAGE]
+        return [by_name[name] for name in names if name in by_name]
+
+    def _last_page(self, data: TrainingSet) -> int:
+        return max(1, -(-len(self._matching(data)) // PAGE))
+
+    def _matching(self, data: TrainingSet) -> list[str]:
+        """Return the names of the photos that the search and the filter show, in order."""
+        if self._matches is None:
+            items = list(data.excluded_items if self.filter == "removed" else data.items)
+            if self.filter == "warnings":
+                draft = self.project.settings.draft
+                warned_of = {one.file for one in data.findings if one.code == "duplicate"}
+                warned_of |= {*draft.displaced, *draft.readmitted}
+                items = [one for one in items if one.name in warned_of or at_level(one.findings, *_WORTH_A_LOOK)]
+            if words := _plain(self.search).split():
+                items = [one for one in items if all(map(_plain(f"{one.name} {one.caption}").__contains__, words))]
+            items.sort(key=lambda item: (item.scanned.concept_number, _natural_order(item.name)))
+            self._matches = [item.name for item in items]
+        return self._matches
 
     def _about_other_files(self, data: TrainingSet) -> list[str]:
         """Return the findings that are neither on a tile nor under a field."""
@@ -173,11 +230,24 @@ class Pages:
         }
 
 
+def _plain(text: str) -> str:
+    """Return the text without letter case and accents."""
+    return "".join(char for char in unicodedata.normalize("NFKD", text.casefold()) if not unicodedata.combining(char))
+
+
+@functools.lru_cache(maxsize=2**15)
+def _natural_order(name: str) -> tuple[str, ...]:
+    """Return a key by which 8.jpg sorts before 79.jpg."""
+    return tuple(part.zfill(20) if part.isdecimal() else part for part in re.split(r"(\d+)", name.casefold()))
+
+
 def _heading(data: TrainingSet) -> str:
     if not data.items and not data.excluded_items:
         return ""
     heading = f"{counted(len(data.items), 'pair' if data.job.has_pairs else 'photo')}, as the model will see them"
-    return f"{heading}; {len(data.excluded_items)} removed." if data.excluded_items else f"{heading}."
+    if data.excluded_items:
+        heading += f"; {len(data.excluded_items)} removed"
+    return f"{heading}. {data.pending} are still being read." if data.pending else f"{heading}."
 
 
 def _offers(data: TrainingSet) -> dict[str, str]:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import copy
+import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,15 +12,15 @@ from typing import Any
 
 from nbtrain.core import pairs
 from nbtrain.core.errors import NbtrainError, UserError, listing
-from nbtrain.core.findings import Finding, Findings, Level, summarise
+from nbtrain.core.findings import Finding, Findings, Level
 from nbtrain.core.job import Job
 from nbtrain.core.secrets import refuse_tokens
-from nbtrain.core.text import clean_location, counted, tidy
+from nbtrain.core.text import clean_location, tidy
 from nbtrain.data.scan import OnProgress, ScannedPhoto
 from nbtrain.data.training_set import Item
-from nbtrain.projects import attempts, edits, uploads
+from nbtrain.projects import attempts, edits, upload_report, uploads
 from nbtrain.projects.attempts import Attempt, Outlook
-from nbtrain.projects.draft import ANSWERS, UNNAMED_KINDS, UPLOADS, Draft
+from nbtrain.projects.draft import ANSWERS, REQUIRED, UNNAMED_KINDS, UPLOADS, Draft
 from nbtrain.projects.settings import Settings, as_stored
 from nbtrain.projects.vanished_photos import VanishedPhotos, copied_places
 from nbtrain.recipes.imported import Imported
@@ -59,7 +59,7 @@ class Project:
         self._resolver = Resolver(on_progress, makes_thumbnails=True)
         self._vanished = VanishedPhotos()
         self._worked: _Worked | None = None
-        self._last_good_job: Job | None = None
+        self._last_good_model = REQUIRED["model"]
         self._followed_reader: object = None
 
     @property
@@ -78,6 +78,11 @@ class Project:
         return outlook.resolved if outlook else None
 
     @property
+    def pending(self) -> int:
+        """The number of photos that have yet to be read."""
+        return self.shown.data.pending if self.shown else 0
+
+    @property
     def items(self) -> list[Item]:
         """All photos, the removed ones last."""
         shown = self.shown
@@ -87,28 +92,42 @@ class Project:
     def awaits_photos(self) -> bool:
         return self._uses_uploads(self.settings.draft) and not any(self.photos.glob("[!.]*"))
 
-    def look(self) -> None:
-        """Catch up with the disk: the settings, the model, the photos and the attempts."""
+    def look(self, seconds: float = math.inf) -> None:
+        """Catch up with the disk: the settings, the model, the photos and the attempts.
+
+        Photos that have not been read after `seconds` stay pending, for `read_on`.
+        """
         with self.settings.lock:
             self._resolver.look_again()
-            self._worked = None
-            with suppress(UserError):
-                self.attempts = attempts.read_attempts(Path(self.settings.job.output))
+            job = self.settings.validated.job
+            if job:
+                self.attempts = attempts.read_attempts(Path(job.output))
             self._note_trained_places()
+            self.read_on(seconds)
+
+    def read_on(self, seconds: float = math.inf, first: Collection[ScannedPhoto] = ()) -> None:
+        """Read the photos in `first`, and then others that are pending, for up to `seconds`."""
+        with self.settings.lock:
+            self._resolver.scanner.decode_now(first)
+            self._resolver.scanner.seconds_left = seconds
+            self._worked = None
             shown = self.shown
-            if not (shown and shown.data.is_whole) or shown.data.reader is self._followed_reader:
+            if not shown or not shown.data.is_whole:
                 return
-            self._followed_reader = shown.data.reader
-            photos = [item.scanned for item in self.items]
+            photos = self._scanned_photos()
+            is_new = not shown.data.pending and shown.data.reader is not self._followed_reader
             with suppress(OSError), self.settings.changing() as draft:
-                edits.follow_the_pictures(draft, photos)
+                if is_new:
+                    self._followed_reader = shown.data.reader
+                    edits.follow_the_pictures(draft, photos)
                 edits.follow_the_name(draft, photos)
 
     def errors(self) -> list[Finding]:
         """Return all that has to be mended or answered before training."""
         worked, resolved = self._work_out(), self.resolved
         if not resolved:
-            return list(worked.refusals)
+            photos = self.shown.data.errors if self.shown and not self.awaits_photos else []
+            return [*worked.refusals, *(error for error in photos if error.code == "unusable_picture")]
         if self.awaits_photos:
             return [error for error in resolved.about_settings if error.level is Level.ERROR]
         return resolved.errors
@@ -153,7 +172,7 @@ class Project:
 
     def outlook(self) -> Outlook | None:
         """Return what training would do now, or None if it cannot begin."""
-        if self.awaits_photos or self.problems():
+        if self.awaits_photos or self.pending or self.problems():
             return None
         return self._work_out().outlook
 
@@ -180,15 +199,40 @@ class Project:
             self.update(output=job.output)
         return job
 
-    def update(self, **settings: Any) -> None:
-        refuse_tokens(settings)
+    def choose_attempt(self, output: Path) -> None:
+        """Have the job train this one of its outlook's choices."""
         with self.settings.changing() as draft:
-            draft.update(as_stored(settings), self.folder)
+            draft.chosen_output = os.path.relpath(output, self.folder)
+
+    def variation(self, changes: dict[str, Any], taken: Collection[Path]) -> Job:
+        """Return the job with these changes, and an attempt of its own that is not `taken` as its output."""
+        job = (self.valid_job or self.settings.job).replace(**changes).anchored(self.folder)
+        with self.settings.lock:
+            return job.replace(output=attempts.output_for_variation(job, self.attempts, self._resolver, taken))
+
+    def update(self, **settings: Any) -> None:
+        """Change settings. None goes back to the default."""
+        if answers := settings.keys() & set(ANSWERS):
+            raise UserError(f"{answers.pop()} is no setting of a job. Give it to JobForm, or type it in the form.")
+        self.settings.apply(settings)
 
     def answer(self, question: str, value: str) -> None:
-        refuse_tokens({question: value})
-        with self.settings.changing() as draft:
-            draft.answer(question, value)
+        """Change the kind, the name or the class."""
+        self.settings.apply({question: value})
+
+    def undo_since(self, before: Draft) -> Callable[[], None]:
+        """Return what takes back the changes from `before` until now, and leaves later ones."""
+        after = self.settings.draft
+
+        def undo() -> None:
+            with self.settings.changing() as draft:
+                draft.revert(before, after)
+
+        return undo
+
+    def unknown_settings(self) -> list[str]:
+        """Return the names, as typed into job.toml, that are no settings."""
+        return [name for name in self.settings.draft.settings if name not in Job.model_fields]
 
     def settle(self, setting: str, value: str | bool) -> None:
         """Answer one of the job's `questions`."""
@@ -208,7 +252,7 @@ class Project:
         with self.settings.changing() as draft:
             before = {name: draft.settings.get(name) for name in changes} | draft.fitted
             draft.fitted = {}
-            draft.update(as_stored(changes), self.folder)
+            draft.apply(as_stored(changes), self.folder)
             draft.fitted = before
 
     def load(self, path: str | os.PathLike[str]) -> None:
@@ -220,23 +264,12 @@ class Project:
     def take_recipe(self, source: str) -> tuple[Imported, Callable[[], None]]:
         """Take over another trainer's settings. Returns them, and what undoes that."""
         imported = import_recipe(source, folder=self.folder)
+        before = self.settings.draft
         with self.settings.changing() as draft:
-            before, now = copy.deepcopy(draft), draft.merged()
-            imported = imported.keeping(now, self.folder)
+            imported = imported.keeping(draft.merged(), self.folder)
             draft.adopt(imported.job, self.folder)
             draft.keep_edits(draft.captions | before.captions, list(dict.fromkeys(before.excluded + draft.excluded)))
-
-        def undo() -> None:
-            with self.settings.changing() as draft:
-                # Edits that were made since then stay.
-                job = imported.job
-                captions = {file: text for file, text in draft.captions.items() if job.captions.get(file) != text}
-                excluded = [file for file in draft.excluded if file in before.excluded or file not in job.excluded]
-                for name in (*ANSWERS, "settings", "fitted"):
-                    setattr(draft, name, copy.deepcopy(getattr(before, name)))
-                draft.keep_edits(captions, excluded)
-
-        return imported, undo
+        return imported, self.undo_since(before)
 
     def edit_captions(self, captions: dict[str, str]) -> dict[str, str]:
         """An empty one goes back to the photo's own, whose files are never touched. Returns the edits before."""
@@ -249,8 +282,9 @@ class Project:
             edits.mark(draft, [photo for photo in photos if photo.name in captions])
         return {file: before.get(file, "") for file in captions}
 
-    def replace_in_captions(self, change: Callable[[str], str]) -> dict[str, str]:
-        captions = {item.name: item.caption for item in self.items}
+    def replace_in_captions(self, change: Callable[[str], str], names: Collection[str]) -> dict[str, str]:
+        """Change the captions of the photos with these names. Returns the edits before, for those that differ now."""
+        captions = {item.name: item.caption for item in self.items if item.name in names}
         return self.edit_captions(
             {
                 file: new
@@ -269,21 +303,17 @@ class Project:
             draft.readmitted = [name for name in draft.readmitted if name != file]
             edits.mark(draft, photos)
 
-    def receive(self, files: list[tuple[str, Path]]) -> str:
-        """Store uploads, and say what became of them."""
+    def receive(self, files: list[tuple[str, Path]], seconds: float = math.inf) -> str:
+        """Store uploads, read them for up to `seconds`, and say what became of them."""
         with self.settings.changing() as draft:
-            stored = uploads.store(files, self.photos, draft.uploads, draft.expects_pairs)
+            stored = uploads.store(files, self.photos, draft.uploaded_names, draft.expects_pairs)
             if "images" not in draft.merged():
-                draft.update({"images": None}, self.folder)
+                draft.apply({"images": None}, self.folder)
             if self._uses_uploads(draft):  # whoever uploads a photo again wants it used
                 names = {file.relative_to(self.photos).as_posix() for file in set(stored.files) - stored.bystanders}
                 draft.keep_edits(draft.captions, [name for name in draft.excluded if name not in names])
-        self.look()
-        size = sum(file.stat().st_size for _, file in files) / 1e6
-        said = [f"Received {counted(len(stored.files), 'file')}, {size:.{1 if size > 1 else 2}f} MB."]
-        for shelf, earlier in stored.replaced.items():
-            said.append(f"What was in {_some_of(earlier, self.folder / shelf)} before is now in {shelf}.")
-        said += [f"{line}." for line in summarise(stored.left_out)]
+        self.look(seconds)
+        said = upload_report.describe(stored, self.photos)
         if not self._uses_uploads(draft):
             said.append("The job still uses the photos that you named; empty Photos to use the uploads.")
         return " ".join(said)
@@ -316,19 +346,36 @@ class Project:
             return self._worked
 
     def _resolve(self, draft: Draft) -> _Worked:
-        job = None
-        try:
-            job = self.settings.job
-            job = self._with_kept_photos(job)
-            outlook = attempts.outlook(job, self.attempts, self._resolver)
-        except UserError as error:
-            refusals = error.as_findings("invalid_setting", "job")
-        except (NbtrainError, OSError) as error:
-            refusals = UserError(str(error)).as_findings("unreadable", "model")
-        else:
-            self._last_good_job = job
-            return _Worked(draft, job, outlook)
-        return _Worked(draft, job, self._outlook_without(job, refusals, draft), refusals)
+        """Leave out one wrong setting after another, so that the rest can still be shown."""
+        validated = self.settings.validated
+        refusals = list(validated.mistakes)
+        chosen = Path(os.path.abspath(self.folder / draft.chosen_output)) if draft.chosen_output else None
+        job = validated.job
+        valid_job = None if refusals else job
+        while job:
+            try:
+                with_photos = self._with_kept_photos(job)
+                outlook = attempts.outlook(with_photos, self.attempts, self._resolver, chosen)
+            except UserError as error:
+                found = error.as_findings("invalid_setting", "job")
+            except (NbtrainError, OSError) as error:
+                found = UserError(str(error)).as_findings("unreadable", "model")
+            else:
+                self._last_good_model = job.model
+                return _Worked(draft, valid_job if refusals else with_photos, outlook, tuple(refusals))
+            refusals += found
+            job = self._without(job, {finding.setting for finding in found})
+        return _Worked(draft, valid_job, None, tuple(refusals))
+
+    def _without(self, job: Job, names: set[str]) -> Job | None:
+        """Return the job with these settings at their defaults, or None if that is no other job."""
+        usual = REQUIRED | {"model": self._last_good_model}
+        with suppress(UserError):
+            other = job.replace(**{name: usual[name] for name in names & usual.keys()})
+            other = other.without(*names - usual.keys()).anchored(self.folder)
+            if other != job:
+                return other
+        return None
 
     def _with_kept_photos(self, job: Job) -> Job:
         self.notes = Findings()
@@ -338,25 +385,6 @@ class Project:
             return self._vanished.replaced_in(job, self.attempts, self.settings.draft.trained_places, self.notes)
         except UserError as error:
             raise UserError.about("images", str(error)) from None
-
-    def _outlook_without(self, job: Job | None, refusals: tuple[Finding, ...], draft: Draft) -> Outlook | None:
-        """Return the outlook of the job without its wrong settings, or else of the last job that had none."""
-        with suppress(NbtrainError, OSError):
-            if job:
-                return attempts.outlook(job.without(*(one.setting for one in refusals)), self.attempts, self._resolver)
-        with suppress(NbtrainError, OSError):
-            if self._last_good_job:
-                edited = self._last_good_job.model_copy(update={"captions": draft.captions, "excluded": draft.excluded})
-                return attempts.outlook(edited, self.attempts, self._resolver)
-        return None
-
-
-def _some_of(files: list[Path], folder: Path) -> str:
-    """Return the first few of these files by name, and a count of the others."""
-    named = ", ".join(os.path.relpath(file, folder) for file in files[:_MOST_FILES_NAMED])
-    if len(files) > _MOST_FILES_NAMED:
-        return f"{named} and {len(files) - _MOST_FILES_NAMED} more"
-    return named
 
 
 def _sentence(finding: Finding) -> str:

@@ -7,7 +7,6 @@ import itertools
 import os
 import re
 import shutil
-import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
@@ -15,15 +14,14 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePath, PurePosixPath
 
 from nbtrain.core.errors import UserError
-from nbtrain.core.files import GIB, files_under, scratch_beside, sweep_abandoned
+from nbtrain.core.files import files_under, scratch_beside, sweep_abandoned
 from nbtrain.core.findings import Findings
 from nbtrain.core.full_disk import explaining_full_disk
-from nbtrain.core.secrets import refuse_tokens
 from nbtrain.core.text import fold
-from nbtrain.data.decode import SUFFIXES
+from nbtrain.data.decode import SUFFIXES, PhotoError, decode
 from nbtrain.data.roles import has_meaning
 from nbtrain.data.tables import TABLE_NAME
-from nbtrain.data.trees import MAX_FILES, MAX_UNPACKED_BYTES, TABLE_SUFFIXES, Zip
+from nbtrain.data.trees import TABLE_SUFFIXES, Zip
 from nbtrain.projects import paired_uploads
 from nbtrain.runs.placing import move
 
@@ -36,43 +34,17 @@ Bundle = tuple[str, Members]
 """Files that stay together, after the name of their folder."""
 
 
-class Batch:
-    """Files that were chosen together, and arrive in pieces. None is used before all are whole."""
-
-    def __init__(self, sizes: list[tuple[str, int]]) -> None:
-        refuse_tokens({"A file's name": [name for name, _ in sizes]})
-        if len(sizes) > MAX_FILES or sum(size for _, size in sizes) > MAX_UNPACKED_BYTES:
-            raise UserError(f"An upload may have {MAX_FILES:,} files and {MAX_UNPACKED_BYTES // GIB} GiB. Send fewer.")
-        self.sizes, self.received = sizes, [0] * len(sizes)
-        with explaining_full_disk("the upload"):
-            self.scratch = tempfile.TemporaryDirectory(prefix="nbtrain-upload-")
-
-    def add(self, index: int, offset: int, data: bytes) -> None:
-        name, size = self.sizes[index]
-        if offset != self.received[index] or offset + len(data) > size:
-            raise UserError(f"A piece of {name} was lost on the way, so nothing was added. Upload it again.")
-        try:
-            with explaining_full_disk("the upload"), Path(self.scratch.name, str(index)).open("ab") as file:
-                file.write(data)
-        except OSError:
-            self.scratch.cleanup()  # part of the piece may have been written, so the batch is of no more use
-            raise
-        self.received[index] += len(data)
-
-    def files(self) -> list[tuple[str, Path]]:
-        for index, (name, size) in enumerate(self.sizes):
-            if self.received[index] != size:
-                raise UserError(f"{name} did not arrive whole, so nothing was added. Upload it again.")
-            with explaining_full_disk("the upload"):
-                Path(self.scratch.name, str(index)).touch()
-        return [(name, Path(self.scratch.name, str(index))) for index, (name, _) in enumerate(self.sizes)]
-
-
 @dataclass
 class Stored:
     """What became of an upload."""
 
     files: list[Path] = field(default_factory=list)
+    added: list[Path] = field(default_factory=list)
+    """Those of `files` that were not there yet."""
+    renamed: dict[str, Path] = field(default_factory=dict)
+    """Where the pictures went whose names were taken, by the names that they came under."""
+    attached: dict[str, Path] = field(default_factory=dict)
+    """For each caption or mask that came without its picture: the picture that it went to."""
     left_out: Findings = field(default_factory=Findings)
     """The hidden pictures and the runs that came with it."""
     replaced: dict[str, list[Path]] = field(default_factory=dict)
@@ -92,7 +64,7 @@ class Stored:
         if not _fits(file, path):
             self.shelve(path, photos)
         if not path.exists():
-            self._move(file, path)
+            self.added.append(self._move(file, path))
         self.files.append(path)
 
     def undo(self) -> None:
@@ -110,13 +82,14 @@ class Stored:
         return target
 
 
-def store(files: list[tuple[str, Path]], photos: Path, uploads: dict[str, str], expects_pairs: bool = False) -> Stored:
-    """Add all of the files to `photos`, or none of them. `uploads` is the draft's, and is brought up to date.
+def store(files: list[tuple[str, Path]], photos: Path, used_names: list[str], expects_pairs: bool = False) -> Stored:
+    """Add all of the files to `photos`, or none of them. `used_names` is the draft's, and is brought up to date.
 
-    A picture takes another's place only if the job `expects_pairs`, and the upload plainly corrects some.
+    A picture takes another's place only if that is damaged, or if the job `expects_pairs` and the upload plainly
+    corrects some.
     """
     stored = Stored()
-    new_names = dict(uploads)
+    new_names = set(used_names)
     real_photos = photos.resolve()  # a link may lead to another disk
     sweep_abandoned(real_photos.parent)
     with explaining_full_disk("the upload"), scratch_beside(real_photos) as scratch:
@@ -127,7 +100,7 @@ def store(files: list[tuple[str, Path]], photos: Path, uploads: dict[str, str], 
         except BaseException:
             stored.undo()
             raise
-    uploads.update(new_names)
+    used_names[:] = sorted(new_names)
     return stored
 
 
@@ -174,7 +147,7 @@ def _numbered(stem: str) -> Iterator[str]:
 
 
 def _place(
-    sets: list[Bundle], loose: Members, photos: Path, uploads: dict[str, str], expects_pairs: bool, stored: Stored
+    sets: list[Bundle], loose: Members, photos: Path, used_names: set[str], expects_pairs: bool, stored: Stored
 ) -> None:
     """Move the staged files to their places among the photos."""
     sets, loose, paired = _take_out_pairs(sets, loose, expects_pairs)
@@ -184,23 +157,64 @@ def _place(
     else:  # they only look like pairs, so they stay together and replace no picture
         sets = [*paired, *sets]
     pictures = {_stem(name) for name, _ in loose if not _is_text(name)}
-    if any(_is_table(name, pictures | uploads.keys()) for name, _ in loose):
-        sets = [*sets, ("", loose)]  # a table names its pictures, so they keep their names
+    index = _Index(photos)
+    if any(_is_table(name, pictures, index) for name, _ in loose):
+        sets = [*sets, (_home_of_tables(loose, index), loose)]  # a table names its pictures, so they keep their names
         loose = []
     for home, members in sets:
         folder = next(folder for folder in _folders(photos, home) if _has_room(folder, members))
         for name, file in members:
             stored.put(file, folder / name, photos)
+            if folder != photos / home and not _is_text(name):
+                stored.renamed[str(home / name)] = folder / name
+    index = _Index(photos)
     groups = defaultdict(list)
     for member in loose:
         stem = _stem(member[0])
         of_photo = re.sub(r"(?i)[-_. ]mask$", "", stem)
-        groups[of_photo if of_photo in pictures else stem].append(member)
-    stems = defaultdict(list)
-    for file in files_under(photos):
-        stems[fold(_stem(PurePosixPath(file.relative_to(photos).as_posix())))].append(file)
+        groups[of_photo if of_photo in pictures or index.pictures_called(of_photo) else stem].append(member)
     for stem, group in groups.items():
-        _store_group(stem, group, photos, stems, uploads, stored)
+        _store_group(stem, group, index, used_names, stored)
+
+
+class _Index:
+    """The files that are among the photos, by their names without endings."""
+
+    def __init__(self, photos: Path) -> None:
+        self.photos = photos
+        self.by_stem: dict[str, list[Path]] = defaultdict(list)
+        self._by_own_name: dict[str, list[Path]] = defaultdict(list)
+        for file in files_under(photos):
+            self.add(file)
+
+    def add(self, file: Path) -> None:
+        stem = fold(self.stem_of(file))
+        self.by_stem[stem].append(file)
+        self._by_own_name[PurePosixPath(stem).name].append(file)
+
+    def stem_of(self, file: Path) -> str:
+        return _stem(PurePosixPath(file.relative_to(self.photos).as_posix()))
+
+    def files_called(self, stem: str) -> list[Path]:
+        """Return the files of that name, in any folder."""
+        return self._by_own_name[fold(stem)]
+
+    def pictures_called(self, stem: str) -> list[Path]:
+        """Return the pictures of that very name, or else, for a name without a folder, those in any folder."""
+        for files in (self.by_stem[fold(stem)], self.files_called(stem)):
+            if pictures := [file for file in files if not _is_text(file) and file.exists()]:
+                return pictures
+        return []
+
+
+def _home_of_tables(loose: Members, index: _Index) -> str:
+    """Return the folder for loose files with a table. Without pictures, it corrects the one table of its name."""
+    names = {str(name) for name, _ in loose}
+    earlier = [file for name, _ in loose for file in index.files_called(_stem(name)) if file.name in names]
+    folders = {file.parent for file in earlier if file.suffix.lower() in TABLE_SUFFIXES}
+    if _pictures(loose) or len(folders) != 1 or index.photos in folders:
+        return ""
+    return folders.pop().relative_to(index.photos).as_posix()
 
 
 def _take_out_pairs(
@@ -259,9 +273,10 @@ def _folders(photos: Path, home: str) -> Iterator[Path]:
 def _has_room(folder: Path, members: Members) -> bool:
     """Whether no picture would meet another of its name there, and no table lose its pictures."""
     pictures = _pictures(members)
-    if folder.is_file() or not all(_fits(file, folder / name) for name, file in pictures.items()):
+    in_the_way = [name for name, file in members if not _fits(file, folder / name)]
+    if folder.is_file() or any(not _is_text(name) and not _is_damaged(folder / name) for name in in_the_way):
         return False
-    replaces = any(not _fits(file, folder / name) for name, file in members)
+    replaces = any(map(_is_text, in_the_way))
     return not (replaces and pictures) or all(
         _is_text(file) or file.relative_to(folder).as_posix() in pictures for file in files_under(folder)
     )
@@ -271,42 +286,74 @@ def _pictures(members: Members) -> dict[str, Path]:
     return {str(name): file for name, file in members if not _is_text(name)}
 
 
-def _store_group(
-    stem: str,
-    group: Members,
-    photos: Path,
-    stems: dict[str, list[Path]],
-    uploads: dict[str, str],
-    stored: Stored,
-) -> None:
-    """A picture with its captions and mask, which are given one new name together."""
-    pictures = [(name, file) for name, file in group if _stem(name) == stem and not _CAPTION.search(name.name)]
-    captions = [one for one in group if one not in pictures]
+def _store_group(stem: str, group: Members, index: _Index, used_names: set[str], stored: Stored) -> None:
+    """Store a picture with its captions and mask, under one name. Those alone go to the picture of their name."""
+    photos = index.photos
+    pictures = [(name, file) for name, file in group if _stem(name) == stem and not _is_text(name)]
+    companions = [one for one in group if one not in pictures]
 
     def target(name: PurePosixPath, new: str) -> Path:
         return photos / (new + str(name)[len(stem) :])
 
     def suits(file: Path, name: PurePosixPath, new: str) -> bool:
-        there = stems[fold(new)]
-        if any(not _CAPTION.search(path.name) for path in there):
+        there = [path for path in index.by_stem[fold(new)] if path.exists()]
+        if any(not _is_text(path) for path in there):
             return target(name, new).exists() and _fits(file, target(name, new))
         # A caption alone is waiting for its picture, unless that has been here and gone.
-        return not there or not (captions or new in uploads.values())
+        return not there or not (companions or new in used_names)
 
+    new = stem
     for name, file in pictures:
-        uploads[stem] = new = next(new for new in _numbered(stem) if suits(file, name, new))
+        damaged = [path for path in index.pictures_called(stem) if _is_damaged(path)]
+        if len(damaged) == 1 and not _is_damaged(file, name.suffix):
+            new = index.stem_of(damaged[0])
+            stored.shelve(damaged[0], photos)
+        else:
+            new = next(new for new in _numbered(stem) if suits(file, name, new))
+            if new != stem:
+                stored.renamed[str(name)] = target(name, new)
         stored.put(file, target(name, new), photos)
-        stems[fold(new)].append(stored.files[-1])
-    for name, file in captions:
-        stored.put(file, target(name, uploads.get(stem, stem)), photos)
+        index.add(stored.files[-1])
+        used_names.add(new)
+    if not pictures and (owner := _owner(stem, companions[0][0], index)):
+        new = index.stem_of(owner)
+        stored.attached |= {str(name): owner for name, _ in companions}
+    for name, file in companions:
+        stored.put(file, target(name, new), photos)
+
+
+def _owner(stem: str, name: PurePosixPath, index: _Index) -> Path | None:
+    """Return the picture that a caption or mask is for, or None if that has yet to come."""
+    pictures = index.pictures_called(stem)
+    places = sorted({index.stem_of(picture) for picture in pictures})
+    if len(places) > 1:
+        raise UserError(
+            f"{name} could be for {' or '.join(places[:4])}, so nothing was added. Drop it inside a folder of that"
+            f" name, or put it into the right folder under {index.photos}."
+        )
+    return next(iter(pictures), None)
+
+
+def _is_damaged(file: Path, suffix: str = "") -> bool:
+    """Return whether a file has a picture's ending, and cannot be read as one."""
+    if (suffix or file.suffix).lower() not in SUFFIXES:
+        return False
+    try:
+        decode(file.read_bytes(), 64)
+    except PhotoError:
+        return True
+    except OSError:
+        return False
+    return False
 
 
 def _is_text(name: PurePath) -> bool:
     return bool(_CAPTION.search(name.name) or name.suffix.lower() in TABLE_SUFFIXES)
 
 
-def _is_table(name: PurePosixPath, pictures: set[str]) -> bool:
-    is_no_pictures = name.suffix.lower() in TABLE_SUFFIXES and _stem(name) not in pictures
+def _is_table(name: PurePosixPath, pictures: set[str], index: _Index) -> bool:
+    has_a_picture = _stem(name) in pictures or index.pictures_called(_stem(name))
+    is_no_pictures = name.suffix.lower() in TABLE_SUFFIXES and not has_a_picture
     return is_no_pictures or TABLE_NAME.fullmatch(name.name) is not None
 
 

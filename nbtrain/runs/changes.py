@@ -72,6 +72,11 @@ def obstacles(old: Record, new: Record, step: int) -> list[str]:
     return []
 
 
+def adjustments(old: Record, new: Record) -> list[str]:
+    """Return a line for each setting that would train the steps to come differently."""
+    return list(_differences(old, new, Resume.ADJUSTABLE).values())
+
+
 def accept_changes(old: Record, new: Record, job: Job, step: int) -> list[str]:
     """Lines that say what changes from `step` on. Raises `UserError` if the run cannot go on as `new`."""
     restart = _how_to_restart(old)

@@ -12,6 +12,7 @@ from pydantic import BaseModel, Field
 from nbtrain.core import pictures
 from nbtrain.core.errors import UserError
 from nbtrain.core.files import read_json, write_json
+from nbtrain.core.remedies import Remedy
 from nbtrain.runs.gallery import MOST_PICTURES, Gallery, require_room
 from nbtrain.runs.manifest import Entry
 
@@ -99,8 +100,8 @@ class GalleryChoice(BaseModel):
                     selection.left_out[file] = prompt
             elif prompt is None:
                 raise UserError(
-                    f"{file} was in the gallery that you were shown, and has since changed or gone. Look at the gallery"
-                    " again, with dry_run=True, --dry-run or Show what would go, and then push."
+                    f"{file} was in the gallery that you were shown, and has since changed or gone."
+                    f" {Remedy.SEE_GALLERY}"
                 )
             else:
                 selection.gallery[file] = prompt

@@ -10,6 +10,7 @@ from nbtrain.core import pictures
 from nbtrain.core.errors import UserError, listing, summary
 from nbtrain.core.full_disk import explaining_full_disk
 from nbtrain.core.job import Job
+from nbtrain.core.remedies import Remedy
 from nbtrain.models.hub_calls import persistently
 from nbtrain.runs.gallery import Gallery, default_gallery, require_typed_prompts, typed_prompts
 from nbtrain.runs.gallery_choice import GalleryChoice
@@ -18,9 +19,6 @@ from nbtrain.runs.hub_access import client, explained
 from nbtrain.runs.hub_ownership import COMMIT_TITLE, Changes, Files, RemoteRepo
 from nbtrain.runs.hub_upload import Upload
 from nbtrain.runs.manifest import Entry
-
-_PUSH_PUBLICLY = "Push with public=True (--public), or choose another name."
-_OVERWRITE = "Choose another name, or have them replaced: overwrite=True, --overwrite, or the panel's overwrite box."
 
 
 class Pushed(str):
@@ -155,11 +153,11 @@ def _rehearse(upload: Upload, repo_id: str, public: bool, overwrite: bool) -> Pu
 
 def _refusal(repo: RemoteRepo, changes: Changes, public: bool, overwrite: bool) -> str | None:
     if not repo.is_private and not public:
-        return f"{repo.repo_id} exists and is public. {_PUSH_PUBLICLY}"
+        return f"{repo.repo_id} exists and is public. {Remedy.PUSH_PUBLICLY}"
     if changes.conflicts and not overwrite:
         return (
             f"{repo.repo_id} has files of the same names that nbtrain did not write, or that were edited since:"
-            f" {', '.join(changes.conflicts)}. {_OVERWRITE}"
+            f" {', '.join(changes.conflicts)}. {Remedy.OVERWRITE}"
         )
     return None
 

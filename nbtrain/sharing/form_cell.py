@@ -4,20 +4,25 @@ from __future__ import annotations
 
 import json
 import os
+import tempfile
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from nbtrain.core.errors import UserError
 from nbtrain.core.families.catalog import HUB_PRESETS, PRESETS
+from nbtrain.core.files import digest
 from nbtrain.core.job import POLICIES, Job, merged, read_settings
 from nbtrain.core.policy import Group
 from nbtrain.core.private import is_private_place, without_private
 from nbtrain.core.text import clean_location
 from nbtrain.core.validation import did_you_mean
+from nbtrain.data.triggers import has_word, replace_word
 from nbtrain.models import hub_calls
 from nbtrain.models.describe import describe
-from nbtrain.practice.demo import practice_settings
+from nbtrain.practice.demo import PHOTO_SCENES, practice_job, practice_settings
+from nbtrain.practice.world import SUBJECTS
 from nbtrain.projects.draft import UNSET, Draft
 from nbtrain.sharing.tutorials import DATASETS, TAGGER, Tutorial
 
@@ -33,6 +38,25 @@ class Lesson:
     settings: dict[str, Any]
     left_out: dict[str, str]
     """The reason, by setting."""
+    toy: int = 0
+    """The practice subject whose photos the quickstart draws."""
+
+    @property
+    def mark(self) -> str:
+        """A short hash that tells two lessons' projects apart."""
+        if self.toy:
+            return digest([self.settings, self.toy])[:4]
+        return digest(self.settings)[:4]
+
+    @property
+    def sample_subject(self) -> str:
+        """What the f-string of a sample cell begins with. Concepts or captions may stand in for the job's prompt."""
+        if self.settings.get("prompt"):
+            return "{job.prompt}"
+        for index, concept in enumerate(self.settings.get("concepts", [])):
+            if concept.get("prompt"):
+                return f"{{job.concepts[{index}].prompt}}"
+        return "a picture"
 
     @property
     def extras(self) -> list[str]:
@@ -50,8 +74,9 @@ def read_job(path: str | os.PathLike[str], tutorial: Tutorial) -> Job:
     settings = read_settings(file)
     is_whole = {"model", "output"} <= settings.keys() and settings.keys() & {"images", "concepts"}
     usual = {} if is_whole else tutorial.settings() | {"images": "./photos", "output": "./run"}
-    if "prompt" in settings or "concepts" in settings:  # the tutorial's would be about another subject
-        usual = {name: value for name, value in usual.items() if name not in _ABOUT_THE_SUBJECT}
+    usual = {name: value for name, value in usual.items() if name not in _ABOUT_THE_SUBJECT}
+    if not (is_whole or settings.keys() & {"prompt", "concepts"}):
+        usual |= _tutorials_subject(tutorial, settings)
     try:
         return Job(**merged(usual, settings)).anchored(file.parent)
     except UserError as error:
@@ -60,6 +85,7 @@ def read_job(path: str | os.PathLike[str], tutorial: Tutorial) -> Job:
 
 def lesson_of(job: Job, tutorial: Tutorial, has_practice_model: bool) -> Lesson:
     _require_a_model(job)
+    _require_a_suitable_tutorial(job, tutorial)
     given = job.given()
     left_out = dict.fromkeys(given.keys() - without_private(given).keys(), "they are of your photos")
     left_out |= dict.fromkeys(_private_places(given), "a path, a signed link, or a data set that the Hub does not show")
@@ -79,12 +105,13 @@ def lesson_of(job: Job, tutorial: Tutorial, has_practice_model: bool) -> Lesson:
         left_out["generate_class_images"] = "it goes with class_images"
     kept = {"model": tutorial.model} | {name: value for name, value in given.items() if name not in left_out}
     kept |= {"sources": "auto"} if "sources" in left_out else {}
-    if not (
-        job.has_pairs or kept.keys() & {"prompt", "images", "concepts"}
-    ):  # the tutorial's later cells draw the job's prompt
-        kept = {name: value for name, value in tutorial.settings().items() if name in _ABOUT_THE_SUBJECT} | kept
+    if not (job.has_pairs or kept.keys() & {"prompt", "images", "concepts"}):
+        kept |= _subject_for_own_photos(job, tutorial)
     expected = ["output", *(["images"] if is_private_place(job.images or "") else [])]  # everyone has their own
-    return Lesson(kept, {name: why for name, why in sorted(left_out.items()) if name not in expected})
+    reasons = {name: why for name, why in sorted(left_out.items()) if name not in expected}
+    if tutorial.is_practice and tutorial.has_subject:
+        return Lesson(kept, reasons, _toy_of(job))
+    return Lesson(kept, reasons)
 
 
 def form_call(lesson: Lesson, tutorial: Tutorial) -> str:
@@ -103,11 +130,58 @@ def form_call(lesson: Lesson, tutorial: Tutorial) -> str:
         arguments["images"] = 'nbtrain.practice_pairs(project, "night").images' if job.sources else "practice.images"
     elif tutorial.is_practice and tutorial.has_subject and "images" not in arguments:
         arguments["images"] = "practice.images"
-        if job.prompt == practice_settings()["prompt"]:
+        if job.prompt == practice_settings(lesson.toy)["prompt"]:
             arguments["captions"] = "practice.captions"
     return "\n".join(
         ["form = JobForm(", "    project,", *(f"    {name}={text}," for name, text in arguments.items()), ")"]
     )
+
+
+def _tutorials_subject(tutorial: Tutorial, settings: dict[str, Any]) -> dict[str, Any]:
+    """Return the tutorial's prompts, with the trigger and the class that `settings` has in the place of its own."""
+    subject = {name: value for name, value in tutorial.settings().items() if name in _ABOUT_THE_SUBJECT}
+    if "prompt" not in subject:
+        return subject
+    old = Draft(settings=subject).answers()
+    new = Draft(
+        settings=subject | {name: settings[name] for name in _ABOUT_THE_SUBJECT if settings.get(name)}
+    ).answers()
+    for question in ("name", "category"):
+        if old[question] and new[question]:
+            subject = {name: replace_word(text, old[question], new[question]) for name, text in subject.items()}
+    return subject
+
+
+def _subject_for_own_photos(job: Job, tutorial: Tutorial) -> dict[str, Any]:
+    """Return prompts for a lesson that has none left: those of the job's first subject, or else the tutorial's."""
+    for concept in job.all_concepts:
+        if concept.prompt:
+            return concept.model_dump(include=set(_ABOUT_THE_SUBJECT), exclude_none=True)
+    own = job.model_dump(include=set(_ABOUT_THE_SUBJECT), exclude_none=True)
+    return _tutorials_subject(tutorial, own) | own
+
+
+def _toy_of(job: Job) -> int:
+    """Return the practice subject that the job's photos show, or else the first that its prompt could be about."""
+    photo = Path(job.images or "", f"{PHOTO_SCENES[0]}.png")
+    with tempfile.TemporaryDirectory() as scratch, suppress(OSError):
+        content = photo.read_bytes()
+        for toy in range(len(SUBJECTS)):
+            drawn = practice_job(Path(scratch, str(toy)), toy).images
+            if Path(drawn or "", photo.name).read_bytes() == content:
+                return toy
+    for toy, subject in enumerate(SUBJECTS):
+        if has_word(job.prompt or "", subject.shape):
+            return toy
+    return 0
+
+
+def _require_a_suitable_tutorial(job: Job, tutorial: Tutorial) -> None:
+    """Refuse a tutorial whose later cells would fail on this job."""
+    if job.has_pairs and tutorial.has_subject:
+        raise UserError(f'This job learns from pairs, and {tutorial.name} does not. Choose the tutorial "pairs".')
+    if not job.has_pairs and not tutorial.has_subject:
+        raise UserError('This job does not learn from pairs. Choose another tutorial than "pairs".')
 
 
 def _require_a_model(job: Job) -> None:

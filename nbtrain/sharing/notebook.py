@@ -22,6 +22,7 @@ from nbtrain.sharing.tutorials import Cell, Notebook, Tutorial
 _BADGE = "[![Open In Colab](https://colab.research.google.com/assets/colab-badge.svg)]({})"
 _PROJECT = re.compile(r'(?<=nbtrain\.project\(")[^"]+')
 _MARK = "nbtrain_written"
+_KAGGLE_BYTES = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -34,10 +35,12 @@ class Shared:
     """The Hub repos that it names and others may be unable to read, each with the reason."""
 
     def describe(self) -> str:
-        source = f"installs {self.git_url}" if self.git_url else "carries nbtrain in its first cell"
+        source = f"installs {self.git_url}" if self.git_url else "carries nbtrain in its first cells"
         lines = [f"{name}: {why}" for name, why in self.left_out.items()]
-        size = f"{self.path.stat().st_size / 1e6:.2f} MB"
-        heading = f"{self.path} ({size}) {source}."
+        size = self.path.stat().st_size
+        heading = f"{self.path} ({size / 1e6:.2f} MB) {source}."
+        if size > _KAGGLE_BYTES:
+            heading += " That is too large for Kaggle."
         if lines:
             heading += " It leaves out:"
         return "\n".join([listing(heading, lines), *_access_warnings(self.restricted)])
@@ -63,15 +66,27 @@ def write_notebook(
     for cell in notebook["cells"]:
         cell["source"] = _adapted(cell, tutorial, lesson, path)
     extras = sorted({*tutorial.extras, *(lesson.extras if lesson else [])})
-    install = next(cell for cell in notebook["cells"] if cell["cell_type"] == "code")
     carried = wheel.build(tutorial.is_practice) if carries else None
-    install |= {"source": first_cell.exact(git_url, carried, extras), "metadata": first_cell.FOLDED}
+    needs_practice_model = tutorial.is_practice
+    if lesson and lesson.settings["model"] == "practice":
+        needs_practice_model = True
+    _replace_install_cell(notebook, first_cell.exact(git_url, carried, extras, needs_practice_model))
     notebook["cells"][0]["source"] += _badge(path, tutorial, source)
     restricted = access.restricted_repos(lesson.settings) if lesson else {}
     for warning in _access_warnings(restricted):
         notebook["cells"][0]["source"] += f"\n\n{warning}"
     _save(notebook, path)
     return Shared(path, git_url, lesson.left_out if lesson else {}, restricted)
+
+
+def _replace_install_cell(notebook: Notebook, sources: list[str]) -> None:
+    """Put folded cells with this code in the place of the first code cell."""
+    cells = notebook["cells"]
+    place = next(index for index, cell in enumerate(cells) if cell["cell_type"] == "code")
+    cells[place : place + 1] = [
+        cells[place] | {"id": f"install-{number}", "source": source, "metadata": first_cell.FOLDED}
+        for number, source in enumerate(sources, 1)
+    ]
 
 
 def _access_warnings(restricted: dict[str, str]) -> list[str]:
@@ -91,7 +106,10 @@ def _adapted(cell: Cell, tutorial: Tutorial, lesson: Lesson | None, path: Path) 
         return text
     # Each lesson has a project of its own, or it would inherit the settings of the one before.
     name = "" if path.stem.startswith(tutorial.name) else re.sub(r"^\W+|[^\w .-]", "", path.stem).strip(" .")
-    text = _PROJECT.sub(lambda usual: name or f"{usual[0]}-{digest(lesson.settings)[:4]}", text)
+    text = _PROJECT.sub(lambda usual: name or f"{usual[0]}-{lesson.mark}", text)
+    if lesson.toy:
+        text = text.replace("nbtrain.practice_job(project", f"nbtrain.practice_job(project, subject={lesson.toy}")
+    text = text.replace("{job.prompt}", lesson.sample_subject)
     return tutorials.FORM_CALL.sub(lambda _: form_cell.form_call(lesson, tutorial), text)
 
 

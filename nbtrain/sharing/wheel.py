@@ -9,6 +9,7 @@ import importlib.util
 import io
 import json
 import zipfile
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,7 +24,7 @@ _ABOUT_WHEEL = "Wheel-Version: 1.0\nGenerator: nbtrain\nRoot-Is-Purelib: true\nT
 @dataclass(frozen=True)
 class Wheel:
     version: str
-    """With a hash of the content, so that pip can tell two builds apart."""
+    """With a hash of the code, and ".practice" if it has that model, so that pip can tell two builds apart."""
     content: bytes
 
     @property
@@ -32,9 +33,13 @@ class Wheel:
 
 
 def build(with_practice_model: bool) -> Wheel:
-    installed, files = importlib.metadata.distribution("nbtrain"), _package_files(with_practice_model)
+    installed = importlib.metadata.distribution("nbtrain")
+    files = _code_files()
     mark = digest({name: _hash(content) for name, content in files.items()})[:10]
     version = f"{installed.version.partition('+')[0]}+shared{mark}"
+    if with_practice_model:
+        version += ".practice"
+        files |= _read(files_under(practice_model()), Path(__file__).parents[1])
     about = {
         "METADATA": _metadata(installed, version),
         "WHEEL": _ABOUT_WHEEL,
@@ -54,7 +59,7 @@ def build(with_practice_model: bool) -> Wheel:
     return Wheel(version, buffer.getvalue())
 
 
-def _package_files(with_practice_model: bool) -> dict[str, bytes]:
+def _code_files() -> dict[str, bytes]:
     """By kind, since a checkout may also hold its owner's photos and runs."""
     files = {f"nbtrain/notebooks/{name}.ipynb": json.dumps(one.read()).encode() for name, one in TUTORIALS.items()}
     for package in ("nbtrain", "nbtrain_widgets"):
@@ -62,13 +67,18 @@ def _package_files(with_practice_model: bool) -> dict[str, bytes]:
         assert spec and spec.origin
         home = Path(spec.origin).parent
         found = [file for pattern in _CODE for file in home.rglob(pattern)]
-        if package == "nbtrain" and with_practice_model:
-            found += files_under(practice_model())
-        for file in sorted(found):
-            inside = file.relative_to(home)
-            if not any(part.startswith(".") for part in inside.parts):
-                files[f"{package}/{inside.as_posix()}"] = file.read_bytes()
+        files |= _read(found, home)
     return files
+
+
+def _read(files: Iterable[Path], package: Path) -> dict[str, bytes]:
+    """Return the content of a package's files by their names in a wheel, without hidden ones."""
+    contents = {}
+    for file in sorted(files):
+        inside = file.relative_to(package.parent)
+        if not any(part.startswith(".") for part in inside.parts):
+            contents[inside.as_posix()] = file.read_bytes()
+    return contents
 
 
 def _metadata(installed: importlib.metadata.Distribution, version: str) -> str:

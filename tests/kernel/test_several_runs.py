@@ -16,7 +16,7 @@ from nbtrain.projects.project import Project
 from nbtrain.runs.differences import differences
 
 
-def test_nothing_starts_unless_every_job_can(job, inline):
+def test_a_job_with_a_mistake_is_reported_at_once_and_the_others_train(job, inline):
     begun, log = train(job, output="begun", steps=1).job, Log()
     jobs = [
         job,
@@ -26,17 +26,14 @@ def test_nothing_starts_unless_every_job_can(job, inline):
         begun.replace(rank=2),
         job.replace(output="c", init_lora="x"),
     ]
-    with pytest.raises(UserError) as refusal:
-        nbtrain.train_all(jobs, log)
-    problems = (
-        "Job 2 (b)",
-        "Job 3: Cannot read",
-        "Job 1 (run) and Job 4 (run) both write",
-        "rank: 4 -> 2",
-        "Job 6 (c): init_lora",
-    )
-    assert all(words in str(refusal.value) for words in problems)
-    assert not Path(job.output).exists() and not log.of(events.Queue)
+    runs = nbtrain.train_all(jobs, log)
+    first = log.of(events.Queue)[0]
+    assert first.states == ["training", *["failed"] * 5]
+    causes = ("gone", "Cannot read", "Job 1 writes", "rank: 4 -> 2", "init_lora")
+    assert all(cause in error for cause, error in zip(causes, first.errors[1:], strict=True))
+    assert [run.path.name for run in runs if run.finished] == ["run"]
+    with pytest.raises(UserError, match=r"(?s)Job 1 .*Job 2 "):
+        nbtrain.train_all(jobs[1:3], log)
 
 
 def test_a_failure_is_passed_over_stop_ends_the_queue_and_the_same_call_continues(job, inline):

@@ -15,7 +15,7 @@ from nbtrain import UserError
 from nbtrain.data import decode
 from nbtrain.projects.pages import Pages
 from nbtrain.projects.project import Project
-from nbtrain.projects.uploads import Batch
+from nbtrain.projects.upload_batch import Batch
 
 PHOTOS = Path("my corgi/photos")
 
@@ -35,7 +35,8 @@ def caption_of(project, seed):
         [{"a.png": noise_png(7), "a.txt": "sks new"}],
         [{"b.jpg": noise_png(7), "b.txt": "sks new"}],
         [{"A.PNG": noise_png(7), "A.PNG.txt": "sks new"}],
-        [{"a.png": noise_png(7)}, {"a.txt": "sks new"}],
+        [{"a.png": noise_png(7)}, {"a-2.txt": "sks new"}],
+        [{"s.zip": zipped({"1.png": noise_png(7), "1.txt": "sks first"})}, {"1.txt": "sks new"}],
         [{"c.txt": "sks new"}, {"c.png": noise_png(7)}],
         [{"c.png": noise_png(7), "c.txt": "sks first"}, {"c.txt": "sks new"}],
         [{"s.zip": zipped({"1.png": noise_png(7), "1.txt": text})} for text in ("sks first", "sks new")],
@@ -92,9 +93,9 @@ def test_files_of_one_name_in_two_concepts_are_told_apart(project):
 
 def test_a_broken_upload_says_so_and_adds_nothing(project):
     before, batch = contents(PHOTOS), Batch([("c.png", 9)])
-    batch.add(0, 0, b"123")
+    batch.add(0, b"123")
     for attempt, words in (
-        (lambda: batch.add(0, 6, b"789"), "was lost on the way"),
+        (lambda: batch.add(6, b"789"), "was lost on the way"),
         (batch.files, "did not arrive whole"),
         (lambda: upload(project, {"c.png": noise_png(3), "s.zip": b"PK cut off"}), r"^s\.zip is damaged"),
     ):
@@ -146,6 +147,7 @@ def test_pages_search_and_replace_decode_nothing_again(project, monkeypatch):
     assert files() == ["p03.png"]
     pages.edit("p03.png", "sks dog again")
     assert files() == ["p03.png"]
+    pages.show(filter="all")
     pages.replace("dog", "cat")
     assert (pages.message, project.job().captions["b.png"]) == ("Changed 14 captions.", "sks cat, asleep")
     pages.undo()

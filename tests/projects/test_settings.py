@@ -30,7 +30,8 @@ def captions(project):
 def test_a_cell_wins_when_it_changes_and_not_when_it_runs_again(project):
     assert cell(steps=10, rank=2).job().steps == 10
     project.update(steps=20)
-    assert (cell(steps=10, rank=2).job().steps, cell().job().steps) == (20, 20)
+    assert cell(steps=10, rank=2).job().steps == 20
+    assert project.settings.overruled_arguments() == {"steps": (10, 20)}
     edit_by_hand("rank = 2", "rank = 3")
     job = cell(steps=30, rank=2, name="zwx").job()
     assert (job.steps, job.rank, job.prompt, project.job()) == (30, 3, "a photo of zwx dog", job)
@@ -66,6 +67,8 @@ def test_a_hand_edit_with_a_mistake_is_reported_and_never_lost(project):
         cell(model="practice").job()
     assert "steps = [" in Path("my corgi/job.toml").read_text()
     project.update(steps=7)
+    assert "steps = [" in Path("my corgi/job.toml").read_text()
+    project.settings.set_job_file_aside()
     assert (project.job().steps, "steps = [" in Path("my corgi/job-with-a-mistake.toml").read_text()) == (7, True)
 
 
@@ -121,7 +124,7 @@ def test_a_slip_in_name_or_class_damages_nothing_that_was_typed(project):
         project.answer(question, value)
         project.look()
     assert (project.job().prompt, project.job().class_prompt) == ("my rex cat", "a cat on grass")
-    assert captions(project) == ["rex cat by a cat bowl", "rex cat, asleep"]
+    assert captions(project) == ["rex cat by a dog bowl", "rex cat, asleep"]
 
 
 def test_a_cells_captions_leave_those_of_the_grid(project):
@@ -135,3 +138,71 @@ def test_no_attempt_is_promised_that_train_would_refuse(project, wrong):
     project.update(**wrong)
     project.look()
     assert (project.problems().keys(), project.outlook()) == (wrong.keys(), None)
+
+
+def test_an_argument_that_was_taken_out_applies_when_it_is_written_again(project):
+    cell(steps=150)
+    assert cell().job().steps == 150
+    project.update(steps=400)
+    assert cell(steps=150).job().steps == 150
+
+
+def test_a_hand_edit_outlasts_a_later_mistake_in_the_file(project):
+    edit_by_hand("model =", "steps = 222\nmodel =")
+    cell()
+    edit_by_hand("model =", "flipp = true\nmodel =")
+    cell().update(rank=8)
+    assert (project.problems().keys(), project.unknown_settings()) == ({"flipp"}, ["flipp"])
+    project.settings.apply({"flipp": None})
+    assert (project.job().steps, project.job().rank) == (222, 8)
+    assert project.job() == Job.load("my corgi/job.toml")
+
+
+def test_one_wrong_field_holds_up_nothing_else(project):
+    project.update(steps="many")
+    project.update(rank=8, learning_rate=-1)
+    project.edit_captions({"a.png": "sks dog, awake"})
+    project.exclude("b.png")
+    assert project.problems().keys() == {"steps", "learning_rate"}
+    assert (project.shown.job.rank, [item.caption for item in project.shown.data.items]) == (8, ["sks dog, awake"])
+    saved = Job.load("my corgi/job.toml")
+    assert (saved.rank, saved.excluded, saved.captions) == (8, ("b.png",), {"a.png": "sks dog, awake"})
+
+
+@pytest.mark.parametrize("way", ["file", "cell"])
+def test_what_made_a_model_fit_goes_however_the_model_changes(project, way):
+    project.update(model="flux1")
+    project.fit({"quantize": "nf4", "resolution": 512})
+    if way == "file":
+        edit_by_hand('"flux1"', '"sd15"')
+    else:
+        cell(model="sd15")
+    assert project.settings.job.given().keys().isdisjoint({"quantize", "resolution"})
+    assert Job.load("my corgi/job.toml") == project.settings.job
+
+
+def test_undoing_an_import_leaves_later_changes(project):
+    project.update(steps=7, seed=1)
+    _, undo = project.take_recipe("train_network.py --pretrained_model_name_or_path practice --network_dim 32")
+    project.update(seed=5)
+    project.edit_captions({"a.png": "sks dog, later"})
+    undo()
+    job = project.job()
+    assert (job.steps, job.seed, job.captions, "rank" in job.given()) == (7, 5, {"a.png": "sks dog, later"}, False)
+
+
+def test_a_style_stays_a_style_when_its_prompt_is_reworded(project):
+    project.answer("kind", "style")
+    edit_by_hand("a picture in sks style", "a watercolour by sks")
+    job = cell().job()
+    assert (project.settings.draft.kind, job.prompt, job.class_prompt) == ("style", "a watercolour by sks", None)
+
+
+def test_comments_outlast_every_change_in_the_form(project):
+    edit_by_hand("model =", "# why this model\nsteps = 9  # short\nrank = 2  # small\nmodel =")
+    project.update(steps=10, rank=None, seed=3)
+    project.edit_captions({"a.png": "sks dog # 1"})
+    project.answer("name", "zwx")
+    text = Path("my corgi/job.toml").read_text()
+    assert all(comment in text for comment in ("# why this model", "steps = 10  # short", "small"))
+    assert project.job() == Job.load("my corgi/job.toml")

@@ -17,6 +17,7 @@ import nbtrain
 from nbtrain import UserError
 from nbtrain.core import files
 from nbtrain.projects import uploads
+from nbtrain.projects.upload_batch import Batch
 
 WRITE_AND_WAIT = """
 import sys, time
@@ -170,9 +171,9 @@ def test_an_upload_that_fails_midway_changes_nothing(monkeypatch, step, succeedi
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs Linux")
 def test_a_piece_that_does_not_fit_does_not_count_as_received():
-    batch = uploads.Batch([("a.txt", 3)])
+    batch = Batch([("a.txt", 3)])
     Path(batch.scratch.name, "0").symlink_to("/dev/full")
     with pytest.raises(nbtrain.UserError):
-        batch.add(0, 0, b"abc")
+        batch.add(0, b"abc")
     with pytest.raises(UserError, match=r"a\.txt"):
         batch.files()

@@ -12,6 +12,7 @@ import zipfile
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 
 import nbformat
 import pytest
@@ -35,9 +36,32 @@ def cells(path):
     return notebook.cells
 
 
+def install_cell(path):
+    [source] = [cell.source for cell in cells(path) if cell.source.startswith("# @title Install")]
+    return source
+
+
 def carried(path):
-    content = re.search(r'CONTENT = "{3}(.*?)"{3}', cells(path)[1].source, re.DOTALL)[1]
-    return zipfile.ZipFile(io.BytesIO(lzma.decompress(base64.b64decode(content)))) if content else None
+    parts = [cell.source.split('"""')[1] for cell in cells(path) if cell.source.startswith("# @title nbtrain's files")]
+    if not parts:
+        return None
+    return zipfile.ZipFile(io.BytesIO(lzma.decompress(b"".join(map(base64.b64decode, parts)))))
+
+
+def readable_text(path):
+    """Return every cell but those that install nbtrain."""
+    return "\n".join(cell.source for cell in cells(path) if not cell.source.startswith("# @title"))
+
+
+def sampled_prompts(path):
+    """Return the prompts that the sample cells ask for, with the student's job."""
+    prompts = []
+    run = SimpleNamespace(sample=lambda prompt, **_: prompts.append(prompt))
+    space = {"job": students_job(path), "run": run}
+    for cell in cells(path):
+        if cell.source.startswith("run.sample("):
+            exec(cell.source, space)
+    return prompts
 
 
 def students_job(path):
@@ -81,6 +105,8 @@ def test_it_carries_every_file_of_the_package_and_the_practice_model_only_in_the
     path, wheel = Path(result["notebook"]), carried(result["notebook"])
     assert (code, path, cells(path)[1].metadata.cellView) == (0, Path(f"{name}.ipynb").absolute(), "form")
     assert (path.stat().st_size < 10**6) == (name != "quickstart")
+    assert max(len(json.dumps(cell.source)) for cell in cells(path)) < 2.1e6  # Jupyter's messages end at 10 MiB
+    assert all(cell.metadata.jupyter.source_hidden for cell in cells(path) if cell.source.startswith("# @title"))
     homes = [Path(module.__file__).parent for module in (nbtrain, importlib.import_module("nbtrain_widgets"))]
     files = {file.relative_to(home.parent).as_posix() for home in homes for file in home.rglob("*.*") if file.is_file()}
     wanted = {file for file in files if not file.endswith(".pyc") and (name == "quickstart" or "/model/" not in file)}
@@ -124,6 +150,56 @@ def test_the_quickstarts_own_job_comes_back_whole():
     assert students.model_dump() == nbtrain.practice_job(Path(students.output).parent).replace(steps=77).model_dump()
 
 
+@pytest.fixture
+def from_github(installed_from):
+    """Notebooks then carry no code, and are written at once."""
+    installed_from("https://github.com/me/nbtrain")
+
+
+@pytest.mark.parametrize("name", [name for name, tutorial in TUTORIALS.items() if tutorial.has_subject])
+def test_no_cell_keeps_the_tutorials_subject(name, from_github):
+    job = Job(
+        model="practice", images="./a", output="run", prompt="a photo of qrv kite", class_prompt="a photo of kite"
+    )
+    path = nbtrain.notebook(name, job)
+    assert re.findall(r"\b(?:sks|zwx|balls?|purple)\b", readable_text(path)) == []
+    if name != "captioned_dataset":
+        assert sampled_prompts(path)[0].startswith("a photo of qrv kite")
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "prompts"),
+    [
+        ("quickstart", 'trigger = "qrv"', ["a photo of qrv ball in the snow", "a photo of ball"]),
+        ("quickstart", 'class_prompt = "a photo of kite"', ["a photo of sks kite in the snow", "a photo of kite"]),
+        ("quickstart", 'prompt = "qrv"', ["qrv in the snow", "a photo of a toy"]),
+        ("sdxl_character", 'trigger = "qrv"', ["qrv, solo, full body, beach, masterpiece"]),
+        ("sd15_lora", '[[concepts]]\nimages = "./cats"\nprompt = "qrv cat"', ["qrv cat on the beach"]),
+        ("sd15_lora", '[[concepts]]\nimages = "teacher/cats"\nprompt = "qrv cat"', ["qrv cat on the beach"]),
+        ("sd15_lora", 'model = "sd15"\nimages = "teacher/cats"\noutput = "run"', ["a picture on the beach"]),
+    ],
+)
+def test_the_samples_follow_whatever_the_job_says_of_its_subject(name, settings, prompts, from_github, hub):
+    hub.repos["teacher/cats"] = Repo(commits=[{}])
+    write_files(".", {"job.toml": settings})
+    assert sampled_prompts(nbtrain.notebook(name, "job.toml")) == prompts
+
+
+@pytest.mark.parametrize("subject", [1, 2])
+def test_the_student_gets_the_teachers_practice_subject(subject, from_github):
+    job = nbtrain.practice_job("teacher", subject)
+    students = students_job(nbtrain.notebook("quickstart", job))
+    assert (students.prompt, students.captions) == (job.prompt, job.captions)
+    assert Path(students.images, "room.png").read_bytes() == Path(job.images, "room.png").read_bytes()
+
+
+def test_a_tutorial_that_could_not_run_the_job_is_refused():
+    with pytest.raises(UserError, match='Choose the tutorial "pairs"'):
+        nbtrain.notebook("sd15_lora", Job(model="sd15", images="./a", output="run", degrade=2))
+    with pytest.raises(UserError, match="does not learn from pairs"):
+        nbtrain.notebook("pairs", nbtrain.practice_job("teacher"))
+
+
 @pytest.mark.slow
 def test_a_few_settings_change_the_tutorials_own_and_each_lesson_has_its_project():
     def shared(name, settings, output=None):
@@ -158,7 +234,7 @@ def test_a_job_file_may_be_partial_and_what_is_left_out_is_said(capsys, hub, set
     _, result, _ = command(capsys, "notebook", "SDXL-lora.ipynb", "--job", "job.toml")
     [form] = [cell.source for cell in cells(result["notebook"]) if cell.source.startswith("form =")]
     assert (kept in form, result["left_out"]) == (True, left_out)
-    assert ("datasets>=4" in cells(result["notebook"])[1].source) == ("teacher" in settings)
+    assert ("datasets>=4" in install_cell(result["notebook"])) == ("teacher" in settings)
 
 
 def test_hub_repos_that_a_student_cannot_read_are_pointed_out(hub):
@@ -204,7 +280,7 @@ def test_mistakes_are_named_and_no_work_is_overwritten(capsys):
 def test_from_github_it_installs_the_commit_and_has_a_badge(installed_from, url):
     commit, path = installed_from(url), nbtrain.notebook("quickstart")
     assert carried(path) is None
-    assert f'GIT_URL = "https://github.com/me/nbtrain@{commit}"' in cells(path)[1].source
+    assert f'GIT_URL = "https://github.com/me/nbtrain@{commit}"' in install_cell(path)
     assert f"google.com/github/me/nbtrain/blob/{commit}/notebooks/quickstart.ipynb)" in cells(path)[0].source
     git("init", "-q", "-b", "term-1", "course")
     git("remote", "add", "origin", "git@github.com:me/course.git", folder="course")
@@ -218,7 +294,7 @@ def test_from_github_it_installs_the_commit_and_has_a_badge(installed_from, url)
 def test_a_url_that_others_cannot_read_is_never_named(installed_from, tmp_path, url):
     installed_from(url.format(tmp_path))
     path = nbtrain.notebook("sd15_lora")
-    assert carried(path) and 'GIT_URL = ""' in cells(path)[1].source
+    assert carried(path) and 'GIT_URL = ""' in install_cell(path)
     assert "colab.research" not in cells(path)[0].source
 
 
@@ -228,7 +304,7 @@ def test_a_url_of_the_local_network_comes_with_the_code_for_those_outside(instal
     commit = installed_from(url := f"http://127.0.0.1:{server.server_port}/me/nbtrain/.git")
     path = nbtrain.notebook("sd15_lora")
     server.shutdown()
-    assert carried(path) and f"{url}@{commit}" in cells(path)[1].source
+    assert carried(path) and f"{url}@{commit}" in install_cell(path)
 
 
 def test_the_forms_button_writes_the_tutorial_that_suits_the_job():

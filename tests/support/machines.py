@@ -69,6 +69,12 @@ class Machine:
         monkeypatch.setenv("JUPYTER_PATH", str(self.folder))
 
     def run_all(self, notebook, *more):
+        (self.folder / "kernels" / self.host).mkdir(parents=True, exist_ok=True)
+        (self.folder / "kernels" / self.host / "kernel.json").write_text(json.dumps(self.fresh_kernel()))
+        return run_all(notebook, *more, kernel=self.host)
+
+    def fresh_kernel(self):
+        """Return the spec of a kernel on a new disk."""
         self.visits += 1
         disk = self.folder / f"disk-{self.visits}"
         (disk / "root").mkdir(parents=True)
@@ -78,7 +84,7 @@ class Machine:
         )
         kernel = [self._python(disk), "-m", "ipykernel_launcher", "-f", "{connection_file}"]
         kernel += ["--IPKernelApp.kernel_class=google.colab._shell.Kernel"] if self.host == "colab" else []
-        spec = {
+        return {
             "argv": ["unshare", "-rm", "sh", "-c", script + ' && exec unshare -R . -w $start "$@"', "sh", *kernel],
             "display_name": self.host,
             "language": "python",
@@ -86,9 +92,6 @@ class Machine:
             | {"STAND_IN_ACCOUNT": str(self.account.file), "PYTHONPATH": str(STAND_INS), "HF_TOKEN": ""}
             | {"HF_HOME": str(disk / "hub"), "NBTRAIN_CACHE": str(disk / "cache")},
         }
-        (self.folder / "kernels" / self.host).mkdir(parents=True, exist_ok=True)
-        (self.folder / "kernels" / self.host / "kernel.json").write_text(json.dumps(spec))
-        return run_all(notebook, *more, kernel=self.host)
 
     def _python(self, disk):
         if not self.bare:

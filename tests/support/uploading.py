@@ -3,15 +3,15 @@
 import io
 import zipfile
 
-from nbtrain.projects.uploads import Batch
+from nbtrain.projects.upload_batch import Batch
 
 
 def upload(project, files):
     files = {name: content.encode() if isinstance(content, str) else content for name, content in files.items()}
     batch = Batch([(name, len(content)) for name, content in files.items()])
-    for index, content in enumerate(files.values()):
-        batch.add(index, 0, content[:5])
-        batch.add(index, len(content[:5]), content[5:])
+    content = b"".join(files.values())
+    batch.add(0, content[:5])
+    batch.add(len(content[:5]), content[5:])
     with batch.scratch:
         return project.receive(batch.files())
 

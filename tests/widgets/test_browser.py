@@ -91,7 +91,7 @@ def test_from_photos_to_a_pushed_lora(page, hub):
     assert Path(download.value.path()).read_bytes() == nbtrain.Run("my-subject/run").weights.read_bytes()
 
     chooser = page.locator(".nbtrain-checkpointpanel")
-    chooser.get_by_role("button", name="Compare").click()
+    chooser.get_by_role("button", name="Compare steps").click()
     expect(chooser.get_by_alt_text("checkpoints side by side")).to_be_visible()
     photograph(page, "checkpoints", chooser)
 

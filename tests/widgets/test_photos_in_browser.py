@@ -29,11 +29,15 @@ DROP = """(zone, bytes) => {
 }"""
 
 
-@pytest.fixture(autouse=True)
-def notebook():
-    cells = [nbformat.v4.new_code_cell(source) for source in (FORM, "import time; time.sleep(4)")]
+def write_notebook(*sources):
+    cells = [nbformat.v4.new_code_cell(source) for source in sources]
     kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"}}
     nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=kernel), "form.ipynb")
+
+
+@pytest.fixture(autouse=True)
+def notebook():
+    write_notebook(FORM, "import time; time.sleep(4)")
 
 
 def phone_photo(seed):
@@ -63,7 +67,6 @@ def test_nothing_that_is_given_to_the_grid_is_lost():
         grid.get_by_label("Caption of p1.png").click()
         page.keyboard.press("Control+A")
         page.keyboard.type("sks second, $1 <b>", delay=30)
-        expect(page.locator(".nbtrain-plain")).to_be_hidden()
         expect(grid.locator(".faulty")).to_contain_text("broken.png")
         choose(page, files)
         grid.locator(".zone").evaluate(DROP, list(noise_png(99)))
@@ -113,17 +116,84 @@ def test_the_grids_buttons_caption_and_crop():
     assert (saved().crop_to_subject, saved().captions) == (True, {})
 
 
-def test_plain_widgets_take_over_where_anywidget_does_not_load():
-    with opened("form.ipynb", without_anywidget=True) as page:
-        grid = page.locator(".nbtrain-plain")
+def stroke(page, canvas, start, end):
+    canvas.scroll_into_view_if_needed()
+    box = canvas.bounding_box()
+    first, last = ((box["x"] + x * box["width"], box["y"] + y * box["height"]) for x, y in (start, end))
+    page.mouse.move(*first)
+    page.mouse.down()
+    page.mouse.move(*last, steps=4)
+    page.mouse.up()
+
+
+def painted_at(*points):
+    """Return whether each point counts in the one painted mask, or None if there is none."""
+    for file in Path("project/painted-masks").glob("*.png"):
+        if not file.stat().st_size:
+            return "dropped"
+        mask = Image.open(file)
+        return [mask.getpixel((int(x * mask.width), int(y * mask.height))) > 127 for x, y in points]
+    return None
+
+
+@pytest.mark.parametrize("front_end", ["lab", "colab"])
+def test_large_uploads_keys_and_masks_work_on_each_front_end(front_end):
+    if front_end == "colab" and "NBTRAIN_LAB_PYTHON" in os.environ:
+        pytest.skip("the stand-in for Colab's widget manager needs JupyterLab 4")
+    files = {f"{number}.png": noise_png(number, (96, 64)) for number in range(30)}
+    files["film.mov"] = os.urandom(LARGE_MB * 10**6)
+    with opened("form.ipynb", throttle=4, colab_manager=front_end == "colab") as page:
+        grid, errors = page.locator(".nbtrain-photos"), []
+        page.on("pageerror", lambda error: errors.append(error))
         run_all(page)
-        expect(grid).to_contain_text(str(PHOTOS.absolute()))
-        choose(page, {"a.png": noise_png(1), "b.png": noise_png(2)})
-        for index, text in enumerate(["sks first", "sks second"]):
-            grid.locator("textarea").nth(index).click()
-            page.keyboard.press("Control+A")
-            page.keyboard.type(text, delay=30)
-        page.keyboard.press("Tab")
-        wait_for(lambda: saved().captions == {"a.png": "sks first", "b.png": "sks second"}, 30)
-        photograph(page, "plain", page.locator(".nbtrain-form"))
-        expect(page.locator(".nbtrain-rich")).to_be_hidden()
+        choose(page, files)
+        expect(grid).to_contain_text("30 photos")
+        assert contents(PHOTOS) == files
+        expect(page.locator('.nbtrain-form [title="null"]')).to_have_count(0)
+
+        grid.get_by_label("Caption of 0.png").click()
+        page.keyboard.press("Control+A")
+        page.keyboard.type("sks ball, one\ntwo")
+        grid.get_by_label("Page").fill("3")
+        grid.get_by_label("Page").press("Enter")
+        expect(grid.get_by_label("Caption of 29.png")).to_be_visible()
+        assert saved().captions == {"0.png": "sks ball, one\ntwo"}
+
+        grid.get_by_label("Open 29.png").click()
+        canvas, points = grid.get_by_label("Mask", exact=True), ((0.3, 0.5), (0.7, 0.5), (0.5, 0.1))
+        expect(grid.locator(".crop")).to_be_visible()
+        stroke(page, canvas, (0.2, 0.5), (0.8, 0.5))
+        wait_for(lambda: painted_at(*points) == [True, True, False])
+        grid.get_by_role("button", name="Erase").click()
+        stroke(page, canvas, (0.7, 0.3), (0.7, 0.7))
+        wait_for(lambda: painted_at(*points) == [True, False, False])
+        photograph(page, f"mask-{front_end}", grid)
+        grid.get_by_role("button", name="Drop the mask").click()
+        wait_for(lambda: painted_at() == "dropped")
+        grid.get_by_role("button", name="Reset").click()
+        wait_for(lambda: painted_at() is None)
+        grid.get_by_role("button", name="Close").click()
+        expect(canvas).to_be_hidden()
+        assert errors == []
+
+
+def test_the_grid_fills_in_by_itself_and_buttons_show_at_once_that_they_wait():
+    write_files(PHOTOS, {f"{number}.png": noise_png(number) for number in range(30)})
+    hurried = "import nbtrain_widgets.form\nnbtrain_widgets.form.READING_SECONDS = 0\n"
+    waiting = "import os, time\nopen('waiting', 'w').close()\nwhile not os.path.exists('go'): time.sleep(0.1)"
+    write_notebook(hurried + FORM, waiting)
+    # On Colab's kernel, a widget's requests wait for the running cell.
+    with opened("form.ipynb", colab_manager="NBTRAIN_LAB_PYTHON" not in os.environ) as page:
+        grid, fold = page.locator(".nbtrain-photos"), page.get_by_role("button", name="Queue variations")
+        run_all(page)
+        wait_for(Path("waiting").exists)
+        expect(grid.locator(".tile img[src]")).to_have_count(12)
+        fold.click()
+        grid.get_by_label("Remove 0.png").click()
+        expect(grid).to_contain_text("18 are still being read")
+        expect(page.locator(".nbtrain-form button[aria-busy]")).to_have_count(2)
+        expect(grid).to_contain_text("Waiting for the kernel")
+        Path("go").touch()
+        expect(grid).to_contain_text("29 photos, as the model will see them; 1 removed.")
+        expect(page.locator(".nbtrain-outlook")).to_contain_text("Train starts attempt 1")
+        expect(page.locator(".nbtrain-form button[aria-busy]")).to_have_count(0)

@@ -1,6 +1,5 @@
 """The widgets, driven through their controls. These run on ipywidgets 7 and 8."""
 
-import base64
 import json
 import re
 import shutil
@@ -13,9 +12,9 @@ import ipywidgets
 import pytest
 from IPython.core.events import EventManager, available_events
 from nbtrain_widgets import CheckpointPanel, Dashboard, DownloadPanel, JobForm, PushPanel, SamplePanel, dashboard, parts
-from nbtrain_widgets.fields import GROUPS
-from nbtrain_widgets.form import as_python
+from nbtrain_widgets.job_file import as_python
 from support import hub_server
+from support.forms import ask, everything_in, fill, page, upload
 from support.helpers import Log, noise_png, press_stop, python, train, write_files
 
 import nbtrain
@@ -23,40 +22,6 @@ from nbtrain import Job, UserError, events
 from nbtrain.core import hosts
 
 MARKUP = "<img src=x onerror=alert(1)>"
-
-
-def everything_in(widget):
-    return [widget, *(inner for child in getattr(widget, "children", ()) for inner in everything_in(child))]
-
-
-def page(widget):
-    return "\n".join(part.value for part in everything_in(widget) if isinstance(part, ipywidgets.HTML))
-
-
-def fill(form, **values):
-    for name, value in values.items():
-        if name not in form.questions and name not in form.fields:
-            form.folds[next(title for title, names in GROUPS.items() if name in names)].heading.click()
-        (form.questions | form.fields)[name].control.value = value
-
-
-def upload(form, files):
-    """Set the upload's value as the browser does, in this version's shape."""
-    [button] = [part for part in everything_in(form) if isinstance(part, ipywidgets.FileUpload)]
-    if isinstance(button.value, dict):
-        button.set_trait(
-            "value", {name: {"metadata": {"name": name}, "content": content} for name, content in files.items()}
-        )
-    else:
-        about = {"type": "", "last_modified": 0}
-        button.set_state(
-            {
-                "value": [
-                    {"name": name, "size": len(content), "content": memoryview(content), **about}
-                    for name, content in files.items()
-                ]
-            }
-        )
 
 
 @pytest.fixture
@@ -146,7 +111,7 @@ def test_uploads_are_kept_in_the_project_and_replace_nothing(form):
     with zipfile.ZipFile("set.zip", "w") as archive:
         archive.writestr("../../10_sks dog/c.png", noise_png(3))
     upload(form, {"a.png": noise_png(1), "../b.png": noise_png(2), "set.zip": Path("set.zip").read_bytes()})
-    assert "Received 3 files" in page(form)
+    assert "Added 3 pictures" in page(form)
     upload(form, {"a.png": noise_png(4), "b.png": noise_png(2)})
     assert [photo.file for photo in nbtrain.check(form.job).photos] == [
         "a-2.png",
@@ -154,35 +119,6 @@ def test_uploads_are_kept_in_the_project_and_replace_nothing(form):
         "b.png",
         "set/10_sks dog/c.png",
     ]
-    upload(form, {"big.png": b""})
-    assert "arrived empty" in page(form)
-
-
-def test_the_rich_grid_is_answered_and_an_edit_sends_no_picture_again(form):
-    def ask(kind, **content):
-        form.grid.rich._handle_custom_msg({"kind": kind, "id": len(answers), **content}, [])
-        return answers[-1]["error"]
-
-    answers, content = [], noise_png()
-    form.grid.rich.send = answers.append
-    ask("begin", batch="x", files=[["a.png", len(content)]])
-    for offset in (0, 100):
-        piece = content[offset : 100 if offset == 0 else None]
-        ask("piece", batch="x", index=0, offset=offset, data=base64.b64encode(piece).decode())
-    assert (ask("end", batch="x"), Path("project/photos/a.png").read_bytes()) == ("", content)
-    assert "broke off" in ask("piece", batch="x")
-    changed = []
-    form.grid.rich.observe(lambda change: changed.append(change["name"]), ["page", "pictures"])
-    ask("edit", file="a.png", caption="sks, edited")
-    assert (changed, form.job.captions) == (["page"], {"a.png": "sks, edited"})
-
-
-def test_both_shapes_of_an_upload_are_read():
-    assert (
-        parts.uploaded_files({"a": {"metadata": {}, "content": b"x"}})
-        == parts.uploaded_files(({"name": "a", "content": memoryview(b"x")},))
-        == {"a": b"x"}
-    )
 
 
 def test_a_caption_is_edited_without_touching_the_originals_and_markup_stays_text(form):
@@ -192,8 +128,7 @@ def test_a_caption_is_edited_without_touching_the_originals_and_markup_stays_tex
     fold.toggle()
     assert "<img src=x" not in page(form)
     assert all(words in page(form) for words in ("a&amp;b.png", "smaller than the resolution", "&lt;img src=x"))
-    [caption] = [part for part in everything_in(form.grid) if isinstance(part, ipywidgets.Textarea)]
-    caption.value = f"{MARKUP}, edited"
+    ask(form.grid, "edit", file="a&b.png", caption=f"{MARKUP}, edited")
     assert [photo.caption for photo in nbtrain.check("project/job.toml").photos] == [f"{MARKUP}, edited"]
     assert {file.name: file.read_bytes() for file in mine.iterdir()} == {
         "a&b.png": noise_png(0, (32, 32)),
@@ -479,9 +414,9 @@ def test_the_name_field_answers_too_also_after_a_job_file_was_loaded(form, job):
 def test_names_that_no_photo_has_stop_the_job_until_they_are_taken_out(form):
     form.receive({"a.png": noise_png(1), "b.png": noise_png(2)})
     form.update(excluded=["b.png", "A.jpg"], captions={"a.png": "sks, mine", "gone.png": "sks, gone"})
-    assert (form.project.problems().keys(), form.forget.layout.display) == ({"excluded", "captions"}, None)
-    form.forget.click()
-    assert (final_captions(form), form.forget.layout.display) == ([("sks, mine", 1)], "none")
+    assert (form.project.problems().keys(), form.mistakes.forget.layout.display) == ({"excluded", "captions"}, None)
+    form.mistakes.forget.click()
+    assert (final_captions(form), form.mistakes.forget.layout.display) == ([("sks, mine", 1)], "none")
 
 
 def test_an_unused_setting_is_marked_at_its_field(form):

@@ -13,9 +13,11 @@ from nbtrain.events import Stage
 from nbtrain.kernel.progress import ProgressBar
 from nbtrain_widgets import parts
 from nbtrain_widgets.chart import loss_chart
+from nbtrain_widgets.fleeting import fleeting_text
 from nbtrain_widgets.queue_view import QueueView
 
 REDRAW_SECONDS = 0.5
+PATIENCE_SECONDS = 8
 MOST_PREVIEWS = 12
 
 
@@ -140,9 +142,29 @@ class Dashboard:
         )
         return f"{progress.stage.capitalize()}: {done} of {progress.total}{wait}", done / progress.total
 
+    def _last_seen(self) -> str:
+        """Return a headline that stays true after the kernel has gone."""
+        if self.progress.stage is Stage.TRAINING and self.total:
+            place = f"at step {self.step} of {self.total}"
+        elif self.progress.stage is Stage.TRAINING:
+            place = "before the first step"
+        else:
+            place = f'at "{self.progress.stage}"'
+        return f"Last seen {place}. If no cell is running, run this one again to continue."
+
+    def _patience(self) -> float:
+        """Return for how many seconds the headline holds without news."""
+        if len(self._pace) < 2:
+            return PATIENCE_SECONDS
+        (began, _), (now, _) = self._pace[0], self._pace[-1]
+        return max(PATIENCE_SECONDS, 3 * (now - began) / (len(self._pace) - 1))
+
     def _figures(self) -> str:
         headline, share = self._headline()
-        headline = f"{self.title}: {headline}" if self.title else headline
+        title = f"{self.title}: " if self.title else ""
+        heading = parts.text(title + headline)
+        if not self.ending:
+            heading = fleeting_text(title + headline, title + self._last_seen(), self._patience())
         colour = {"Finished": parts.GREEN, "Stopped": parts.AMBER, "Failed": parts.RED}.get(self.ending, parts.BLUE)
         plan, facts = self.plan, [self.plan.summary]
         if plan.duration and not self.has_stepped and not self.ending:
@@ -153,7 +175,7 @@ class Dashboard:
         facts += [f"{what}: {when}" for what, when in self.kept.items()]
         return (
             '<div class="nbtrain-dashboard"'
-            f' style="max-width:820px"><b>{parts.text(headline)}</b>{parts.bar(share, colour)}'
+            f' style="max-width:820px"><b>{heading}</b>{parts.bar(share, colour)}'
             + parts.text("  ·  ".join(filter(None, facts)), small=True)
             + parts.text(self.loss_warning, parts.AMBER)
             + loss_chart(self.training, self.validation, self.total or 1)
@@ -170,7 +192,8 @@ class Dashboard:
         def bundle(page: str, plain: str) -> dict[str, str]:
             return {"text/html": page, "text/plain": plain}
 
-        self._drawn_at, figures = time.monotonic(), bundle(self._figures(), self._headline()[0])
+        self._drawn_at = time.monotonic()
+        figures = bundle(self._figures(), self._headline()[0] if self.ending else self._last_seen())
         # The previews are an output of their own, so that they are sent only when they change.
         self._outputs = self._outputs or [display(bundle("", ""), raw=True, display_id=True) for _ in range(2)]
         self._outputs[0].update(figures, raw=True)

@@ -8,6 +8,7 @@ from typing import Any
 
 import ipywidgets as widgets
 
+import nbtrain
 from nbtrain import NbtrainError, Run
 from nbtrain.core import pictures
 from nbtrain.core.families.catalog import FAMILIES
@@ -47,7 +48,7 @@ class SamplePanel(Panel):
         self._offer_what_applies()
         self.draw = self.action("Draw", self._draw)
         self.lay_out(
-            parts.row(_labelled("Prompt", self.prompt, "380px"), _labelled("Without", self.negative, "160px")),
+            parts.row(_labelled("Prompt", self.prompt, "380px"), _labelled("Negative prompt", self.negative, "160px")),
             self.source,
             parts.row(*(_labelled(name, control) for name, control in (self.numbers | {"size": self.size}).items())),
             parts.row(self.draw, self.step, self.base, self.turbo),
@@ -93,17 +94,22 @@ class CheckpointPanel(Panel):
         self.prompts = widgets.Textarea(
             placeholder="Prompts, one on each line; default: the job's", layout={"width": "380px"}
         )
-        self.compare, self.recommend = (
-            self.action("Compare", self._draw_grid, primary=False),
-            self.action("Score and recommend", self._recommend),
-        )
+        self.compare = self.action("Compare steps", self._draw_grid, primary=False)
+        self.recommend = self.action("Score and recommend", self._recommend)
+        self.compare_attempts = self.action("Compare attempts", self._draw_attempts, primary=False)
+        self.attempt_row.children += (self.compare_attempts,)
         self.lay_out(parts.row(self.prompts, self.recommend, self.compare))
 
+    def _typed_prompts(self) -> list[str]:
+        return [line for line in self.prompts.value.splitlines() if line.strip()]
+
     def _draw_grid(self) -> str:
-        grid = self.run.compare(
-            [line for line in self.prompts.value.splitlines() if line.strip()], on_event=self.listen
-        )
+        grid = self.run.compare(self._typed_prompts(), on_event=self.listen)
         return f'<img alt="checkpoints side by side" style="max-width:100%" src="{pictures.data_url(grid)}">'
+
+    def _draw_attempts(self) -> str:
+        comparison = nbtrain.compare(self.run, self._typed_prompts() or None, score=False, on_event=self.listen)
+        return comparison._repr_html_()
 
     def _recommend(self) -> str:
         return self.run.score(on_event=self.listen)._repr_html_() + self._draw_grid()

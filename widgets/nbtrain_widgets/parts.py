@@ -1,4 +1,4 @@
-"""Small pieces that every widget uses, and all that differs between ipywidgets 7 and 8.
+"""Small pieces that every widget uses.
 
 Only plain boxes are used for layout: on Colab, other libraries can stop tabs and accordions from showing.
 """
@@ -11,7 +11,6 @@ from typing import Any
 import ipywidgets as widgets
 
 from nbtrain import NbtrainError
-from nbtrain.core import hosts
 from nbtrain.core.secrets import holds_token, refuse_tokens
 from nbtrain.core.text import as_html
 
@@ -41,15 +40,12 @@ def button(label: str, action: Callable[[], object], status: Any = None, primary
     made = widgets.Button(description=label, button_style="primary" if primary else "", layout={"width": "auto"})
 
     def clicked(_: Any) -> None:
-        made.disabled = True
         try:
             action()
         except (NbtrainError, OSError) as error:
             if status is None:
                 raise
             status.value = text(str(error), RED)
-        finally:
-            made.disabled = False
 
     made.on_click(clicked)
     return made
@@ -57,15 +53,6 @@ def button(label: str, action: Callable[[], object], status: Any = None, primary
 
 def show(widget: Any, visible: object) -> None:
     widget.layout.display = None if visible else "none"
-
-
-def apart(widget: Any) -> Any:
-    """A hidden box, for a widget whose front end may be missing and must then not take the others down."""
-    if hosts.on_colab():  # which ships anywidget
-        return widgets.Box([widget], layout={"display": "none"})
-    view = {"version_major": 2, "version_minor": 0, "model_id": widget.model_id}
-    shown = {"output_type": "display_data", "data": {"application/vnd.jupyter.widget-view+json": view}, "metadata": {}}
-    return widgets.Output(outputs=(shown,), layout={"display": "none"})
 
 
 class Fold(widgets.VBox):
@@ -83,32 +70,6 @@ class Fold(widgets.VBox):
         self.body.children = self.body.children or tuple(self.build())
         self.heading.description = f"{'▾' if self.is_open else '▸'} {self.title}"
         show(self.body, self.is_open)
-
-
-class Upload(widgets.Box):
-    """An upload button that hands over {name: bytes}, and is then replaced, since version 7 cannot be emptied."""
-
-    def __init__(self, label: str, receive: Callable[[dict[str, bytes]], object], multiple: bool = True) -> None:
-        super().__init__()
-        self.label, self.receive, self.multiple = label, receive, multiple
-        self._renew()
-
-    def _renew(self) -> None:
-        fresh = widgets.FileUpload(description=self.label, multiple=self.multiple, layout={"width": "auto"})
-        fresh.observe(self._arrived, "value")
-        self.children = (fresh,)
-
-    def _arrived(self, change: dict[str, Any]) -> None:
-        used = self.children[0]
-        self._renew()
-        self.receive(uploaded_files(change["new"]))
-        used.unobserve(self._arrived, "value")
-
-
-def uploaded_files(value: Any) -> dict[str, bytes]:
-    if isinstance(value, dict):
-        return {name: bytes(file["content"]) for name, file in value.items()}
-    return {file["name"]: bytes(file["content"]) for file in value}
 
 
 def wipe_tokens(*controls: object) -> None:

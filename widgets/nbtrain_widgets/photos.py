@@ -1,105 +1,109 @@
-"""`PhotoManager`: the form's uploader and grid. It passes what its two faces ask for on to the project."""
+"""`PhotoManager`: the form's uploader and grid. It passes what `static/grid.js` asks for on to the project."""
 
 from __future__ import annotations
 
-import base64
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
-
-import ipywidgets as widgets
 
 import nbtrain
 from nbtrain import NbtrainError, UserError, events
 from nbtrain.core.secrets import refuse_tokens
 from nbtrain.core.text import counted
-from nbtrain.data.trees import CAPTION_SUFFIXES
 from nbtrain.kernel import masking
-from nbtrain.projects.pages import Pages
+from nbtrain.projects.close_up import CloseUp
+from nbtrain.projects.pages import FILTERS, Pages
 from nbtrain.projects.project import Project
-from nbtrain.projects.uploads import Batch
-from nbtrain_widgets import parts
-from nbtrain_widgets.plain_grid import PlainGrid
-from nbtrain_widgets.rich_grid import RichGrid
+from nbtrain_widgets.bridge import Bridge
+from nbtrain_widgets.receiver import Files, Receiver
+
+READING_SECONDS = 0.5
+"""How long photos are read at a time. The rest wait for the grid's next request, so the form stays usable."""
+_SCRIPTS = ("uploader.js", "tile.js", "close_up.js", "grid.js")
 
 
-class PhotoManager(widgets.VBox):
-    """The plain grid shows until the rich one's style sheet has loaded, which hides it. That needs no kernel."""
+class PhotoManager(Bridge):
+    """`refresh` shows the project again, after a look at the disk. `redisplay` does so without one."""
 
-    def __init__(self, project: Project, on_change: Callable[[bool], None]) -> None:
-        """`on_change` is told whether more than captions may have changed."""
-        self.project, self.pages, self.on_change = project, Pages(project), on_change
-        self.batches: dict[str, Batch] = {}
-        self.rich, self.plain = RichGrid(), PlainGrid(self.act, self.receive)
-        self.rich.on_msg(lambda _widget, message, _buffers: self._on_message(message))
-        self.is_rich = False
-        super().__init__([parts.apart(self.rich).add_class("nbtrain-rich"), self.plain.add_class("nbtrain-plain")])
+    def __init__(self, project: Project, refresh: Callable[[], None], redisplay: Callable[[], None]) -> None:
+        self.project = project
+        self.pages = Pages(project)
+        self.refresh = refresh
+        self.redisplay = redisplay
+        self.calls = 0
+        """Each time that this rises, the form scrolls into view."""
+        self.receiver = Receiver(self._store)
+        handlers: dict[str, Callable[..., object]] = {
+            **self.receiver.handlers,
+            "look": refresh,
+            "fill": self._fill,
+            "open": self._open,
+            "paint": lambda file, mask: self._change_mask(file, lambda photo: photo.paint(mask)),
+            "reset_mask": functools.partial(self._change_mask, change=CloseUp.reset),
+            "drop_mask": functools.partial(self._change_mask, change=CloseUp.drop),
+            "caption": functools.partial(self._run_model, self._caption),
+            "mask": functools.partial(self._run_model, self._mask),
+        }
+        for action in ("show", "edit", "remove", "restore", "replace", "undo", "crop"):
+            handlers[action] = functools.partial(self.act, action)
+        fallback = f"Starting the photo grid. If it stays away, put your photos into {project.photos}."
+        super().__init__(_SCRIPTS, handlers, ("pictures", "page", "close_up"), fallback, inboxes=8)
 
     def display(self) -> None:
         view = self.pages.view()
-        self.rich.display(view)
-        if not self.is_rich:
-            self.plain.display(view)
+        # The pictures go apart, so that an edit does not send them again.
+        self.publish("pictures", {tile["key"]: tile.pop("picture") for tile in view["tiles"]})
+        self.publish("page", view | {"filters": FILTERS, "calls": self.calls})
 
     def act(self, action: str, **arguments: Any) -> None:
-        if action in ("caption", "mask"):
-            self._run_model(self._caption if action == "caption" else self._mask)
-            return
-        pages = self.pages
-        actions: dict[str, Callable[..., None]] = {
-            "show": pages.show,
-            "edit": pages.edit,
-            "remove": pages.remove,
-            "restore": pages.restore,
-            "replace": pages.replace,
-            "undo": pages.undo,
-            "crop": lambda: pages.change("The photos are cropped to their subject.", crop_to_subject=True),
-        }
+        """Call the method of `Pages` that has this name, and show what has become of it."""
         with self.project.settings.lock:
             try:
                 refuse_tokens({"What you typed": arguments})
-                if action == "show":
-                    self.project.look()
-                self.project.settings.note = ""
-                actions[action](**arguments)
-                if self.project.settings.note:
-                    pages.say(self.project.settings.note, is_error=True)
+                if action == "show" and not self.project.pending:
+                    self.project.look(READING_SECONDS)
+                getattr(self.pages, action)(**arguments)
             except (NbtrainError, OSError) as error:
-                pages.say(str(error), is_error=True)
-            self.on_change(action in ("remove", "restore", "undo", "crop"))
+                self.pages.say(str(error), is_error=True)
+            if action in ("undo", "crop"):
+                self.refresh()
+            else:
+                self.redisplay()
 
-    def receive(self, files: dict[str, bytes]) -> None:
-        """Whole files, as the plain button gives them."""
+    def _fill(self) -> None:
+        self.project.read_on(2 * READING_SECONDS)
+        if not self.project.pending:
+            self.pages.show()
+        self.redisplay()
 
-        def as_batch() -> Batch:
-            if not files or not all(content or name.endswith(CAPTION_SUFFIXES) for name, content in files.items()):
-                raise UserError(
-                    "The upload arrived empty, as happens with this button above about 10 MB. Upload fewer at a time,"
-                    f" or put the files in {self.project.photos}."
-                )
-            batch = Batch([(name, len(content)) for name, content in files.items()])
-            for index, content in enumerate(files.values()):
-                batch.add(index, 0, content)
-            return batch
+    def _open(self, file: str) -> None:
+        self.publish("close_up", None)
+        self.publish("close_up", self.pages.close_up(file).view())
 
-        self._store(as_batch)
+    def _change_mask(self, file: str, change: Callable[[CloseUp], None]) -> None:
+        change(self.pages.close_up(file))
+        self.refresh()
+        self.publish("close_up", self.pages.close_up(file).view())
 
     def _run_model(self, work: Callable[[events.Listener], None]) -> None:
-        """Without the project's lock, since it takes minutes."""
+        """Runs without the project's lock, since it takes minutes."""
         remarks: list[str] = []
 
         def show(event: events.Event) -> None:
-            remarks.extend([event.text] if isinstance(event, events.Notice) else [])
+            if isinstance(event, events.Notice):
+                remarks.append(event.text)
             if isinstance(event, events.Progress):
                 count = f": {event.done} of {event.total}" if event.total else "..."
                 self.pages.say(" ".join([*remarks[-2:], event.stage.capitalize() + count]))
                 self.display()
 
         try:
+            self.project.look()
             work(show)
         except (NbtrainError, OSError, KeyboardInterrupt) as error:
             self.pages.say(str(error) or "Stopped.", is_error=True)
-        self.on_change(True)
+        self.refresh()
 
     def _caption(self, listener: events.Listener) -> None:
         written = nbtrain.caption(self.project.job(), listener)
@@ -111,42 +115,11 @@ class PhotoManager(widgets.VBox):
             raise UserError("Mend the setting that is marked in red first.")
         photos = [replace(photo, has_auto_mask=True) for photo in resolved.data.photos]
         masking.find_missing(resolved.job, photos, listener)
-        self.pages.change("What is tinted counts for less in training. Check that the subject is whole.", masks="auto")
+        self.pages.change("What is tinted counts for less in training. Click a photo to mend its mask.", masks="auto")
 
-    def _store(self, get_batch: Callable[[], Batch]) -> None:
+    def _store(self, files: Files) -> None:
         try:
-            batch = get_batch()
-            with batch.scratch:
-                self.pages.say(self.project.receive(batch.files()))
+            self.pages.say(self.project.receive(files, seconds=0))
         except (NbtrainError, OSError) as error:
             self.pages.say(str(error), is_error=True)
-        self.on_change(True)
-
-    def _on_message(self, message: dict[str, Any]) -> None:
-        kind, request = message.pop("kind"), message.pop("id")
-        error = ""
-        try:
-            if kind == "hello":
-                self.is_rich = True
-            elif kind == "look":
-                self.on_change(True)
-            elif kind in ("begin", "piece", "end", "cancel"):
-                self._upload(kind, **message)
-            else:
-                self.act(kind, **message)
-        except (NbtrainError, OSError) as problem:
-            error = str(problem)
-        finally:
-            self.rich.send({"id": request, "error": error})
-
-    def _upload(self, kind: str, batch: str, files: Any = (), index: int = 0, offset: int = 0, data: str = "") -> None:
-        if kind == "begin":
-            self.batches[batch] = Batch([(name, size) for name, size in files])
-        elif batch not in self.batches:
-            raise UserError("The upload broke off, and nothing was added. Upload it again.")
-        elif kind == "piece":
-            self.batches[batch].add(index, offset, base64.b64decode(data))
-        elif kind == "end":
-            self._store(lambda: self.batches.pop(batch))
-        else:
-            self.batches.pop(batch).scratch.cleanup()
+        self.refresh()

@@ -48,7 +48,9 @@ class QueueView:
 
     def _lines(self) -> list[tuple[str, str]]:
         jobs = enumerate(zip(self.queue.names, self.queue.states, self.queue.errors, strict=True), 1)
-        return [
-            (f"{number}. {name}: {state}" + (f". {error}" if error else ""), _COLOURS[state])
-            for number, (name, state, error) in jobs
-        ]
+        lines = []
+        for number, (name, state, error) in jobs:
+            # This stays in a saved notebook, where "training" might no longer be true.
+            word = "started" if state == "training" else state
+            lines.append((f"{number}. {name}: {word}" + (f". {error}" if error else ""), _COLOURS[state]))
+        return lines

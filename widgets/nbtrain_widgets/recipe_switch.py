@@ -31,7 +31,7 @@ class RecipeSwitch(widgets.VBox):
         self.add_class("nbtrain-recipe-switch")
 
     def display(self, resolved: Resolved | None, typed: Mapping[str, Any], durations: Mapping[str, str]) -> None:
-        """`durations` has each recipe's planned time. While a setting is wrong, the switch stays as it was."""
+        """`durations` has each recipe's planned time."""
         if resolved is None:
             return
         job = resolved.job

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -9,9 +10,12 @@ import ipywidgets as widgets
 
 from nbtrain import UserError
 from nbtrain.core import pictures
+from nbtrain.core.full_disk import explaining_full_disk
 from nbtrain.data.source_picture import read_source
 from nbtrain.projects.uploads import safe_name
 from nbtrain_widgets import parts
+from nbtrain_widgets.bridge import Bridge
+from nbtrain_widgets.receiver import Files, Receiver
 
 
 class SourcePicker(widgets.VBox):
@@ -20,7 +24,9 @@ class SourcePicker(widgets.VBox):
     def __init__(self) -> None:
         self.path = widgets.Text(placeholder="or a file's path", continuous_update=False, layout={"width": "300px"})
         self.path.observe(lambda _: self._show(), "value")
-        self.upload, self.shown = parts.Upload("Upload a source", self.receive, multiple=False), widgets.HTML()
+        self.receiver = Receiver(self._keep)
+        self.upload = Bridge(["uploader.js", "source_upload.js"], self.receiver.handlers)
+        self.shown = widgets.HTML()
         self._uploads: tempfile.TemporaryDirectory[str] | None = None
         super().__init__([parts.row(self.upload, self.path), self.shown])
         self.add_class("nbtrain-source")
@@ -30,24 +36,22 @@ class SourcePicker(widgets.VBox):
             raise UserError("Upload the picture to start from, or type its path.")
         return str(self.path.value)
 
-    def receive(self, files: dict[str, bytes]) -> None:
-        name, content = next(iter(files.items()), ("", b""))
-        if not content:
-            self.path.value = ""
-            said = "The upload arrived empty, as happens above about 10 MB. Type the file's path, or scale it down."
-            self.shown.value = parts.text(said, parts.RED)
-            return
-        self._uploads = self._uploads or tempfile.TemporaryDirectory(prefix="nbtrain-source-")
-        file = Path(tempfile.mkdtemp(dir=self._uploads.name), safe_name(name).name)
-        file.write_bytes(content)
+    def _keep(self, files: Files) -> None:
+        if len(files) != 1:
+            raise UserError(f"That is {len(files)} files. Upload one picture.")
+        [(name, received)] = files
+        with explaining_full_disk("the upload"):
+            self._uploads = self._uploads or tempfile.TemporaryDirectory(prefix="nbtrain-source-")
+            file = Path(tempfile.mkdtemp(dir=self._uploads.name), safe_name(name).name)
+            shutil.move(received, file)
         self.path.value = str(file)
 
     def _show(self) -> None:
+        self.shown.value = ""
         try:
             parts.wipe_tokens(self.path)
-            picture = read_source(self.path.value) if self.path.value.strip() else None
-            self.shown.value = (
-                pictures.html_figure(picture.image, "{}x{}".format(*picture.size), 128) if picture else ""
-            )
+            if self.path.value.strip():
+                picture = read_source(self.path.value)
+                self.shown.value = pictures.html_figure(picture.image, "{}x{}".format(*picture.size), 128)
         except UserError as error:
             self.shown.value = parts.text(str(error), parts.RED)

@@ -1,162 +1,160 @@
-// A page of photos. Each tile stays with its photo, and what is being typed is never overwritten.
+// The form's photos, a page at a time.
 
-const PAUSE_MS = 700;
-
-// The second half of a double click would do it twice, or to the photo that has moved up.
-const once = (action) => (event) => {
-  if (event.detail < 2) action();
-};
-
-function tile(file, kernel, redraw) {
-  const picture = element("img", { alt: "" });
-  const caption = element("textarea", { rows: 4, ariaLabel: `Caption of ${file}`, placeholder: "Caption" });
-  const errors = element("div", { className: "error" });
-  const warnings = element("div", { className: "warning" });
-  const note = element("div", { className: "quiet" });
-  let removed = false;
-  let unsent = false;
-  let typing = false;
-  let unanswered = 0;
-  let timer;
-  const remove = button("", once(() => kernel.ask(removed ? "restore" : "remove", { file })));
-
-  async function save() {
-    clearTimeout(timer);
-    if (!unsent) return;
-    unsent = false;
-    unanswered++;
-    await kernel.ask("edit", { file, caption: caption.value }).finally(() => unanswered--);
-    redraw();
-  }
-  caption.oninput = () => {
-    unsent = typing = true;
-    clearTimeout(timer);
-    timer = setTimeout(save, PAUSE_MS);
-  };
-  caption.onblur = () => {
-    typing = false;
-    if (unsent) save();
-    else setTimeout(redraw);
-  };
-  // Shift+Enter runs the next cell without leaving the box.
-  caption.onkeydown = (event) => {
-    if (event.key === "Enter") save();
-  };
-
-  const name = element("span", { className: "name", textContent: file, title: file });
-  const head = element("div", { className: "head" }, name, remove);
-  const node = element("div", { className: "tile" }, picture, head, caption, note, errors, warnings);
-  function show(state, url) {
-    removed = state.removed;
-    if (url && picture.getAttribute("src") !== url) picture.src = url;
-    if (!url) picture.removeAttribute("src");
-    if (!typing && !unsent && !unanswered && caption.value !== state.caption) caption.value = state.caption;
-    note.textContent = state.note;
-    errors.textContent = state.errors.join("; ");
-    warnings.textContent = state.warnings.join("; ");
-    remove.textContent = removed ? "Put back" : "Remove";
-    remove.ariaLabel = `${remove.textContent} ${file}`;
-    node.classList.toggle("faulty", state.errors.length > 0);
-  }
-  return { node, show, save };
+function textBox(label, type = "text") {
+  return element("input", { type, placeholder: label, ariaLabel: label });
 }
 
-function render({ model, el }) {
-  const late = element("div", { className: "warning", role: "status", hidden: true });
-  late.textContent =
-    "Waiting for the kernel. What you change here is saved once the running cell ends." +
-    " If the kernel was restarted, nothing arrives: run this cell again.";
-  const kernel = connect(model, (isLate) => (late.hidden = !isLate));
-  const { zone, folder } = uploader(kernel);
-  const box = (text, type = "text") => element("input", { type, placeholder: text, ariaLabel: text });
-  const [search, old, replacement] = [box("Search", "search"), box("Find in captions"), box("Replace with")];
-  const options = Object.entries(model.get("filters")).map(([value, text]) => element("option", { value, text }));
+function onEnter(box, action) {
+  box.addEventListener("keydown", (event) => event.key === "Enter" && action());
+}
+
+function searchTools(kernel) {
+  const search = textBox("Search", "search");
+  const old = textBox("Find in captions");
+  const replacement = textBox("Replace with");
+  const page = kernel.values.page;
+  const options = Object.entries(page.filters).map(([value, text]) => element("option", { value, text }));
   const filter = element("select", { ariaLabel: "Show" }, ...options);
-  const replace = button("Replace all", once(() => kernel.ask("replace", { old: old.value, new: replacement.value })));
-  const message = element("span", { role: "status" });
-  const undo = button("Undo", once(() => kernel.ask("undo")));
-  const heading = element("div", { className: "heading" });
-  const others = element("div", { className: "warning" });
-  const grid = element("div", { className: "grid" });
-  const nothing = element("div", { className: "quiet", textContent: "No photo matches." });
-  const number = element("input", { type: "number", min: 1, ariaLabel: "Page" });
-  const last = element("span");
-  const tiles = new Map();
-  let turning = 0;
+  const matches = element("span", { className: "quiet", role: "status" });
   let timer;
 
-  async function turn(to) {
-    number.value = Math.min(Math.max(1, Math.round(to) || 1), model.get("page").last);
-    turning++;
-    await kernel.ask("show", { number: number.valueAsNumber }).finally(() => turning--);
-    redraw();
+  function narrow() {
+    clearTimeout(timer);
+    timer = null;
+    return kernel.do("show", { search: search.value, filter: filter.value });
   }
-  const previous = button("Previous", () => turn(number.valueAsNumber - 1));
-  const next = button("Next", () => turn(number.valueAsNumber + 1));
-  number.onchange = () => turn(number.valueAsNumber);
-  filter.onchange = () => kernel.ask("show", { filter: filter.value });
+  const replace = button("Replace all", () => {
+    if (timer) narrow(); // it keeps to the search as that is typed
+    return kernel.do("replace", { old: old.value, new: replacement.value });
+  });
+  search.value = page.search;
+  filter.value = page.filter;
   search.oninput = () => {
     clearTimeout(timer);
-    timer = setTimeout(() => kernel.ask("show", { search: search.value }), PAUSE_MS / 2);
+    timer = setTimeout(narrow, PAUSE_MS / 2);
   };
-  const line = (...children) => element("div", { className: "line" }, ...children);
-  const tools = line(search, filter, element("span", { className: "gap" }), line(old, replacement, replace));
-  const pager = line(previous, "Page", number, last, next);
-  const said = line(message, undo);
-  const offers = new Map(["caption", "mask", "crop"].map((action) => [action, button("", once(() => offer(action)))]));
+  filter.onchange = narrow;
+  onEnter(search, narrow);
+  onEnter(replacement, () => replace.click());
+  const node = line(search, filter, matches, element("span", { className: "gap" }), line(old, replacement, replace));
 
-  async function offer(action) {
-    offers.forEach((one) => (one.disabled = true));
-    await kernel.ask(action, {}, { isSlow: true }).finally(() => offers.forEach((one) => (one.disabled = false)));
+  function show(page) {
+    matches.textContent = page.matches;
+    node.hidden = !page.heading;
   }
+  return { node, show };
+}
 
-  function redraw() {
-    const page = model.get("page");
+function pager(kernel) {
+  const number = element("input", { type: "number", min: 1, ariaLabel: "Page" });
+  const last = element("span");
+  let turning = 0;
+
+  async function turn(to) {
+    number.value = Math.min(Math.max(1, Math.round(to) || 1), kernel.values.page.last);
+    turning++;
+    await kernel.do("show", { number: number.valueAsNumber });
+    turning--;
+    show(kernel.values.page);
+  }
+  // Quick clicks each turn a page.
+  const step = (text, by) =>
+    element("button", { type: "button", textContent: text, onclick: () => turn(number.valueAsNumber + by) });
+  number.onchange = () => turn(number.valueAsNumber);
+  onEnter(number, () => turn(number.valueAsNumber));
+  const node = line(step("Previous", -1), "Page", number, last, step("Next", 1));
+
+  function show(page) {
+    last.textContent = `of ${page.last}`;
+    if (!turning && !number.matches(":focus")) number.value = page.number;
+    node.hidden = page.last < 2;
+    node.toggleAttribute("aria-busy", turning > 0);
+  }
+  return { node, show };
+}
+
+function tileGrid(kernel, open) {
+  const node = element("div", { className: "grid" });
+  const tiles = new Map();
+
+  function show(page) {
     const keys = page.tiles.map((state) => state.key);
     for (const [key, gone] of tiles) {
       if (keys.includes(key)) continue;
+      tiles.delete(key);
       gone.save();
       gone.node.remove();
-      tiles.delete(key);
     }
     page.tiles.forEach((state, index) => {
-      if (!tiles.has(state.key)) tiles.set(state.key, tile(state.file, kernel, redraw));
-      const { node, show } = tiles.get(state.key);
-      show(state, model.get("pictures")[state.key]);
-      if (grid.children[index] !== node) grid.insertBefore(node, grid.children[index] ?? null);
+      if (!tiles.has(state.key)) tiles.set(state.key, tile(state.file, kernel, open, () => show(kernel.values.page)));
+      const one = tiles.get(state.key);
+      one.show(state, kernel.values.pictures[state.key]);
+      if (node.children[index] !== one.node) node.insertBefore(one.node, node.children[index] ?? null);
     });
+  }
+  return { node, show };
+}
+
+function start(root, kernel) {
+  const folder = element("code");
+  const below = element("div", { className: "quiet" }, "Files can also go straight into ", folder);
+  const hint = "or drop photos, captions, folders or zips here";
+  const zone = uploader(kernel, { label: "Upload", hint, multiple: true, below });
+  const heading = element("div", { className: "heading" });
+  const others = element("div", { className: "warning" });
+  const message = element("span", { role: "status" });
+  const undo = button("Undo", () => kernel.do("undo"));
+  const nothing = element("div", { className: "quiet", textContent: "No photo matches." });
+  const offers = new Map();
+  for (const action of ["caption", "mask", "crop"]) {
+    offers.set(action, button("", () => kernel.do(action, {}, { isSlow: true })));
+  }
+  const large = closeUp(kernel);
+  const tools = searchTools(kernel);
+  const grid = tileGrid(kernel, large.open);
+  const pages = pager(kernel);
+  let calls = 0;
+  let isFilling = false;
+
+  // The kernel reads photos a few at a time, so that it can answer other requests in between.
+  async function fill() {
+    if (isFilling) return;
+    isFilling = true;
+    try {
+      while (kernel.values.page.pending) await kernel.ask("fill", {}, { isSlow: true });
+    } catch (error) {
+      kernel.note.textContent = error.message;
+    }
+    isFilling = false;
+  }
+
+  function redraw() {
+    const page = kernel.values.page;
+    for (const part of [tools, grid, pages]) part.show(page);
     folder.textContent = page.folder;
     heading.textContent = page.heading;
     others.textContent = page.others.join("\n");
-    Object.assign(message, { textContent: page.message, className: page.is_error ? "error" : "done" });
-    last.textContent = `of ${page.last}`;
-    if (!turning && !number.matches(":focus")) number.value = page.number;
-    offers.forEach((one, action) => Object.assign(one, { textContent: page.offers[action], hidden: !page.offers[action] }));
+    message.textContent = page.message;
+    message.className = page.is_error ? "error" : "done";
+    for (const [action, offer] of offers) {
+      offer.textContent = page.offers[action] ?? "";
+      offer.hidden = !page.offers[action];
+    }
     undo.hidden = !page.can_undo;
-    tools.hidden = !page.heading;
-    nothing.hidden = !page.heading || keys.length > 0;
-    pager.hidden = page.last < 2;
+    nothing.hidden = !page.heading || page.tiles.length > 0;
+    if (page.calls > calls) {
+      // After the notebook's own scroll, to the cell that ended Run All.
+      setTimeout(() => root.closest(".nbtrain-form").scrollIntoView({ block: "start" }), 700);
+    }
+    calls = page.calls;
+    fill();
   }
 
-  function reveal() {
-    // After the notebook's own scroll, to the cell that ended Run All.
-    setTimeout(() => (el.closest(".nbtrain-form") ?? el).scrollIntoView({ block: "start" }), 700);
-  }
-  const look = () => el.isConnected && kernel.tell("look"); // files may have changed in another window
-
-  search.value = model.get("page").search;
-  filter.value = model.get("page").filter;
-  el.classList.add("nbtrain-photos");
-  el.dataset.lmSuppressShortcuts = "true"; // or a key on a button would delete the notebook's cell
-  el.append(zone, late, heading, others, line(...offers.values()), tools, said, grid, nothing, pager);
-  model.on("change:page", redraw);
-  model.on("change:pictures", redraw);
-  model.on("change:calls", reveal);
-  window.addEventListener("focus", look);
+  root.className = "nbtrain-view nbtrain-photos";
+  root.append(zone, kernel.note, heading, others, line(...offers.values()), tools.node, line(message, undo));
+  root.append(large.node, grid.node, nothing, pages.node);
+  kernel.onChange(redraw);
+  // Files may have changed in another window.
+  window.addEventListener("focus", () => root.isConnected && kernel.do("look", {}, { isSlow: true }));
   redraw();
-  if (model.get("calls")) reveal();
-  kernel.tell("hello");
-  return () => window.removeEventListener("focus", look);
 }
-
-export default { render };

@@ -1,7 +1,6 @@
-// Sends files in small pieces, each acknowledged. Jupyter drops a message of 10 MB, and Colab one of 1 MB.
+// Sends files end to end, in pieces that the kernel acknowledges.
 
-const PIECE_BYTES = 384 * 1024;
-const PIECES_IN_FLIGHT = 4;
+const PIECE_BYTES = 0.6 * LARGEST_MESSAGE; // base64 makes it a third larger
 const SYSTEM_FILE = /^\.(_|DS_Store$|git|ipynb_checkpoints$|thumbnails$|cache$)/;
 
 function asBase64(blob) {
@@ -13,6 +12,7 @@ function asBase64(blob) {
   });
 }
 
+// Return [name, file] for each file in something that was dropped.
 async function filesIn(entry) {
   if (SYSTEM_FILE.test(entry.name)) return [];
   // Of what is hidden only the name is sent, so that the kernel can say that it was left out.
@@ -27,71 +27,60 @@ async function filesIn(entry) {
   }
 }
 
-function uploader(kernel) {
-  const input = element("input", { type: "file", multiple: true, hidden: true });
-  const folder = element("code");
+// Return a drop zone with a button. `hint` stands beside the button, and `below` under it.
+function uploader(kernel, { label, hint, multiple, below = "" }) {
+  const input = element("input", { type: "file", multiple, hidden: true });
   const progress = element("progress", { ariaLabel: "Upload" });
   const count = element("span");
   const problem = element("div", { className: "error", role: "alert" });
   let cancel = () => {};
   let queue = Promise.resolve();
-  const running = element("div", { className: "line", hidden: true }, progress, count, button("Cancel", () => cancel()));
+  const running = line(progress, count, button("Cancel", () => cancel()));
+  running.hidden = true;
 
   async function send(files) {
     const batch = Math.random().toString(36).slice(2);
-    const total = files.reduce((sum, [, file]) => sum + file.size, 0);
+    const bytes = new Blob(files.map(([, file]) => file));
     const cancelled = new Promise((_, reject) => {
       cancel = () => reject(new Error("The upload was cancelled, and nothing was added."));
     });
     const ask = (kind, content) => Promise.race([kernel.ask(kind, { batch, ...content }), cancelled]);
-    const advance = (bytes) => {
-      progress.value += bytes;
-      count.textContent = `${(progress.value / 1e6).toFixed(1)} of ${(total / 1e6).toFixed(1)} MB`;
+    const show = (sent) => {
+      Object.assign(progress, { max: bytes.size || 1, value: sent });
+      count.textContent = `${(sent / 1e6).toFixed(1)} of ${(bytes.size / 1e6).toFixed(1)} MB`;
     };
-    Object.assign(progress, { max: total || 1, value: 0 });
-    advance(0);
+    show(0);
     running.hidden = false;
     problem.textContent = "";
     try {
       await ask("begin", { files: files.map(([name, file]) => [name, file.size]) });
-      const flying = [];
-      for (const [index, [, file]] of files.entries()) {
-        for (let offset = 0; offset < file.size; offset += PIECE_BYTES) {
-          const piece = file.slice(offset, offset + PIECE_BYTES);
-          const sent = ask("piece", { index, offset, data: await asBase64(piece) }).then(() => advance(piece.size));
-          sent.catch(() => {}); // it is raised where it is awaited
-          if (flying.push(sent) === PIECES_IN_FLIGHT) await flying.shift();
-        }
+      for (let offset = 0; offset < bytes.size; offset += PIECE_BYTES) {
+        const piece = bytes.slice(offset, offset + PIECE_BYTES);
+        await ask("piece", { offset, data: await asBase64(piece) });
+        show(offset + piece.size);
       }
-      await Promise.all(flying);
       cancel = () => {};
-      await ask("end");
+      count.textContent = "Storing...";
+      await kernel.ask("end", { batch }, { isSlow: true });
     } catch (error) {
       problem.textContent = error.message;
-      kernel.ask("cancel", { batch }).catch(() => {});
+      kernel.do("cancel", { batch });
     } finally {
       running.hidden = true;
     }
   }
 
-  const upload = (files) => {
+  function upload(files) {
     if (files.length) queue = queue.then(() => send(files));
-  };
+  }
+
   const named = (files) => [...files].map((file) => [file.name, file]);
   input.onchange = () => {
     upload(named(input.files));
     input.value = "";
   };
-  const choose = Object.assign(button("Upload", () => input.click()), { className: "primary" });
-  const zone = element(
-    "div",
-    { className: "zone" },
-    element("div", { className: "line" }, choose, "or drop photos, captions, folders or zips here"),
-    element("div", { className: "quiet" }, "Files can also go straight into ", folder),
-    running,
-    problem,
-    input,
-  );
+  const choose = Object.assign(button(label, () => input.click()), { className: "primary" });
+  const zone = element("div", { className: "zone" }, line(choose, hint), below, running, problem, input);
   zone.ondragover = (event) => {
     event.preventDefault();
     event.stopPropagation();
@@ -107,8 +96,8 @@ function uploader(kernel) {
     try {
       upload(entries.length ? (await Promise.all(entries.map(filesIn))).flat() : files);
     } catch {
-      problem.textContent = "What was dropped could not be read. Use the Upload button.";
+      problem.textContent = `What was dropped could not be read. Use the ${label} button.`;
     }
   };
-  return { zone, folder };
+  return zone;
 }

@@ -1,0 +1,24 @@
+// Mends two things about the ipywidgets controls in the box around this view.
+
+// The kernel takes messages in order, so it answers a ping once it has done a button's work.
+function markBusyButtons(box, kernel) {
+  box.addEventListener("click", (event) => {
+    const clicked = event.target.closest("button.widget-button");
+    if (!clicked) return;
+    clicked.setAttribute("aria-busy", "true");
+    // After the button's own message.
+    setTimeout(() => kernel.do("ping", {}, { isSlow: true }).then(() => clicked.removeAttribute("aria-busy")), 50);
+  });
+}
+
+// An ipywidgets 8 front end shows a missing tooltip as "null", and Colab's kernel sends none.
+function removeNullTooltips(box) {
+  const remove = () => box.querySelectorAll('[title="null"]').forEach((one) => one.removeAttribute("title"));
+  new MutationObserver(remove).observe(box, { subtree: true, childList: true, attributeFilter: ["title"] });
+  remove();
+}
+
+function start(root, kernel) {
+  markBusyButtons(kernel.box.parentElement, kernel);
+  removeNullTooltips(kernel.box.parentElement);
+}
