@@ -1,4 +1,4 @@
-"""The tutorials, under Run All in a real kernel."""
+"""The tutorials at their full length, and their install cell, in a real kernel. `widgets/` runs them in a browser."""
 
 import json
 import os
@@ -12,9 +12,8 @@ import nbformat
 import pytest
 from nbclient.exceptions import CellExecutionError
 from PIL import Image
-from support.captioners import tagger
 from support.helpers import Log, write_files
-from support.hub_server import READ_TOKEN, WRITE_TOKEN
+from support.hub_server import WRITE_TOKEN
 from support.machines import Machine, run_all
 
 import nbtrain
@@ -24,13 +23,6 @@ from nbtrain.sharing import first_cell, wheel
 from nbtrain.sharing.tutorials import TUTORIALS
 
 HOME = Path(__file__).parents[1] / "notebooks"
-GPU_NOTEBOOKS = {
-    "sd15_lora": ("my-subject", "sd15", "colab", {}),
-    "sd15_full_dreambooth": ("my-full-model", "sd15", "kaggle", {}),
-    "sdxl_lora": ("my-sdxl-subject", "sdxl", "colab", {}),
-    "flux_lora": ("my-flux-subject", "flux2-klein", "kaggle", {}),
-    "captioned_dataset": ("my-data-set", "sd21", "colab", {"beach.txt": "a ball on the beach"}),
-}
 
 
 def read(name):
@@ -38,11 +30,7 @@ def read(name):
 
 
 def test_notebooks_are_clean_and_share_one_install_cell():
-    assert (
-        {file.stem for file in HOME.glob("*.ipynb")}
-        == TUTORIALS.keys()
-        == {"quickstart", "pairs", "sdxl_character", *GPU_NOTEBOOKS}
-    )
+    assert {file.stem for file in HOME.glob("*.ipynb")} == TUTORIALS.keys()
     for name, tutorial in TUTORIALS.items():
         nbformat.validate(notebook := read(name))
         code = [cell for cell in notebook.cells if cell.cell_type == "code"]
@@ -123,47 +111,6 @@ def test_the_tutorial_on_pairs_runs_through_and_beats_bicubic_by_a_decibel():
         [result] = run.sample(None, source=small, count=1, on_event=Log())
         gains.append(psnr(result, truth) - psnr(small.resize(truth.size, Image.Resampling.BICUBIC), truth))
     assert sum(gains) / len(gains) > 1
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", GPU_NOTEBOOKS)
-def test_a_gpu_notebook_waits_for_photos_and_then_runs_with_a_small_private_model(name, models, hub, monkeypatch):
-    project, family, host, files = GPU_NOTEBOOKS[name]
-    machine, notebook = Machine(host, Path.cwd(), monkeypatch), read(name)
-    with pytest.raises(CellExecutionError):
-        machine.run_all(notebook)
-    [stop] = [output for cell in notebook.cells for output in cell.get("outputs", []) if output.output_type == "error"]
-    assert stop.traceback == ["Add your photos in the form above, then run all cells again."]
-
-    photos = Path(nbtrain.practice_job(machine.projects / project).images)
-    write_files(photos, {f"{file.stem}.txt": "a ball" for file in photos.glob("*.png") if files} | files)
-    hub.publish("maker/small", models[family], private=True)
-    machine.account.set(secrets={"HF_TOKEN": READ_TOKEN})
-    notebook = read(name)
-    [form] = [cell for cell in notebook.cells if "form = JobForm" in cell.source]
-    small = {"model": "maker/small", "steps": 3, "num_class_images": 2, "sample_steps": 2}
-    form.source += f"\nform.questions['category'].control.value = 'ball'\nform.update(**{small!r})"
-    again = [cell.source for cell in notebook.cells if "nbtrain.train(" in cell.source or "run.sample(" in cell.source]
-    outputs = machine.run_all(notebook, *again)
-    assert machine.account.requests.count("flush") == (3 if host == "colab" else 0)
-    assert ("Finished at step 3 of 3" in outputs, READ_TOKEN in outputs) == (True, False)
-    run = nbtrain.Run(machine.projects / project / "run")
-    kept = len(list(run.path.glob("class-images/*/*.png")))
-    assert (run.job.method == "full", run.class_images["reused"], kept) == ("full" in name, *[0 if files else 2] * 2)
-    assert list(hub.repos) == ["maker/small"]
-
-
-@pytest.mark.slow
-def test_the_character_notebook_tags_what_has_no_tags_and_trains(models, monkeypatch):
-    machine, notebook = Machine("colab", Path.cwd(), monkeypatch), read("sdxl_character")
-    write_files(nbtrain.practice_job(machine.projects / "my-character").images, {"beach.txt": "ball, my own tag"})
-    [form] = [cell for cell in notebook.cells if "form = JobForm" in cell.source]
-    small = {"model": str(models["sdxl"]), "caption_model": str(tagger(Path.cwd())), "epochs": 1, "sample_steps": 2}
-    form.source += f"\nform.update(**{small!r})"
-    outputs = machine.run_all(notebook)
-    assert all(words in outputs for words in ("5 photos with a model-written", "Finished at step 3 of 3"))
-    tags = nbtrain.Run(machine.projects / "my-character/run").record.tags
-    assert (tags["zwx"], tags["my own tag"], tags["solo"]) == (6, 1, 5)
 
 
 STOP_HALFWAY = """

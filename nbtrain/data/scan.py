@@ -126,7 +126,7 @@ class Scanner:
         self.on_progress = on_progress
         self.makes_thumbnails = makes_thumbnails
         self.seconds_left = math.inf
-        """How much longer it may decode. Photos that it has no time for stay pending, until a later `scan`."""
+        """How much longer it may work. Photos that it has no time for stay pending, until a later `scan`."""
         self._scans: dict[str, tuple[object, Scan]] = {}
         self._current: set[str] = set()
         self._pictures: dict[object, Picture] = {}
@@ -137,6 +137,7 @@ class Scanner:
 
     def scan(self, job: Job, base: Base) -> Scan:
         """`job` has absolute paths. Whatever is wrong with its files is among the scan's findings."""
+        deadline = time.monotonic() + self.seconds_left
         settings = job.model_dump(include=_DECIDE_A_SCAN)
         key = repr([settings, job.degrade and job.seed, model_captions.file_of(job), base.resolution, base.folder])
         if key not in self._current:
@@ -145,10 +146,9 @@ class Scanner:
                 self._keep(key, state, self._read(job, base))
             self._current.add(key)
         scan = self._scans[key][1]
-        while scan.pending and self.seconds_left > 0:
-            began = time.monotonic()
+        while scan.pending and time.monotonic() < deadline:
             self._decode_pending(scan, next(iter(scan.pending)))
-            self.seconds_left -= time.monotonic() - began
+        self.seconds_left = deadline - time.monotonic()
         return scan
 
     def decode_now(self, photos: Collection[ScannedPhoto]) -> None:
