@@ -81,7 +81,7 @@ def real_photos(folders: list[Path]) -> None:
 
     from nbtrain.core import pictures
     from nbtrain.kernel import evaluate
-    from nbtrain.runs import likeness
+    from nbtrain.scoring import likeness
     from nbtrain.worker.inference import embedding
 
     dino = Path(snapshot_download(evaluate.DINO.repo, allow_patterns=["*.json", "*.safetensors"]))

@@ -7,9 +7,9 @@ import math
 import torch
 
 import nbtrain
-from nbtrain.core.fast_recipe import USUAL_PHOTOS
-from nbtrain.core.job import ModelJob
 from nbtrain.models.describe import describe
+from nbtrain.settings.fast_recipe import USUAL_PHOTOS
+from nbtrain.settings.job import ModelJob
 from nbtrain.worker.families.values import Sampler
 from nbtrain.worker.profiling import stand_ins
 from nbtrain.worker.profiling.operators import OperatorCount

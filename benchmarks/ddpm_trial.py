@@ -20,10 +20,10 @@ from torch import Tensor
 from trials import Point
 
 import nbtrain
-from nbtrain.core.defaults import Facts, choose_defaults
-from nbtrain.core.job import ModelJob
 from nbtrain.data.photos import Photo
 from nbtrain.models.base import LoraShape
+from nbtrain.settings.defaults import Facts, choose_defaults
+from nbtrain.settings.job import ModelJob
 from nbtrain.worker.adapters import lora
 from nbtrain.worker.adapters.weights import initialise, trainable
 from nbtrain.worker.optimizers import optimizer_class

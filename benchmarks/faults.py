@@ -30,7 +30,7 @@ from safetensors.numpy import load_file
 
 import nbtrain
 from nbtrain import events
-from nbtrain.runs import mirror
+from nbtrain.mirroring import mirror
 
 STEPS = 12
 MOMENTS = ("checking the installation", "encoding text", "class images", "encoding photos", "loading the model")

@@ -10,8 +10,8 @@ from pathlib import Path
 import psutil
 
 from nbtrain.core.files import GIB, publishing, write_json
-from nbtrain.core.job import ModelJob
 from nbtrain.models.describe import describe
+from nbtrain.settings.job import ModelJob
 
 
 def random_model(preset: str, home: Path) -> Path:

@@ -16,13 +16,13 @@ import atheris
 with atheris.instrument_imports(include=["nbtrain", "tomllib"]):
     from nbtrain import Job, UserError
     from nbtrain.core.findings import Findings
-    from nbtrain.core.job import ModelJob
-    from nbtrain.core.other_names import OTHER_NAMES
-    from nbtrain.data import caption_lines
-    from nbtrain.data.caption_columns import ColumnInDoubt
-    from nbtrain.data.tables import TableError, caption_and_tags, read_table
+    from nbtrain.data.captions import caption_lines
+    from nbtrain.data.captions.caption_columns import ColumnInDoubt
+    from nbtrain.data.captions.tables import TableError, caption_and_tags, read_table
     from nbtrain.models.header import fingerprint, read_header
     from nbtrain.recipes.importing import import_recipe, without_secrets
+    from nbtrain.settings.job import ModelJob
+    from nbtrain.settings.other_names import OTHER_NAMES
 
 TENSOR = {"dtype": "F16", "shape": [2, 1], "data_offsets": [0, 4]}
 SEEDS = {

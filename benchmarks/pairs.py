@@ -18,7 +18,7 @@ from practice_trial import silent
 import nbtrain
 from nbtrain.core import pictures
 from nbtrain.practice import pairs
-from nbtrain.runs.closeness import psnr
+from nbtrain.scoring.closeness import psnr
 
 NEW, SHOWN = range(pairs.COUNT, pairs.COUNT + 100), 8
 Rows = list[tuple[str, list[Image.Image]]]

@@ -12,10 +12,10 @@ from typing import Any
 
 import nbtrain
 from nbtrain.core.families.catalog import FAMILIES
-from nbtrain.core.job import ModelJob
 from nbtrain.data.text_load import TextLoad
 from nbtrain.models.describe import describe
 from nbtrain.planning.plan import Plan
+from nbtrain.settings.job import ModelJob
 from nbtrain.worker.profiling.trace import trace_step
 
 SIDES = {

@@ -26,9 +26,9 @@ from PIL import ImageOps
 
 import nbtrain
 from nbtrain.core.files import GIB
-from nbtrain.core.job import ModelJob
 from nbtrain.planning import hardware
 from nbtrain.planning.search import usual_precision
+from nbtrain.settings.job import ModelJob
 
 PROMPT, CLASS_PROMPT = "a photo of sks dog", "a photo of dog"
 

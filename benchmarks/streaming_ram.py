@@ -10,7 +10,7 @@ from pathlib import Path
 from full_size import measure, random_model
 
 from nbtrain.core.files import GIB
-from nbtrain.core.job import ModelJob
+from nbtrain.settings.job import ModelJob
 
 CASES = [
     ("transformer", "fp16", "plain"),

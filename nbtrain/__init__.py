@@ -4,18 +4,15 @@ from nbtrain import events
 from nbtrain.api import cache_priors, caption, check, compare, demo, notebook, plan, train, train_all
 from nbtrain.core.errors import NbtrainError, TrainingError, UserError
 from nbtrain.core.hosts import flush_drive, project
-from nbtrain.core.job import Concept, Job
 from nbtrain.core.practice import practice_model
 from nbtrain.kernel.doctor import doctor
 from nbtrain.kernel.lora import Lora
 from nbtrain.kernel.run import Run
 from nbtrain.kernel.warm_worker import release
-from nbtrain.moved import forward_old_names
 from nbtrain.planning.plan import Plan
 from nbtrain.practice.demo import practice_job
 from nbtrain.practice.pairs import practice_pairs
-
-forward_old_names()
+from nbtrain.settings.job import Concept, Job
 
 __all__ = [
     "Concept",

@@ -11,10 +11,8 @@ from typing import Any
 from nbtrain.core import pictures
 from nbtrain.core.bars import say
 from nbtrain.core.errors import UserError
-from nbtrain.core.job import Job
-from nbtrain.core.limits import require_within_limits
 from nbtrain.core.pictures import Pictures
-from nbtrain.data.own_files import MADE_FOR
+from nbtrain.data.layouts.own_files import MADE_FOR
 from nbtrain.data.report import Report
 from nbtrain.events import Listener
 from nbtrain.kernel import captioning, comparison, job_queue, local, masking, training
@@ -24,7 +22,10 @@ from nbtrain.kernel.run import Run
 from nbtrain.planning.plan import Plan
 from nbtrain.practice import world
 from nbtrain.practice.demo import NEW_SCENES, PHOTO_SCENES, practice_job
+from nbtrain.recipes.importing import import_recipe
 from nbtrain.resolving.resolver import Resolver
+from nbtrain.settings.job import Job
+from nbtrain.settings.limits import require_within_limits
 from nbtrain.sharing.notebook import write_notebook
 
 JobOrFile = Job | str | os.PathLike[str]
@@ -156,3 +157,12 @@ def _as_job(job: JobOrFile, /, **changes: Any) -> Job:
     job = (job.replace(**changes) if changes else job).anchored() if isinstance(job, Job) else Job.load(job, **changes)
     require_within_limits(job)
     return job
+
+
+def _read_recipe(*sources: str | os.PathLike[str]) -> Job:
+    imported = import_recipe(*sources)
+    say(imported.report())
+    return imported.job
+
+
+Job._recipe_reader = _read_recipe

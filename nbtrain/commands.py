@@ -12,13 +12,14 @@ from pathlib import Path
 from typing import Any
 
 import nbtrain
-from nbtrain.core import hosts, jobfile, pictures
+from nbtrain.core import hosts, pictures
 from nbtrain.core.families.catalog import turbo_of
 from nbtrain.core.findings import Level, at_level, summarise
 from nbtrain.core.text import clean_location, decode_text
-from nbtrain.data.own_files import MADE_FOR
+from nbtrain.data.layouts.own_files import MADE_FOR
 from nbtrain.recipes.documents import MOST_BYTES
 from nbtrain.recipes.importing import import_recipe
+from nbtrain.settings import jobfile
 from nbtrain.sharing.notebook import write_notebook
 
 FAILED, MISTAKE, STOPPED = 1, 2, 130

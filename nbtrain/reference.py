@@ -8,8 +8,8 @@ from collections import defaultdict
 from typing import Any
 
 from nbtrain.core.default_sources import DIFFUSERS_DREAMBOOTH, DIFFUSERS_PAIRS
-from nbtrain.core.defaults import Defaults, choose_defaults, facts_from_name
-from nbtrain.core.job import Job
+from nbtrain.settings.defaults import Defaults, choose_defaults, facts_from_name
+from nbtrain.settings.job import Job
 
 _INTRODUCTION = """\
 # Settings

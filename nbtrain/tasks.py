@@ -11,14 +11,10 @@ from PIL import Image
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from nbtrain.core.errors import UserError
-from nbtrain.core.job import Concept, Job
-from nbtrain.core.limits import MOST_CAPTION_CHARACTERS
-from nbtrain.core.methods import Layout
 from nbtrain.core.secrets import refuse_tokens
-from nbtrain.core.validation import explain
 from nbtrain.data import pairing
+from nbtrain.data.captions.subject_prompts import subject_prompts
 from nbtrain.data.photos import Photo
-from nbtrain.data.subject_prompts import subject_prompts
 from nbtrain.events import Failed, Listener
 from nbtrain.loras.stacks import Stack
 from nbtrain.models.base import Base
@@ -26,6 +22,10 @@ from nbtrain.planning.setup import Setup
 from nbtrain.runs.checkpoints import Checkpoint
 from nbtrain.runs.history import History
 from nbtrain.runs.record import Record
+from nbtrain.settings.job import Concept, Job
+from nbtrain.settings.limits import MOST_CAPTION_CHARACTERS
+from nbtrain.settings.methods import Layout
+from nbtrain.settings.validation import explain
 
 Side = Annotated[int, Field(ge=16, le=4096, multiple_of=8)]
 STOP = "stop"

@@ -9,9 +9,9 @@ from support.helpers import Log, encoded, identical, learned, noise_png, quadran
 
 import nbtrain
 from nbtrain import Job, Run, UserError, events
-from nbtrain.core import fast_recipe
 from nbtrain.data.photos import Photo
 from nbtrain.events import Stage
+from nbtrain.settings import fast_recipe
 from nbtrain.worker.training.draws import Draws
 from nbtrain.worker.training.model import TrainingModel
 
@@ -186,8 +186,8 @@ class TestRuns:
         assert (log.of(events.Step)[0].total, stopped.job.rank, Run("run").job.steps) == (640, 16, 640)
         assert not {"steps", "rank"} & {*stopped.record.given, *stopped.job.given()}
         assert stopped.job.replace(recipe="classic") == job.anchored().replace(recipe="classic")
-        monkeypatch.setattr("nbtrain.core.fast_recipe._STEPS_PER_PHOTO", 1)
-        monkeypatch.setattr("nbtrain.core.fast_recipe._RANK_FROM_PHOTOS", {1: 32})
+        monkeypatch.setattr("nbtrain.settings.fast_recipe._STEPS_PER_PHOTO", 1)
+        monkeypatch.setattr("nbtrain.settings.fast_recipe._RANK_FROM_PHOTOS", {1: 32})
         resumed = train(job, Log(at_step=3))
         assert (resumed.resumed_from, resumed.job.steps, resumed.job.rank) == (2, 640, 16)
 

@@ -18,7 +18,7 @@ from support.machines import Machine, run_all
 
 import nbtrain
 from nbtrain.practice.pairs import COUNT, good_picture
-from nbtrain.runs.closeness import psnr
+from nbtrain.scoring.closeness import psnr
 from nbtrain.sharing import first_cell, wheel
 from nbtrain.sharing.tutorials import TUTORIALS
 

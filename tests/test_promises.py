@@ -1,10 +1,7 @@
 """A program written against a release keeps working, and what a release stored opens whole and resumes."""
 
-import importlib
 import json
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -15,10 +12,9 @@ from support.helpers import Log, command, identical, refusal, tensors, train, wr
 
 import nbtrain
 from nbtrain import Job, Run, UserError, events
-from nbtrain.core import defaults, methods
 from nbtrain.core.default_sources import Default
 from nbtrain.core.files import digest
-from nbtrain.moved import MOVED
+from nbtrain.settings import defaults, methods
 
 RELEASES = sorted(Path(__file__).with_name("released").glob("*.tar.xz"))
 NEVER_DOCUMENTED = {"nbtrain.Job.for_family", "nbtrain.Job.follows_photos", "nbtrain.Job.for_photos"}
@@ -119,20 +115,6 @@ def test_stages_are_still_their_words(job, inline):
     dashboard = Dashboard()
     dashboard(events.Progress("a stage of my own"))
     assert "A stage of my own" in dashboard._repr_html_()
-
-
-@pytest.mark.slow
-def test_the_modules_that_the_docs_named_import_and_run():
-    assert all(importlib.import_module(name) for name in MOVED)
-    from nbtrain.families.catalog import FAMILIES
-    from nbtrain.memory.fit import main
-
-    assert ("sd15" in FAMILIES, callable(main)) == (True, True)
-    for arguments, words in (
-        (["nbtrain.practice.make", "--help"], "WORK_FOLDER"),
-        (["nbtrain.reference"], "# Settings"),
-    ):
-        assert words in subprocess.run([sys.executable, "-m", *arguments], capture_output=True, text=True).stdout
 
 
 def test_a_project_opens_in_the_form_and_its_run_ends_as_it_would_have(released, inline):

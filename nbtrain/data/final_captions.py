@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from nbtrain.core.findings import Findings
-from nbtrain.core.job import Concept, Job
-from nbtrain.core.limits import MOST_CAPTION_CHARACTERS
 from nbtrain.core.text import PLACEHOLDER, with_trigger
-from nbtrain.data import caption_lines, caption_marks
-from nbtrain.data.model_captions import Written
+from nbtrain.data.captions import caption_lines, caption_marks
+from nbtrain.data.captions.model_captions import Written
+from nbtrain.data.captions.triggers import has_word, trigger_in
 from nbtrain.data.photos import Entry, Photo
-from nbtrain.data.triggers import has_word, trigger_in
+from nbtrain.settings.job import Concept, Job
+from nbtrain.settings.limits import MOST_CAPTION_CHARACTERS
 
 Origin = Literal["user", "model", "folder", "prompt"]
 

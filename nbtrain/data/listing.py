@@ -9,13 +9,15 @@ from pathlib import Path
 from nbtrain.core import run_folder
 from nbtrain.core.errors import UserError, listing
 from nbtrain.core.findings import Findings, Level, at_level
-from nbtrain.core.job import Concept, Job
 from nbtrain.core.text import PLACEHOLDER, tidy
-from nbtrain.data import caption_marks, decode, pairing
+from nbtrain.data import pairing
+from nbtrain.data.captions import caption_marks
+from nbtrain.data.images import decode
+from nbtrain.data.layouts.trees import Folder
 from nbtrain.data.photos import Entry, Photo
 from nbtrain.data.reading import read_picture
 from nbtrain.data.sources import PhotoReader
-from nbtrain.data.trees import Folder
+from nbtrain.settings.job import Concept, Job
 
 _MOST_UNCOUNTED_CLASS_IMAGES = 100
 

@@ -9,10 +9,11 @@ from PIL import Image
 
 from nbtrain.core.errors import UserError
 from nbtrain.core.files import cache_folder, digest
-from nbtrain.data import decode, roles
-from nbtrain.data.buckets import Box, Size
-from nbtrain.data.names import Namesakes
-from nbtrain.data.trees import Tree
+from nbtrain.data.images import decode
+from nbtrain.data.images.buckets import Box, Size
+from nbtrain.data.layouts import roles
+from nbtrain.data.layouts.names import Namesakes
+from nbtrain.data.layouts.trees import Tree
 
 SMALL_SUBJECT = 0.15
 """Of the frame."""

@@ -8,15 +8,15 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from nbtrain.core import pairs
 from nbtrain.core.errors import UserError
 from nbtrain.core.findings import Findings
-from nbtrain.core.job import Concept, Job
-from nbtrain.core.validation import did_you_mean
-from nbtrain.data import pair_names
-from nbtrain.data.folders import FileSource
+from nbtrain.data.layouts import pair_names
+from nbtrain.data.layouts.folders import FileSource
 from nbtrain.data.photos import Entry, Photo, warn_of_stray_source
 from nbtrain.data.sources import PhotoReader
+from nbtrain.settings import pairs
+from nbtrain.settings.job import Concept, Job
+from nbtrain.settings.validation import did_you_mean
 
 _LAYOUTS = "before/1.png beside after/1.png, or a_before.png beside a_after.png"
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from nbtrain.core.findings import Findings
-from nbtrain.core.job import Concept
-from nbtrain.data.buckets import Box, Size
-from nbtrain.data.degrading import Degradation
-from nbtrain.data.triggers import folder_trigger
+from nbtrain.data.captions.triggers import folder_trigger
+from nbtrain.data.images.buckets import Box, Size
+from nbtrain.data.images.degrading import Degradation
+from nbtrain.settings.job import Concept
 
 STRAY_SOURCE = "stray_source"
 

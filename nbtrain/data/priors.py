@@ -5,8 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 
 from nbtrain.core.files import cache_folder, digest
-from nbtrain.core.job import Job
 from nbtrain.models.base import Base
+from nbtrain.settings.job import Job
 
 
 def prior_folder(base: Base, job: Job, prompt: str, resolution: int) -> Path:

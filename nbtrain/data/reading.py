@@ -9,9 +9,10 @@ import numpy as np
 from PIL import Image
 
 from nbtrain.core.findings import Findings
-from nbtrain.data import buckets, decode, masks, painted_masks
-from nbtrain.data.degrading import Degradation
-from nbtrain.data.names import stem
+from nbtrain.data import masks
+from nbtrain.data.images import buckets, decode, painted_masks
+from nbtrain.data.images.degrading import Degradation
+from nbtrain.data.layouts.names import stem
 from nbtrain.data.photos import Companion, Entry, Photo
 from nbtrain.data.sources import PhotoReader, content_digest
 

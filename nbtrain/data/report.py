@@ -17,7 +17,7 @@ from nbtrain.core.errors import listing
 from nbtrain.core.findings import Finding, Level, summarise
 from nbtrain.core.text import as_html, counted
 from nbtrain.data import pairing
-from nbtrain.data.own_files import MADE_FOR
+from nbtrain.data.layouts.own_files import MADE_FOR
 from nbtrain.data.photos import Photo
 from nbtrain.data.sources import PhotoReader
 

@@ -20,18 +20,20 @@ from typing import Any
 from nbtrain.core import pictures
 from nbtrain.core.errors import UserError
 from nbtrain.core.findings import Finding, Findings
-from nbtrain.core.job import POLICIES, Concept, Job
-from nbtrain.core.limits import MOST_PHOTOS_IN_AN_EPOCH
 from nbtrain.core.run_folder import MANIFEST
-from nbtrain.data import listing, model_captions, painted_masks, reading
-from nbtrain.data.captions import cut_off_remarks
-from nbtrain.data.decode import PhotoError
-from nbtrain.data.duplicates import find_duplicates, signature
+from nbtrain.data import listing, reading
+from nbtrain.data.captions import model_captions
+from nbtrain.data.captions.model_captions import Written
+from nbtrain.data.images import painted_masks
+from nbtrain.data.images.decode import PhotoError
+from nbtrain.data.images.duplicates import find_duplicates, signature
 from nbtrain.data.masks import auto_mask_file
-from nbtrain.data.model_captions import Written
 from nbtrain.data.photos import Entry, Photo
 from nbtrain.data.sources import PhotoReader
+from nbtrain.data.tokens import cut_off_remarks
 from nbtrain.models.base import Base
+from nbtrain.settings.job import POLICIES, Concept, Job
+from nbtrain.settings.limits import MOST_PHOTOS_IN_AN_EPOCH
 
 OnProgress = Callable[[int, int], None]
 _THUMBNAIL_SIDE = 200

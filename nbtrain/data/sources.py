@@ -14,14 +14,15 @@ from PIL import Image
 from nbtrain.core import pictures
 from nbtrain.core.errors import UserError
 from nbtrain.core.files import cache_folder, nearest_existing
-from nbtrain.core.job import Job
-from nbtrain.core.validation import did_you_mean
-from nbtrain.data import buckets, decode, masks, painted_masks
-from nbtrain.data.datasets import SAVED_MARKS, DatasetSource
-from nbtrain.data.folders import FileSource
-from nbtrain.data.names import Namesakes
+from nbtrain.data import masks
+from nbtrain.data.images import buckets, decode, painted_masks
+from nbtrain.data.layouts.datasets import SAVED_MARKS, DatasetSource
+from nbtrain.data.layouts.folders import FileSource
+from nbtrain.data.layouts.names import Namesakes
+from nbtrain.data.layouts.trees import Folder, Zip
 from nbtrain.data.photos import Companion, Entry, Photo, Source
-from nbtrain.data.trees import Folder, Zip
+from nbtrain.settings.job import Job
+from nbtrain.settings.validation import did_you_mean
 
 
 def open_source(location: str, job: Job) -> Source:

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nbtrain.core.files import GIB
-from nbtrain.core.job import Job
-from nbtrain.data.captions import token_limit, tokenizer_of
+from nbtrain.data.tokens import token_limit, tokenizer_of
 from nbtrain.models.base import Base
+from nbtrain.settings.job import Job
 
 MOST_VARIANTS = 32
 CACHE_FOR_VARIANTS = 2 * GIB

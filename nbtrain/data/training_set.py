@@ -8,18 +8,18 @@ import posixpath
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 
-from nbtrain.core import pairs
 from nbtrain.core.errors import UserError, listing
 from nbtrain.core.findings import Finding, Findings, Level, at_level
-from nbtrain.core.job import Job
 from nbtrain.core.text import counted, fold
-from nbtrain.data.captions import cut_off_remarks
+from nbtrain.data.captions.model_captions import OF_ANOTHER_RUN
 from nbtrain.data.final_captions import Chosen, choose
-from nbtrain.data.model_captions import OF_ANOTHER_RUN
 from nbtrain.data.photos import STRAY_SOURCE, Photo
 from nbtrain.data.scan import Scan, ScannedPhoto
 from nbtrain.data.sources import PhotoReader
+from nbtrain.data.tokens import cut_off_remarks
 from nbtrain.models.base import Base
+from nbtrain.settings import pairs
+from nbtrain.settings.job import Job
 
 _MOST_MATCHED_LOOSELY = 20
 _CUT_OFF = "caption_cut_off"

@@ -9,14 +9,13 @@ from nbtrain import events
 from nbtrain.core.errors import StoppedByUser, UserError, listing
 from nbtrain.core.files import GIB, nearest_existing
 from nbtrain.core.findings import Level, at_level, summarise
-from nbtrain.core.job import Job
 from nbtrain.core.text import as_html, counted
-from nbtrain.data import model_captions
+from nbtrain.data.captions import model_captions
+from nbtrain.data.captions.model_captions import ByDigest, Written
+from nbtrain.data.captions.triggers import class_noun
 from nbtrain.data.final_captions import as_named
-from nbtrain.data.model_captions import ByDigest, Written
 from nbtrain.data.photos import Photo
 from nbtrain.data.training_set import Item
-from nbtrain.data.triggers import class_noun
 from nbtrain.kernel import process, warm_worker
 from nbtrain.kernel.progress import photo_counter
 from nbtrain.models import downloads, helpers
@@ -25,6 +24,7 @@ from nbtrain.models.helpers import CaptionModel
 from nbtrain.planning import captioner, hardware
 from nbtrain.resolving.resolved import Resolved
 from nbtrain.resolving.resolver import Resolver
+from nbtrain.settings.job import Job
 from nbtrain.tasks import WriteCaptions
 
 _SAVE_EVERY_SECONDS = 20

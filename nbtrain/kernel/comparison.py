@@ -16,7 +16,7 @@ from nbtrain.core.errors import UserError
 from nbtrain.core.files import digest
 from nbtrain.core.run_folder import FORM, RECORD
 from nbtrain.core.text import as_html, clean_location, html_table, text_table
-from nbtrain.data.subject_prompts import subject_prompt
+from nbtrain.data.captions.subject_prompts import subject_prompt
 from nbtrain.events import Stage
 from nbtrain.kernel import evaluate
 from nbtrain.kernel.progress import with_progress, without_progress
@@ -25,10 +25,10 @@ from nbtrain.kernel.run import Run
 from nbtrain.kernel.trial_pairs import FEWEST_SHOWN, TrialPairs
 from nbtrain.models.helpers import fetch_dino
 from nbtrain.projects.attempts import attempts_beside, names_of
-from nbtrain.runs.closeness import Closeness
 from nbtrain.runs.differences import differences, in_words
-from nbtrain.runs.metrics import Drawn, rate_each
-from nbtrain.runs.scores import Row, are_close
+from nbtrain.scoring.closeness import Closeness
+from nbtrain.scoring.metrics import Drawn, rate_each
+from nbtrain.scoring.scores import Row, are_close
 
 _SCORED_PICTURES = 12
 

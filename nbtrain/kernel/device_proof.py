@@ -11,7 +11,6 @@ from pathlib import Path
 
 from nbtrain import events
 from nbtrain.core.errors import NbtrainError, summary
-from nbtrain.core.job import Job, ModelJob
 from nbtrain.events import Diagnosis
 from nbtrain.kernel import local, process, training, warm_worker
 from nbtrain.kernel.run import Run
@@ -19,6 +18,7 @@ from nbtrain.models.describe import describe
 from nbtrain.planning.hardware import Hardware
 from nbtrain.practice import judge, world
 from nbtrain.practice.demo import practice_job
+from nbtrain.settings.job import Job, ModelJob
 from nbtrain.tasks import TimeStep
 
 SAMPLES = 16

@@ -14,7 +14,6 @@ from typing import Any
 from nbtrain import events
 from nbtrain.core import hosts
 from nbtrain.core.files import GIB, cache_folder, free_name, nearest_existing, write_text
-from nbtrain.core.private import with_short_paths
 from nbtrain.core.secrets import without_tokens
 from nbtrain.kernel import process, versions
 from nbtrain.kernel.device_proof import prove_device
@@ -22,6 +21,7 @@ from nbtrain.kernel.progress import or_progress_bar
 from nbtrain.planning import hardware
 from nbtrain.planning.search import usual_precision
 from nbtrain.planning.setup import Setup
+from nbtrain.settings.private import with_short_paths
 from nbtrain.tasks import CheckInstallation
 
 REPORT = Path("nbtrain-doctor.md")

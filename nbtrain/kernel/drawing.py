@@ -14,12 +14,11 @@ from pydantic import TypeAdapter, ValidationError
 
 from nbtrain import events
 from nbtrain.core.errors import Fp16OverflowError, OutOfMemoryError, UserError
-from nbtrain.core.job import Job
 from nbtrain.core.remedies import Remedy
 from nbtrain.core.secrets import refuse_tokens
-from nbtrain.data import buckets
-from nbtrain.data.captions import prompt_warnings
-from nbtrain.data.source_picture import Picture, read_source, result_size, size_remark
+from nbtrain.data.images import buckets
+from nbtrain.data.images.source_picture import Picture, read_source, result_size, size_remark
+from nbtrain.data.tokens import prompt_warnings
 from nbtrain.kernel import local, warm_worker
 from nbtrain.loras.stacks import Stack, named, open_stack, shapes_of
 from nbtrain.models.base import Base
@@ -28,6 +27,7 @@ from nbtrain.models.fetch import fetch
 from nbtrain.planning.hardware import Hardware
 from nbtrain.planning.search import after_overflow, starting_setup
 from nbtrain.planning.setup import Setup
+from nbtrain.settings.job import Job
 from nbtrain.tasks import Embed, Sample, SampleOrder, Side
 
 Drawing = Callable[[Setup, Job, Base, Stack], Sample | Embed]

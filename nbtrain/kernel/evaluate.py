@@ -12,17 +12,17 @@ from PIL import Image
 
 from nbtrain import events
 from nbtrain.core.errors import UserError
-from nbtrain.core.job import Job
 from nbtrain.core.remedies import Remedy
-from nbtrain.data.subject_prompts import subject_prompt
+from nbtrain.data.captions.subject_prompts import subject_prompt
 from nbtrain.events import Stage
 from nbtrain.kernel.progress import with_progress, without_progress
 from nbtrain.kernel.references import references
 from nbtrain.kernel.run_tasks import RunTasks
 from nbtrain.models.helpers import fetch_dino
-from nbtrain.runs.likeness import Looks
-from nbtrain.runs.metrics import Drawn, rate
-from nbtrain.runs.scores import Scores
+from nbtrain.scoring.likeness import Looks
+from nbtrain.scoring.metrics import Drawn, rate
+from nbtrain.scoring.scores import Scores
+from nbtrain.settings.job import Job
 from nbtrain.tasks import Embed, SampleOrder
 
 PLACES = ("on the beach", "in the snow", "in the forest", "at night", "on the moon", "in the desert")

@@ -8,13 +8,13 @@ from contextlib import suppress
 from nbtrain import events
 from nbtrain.core.errors import UserError
 from nbtrain.core.files import sweep_abandoned
-from nbtrain.core.methods import Layout
 from nbtrain.core.remedies import Remedy
 from nbtrain.core.run_folder import CHECKPOINTS
 from nbtrain.kernel.run_tasks import RunTasks
 from nbtrain.runs import manifest
 from nbtrain.runs.history import History
 from nbtrain.runs.manifest import Entry
+from nbtrain.settings.methods import Layout
 
 
 def chosen_step(history: History, step: int | None) -> int:

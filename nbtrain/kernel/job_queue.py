@@ -11,12 +11,12 @@ from typing import Any
 from nbtrain import events
 from nbtrain.core import hosts
 from nbtrain.core.errors import NbtrainError, UserError, listing
-from nbtrain.core.job import Job
 from nbtrain.core.text import counted, html_table
 from nbtrain.kernel import process, training
 from nbtrain.kernel.preflight import Preflight
 from nbtrain.kernel.run import Run
 from nbtrain.projects.attempts import names_of
+from nbtrain.settings.job import Job
 
 Loader = Callable[[], Job]
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from nbtrain import events
 from nbtrain.core import hosts
+from nbtrain.mirroring.class_copies import ClassCopies
+from nbtrain.mirroring.mirror import Mirror
 from nbtrain.runs import log
-from nbtrain.runs.class_copies import ClassCopies
-from nbtrain.runs.mirror import Mirror
 from nbtrain.runs.record import Record
 
 

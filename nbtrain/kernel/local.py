@@ -10,9 +10,7 @@ from pathlib import Path
 from nbtrain import events
 from nbtrain.core import credentials, hosts
 from nbtrain.core.errors import UserError
-from nbtrain.core.fast_recipe import USUAL_PHOTOS
 from nbtrain.core.findings import Level
-from nbtrain.core.job import POLICIES, Job
 from nbtrain.data.text_load import TextLoad, text_load
 from nbtrain.kernel import warm_worker
 from nbtrain.kernel.process import run_alone
@@ -24,6 +22,8 @@ from nbtrain.planning.search import SetupSearch, emulates, starting_setup
 from nbtrain.planning.setup import Setup
 from nbtrain.resolving.resolved import Resolved
 from nbtrain.runs.record import Record, read_record
+from nbtrain.settings.fast_recipe import USUAL_PHOTOS
+from nbtrain.settings.job import POLICIES, Job
 from nbtrain.tasks import FitProfile
 
 _SETUP_THAT_SETS_THE_PACE = ("resolution", "precision", "processes", "micro_batch", "gradient_checkpointing")

@@ -9,11 +9,10 @@ from typing import Any, Self, get_args
 
 from nbtrain.core.bars import say
 from nbtrain.core.errors import UserError
-from nbtrain.core.job import Job, ModelJob
 from nbtrain.core.pictures import Pictures
 from nbtrain.core.secrets import refuse_tokens, without_tokens
 from nbtrain.core.text import as_html, clean_location, tidy
-from nbtrain.data.source_picture import Picture
+from nbtrain.data.images.source_picture import Picture
 from nbtrain.events import Listener
 from nbtrain.kernel.drawing import Drawer
 from nbtrain.kernel.progress import or_progress_bar
@@ -26,6 +25,7 @@ from nbtrain.loras.stacks import as_stack, named, open_stack
 from nbtrain.loras.starting import in_words, settings_of
 from nbtrain.loras.writing import write_lora
 from nbtrain.models.describe import describe, with_defaults_for
+from nbtrain.settings.job import Job, ModelJob
 
 Place = str | os.PathLike[str]
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from nbtrain import events
 from nbtrain.core.errors import UserError
-from nbtrain.core.job import Job
 from nbtrain.data.photos import Photo
 from nbtrain.kernel import process, warm_worker
 from nbtrain.kernel.progress import without_end
 from nbtrain.models.helpers import fetch_dino
 from nbtrain.planning import hardware
 from nbtrain.planning.setup import Setup
+from nbtrain.settings.job import Job
 from nbtrain.tasks import FindMasks
 
 _SIDE = 448

@@ -10,25 +10,27 @@ from nbtrain import events
 from nbtrain.core import hosts
 from nbtrain.core.errors import UserError, listing
 from nbtrain.core.findings import summarise
-from nbtrain.core.job import Job
-from nbtrain.data.captions import common_tags, prompt_warnings
 from nbtrain.data.priors import prior_file, prior_folder
 from nbtrain.data.report import Report
+from nbtrain.data.tokens import common_tags, prompt_warnings
 from nbtrain.kernel import local, masking, versions, warm_worker
 from nbtrain.kernel.progress import photo_counter
+from nbtrain.mirroring.working_copies import open_history
 from nbtrain.models.base import Base
 from nbtrain.models.fetch import fetch
 from nbtrain.planning import hardware
 from nbtrain.planning.plan import Plan
 from nbtrain.planning.search import starting_setup
 from nbtrain.planning.setup import Setup
+from nbtrain.publishing import hub_access
+from nbtrain.resolving import changes
 from nbtrain.resolving.earlier_run import EarlierRun
 from nbtrain.resolving.resolved import Resolved
 from nbtrain.resolving.resolver import Resolver
-from nbtrain.runs import changes, data_set, hub_access, resuming
+from nbtrain.runs import data_set, resuming
 from nbtrain.runs.output_check import check_output
 from nbtrain.runs.record import Record, parse_record
-from nbtrain.runs.working_copies import open_history
+from nbtrain.settings.job import Job
 
 
 @dataclass

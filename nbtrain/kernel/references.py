@@ -10,13 +10,13 @@ from nbtrain.core.families.catalog import FAMILIES
 from nbtrain.core.findings import Findings
 from nbtrain.data.scan import Scanner
 from nbtrain.data.training_set import training_set
+from nbtrain.mirroring.kept_photos import with_kept_photos
+from nbtrain.mirroring.working_copies import open_history
 from nbtrain.models.base import Base
+from nbtrain.resolving.moves import job_at
 from nbtrain.runs import data_set
 from nbtrain.runs.data_set import References
-from nbtrain.runs.kept_photos import with_kept_photos
-from nbtrain.runs.moves import job_at
 from nbtrain.runs.record import Record
-from nbtrain.runs.working_copies import open_history
 
 
 def references(run: Path, record: Record) -> References:

@@ -14,27 +14,28 @@ from PIL import Image
 from nbtrain.core import pictures
 from nbtrain.core.errors import UserError
 from nbtrain.core.families.catalog import FAMILIES, turbo_of
-from nbtrain.core.job import Job
-from nbtrain.core.methods import Layout
 from nbtrain.core.pictures import Pictures
 from nbtrain.core.remedies import Remedy
 from nbtrain.core.run_folder import FORM, SAMPLES
 from nbtrain.core.text import clean_location, tidy, with_trigger
-from nbtrain.data.source_picture import Picture
+from nbtrain.data.images.source_picture import Picture
 from nbtrain.events import Listener, Notice, Stage
 from nbtrain.kernel import evaluate, exports
 from nbtrain.kernel.progress import or_progress_bar, with_progress, without_progress
 from nbtrain.kernel.run_tasks import RunTasks
 from nbtrain.kernel.trial_pairs import FEWEST_SHOWN, TrialPairs
 from nbtrain.loras.stacks import as_stack
+from nbtrain.mirroring.working_copies import open_history
 from nbtrain.projects.attempts import attempts_beside
-from nbtrain.runs import hub, hub_access, past
-from nbtrain.runs.gallery import chosen_gallery
+from nbtrain.publishing import hub, hub_access
+from nbtrain.publishing.gallery import chosen_gallery
+from nbtrain.resolving.moves import job_at
+from nbtrain.runs import past
 from nbtrain.runs.history import History
 from nbtrain.runs.manifest import Entry
-from nbtrain.runs.moves import job_at
-from nbtrain.runs.scores import Best, Scores, stored_scores
-from nbtrain.runs.working_copies import open_history
+from nbtrain.scoring.scores import Best, Scores, stored_scores
+from nbtrain.settings.job import Job
+from nbtrain.settings.methods import Layout
 
 
 class Run:

@@ -10,8 +10,6 @@ from pathlib import Path
 from nbtrain import events
 from nbtrain.core.errors import UserError
 from nbtrain.core.families.catalog import FAMILIES
-from nbtrain.core.job import POLICIES, Job, ModelJob
-from nbtrain.core.methods import Layout
 from nbtrain.core.remedies import Remedy
 from nbtrain.kernel import warm_worker
 from nbtrain.kernel.drawing import Drawer
@@ -20,9 +18,11 @@ from nbtrain.models.base import Base
 from nbtrain.models.describe import describe
 from nbtrain.models.fetch import fetch
 from nbtrain.planning.setup import Setup
+from nbtrain.resolving.moves import job_at
 from nbtrain.runs.checkpoints import Checkpoint
-from nbtrain.runs.moves import job_at
 from nbtrain.runs.record import Record
+from nbtrain.settings.job import POLICIES, Job, ModelJob
+from nbtrain.settings.methods import Layout
 from nbtrain.tasks import Export
 
 

@@ -8,12 +8,12 @@ from dataclasses import replace
 from nbtrain import events
 from nbtrain.core import hosts
 from nbtrain.core.errors import TrainingError, UserError
-from nbtrain.core.job import Job
 from nbtrain.events import Stage
 from nbtrain.kernel import local, process
 from nbtrain.kernel.keeper import Keeper
 from nbtrain.kernel.preflight import Launch
 from nbtrain.planning.search import after_overflow, starting_setup
+from nbtrain.settings.job import Job
 from nbtrain.tasks import MakeClassImages, Train
 
 MOST_LIBRARY_RETRIES = 2

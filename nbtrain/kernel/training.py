@@ -7,22 +7,22 @@ from pathlib import Path
 from nbtrain import events
 from nbtrain.core import hosts
 from nbtrain.core.errors import NotDeliveredError, StoppedByUser, UserError
-from nbtrain.core.job import Job
 from nbtrain.core.pictures import Pictures
-from nbtrain.data import model_captions
+from nbtrain.data.captions import model_captions
 from nbtrain.events import Stage
 from nbtrain.kernel.keeper import Keeper
 from nbtrain.kernel.preflight import Launch, Preflight
 from nbtrain.kernel.run import Run
 from nbtrain.kernel.supervisor import Supervisor
+from nbtrain.mirroring.class_copies import ClassCopies
+from nbtrain.mirroring.kept_photos import keep_photos
+from nbtrain.mirroring.mirror import Mirror, is_mirrored
+from nbtrain.mirroring.working_copies import open_history, orphans, working_folder
 from nbtrain.runs import data_set, past, resuming
-from nbtrain.runs.class_copies import ClassCopies
 from nbtrain.runs.history import History
-from nbtrain.runs.kept_photos import keep_photos
 from nbtrain.runs.lock import locked
-from nbtrain.runs.mirror import Mirror, is_mirrored
 from nbtrain.runs.record import Record
-from nbtrain.runs.working_copies import open_history, orphans, working_folder
+from nbtrain.settings.job import Job
 
 
 def train(job: Job, listener: events.Listener, from_step: int | None = None) -> Run:

@@ -14,9 +14,9 @@ from nbtrain.events import Stage
 from nbtrain.kernel.progress import with_progress, without_progress
 from nbtrain.kernel.references import references
 from nbtrain.kernel.run_tasks import RunTasks
-from nbtrain.runs import closeness
-from nbtrain.runs.closeness import Closeness
-from nbtrain.runs.scores import PairScores
+from nbtrain.scoring import closeness
+from nbtrain.scoring.closeness import Closeness
+from nbtrain.scoring.scores import PairScores
 
 Rows = list[tuple[str, list[Image.Image]]]
 FEWEST_SHOWN = 4

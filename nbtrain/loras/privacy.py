@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import PureWindowsPath
 
-from nbtrain.core.private import holds_path, without_folders
+from nbtrain.settings.private import holds_path, without_folders
 
 TAGS_KEY = "ss_tag_frequency"
 TAGS_WANTED_KEY = "nbtrain_tags_in_file"

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 
 from nbtrain.core.families.spec import Layers
-from nbtrain.core.job import Job
 from nbtrain.models.base import Base, LoraShape
+from nbtrain.settings.job import Job
 
 
 def shapes_for(job: Job, base: Base, layers: Layers | None = None) -> dict[str, LoraShape]:

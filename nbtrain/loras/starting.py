@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from nbtrain.core.errors import UserError
-from nbtrain.core.job import Job
 from nbtrain.core.text import counted
 from nbtrain.loras.fitting import open_lora
 from nbtrain.loras.shapes import is_spatial, part_of, targeted
 from nbtrain.models.base import Base, LoraShape
+from nbtrain.settings.job import Job
 
 Shapes = dict[str, LoraShape]
 _MOST_RANK = 1024

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from nbtrain.core.defaults import is_practice
 from nbtrain.core.files import digest
 from nbtrain.core.secrets import without_tokens
+from nbtrain.settings.defaults import is_practice
 
 _PLAIN: dict[str, Any] = {
     **dict.fromkeys(["prior_teacher", "flip", "dora", "train_text_encoder", "ema", "compile"], False),

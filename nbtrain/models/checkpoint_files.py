@@ -9,9 +9,9 @@ from pathlib import Path
 from nbtrain.core.errors import UserError
 from nbtrain.core.families.catalog import FAMILIES, family_of_file, transformer_of_file
 from nbtrain.core.families.stable_diffusion import ZERO_TERMINAL_SNR
-from nbtrain.core.job import Job
 from nbtrain.models.base import Base
 from nbtrain.models.header import Header
+from nbtrain.settings.job import Job
 
 SUPPORTED = (
     f"nbtrain trains text-to-image models of these families: {', '.join(one.title for one in FAMILIES.values())}."

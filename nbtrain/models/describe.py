@@ -6,18 +6,18 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from nbtrain.core.defaults import Facts, choose_defaults
 from nbtrain.core.errors import UserError
 from nbtrain.core.families.catalog import FAMILIES, HUB_PRESETS, PRESETS, families_of_pipeline, preset_of
-from nbtrain.core.job import Job
 from nbtrain.core.practice import has_practice_model, practice_model
-from nbtrain.core.validation import did_you_mean
 from nbtrain.models import downloads, links
 from nbtrain.models.base import Base, HubLocation
 from nbtrain.models.checkpoint_files import OTHER_SCHEDULE, SUPPORTED, describe_file, predicts_v_by_yaml
 from nbtrain.models.configs import read_config
 from nbtrain.models.header import Header, read_header
 from nbtrain.models.vae import describe_vae
+from nbtrain.settings.defaults import Facts, choose_defaults
+from nbtrain.settings.job import Job
+from nbtrain.settings.validation import did_you_mean
 
 _CONFIG_FILES = {"scheduler": "scheduler_config.json"}
 _DISTILLED = (

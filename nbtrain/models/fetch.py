@@ -10,13 +10,13 @@ from pathlib import Path
 from nbtrain.core.errors import UserError
 from nbtrain.core.families.spec import Terms
 from nbtrain.core.files import digest
-from nbtrain.core.job import Job
 from nbtrain.models import downloads, links
 from nbtrain.models.base import Base, HubLocation
 from nbtrain.models.configs import CARD, read_terms
 from nbtrain.models.describe import describe, describe_named, lender_of
 from nbtrain.models.header import fingerprint
 from nbtrain.models.vae import fetch_vae
+from nbtrain.settings.job import Job
 
 
 def fetch(base: Base, job: Job) -> Base:

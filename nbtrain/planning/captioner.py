@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 from nbtrain.core.errors import UserError
 from nbtrain.core.files import GIB
-from nbtrain.core.job import Job
 from nbtrain.core.text import counted
 from nbtrain.models.helpers import LARGE_CAPTIONER, SMALL_CAPTIONER, CaptionModel
 from nbtrain.planning.hardware import Hardware
 from nbtrain.planning.search import CUDA_CONTEXT_GIB, usual_precision
 from nbtrain.planning.setup import Setup
+from nbtrain.settings.job import Job
 
 _SIDE = 512
 _WORKING_GIB = 1.0

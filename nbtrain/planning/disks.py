@@ -9,11 +9,11 @@ from pathlib import Path
 
 from nbtrain.core import hosts
 from nbtrain.core.files import GIB, cache_folder, files_under, nearest_existing
-from nbtrain.core.job import Job
 from nbtrain.core.run_folder import CHECKPOINTS
+from nbtrain.mirroring.mirror import is_mirrored
 from nbtrain.models import downloads, links
 from nbtrain.models.base import Base
-from nbtrain.runs.mirror import is_mirrored
+from nbtrain.settings.job import Job
 
 
 class Need(StrEnum):

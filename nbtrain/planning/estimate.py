@@ -11,16 +11,16 @@ from dataclasses import replace
 from typing import Any
 
 from nbtrain.core.files import GIB
-from nbtrain.core.job import Job
 from nbtrain.data.text_load import TextLoad
 from nbtrain.events import Stage
 from nbtrain.loras.shapes import part_of, shapes_for
+from nbtrain.mirroring.transfer import LARGE_COPY
 from nbtrain.models.base import Base
 from nbtrain.planning.disks import Need
 from nbtrain.planning.hardware import Hardware
 from nbtrain.planning.profile import Formula, Profile, evaluate, variant, width
 from nbtrain.planning.setup import ATTENTION_SLICE, OFFLOAD_CHUNK, Setup
-from nbtrain.runs.transfer import LARGE_COPY
+from nbtrain.settings.job import Job
 
 _BYTES = {"fp32": 4, "fp16": 2, "bf16": 2, "mixed": 4}
 _STATE_BYTES = {

@@ -14,9 +14,9 @@ import psutil
 from nbtrain.core import hosts
 from nbtrain.core.errors import UserError
 from nbtrain.core.files import GIB
-from nbtrain.core.validation import did_you_mean
 from nbtrain.planning import nvidia
 from nbtrain.planning.disks import Disk
+from nbtrain.settings.validation import did_you_mean
 
 PAGING = "Paged optimizer state"
 """In `Hardware.broken`, where 8-bit state works but cannot page."""

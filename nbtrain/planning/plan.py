@@ -10,14 +10,14 @@ from dataclasses import replace
 from typing import Any
 
 from nbtrain.core.files import GIB
-from nbtrain.core.job import POLICIES, Job
 from nbtrain.events import INTERLUDES, Stage
 from nbtrain.loras.shapes import part_of
+from nbtrain.mirroring.mirror import is_mirrored, mirror_minutes
 from nbtrain.models.base import Base
 from nbtrain.models.describe import describe
 from nbtrain.planning import explanation, profile
 from nbtrain.planning.search import SetupSearch, starting_setup
-from nbtrain.runs.mirror import is_mirrored, mirror_minutes
+from nbtrain.settings.job import POLICIES, Job
 
 SWITCHES = POLICIES.where(lambda policy: policy.switch)
 _RETREAT = 0.85

@@ -10,8 +10,8 @@ from typing import Any
 
 from nbtrain.core.families.catalog import ARCHITECTURES
 from nbtrain.core.files import cache_folder, digest, read_json
-from nbtrain.core.job import Job
 from nbtrain.models.base import Base
+from nbtrain.settings.job import Job
 
 Formula = dict[str, float]
 """A sum of terms. Each key spells the factors: m for images in a pass, p for latent pixels, r for rank."""

@@ -10,7 +10,6 @@ from typing import TypeVar
 
 from nbtrain.core.errors import UserError
 from nbtrain.core.files import GIB
-from nbtrain.core.job import Job
 from nbtrain.data.text_load import TextLoad
 from nbtrain.events import Stage
 from nbtrain.models.base import Base
@@ -18,6 +17,7 @@ from nbtrain.planning.estimate import Estimate
 from nbtrain.planning.hardware import PAGING, PLAIN_FP16, Hardware
 from nbtrain.planning.profile import Profile
 from nbtrain.planning.setup import Setup
+from nbtrain.settings.job import Job
 
 CUDA_CONTEXT_GIB = 0.5
 FRAGMENTATION = 1.06

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from nbtrain.core import pictures
-from nbtrain.core.job import Job
 from nbtrain.core.text import clean_location
 from nbtrain.practice import world
+from nbtrain.settings.job import Job
 
 PHOTO_SCENES = ("grass", "beach", "room", "forest", "desert", "night")
 CAPTIONED_SCENES = ("beach", "room", "night")

@@ -10,9 +10,9 @@ from PIL import Image
 
 from nbtrain.core import pictures
 from nbtrain.core.errors import UserError
-from nbtrain.core.job import Job
 from nbtrain.core.text import clean_location
 from nbtrain.practice import judge, world
+from nbtrain.settings.job import Job
 
 COUNT = 300
 _DAY_SCENES = ("grass", "beach")  # these draw as many numbers as the night does, so the toy stays in its place

@@ -11,16 +11,16 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from nbtrain.core.errors import UserError
-from nbtrain.core.job import Job
 from nbtrain.core.run_folder import FORM, RECORD
 from nbtrain.core.text import short_names
+from nbtrain.mirroring.working_copies import open_history
 from nbtrain.models.fetch import fetch
+from nbtrain.resolving import changes
 from nbtrain.resolving.earlier_run import EarlierRun
 from nbtrain.resolving.resolved import Resolved
 from nbtrain.resolving.resolver import Resolver
-from nbtrain.runs import changes
 from nbtrain.runs.record import Record
-from nbtrain.runs.working_copies import open_history
+from nbtrain.settings.job import Job
 
 
 @dataclass(frozen=True)

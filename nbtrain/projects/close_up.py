@@ -11,8 +11,9 @@ from PIL import Image, ImageOps
 
 from nbtrain.core import pictures
 from nbtrain.core.errors import UserError
-from nbtrain.data import decode, masks, painted_masks
-from nbtrain.data.buckets import Box
+from nbtrain.data import masks
+from nbtrain.data.images import decode, painted_masks
+from nbtrain.data.images.buckets import Box
 from nbtrain.data.photos import Photo
 from nbtrain.data.sources import content_digest
 from nbtrain.data.training_set import TrainingSet

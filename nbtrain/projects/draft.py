@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from nbtrain.core import pairs
-from nbtrain.core.job import NO_TRIGGER, POLICIES, Concept, Job, merged
-from nbtrain.core.policy import PathKind
-from nbtrain.data.triggers import has_word, telling_words, trigger_of
+from nbtrain.data.captions.triggers import has_word, telling_words, trigger_of
 from nbtrain.projects.differences import changes_between
 from nbtrain.projects.renaming import Renaming, replace_first, with_new_class
+from nbtrain.settings import pairs
+from nbtrain.settings.job import NO_TRIGGER, POLICIES, Concept, Job, merged
+from nbtrain.settings.policy import PathKind
 
 KINDS = {
     "subject": "A subject: a person, pet or thing",

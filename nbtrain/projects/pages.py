@@ -13,10 +13,10 @@ from nbtrain.core.errors import UserError
 from nbtrain.core.findings import Level, at_level, summarise
 from nbtrain.core.text import counted
 from nbtrain.data import pairing
+from nbtrain.data.captions.triggers import has_word
 from nbtrain.data.photos import Photo
 from nbtrain.data.reading import SMALL_SUBJECT
 from nbtrain.data.training_set import Item, TrainingSet
-from nbtrain.data.triggers import has_word
 from nbtrain.projects.close_up import CloseUp
 from nbtrain.projects.project import Project
 

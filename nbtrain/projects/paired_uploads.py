@@ -6,9 +6,9 @@ import re
 from pathlib import Path, PurePosixPath
 
 from nbtrain.core.files import files_under
-from nbtrain.data import pair_names
-from nbtrain.data.decode import SUFFIXES
-from nbtrain.data.names import stem
+from nbtrain.data.images.decode import SUFFIXES
+from nbtrain.data.layouts import pair_names
+from nbtrain.data.layouts.names import stem
 
 
 def first_name(home: str) -> str:

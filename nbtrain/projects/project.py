@@ -10,10 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nbtrain.core import pairs
 from nbtrain.core.errors import NbtrainError, UserError, listing
 from nbtrain.core.findings import Finding, Findings, Level
-from nbtrain.core.job import Job
 from nbtrain.core.secrets import refuse_tokens
 from nbtrain.core.text import clean_location, tidy
 from nbtrain.data.scan import OnProgress, ScannedPhoto
@@ -28,6 +26,8 @@ from nbtrain.recipes.importing import import_recipe
 from nbtrain.resolving.earlier_run import EarlierRun
 from nbtrain.resolving.resolved import Resolved
 from nbtrain.resolving.resolver import Resolver
+from nbtrain.settings import pairs
+from nbtrain.settings.job import Job
 
 NO_NAME = "Give your subject a name: a trigger word such as sks."
 _MOST_FILES_NAMED = 4

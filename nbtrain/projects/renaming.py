@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
-from nbtrain.data.triggers import has_word, invented_trigger, replace_word
+from nbtrain.data.captions.triggers import has_word, invented_trigger, replace_word
 
 _START = r"(?<![\w-])"
 _END = r"(?![\w-])"

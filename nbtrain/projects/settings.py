@@ -18,16 +18,17 @@ from typing import Any
 from pydantic import TypeAdapter
 from pydantic_core import to_jsonable_python
 
-from nbtrain.core import hosts, jobfile
+from nbtrain.core import hosts
 from nbtrain.core.errors import UserError
 from nbtrain.core.files import digest, file_digest, free_name, read_json, write_text
-from nbtrain.core.job import POLICIES, Job, ModelJob, read_settings
 from nbtrain.core.run_folder import FORM
 from nbtrain.core.secrets import refuse_tokens, without_tokens
 from nbtrain.migrations import form_format_1
 from nbtrain.projects.differences import changed_captions, changes_between, is_same
 from nbtrain.projects.draft import ANSWERS, KINDS, PAIRED_KINDS, UNSET, Draft, portable
 from nbtrain.projects.validating import Validated, validated
+from nbtrain.settings import jobfile
+from nbtrain.settings.job import POLICIES, Job, ModelJob, read_settings
 
 JOB_FILE = "job.toml"
 FORMAT = 2

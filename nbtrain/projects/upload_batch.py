@@ -9,7 +9,7 @@ from nbtrain.core.errors import UserError
 from nbtrain.core.files import GIB
 from nbtrain.core.full_disk import explaining_full_disk
 from nbtrain.core.secrets import refuse_tokens
-from nbtrain.data.trees import MAX_FILES, MAX_UNPACKED_BYTES
+from nbtrain.data.layouts.trees import MAX_FILES, MAX_UNPACKED_BYTES
 
 
 class Batch:

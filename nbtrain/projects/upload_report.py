@@ -8,8 +8,8 @@ from pathlib import Path
 
 from nbtrain.core.findings import summarise
 from nbtrain.core.text import counted
-from nbtrain.data.decode import SUFFIXES
-from nbtrain.data.trees import CAPTION_SUFFIXES
+from nbtrain.data.images.decode import SUFFIXES
+from nbtrain.data.layouts.trees import CAPTION_SUFFIXES
 from nbtrain.projects.uploads import Stored
 
 _MOST_NAMED = 4

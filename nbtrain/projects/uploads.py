@@ -18,10 +18,10 @@ from nbtrain.core.files import files_under, scratch_beside, sweep_abandoned
 from nbtrain.core.findings import Findings
 from nbtrain.core.full_disk import explaining_full_disk
 from nbtrain.core.text import fold
-from nbtrain.data.decode import SUFFIXES, PhotoError, decode
-from nbtrain.data.roles import has_meaning
-from nbtrain.data.tables import TABLE_NAME
-from nbtrain.data.trees import TABLE_SUFFIXES, Zip
+from nbtrain.data.captions.tables import TABLE_NAME
+from nbtrain.data.images.decode import SUFFIXES, PhotoError, decode
+from nbtrain.data.layouts.roles import has_meaning
+from nbtrain.data.layouts.trees import TABLE_SUFFIXES, Zip
 from nbtrain.projects import paired_uploads
 from nbtrain.runs.placing import move
 

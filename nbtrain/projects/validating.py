@@ -7,8 +7,8 @@ from pathlib import Path
 
 from nbtrain.core.errors import UserError, listing
 from nbtrain.core.findings import Finding
-from nbtrain.core.job import Job
 from nbtrain.projects.draft import REQUIRED, Draft
+from nbtrain.settings.job import Job
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ import os
 from pathlib import Path
 
 from nbtrain.core.findings import Findings
-from nbtrain.core.job import Job
+from nbtrain.mirroring.kept_photos import with_kept_photos
 from nbtrain.projects.attempts import Attempt
-from nbtrain.runs.kept_photos import with_kept_photos
+from nbtrain.settings.job import Job
 
 
 class VanishedPhotos:

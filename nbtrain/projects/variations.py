@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from nbtrain.core.errors import UserError
-from nbtrain.core.job import Job
 from nbtrain.projects.project import Project
 from nbtrain.projects.settings import as_stored
+from nbtrain.settings.job import Job
 
 NOT_VARIED = ("output", "captions", "excluded", "concepts", "preview_prompts", "prompt", "class_prompt")
 """They name the attempt, or hold text in which a comma is no separator."""

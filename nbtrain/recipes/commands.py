@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from nbtrain.core.other_names import OTHER_NAMES
 from nbtrain.recipes.variables import Unknown, Variables
+from nbtrain.settings.other_names import OTHER_NAMES
 
 _PIECE = re.compile(
     r"""(?P<single>'[^']*+')|(?P<double>"(?:\\"(?=\S)|[^"])*+")|(?P<space>\s++)|(?P<blank><[^<>\s][^<>]{0,200}+>)"""

@@ -12,17 +12,17 @@ from typing import get_args
 
 from nbtrain.core.errors import UserError
 from nbtrain.core.families.catalog import FAMILIES
-from nbtrain.core.field_types import Schedule, Tracker
 from nbtrain.core.findings import Finding, Findings
-from nbtrain.core.job import Concept, ModelJob
 from nbtrain.core.text import clean_location, looks_like_hub_id
-from nbtrain.data import model_captions
-from nbtrain.data.kohya_folders import kohya_folder
+from nbtrain.data.captions import model_captions
+from nbtrain.data.layouts.kohya_folders import kohya_folder
 from nbtrain.data.listing import list_photos
 from nbtrain.data.photos import Entry
 from nbtrain.data.sources import PhotoReader
 from nbtrain.models.describe import describe
 from nbtrain.recipes.translation import Translation
+from nbtrain.settings.field_types import Schedule, Tracker
+from nbtrain.settings.job import Concept, ModelJob
 
 _MOVED = {
     "runwayml/stable-diffusion-v1-5": FAMILIES["sd15"].repo,

@@ -7,9 +7,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-from nbtrain.core import jobfile
 from nbtrain.core.errors import UserError
 from nbtrain.core.text import decode_text, unfenced
+from nbtrain.settings import jobfile
 
 MOST_BYTES = 4 * 2**20
 _PATH_KEYS = (

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nbtrain.core.defaults import is_practice
 from nbtrain.core.errors import UserError, listing
 from nbtrain.core.files import free_name
-from nbtrain.core.job import Job
-from nbtrain.core.rates import rate_warnings
 from nbtrain.core.secrets import without_tokens
-from nbtrain.data.triggers import trigger_candidates
+from nbtrain.data.captions.triggers import trigger_candidates
 from nbtrain.recipes.translation import Translation
 from nbtrain.runs.differences import in_words
+from nbtrain.settings.defaults import is_practice
+from nbtrain.settings.job import Job
+from nbtrain.settings.rates import rate_warnings
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from nbtrain.core.errors import UserError
-from nbtrain.core.other_names import OTHER_NAMES
 from nbtrain.core.secrets import without_tokens
 from nbtrain.core.text import clean_location, decode_text
 from nbtrain.models.header import read_header
@@ -18,6 +17,7 @@ from nbtrain.recipes import common, diffusers_scripts, documents, kohya, kohya_g
 from nbtrain.recipes.commands import Command, find_commands
 from nbtrain.recipes.imported import Imported
 from nbtrain.recipes.translation import Translation
+from nbtrain.settings.other_names import OTHER_NAMES
 
 Source = str | os.PathLike[str]
 _KOHYA_SCRIPT = re.compile(r"(\w+_)?(train_network|train_db|fine_tune)\.py|(sdxl|flux|sd3|lumina)_train\.py")

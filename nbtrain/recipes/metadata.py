@@ -9,13 +9,13 @@ from typing import Any
 
 from nbtrain.core.errors import UserError
 from nbtrain.core.families.catalog import FAMILIES
-from nbtrain.core.other_names import OTHER_NAMES
 from nbtrain.core.text import looks_like_hub_id
-from nbtrain.data.kohya_folders import kohya_folder
+from nbtrain.data.layouts.kohya_folders import kohya_folder
 from nbtrain.loras.fitting import open_lora
 from nbtrain.loras.starting import settings_of
 from nbtrain.recipes import kohya
 from nbtrain.recipes.translation import Translation, is_nothing
+from nbtrain.settings.other_names import OTHER_NAMES
 
 _RENAMED = {"batch_size_per_device": "train_batch_size", "debiased_estimation": "debiased_estimation_loss"}
 _ALSO_READ = ("v2", "network_module")

@@ -11,11 +11,11 @@ from typing import Any
 
 from nbtrain.core.errors import UserError
 from nbtrain.core.families.catalog import PRESETS
-from nbtrain.core.job import POLICIES, Job
-from nbtrain.core.other_names import OTHER_NAMES, SECRET, Fate
 from nbtrain.core.secrets import holds_token, without_tokens
 from nbtrain.core.text import clean_location, is_windows_path, looks_like_hub_id
 from nbtrain.recipes.variables import Unknown
+from nbtrain.settings.job import POLICIES, Job
+from nbtrain.settings.other_names import OTHER_NAMES, SECRET, Fate
 
 DEFAULT = "the source's default"
 _NOTHING: tuple[object, ...] = (None, False, "", [], "none", "no", "false")

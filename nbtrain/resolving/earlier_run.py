@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any, Self
 
 from nbtrain.core.errors import UserError
-from nbtrain.core.job import POLICIES, Job
-from nbtrain.core.policy import Resume
+from nbtrain.mirroring.working_copies import open_history
 from nbtrain.runs.record import Record
-from nbtrain.runs.working_copies import open_history
+from nbtrain.settings.job import POLICIES, Job
+from nbtrain.settings.policy import Resume
 
 _KEPT_RULES = (Resume.FIXED, Resume.ADJUSTABLE, Resume.LISTED)
 _KEPT = (*POLICIES.where(lambda policy: policy.resume in _KEPT_RULES), "resolution", "kohya_folders")

@@ -8,14 +8,15 @@ from pathlib import Path
 
 from nbtrain.core.errors import UserError
 from nbtrain.core.findings import Findings
-from nbtrain.core.job import Job
-from nbtrain.data import decode, pair_names, roles
-from nbtrain.data.folders import FileSource
-from nbtrain.data.pair_tables import listed_pairs
+from nbtrain.data.images import decode
+from nbtrain.data.layouts import pair_names, roles
+from nbtrain.data.layouts.folders import FileSource
+from nbtrain.data.layouts.pair_tables import listed_pairs
+from nbtrain.data.layouts.trees import Tree
 from nbtrain.data.sources import open_source
-from nbtrain.data.trees import Tree
 from nbtrain.models.base import Base
 from nbtrain.runs.record import Record
+from nbtrain.settings.job import Job
 
 
 def with_found_sources(job: Job, begun: Record | None, findings: Findings) -> Job:

@@ -7,10 +7,11 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 from nbtrain.core.findings import Findings
-from nbtrain.core.job import NO_TRIGGER, Concept, Job
-from nbtrain.data import caption_columns, caption_marks, roles
+from nbtrain.data.captions import caption_columns, caption_marks
+from nbtrain.data.captions.triggers import has_word
+from nbtrain.data.layouts import roles
 from nbtrain.data.training_set import Item, TrainingSet
-from nbtrain.data.triggers import has_word
+from nbtrain.settings.job import NO_TRIGGER, Concept, Job
 
 _CLASS_WORD = re.compile(r"(class|regs?|regulari[sz]ation|priors?)(images?|imgs?|photos?|pics?|data)?")
 

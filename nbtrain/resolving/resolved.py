@@ -9,10 +9,10 @@ from typing import Any
 from nbtrain.core.default_sources import Default
 from nbtrain.core.errors import UserError
 from nbtrain.core.findings import Finding, Level, at_level
-from nbtrain.core.job import Job
 from nbtrain.data.report import Report
 from nbtrain.data.training_set import TrainingSet
 from nbtrain.models.base import Base
+from nbtrain.settings.job import Job
 
 
 @dataclass(frozen=True)

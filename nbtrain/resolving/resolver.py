@@ -10,15 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from nbtrain.core.default_sources import Default
-from nbtrain.core.defaults import Facts, choose_defaults
 from nbtrain.core.errors import UserError
 from nbtrain.core.findings import Findings
-from nbtrain.core.job import POLICIES, Job
-from nbtrain.core.limits import require_within_limits
-from nbtrain.core.policy import Group
 from nbtrain.data.scan import OnProgress, Scan, Scanner
 from nbtrain.data.training_set import TrainingSet, training_set
 from nbtrain.loras.starting import from_init_lora
+from nbtrain.mirroring import kept_photos
 from nbtrain.models.base import Base
 from nbtrain.models.describe import describe, facts_of
 from nbtrain.resolving import pair_settings
@@ -26,8 +23,11 @@ from nbtrain.resolving.earlier_run import EarlierRun
 from nbtrain.resolving.photo_checks import check_photos
 from nbtrain.resolving.resolved import Resolved
 from nbtrain.resolving.setting_checks import check_settings
-from nbtrain.runs import kept_photos
 from nbtrain.runs.output_check import check_output
+from nbtrain.settings.defaults import Facts, choose_defaults
+from nbtrain.settings.job import POLICIES, Job
+from nbtrain.settings.limits import require_within_limits
+from nbtrain.settings.policy import Group
 
 _EDITS = ("captions", "excluded")
 _ABOUT_THE_MODEL = {"model", *POLICIES.where(lambda policy: policy.group is Group.MODEL)}

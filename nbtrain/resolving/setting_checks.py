@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from nbtrain.core.conflicts import unused_settings
 from nbtrain.core.findings import Findings
-from nbtrain.core.job import NO_TRIGGER, Job
-from nbtrain.core.rates import rate_warnings
-from nbtrain.data.triggers import trigger_candidates
+from nbtrain.data.captions.triggers import trigger_candidates
 from nbtrain.models.base import Base
+from nbtrain.settings.conflicts import unused_settings
+from nbtrain.settings.job import NO_TRIGGER, Job
+from nbtrain.settings.rates import rate_warnings
 
 _MOST_ANSWERS = 5
 

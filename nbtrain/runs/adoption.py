@@ -7,14 +7,14 @@ from pathlib import Path
 
 from nbtrain.core.errors import UserError
 from nbtrain.core.files import read_json
-from nbtrain.core.job import Job
-from nbtrain.core.methods import Layout
 from nbtrain.core.run_folder import SCORES
 from nbtrain.models.header import read_header
 from nbtrain.runs.checkpoints import Checkpoint
 from nbtrain.runs.manifest import Entry, Kind
 from nbtrain.runs.record import Record, diffusers_twin, weights_name
 from nbtrain.runs.sums import Sum, whole_size
+from nbtrain.settings.job import Job
+from nbtrain.settings.methods import Layout
 
 _WEIGHTED_PARTS = {"unet", "vae", "text_encoder", "text_encoder_2"}
 

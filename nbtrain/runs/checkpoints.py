@@ -12,12 +12,12 @@ from typing import Any
 
 from nbtrain.core.errors import UserError
 from nbtrain.core.files import digest, flush, read_json, scratch_beside, write_json
-from nbtrain.core.job import Job
 from nbtrain.core.run_folder import CHECKPOINTS
 from nbtrain.models.header import read_header
 from nbtrain.runs import placing
 from nbtrain.runs.placing import Say
 from nbtrain.runs.sums import Check, Glance, Sum, sums_under, whole_size
+from nbtrain.settings.job import Job
 
 STATE = "state.json"
 _TENSOR_FILE = re.compile(r"(weights|ema|optimizer)-\d+\.safetensors")

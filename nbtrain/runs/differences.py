@@ -7,11 +7,11 @@ import os
 from pathlib import Path
 from typing import Any
 
-from nbtrain.core.conflicts import unused_settings
-from nbtrain.core.job import POLICIES, Job
-from nbtrain.core.policy import Group, Resume
 from nbtrain.core.text import short_names
 from nbtrain.runs.record import Record
+from nbtrain.settings.conflicts import unused_settings
+from nbtrain.settings.job import POLICIES, Job
+from nbtrain.settings.policy import Group, Resume
 
 _SAID_OTHERWISE = ("steps", "captions", "excluded", "concepts", "images", "class_images", "revision")
 

@@ -7,12 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from nbtrain.core.errors import UserError
-from nbtrain.core.methods import METHODS
 from nbtrain.runs.checkpoints import Checkpoint
 from nbtrain.runs.copies import Copy
 from nbtrain.runs.manifest import Entry, Kind
 from nbtrain.runs.record import Record
 from nbtrain.runs.sums import Check, Glance, Sum
+from nbtrain.settings.methods import METHODS
 
 Work = Checkpoint | Entry
 """A checkpoint or an export."""

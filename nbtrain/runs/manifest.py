@@ -25,11 +25,11 @@ from nbtrain.core.files import (
     sweep_abandoned,
     write_json,
 )
-from nbtrain.core.methods import Layout
 from nbtrain.core.run_folder import MANIFEST, RECORD
 from nbtrain.runs import placing
 from nbtrain.runs.placing import Say
 from nbtrain.runs.sums import Check, Sum, sums_under
+from nbtrain.settings.methods import Layout
 
 Kind = Layout | Literal["scores", "photos", "class images"]
 

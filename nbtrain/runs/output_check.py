@@ -9,7 +9,7 @@ from pathlib import Path
 from nbtrain.core import hosts, run_folder
 from nbtrain.core.errors import UserError
 from nbtrain.core.files import LONGEST_NAME, nearest_existing
-from nbtrain.core.job import Job
+from nbtrain.settings.job import Job
 
 
 def check_output(job: Job) -> None:

@@ -15,15 +15,15 @@ from nbtrain.core.errors import UserError
 from nbtrain.core.families.catalog import FAMILIES
 from nbtrain.core.families.spec import Terms
 from nbtrain.core.files import LONGEST_NAME, digest, read_json, write_json
-from nbtrain.core.job import POLICIES, Job
-from nbtrain.core.methods import METHODS, Layout
-from nbtrain.core.policy import Resume
 from nbtrain.core.run_folder import FORM, RECORD
-from nbtrain.data.triggers import trigger_words
+from nbtrain.data.captions.triggers import trigger_words
 from nbtrain.migrations import run_records
 from nbtrain.models.base import Base, HubLocation, LoraShape
 from nbtrain.runs import manifest, placing
 from nbtrain.runs.lineage import Leg
+from nbtrain.settings.job import POLICIES, Job
+from nbtrain.settings.methods import METHODS, Layout
+from nbtrain.settings.policy import Resume
 
 FORMAT = 3
 _CHANGE_BETWEEN_LEGS = (*POLICIES.where(lambda policy: policy.resume is Resume.ADJUSTABLE), "steps", "optimizer")

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from nbtrain.core.job import POLICIES
 from nbtrain.models import hub_calls
+from nbtrain.settings.job import POLICIES
 
 PRIVATE = "is private, or does not exist"
 GATED = "is gated"

@@ -13,17 +13,17 @@ from typing import Any
 from nbtrain.core.errors import UserError
 from nbtrain.core.families.catalog import HUB_PRESETS, PRESETS
 from nbtrain.core.files import digest
-from nbtrain.core.job import POLICIES, Job, merged, read_settings
-from nbtrain.core.policy import Group
-from nbtrain.core.private import is_private_place, without_private
 from nbtrain.core.text import clean_location
-from nbtrain.core.validation import did_you_mean
-from nbtrain.data.triggers import has_word, replace_word
+from nbtrain.data.captions.triggers import has_word, replace_word
 from nbtrain.models import hub_calls
 from nbtrain.models.describe import describe
 from nbtrain.practice.demo import PHOTO_SCENES, practice_job, practice_settings
 from nbtrain.practice.world import SUBJECTS
 from nbtrain.projects.draft import UNSET, Draft
+from nbtrain.settings.job import POLICIES, Job, merged, read_settings
+from nbtrain.settings.policy import Group
+from nbtrain.settings.private import is_private_place, without_private
+from nbtrain.settings.validation import did_you_mean
 from nbtrain.sharing.tutorials import DATASETS, TAGGER, Tutorial
 
 _OF_THIS_MACHINE = ("device", "memory_limit", "mirror", *POLICIES.where(lambda policy: policy.per_machine))

@@ -11,10 +11,10 @@ from pathlib import Path
 
 from nbtrain.core.errors import UserError, listing
 from nbtrain.core.files import digest, nearest_existing, numbered, read_json, write_text
-from nbtrain.core.job import Job
 from nbtrain.core.practice import has_practice_model
 from nbtrain.core.secrets import refuse_tokens
 from nbtrain.core.text import clean_location
+from nbtrain.settings.job import Job
 from nbtrain.sharing import access, first_cell, form_cell, origin, tutorials, wheel
 from nbtrain.sharing.form_cell import Lesson
 from nbtrain.sharing.tutorials import Cell, Notebook, Tutorial

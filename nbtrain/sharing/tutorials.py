@@ -12,9 +12,9 @@ from nbtrain.core.errors import UserError
 from nbtrain.core.families.catalog import FAMILIES
 from nbtrain.core.files import read_json
 from nbtrain.core.secrets import holds_token, without_tokens
-from nbtrain.core.validation import did_you_mean
 from nbtrain.practice.demo import practice_settings
 from nbtrain.projects.draft import ANSWERS, Draft
+from nbtrain.settings.validation import did_you_mean
 
 FORM_CALL = re.compile(r"(?ms)^form = JobForm\(.*\)$")
 Notebook = dict[str, Any]

@@ -12,9 +12,9 @@ import torch
 from torch import nn
 
 from nbtrain import events
-from nbtrain.core.job import Job
 from nbtrain.events import Stage
 from nbtrain.planning.setup import Setup
+from nbtrain.settings.job import Job
 from nbtrain.tasks import Channel, ModelRequest, Stopped
 from nbtrain.worker import meter
 from nbtrain.worker.devices import DTYPES

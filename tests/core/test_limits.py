@@ -12,7 +12,7 @@ from support.helpers import Log, noise_png, python, train, write_files
 
 import nbtrain
 from nbtrain import Job, Run, UserError
-from nbtrain.data import captions
+from nbtrain.data import tokens
 from nbtrain.models.header import read_header
 
 
@@ -54,7 +54,7 @@ def test_repeats_count_over_all_photos(job):
     ids=range(6),
 )
 def test_an_outsized_caption_or_table_is_named_and_never_tokenised(job, monkeypatch, files, words):
-    monkeypatch.delattr(captions, "tokenizer_of")
+    monkeypatch.delattr(tokens, "tokenizer_of")
     write_files(job.images, files)
     with pytest.raises(UserError, match=words):
         nbtrain.check(job)
@@ -64,7 +64,7 @@ def test_no_input_makes_a_reader_backtrack_without_end():
     # Each of these is linear now, and would take minutes or years otherwise. The time-out only ends a hang.
     code = r"""
 import contextlib, pathlib, nbtrain
-from nbtrain.data.tables import TableError, read_table
+from nbtrain.data.captions.tables import TableError, read_table
 assert read_table("#" * 400 + "\nfile_name,text\na.png,b", None).records == [("a.png", {"text": "b"})]
 many = 500_000
 for text in ("// " * many, '{"a": "' + '\\"' * many, "[" + ", " * many + "x", "file_name,text\n" + "a" + "," * many):
@@ -74,9 +74,9 @@ for text in ("a = b" + " " * many + "c", "a" * many, "a = “b" + "” " * many 
     pathlib.Path("job.toml").write_text(text, encoding="utf-8")
     with contextlib.suppress(nbtrain.UserError):
         nbtrain.Job.load("job.toml")
-from nbtrain.data.caption_lines import from_cell
+from nbtrain.data.captions.caption_lines import from_cell
 for text in ("a\n" * many, "on b\n" * many, "(" * many, "in the " * many):
-    from_cell(text, "sks"), nbtrain.data.captions._UI_SYNTAX.search(text[:100_000])
+    from_cell(text, "sks"), nbtrain.data.tokens._UI_SYNTAX.search(text[:100_000])
 print("done")
 """
     assert python(code, timeout=120) == "done\n"

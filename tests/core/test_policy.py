@@ -9,9 +9,10 @@ from pydantic import BaseModel
 from support.helpers import train
 
 from nbtrain import Concept, Job, UserError
-from nbtrain.core.job import POLICIES
-from nbtrain.core.policy import Group, Policies, Policy, Resume
-from nbtrain.runs import card, changes
+from nbtrain.publishing import card
+from nbtrain.resolving import changes
+from nbtrain.settings.job import POLICIES
+from nbtrain.settings.policy import Group, Policies, Policy, Resume
 
 OTHER_VALUES = {
     "method": "full",

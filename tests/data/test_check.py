@@ -14,7 +14,8 @@ from support.helpers import COLOURS, command, corner_colours, encoded, noise_png
 
 import nbtrain
 from nbtrain import Job, UserError
-from nbtrain.data import buckets, trees
+from nbtrain.data.images import buckets
+from nbtrain.data.layouts import trees
 
 PNG = noise_png()
 CAPTION = "sks dog at the café, it’s sunny"

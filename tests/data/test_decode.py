@@ -6,7 +6,7 @@ import pytest
 from PIL import Image, ImageCms, ImageFile
 from support.helpers import COLOURS, corner_colours, encoded, quadrants
 
-from nbtrain.data.decode import PhotoError, decode
+from nbtrain.data.images.decode import PhotoError, decode
 
 GREYS = [30, 90, 160, 230]
 WHITE = (255, 255, 255)

@@ -12,7 +12,7 @@ from support.helpers import codes, command, encoded, noise_png, refusal, write_f
 
 import nbtrain
 from nbtrain import Concept, Job, UserError
-from nbtrain.data.triggers import trigger_of
+from nbtrain.data.captions.triggers import trigger_of
 
 A, B, C = map(noise_png, range(3))
 HALF = Image.new("L", (64, 64))

@@ -12,7 +12,7 @@ from support.helpers import Log, codes, command, encoded, identical, refusal, tr
 
 import nbtrain
 from nbtrain import Concept, Job, UserError, events
-from nbtrain.data.model_captions import Written
+from nbtrain.data.captions.model_captions import Written
 from nbtrain.models.helpers import CaptionModel
 from nbtrain.planning import captioner, hardware
 from nbtrain.worker.preparing.describer import as_caption

@@ -7,9 +7,9 @@ import torch
 
 import nbtrain
 from nbtrain.core.families.catalog import ARCHITECTURES
-from nbtrain.core.job import ModelJob
 from nbtrain.loras.shapes import shapes_for
 from nbtrain.models.describe import describe
+from nbtrain.settings.job import ModelJob
 from nbtrain.worker.adapters.lora import layers_of
 from nbtrain.worker.families import open_family
 

@@ -9,7 +9,7 @@ from support.hub_server import NARROW_TOKEN, READ_TOKEN, WRITE_TOKEN
 from nbtrain import UserError
 from nbtrain.kernel import process
 from nbtrain.models.fetch import fetch
-from nbtrain.runs.hub_access import check_write_access
+from nbtrain.publishing.hub_access import check_write_access
 
 pytestmark = pytest.mark.usefixtures("inline")
 

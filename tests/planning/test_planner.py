@@ -10,11 +10,11 @@ from support.helpers import Log, command, python, train
 import nbtrain
 from nbtrain import Job, UserError, events
 from nbtrain.core import hosts
-from nbtrain.core.job import ModelJob
 from nbtrain.kernel import warm_worker
 from nbtrain.models.describe import describe
 from nbtrain.planning import hardware, profile
 from nbtrain.planning.plan import Plan
+from nbtrain.settings.job import ModelJob
 from nbtrain.worker import meter
 from nbtrain.worker.profiling.fit import Fitter, variants
 from nbtrain.worker.profiling.trace import FakeJob, trace_stages, trace_step, trace_update

@@ -13,7 +13,7 @@ from support.uploading import upload, zipped
 
 import nbtrain
 from nbtrain import UserError
-from nbtrain.data import decode
+from nbtrain.data.images import decode
 from nbtrain.projects.pages import PAGE, Pages
 from nbtrain.projects.project import Project
 

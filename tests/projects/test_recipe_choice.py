@@ -68,7 +68,7 @@ def test_sdxl_with_the_fast_recipe_is_planned_at_half_an_hour_on_a_t4():
 
 
 def test_the_other_recipe_is_another_attempt_and_a_finished_one_is_known(project, inline, monkeypatch):
-    monkeypatch.setattr("nbtrain.core.fast_recipe.steps_for", lambda photos, is_practice: photos)
+    monkeypatch.setattr("nbtrain.settings.fast_recipe.steps_for", lambda photos, is_practice: photos)
     project.update(preview_every=0, recipe="fast")
     assert nbtrain.train(project.begin(), Log()).step == 2
     project.look()

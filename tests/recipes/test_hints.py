@@ -5,8 +5,8 @@ from support.helpers import Log, train
 
 import nbtrain
 from nbtrain import Job, UserError
-from nbtrain.core.other_names import OTHER_NAMES, Fate
-from nbtrain.core.rates import rate_warnings
+from nbtrain.settings.other_names import OTHER_NAMES, Fate
+from nbtrain.settings.rates import rate_warnings
 
 PLAIN = {"model": "sd15", "images": "photos", "output": "run"}
 

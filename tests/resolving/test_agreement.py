@@ -12,7 +12,7 @@ from support.helpers import Log, codes, noise_png, write_files
 import nbtrain
 from nbtrain import Job, Run, UserError
 from nbtrain.projects.project import Project
-from nbtrain.runs import changes
+from nbtrain.resolving import changes
 
 LAYOUTS = [
     ["a.png", "b.png", "c.png"],

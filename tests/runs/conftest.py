@@ -2,7 +2,7 @@ import pytest
 from support.helpers import noise_png, write_files
 
 import nbtrain
-from nbtrain.runs import mirror
+from nbtrain.mirroring import mirror
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from support.helpers import Log, command, identical, noise_png, press_stop, trai
 import nbtrain
 from nbtrain import Run, TrainingError, UserError, events
 from nbtrain.kernel.preflight import Preflight
-from nbtrain.runs import mirror
+from nbtrain.mirroring import mirror
 
 RUN = Path("project/run")
 

@@ -11,9 +11,10 @@ from support.helpers import Log, identical, noise_png, tensors, train, undeliver
 
 import nbtrain
 from nbtrain import Run, UserError
-from nbtrain.runs import manifest, sums, transfer
+from nbtrain.mirroring import transfer
+from nbtrain.runs import manifest, sums
 from nbtrain.runs.history import History
-from nbtrain.runs.scores import Row, Scores, stored_scores
+from nbtrain.scoring.scores import Row, Scores, stored_scores
 
 RUN = Path("project/run")
 

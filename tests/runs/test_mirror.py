@@ -14,7 +14,7 @@ from support.helpers import Log, command, distance, identical, tensors, train, u
 import nbtrain
 from nbtrain import UserError, events
 from nbtrain.core import hosts
-from nbtrain.runs import mirror, transfer
+from nbtrain.mirroring import mirror, transfer
 
 pytestmark = pytest.mark.usefixtures("inline")
 

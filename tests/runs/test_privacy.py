@@ -11,11 +11,11 @@ from support.helpers import Log, noise_png, train, write_files
 
 from nbtrain import Lora, UserError, events
 from nbtrain.core import pictures
-from nbtrain.core.private import with_short_paths
 from nbtrain.kernel.doctor import _checkup
 from nbtrain.models.header import read_header
+from nbtrain.publishing.gallery import as_thumbnail
 from nbtrain.runs import manifest
-from nbtrain.runs.gallery import as_thumbnail
+from nbtrain.settings.private import with_short_paths
 
 pytestmark = pytest.mark.usefixtures("inline")
 CAPTION = "sks ball, at 14 Linden Road"

@@ -10,7 +10,7 @@ from support.helpers import Log, command, train
 from support.hub_server import Repo
 
 from nbtrain import Run, UserError
-from nbtrain.runs.hub_ownership import RemoteRepo
+from nbtrain.publishing.hub_ownership import RemoteRepo
 
 pytestmark = pytest.mark.usefixtures("inline")
 

@@ -7,9 +7,9 @@ import pytest
 from support.helpers import Log, pixel_gap, train
 
 import nbtrain
-from nbtrain.runs.likeness import Looks
-from nbtrain.runs.metrics import Drawn, rate
-from nbtrain.runs.scores import Row, Scores
+from nbtrain.scoring.likeness import Looks
+from nbtrain.scoring.metrics import Drawn, rate
+from nbtrain.scoring.scores import Row, Scores
 
 PLACES = np.random.default_rng(0).random((6, 1, 1, 3)).repeat(8, 1).repeat(8, 2)
 

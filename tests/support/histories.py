@@ -30,7 +30,8 @@ from nbtrain import UserError, events
 from nbtrain.core.errors import NotDeliveredError
 from nbtrain.kernel import process
 from nbtrain.kernel.preflight import Preflight
-from nbtrain.runs import hub, mirror
+from nbtrain.mirroring import mirror
+from nbtrain.publishing import hub
 from nbtrain.worker.training.trainer import Trainer
 from support.drive import Drive, contents, put_contents
 from support.helpers import InlineWorker, Log, noise_png, press_stop, tensors, write_files

@@ -9,9 +9,10 @@ from support.helpers import Log, identical, learned, train
 
 import nbtrain
 from nbtrain import Job, UserError, events
-from nbtrain.core.job import ModelJob
+from nbtrain.mirroring import transfer
 from nbtrain.practice import judge, world
-from nbtrain.runs import checkpoints, transfer
+from nbtrain.runs import checkpoints
+from nbtrain.settings.job import ModelJob
 from nbtrain.worker.optimizers.adafactor import Adafactor
 from nbtrain.worker.training.model import TrainingModel
 

@@ -8,7 +8,7 @@ from support.helpers import Log, identical, noise_png, press_stop, train, write_
 
 import nbtrain
 from nbtrain import UserError, events
-from nbtrain.data.decode import is_blank
+from nbtrain.data.images.decode import is_blank
 from nbtrain.worker.inference.generator import ImageGenerator
 
 pytestmark = pytest.mark.usefixtures("inline")

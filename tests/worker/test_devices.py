@@ -10,9 +10,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import nbtrain
 from nbtrain import Run, TrainingError, events
-from nbtrain.core.job import ModelJob
 from nbtrain.models.describe import describe
 from nbtrain.planning import hardware
+from nbtrain.settings.job import ModelJob
 from nbtrain.worker import devices, meter
 from nbtrain.worker.patches import attention
 from nbtrain.worker.profiling.trace import trace_step

@@ -13,10 +13,10 @@ from support.helpers import Log, identical, pixel_gap, tensors, train
 
 import nbtrain
 from nbtrain import UserError
-from nbtrain.core.job import ModelJob
 from nbtrain.loras.layouts import in_kohyas
 from nbtrain.loras.matrices import Matrices
 from nbtrain.models.describe import describe
+from nbtrain.settings.job import ModelJob
 from nbtrain.worker.export import checkpoint as export
 
 pytestmark = pytest.mark.usefixtures("inline")

@@ -7,8 +7,8 @@ from diffusers.training_utils import compute_snr
 from support import tiny
 from support.helpers import Log, pixel_gap, train
 
-from nbtrain.core.job import ModelJob
 from nbtrain.models.describe import describe
+from nbtrain.settings.job import ModelJob
 from nbtrain.worker.devices import HOST
 from nbtrain.worker.families import open_family
 from nbtrain.worker.families.values import Conditioning

@@ -7,8 +7,8 @@ import pytest
 import torch
 from support import tiny
 
-from nbtrain.core.job import ModelJob
 from nbtrain.models.describe import describe
+from nbtrain.settings.job import ModelJob
 from nbtrain.worker.devices import HOST
 from nbtrain.worker.families import flow, klein, open_family
 from nbtrain.worker.families.values import Conditioning

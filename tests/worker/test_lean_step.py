@@ -10,11 +10,11 @@ from support import tiny
 from support.helpers import Log, distance, train
 
 from nbtrain import Job, UserError, events, plan
-from nbtrain.core.job import ModelJob
 from nbtrain.loras.shapes import shapes_for
 from nbtrain.models.base import LoraShape
 from nbtrain.models.describe import describe
 from nbtrain.planning.setup import Setup
+from nbtrain.settings.job import ModelJob
 from nbtrain.tasks import Channel
 from nbtrain.worker.adapters import lora
 from nbtrain.worker.adapters.weights import trainable

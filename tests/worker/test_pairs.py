@@ -14,11 +14,11 @@ from support.helpers import Log, command, identical, noise_png, pixel_gap, train
 import nbtrain
 from nbtrain import Job, UserError, events
 from nbtrain.core import pictures
-from nbtrain.core.job import ModelJob
 from nbtrain.models.describe import describe
 from nbtrain.models.header import read_header
 from nbtrain.practice import pairs
-from nbtrain.runs.closeness import psnr
+from nbtrain.scoring.closeness import psnr
+from nbtrain.settings.job import ModelJob
 from nbtrain.worker.devices import HOST
 from nbtrain.worker.encoding import to_pixels
 from nbtrain.worker.families import flow, open_family

@@ -11,11 +11,11 @@ from support.helpers import Log, distance, identical, pixel_gap, train
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from nbtrain import events
-from nbtrain.core.job import ModelJob
 from nbtrain.kernel import local
 from nbtrain.models.describe import describe
 from nbtrain.planning import hardware, search
 from nbtrain.planning.setup import Setup
+from nbtrain.settings.job import ModelJob
 from nbtrain.tasks import Channel
 from nbtrain.worker.context import Context
 from nbtrain.worker.families import open_family

@@ -19,11 +19,11 @@ from support.helpers import Log, distance, encoded, identical, pixel_gap, tensor
 import nbtrain
 from nbtrain import Job, UserError, events
 from nbtrain.core.families.catalog import FAMILIES
-from nbtrain.core.job import ModelJob
 from nbtrain.models.describe import describe
 from nbtrain.planning import hardware
-from nbtrain.runs.card import model_card
+from nbtrain.publishing.card import model_card
 from nbtrain.runs.record import BaseRecord, diffusers_twin
+from nbtrain.settings.job import ModelJob
 from nbtrain.worker import tensorfiles
 from nbtrain.worker.context import Context
 from nbtrain.worker.devices import HOST

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import ipywidgets as widgets
 
 from nbtrain.core.findings import Finding
-from nbtrain.core.job import NO_TRIGGER
+from nbtrain.settings.job import NO_TRIGGER
 from nbtrain_widgets import parts
 
 

@@ -8,8 +8,8 @@ from typing import Any, Literal, get_args, get_origin
 import ipywidgets as widgets
 
 from nbtrain import Job
-from nbtrain.core.job import POLICIES
-from nbtrain.core.policy import Group
+from nbtrain.settings.job import POLICIES
+from nbtrain.settings.policy import Group
 from nbtrain_widgets import parts
 
 GROUPS = {

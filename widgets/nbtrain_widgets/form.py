@@ -15,10 +15,10 @@ import ipywidgets as widgets
 
 from nbtrain import Job, NbtrainError, UserError
 from nbtrain.core import hosts
-from nbtrain.core.job import POLICIES
 from nbtrain.projects import variations
 from nbtrain.projects.draft import ANSWERS, UNNAMED_KINDS, UNSET, Draft
 from nbtrain.projects.project import Project
+from nbtrain.settings.job import POLICIES
 from nbtrain_widgets import first_screen, parts
 from nbtrain_widgets.answers import Answers
 from nbtrain_widgets.attempt_choice import AttemptChoice

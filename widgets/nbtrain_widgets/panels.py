@@ -14,11 +14,11 @@ from nbtrain.core import pictures
 from nbtrain.core.families.catalog import FAMILIES
 from nbtrain.core.files import scratch_beside
 from nbtrain.models.header import copy_without
+from nbtrain.publishing.caveats import caveats
+from nbtrain.publishing.gallery import Gallery, publishable_previews
+from nbtrain.publishing.gallery_choice import GalleryChoice
+from nbtrain.publishing.hub_upload import private_keys
 from nbtrain.runs import placing
-from nbtrain.runs.caveats import caveats
-from nbtrain.runs.gallery import Gallery, publishable_previews
-from nbtrain.runs.gallery_choice import GalleryChoice
-from nbtrain.runs.hub_upload import private_keys
 from nbtrain_widgets import parts, saving
 from nbtrain_widgets.panel import Panel
 from nbtrain_widgets.source_picker import SourcePicker

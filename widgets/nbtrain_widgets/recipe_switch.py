@@ -7,9 +7,9 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from nbtrain.core import fast_recipe
 from nbtrain.projects.draft import UNSET
 from nbtrain.resolving.resolved import Resolved
+from nbtrain.settings import fast_recipe
 from nbtrain_widgets import parts
 
 _ABOUT = {

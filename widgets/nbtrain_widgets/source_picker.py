@@ -11,7 +11,7 @@ import ipywidgets as widgets
 from nbtrain import UserError
 from nbtrain.core import pictures
 from nbtrain.core.full_disk import explaining_full_disk
-from nbtrain.data.source_picture import read_source
+from nbtrain.data.images.source_picture import read_source
 from nbtrain.projects.uploads import safe_name
 from nbtrain_widgets import parts
 from nbtrain_widgets.bridge import Bridge

@@ -8,11 +8,11 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from nbtrain.core.job import Job
 from nbtrain.loras.fitting import open_lora
 from nbtrain.loras.matrices import Adapters, Matrices
 from nbtrain.loras.shapes import shapes_for
 from nbtrain.models.base import Base
+from nbtrain.settings.job import Job
 from nbtrain.worker import meter
 from nbtrain.worker.adapters.layer import LoraLayer
 from nbtrain.worker.seeds import generator_for

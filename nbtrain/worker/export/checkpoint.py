@@ -10,14 +10,14 @@ from torch import Tensor
 
 from nbtrain import events
 from nbtrain.core.errors import DivergedError
-from nbtrain.core.methods import Layout
 from nbtrain.events import Stage
 from nbtrain.loras import layouts
+from nbtrain.publishing.caveats import caveats
 from nbtrain.runs import manifest
-from nbtrain.runs.caveats import caveats
 from nbtrain.runs.checkpoints import Checkpoint
 from nbtrain.runs.manifest import Entry
 from nbtrain.runs.record import Record, diffusers_twin, weights_name
+from nbtrain.settings.methods import Layout
 from nbtrain.tasks import Channel, Export
 from nbtrain.worker import meter
 from nbtrain.worker.adapters.weights import adapters_of

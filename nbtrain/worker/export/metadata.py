@@ -5,12 +5,12 @@ from __future__ import annotations
 import json
 from pathlib import Path, PureWindowsPath
 
-from nbtrain.data.subject_prompts import subject_prompts
-from nbtrain.data.triggers import trigger_words
+from nbtrain.data.captions.subject_prompts import subject_prompts
+from nbtrain.data.captions.triggers import trigger_words
 from nbtrain.loras.privacy import BASE_NAME_KEY, TAGS_KEY, TAGS_WANTED_KEY, THUMBNAIL_KEY
 from nbtrain.models.base import Base
-from nbtrain.runs.caveats import caveats
-from nbtrain.runs.gallery import thumbnail
+from nbtrain.publishing.caveats import caveats
+from nbtrain.publishing.gallery import thumbnail
 from nbtrain.runs.record import Record
 from nbtrain.worker.context import Context
 

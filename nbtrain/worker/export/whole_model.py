@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from nbtrain.core.files import read_json, write_json
-from nbtrain.core.private import config_without_paths, is_config
 from nbtrain.models.downloads import component_files
+from nbtrain.settings.private import config_without_paths, is_config
 from nbtrain.worker.adapters.weights import adapters_of, stable_name
 from nbtrain.worker.context import Context
 from nbtrain.worker.devices import HOST

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import pkgutil
 
-from nbtrain.core.job import Job
 from nbtrain.models.base import Base
+from nbtrain.settings.job import Job
 from nbtrain.worker.families.family import Family
 from nbtrain.worker.families.values import TextRules
 

@@ -13,12 +13,12 @@ from torch import nn
 
 from nbtrain import events
 from nbtrain.core.files import GIB, digest
-from nbtrain.core.job import POLICIES, Job
 from nbtrain.events import Stage
 from nbtrain.loras.matrices import added_up
 from nbtrain.loras.shapes import part_of
 from nbtrain.loras.stacks import Stack, open_stack
 from nbtrain.planning.search import CUDA_CONTEXT_GIB
+from nbtrain.settings.job import POLICIES, Job
 from nbtrain.tasks import Channel, Embed, Sample, SampleOrder
 from nbtrain.worker import meter, startup_check
 from nbtrain.worker.adapters import lora

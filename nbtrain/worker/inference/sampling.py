@@ -5,8 +5,8 @@ from __future__ import annotations
 from nbtrain import events
 from nbtrain.core.files import digest
 from nbtrain.core.pictures import save_new
-from nbtrain.core.private import without_folders
 from nbtrain.data.sources import content_digest
+from nbtrain.settings.private import without_folders
 from nbtrain.tasks import Channel, Sample
 from nbtrain.worker.inference.pipeline import opened, sampler_of
 

@@ -21,15 +21,15 @@ from torch import Tensor, nn
 
 from nbtrain import events
 from nbtrain.core.families.catalog import ARCHITECTURES
-from nbtrain.core.field_types import Targets
 from nbtrain.core.files import read_json, write_text
-from nbtrain.core.job import Job, ModelJob
 from nbtrain.events import Stage
 from nbtrain.loras.shapes import shapes_for, targeted
 from nbtrain.models.base import Base
 from nbtrain.models.describe import describe
 from nbtrain.planning import profile
 from nbtrain.planning.setup import Setup
+from nbtrain.settings.field_types import Targets
+from nbtrain.settings.job import Job, ModelJob
 from nbtrain.tasks import Channel, FitProfile
 from nbtrain.worker import meter
 from nbtrain.worker.devices import DTYPES

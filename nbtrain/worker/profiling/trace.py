@@ -14,10 +14,10 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from nbtrain.core.files import GIB
-from nbtrain.core.job import Job
 from nbtrain.events import Stage
 from nbtrain.models.base import Base
 from nbtrain.planning.setup import Setup
+from nbtrain.settings.job import Job
 from nbtrain.tasks import Channel
 from nbtrain.worker import meter
 from nbtrain.worker.context import Context

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from nbtrain.data.buckets import crop_corner
+from nbtrain.data.images.buckets import crop_corner
 from nbtrain.data.photos import Photo
 from nbtrain.worker import meter
 from nbtrain.worker.context import Context

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import random
 
-from nbtrain.core.job import Job
-from nbtrain.data import caption_marks
+from nbtrain.data.captions import caption_marks
+from nbtrain.data.captions.triggers import has_word
 from nbtrain.data.photos import Photo
-from nbtrain.data.triggers import has_word
+from nbtrain.settings.job import Job
 from nbtrain.worker.seeds import seed_for
 
 

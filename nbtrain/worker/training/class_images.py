@@ -11,7 +11,7 @@ from PIL import Image
 from nbtrain import events
 from nbtrain.core.errors import UserError
 from nbtrain.core.pictures import save_png
-from nbtrain.data import decode
+from nbtrain.data.images import decode
 from nbtrain.data.photos import Photo
 from nbtrain.data.priors import prior_file, prior_folder
 from nbtrain.data.sources import content_digest

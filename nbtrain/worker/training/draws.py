@@ -8,8 +8,8 @@ import random
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
-from nbtrain.core.job import Job
 from nbtrain.data.photos import Photo
+from nbtrain.settings.job import Job
 from nbtrain.worker.seeds import seed_for
 from nbtrain.worker.training.captions import Variants
 

@@ -14,7 +14,7 @@ from nbtrain.core.run_folder import PREVIEWS
 from nbtrain.data.photos import Photo
 from nbtrain.data.sources import PhotoReader
 from nbtrain.events import Stage
-from nbtrain.runs.gallery import typed_prompts
+from nbtrain.publishing.gallery import typed_prompts
 from nbtrain.tasks import Stopped, Train
 from nbtrain.worker.failures import is_out_of_memory
 from nbtrain.worker.families.values import Tensors

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from nbtrain.core.job import Job
+from nbtrain.settings.job import Job
 
 _RESTARTS = 3
 

@@ -1,0 +1,1 @@
+"""Work on the text of captions: trigger words, tables, lines and kohya's marks."""

@@ -1,0 +1,28 @@
+"""The prompt that calls up a job's subject, for previews, scores and whatever is published."""
+
+from __future__ import annotations
+
+from nbtrain.core.text import with_trigger
+from nbtrain.data.captions import caption_marks
+from nbtrain.data.captions.triggers import has_word, trigger_in
+from nbtrain.settings.job import Concept, Job
+
+
+def subject_prompt(job: Job, concept: Concept) -> str | None:
+    """Return the concept's prompt with its trigger, and without kohya's marks. It never comes from a caption."""
+    trigger = trigger_in(job, concept)
+    text = concept.prompt
+    if not text and trigger:
+        text = concept.class_prompt
+    if not text:
+        return None
+    first_choice = caption_marks.expand_wildcards(with_trigger(text, trigger))[0]
+    prompt = caption_marks.without_marks(first_choice)
+    if trigger and not has_word(prompt, trigger):
+        return f"{trigger}, {prompt}"
+    return prompt
+
+
+def subject_prompts(job: Job) -> list[str]:
+    """Return those of all the job's concepts that have one."""
+    return [prompt for concept in job.all_concepts if (prompt := subject_prompt(job, concept))]

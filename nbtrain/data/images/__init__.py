@@ -1,0 +1,1 @@
+"""Work on one picture's pixels: decoding, colour, crops and duplicates."""

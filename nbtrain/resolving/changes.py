@@ -1,0 +1,214 @@
+"""Compare a job with the run that is already in its folder: each change is applied or refused, never ignored."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from nbtrain.core.errors import UserError, listing
+from nbtrain.core.files import digest
+from nbtrain.core.findings import Findings
+from nbtrain.data.captions import model_captions
+from nbtrain.data.photos import Photo
+from nbtrain.loras.stored import mark_of
+from nbtrain.mirroring.kept_photos import kept_copy
+from nbtrain.models.base import Base
+from nbtrain.runs.lineage import Leg
+from nbtrain.runs.record import BaseRecord, Record, run_name
+from nbtrain.settings.conflicts import unused_settings
+from nbtrain.settings.job import POLICIES, Job
+from nbtrain.settings.policy import Resume
+
+_FROM = " from "
+_PHOTO_CHANGED = "photo_changed"
+_CAPTION_CHANGED = "caption_changed"
+_remembered_digest = functools.lru_cache(maxsize=8192)(digest)  # the form asks again at every edit
+
+
+def photo_marks(photos: list[Photo], own_class_images: dict[str, list[Photo]]) -> dict[str, str]:
+    """Names each photo in a way that survives moving its folder."""
+    marks, seen = {}, Counter[str]()
+    own = [("class image ", photo) for group in own_class_images.values() for photo in group]
+    for prefix, photo in [("", photo) for photo in photos] + own:
+        name = prefix + photo.file
+        seen[name] += 1
+        key = f"{name} ({seen[name]})" if seen[name] > 1 else name
+        further = (*photo.other_captions, *photo.marked_captions)
+        words = _remembered_digest(photo.caption, photo.repeats, photo.class_prompt, *further)
+        # An automatic mask may round differently on the next machine.
+        mask = " auto" if photo.has_auto_mask else f" {photo.mask.digest[:12]}" if photo.mask else ""
+        source = f"{_FROM}{photo.source_picture.digest[:12]}" if photo.source_picture else ""
+        marks[key] = f"{photo.digest[:12]} {words[:12]}{mask}{source}"
+    return marks
+
+
+def described(job: Job, base: Base, marks: dict[str, str], begun: Record | None) -> Record:
+    """The record that a job would have, but for its lineage. `begun` is its run's, if that has a checkpoint."""
+    return Record(
+        lineage=[Leg(id="")],
+        name=run_name(Path(job.output)),
+        job=job.model_dump(mode="json"),
+        given=[],
+        base=BaseRecord.of(base),
+        resolution=job.resolution or base.resolution,
+        photos=marks,
+        photos_mark=digest(list(marks.values())),
+        init_lora=init_lora_mark(job, begun),
+        adapters=base.adapters,
+    )
+
+
+def obstacles(old: Record, new: Record, step: int) -> list[str]:
+    """In a few words each, why a run at `step` cannot go on as `new`."""
+    steps = new.job["steps"]
+    if refused := _refused(old, new):
+        return [finding.message for finding in refused]
+    if steps < step:
+        return [f"steps is {steps}, and it has done {step}"]
+    if steps == step:
+        return [f"{line}, with no steps left" for line in _differences(old, new, Resume.ADJUSTABLE).values()]
+    return []
+
+
+def adjustments(old: Record, new: Record) -> list[str]:
+    """Return a line for each setting that would train the steps to come differently."""
+    return list(_differences(old, new, Resume.ADJUSTABLE).values())
+
+
+def accept_changes(old: Record, new: Record, job: Job, step: int) -> list[str]:
+    """Lines that say what changes from `step` on. Raises `UserError` if the run cannot go on as `new`."""
+    restart = _how_to_restart(old)
+    if refused := _refused(old, new):
+        heading = f"{job.output} holds a run at step {step} that cannot go on with these changes:"
+        lines = listing(heading, [finding.message for finding in refused], most=20)
+        raise UserError(f"{lines}\nUndo them to continue it.{_about_photos(old, job, refused)} {restart}", refused)
+    if job.steps < step:
+        raise UserError(
+            f"{job.output} is already at step {step}, past steps = {job.steps}. Raise steps to continue it, or go back"
+            f" to a kept step with from_step. {restart}"
+        )
+    if job.steps == step and (idle := _differences(old, new, Resume.ADJUSTABLE)):
+        heading = f"{job.output} has done all {step} steps, so these changes would have no effect:"
+        raise UserError(f"{listing(heading, list(idle.values()))}\nRaise steps to train on with them. {restart}")
+    return list(_differences(old, new, Resume.LISTED, Resume.ADJUSTABLE).values())
+
+
+def names_same_base(old: Record, job: Job) -> bool:
+    return (old.job["model"], old.job.get("vae")) == (job.model, job.vae)
+
+
+def differs_in_training(old: Record, job: Job) -> bool:
+    before, now = (one.model_dump(mode="json") for one in (_as_job(old.job), job))
+    return any(before[name] != now[name] for name in _ruled(job.method, Resume.FIXED, Resume.ADJUSTABLE))
+
+
+def init_lora_mark(job: Job, old: Record | None) -> str | None:
+    """`old` is given for a run that has a checkpoint, and so no longer needs the file."""
+    if not job.init_lora or (old and old.init_lora and not Path(job.init_lora).exists()):
+        return old.init_lora if job.init_lora and old else None
+    try:
+        return mark_of(Path(job.init_lora))
+    except UserError as error:
+        raise UserError(f"init_lora: {error}") from None
+
+
+def _how_to_restart(old: Record) -> str:
+    setting = "init_lora" if old.job["method"] == "lora" else "model"
+    return (
+        f"For a new run, choose another output. To start that from this one's weights, set {setting} to the path that"
+        " `nbtrain export` prints for it."
+    )
+
+
+def _about_photos(old: Record, job: Job, refused: Findings) -> str:
+    codes = {finding.code for finding in refused}
+    hints = ""
+    copy = kept_copy(job, old)
+    if codes & {_PHOTO_CHANGED, _CAPTION_CHANGED} and copy and str(copy) != job.images:
+        hints += f" Its photos are in {copy}."
+    if _CAPTION_CHANGED in codes and model_captions.file_of(job).exists():
+        hints += " If `nbtrain caption` has written captions since, use_model_captions = false does without them."
+    return hints
+
+
+def _refused(old: Record, new: Record) -> Findings:
+    before, now = old.job, new.job
+    lines = _differences(old, new, Resume.FIXED)
+    if not before["num_class_images"] and not now["prior_teacher"]:
+        lines.pop("num_class_images", None)
+        lines["prior_teacher"] = "prior_teacher: True -> False, in a run with num_class_images = 0"
+    if before["optimizer"] != now["optimizer"] and _kind_of_state(before) != _kind_of_state(now):
+        lines["optimizer"] = f"optimizer: {before['optimizer']!r} -> {now['optimizer']!r}"
+    if old.resolution != new.resolution:
+        lines["resolution"] = f"resolution: {old.resolution} -> {new.resolution}"
+    has_other_vae = before["model"] == now["model"] and before.get("vae") != now["vae"]
+    if has_other_vae and old.base.identity != new.base.identity:
+        lines["vae"] = f"vae: {before.get('vae')!r} -> {now['vae']!r}"
+    elif (old.base.identity, old.base.prediction_type) != (new.base.identity, new.base.prediction_type):
+        what = f"the {before['model']} ({old.base.prediction_type}){', with the vae,' if now['vae'] else ''}"
+        lines["model"] = f"model: {now['model']} is not {what} that the run began with"
+    if old.init_lora != new.init_lora:
+        lines["init_lora"] = "init_lora: not the file that the run began with"
+    refused = Findings()
+    for name, line in lines.items():
+        refused.error("setting_changed", "", line, name)
+    if old.photos_mark != new.photos_mark:
+        refused += _photo_changes(old.photos, new.photos)
+    return refused
+
+
+def _differences(old: Record, new: Record, *rules: Resume) -> dict[str, str]:
+    """Return a line for each setting with one of these rules that has changed, by the setting's name."""
+    before = _as_job(old.job).model_dump(mode="json")
+    return {
+        name: f"{name}: {before[name]!r} -> {new.job[name]!r}"
+        for name in _ruled(new.job["method"], *rules)
+        if before[name] != new.job[name]
+    }
+
+
+def _kind_of_state(settings: dict[str, Any]) -> str:
+    """AdamW's forms can take over each other's."""
+    optimizer = _as_job(settings).first_optimizer
+    return "adamw" if "adamw" in optimizer else optimizer
+
+
+def _as_job(recorded: dict[str, Any]) -> Job:
+    """A setting that is younger than the run has its default. Captions are slow to check, and not compared here."""
+    return Job(**recorded | {"captions": {}})
+
+
+def _ruled(method: str, *rules: Resume) -> list[str]:
+    names = POLICIES.where(lambda policy: policy.resume in rules)
+    return [name for name in names if name not in unused_settings(method)]
+
+
+def _photo_changes(old: dict[str, str], new: dict[str, str]) -> Findings:
+    found = Findings()
+    if not old:
+        found.error(_PHOTO_CHANGED, "", "the photos or their captions differ", "images")
+        return found
+    for name in old | new:
+        if old.get(name) != new.get(name):
+            code, what = _change_of(old.get(name), new.get(name))
+            found.error(code, name, f"{name}: {what}", "images")
+    if not found:
+        found.error(_PHOTO_CHANGED, "", "the photos come in another order", "images")
+    return found
+
+
+def _change_of(old_mark: str | None, new_mark: str | None) -> tuple[str, str]:
+    """Return a code and a few words for what has become of one photo."""
+    if new_mark is None:
+        return _PHOTO_CHANGED, "removed"
+    if old_mark is None:
+        return _PHOTO_CHANGED, "added"
+    if old_mark.split()[0] != new_mark.split()[0]:
+        return _PHOTO_CHANGED, "the picture changed"
+    if old_mark.split()[1] != new_mark.split()[1]:
+        return _CAPTION_CHANGED, "its caption or repeats changed"
+    if old_mark.partition(_FROM)[2] != new_mark.partition(_FROM)[2]:
+        return _PHOTO_CHANGED, "its source changed"
+    return _PHOTO_CHANGED, "its mask changed"

@@ -1,0 +1,1 @@
+"""Score a run's steps from their pictures' embeddings, and recommend one."""

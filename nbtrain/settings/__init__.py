@@ -1,0 +1,1 @@
+"""`Job`, with its defaults, its checks and its file format."""

@@ -1,0 +1,103 @@
+"""Settings that cannot go together, and settings that a job's method has no use for."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from nbtrain.settings import pairs
+from nbtrain.settings.methods import METHODS
+
+Conflict = tuple[str, str]
+"""The setting to change, and a message."""
+
+ONLY_FOR_A_LORA = ("recipe", "rank", "alpha", "targets", "conv_rank", "conv_alpha", "dora")
+
+
+def unused_settings(method: str) -> tuple[str, ...]:
+    """Return the settings that this method ignores."""
+    if METHODS[method].has_frozen_base:
+        return ()
+    return ONLY_FOR_A_LORA
+
+
+def conflicts(job: Mapping[str, Any], given: set[str]) -> Iterator[Conflict]:
+    """Yield each pair of a job's values that rule each other out."""
+    yield from _of_pairs(job)
+    if job["class_images"] and not job["class_prompt"]:
+        yield "class_images", 'class_images needs a class_prompt that describes them, such as "a photo of dog"'
+    if job["class_prompt"] and job["class_prompt"] == job["prompt"]:
+        yield "class_prompt", 'class_prompt equals prompt. Put a trigger word in prompt only: "a photo of sks dog"'
+    if job["epochs"] and "steps" in given:
+        yield "steps", "steps and epochs both say how long to train. Give only one"
+    if job["crop_to_subject"] and (job["masks"] or "").lower() == "off":
+        yield (
+            "crop_to_subject",
+            'crop_to_subject needs masks. Set masks = "auto", with mask_background = 1 to only crop',
+        )
+    if METHODS[job["method"]].has_frozen_base:
+        if job["optimizer"] == "adafactor":
+            yield "optimizer", 'adafactor is for method = "full". Leave optimizer out for a LoRA'
+    else:
+        yield from _of_a_full_fine_tune(job)
+    if not job["num_class_images"] and not job["prior_teacher"]:
+        yield (
+            "num_class_images",
+            "num_class_images: 0 needs prior_teacher = true. For no prior, leave class_prompt out",
+        )
+    yield from _of_the_optimizer(job)
+
+
+def _of_a_full_fine_tune(job: Mapping[str, Any]) -> Iterator[Conflict]:
+    if job["init_lora"]:
+        yield "init_lora", 'init_lora needs method = "lora". To go on from a full model, give its folder as model'
+    if job["quantize"] != "none":
+        yield "quantize", 'quantize needs method = "lora": quantised weights cannot be trained'
+    if job["prior_teacher"]:
+        yield "prior_teacher", 'prior_teacher needs method = "lora": a full fine-tune keeps no frozen base'
+    if job["optimizer"] == "muon":
+        yield "optimizer", 'muon is for method = "lora". Leave optimizer out for a full fine-tune'
+
+
+def _of_the_optimizer(job: Mapping[str, Any]) -> Iterator[Conflict]:
+    is_offloaded = job["offload_optimizer"] is True
+    if job["optimizer"] == "adafactor" and (is_offloaded or not {job["micro_batch"], job["processes"]} <= {"auto", 1}):
+        yield (
+            "optimizer",
+            "adafactor learns from one picture at a time, on one card, and has no state to offload. Leave"
+            " micro_batch, processes and offload_optimizer out",
+        )
+    if job["optimizer"] == "prodigy":
+        if not METHODS[job["method"]].has_small_state or is_offloaded or job["shard_optimizer"] is True:
+            yield "optimizer", 'prodigy is for method = "lora", with its state neither offloaded nor sharded'
+        if job["text_encoder_learning_rate"]:
+            yield "optimizer", "prodigy finds one rate for everything. Leave text_encoder_learning_rate out"
+
+
+def _of_pairs(job: Mapping[str, Any]) -> Iterator[Conflict]:
+    harms = [name for name in ("degrade_blur", "degrade_noise", "degrade_jpeg") if job[name]]
+    if harms and not job["degrade"]:
+        yield (
+            harms[0],
+            f"{harms[0]} needs degrade, the factor by which sources are smaller. degrade = 1 keeps their size",
+        )
+    if not pairs.are_wanted(job):
+        return
+    has_sources = pairs.are_wanted({"sources": job["sources"]})
+    if has_sources and job["degrade"]:
+        yield "sources", "sources and degrade both say where the before pictures come from. Give only one"
+    if job["degrade"] == 1 and not harms:
+        yield (
+            "degrade",
+            "degrade = 1 alone changes nothing. Raise it, or add degrade_blur, degrade_noise or degrade_jpeg",
+        )
+    if any(dict(owner)["class_prompt"] for owner in (job, *job["concepts"])):
+        yield (
+            "class_prompt",
+            "class_prompt does not go with pairs: a class image has no source to be made from. Leave it out",
+        )
+    if has_sources and job["concepts"]:
+        yield (
+            "concepts",
+            "concepts does not go with sources, which are paired with images alone. Use subfolders of images",
+        )
