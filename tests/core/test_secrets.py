@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 from nbtrain_widgets import JobForm, PushPanel, SamplePanel
+from nbtrain_widgets.job_file import JobFileBox
+from support.forms import ask, everything_in
 from support.helpers import Log, noise_png, train, write_files
 
 import nbtrain
@@ -58,12 +60,16 @@ def test_the_form_wipes_it_wherever_it_is_typed():
     for fold in form.folds.values():
         fold.heading.click()
     controls = [form.questions["name"].control, form.questions["images"].control, form.fields["hub_repo"].control]
-    for control in [*controls, None]:
-        (control or form.grid.plain.tiles.children[0].caption).value = TOKEN
-        assert "looks like an access token" in (form.status if control else form.grid.plain.message).value
+    for control in controls:
+        control.value = TOKEN
+        assert "looks like an access token" in form.status.value
         assert leaks(form) == []
+    ask(form.grid, "edit", file="a.png", caption=TOKEN)
+    assert "looks like an access token" in form.grid.pages.view()["message"]
+    assert leaks(form) == []
     form.children[-1].heading.click()
-    box, load, _ = form.children[-1].body.children[0].children
+    [job_file] = [part for part in everything_in(form) if isinstance(part, JobFileBox)]
+    box, load, _ = job_file.children[0].children
     box.value = TOKEN
     load.click()
     form.update(hub_repo=TOKEN)

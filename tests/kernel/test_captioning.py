@@ -8,6 +8,7 @@ import pytest
 from nbtrain_widgets import JobForm
 from PIL import Image
 from support.captioners import blip, tagger
+from support.forms import ask
 from support.helpers import Log, codes, command, encoded, identical, refusal, train, write_files
 
 import nbtrain
@@ -131,8 +132,8 @@ def test_a_caption_has_the_trigger_and_class_and_then_what_varies(answer, captio
 
 def test_the_grids_button_writes_captions_that_an_edit_overrules(job):
     form = JobForm("project", model="practice", images=job.images, category="ball", caption_model=job.caption_model)
-    assert form.grid.plain.offers["caption"].description == "Caption 2 photos"
-    form.grid.plain.offers["caption"].click()
+    assert form.grid.pages.view()["offers"]["caption"] == "Caption 2 photos"
+    ask(form.grid, "caption")
     form.grid.act("edit", file="red.png", caption="sks ball, mended")
     view = JobForm("project").grid.pages.view()
     assert [(tile["caption"], tile["note"]) for tile in view["tiles"]] == [

@@ -143,7 +143,9 @@ def test_xformers_is_used_when_it_passes_the_start_up_check(job, inline, monkeyp
         "xformers",
         types.SimpleNamespace(ops=types.SimpleNamespace(memory_efficient_attention=kernel)),
     )
-    monkeypatch.setattr(attention_processor.Attention, "set_use_memory_efficient_attention_xformers", switch)
+    for prefix in ("", "_"):  # from 0.44 on, diffusers calls the private one
+        name = f"{prefix}set_use_memory_efficient_attention_xformers"
+        monkeypatch.setattr(attention_processor.Attention, name, switch, raising=False)
     monkeypatch.setattr(local, "_is_installed", lambda package: True)
     run = train(job, attention="xformers")
     assert run.record.plan["attention"] == "xformers"

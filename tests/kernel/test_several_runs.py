@@ -89,7 +89,7 @@ def test_the_command_with_settings_for_all(job, inline, capsys):
         ("a",),
     )
     assert made.images == str(Path("here").absolute())
-    for flag, words in (("rank", "Write name=value"), ("unet_lr=1", '"learning_rate"'), ("output=x", "both write")):
+    for flag, words in (("rank", "Write name=value"), ("unet_lr=1", '"learning_rate"'), ("output=x", "Job 1 writes to")):
         code, _, errors = command(capsys, "train", "jobs/a.toml", "jobs/b.toml", "--set", flag)
         assert code == 2 and words in errors
 
@@ -146,7 +146,7 @@ def test_a_project_or_one_of_its_runs_stands_for_all_attempts(job, inline):
     second = train(project.begin())
     for runs in (first, "project"):
         grid = nbtrain.compare(runs, count=1, score=False, on_event=Log())
-        assert [row.name for row in grid.rows] == ["run", "run-2"]
+        assert [row.name for row in grid.rows] == ["attempt 1", "attempt 2"]
     assert differences([first.record, second.record])[1] == {
         "prompt": "a photo of zwx ball",
         "photos and captions": "set 2",

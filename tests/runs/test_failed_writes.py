@@ -162,10 +162,10 @@ def test_an_upload_that_fails_midway_changes_nothing(monkeypatch, step, succeedi
         return real(source, target)
 
     monkeypatch.setattr(shutil, step, failing_once)
-    names = {}
+    names = []
     with pytest.raises(UserError):
         uploads.store(batch, photos, names)
-    assert (contents(photos.parent), names, os.listdir("project")) == (before, {}, ["photos"])
+    assert (contents(photos.parent), names, os.listdir("project")) == (before, [], ["photos"])
     assert len(uploads.store(batch, photos, names).files) == 4
 
 
@@ -175,5 +175,6 @@ def test_a_piece_that_does_not_fit_does_not_count_as_received():
     Path(batch.scratch.name, "0").symlink_to("/dev/full")
     with pytest.raises(nbtrain.UserError):
         batch.add(0, b"abc")
-    with pytest.raises(UserError, match=r"a\.txt"):
+    assert batch.received == 0
+    with pytest.raises(UserError):
         batch.files()

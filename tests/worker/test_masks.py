@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from nbtrain_widgets import JobForm
 from PIL import Image
+from support.forms import ask
 from support.helpers import Log, encoded, identical, train, write_files
 
 import nbtrain
@@ -82,7 +83,7 @@ def test_the_grid_shows_the_mask_and_offers_a_crop_to_a_small_subject(job):
     [masked] = form.grid.pages.view()["tiles"]
     assert masked["picture"] != plain["picture"]
     assert masked["warnings"] == ["its subject fills only 0% of the frame; crop_to_subject = true crops closer"]
-    form.grid.plain.offers["crop"].click()
+    ask(form.grid, "crop")
     assert (form.grid.pages.view()["offers"].keys(), form.job.crop_to_subject) == ({"caption"}, True)
     report = nbtrain.check(form.job)
     is_red, mask = (
