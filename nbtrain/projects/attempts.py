@@ -22,9 +22,14 @@ from nbtrain.resolving.resolver import Resolver
 from nbtrain.runs.record import Record
 from nbtrain.settings.job import Job
 
+_NUMBER = re.compile(r"(?<=.)-\d+$")  # the "-2" of "run-2"
+_MOST_CHANGES_NAMED = 3
+
 
 @dataclass(frozen=True)
 class Attempt:
+    """One of a project's runs that has a saved step."""
+
     output: Path
     record: Record
     step: int
@@ -57,19 +62,23 @@ def names_of(outputs: Sequence[Path]) -> list[str]:
 
 
 def number_of(output: Path) -> int:
-    return 1 if output == _first(output) else int(output.name.rpartition("-")[2])
+    """Return 1 for the folder `run`, 2 for `run-2`, and so on."""
+    if output == _first(output):
+        return 1
+    return int(output.name.rpartition("-")[2])
 
 
 def attempts_beside(output: Path) -> list[Path]:
+    """Return the folders of all attempts of the project that `output` belongs to, oldest first."""
     first = _first(output)
     with suppress(OSError):
-        named = [path for path in first.parent.iterdir() if re.fullmatch(rf"{re.escape(first.name)}(-\d+)?", path.name)]
+        named = [path for path in first.parent.iterdir() if first.name in (path.name, _NUMBER.sub("", path.name))]
         return sorted((path for path in named if (path / RECORD).is_file()), key=number_of)
     return []
 
 
 def read_attempts(output: Path) -> list[Attempt]:
-    """Those with a saved step: the one at `output` first, and then the newest."""
+    """Return the attempts that have a saved step: the one at `output` first, and then the newest."""
     found = []
     for path in dict.fromkeys([output, *reversed(attempts_beside(output))]):
         with suppress(UserError, OSError):  # of a newer format, or not a name that a folder can have
@@ -100,16 +109,18 @@ def outlook(job: Job, attempts: list[Attempt], resolver: Resolver, chosen: Path 
     That is the `chosen` one, or else one that has the job's very settings, one that can take them on, or a new one.
     """
     fits = [_fit(job, attempt, resolver) for attempt in attempts]
-    possible = sorted((fit for fit in fits if not fit.obstacles), key=lambda fit: bool(fit.adjustments))
+    possible = [fit for fit in fits if not fit.obstacles]
     new = _new_output(Path(job.output), attempts)
-    choices = {
-        fit.attempt.output: _label(fit) for fit in sorted(possible, key=lambda fit: number_of(fit.attempt.output))
-    }
+
+    by_number = sorted(possible, key=lambda fit: number_of(fit.attempt.output))
+    choices = {fit.attempt.output: _label(fit) for fit in by_number}
     choices[new] = f"a new attempt, {name_of(new)}"
-    possible.sort(key=lambda fit: fit.attempt.output != chosen)
+
     if possible and chosen != new:
-        assert possible[0].resolved
-        return Outlook(possible[0].resolved, _about_continuing(possible[0], job), choices)
+        best = min(possible, key=lambda fit: (fit.attempt.output != chosen, bool(fit.adjustments)))
+        assert best.resolved
+        return Outlook(best.resolved, _about_continuing(best, job), choices)
+
     text = f"Train starts {name_of(new)}."
     if fits and fits[0].obstacles:
         text += f" {fits[0].name.capitalize()} is kept, and cannot go on with these changes: {_few(fits[0].obstacles)}."
@@ -137,7 +148,9 @@ def _fit(job: Job, attempt: Attempt, resolver: Resolver) -> _Fit:
 
 def _label(fit: _Fit) -> str:
     label = f"{fit.name}, from step {fit.attempt.step}"
-    return f"{label}, with other settings" if fit.adjustments else label
+    if fit.adjustments:
+        label += ", with other settings"
+    return label
 
 
 def _about_continuing(fit: _Fit, job: Job) -> str:
@@ -146,12 +159,16 @@ def _about_continuing(fit: _Fit, job: Job) -> str:
         length = "epochs" if job.epochs else "steps"
         return f"{fit.name.capitalize()} has finished. Raise {length} to train on."
     text = f"Train continues {fit.name} from step {fit.attempt.step}"
-    return f"{text}, with these changes: {_few(fit.adjustments)}." if fit.adjustments else f"{text}."
+    if fit.adjustments:
+        text += f", with these changes: {_few(fit.adjustments)}"
+    return f"{text}."
 
 
 def _few(lines: list[str]) -> str:
-    rest = [f"and {len(lines) - 3} more"] if len(lines) > 3 else []
-    return "; ".join([*lines[:3], *rest])
+    named = lines[:_MOST_CHANGES_NAMED]
+    if len(lines) > len(named):
+        named.append(f"and {len(lines) - len(named)} more")
+    return "; ".join(named)
 
 
 def _new_output(output: Path, attempts: list[Attempt], taken: Collection[Path] = ()) -> Path:
@@ -166,18 +183,26 @@ def _at(job: Job, output: Path) -> Job:
 
 
 def _first(output: Path) -> Path:
-    first = output.with_name(re.sub(r"(?<=.)-\d+$", "", output.name)) if output.name else output
-    return first if first.name == "run" or os.path.isfile(first / RECORD) else output
+    """Return the first attempt's folder. A name such as `dog-2024` is its own, unless `dog` is a run."""
+    if not output.name:
+        return output
+    first = output.with_name(_NUMBER.sub("", output.name))
+    if first.name == "run" or os.path.isfile(first / RECORD):
+        return first
+    return output
 
 
 def _is_free(path: Path, attempts: list[Attempt]) -> bool:
+    """Return whether a new attempt may use the folder: it is absent, or a run without a saved step."""
     is_an_empty_run = (path / RECORD).is_file() and all(attempt.output != path for attempt in attempts)
     return is_an_empty_run or not os.path.lexists(path)
 
 
 def _described(attempt: Attempt, resolved: Resolved) -> Record:
     """Return the record that the attempt would have after this job."""
-    old, job, base = attempt.record, resolved.job, resolved.base
+    old = attempt.record
+    job = resolved.job
+    base = resolved.base
     if changes.names_same_base(old, job) and old.job["revision"] == job.revision:
         base = replace(base, identity=old.base.identity)
     elif not (base.is_remote or (base.vae and base.vae.source)):

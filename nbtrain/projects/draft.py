@@ -1,4 +1,4 @@
-"""`Draft`: what has been said about a job, right or wrong, and the `Job` that it stands for."""
+"""`Draft`: the form's answers and typed settings, which may be invalid, and the `Job` that they make."""
 
 from __future__ import annotations
 
@@ -36,6 +36,7 @@ ANSWERS = ("kind", "name", "category")
 UPLOADS = "./photos"
 REQUIRED = {"model": "sd15", "images": UPLOADS, "output": "./run"}
 """What a project starts with for the settings that no job can do without."""
+_STYLE_PROMPT = re.compile("a picture in .+ style")
 _ABOUT_LENGTH = {"output", "steps", "epochs"}
 UNSET = "none"
 """As a setting's value: not what the answers imply, but the job's own default."""
@@ -43,6 +44,8 @@ UNSET = "none"
 
 @dataclass(frozen=True)
 class Mark:
+    """What a photo was when its caption was edited or it was removed."""
+
     digest: str
     sketch: str
     """A few pixels, which know the picture again after it was saved anew."""
@@ -52,12 +55,16 @@ class Mark:
 
 @dataclass(frozen=True)
 class Parked:
+    """The edits of a photo that has gone, kept in case it comes back under another name."""
+
     caption: str
     is_excluded: bool
 
 
 @dataclass
 class Draft:
+    """The saved state of a project's form."""
+
     kind: str = "subject"
     name: str = "sks"
     category: str = ""
@@ -94,29 +101,40 @@ class Draft:
 
     @property
     def captions(self) -> dict[str, str]:
-        """A copy of the setting, or nothing while that is wrong."""
+        """Return a copy of the `captions` setting, or an empty dict while it is invalid."""
         captions = self.settings.get("captions")
-        return {file: str(text) for file, text in captions.items()} if isinstance(captions, dict) else {}
+        if not isinstance(captions, dict):
+            return {}
+        return {file: str(text) for file, text in captions.items()}
 
     @property
     def excluded(self) -> list[str]:
+        """Return a copy of the `excluded` setting, or an empty list while it is invalid."""
         excluded = self.settings.get("excluded")
-        return [excluded] if isinstance(excluded, str) else list(excluded) if isinstance(excluded, list) else []
+        if isinstance(excluded, str):
+            return [excluded]
+        if isinstance(excluded, list):
+            return list(excluded)
+        return []
 
     @property
     def expects_pairs(self) -> bool:
-        """Whether the user has said that the photos come with their sources."""
+        """Return whether the user has said that the photos come with their sources."""
         return pairs.are_wanted({"sources": self.merged().get("sources")})
 
     @property
     def has_pairs(self) -> bool:
+        """Return whether the job learns from pairs, given or made by degrading."""
         return pairs.are_wanted(self.merged())
 
     def apply(self, changes: dict[str, Any], folder: Path) -> None:
         """Take in a change, wherever it was made: answers, and settings. None is a setting's default."""
-        for question in ANSWERS:
-            if question in changes:
-                self._answer(question, changes[question])
+        if "kind" in changes:
+            self._change_kind(changes["kind"])
+        if "name" in changes:
+            self._change_name(changes["name"])
+        if "category" in changes:
+            self._change_category(changes["category"])
         self._update({name: value for name, value in changes.items() if name not in ANSWERS}, folder)
         if changes.keys() - _ABOUT_LENGTH:
             self.chosen_output = ""
@@ -137,6 +155,7 @@ class Draft:
         self.former_name = ""
 
     def keep_edits(self, captions: dict[str, str], excluded: list[str]) -> None:
+        """Store the edited captions and the removed photos. A setting that is empty is dropped."""
         for name, value, before in (("captions", captions, self.captions), ("excluded", excluded, self.excluded)):
             if value != before:
                 self.settings[name] = value
@@ -144,24 +163,32 @@ class Draft:
                     del self.settings[name]
 
     def implied(self) -> dict[str, Any]:
-        """Return the settings that the answers stand for."""
+        """Return the settings that the first screen's answers stand for."""
         usual: dict[str, Any] = dict(REQUIRED)
-        name, category = self.name.strip(), self.category.strip()
         if self.kind == "captioned":
             return usual | CAPTIONED_RECIPE
         if self.kind in PAIRED_KINDS:
             if self.settings.keys() & {"sources", "degrade"}:
                 return usual
-            return usual | ({"sources": "auto"} if self.kind == "edit" else {"degrade": 4})
+            if self.kind == "edit":
+                return usual | {"sources": "auto"}
+            return usual | {"degrade": 4}
+
+        name = self.name.strip()
+        category = self.category.strip()
         if self.kind == "character":
             return usual | {"prompt": name or None, "trigger": name or None} | TAG_RECIPE
+
+        prompts: dict[str, str | None] = {"prompt": None}
         if self.kind == "style":
-            prompts = {"prompt": f"a picture in {name} style" if name else None}
+            if name:
+                prompts["prompt"] = f"a picture in {name} style"
         else:
-            prompts = {
-                "prompt": f"a photo of {name} {category}".strip() if name else None,
-                "class_prompt": f"a photo of {category}" if category else None,
-            }
+            prompts["class_prompt"] = None
+            if name:
+                prompts["prompt"] = f"a photo of {name} {category}".strip()
+            if category:
+                prompts["class_prompt"] = f"a photo of {category}"
         # The name is the trigger. A job needs to be told so only where its prompts do not make that plain.
         concept = _concept(prompts | self.settings)
         if name and has_word(concept.prompt or "", name) and trigger_of(concept) != name:
@@ -169,59 +196,86 @@ class Draft:
         return usual | prompts
 
     def merged(self) -> dict[str, Any]:
+        """Return the job's settings: the implied ones, overruled by the typed ones."""
         both = merged(self.implied(), self.settings)
+        # For quantize, "none" is a real value.
         return {name: value for name, value in both.items() if value not in (None, UNSET) or name == "quantize"}
 
     def job(self, folder: Path) -> Job:
+        """Return the job, with paths that start in `folder`. Raises `UserError` for an invalid setting."""
         return Job(**self.merged()).anchored(folder)
 
     def answers(self) -> dict[str, str]:
-        """As they apply: a typed prompt has a name and a class of its own."""
+        """Return the kind, the name and the class to show. A typed prompt brings its own name and class."""
         concept = _concept(self.merged())
-        name, category = self.name, self.category
-        typed_trigger = str(self.settings.get("trigger") or UNSET)
-        if "prompt" in self.settings and typed_trigger.lower() == NO_TRIGGER:
-            name = ""
-        elif "prompt" in self.settings and typed_trigger.lower() != UNSET:
-            name = typed_trigger
-        elif "prompt" in self.settings and not (name.strip() and has_word(concept.prompt or "", name.strip())):
-            name = trigger_of(concept) or ""
-        class_prompt = concept.class_prompt or ""
-        if "class_prompt" in self.settings and not (category.strip() and has_word(class_prompt, category.strip())):
-            category = _class_in(class_prompt)
+
+        name = self.name
+        if "prompt" in self.settings:
+            typed_trigger = str(self.settings.get("trigger") or UNSET)
+            is_in_prompt = name.strip() and has_word(concept.prompt or "", name.strip())
+            if typed_trigger.lower() == NO_TRIGGER:
+                name = ""
+            elif typed_trigger.lower() != UNSET:
+                name = typed_trigger
+            elif not is_in_prompt:
+                name = trigger_of(concept) or ""
+
+        category = self.category
+        if "class_prompt" in self.settings:
+            class_prompt = concept.class_prompt or ""
+            is_in_prompt = category.strip() and has_word(class_prompt, category.strip())
+            if not is_in_prompt:
+                category = _class_in(class_prompt)
         return {"kind": self.kind, "name": name, "category": category}
 
-    def _answer(self, question: str, value: str) -> None:
-        """A new name or class takes the old one's place in what was typed."""
-        answers, new = self.answers(), value.strip()
+    def _change_kind(self, kind: str) -> None:
+        if kind != self.kind and (kind in PAIRED_KINDS or self.kind in PAIRED_KINDS):
+            self._swap_in(kind)
+        self.kind = kind
+        # What was unset for the earlier kind must not cancel what the new one implies.
+        self.settings = {name: value for name, value in self.settings.items() if value != UNSET or name == "images"}
+
+    def _change_name(self, name: str) -> None:
+        """Set the name, and put it in the old one's place in the prompts and captions that were typed."""
+        answers = self.answers()
         prompt = str(self.merged().get("prompt") or "")
-        old, other = answers[question].strip(), answers["name" if question == "category" else "category"].strip()
-        if new.casefold() == other.casefold():  # typed into the wrong box, and then not to be told apart again
+        category = answers["category"].strip()
+        old = answers["name"].strip()
+        new = name.strip()
+        if new.casefold() == category.casefold():  # typed into the wrong box, and then not to be told apart again
             new = ""
-        if question == "kind" and value != self.kind and (value in PAIRED_KINDS or self.kind in PAIRED_KINDS):
-            self._swap_in(value)
-        setattr(self, question, value)
-        if question == "name" and old != new:
+
+        self.name = name
+        if old != new:
             self.former_name = self.former_name or old
-            if not old or old.casefold() == other.casefold():  # there was no name in between
+            if not old or old.casefold() == category.casefold():  # there was no name in between
                 old = self.former_name
-        if question == "kind":
-            self.settings = {name: one for name, one in self.settings.items() if one != UNSET or name == "images"}
-            return
-        own = "prompt" if question == "name" else "class_prompt"
-        if self.settings.get(own) == UNSET:
-            self.settings.pop(own, None)
-        if question == "name" and new and self.settings.get("trigger") in (UNSET, NO_TRIGGER):
+        if self.settings.get("prompt") == UNSET:
+            del self.settings["prompt"]
+        if new and self.settings.get("trigger") in (UNSET, NO_TRIGGER):
             del self.settings["trigger"]
-        if not old or not new or old.casefold() == other.casefold():
+
+        if not old or not new or old.casefold() == category.casefold():
             return
-        if question == "name":
-            renaming = Renaming(old, new, other, prompt)
-            self._reword(("prompt", "trigger"), renaming.in_prompt)
-            self._reword(("preview_prompts", "captions"), renaming.in_caption)
-        else:
-            self._reword(("class_prompt",), lambda text: replace_first(text, old, new))
-            self._reword(("prompt", "preview_prompts", "captions"), lambda text: with_new_class(text, other, old, new))
+        renaming = Renaming(old, new, category, prompt)
+        self._reword(("prompt", "trigger"), renaming.in_prompt)
+        self._reword(("preview_prompts", "captions"), renaming.in_caption)
+
+    def _change_category(self, category: str) -> None:
+        """Set the class, and put it in the old one's place in the prompts and captions that were typed."""
+        answers = self.answers()
+        name = answers["name"].strip()
+        old = answers["category"].strip()
+        new = category.strip()
+
+        self.category = category
+        if self.settings.get("class_prompt") == UNSET:
+            del self.settings["class_prompt"]
+
+        if not old or not new or name.casefold() in (old.casefold(), new.casefold()):
+            return
+        self._reword(("class_prompt",), lambda text: replace_first(text, old, new))
+        self._reword(("prompt", "preview_prompts", "captions"), lambda text: with_new_class(text, name, old, new))
 
     def _reword(self, names: tuple[str, ...], change: Callable[[str], str]) -> None:
         for name in self.settings.keys() & names:
@@ -229,57 +283,102 @@ class Draft:
 
     def _update(self, settings: dict[str, Any], folder: Path) -> None:
         if any(name in settings and settings[name] != self.merged().get(name) for name in ("model", "method")):
-            settings, self.fitted = self.fitted | settings, {}
+            # What made the earlier model fit goes back to what it was.
+            settings = self.fitted | settings
+            self.fitted = {}
         self.fitted = {name: before for name, before in self.fitted.items() if name not in settings}
         both = merged(self.settings, portable(settings, folder))
         self.settings = {name: value for name, value in both.items() if value is not None}
 
     def adopt(self, job: Job, folder: Path) -> None:
-        """Stand for exactly this job, with the answers that come nearest to it."""
-        given, style = portable(job.given(), folder), re.fullmatch("a picture in (.+) style", job.prompt or "")
+        """Make the draft stand for exactly this job, with the answers that come nearest to it."""
         self.chosen_output = ""
-        self.kind = "style" if style and not job.class_prompt else "subject" if job.prompt else "captioned"
-        if job.prompt and job.prompt == job.trigger and job.shuffle_tags:
-            self.kind, self.name = "character", job.prompt
-        if job.has_pairs:
-            self.kind = "restore" if job.degrade else "edit"
-        self.settings = {"prompt": job.prompt or UNSET, "class_prompt": job.class_prompt or UNSET}
-        self.settings |= {"trigger": job.trigger or UNSET}
-        self.name, self.category = (self.answers()[question] for question in ("name", "category"))
+        self.kind = _kind_of(job)
+        if _is_a_character(job):
+            self.name = str(job.prompt)
+
+        self.settings = {
+            "prompt": job.prompt or UNSET,
+            "class_prompt": job.class_prompt or UNSET,
+            "trigger": job.trigger or UNSET,
+        }
+        self.name = self.answers()["name"]
+        self.category = self.answers()["category"]
+
+        # Keep only what the answers do not imply, and unset what they imply and the job lacks.
+        given = portable(job.given(), folder)
         implied = merged(self.implied(), {"epochs": job.epochs}) | {"epochs": None}
+        different = {name: value for name, value in given.items() if value != implied.get(name)}
         unwanted = {name: UNSET for name, value in implied.items() if value and name not in given}
-        self.settings = {name: value for name, value in given.items() if value != implied.get(name)} | unwanted
+        self.settings = different | unwanted
         self.fitted = {name: before for name, before in self.fitted.items() if name in self.settings}
 
     def _swap_in(self, kind: str) -> None:
-        """The kinds without pairs share what was typed. Sources that were given under one of them go along."""
-        old, new = (one if one in PAIRED_KINDS else "photos" for one in (self.kind, kind))
-        own = {name: one for name, one in self.settings.items() if name.startswith(_OF_PAIRS) or name in _TEXTS}
-        along = {name: one for name, one in own.items() if old == "photos" and name not in _TEXTS}
+        """Set aside what was typed for the present kind, and bring back what was typed for `kind`."""
+        old = _shelf_of(self.kind)
+        own = {name: value for name, value in self.settings.items() if name.startswith(_OF_PAIRS) or name in _TEXTS}
+        others = {name: value for name, value in self.settings.items() if name not in own}
+
+        # Sources that were given under a kind without pairs go along.
+        along = {}
+        if old == "photos":
+            along = {name: value for name, value in own.items() if name not in _TEXTS}
         if not pairs.are_wanted(along):  # sources = "off" was said of the photos as a subject
             along.pop("sources", None)
-        others = {name: one for name, one in self.settings.items() if name not in own}
-        self.settings = others | self.set_aside.pop(new, along)
-        self.set_aside |= {old: own} if own else {}
+
+        self.settings = others | self.set_aside.pop(_shelf_of(kind), along)
+        if own:
+            self.set_aside[old] = own
 
 
 def portable(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """With paths inside the project made relative, so that it can move."""
+    """Return the settings with paths inside the project made relative, so that the project can move."""
 
     def relative(_name: str, _kind: PathKind, path: str) -> str:
-        is_inside = isinstance(path, str) and Path(path).is_relative_to(folder)
-        return "./" + Path(path).relative_to(folder).as_posix() if is_inside else path
+        if isinstance(path, str) and Path(path).is_relative_to(folder):
+            return "./" + Path(path).relative_to(folder).as_posix()
+        return path
 
     concepts = settings.get("concepts", [])
-    is_sound = isinstance(concepts, list | tuple) and all(isinstance(concept, dict) for concept in concepts)
-    return POLICIES.with_paths(settings, relative) if is_sound else settings
+    if not isinstance(concepts, list | tuple) or not all(isinstance(concept, dict) for concept in concepts):
+        return settings  # validation says what is wrong
+    return POLICIES.with_paths(settings, relative)
+
+
+def _shelf_of(kind: str) -> str:
+    """Return the kind's key in `Draft.set_aside`. All kinds without pairs share one."""
+    if kind in PAIRED_KINDS:
+        return kind
+    return "photos"
+
+
+def _is_a_character(job: Job) -> bool:
+    return bool(job.prompt and job.prompt == job.trigger and job.shuffle_tags)
+
+
+def _kind_of(job: Job) -> str:
+    if job.has_pairs and job.degrade:
+        return "restore"
+    if job.has_pairs:
+        return "edit"
+    if _is_a_character(job):
+        return "character"
+    if not job.prompt:
+        return "captioned"
+    if _STYLE_PROMPT.fullmatch(job.prompt) and not job.class_prompt:
+        return "style"
+    return "subject"
 
 
 def _concept(settings: dict[str, Any]) -> Concept:
     """Return the prompts in `settings`, which may be wrong, as a concept without a trigger."""
-    texts = {name: settings.get(name) for name in ("prompt", "class_prompt")}
-    prompts = {name: None if text in (None, UNSET) else str(text) for name, text in texts.items()}
-    return Concept.model_construct(images="", prompt=prompts["prompt"], class_prompt=prompts["class_prompt"])
+
+    def text(name: str) -> str | None:
+        if settings.get(name) in (None, UNSET):
+            return None
+        return str(settings[name])
+
+    return Concept.model_construct(images="", prompt=text("prompt"), class_prompt=text("class_prompt"))
 
 
 def _class_in(class_prompt: str) -> str:
@@ -295,4 +394,6 @@ def _reworded(value: Any, change: Callable[[str], str]) -> Any:
         return {key: _reworded(text, change) for key, text in value.items()}
     if isinstance(value, list | tuple):
         return [_reworded(text, change) for text in value]
-    return change(value) if isinstance(value, str) and value != UNSET else value
+    if isinstance(value, str) and value != UNSET:
+        return change(value)
+    return value

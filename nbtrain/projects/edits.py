@@ -16,13 +16,14 @@ _SKETCH_STEP = 29  # of a signature's 432 bytes: 15, from all over it and of all
 
 
 def mark(draft: Draft, photos: Iterable[ScannedPhoto]) -> None:
-    """Note what these photos are now, so that a later change to their files can be told."""
+    """Note what these photos are now, so that a later change to their files can be noticed."""
     draft.marks |= {photo.name: _mark_of(photo) for photo in photos if not photo.picture.is_pending}
 
 
 def follow_the_pictures(draft: Draft, photos: list[ScannedPhoto]) -> None:
-    """An edit or a removal belongs to a picture, and not to whichever file has its name."""
-    captions, excluded = draft.captions, draft.excluded
+    """Keep each edited caption and each removal with its picture, when files are renamed or replaced."""
+    captions = draft.captions
+    excluded = draft.excluded
     now = {photo.name: _mark_of(photo) for photo in photos}
     digests = {one.digest for one in now.values()}
     for file, then in list(draft.marks.items()):
@@ -39,18 +40,23 @@ def follow_the_pictures(draft: Draft, photos: list[ScannedPhoto]) -> None:
             captions.pop(file, None)
             excluded = [name for name in excluded if name != file]
     for file, one in now.items():
-        if one.digest and (parked := draft.parked.pop(one.digest, None)):
-            captions |= {file: parked.caption} if parked.caption else {}
-            excluded += [file] if parked.is_excluded and file not in excluded else []
-            draft.displaced.pop(file, None)
+        if not one.digest or one.digest not in draft.parked:
+            continue
+        parked = draft.parked.pop(one.digest)
+        if parked.caption:
+            captions[file] = parked.caption
+        if parked.is_excluded and file not in excluded:
+            excluded.append(file)
+        draft.displaced.pop(file, None)
     draft.readmitted = [file for file in draft.readmitted if file in now and file not in excluded]
     draft.marks = {file: one for file, one in (draft.marks | now).items() if file in captions or file in excluded}
     draft.keep_edits(captions, excluded)
 
 
 def follow_the_name(draft: Draft, photos: list[ScannedPhoto]) -> None:
-    """Where the photos' own captions have the name that was given up, an edit has the new one."""
-    name, captions = draft.name.strip(), draft.captions
+    """Put the subject's new name into the captions that have its former one, as edits."""
+    name = draft.name.strip()
+    captions = draft.captions
     if not (draft.former_name and name) or name.casefold() == draft.category.strip().casefold():
         return
     renaming = Renaming(draft.former_name, name, draft.answers()["category"], str(draft.merged().get("prompt") or ""))
@@ -73,5 +79,6 @@ def _mark_of(photo: ScannedPhoto) -> Mark:
 def _is_the_same_picture(then: Mark, now: Mark) -> bool:
     if then.digest == now.digest or not now.digest:  # one that cannot be read now may be half copied
         return True
-    first, second = (np.array(list(bytes.fromhex(one.sketch))) for one in (then, now))
+    first = np.array(list(bytes.fromhex(then.sketch)))
+    second = np.array(list(bytes.fromhex(now.sketch)))
     return first.shape == second.shape and bool(np.abs(first - second).max() <= _LARGEST_DIFFERENCE)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import re
 import unicodedata
 from collections.abc import Callable
@@ -28,6 +29,8 @@ FILTERS = {"all": "All photos", "warnings": "With warnings", "removed": "Removed
 
 @dataclass
 class Pages:
+    """The state of the photo grid: its page, its search, and its last message with an Undo."""
+
     project: Project
     number: int = 1
     search: str = ""
@@ -39,27 +42,41 @@ class Pages:
     """The names of the photos to show. They outlast an edit, so that a tile does not vanish under the cursor."""
 
     def say(self, message: str, is_error: bool = False, undo: Callable[[], object] | None = None) -> None:
-        self.message, self.is_error, self._undo = message, is_error, undo
+        """Show a message above the grid, with an Undo button if `undo` is given."""
+        self.message = message
+        self.is_error = is_error
+        self._undo = undo
 
     def show(self, number: int | None = None, search: str | None = None, filter: str | None = None) -> None:
-        """Also catches up with a scan."""
-        if (search, filter) != (None, None):
+        """Go to a page, a search or a filter, and list the matching photos anew."""
+        if search is not None or filter is not None:
             self.number = 1
-        self.number = number or self.number
-        self.search = self.search if search is None else search
-        self.filter = filter if filter in FILTERS else self.filter
+        if number:
+            self.number = number
+        if search is not None:
+            self.search = search
+        if filter in FILTERS:
+            self.filter = filter
         self._matches = None
 
+    @property
+    def is_narrowed(self) -> bool:
+        """Return whether a search or a filter hides some photos."""
+        return bool(self.search.strip()) or self.filter != "all"
+
     def edit(self, file: str, caption: str) -> None:
+        """Give one photo a new caption."""
         self.project.edit_captions({file: caption})
         self.say("")
 
     def remove(self, file: str) -> None:
+        """Leave a photo out of the job."""
         self.project.exclude(file)
         self.say(f"{file} is left out. Its file stays where it is.", undo=functools.partial(self.restore, file))
         self.show()
 
     def restore(self, file: str) -> None:
+        """Put a removed photo back."""
         self.project.exclude(file, False)
         self.say(f"{file} is back.")
         self.show()
@@ -70,11 +87,17 @@ class Pages:
             raise UserError("Type the text to find in the captions first.")
         self.project.read_on()  # a model's caption is known only by its picture
         shown = self.project.shown
-        names = set(self._matching(shown.data)) if shown else set()
+        names: set[str] = set()
+        if shown:
+            names = set(self._matching(shown.data))
         before = self.project.replace_in_captions(lambda caption: caption.replace(old, new), names)
-        undo = functools.partial(self.project.edit_captions, before) if before else None
-        among = f" of the {len(names)} that are shown" if self.search.strip() or self.filter != "all" else ""
-        self.say(f"Changed {counted(len(before), 'caption')}{among}.", undo=undo)
+        message = f"Changed {counted(len(before), 'caption')}"
+        if self.is_narrowed:
+            message += f" of the {len(names)} that are shown"
+        undo = None
+        if before:
+            undo = functools.partial(self.project.edit_captions, before)
+        self.say(f"{message}.", undo=undo)
         self.show()
 
     def rename(self, name: str) -> None:
@@ -103,15 +126,16 @@ class Pages:
         return CloseUp(shown.data, file)
 
     def undo(self) -> None:
+        """Take back the change that the last message is about."""
         undo = self._undo
-        self.say("Undone." if undo else "")
+        self.say("")
         if undo:
+            self.say("Undone.")
             undo()
         self.show()
 
     def view(self) -> dict[str, Any]:
         """Return all that a grid shows, as plain values."""
-        shown = None if self.project.awaits_photos else self.project.shown
         view = {
             "heading": "",
             "matches": "",
@@ -128,6 +152,9 @@ class Pages:
             "can_undo": self._undo is not None,
             "folder": str(self.project.photos),
         }
+        if self.project.awaits_photos:
+            return view
+        shown = self.project.shown
         if not shown:
             return view
         unread = [item.scanned for item in self._on_this_page(shown.data) if item.scanned.picture.is_pending]
@@ -137,33 +164,37 @@ class Pages:
         return view | self._view_of(shown.data)
 
     def crop(self) -> None:
+        """Crop the photos to their subject."""
         self.change("The photos are cropped to their subject.", crop_to_subject=True)
 
     def change(self, message: str, **settings: Any) -> None:
-        """Settings that one of the grid's buttons stands for."""
+        """Change the settings that one of the grid's buttons stands for, and offer Undo."""
         before = {name: self.project.settings.draft.settings.get(name) for name in settings}
         self.project.update(**settings)
         self.say(message, undo=functools.partial(self.project.update, **before))
 
     def _view_of(self, data: TrainingSet) -> dict[str, Any]:
+        view: dict[str, Any] = {}
+        held_out = []
+        if not data.pending:  # these depend on all photos
+            held_out = pairing.held_out(data.job, data.photos)
+            view["offers"] = _offers(data)
+        if self.is_narrowed:
+            view["matches"] = f"{len(self._matching(data))} found"
+
         duplicates = {one.file: one.message for one in data.findings if one.code == "duplicate"}
-        held_out = [] if data.pending else pairing.held_out(data.job, data.photos)
         removed = {item.name for item in data.excluded_items}
         tiles = [
             self._tile(item, item.name in removed, duplicates.get(item.name), held_out)
             for item in self._on_this_page(data)
         ]
-        count = len(self._matching(data))
-        is_narrowed = self.search.strip() or self.filter != "all"
-        return {
+        return view | {
             "heading": _heading(data),
-            "matches": f"{count} found" if is_narrowed else "",
             "pending": data.pending,
             "tiles": tiles,
             "number": self.number,
             "last": self._last_page(data),
             "others": self._about_other_files(data),
-            "offers": {} if data.pending else _offers(data),
         }
 
     def _on_this_page(self, data: TrainingSet) -> list[Item]:
@@ -173,21 +204,25 @@ class Pages:
         return [by_name[name] for name in names if name in by_name]
 
     def _last_page(self, data: TrainingSet) -> int:
-        return max(1, -(-len(self._matching(data)) // PAGE))
+        return max(1, math.ceil(len(self._matching(data)) / PAGE))
 
     def _matching(self, data: TrainingSet) -> list[str]:
         """Return the names of the photos that the search and the filter show, in order."""
-        if self._matches is None:
-            items = list(data.excluded_items if self.filter == "removed" else data.items)
-            if self.filter == "warnings":
-                draft = self.project.settings.draft
-                warned_of = {one.file for one in data.findings if one.code == "duplicate"}
-                warned_of |= {*draft.displaced, *draft.readmitted}
-                items = [one for one in items if one.name in warned_of or at_level(one.findings, *_WORTH_A_LOOK)]
-            if words := _plain(self.search).split():
-                items = [one for one in items if all(map(_plain(f"{one.name} {one.caption}").__contains__, words))]
-            items.sort(key=lambda item: (item.scanned.concept_number, _natural_order(item.name)))
-            self._matches = [item.name for item in items]
+        if self._matches is not None:
+            return self._matches
+        items = list(data.items)
+        if self.filter == "removed":
+            items = list(data.excluded_items)
+        elif self.filter == "warnings":
+            draft = self.project.settings.draft
+            warned_of = {one.file for one in data.findings if one.code == "duplicate"}
+            warned_of |= {*draft.displaced, *draft.readmitted}
+            items = [one for one in items if one.name in warned_of or at_level(one.findings, *_WORTH_A_LOOK)]
+        words = _plain(self.search).split()
+        if words:
+            items = [item for item in items if _has_all(item, words)]
+        items.sort(key=lambda item: (item.scanned.concept_number, _natural_order(item.name)))
+        self._matches = [item.name for item in items]
         return self._matches
 
     def _about_other_files(self, data: TrainingSet) -> list[str]:
@@ -230,6 +265,11 @@ class Pages:
         }
 
 
+def _has_all(item: Item, words: list[str]) -> bool:
+    text = _plain(f"{item.name} {item.caption}")
+    return all(word in text for word in words)
+
+
 def _plain(text: str) -> str:
     """Return the text without letter case and accents."""
     return "".join(char for char in unicodedata.normalize("NFKD", text.casefold()) if not unicodedata.combining(char))
@@ -244,10 +284,13 @@ def _natural_order(name: str) -> tuple[str, ...]:
 def _heading(data: TrainingSet) -> str:
     if not data.items and not data.excluded_items:
         return ""
-    heading = f"{counted(len(data.items), 'pair' if data.job.has_pairs else 'photo')}, as the model will see them"
+    noun = "pair" if data.job.has_pairs else "photo"
+    heading = f"{counted(len(data.items), noun)}, as the model will see them"
     if data.excluded_items:
         heading += f"; {len(data.excluded_items)} removed"
-    return f"{heading}. {data.pending} are still being read." if data.pending else f"{heading}."
+    if data.pending:
+        return f"{heading}. {data.pending} are still being read."
+    return f"{heading}."
 
 
 def _offers(data: TrainingSet) -> dict[str, str]:

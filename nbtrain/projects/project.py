@@ -64,12 +64,15 @@ class Project:
 
     @property
     def valid_job(self) -> Job | None:
+        """The job, or None while a setting is wrong."""
         return self._work_out().job
 
     @property
     def resolved(self) -> Resolved | None:
         """What training would start from, or None while a setting is wrong."""
-        return None if self._work_out().refusals else self.shown
+        if self._work_out().refusals:
+            return None
+        return self.shown
 
     @property
     def shown(self) -> Resolved | None:
@@ -86,10 +89,13 @@ class Project:
     def items(self) -> list[Item]:
         """All photos, the removed ones last."""
         shown = self.shown
-        return [*shown.data.items, *shown.data.excluded_items] if shown else []
+        if not shown:
+            return []
+        return [*shown.data.items, *shown.data.excluded_items]
 
     @property
     def awaits_photos(self) -> bool:
+        """Whether the job uses the project's own photo folder, and that is still empty."""
         return self._uses_uploads(self.settings.draft) and not any(self.photos.glob("[!.]*"))
 
     def look(self, seconds: float = math.inf) -> None:
@@ -124,10 +130,12 @@ class Project:
 
     def errors(self) -> list[Finding]:
         """Return all that has to be mended or answered before training."""
-        worked, resolved = self._work_out(), self.resolved
+        resolved = self.resolved
         if not resolved:
-            photos = self.shown.data.errors if self.shown and not self.awaits_photos else []
-            return [*worked.refusals, *(error for error in photos if error.code == "unusable_picture")]
+            errors = list(self._work_out().refusals)
+            if self.shown and not self.awaits_photos:
+                errors += [error for error in self.shown.data.errors if error.code == "unusable_picture"]
+            return errors
         if self.awaits_photos:
             return [error for error in resolved.about_settings if error.level is Level.ERROR]
         return resolved.errors
@@ -167,8 +175,9 @@ class Project:
     def unused_settings(self) -> dict[str, str]:
         """Return the settings that were given and that the method ignores, each with a sentence that says so."""
         resolved = self.resolved
-        findings = resolved.about_settings if resolved else ()
-        return {finding.setting: finding.message for finding in findings if finding.code == "unused_setting"}
+        if not resolved:
+            return {}
+        return {one.setting: one.message for one in resolved.about_settings if one.code == "unused_setting"}
 
     def outlook(self) -> Outlook | None:
         """Return what training would do now, or None if it cannot begin."""
@@ -186,14 +195,19 @@ class Project:
         return None
 
     def job(self) -> Job:
-        """With the attempt that it would train as its output. Raises `UserError` while a setting is wrong."""
+        """Return the job, with the attempt that it would train as its output.
+
+        Raises `UserError` while a setting is wrong.
+        """
         self.look()
         job = self.valid_job or self.settings.job
         outlook = self.outlook()
-        return job.replace(output=outlook.resolved.job.output) if outlook else job
+        if outlook:
+            return job.replace(output=outlook.resolved.job.output)
+        return job
 
     def begin(self) -> Job:
-        """The job, with its attempt noted in the project."""
+        """Return the job, and note in the project which attempt it trains."""
         job = self.job()
         if job.output != self.settings.job.output:
             self.update(output=job.output)
@@ -256,8 +270,12 @@ class Project:
             draft.fitted = before
 
     def load(self, path: str | os.PathLike[str]) -> None:
+        """Take over the settings of a job file."""
         file = Path(clean_location(path))
-        job = Job.load(file if file.exists() and not (self.folder / file).exists() else self.folder / file)
+        # A relative path starts in the project, unless only the working directory has the file.
+        if (self.folder / file).exists() or not file.exists():
+            file = self.folder / file
+        job = Job.load(file)
         with self.settings.changing() as draft:
             draft.adopt(job, self.folder)
 
@@ -272,7 +290,10 @@ class Project:
         return imported, self.undo_since(before)
 
     def edit_captions(self, captions: dict[str, str]) -> dict[str, str]:
-        """An empty one goes back to the photo's own, whose files are never touched. Returns the edits before."""
+        """Store edited captions, and return the edits that they replace.
+
+        An empty caption goes back to the photo's own. Caption files are never touched.
+        """
         refuse_tokens({"A caption": captions})
         photos = self._scanned_photos()
         with self.settings.changing() as draft:
@@ -284,22 +305,24 @@ class Project:
 
     def replace_in_captions(self, change: Callable[[str], str], names: Collection[str]) -> dict[str, str]:
         """Change the captions of the photos with these names. Returns the edits before, for those that differ now."""
-        captions = {item.name: item.caption for item in self.items if item.name in names}
-        return self.edit_captions(
-            {
-                file: new
-                for file, old in captions.items()
-                if (new := "\n".join(map(tidy, change(old).splitlines()))) != old
-            }
-        )
+        changed = {}
+        for item in self.items:
+            if item.name not in names:
+                continue
+            new = "\n".join(tidy(line) for line in change(item.caption).splitlines())
+            if new != item.caption:
+                changed[item.name] = new
+        return self.edit_captions(changed)
 
     def exclude(self, file: str, excluded: bool = True) -> None:
-        """The file itself stays where it is."""
+        """Leave a photo out of the job, or put it back. The file itself stays where it is."""
         photos = [photo for photo in self._scanned_photos() if photo.name == file]
         with self.settings.changing() as draft:
             its_names = {file, *(name for photo in photos for name in photo.names_to_exclude)}
             others = [name for name in draft.excluded if name not in its_names]
-            draft.keep_edits(draft.captions, others + [file] * excluded)
+            if excluded:
+                others.append(file)
+            draft.keep_edits(draft.captions, others)
             draft.readmitted = [name for name in draft.readmitted if name != file]
             edits.mark(draft, photos)
 
@@ -349,7 +372,9 @@ class Project:
         """Leave out one wrong setting after another, so that the rest can still be shown."""
         validated = self.settings.validated
         refusals = list(validated.mistakes)
-        chosen = Path(os.path.abspath(self.folder / draft.chosen_output)) if draft.chosen_output else None
+        chosen = None
+        if draft.chosen_output:
+            chosen = Path(os.path.abspath(self.folder / draft.chosen_output))
         job = validated.job
         valid_job = None if refusals else job
         while job:
@@ -362,7 +387,9 @@ class Project:
                 found = UserError(str(error)).as_findings("unreadable", "model")
             else:
                 self._last_good_model = job.model
-                return _Worked(draft, valid_job if refusals else with_photos, outlook, tuple(refusals))
+                if not refusals:
+                    valid_job = with_photos
+                return _Worked(draft, valid_job, outlook, tuple(refusals))
             refusals += found
             job = self._without(job, {finding.setting for finding in found})
         return _Worked(draft, valid_job, None, tuple(refusals))
@@ -388,4 +415,6 @@ class Project:
 
 
 def _sentence(finding: Finding) -> str:
-    return str(finding).rstrip(".") + "." if finding.file and not finding.message.endswith("?") else str(finding)
+    if finding.file and not finding.message.endswith("?"):
+        return str(finding).rstrip(".") + "."
+    return str(finding)

@@ -39,7 +39,9 @@ def _kind(file: Path) -> str:
         return "mask"
     if file.suffix.lower() in SUFFIXES:
         return "picture"
-    return "caption" if file.suffix.lower() in CAPTION_SUFFIXES else "other file"
+    if file.suffix.lower() in CAPTION_SUFFIXES:
+        return "caption"
+    return "other file"
 
 
 def _some_of(lines: list[str]) -> str:

@@ -27,6 +27,8 @@ from nbtrain.runs.placing import move
 
 _CAPTION = re.compile(r"(\.(txt|caption|tags|cap|text|json))+$|-masklabel\.\w+$", re.IGNORECASE)
 """What belongs to the picture of its name: a caption or a mask."""
+_MASK_ENDING = re.compile(r"[-_. ]mask$", re.IGNORECASE)  # of a_mask.png, without its suffix
+_UNSAFE = re.compile(r'[<>:"|?*\x00-\x1f\ud800-\udfff]')  # Windows refuses these, and UTF-8 the surrogates
 _LONGEST_NAME = 200  # bytes, which leaves room for a number
 Members = list[tuple[PurePosixPath, Path]]
 """Files by the names that they came under."""
@@ -56,11 +58,13 @@ class Stored:
     new_folders: set[Path] = field(default_factory=set)
 
     def shelve(self, path: Path, photos: Path) -> None:
+        """Move a file out of the photos, into `earlier-captions` or `earlier-pictures`."""
         shelf = "earlier-captions" if _is_text(path) else "earlier-pictures"
         shelved = self._move(path, photos.with_name(shelf) / path.relative_to(photos))
         self.replaced.setdefault(shelf, []).append(shelved)
 
     def put(self, file: Path, path: Path, photos: Path) -> None:
+        """Move an uploaded file to `path`. A different file that is there is shelved first."""
         if not _fits(file, path):
             self.shelve(path, photos)
         if not path.exists():
@@ -122,7 +126,7 @@ def _staged(files: list[tuple[str, Path]], scratch: Path, left_out: Findings) ->
 
 
 def _is_hidden_in_a_folder(name: str) -> bool:
-    """A hidden file that comes without a folder was chosen on purpose."""
+    """Return whether the file is hidden and came with a folder. One that comes alone was chosen on purpose."""
     parts = name.split("/")
     return len(parts) > 1 and any(part.startswith(".") and part.strip(".") for part in parts)
 
@@ -136,7 +140,9 @@ def _safely_named(files: list[tuple[str, Path]]) -> Members:
         stem = _stem(safe)
         own_stem = _stem(PurePosixPath(name))
         free = next(one for one in _numbered(stem) if owners.setdefault(one, own_stem) == own_stem)
-        members.append((PurePosixPath(free + str(safe)[len(stem) :]) if free != stem else safe, file))
+        if free != stem:
+            safe = PurePosixPath(free + str(safe)[len(stem) :])
+        members.append((safe, file))
     return members
 
 
@@ -171,8 +177,10 @@ def _place(
     groups = defaultdict(list)
     for member in loose:
         stem = _stem(member[0])
-        of_photo = re.sub(r"(?i)[-_. ]mask$", "", stem)
-        groups[of_photo if of_photo in pictures or index.pictures_called(of_photo) else stem].append(member)
+        of_photo = _MASK_ENDING.sub("", stem)
+        if of_photo in pictures or index.pictures_called(of_photo):
+            stem = of_photo
+        groups[stem].append(member)
     for stem, group in groups.items():
         _store_group(stem, group, index, used_names, stored)
 
@@ -220,12 +228,15 @@ def _home_of_tables(loose: Members, index: _Index) -> str:
 def _take_out_pairs(
     sets: list[Bundle], loose: Members, expects_pairs: bool
 ) -> tuple[list[Bundle], Members, list[Bundle]]:
-    """The other zips, the other loose files, and the sets of pairs. Zips that each hold a side make one set."""
+    """Return the other zips, the other loose files, and the sets of pairs. Zips that each hold a side make one set."""
 
     def are_paired(members: Members) -> bool:
         return paired_uploads.are_paired(list(_pictures(members)), expects_pairs)
 
-    paired, others, rounds, seen = list[Bundle](), list[Bundle](), defaultdict[int, list[Bundle]](list), Counter[str]()
+    paired: list[Bundle] = []
+    others: list[Bundle] = []
+    rounds: dict[int, list[Bundle]] = defaultdict(list)
+    seen: Counter[str] = Counter()
     for home, members in sorted(sets, key=lambda one: one[0]):
         if are_paired(members):
             paired.append((paired_uploads.first_name(home), members))
@@ -238,20 +249,24 @@ def _take_out_pairs(
             paired.append(("", joined))
         else:
             others += zips
-    return (others, [], [*paired, ("", loose)]) if are_paired(loose) else (others, loose, paired)
+    if are_paired(loose):
+        return others, [], [*paired, ("", loose)]
+    return others, loose, paired
 
 
 def _store_pairs(members: Members, photos: Path, home: str, stored: Stored) -> None:
-    """Over the set that they correct, or else all in one folder that has room for them."""
+    """Store pairs over the set that they correct, or else all in one folder that has room for them."""
     pictures = _pictures(members)
 
     def same_in(folder: Path) -> set[str]:
         return {name for name, file in pictures.items() if (folder / name).is_file() and _fits(file, folder / name)}
 
     for folder in _folders(photos, home):
-        there, same = {name for name in pictures if (folder / name).exists()}, same_in(folder)
+        there = {name for name in pictures if (folder / name).exists()}
+        same = same_in(folder)
         if paired_uploads.is_a_correction(list(pictures), there, same):
-            stored.bystanders |= {folder / name for name in same} if len(same) < len(pictures) else set()
+            if len(same) < len(pictures):
+                stored.bystanders |= {folder / name for name in same}
             for earlier in paired_uploads.in_other_formats(pictures.keys() - there, set(pictures), folder):
                 stored.shelve(earlier, photos)
             break
@@ -262,16 +277,19 @@ def _store_pairs(members: Members, photos: Path, home: str, stored: Stored) -> N
 
 
 def _folders(photos: Path, home: str) -> Iterator[Path]:
-    """Where a set called `home` may go, in order."""
+    """Yield the folders where a set called `home` may go, best first."""
     yield photos / home
     # A name such as "reg" or "10_sks dog" has to stay as it is.
     keeps_its_name = not home or has_meaning(PurePosixPath(home).name)
     for number in itertools.count(2):
-        yield photos / f"upload-{number}" / home if keeps_its_name else photos / f"{home}-{number}"
+        if keeps_its_name:
+            yield photos / f"upload-{number}" / home
+        else:
+            yield photos / f"{home}-{number}"
 
 
 def _has_room(folder: Path, members: Members) -> bool:
-    """Whether no picture would meet another of its name there, and no table lose its pictures."""
+    """Return whether no picture would meet another of its name in the folder, and no table lose its pictures."""
     pictures = _pictures(members)
     in_the_way = [name for name, file in members if not _fits(file, folder / name)]
     if folder.is_file() or any(not _is_text(name) and not _is_damaged(folder / name) for name in in_the_way):
@@ -373,19 +391,24 @@ def _unpacked(name: str, file: Path, scratch: Path, left_out: Findings) -> Membe
 
 
 def _stem(name: PurePosixPath) -> str:
-    """The same for a.png, a.txt and a.png.txt."""
+    """Return the name without its endings, which is the same for a.png, a.txt and a.png.txt."""
     bare = PurePosixPath(_CAPTION.sub("", str(name)) or "caption")
-    return str(bare.with_suffix("") if bare == name or bare.suffix.lower() in SUFFIXES else bare)
+    if bare == name or bare.suffix.lower() in SUFFIXES:
+        bare = bare.with_suffix("")
+    return str(bare)
 
 
 def _fits(file: Path, path: Path) -> bool:
+    """Return whether `path` is free, or already has the file's content."""
     return not path.exists() or (path.is_file() and filecmp.cmp(file, path, shallow=False))
 
 
 def safe_name(name: str) -> PurePosixPath:
     """Return a relative path that every file system takes."""
     parts = []
-    for part in filter(lambda part: part.strip("."), re.split(r"[/\\]", name)):
-        path = PurePosixPath(re.sub(r'[<>:"|?*\x00-\x1f\ud800-\udfff]', "_", part).lstrip("."))
+    for part in name.replace("\\", "/").split("/"):
+        if not part.strip("."):
+            continue
+        path = PurePosixPath(_UNSAFE.sub("_", part).lstrip("."))
         parts.append(path.stem.encode()[:_LONGEST_NAME].decode(errors="ignore") + path.suffix[:20])
     return PurePosixPath(*parts or ["upload"])

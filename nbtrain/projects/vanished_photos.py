@@ -12,6 +12,8 @@ from nbtrain.settings.job import Job
 
 
 class VanishedPhotos:
+    """Replaces photo folders that are gone with an attempt's copy of them."""
+
     def __init__(self) -> None:
         self._whole: set[Path] = set()
         """Copies that have been checked, which is too slow to do after every cell."""
@@ -45,11 +47,15 @@ def _copies_for(job: Job, kept: dict[int, str], trained_places: list[str]) -> di
 
     Any other place is a mistake, or other photos that are yet to come, even if it ends in the same name.
     """
-    places, found = job.places_of_pictures, {}
+    places = job.places_of_pictures
+    found = {}
     for index, place in enumerate(places):
         namesakes = {number: copy for number, copy in kept.items() if Path(copy).name == Path(place).name}
         if len(namesakes) > 1 or sum(Path(other).name == Path(place).name for other in places) > 1:
-            namesakes = {index: kept[index]} if index in namesakes and len(places) == len(kept) else {}
+            # The name does not tell them apart, so only the position can.
+            if index not in namesakes or len(places) != len(kept):
+                continue
+            namesakes = {index: kept[index]}
         if namesakes and place in trained_places and _is_gone(place):
             [found[index]] = namesakes.values()
     return found

@@ -13,13 +13,14 @@ from nbtrain.settings.job import Job
 
 NOT_VARIED = ("output", "captions", "excluded", "concepts", "preview_prompts", "prompt", "class_prompt")
 """They name the attempt, or hold text in which a comma is no separator."""
+_COMMA_IN_A_NUMBER = re.compile(r"\d,\d{3}|\b0,\d")  # 1,000 or 0,5
 
 
 def add(project: Project, setting: str, typed: str) -> None:
     """Queue one variation for each value in `typed`. If one of them is wrong, none is queued."""
-    if re.search(r"\d,\d{3}|\b0,\d", typed):
+    if _COMMA_IN_A_NUMBER.search(typed):
         raise UserError(f"Is {typed.strip()} one number, or several? Write 0.5 or 1000, with a space after a comma.")
-    values = [value.strip() for value in re.split("[,;]", typed) if value.strip()]
+    values = [value.strip() for value in typed.replace(";", ",").split(",") if value.strip()]
     if not values:
         raise UserError(f"Type the values of {setting} to try, with commas between them.")
     job = project.settings.job
@@ -56,4 +57,5 @@ def jobs(project: Project, own: Job) -> tuple[list[Job], list[str]]:
 
 
 def in_words(changes: dict[str, Any]) -> str:
+    """Return a variation as it is shown, such as "rank = 8"."""
     return ", ".join(f"{name} = {value}" for name, value in changes.items())

@@ -61,22 +61,25 @@ class Lesson:
     @property
     def extras(self) -> list[str]:
         """The optional packages that it needs. Only photos on the Hub are ever kept."""
-        needs = {
-            DATASETS: self.settings.keys() & {"images", "concepts"},
-            TAGGER: self.settings.get("caption_model") == "wd",
-        }
-        return [*filter(needs.get, needs), *self.settings.get("trackers", [])]
+        extras = []
+        if self.settings.keys() & {"images", "concepts"}:
+            extras.append(DATASETS)
+        if self.settings.get("caption_model") == "wd":
+            extras.append(TAGGER)
+        return [*extras, *self.settings.get("trackers", [])]
 
 
 def read_job(path: str | os.PathLike[str], tutorial: Tutorial) -> Job:
-    """A file that names no photos or no output is only a list of changes to the tutorial's settings."""
+    """Read a job file. One that names no photos or no output is a list of changes to the tutorial's settings."""
     file = Path(clean_location(path)).absolute()
     settings = read_settings(file)
     is_whole = {"model", "output"} <= settings.keys() and settings.keys() & {"images", "concepts"}
-    usual = {} if is_whole else tutorial.settings() | {"images": "./photos", "output": "./run"}
-    usual = {name: value for name, value in usual.items() if name not in _ABOUT_THE_SUBJECT}
-    if not (is_whole or settings.keys() & {"prompt", "concepts"}):
-        usual |= _tutorials_subject(tutorial, settings)
+    usual = {}
+    if not is_whole:
+        usual = {name: value for name, value in tutorial.settings().items() if name not in _ABOUT_THE_SUBJECT}
+        usual |= {"images": "./photos", "output": "./run"}
+        if not settings.keys() & {"prompt", "concepts"}:
+            usual |= _tutorials_subject(tutorial, settings)
     try:
         return Job(**merged(usual, settings)).anchored(file.parent)
     except UserError as error:
@@ -84,6 +87,7 @@ def read_job(path: str | os.PathLike[str], tutorial: Tutorial) -> Job:
 
 
 def lesson_of(job: Job, tutorial: Tutorial, has_practice_model: bool) -> Lesson:
+    """Return the job's settings without what is private, or true only of the teacher's machine."""
     _require_a_model(job)
     _require_a_suitable_tutorial(job, tutorial)
     given = job.given()
@@ -104,10 +108,14 @@ def lesson_of(job: Job, tutorial: Tutorial, has_practice_model: bool) -> Lesson:
     if "class_images" in left_out and not job.generate_class_images:
         left_out["generate_class_images"] = "it goes with class_images"
     kept = {"model": tutorial.model} | {name: value for name, value in given.items() if name not in left_out}
-    kept |= {"sources": "auto"} if "sources" in left_out else {}
+    if "sources" in left_out:
+        kept["sources"] = "auto"
     if not (job.has_pairs or kept.keys() & {"prompt", "images", "concepts"}):
         kept |= _subject_for_own_photos(job, tutorial)
-    expected = ["output", *(["images"] if is_private_place(job.images or "") else [])]  # everyone has their own
+    # Everyone has their own output and photos, so leaving those out needs no remark.
+    expected = ["output"]
+    if is_private_place(job.images or ""):
+        expected.append("images")
     reasons = {name: why for name, why in sorted(left_out.items()) if name not in expected}
     if tutorial.is_practice and tutorial.has_subject:
         return Lesson(kept, reasons, _toy_of(job))
@@ -115,26 +123,41 @@ def lesson_of(job: Job, tutorial: Tutorial, has_practice_model: bool) -> Lesson:
 
 
 def form_call(lesson: Lesson, tutorial: Tutorial) -> str:
+    """Return the code that opens the form with the lesson's settings."""
     folder = Path(os.path.abspath("project"))
-    own_photos = {} if lesson.settings.get("concepts") else {"images": folder / "photos"}
-    job, draft = Job(**own_photos | lesson.settings, output=folder / "run"), Draft()
+    given = dict(lesson.settings)
+    if not given.get("concepts"):
+        given = {"images": folder / "photos"} | given
+    job = Job(**given, output=folder / "run")
+    draft = Draft()
     draft.adopt(job, folder)
-    # Where the form's usual value is not the job's, it has to be said.
-    settings = {
-        name: getattr(job, name) if value == UNSET and getattr(job, name) is not None else value
-        for name, value in draft.settings.items()
-    }
-    answers = {name: value for name, value in draft.answers().items() if value}
-    arguments = {name: _literal(value) for name, value in (answers | {"model": job.model} | settings).items()}
-    if not tutorial.has_subject and job.model == "practice" and "images" not in arguments:
-        arguments["images"] = 'nbtrain.practice_pairs(project, "night").images' if job.sources else "practice.images"
-    elif tutorial.is_practice and tutorial.has_subject and "images" not in arguments:
-        arguments["images"] = "practice.images"
+
+    values: dict[str, Any] = {name: answer for name, answer in draft.answers().items() if answer}
+    values["model"] = job.model
+    for name, value in draft.settings.items():
+        # Where the form's usual value is not the job's, it has to be said.
+        if value == UNSET and getattr(job, name) is not None:
+            value = getattr(job, name)
+        values[name] = value
+
+    arguments = {name: _literal(value) for name, value in values.items()}
+    if "images" not in arguments:
+        arguments |= _practice_arguments(job, lesson, tutorial)
+    lines = [f"    {name}={code}," for name, code in arguments.items()]
+    return "\n".join(["form = JobForm(", "    project,", *lines, ")"])
+
+
+def _practice_arguments(job: Job, lesson: Lesson, tutorial: Tutorial) -> dict[str, str]:
+    """Return the code that hands the form the pictures that a practice tutorial draws."""
+    if not tutorial.has_subject and job.model == "practice":
+        if job.sources:
+            return {"images": 'nbtrain.practice_pairs(project, "night").images'}
+        return {"images": "practice.images"}
+    if tutorial.is_practice and tutorial.has_subject:
         if job.prompt == practice_settings(lesson.toy)["prompt"]:
-            arguments["captions"] = "practice.captions"
-    return "\n".join(
-        ["form = JobForm(", "    project,", *(f"    {name}={text}," for name, text in arguments.items()), ")"]
-    )
+            return {"images": "practice.images", "captions": "practice.captions"}
+        return {"images": "practice.images"}
+    return {}
 
 
 def _tutorials_subject(tutorial: Tutorial, settings: dict[str, Any]) -> dict[str, Any]:
@@ -203,7 +226,7 @@ def _private_places(settings: dict[str, Any]) -> list[str]:
 
 
 def _is_on_hub(data_set: str) -> bool:
-    """A relative path to a folder that is missing has the shape of a Hub id too."""
+    """Return whether the Hub has the data set. A relative path to a missing folder looks like a Hub id too."""
     from huggingface_hub import HfApi
 
     name = data_set.removeprefix("https://huggingface.co/datasets/").strip("/")
@@ -214,4 +237,6 @@ def _is_on_hub(data_set: str) -> bool:
 
 
 def _literal(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False) if isinstance(value, str) else repr(value)
+    if isinstance(value, str):
+        return json.dumps(value, ensure_ascii=False)  # in double quotes, as the rest of the notebook has them
+    return repr(value)

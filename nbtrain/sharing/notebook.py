@@ -20,13 +20,17 @@ from nbtrain.sharing.form_cell import Lesson
 from nbtrain.sharing.tutorials import Cell, Notebook, Tutorial
 
 _BADGE = "[![Open In Colab](https://colab.research.google.com/assets/colab-badge.svg)]({})"
-_PROJECT = re.compile(r'(?<=nbtrain\.project\(")[^"]+')
+_PROJECT = re.compile(r'(?<=nbtrain\.project\(")[^"]+')  # the name in nbtrain.project("my-subject")
+_TUTORIAL_LINK = re.compile(r"\[([^\]]+)\]\((\w+)\.ipynb\)")  # [the quickstart](quickstart.ipynb)
+_NOT_FOR_A_FOLDER = re.compile(r"^\W+|[^\w .-]")  # leading punctuation, and characters such as quotes
 _MARK = "nbtrain_written"
 _KAGGLE_BYTES = 1_000_000
 
 
 @dataclass(frozen=True)
 class Shared:
+    """A notebook that has been written."""
+
     path: Path
     git_url: str | None
     """With the commit. None if the notebook carries the code."""
@@ -35,6 +39,7 @@ class Shared:
     """The Hub repos that it names and others may be unable to read, each with the reason."""
 
     def describe(self) -> str:
+        """Return its size, how it installs nbtrain, and what it leaves out."""
         source = f"installs {self.git_url}" if self.git_url else "carries nbtrain in its first cells"
         lines = [f"{name}: {why}" for name, why in self.left_out.items()]
         size = self.path.stat().st_size
@@ -52,31 +57,49 @@ def write_notebook(
     output: str | os.PathLike[str] | None = None,
     may_rename: bool = False,
 ) -> Shared:
-    """With `may_rename`, or without `output`, a name that is taken gets a number."""
+    """Write the tutorial `name`, with the settings of `job` in its form.
+
+    With `may_rename`, or without `output`, a file name that is taken gets a number.
+    """
     tutorial = tutorials.named(name)
-    job = job.anchored() if isinstance(job, Job) else form_cell.read_job(job, tutorial) if job else None
+    teachers_job = None
+    if isinstance(job, Job):
+        teachers_job = job.anchored()
+    elif job:
+        teachers_job = form_cell.read_job(job, tutorial)
     path = _free_place(tutorial, output, may_rename or not output)
+
+    # The notebook installs from git where others can reach that, and else carries a wheel.
     source = origin.reachable_origin()
     git_url = source.pinned if source else None
     carries = not (source and source.is_on_the_internet)
     if carries and tutorial.is_practice and not has_practice_model():
         raise UserError("This nbtrain came inside a notebook, without the practice model. Choose another tutorial.")
-    lesson = form_cell.lesson_of(job, tutorial, tutorial.is_practice or not carries) if job else None
+
+    lesson = None
+    left_out = {}
+    restricted = {}
+    extras = set(tutorial.extras)
+    needs_practice_model = tutorial.is_practice
+    if teachers_job:
+        lesson = form_cell.lesson_of(teachers_job, tutorial, tutorial.is_practice or not carries)
+        left_out = lesson.left_out
+        restricted = access.restricted_repos(lesson.settings)
+        extras.update(lesson.extras)
+        if lesson.settings["model"] == "practice":
+            needs_practice_model = True
+
     notebook = tutorial.read()
     for cell in notebook["cells"]:
         cell["source"] = _adapted(cell, tutorial, lesson, path)
-    extras = sorted({*tutorial.extras, *(lesson.extras if lesson else [])})
     carried = wheel.build(tutorial.is_practice) if carries else None
-    needs_practice_model = tutorial.is_practice
-    if lesson and lesson.settings["model"] == "practice":
-        needs_practice_model = True
-    _replace_install_cell(notebook, first_cell.exact(git_url, carried, extras, needs_practice_model))
-    notebook["cells"][0]["source"] += _badge(path, tutorial, source)
-    restricted = access.restricted_repos(lesson.settings) if lesson else {}
+    _replace_install_cell(notebook, first_cell.exact(git_url, carried, sorted(extras), needs_practice_model))
+    introduction = notebook["cells"][0]
+    introduction["source"] += _badge(path, tutorial, source)
     for warning in _access_warnings(restricted):
-        notebook["cells"][0]["source"] += f"\n\n{warning}"
+        introduction["source"] += f"\n\n{warning}"
     _save(notebook, path)
-    return Shared(path, git_url, lesson.left_out if lesson else {}, restricted)
+    return Shared(path, git_url, left_out, restricted)
 
 
 def _replace_install_cell(notebook: Notebook, sources: list[str]) -> None:
@@ -100,12 +123,14 @@ def _access_warnings(restricted: dict[str, str]) -> list[str]:
 def _adapted(cell: Cell, tutorial: Tutorial, lesson: Lesson | None, path: Path) -> str:
     text = str(cell["source"])
     if cell["cell_type"] == "markdown":  # the other tutorials are not beside it
-        return re.sub(r"\[([^\]]+)\]\((\w+)\.ipynb\)", r"\1 (`!nbtrain notebook \2` writes it)", text)
+        return _TUTORIAL_LINK.sub(r"\1 (`!nbtrain notebook \2` writes it)", text)
     text = text.replace('", drive=False)', '")')  # a lesson may outlast the machine
     if lesson is None:
         return text
     # Each lesson has a project of its own, or it would inherit the settings of the one before.
-    name = "" if path.stem.startswith(tutorial.name) else re.sub(r"^\W+|[^\w .-]", "", path.stem).strip(" .")
+    name = ""
+    if not path.stem.startswith(tutorial.name):
+        name = _NOT_FOR_A_FOLDER.sub("", path.stem).strip(" .")
     text = _PROJECT.sub(lambda usual: name or f"{usual[0]}-{lesson.mark}", text)
     if lesson.toy:
         text = text.replace("nbtrain.practice_job(project", f"nbtrain.practice_job(project, subject={lesson.toy}")
@@ -132,7 +157,8 @@ def _free_place(tutorial: Tutorial, output: str | os.PathLike[str] | None, may_r
         path /= f"{tutorial.name}.ipynb"
     elif path.suffix != ".ipynb":
         path = path.with_name(f"{path.name}.ipynb")
-    if not (os.path.isdir(home := nearest_existing(path.parent)) and os.access(home, os.W_OK)):
+    home = nearest_existing(path.parent)
+    if not (os.path.isdir(home) and os.access(home, os.W_OK)):
         raise UserError(f"Cannot write {path}: {home} is not a writable folder. Choose another output.")
     free = next(filter(_can_be_replaced, numbered(path)))
     if free != path and not may_rename:
@@ -143,7 +169,7 @@ def _free_place(tutorial: Tutorial, output: str | os.PathLike[str] | None, may_r
 
 
 def _can_be_replaced(path: Path) -> bool:
-    """Only an empty file, or a notebook that is just as it was written here."""
+    """Return whether the path is free, an empty file, or a notebook that is just as nbtrain wrote it."""
     with suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
         if path.stat().st_size == 0:
             return path.is_file()

@@ -18,16 +18,21 @@ from urllib.parse import quote, urlsplit
 from nbtrain.core.files import nearest_existing
 
 _GITHUB = re.compile(r"(?:https://(?:[^/@]+@)?|ssh://git@|git@)github\.com[/:]([\w.-]+/[\w.-]+?)(?:\.git)?/?")
+_PLAIN_URL = re.compile(r"(https?|git)://[\w.:/~%+-]+")  # without a login, and safe inside a cell's string
+_COMMIT = re.compile(r"[0-9a-f]{40,64}")
 _SECONDS = 20
 
 
 @dataclass(frozen=True)
 class Origin:
+    """A commit of a git repository."""
+
     url: str
     commit: str
 
     @property
     def pinned(self) -> str:
+        """The URL with its commit, as pip takes it after `git+`."""
         return f"{self.url}@{self.commit}"
 
     @property
@@ -40,33 +45,42 @@ class Origin:
         return False
 
     def colab_link(self, tutorial: str) -> str | None:
+        """Return the link that opens a committed tutorial in Colab, or None if the repository is not on GitHub."""
         github = _GITHUB.fullmatch(self.url)
-        return github and _colab_link(github[1], self.commit, f"notebooks/{tutorial}.ipynb")
+        if not github:
+            return None
+        return _colab_link(github[1], self.commit, f"notebooks/{tutorial}.ipynb")
 
 
 def reachable_origin() -> Origin | None:
-    """pip notes where a package came from. It counts if git can read it there without a login."""
+    """Return the commit that pip installed nbtrain from, if git can read it without a login."""
     try:
         noted = json.loads(importlib.metadata.distribution("nbtrain").read_text("direct_url.json") or "")
-        url, commit, is_git = noted["url"], noted["vcs_info"]["commit_id"], noted["vcs_info"]["vcs"] == "git"
+        url = noted["url"]
+        commit = noted["vcs_info"]["commit_id"]
+        is_git = noted["vcs_info"]["vcs"] == "git"
     except (ValueError, KeyError, TypeError):
         return None
-    if github := _GITHUB.fullmatch(url):  # a public repo can be read over https, however it was cloned
-        url = url if url.startswith("https://github.com/") else f"https://github.com/{github[1]}"
-    if not (is_git and re.fullmatch(r"(https?|git)://[\w.:/~%+-]+", url) and re.fullmatch(r"[0-9a-f]{40,64}", commit)):
+    github = _GITHUB.fullmatch(url)
+    if github and not url.startswith("https://github.com/"):  # a public repo can be read over https
+        url = f"https://github.com/{github[1]}"
+    if not (is_git and _PLAIN_URL.fullmatch(url) and _COMMIT.fullmatch(commit)):
         return None
-    return Origin(url, commit) if _git("ls-remote", url) is not None else None
+    if _git("ls-remote", url) is None:
+        return None
+    return Origin(url, commit)
 
 
 def colab_link_of(file: Path) -> str | None:
-    """Where Colab will find a file in a clone from GitHub, once it is pushed."""
-    questions = (("remote", "get-url", "origin"), ("branch", "--show-current"), ("rev-parse", "--show-prefix"))
+    """Return where Colab will find a file in a clone from GitHub, once it is pushed."""
     folder = nearest_existing(file.parent)
-    remote, branch, prefix = (_git("-C", str(folder), *question) for question in questions)
+    remote = _git("-C", str(folder), "remote", "get-url", "origin")
+    branch = _git("-C", str(folder), "branch", "--show-current")
     github = _GITHUB.fullmatch(remote or "")
-    return (
-        _colab_link(github[1], branch, f"{prefix}{file.relative_to(folder).as_posix()}") if github and branch else None
-    )
+    if not github or not branch:
+        return None
+    prefix = _git("-C", str(folder), "rev-parse", "--show-prefix")
+    return _colab_link(github[1], branch, f"{prefix}{file.relative_to(folder).as_posix()}")
 
 
 def _colab_link(repo: str, revision: str, path: str) -> str:
@@ -74,7 +88,7 @@ def _colab_link(repo: str, revision: str, path: str) -> str:
 
 
 def _git(*arguments: str) -> str | None:
-    """As a stranger would run it, without saved logins. None if it fails."""
+    """Run git as a stranger would, without saved logins. Return its output, or None if it fails."""
     with tempfile.TemporaryDirectory() as empty, suppress(OSError, subprocess.SubprocessError):
         # HOME holds .netrc. The user's settings stay, for a proxy.
         anonymous = {"GIT_TERMINAL_PROMPT": "0", "GIT_ASKPASS": "", "GIT_SSH_COMMAND": "false", "HOME": empty}

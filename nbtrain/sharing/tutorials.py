@@ -23,6 +23,8 @@ Cell = dict[str, Any]
 
 @dataclass(frozen=True)
 class Tutorial:
+    """One of the notebooks in `notebooks/`."""
+
     name: str
     model: str
     extras: list[str] = field(default_factory=list)
@@ -31,30 +33,33 @@ class Tutorial:
 
     @property
     def is_practice(self) -> bool:
+        """Whether it runs on the practice model."""
         return self.model == "practice"
 
     def settings(self) -> dict[str, Any]:
-        """Those that its form starts with, but for the photos and the output."""
+        """Return the settings that its form starts with, but for the photos and the output."""
         [cell] = [cell["source"] for cell in self.read()["cells"] if FORM_CALL.search(cell["source"])]
-        call = next(
-            node for node in ast.walk(ast.parse(cell)) if getattr(getattr(node, "func", None), "id", "") == "JobForm"
-        )
-        assert isinstance(call, ast.Call)
+        calls = [node for node in ast.walk(ast.parse(cell)) if isinstance(node, ast.Call)]
+        call = next(call for call in calls if ast.unparse(call.func) == "JobForm")
         given = {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords if keyword.arg}
-        own = {"model": self.model} | (
-            practice_settings(recipe="fast") if self.is_practice and self.has_subject else {}
-        )
-        draft = Draft(**{name: given.pop(name) for name in ANSWERS if name in given}, settings=given)
-        return {name: value for name, value in (draft.merged() | own).items() if name not in ("images", "output")}
+        answers = {name: given.pop(name) for name in ANSWERS if name in given}
+        settings = Draft(**answers, settings=given).merged()
+        settings["model"] = self.model
+        if self.is_practice and self.has_subject:
+            settings |= practice_settings(recipe="fast")
+        return {name: value for name, value in settings.items() if name not in ("images", "output")}
 
     def read(self) -> Notebook:
-        """Without what running it in a checkout has left in it."""
+        """Return the notebook, without the outputs that running it in a checkout has left."""
         package = Path(__file__).parents[1]
-        home = package / "notebooks" if (package / "notebooks").is_dir() else package.parent / "notebooks"
+        home = package / "notebooks"
+        if not home.is_dir():  # a checkout has them beside the package
+            home = package.parent / "notebooks"
         notebook = dict(read_json(home / f"{self.name}.ipynb"))
         notebook["metadata"].pop("widgets", None)
         for cell in notebook["cells"]:
-            cell["metadata"], cell["source"] = {}, "".join(cell["source"])
+            cell["metadata"] = {}
+            cell["source"] = "".join(cell["source"])
             if cell["cell_type"] == "code":
                 cell |= {"outputs": [], "execution_count": None}
         if holds_token(notebook):
@@ -62,7 +67,8 @@ class Tutorial:
         return notebook
 
 
-DATASETS, TAGGER = "datasets>=4", "onnxruntime>=1.18"
+DATASETS = "datasets>=4"
+TAGGER = "onnxruntime>=1.18"
 TUTORIALS = {
     tutorial.name: tutorial
     for tutorial in (
@@ -79,6 +85,7 @@ TUTORIALS = {
 
 
 def named(name: str) -> Tutorial:
+    """Return the tutorial of that name, however it is spelled. Raises `UserError` if there is none."""
     word = Path(str(name).strip()).name.removesuffix(".ipynb").lower().replace("-", "_")
     if word not in TUTORIALS:
         raise UserError(
@@ -89,11 +96,15 @@ def named(name: str) -> Tutorial:
 
 
 def nearest(family: str, method: str, kind: str, model: str) -> str:
-    """The tutorial whose text suits a job best. `kind` is the form's first answer."""
+    """Return the tutorial whose text suits a job best. `kind` is the form's first answer."""
     if kind in ("edit", "restore"):
         return "pairs"
     if model == "practice":
         return "quickstart"
-    if kind in ("captioned", "character"):
-        return "captioned_dataset" if kind == "captioned" else "sdxl_character"
-    return "sd15_full_dreambooth" if method == "full" else FAMILIES.get(family, FAMILIES["sd15"]).tutorial
+    if kind == "captioned":
+        return "captioned_dataset"
+    if kind == "character":
+        return "sdxl_character"
+    if method == "full":
+        return "sd15_full_dreambooth"
+    return FAMILIES.get(family, FAMILIES["sd15"]).tutorial

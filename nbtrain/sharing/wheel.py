@@ -29,10 +29,12 @@ class Wheel:
 
     @property
     def name(self) -> str:
+        """The wheel's file name."""
         return f"nbtrain-{self.version}-py3-none-any.whl"
 
 
 def build(with_practice_model: bool) -> Wheel:
+    """Build a wheel of the nbtrain that is running, in memory."""
     installed = importlib.metadata.distribution("nbtrain")
     files = _code_files()
     mark = digest({name: _hash(content) for name, content in files.items()})[:10]

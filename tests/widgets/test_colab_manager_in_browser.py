@@ -29,4 +29,4 @@ def test_text_reaches_a_kernel_with_ipywidgets_7_and_a_file_upload_does_not():
         wait_until_idle(page)
         page.get_by_label("Word").fill("hello")
         expect(page.locator(".widget-html-content")).to_have_text("7.7.1 got hello, {}")
-        expect(page.locator(".widget-text")).to_have_attribute("title", "null")
+        expect(page.locator(".widget-upload")).to_have_attribute("title", "null")

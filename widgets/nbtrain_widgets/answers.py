@@ -53,6 +53,7 @@ class Answers(widgets.VBox):
         self.add_class("nbtrain-answers")
 
     def display(self, questions: list[Finding]) -> None:
+        """Show each question with a button for each answer."""
         if questions == self._questions:
             return
         self._questions = questions

@@ -24,6 +24,7 @@ class AttemptChoice(widgets.Box):
         self.add_class("nbtrain-outlook")
 
     def display(self, outlook: Outlook | None) -> None:
+        """Say what training would do, and list the attempts to choose from."""
         parts.show(self, outlook)
         if not outlook:
             self.text.value = ""

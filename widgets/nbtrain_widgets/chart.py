@@ -1,4 +1,7 @@
-"""The loss curve, as an SVG picture that needs no script and so survives in a saved notebook."""
+"""The loss curve, as an SVG picture that needs no script and so survives in a saved notebook.
+
+It is drawn here, and not with matplotlib, since the dashboard redraws it twice a second beside the training.
+"""
 
 from __future__ import annotations
 
@@ -8,25 +11,34 @@ from collections.abc import Sequence
 from nbtrain_widgets.parts import AMBER, BLUE, GREY
 
 Points = Sequence[tuple[int, float]]
-_WIDTH, _HEIGHT, _SIDE, _TOP, _BOTTOM = 640, 170, 46, 22, 18
+_WIDTH = 640
+_HEIGHT = 170
+# The margins around the curves, in pixels.
+_SIDE = 46
+_TOP = 22
+_BOTTOM = 18
 _MOST_POINTS = 200
 
 
 def smoothed(points: Points, weight: float = 0.95) -> list[tuple[int, float]]:
+    """Return the moving average of the losses, corrected for its start at zero."""
     total = share = 0.0
     result = []
     for step, loss in points:
-        total, share = weight * total + (1 - weight) * loss, weight * share + (1 - weight)
+        total = weight * total + (1 - weight) * loss
+        share = weight * share + (1 - weight)
         result.append((step, total / share))
     return result
 
 
 def loss_chart(training: Points, validation: Points, steps: int) -> str:
-    """Each curve has its own scale, since the validation loss moves far less."""
+    """Return the chart as HTML. Each curve has its own scale, since the validation loss moves far less."""
     if not training:
         return ""
-    curve = smoothed(training)[:: -max(1, len(training) // _MOST_POINTS)]
-    right, bottom = _WIDTH - _SIDE, _HEIGHT - _BOTTOM
+    stride = max(1, len(training) // _MOST_POINTS)
+    curve = smoothed(training)[::-stride]  # from the end, so that the latest step is always shown
+    right = _WIDTH - _SIDE
+    bottom = _HEIGHT - _BOTTOM
     shapes = [
         f'<path d="M{_SIDE} {_TOP}V{bottom}H{right}V{_TOP}" fill="none" stroke="{GREY}"/>',
         _label(right, _HEIGHT - 3, "end", GREY, f"step {steps}"),
@@ -42,14 +54,23 @@ def loss_chart(training: Points, validation: Points, steps: int) -> str:
 
 
 def _curve(points: Points, steps: int, colour: str, on_left: bool) -> str:
-    low, high = min(loss for _, loss in points), max(loss for _, loss in points) + 1e-9
-    across, down = _WIDTH - 2 * _SIDE, _HEIGHT - _TOP - _BOTTOM
+    low = min(loss for _, loss in points)
+    high = max(loss for _, loss in points) + 1e-9  # a flat curve still has a range
+    across = _WIDTH - 2 * _SIDE
+    down = _HEIGHT - _TOP - _BOTTOM
     places = [(_SIDE + across * step / steps, _TOP + down * (high - loss) / (high - low)) for step, loss in points]
     path = " ".join(f"{x:.1f},{y:.1f}" for x, y in places)
-    dots = [] if on_left else [f'<circle cx="{x:.1f}" cy="{y:.1f}" r="3" fill="{colour}"/>' for x, y in places]
-    x, anchor = (_SIDE - 5, "end") if on_left else (_WIDTH - _SIDE + 5, "start")
-    scale = [_label(x, y, anchor, colour, f"{loss:.3f}") for y, loss in ((_TOP + 8, high), (_TOP + down, low))]
-    return "".join([f'<polyline fill="none" stroke="{colour}" stroke-width="2" points="{path}"/>', *dots, *scale])
+    shapes = [f'<polyline fill="none" stroke="{colour}" stroke-width="2" points="{path}"/>']
+    if on_left:
+        scale_x = _SIDE - 5
+        anchor = "end"
+    else:
+        scale_x = _WIDTH - _SIDE + 5
+        anchor = "start"
+        shapes += [f'<circle cx="{x:.1f}" cy="{y:.1f}" r="3" fill="{colour}"/>' for x, y in places]
+    shapes.append(_label(scale_x, _TOP + 8, anchor, colour, f"{high:.3f}"))
+    shapes.append(_label(scale_x, _TOP + down, anchor, colour, f"{low:.3f}"))
+    return "".join(shapes)
 
 
 def _label(x: int, y: int, anchor: str, colour: str, words: str) -> str:

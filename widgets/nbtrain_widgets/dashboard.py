@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections import deque
 from pathlib import Path
@@ -19,12 +20,14 @@ from nbtrain_widgets.queue_view import QueueView
 REDRAW_SECONDS = 0.5
 PATIENCE_SECONDS = 8
 MOST_PREVIEWS = 12
+_FREQUENT_EVENTS = (events.Step, events.Progress, events.Saved, events.Mirrored, events.Validation, events.Preview)
 
 
 class Dashboard:
-    """It is plain output that the running cell rewrites, so its last state stays in a saved notebook.
+    """Shows a run's progress, loss curve and previews. Pass one to `train` as `on_event`.
 
-    Outside a notebook it is a progress bar.
+    It is plain output that the running cell rewrites, so its last state stays in a saved notebook. Outside a notebook
+    it is a progress bar.
     """
 
     def __init__(self) -> None:
@@ -46,7 +49,8 @@ class Dashboard:
         self.peak_gib = 0.0
         self._pace: deque[tuple[float, int]] = deque(maxlen=50)
         self._outputs: list[Any] = []
-        self._drawn_at, self._drawn_previews = -REDRAW_SECONDS, 0
+        self._drawn_at = -REDRAW_SECONDS
+        self._drawn_previews = 0
         self._fallback = None if hosts.in_notebook() else ProgressBar()
 
     def __call__(self, event: events.Event) -> None:
@@ -70,7 +74,7 @@ class Dashboard:
         return self.queue.page() + self._figures() + self._gallery()
 
     def _follow(self, queue: events.Queue) -> None:
-        """Each job gets outputs of its own under the queue's, so that all of them stay in the notebook."""
+        """Give each job outputs of its own under the queue's, so that all of them stay in the notebook."""
         if self._outputs and not self.ending and not self.queue.is_under_way:
             self._outputs[0].update({"text/html": "", "text/plain": ""}, raw=True)  # the checks' progress
         elif self._outputs and not self.ending:
@@ -88,14 +92,19 @@ class Dashboard:
             case events.Step(step, total, loss):
                 self._advance(events.Progress(Stage.TRAINING, step, total))
                 self.training.append((step, loss))
-                self.step, self.total, self.has_stepped = step, total, True
+                self.step = step
+                self.total = total
+                self.has_stepped = True
                 self.peak_gib = max(self.peak_gib, event.peak_gib or 0)
             case events.Validation(step, loss):
                 self.validation.append((step, loss))
             case events.Preview(step, paths):
                 self.previews += [(step, _figure(step, path)) for path in paths]
             case events.Earlier(step, total, losses, validation, previews):
-                self.step, self.total, self.training, self.validation = step, total, list(losses), list(validation)
+                self.step = step
+                self.total = total
+                self.training = list(losses)
+                self.validation = list(validation)
                 self.previews = [(at, _figure(at, path)) for at, path in _thinned(previews)]
             case events.Planned():
                 self.plan = event
@@ -119,13 +128,8 @@ class Dashboard:
         self._pace.append((time.monotonic(), progress.done))
 
     def _is_a_count(self, event: events.Event) -> bool:
-        return (
-            isinstance(
-                event,
-                events.Step | events.Progress | events.Saved | events.Mirrored | events.Validation | events.Preview,
-            )
-            and len(self._pace) > 1
-        )
+        """Return whether the event is one of many in a stage that is under way."""
+        return isinstance(event, _FREQUENT_EVENTS) and len(self._pace) > 1
 
     def _headline(self) -> tuple[str, float]:
         progress = self.progress
@@ -135,12 +139,18 @@ class Dashboard:
             return self.ending, 1.0
         if not progress.total:
             return f"{progress.stage.capitalize()}...", 0.0
-        (began, first), (now, done) = self._pace[0], self._pace[-1]
-        left = (now - began) / (done - first) * (progress.total - done) if done > first else None
-        wait = (
-            "" if left is None else f", about {left / 60:.0f} min left" if left >= 90 else f", about {left:.0f} s left"
-        )
-        return f"{progress.stage.capitalize()}: {done} of {progress.total}{wait}", done / progress.total
+        headline = f"{progress.stage.capitalize()}: {progress.done} of {progress.total}{self._time_left()}"
+        return headline, progress.done / progress.total
+
+    def _time_left(self) -> str:
+        began, first = self._pace[0]
+        now, done = self._pace[-1]
+        if done <= first:
+            return ""
+        seconds = (now - began) / (done - first) * (self.progress.total - done)
+        if seconds >= 90:
+            return f", about {seconds / 60:.0f} min left"
+        return f", about {seconds:.0f} s left"
 
     def _last_seen(self) -> str:
         """Return a headline that stays true after the kernel has gone."""
@@ -156,7 +166,8 @@ class Dashboard:
         """Return for how many seconds the headline holds without news."""
         if len(self._pace) < 2:
             return PATIENCE_SECONDS
-        (began, _), (now, _) = self._pace[0], self._pace[-1]
+        began, _ = self._pace[0]
+        now, _ = self._pace[-1]
         return max(PATIENCE_SECONDS, 3 * (now - began) / (len(self._pace) - 1))
 
     def _figures(self) -> str:
@@ -166,12 +177,15 @@ class Dashboard:
         if not self.ending:
             heading = fleeting_text(title + headline, title + self._last_seen(), self._patience())
         colour = {"Finished": parts.GREEN, "Stopped": parts.AMBER, "Failed": parts.RED}.get(self.ending, parts.BLUE)
-        plan, facts = self.plan, [self.plan.summary]
+        plan = self.plan
+        facts = [plan.summary]
         if plan.duration and not self.has_stepped and not self.ending:
             facts.append(f"Time: {plan.duration}")
         if plan.peak_gib:
-            used = f", {self.peak_gib:.2f} used" if self.peak_gib else ""
-            facts.append(f"Memory: {plan.peak_gib:.2f} GiB planned{used}")
+            memory = f"Memory: {plan.peak_gib:.2f} GiB planned"
+            if self.peak_gib:
+                memory += f", {self.peak_gib:.2f} used"
+            facts.append(memory)
         facts += [f"{what}: {when}" for what, when in self.kept.items()]
         return (
             '<div class="nbtrain-dashboard"'
@@ -207,7 +221,8 @@ def _figure(step: int, path: str) -> str:
 
 
 def _thinned(previews: list[tuple[int, str]]) -> list[tuple[int, str]]:
-    """From the whole run, by steps, and always with the last."""
+    """Return the previews of evenly spaced steps, always with the last."""
     steps = list(dict.fromkeys(step for step, _ in previews))
-    shown = steps[:: -max(1, -(-len(previews) // MOST_PREVIEWS))]
+    stride = max(1, math.ceil(len(previews) / MOST_PREVIEWS))
+    shown = steps[::-stride]
     return [preview for preview in previews if preview[0] in shown]

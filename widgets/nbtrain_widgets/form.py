@@ -43,17 +43,18 @@ class _Unsaid(str):
     """A default that can be told from the same word in a cell."""
 
 
-_SUBJECT, _SKS, _NO_CLASS = _Unsaid("subject"), _Unsaid("sks"), _Unsaid("")
+_SUBJECT = _Unsaid("subject")
+_SKS = _Unsaid("sks")
+_NO_CLASS = _Unsaid("")
 _forms: weakref.WeakValueDictionary[Path, JobForm] = weakref.WeakValueDictionary()
 
 
 class JobForm(widgets.VBox):
-    """A view of the project in `folder`. `form.job` is its job.
+    """A form for the project in `folder`. `form.job` is its job.
 
     `kind` is "subject", "character", "style", "captioned", "edit" or "restore". `name` is the trigger word, and
-    `category` the subject's class.
-    Any `Job` setting can be given too.
-    The latest change wins, whether made here, on screen or in job.toml.
+    `category` is the subject's class. Any `Job` setting can be given too. The latest change wins, whether it is made
+    in these arguments, on screen or in job.toml.
     """
 
     def __init__(
@@ -85,16 +86,17 @@ class JobForm(widgets.VBox):
 
     @property
     def draft(self) -> Draft:
+        """The project's saved answers and settings."""
         return self.project.settings.draft
 
     @property
     def job(self) -> Job:
-        """Raises `UserError` while a field is wrong."""
+        """The job as the form shows it. Raises `UserError` while a field is wrong."""
         with self._showing_progress():
             return self.project.job()
 
     def ready_job(self) -> Job:
-        """The job, once it has photos that can be read. Until then this ends Run All with a note on what to do."""
+        """Return the job, once it has photos that can be read. Until then, end Run All with a note on what to do."""
         with self._showing_progress():
             self.project.look()
         self._refresh()
@@ -228,7 +230,10 @@ class JobForm(widgets.VBox):
             self.status.value = parts.text(f"Reading the photos: {done} of {total}", parts.GREY)
 
     def _problems(self) -> dict[str, str]:
-        return ({"model": self._plan_problem} if self._plan_problem else {}) | self.project.problems()
+        problems = {}
+        if self._plan_problem:
+            problems["model"] = self._plan_problem
+        return problems | self.project.problems()
 
     def _refresh(self) -> None:
         """Look at the disk, and show what is there."""

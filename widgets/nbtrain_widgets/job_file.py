@@ -14,6 +14,8 @@ from nbtrain_widgets import parts
 
 
 class JobFileBox(widgets.VBox):
+    """Loads and saves job files, and shows the job as Python."""
+
     def __init__(self, project: Project, load: Callable[[Path], None]) -> None:
         self.project = project
         self.load = load
@@ -24,6 +26,7 @@ class JobFileBox(widgets.VBox):
         super().__init__([parts.row(self.path, *buttons), self.note, self.code])
 
     def display(self, job: Job | None) -> None:
+        """Show the job as Python, or nothing while a setting is wrong."""
         code = as_python(job) if job else ""
         self.code.value = f'<div style="font-family:monospace">{parts.text(code)}</div>'
 

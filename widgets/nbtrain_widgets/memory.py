@@ -18,6 +18,8 @@ from nbtrain_widgets import parts
 
 
 class MemoryBar(widgets.VBox):
+    """Shows whether the job fits the chosen card, and offers the nearest job that does."""
+
     def __init__(self, refresh: Callable[[], None], apply: Callable[[dict[str, Any]], None]) -> None:
         sizes = [(f"{size} GiB card", size) for size in (4, 6, 8, 12, 16, 24)]
         self.card = widgets.Dropdown(
@@ -40,8 +42,13 @@ class MemoryBar(widgets.VBox):
         return local.plan_for_card(resolved, self.card.value or None, ProgressBar())
 
     def display(self, plan: nbtrain.Plan | None, photos: int) -> None:
-        self.nearest = (plan.nearest or {}) if plan else {}
-        self.view.value = _describe(plan, photos) if plan else ""
+        """Show the plan for a job with this many photos, or nothing if there is no plan."""
+        self.nearest = {}
+        description = ""
+        if plan:
+            self.nearest = plan.nearest or {}
+            description = _describe(plan, photos)
+        self.view.value = description
         parts.show(self.offer, self.nearest)
 
 
@@ -52,11 +59,14 @@ def short_duration(plan: nbtrain.Plan) -> str:
 
 
 def _describe(plan: nbtrain.Plan, photos: int) -> str:
-    job, peak = plan.job, max(plan.stages.values())
+    job = plan.job
+    peak = max(plan.stages.values())
     each = job.batch_size * job.gradient_accumulation
     seen = f"{job.steps} steps x {counted(each, 'photo')}"
-    seen += f" = each of your {photos} about {job.steps * each / photos:.3g} times" if photos else ""
-    facts, verdict = [seen, plan.duration], [plan.advice]
+    if photos:
+        seen += f" = each of your {photos} about {job.steps * each / photos:.3g} times"
+    facts = [seen, plan.duration]
+    verdict = [plan.advice]
     if plan.download_gib:
         facts.append(f"a download of {plan.download_gib:.1f} GiB")
     if plan.fits:

@@ -29,6 +29,7 @@ class Mistakes(widgets.VBox):
         super().__init__([self.text, mending, parts.row(self.overruled, self.obey)])
 
     def display(self, messages: list[str]) -> None:
+        """Show the messages, and the buttons that mend them."""
         project = self.project
         self.text.value = parts.text("\n".join(messages), parts.RED)
         parts.show(self.text, messages)

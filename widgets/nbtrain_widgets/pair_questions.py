@@ -34,6 +34,7 @@ class PairQuestions(widgets.VBox):
         super().__init__(list(self.questions.values()))
 
     def display(self, kind: str, typed: dict[str, Any]) -> None:
+        """Show the questions that this kind of job asks, with what was typed."""
         for name, question in self.questions.items():
             question.display(typed.get(name, ""))
             parts.show(question, name in _ASKED.get(kind, ()))

@@ -36,6 +36,8 @@ _panels: weakref.WeakValueDictionary[Any, Panel] = weakref.WeakValueDictionary()
 
 
 class Panel(widgets.VBox):
+    """The base of the panels: a choice of attempt and step, a status line and a result."""
+
     def __init__(self, run: Run) -> None:
         super().__init__(layout={"max_width": "960px"})
         self.run = run
@@ -108,20 +110,27 @@ class Panel(widgets.VBox):
         """Renew what was filled in from the `earlier` run."""
 
     def clear(self) -> None:
+        """Remove the last result, since it is of another step or attempt."""
         self.status.value = self.result.value = ""
 
     def lay_out(self, *rows: Any) -> None:
+        """Put the panel's own rows between the shared parts."""
         self.children = (self.attempt_row, self.note, *rows, self.status, self.result, ControlsScript())
 
     def action(self, label: str, work: Callable[[], str], primary: bool = True) -> Any:
-        """A click that was made while the kernel was busy arrives just after the work, and must not repeat it."""
-        done_at, done_with = 0.0, None
+        """Return a button that shows the HTML that `work` returns.
+
+        A click that was made while the kernel was busy arrives just after the work, and does not repeat it.
+        """
+        done_at = 0.0
+        done_with = None
 
         def run() -> None:
             nonlocal done_at, done_with
             if self._inputs() == done_with and time.monotonic() - done_at < DOUBLE_CLICK_SECONDS:
                 return
-            self.result.value, self.remarks = "", []
+            self.result.value = ""
+            self.remarks = []
             parts.wipe_tokens(*vars(self).values())
             meant = self.run
             self.refresh()
@@ -136,13 +145,15 @@ class Panel(widgets.VBox):
                 with worded(_REMEDIES):
                     self.result.value = work()
                 self.status.value = parts.text("\n".join(self.remarks), parts.GREY)
-                done_at, done_with = time.monotonic(), self._inputs()
+                done_at = time.monotonic()
+                done_with = self._inputs()
             except KeyboardInterrupt:
                 self.status.value = parts.text("Stopped.", parts.AMBER)
 
         return parts.button(label, run, self.status, primary)
 
     def listen(self, event: events.Event) -> None:
+        """Show the progress of an action in the status line."""
         if isinstance(event, events.Progress):
             count = f": {event.done} of {event.total}" if event.total else "..."
             self.status.value = parts.text("\n".join([*self.remarks, event.stage.capitalize() + count]), parts.GREY)

@@ -34,11 +34,14 @@ class SamplePanel(Panel):
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self.prompt, self.negative = widgets.Text(run.job.instruction or ""), widgets.Text(placeholder="optional")
-        numbers = {"count": 4, "seed": 0, "steps": run.job.sample_steps, "guidance": run.job.guidance, "strength": 1.0}
+        self.prompt = widgets.Text(run.job.instruction or "")
+        self.negative = widgets.Text(placeholder="optional")
         self.numbers = {
-            name: (widgets.IntText if isinstance(value, int) else widgets.FloatText)(value)
-            for name, value in numbers.items()
+            "count": widgets.IntText(4),
+            "seed": widgets.IntText(0),
+            "steps": widgets.IntText(run.job.sample_steps),
+            "guidance": widgets.FloatText(run.job.guidance),
+            "strength": widgets.FloatText(1.0),
         }
         self.size = widgets.IntText(run.record.resolution, step=8)
         self.base = widgets.Checkbox(False, description="base model", indent=False, layout={"width": "120px"})
@@ -55,6 +58,7 @@ class SamplePanel(Panel):
         )
 
     def follow_attempt(self, earlier: Run) -> None:
+        """Move the prompt and the size to the new attempt's, unless the user has changed them."""
         if self.prompt.value == (earlier.job.instruction or ""):
             self.prompt.value = self.run.job.instruction or ""
         if self.size.value == earlier.record.resolution:
@@ -64,12 +68,17 @@ class SamplePanel(Panel):
     def _offer_what_applies(self) -> None:
         parts.show(self.source, self.run.job.has_pairs)
         has_turbo = FAMILIES[self.run.record.base.family].turbo is not None
-        self.turbo.layout.display, self.turbo.value = None if has_turbo else "none", self.turbo.value and has_turbo
+        parts.show(self.turbo, has_turbo)
+        if not has_turbo:
+            self.turbo.value = False
 
     def _use_usual_steps(self) -> None:
-        turbo, job = FAMILIES[self.run.record.base.family].turbo, self.run.job
-        job = job.replace(**turbo.defaults) if turbo and self.turbo.value else job
-        self.numbers["steps"].value, self.numbers["guidance"].value = job.sample_steps, job.guidance
+        turbo = FAMILIES[self.run.record.base.family].turbo
+        job = self.run.job
+        if turbo and self.turbo.value:
+            job = job.replace(**turbo.defaults)
+        self.numbers["steps"].value = job.sample_steps
+        self.numbers["guidance"].value = job.guidance
 
     def _draw(self) -> str:
         numbers = {name: control.value for name, control in self.numbers.items()}
@@ -80,9 +89,10 @@ class SamplePanel(Panel):
             "size": self.size.value,
             "turbo": self.turbo.value,
         }
-        if self.run.job.has_pairs:  # at the run's own size, the source decides
-            is_usual = self.size.value == self.run.record.resolution
-            choices |= {"source": self.source.chosen(), "size": None if is_usual else self.size.value}
+        if self.run.job.has_pairs:
+            choices["source"] = self.source.chosen()
+            if self.size.value == self.run.record.resolution:
+                choices["size"] = None  # the source decides
         return self.run.sample(self.prompt.value, **numbers, **choices, on_event=self.listen)._repr_html_()
 
 
@@ -166,6 +176,7 @@ class PushPanel(Panel):
         self.children += (self.gallery,)
 
     def clear(self) -> None:
+        """Remove the last result and its gallery."""
         super().clear()
         self._offer({}, {})
         self.is_showing_gallery = False

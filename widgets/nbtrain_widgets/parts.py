@@ -15,28 +15,39 @@ from nbtrain.core.secrets import holds_token, refuse_tokens
 from nbtrain.core.text import as_html
 
 # Mid tones, which read on both the light and the dark theme.
-RED, AMBER, GREEN, BLUE, GREY = "#e5484d", "#c77700", "#30a46c", "#3e8bff", "#8b8d98"
+RED = "#e5484d"
+AMBER = "#c77700"
+GREEN = "#30a46c"
+BLUE = "#3e8bff"
+GREY = "#8b8d98"
 
 
 def text(content: str, colour: str = "inherit", small: bool = False) -> str:
-    """HTML that shows `content` as it is."""
+    """Return HTML that shows `content` as plain text."""
+    if not content:
+        return ""
     style = f"color:{colour};line-height:1.4;white-space:pre-wrap;overflow-wrap:anywhere"
     if small:
         style += ";font-size:12px"
-    return f'<div style="{style}">{as_html(content)}</div>' if content else ""
+    return f'<div style="{style}">{as_html(content)}</div>'
 
 
 def bar(share: float, colour: str) -> str:
+    """Return HTML for a bar that is filled to `share`, from 0 to 1."""
     filled = f'<div style="width:{100 * min(1, max(0, share)):.1f}%;height:100%;background:{colour}"></div>'
     return f'<div style="height:10px;margin:4px 0;border-radius:5px;overflow:hidden;background:{GREY}44">{filled}</div>'
 
 
 def row(*children: Any) -> Any:
+    """Return a box that lays its children side by side, and wraps."""
     return widgets.Box(children, layout={"flex_flow": "row wrap", "align_items": "center"})
 
 
 def button(label: str, action: Callable[[], object], status: Any = None, primary: bool = False) -> Any:
-    """With a `status` widget, an error that nbtrain explains is shown there; the kernel would swallow it."""
+    """Return a button that calls `action`.
+
+    With a `status` widget, nbtrain's errors are shown there. The kernel would swallow them.
+    """
     made = widgets.Button(description=label, button_style="primary" if primary else "", layout={"width": "auto"})
 
     def clicked(_: Any) -> None:
@@ -52,6 +63,7 @@ def button(label: str, action: Callable[[], object], status: Any = None, primary
 
 
 def show(widget: Any, visible: object) -> None:
+    """Show or hide a widget."""
     widget.layout.display = None if visible else "none"
 
 
@@ -59,13 +71,17 @@ class Fold(widgets.VBox):
     """A heading that opens and closes what is under it. The contents are built when it is first opened."""
 
     def __init__(self, title: str, build: Callable[[], Sequence[Any]]) -> None:
-        self.title, self.build, self.is_open = title, build, False
-        self.heading, self.body = button(f"▸ {title}", self.toggle), widgets.VBox(layout={"display": "none"})
+        self.title = title
+        self.build = build
+        self.is_open = False
+        self.heading = button(f"▸ {title}", self.toggle)
+        self.body = widgets.VBox(layout={"display": "none"})
         self.heading.layout.align_self = "flex-start"
         self.heading.style.button_color = "transparent"
         super().__init__([self.heading, self.body])
 
     def toggle(self) -> None:
+        """Open the fold, or close it."""
         self.is_open = not self.is_open
         self.body.children = self.body.children or tuple(self.build())
         self.heading.description = f"{'▾' if self.is_open else '▸'} {self.title}"

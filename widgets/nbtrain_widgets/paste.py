@@ -19,8 +19,12 @@ _ABOUT = (
 
 
 class PasteBox(widgets.VBox):
+    """Imports a pasted recipe into the project, and offers Undo."""
+
     def __init__(self, project: Project, refresh: Callable[[], None]) -> None:
-        self.project, self.refresh, self.report = project, refresh, widgets.HTML()
+        self.project = project
+        self.refresh = refresh
+        self.report = widgets.HTML()
         self.text = widgets.Textarea(
             placeholder="accelerate launch train_dreambooth_lora.py ...", rows=6, layout={"width": "98%"}
         )
@@ -34,7 +38,7 @@ class PasteBox(widgets.VBox):
         self.add_class("nbtrain-paste")
 
     def _wipe_secrets(self, change: dict[str, Any]) -> None:
-        """At once, since a widget's state can be saved with the notebook."""
+        """Take tokens out at once, since a widget's state can be saved with the notebook."""
         self.text.value = without_secrets(change["new"])
 
     def _import(self) -> None:
@@ -43,9 +47,10 @@ class PasteBox(widgets.VBox):
         imported, self._restore = self.project.take_recipe(self.text.value)
         self.refresh()
         report, _, to_check = imported.report().partition("\nBefore you train:")
-        self.report.value = parts.text(to_check and f"Before you train:{to_check}", parts.AMBER) + parts.text(
-            report, small=True
-        )
+        page = parts.text(report, small=True)
+        if to_check:
+            page = parts.text(f"Before you train:{to_check}", parts.AMBER) + page
+        self.report.value = page
         parts.show(self.undo, True)
 
     def _undo(self) -> None:

@@ -24,7 +24,10 @@ _SCRIPTS = ("uploader.js", "tile.js", "close_up.js", "grid.js")
 
 
 class PhotoManager(Bridge):
-    """`refresh` shows the project again, after a look at the disk. `redisplay` does so without one."""
+    """The uploader and the grid.
+
+    `refresh` shows the project again after a look at the disk. `redisplay` does so without one.
+    """
 
     def __init__(self, project: Project, refresh: Callable[[], None], redisplay: Callable[[], None]) -> None:
         self.project = project
@@ -51,6 +54,7 @@ class PhotoManager(Bridge):
         super().__init__(_SCRIPTS, handlers, ("pictures", "page", "close_up"), fallback, inboxes=8)
 
     def display(self) -> None:
+        """Send the present page to the browser."""
         view = self.pages.view()
         # The pictures go apart, so that an edit does not send them again.
         self.publish("pictures", {tile["key"]: tile.pop("picture") for tile in view["tiles"]})

@@ -33,6 +33,7 @@ class QueueBox(widgets.VBox):
         self.add_class("nbtrain-variations")
 
     def display(self) -> None:
+        """List the queued variations."""
         queued = self.project.settings.draft.variations
         labels = [variations.in_words(changes) for changes in queued]
         if labels == self._shown:

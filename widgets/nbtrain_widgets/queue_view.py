@@ -17,22 +17,28 @@ _COLOURS = {
 
 
 class QueueView:
+    """One output that lists the jobs of a queue, each with its state."""
+
     def __init__(self) -> None:
         self.queue = events.Queue([], [], [])
         self._output: Any = None
 
     @property
     def is_under_way(self) -> bool:
+        """Whether a job of the queue is training."""
         return not self.queue.is_over
 
     @property
     def current(self) -> int:
+        """The index of the job that is training."""
         return self.queue.states.index("training")
 
     def show(self, queue: events.Queue) -> None:
+        """Update the list. A new queue gets an output of its own."""
         from IPython.display import display
 
-        is_new, self.queue = not self.is_under_way, queue
+        is_new = not self.is_under_way
+        self.queue = queue
         bundle = {"text/html": self.page(), "text/plain": "\n".join(line for line, _ in self._lines())}
         if is_new:
             self._output = display(bundle, raw=True, display_id=True)
@@ -40,7 +46,9 @@ class QueueView:
             self._output.update(bundle, raw=True)
 
     def page(self) -> str:
-        if not (states := self.queue.states):
+        """Return the list as HTML."""
+        states = self.queue.states
+        if not states:
             return ""
         heading = parts.text(f"Queue: {states.count('finished')} of {len(states)} finished")
         lines = "".join(parts.text(line, colour) for line, colour in self._lines())
@@ -52,5 +60,8 @@ class QueueView:
         for number, (name, state, error) in jobs:
             # This stays in a saved notebook, where "training" might no longer be true.
             word = "started" if state == "training" else state
-            lines.append((f"{number}. {name}: {word}" + (f". {error}" if error else ""), _COLOURS[state]))
+            line = f"{number}. {name}: {word}"
+            if error:
+                line += f". {error}"
+            lines.append((line, _COLOURS[state]))
         return lines

@@ -23,6 +23,7 @@ class Receiver:
 
     @property
     def handlers(self) -> Handlers:
+        """The requests of an upload, for a `Bridge`."""
         return {"begin": self._begin, "piece": self._add, "end": self._end, "cancel": self._cancel}
 
     def receive(self, files: dict[str, bytes]) -> None:

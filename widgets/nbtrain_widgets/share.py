@@ -16,8 +16,11 @@ _ABOUT = (
 
 
 class Share(widgets.VBox):
+    """Writes a tutorial with the project's settings, and offers it for download."""
+
     def __init__(self, project: Project) -> None:
-        self.project, self.result = project, widgets.HTML()
+        self.project = project
+        self.result = widgets.HTML()
         choices = [("the tutorial that suits the job", ""), *((name, name) for name in tutorials.TUTORIALS)]
         self.tutorial = widgets.Dropdown(options=choices, value="")
         self.write = parts.button("Write the notebook", self._write, self.result)
@@ -25,7 +28,8 @@ class Share(widgets.VBox):
         super().__init__([about, parts.row(self.tutorial, self.write), self.result])
 
     def _write(self) -> None:
-        project, job = self.project, self.project.settings.job
+        project = self.project
+        job = project.settings.job
         family = project.shown.base.family if project.shown else ""
         name = self.tutorial.value or tutorials.nearest(family, job.method, project.settings.draft.kind, job.model)
         shared = write_notebook(name, job, project.folder / f"{project.folder.name}.ipynb", may_rename=True)

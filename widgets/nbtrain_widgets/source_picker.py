@@ -32,6 +32,7 @@ class SourcePicker(widgets.VBox):
         self.add_class("nbtrain-source")
 
     def chosen(self) -> str:
+        """Return the source's path. Raises `UserError` if there is none yet."""
         if not self.path.value.strip():
             raise UserError("Upload the picture to start from, or type its path.")
         return str(self.path.value)

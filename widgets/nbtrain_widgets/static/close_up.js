@@ -42,7 +42,7 @@ function closeUp(kernel) {
   reset.title = "Go back to the mask that it had before you changed it";
   const gap = () => element("span", { className: "gap" });
   const about =
-    "Paint what the model should learn, and erase what it should not. What is tinted counts for less." +
+    "Paint what the model should learn, and erase what it should not. What is darkened counts for less." +
     " Training takes the part inside the dashed frame.";
   const node = element(
     "div",
