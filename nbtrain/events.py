@@ -12,7 +12,7 @@ from typing import Literal
 
 
 class Stage(StrEnum):
-    """What a job is busy with. Each equals its value, which logs and plans store, so a value never changes."""
+    """A stage of a job. Logs and plans store these values, so they must never change."""
 
     STARTING = "starting"
     CHECKING_PHOTOS = "checking photos"
@@ -38,23 +38,31 @@ class Stage(StrEnum):
 
     @property
     def activity(self) -> str:
-        """Words that can follow "while"."""
-        return f"making {self}" if self in (Stage.CLASS_IMAGES, Stage.PREVIEWS) else str(self)
+        """Return the stage in words that can follow "while", such as "making previews"."""
+        if self in (Stage.CLASS_IMAGES, Stage.PREVIEWS):
+            return f"making {self}"
+        return str(self)
 
 
 INTERLUDES = (Stage.PREVIEWS, Stage.SAVING)
-"""They come between training steps, and have no progress of their own."""
+"""The stages that come between training steps, and report no progress of their own."""
 
 
 @dataclass(frozen=True)
 class Event:
+    """The base class of everything that an `on_event` callback receives."""
+
     def to_json(self) -> str:
+        """Return the event as one line of JSON, with the name of its class under the key "event"."""
         return json.dumps({"event": type(self).__name__, **dataclasses.asdict(self)})
 
     @staticmethod
     def from_json(line: str | bytes) -> Event:
+        """Return the event that `to_json` wrote as `line`."""
         fields = json.loads(line)
-        return {kind.__name__: kind for kind in Event.__subclasses__()}[fields.pop("event")](**fields)
+        classes = {kind.__name__: kind for kind in Event.__subclasses__()}
+        kind = classes[fields.pop("event")]
+        return kind(**fields)
 
 
 Listener = Callable[[Event], object]
@@ -62,35 +70,39 @@ Listener = Callable[[Event], object]
 
 @dataclass(frozen=True)
 class Progress(Event):
-    """Sent when a stage begins, and as it goes on. `total` is 0 where there is nothing to count."""
+    """Sent when a `stage` begins and as it advances, with `done` of `total` items. `total` is 0 if none are counted."""
 
     stage: Stage
     done: int = 0
     total: int = 0
 
     def __post_init__(self) -> None:
-        # JSON gives text. So may a program that reports stages of its own.
+        # JSON holds a stage as text. A stage that another program made up stays text.
         with suppress(ValueError):
             object.__setattr__(self, "stage", Stage(self.stage))
 
 
 @dataclass(frozen=True)
 class Notice(Event):
-    """One line that the user should read."""
+    """Sent with one line of `text` that the user should read."""
 
     text: str
 
 
 @dataclass(frozen=True)
 class Planned(Event):
+    """Sent when a plan is chosen, with a one-line `summary` and the predicted peak of tensor memory in GiB."""
+
     summary: str
     peak_gib: float
     duration: str = ""
-    """In words, which say whether it is an estimate."""
+    """The expected time in words, which also say whether it is estimated or measured."""
 
 
 @dataclass(frozen=True)
 class ClassImages(Event):
+    """Sent when the class images are ready, with the numbers `generated` and `reused`, and the `paths` of all."""
+
     generated: int
     reused: int
     paths: list[str]
@@ -98,7 +110,10 @@ class ClassImages(Event):
 
 @dataclass(frozen=True)
 class Earlier(Event):
-    """What the run had done before this call: losses and previews as [step, value] pairs, up to `step`."""
+    """Sent with what a run had done before this call, up to `step` of `total`.
+
+    `losses` and `validation` hold (step, loss) pairs, and `previews` holds (step, path) pairs.
+    """
 
     step: int
     total: int
@@ -109,7 +124,10 @@ class Earlier(Event):
 
 @dataclass(frozen=True)
 class Started(Event):
-    """Training begins, at `step` if it was resumed."""
+    """Sent when training begins, in this many `processes`. `step` is 0, or the step that it resumes from.
+
+    `exact` is False if the checkpoint lacks some of the training state, so the run differs from an uninterrupted one.
+    """
 
     step: int
     processes: int
@@ -118,6 +136,11 @@ class Started(Event):
 
 @dataclass(frozen=True)
 class Step(Event):
+    """Sent after optimizer update `step` of `total`, with its `loss`, `learning_rate` and duration in `seconds`.
+
+    `peak_gib` is the measured peak of tensor memory, or None where it is not measured.
+    """
+
     step: int
     total: int
     loss: float
@@ -128,47 +151,61 @@ class Step(Event):
 
 @dataclass(frozen=True)
 class Validation(Event):
+    """Sent with the validation `loss` at `step`."""
+
     step: int
     loss: float
 
 
 @dataclass(frozen=True)
 class Preview(Event):
+    """Sent when the preview pictures of `step` have been saved at `paths`."""
+
     step: int
     paths: list[str]
 
 
 @dataclass(frozen=True)
 class Saved(Event):
+    """Sent when the checkpoint of `step` has been written to `path`."""
+
     step: int
     path: str
 
 
 @dataclass(frozen=True)
 class Mirrored(Event):
+    """Sent when the run has been copied to its output folder, up to `step`."""
+
     step: int
 
 
 @dataclass(frozen=True)
 class Recovered(Event):
+    """Sent when a job continues after a failure, such as running out of memory. `text` says what changed."""
+
     text: str
 
 
 @dataclass(frozen=True)
 class Diverged(Event):
-    """Training has left the finite numbers, and the weights after `sound_step` are of no use."""
+    """Sent when training has diverged. The weights after `sound_step`, the last valid step, are unusable."""
 
     sound_step: int
 
 
 @dataclass(frozen=True)
 class Exported(Event):
+    """Sent when the weights of `step` have been exported to `path`, a file or a model folder."""
+
     step: int
     path: str
 
 
 @dataclass(frozen=True)
 class Sampled(Event):
+    """Sent when the requested pictures have been saved at `paths`."""
+
     paths: list[str]
     held_gib: float = 0.0
     """GPU memory that the idle worker keeps."""
@@ -176,7 +213,10 @@ class Sampled(Event):
 
 @dataclass(frozen=True)
 class Captioned(Event):
-    """What a model says of one photo, before the trigger word is put in."""
+    """Sent with a model's caption for the photo `file`, whose content has the hash `digest`.
+
+    `text` does not have the trigger word in it yet.
+    """
 
     file: str
     digest: str
@@ -185,6 +225,8 @@ class Captioned(Event):
 
 @dataclass(frozen=True)
 class Diagnosis(Event):
+    """Sent with the result of one check of the installation: its `name`, its `status` and the `detail` to show."""
+
     name: str
     status: Literal["ok", "warning", "failed", "skipped"]
     detail: str
@@ -192,6 +234,11 @@ class Diagnosis(Event):
 
 @dataclass(frozen=True)
 class Failed(Event):
+    """Sent when a job ends in an error, with a `message` for the user and any traceback in `details`.
+
+    If `kind` is `feature`, `package` names the optional package that does not work.
+    """
+
     kind: Literal["user", "memory", "library", "feature", "overflow", "killed", "crash"]
     """`library` is a cuDNN or cuBLAS error, which may be a lack of memory in disguise."""
     message: str
@@ -201,18 +248,21 @@ class Failed(Event):
 
 @dataclass(frozen=True)
 class Queue(Event):
-    """Sent by `train_all` before each job and at the end, with all of its jobs."""
+    """Sent by `train_all` before each job and at the end. Each list has one entry for every job, in order."""
 
     names: list[str]
     states: list[Literal["waiting", "training", "finished", "stopped", "failed"]]
     errors: list[str]
-    """Empty, but for a job that failed."""
+    """The message of each job that failed, and "" for the others."""
 
     @property
     def is_over(self) -> bool:
+        """Return whether the queue has ended, which is when no job is training."""
         return "training" not in self.states
 
 
 @dataclass(frozen=True)
 class Finished(Event):
+    """Sent when the work ends without an error. `stopped` is True if the user stopped it early."""
+
     stopped: bool = False

@@ -29,11 +29,13 @@ from nbtrain.settings.validation import explain
 
 Side = Annotated[int, Field(ge=16, le=4096, multiple_of=8)]
 STOP = "stop"
-"""Sent in place of a request, to end the current one in good order."""
+"""Sent in place of a request, to stop the current one cleanly."""
 
 
 @dataclass(frozen=True)
 class Channel:
+    """The worker's link to the kernel: `emit` sends an event, and `stop_requested` says whether to stop."""
+
     emit: Listener
     stop_requested: Callable[[], bool] = lambda: False
     broken: dict[str, str] = field(default_factory=dict)
@@ -41,10 +43,11 @@ class Channel:
 
 
 class Stopped(Exception):
-    """The user asked to stop, and everything worth keeping is saved."""
+    """Raised in the worker after the user has asked to stop, once everything worth keeping is saved."""
 
 
 def killed() -> Failed:
+    """Return the event that reports a worker which the operating system killed."""
     return Failed(
         "killed",
         "The system killed the worker, most likely because RAM (not GPU memory) ran out. "
@@ -53,6 +56,8 @@ def killed() -> Failed:
 
 
 class SampleOrder(BaseModel):
+    """The validated settings for sampling `count` pictures of one prompt."""
+
     model_config = ConfigDict(frozen=True, allow_inf_nan=False, arbitrary_types_allowed=True)
 
     prompt: str = Field(max_length=MOST_CAPTION_CHARACTERS)
@@ -67,15 +72,16 @@ class SampleOrder(BaseModel):
     steps: int = Field(ge=1, le=999)
     guidance: float = Field(ge=0)
     further_loras: str | None = None
-    """Their names and strengths, for the pictures' notes."""
+    """The names and strengths of other LoRAs that are applied, to record in the PNG files."""
     source: Image.Image | None = Field(default=None, exclude=True)
-    """Of the order's size."""
+    """The picture to start from, already scaled to `width` and `height`."""
     source_guidance: float | None = Field(default=None, ge=1)
     remark: str = Field(default="", exclude=True)
-    """About a size that was chosen for the user."""
+    """A notice for the user if nbtrain chose the size."""
 
     @classmethod
     def checked(cls, **settings: Any) -> Self:
+        """Return an order with these settings, or raise a `UserError` that names the invalid ones."""
         refuse_tokens(settings)
         try:
             return cls(**settings)
@@ -89,49 +95,60 @@ class _Request:
 
     @property
     def unneeded(self) -> tuple[str, ...]:
-        """Packages that the worker hides, since other libraries would spend time importing them."""
+        """Return the packages that the worker hides, because other libraries would spend time importing them."""
         return ("peft",)
 
 
 @dataclass(frozen=True)
 class ModelRequest(_Request):
+    """A request that needs a base model."""
+
     job: Job
     base: Base
 
 
 @dataclass(frozen=True)
 class JobRequest(ModelRequest):
-    """A checked and planned job."""
+    """A request that carries a checked and planned job, with its photos and the user's class images by prompt."""
 
     photos: list[Photo]
     own_class_images: dict[str, list[Photo]]
 
     @property
     def unneeded(self) -> tuple[str, ...]:
-        return super().unneeded if self.setup.needs_bitsandbytes else (*super().unneeded, "bitsandbytes")
+        """Return the packages to hide, including bitsandbytes unless the setup uses it."""
+        if self.setup.needs_bitsandbytes:
+            return super().unneeded
+        return (*super().unneeded, "bitsandbytes")
 
     @property
     def class_prompts(self) -> list[str]:
+        """Return the distinct class prompts of the job's concepts."""
         return list(self.own_class_images)
 
     @property
     def trained_photos(self) -> list[Photo]:
-        """Without copies of the held-out pictures either, unless there is nothing else."""
+        """Return the photos without the held-out pairs and their duplicates, or all of them if none would be left."""
         held_out = {photo.digest for photo in pairing.held_out(self.job, self.photos)}
         return [photo for photo in self.photos if photo.digest not in held_out] or self.photos
 
     @property
     def validation_photos(self) -> list[Photo]:
-        return pairing.shown_pairs(self.job, self.photos) if self.job.has_pairs else self.photos
+        """Return the photos that the validation loss is computed on."""
+        if self.job.has_pairs:
+            return pairing.shown_pairs(self.job, self.photos)
+        return self.photos
 
     @property
     def preview_prompts(self) -> list[str]:
-        """With pairs, each goes with one of `validation_photos`, in turn."""
+        """Return the prompts of the previews. With pairs, each goes with one of `validation_photos`, in turn."""
         if not self.job.preview_every:
             return []
+        if self.job.preview_prompts:
+            return list(self.job.preview_prompts)
         if self.job.has_pairs:
-            return list(self.job.preview_prompts) or [pair.caption for pair in self.validation_photos[:2]]
-        return list(self.job.preview_prompts) or subject_prompts(self.job) or [self.photos[0].caption]
+            return [pair.caption for pair in self.validation_photos[:2]]
+        return subject_prompts(self.job) or [self.photos[0].caption]
 
 
 @dataclass(frozen=True)
@@ -145,6 +162,7 @@ class Train(JobRequest):
     """Every folder that may hold a checkpoint."""
 
     def history(self) -> History:
+        """Return the run's history, read from all of its copies."""
         return History(self.copies, record=self.record)
 
 
@@ -154,6 +172,8 @@ class MakeClassImages(JobRequest):
 
 @dataclass(frozen=True)
 class Export(ModelRequest):
+    """Export the weights of a run's `checkpoint` in the given `layout`."""
+
     run: Path
     record: Record
     checkpoint: Checkpoint
@@ -162,7 +182,7 @@ class Export(ModelRequest):
 
 @dataclass(frozen=True)
 class Sample(ModelRequest):
-    """Draw pictures into `folder`, under names that begin with `name`."""
+    """Generate pictures into `folder`, under names that begin with `name`."""
 
     loras: Stack
     order: SampleOrder
@@ -173,7 +193,7 @@ class Sample(ModelRequest):
 
 @dataclass(frozen=True)
 class Embed(ModelRequest):
-    """Draw the orders' pictures, and save their embeddings and thumbnails in `file`, followed by those of `photos`."""
+    """Generate the orders' pictures, and save embeddings and thumbnails of them and then of `photos` in `file`."""
 
     loras: Stack
     orders: list[SampleOrder]
@@ -184,6 +204,8 @@ class Embed(ModelRequest):
 
 @dataclass(frozen=True)
 class WriteCaptions(_Request):
+    """Caption the photos with the image-text model or tagger in `model`."""
+
     job: Job
     photos: list[tuple[Photo, str]]
     """Each with the class of its subject, if that is known."""
@@ -206,6 +228,8 @@ class FitProfile(ModelRequest):
 
 @dataclass(frozen=True)
 class CheckInstallation(_Request):
+    """Run the doctor's checks that need torch, including those of the `installed` optional packages."""
+
     installed: list[str]
 
 
@@ -217,6 +241,7 @@ class TimeStep(ModelRequest):
 
     @property
     def unneeded(self) -> tuple[str, ...]:
+        """Hide no package, because the comparison needs peft."""
         return ()
 
 

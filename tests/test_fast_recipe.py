@@ -62,14 +62,16 @@ def test_the_recipe_names_all_that_it_decides():
 
 
 def test_only_the_teacher_can_do_without_class_images():
-    with pytest.raises(UserError, match="0 needs prior_teacher"):
+    with pytest.raises(UserError) as caught:
         dog(num_class_images=0)
+    assert [finding.setting for finding in caught.value.findings] == ["num_class_images"]
 
 
 def test_a_full_fine_tune_has_one_recipe():
     assert chosen(dog(recipe="fast", method="full")) == chosen(dog(method="full"))
-    with pytest.raises(UserError, match='muon is for method = "lora"'):
+    with pytest.raises(UserError) as caught:
         dog(method="full", optimizer="muon")
+    assert [finding.setting for finding in caught.value.findings] == ["optimizer"]
 
 
 @pytest.mark.parametrize(

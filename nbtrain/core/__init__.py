@@ -1,1 +1,1 @@
-"""What everything else stands on: the job, errors, files, text, hosts and the families' specs."""
+"""The basics that every other package uses: errors, findings, files, text, hosts and the families' specs."""

@@ -11,20 +11,22 @@ from nbtrain.core import hosts
 
 
 class Bar(tqdm):  # type: ignore[type-arg]
+    """A tqdm progress bar that updates one line of a cell's output when it runs in a notebook."""
+
     def __init__(self, *arguments: Any, **options: Any) -> None:
-        options.pop("name", None)  # the Hub client's own
+        options.pop("name", None)  # the Hub client passes this, and tqdm does not accept it
         if hosts.in_notebook():
             options.update(file=_CellLine(), ncols=100, ascii=False, position=0)
         super().__init__(*arguments, **options)
 
 
 def say(text: str) -> None:
-    """A line that leaves the bars whole."""
+    """Print a line without breaking the progress bars that are on screen."""
     Bar.write(text, file=sys.stdout if hosts.in_notebook() else sys.stderr)
 
 
 class _CellLine:
-    """An output that each write replaces."""
+    """A file-like object whose writes replace one line of a cell's output."""
 
     def __init__(self) -> None:
         self.handle: Any = None

@@ -18,14 +18,17 @@ class NbtrainError(Exception):
 
 
 class StoppedByUser(KeyboardInterrupt):
-    """The stop button's interrupt, which a notebook shows as a sentence."""
+    """Raised when the user presses the stop button. A notebook shows it as a sentence, without a traceback."""
 
     def _render_traceback_(self) -> list[str]:
         return [str(self) or "Stopped."]
 
 
 class UserError(NbtrainError, ValueError):
-    """Something in the job, its files or the account has to change. `findings` has the causes, where it names any."""
+    """Raised when something in the job, its files or the account has to change.
+
+    `findings` lists the causes, each with a code and the setting that fixes it. It may be empty.
+    """
 
     findings: tuple[Finding, ...] = ()
 
@@ -35,7 +38,7 @@ class UserError(NbtrainError, ValueError):
 
     @classmethod
     def about(cls, setting: str, message: str, code: str = "invalid_setting") -> Self:
-        """Return an error that a change to one setting would mend."""
+        """Return an error with one finding, which says that changing `setting` fixes the problem."""
         return cls(message, [Finding(Level.ERROR, code, "", message, setting)])
 
     def as_findings(self, code: str, setting: str) -> tuple[Finding, ...]:
@@ -44,7 +47,7 @@ class UserError(NbtrainError, ValueError):
 
 
 class TrainingError(NbtrainError, RuntimeError):
-    """The worker failed, and no other plan could save the job. `details` holds its traceback."""
+    """Raised when the worker fails and no other plan can save the job. `details` holds its traceback."""
 
     def __init__(self, message: str, details: str = "") -> None:
         super().__init__(message)
@@ -52,7 +55,7 @@ class TrainingError(NbtrainError, RuntimeError):
 
 
 class NotDeliveredError(TrainingError):
-    """The result has not reached the job's `output`. It is in `folder`, on this machine's own disk."""
+    """Raised when the result could not be copied to the job's `output`. It is in `folder`, on the local disk."""
 
     def __init__(self, message: str, folder: Path) -> None:
         super().__init__(message)
@@ -60,18 +63,18 @@ class NotDeliveredError(TrainingError):
 
 
 class OutOfMemoryError(TrainingError):
-    pass
+    """Raised when a job runs out of memory and no leaner plan is left to try."""
 
 
 class Fp16OverflowError(TrainingError):
-    """A large model's values left fp16's range, or lost their digits, so it needs a safer mode."""
+    """Raised when a model's values overflow or lose their precision in fp16, so it needs a safer mode."""
 
     def __init__(self, message: str = "The model overflows in fp16", details: str = "") -> None:
         super().__init__(message, details)
 
 
 class DivergedError(TrainingError):
-    """`step` is one whose weights are known to be useless, if there is such a step."""
+    """Raised when training diverges. `step` is a step whose weights are known to be unusable, or None."""
 
     def __init__(self, message: str, step: int | None = None) -> None:
         super().__init__(message)
@@ -79,7 +82,7 @@ class DivergedError(TrainingError):
 
 
 class FeatureError(NbtrainError):
-    """An optional package does not work here, so the job needs a plan without it."""
+    """Raised when the optional `package` does not work here, so the job needs a plan without it."""
 
     def __init__(self, package: str, reason: str) -> None:
         super().__init__(f"{package} does not work here ({reason})")
@@ -87,11 +90,16 @@ class FeatureError(NbtrainError):
 
 
 def summary(error: BaseException) -> str:
-    """The first line of an error's message, for quoting inside another."""
+    """Return the first line of an error's message, to quote inside another message."""
     lines = str(error).strip().splitlines()
-    return lines[0][:300] if lines else type(error).__name__
+    if not lines:
+        return type(error).__name__
+    return lines[0][:300]
 
 
 def listing(heading: str, lines: list[str], most: int = 200) -> str:
-    rest = [f"and {len(lines) - most} more"] if len(lines) > most else []
-    return "\n  ".join([heading, *lines[:most], *rest])
+    """Return `heading` with up to `most` of the `lines` indented below it, and a count of the rest."""
+    shown = [heading, *lines[:most]]
+    if len(lines) > most:
+        shown.append(f"and {len(lines) - most} more")
+    return "\n  ".join(shown)

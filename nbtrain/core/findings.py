@@ -12,8 +12,10 @@ _MOST_LINES_FOR_ONE_CODE = 3
 
 
 class Level(StrEnum):
+    """How serious a finding is."""
+
     ERROR = "error"
-    """The job cannot be trained until this is mended or answered."""
+    """The job cannot be trained until this is fixed or answered."""
     WARNING = "warning"
     SKIPPED = "skipped"
     """A file that is not used."""
@@ -22,13 +24,19 @@ class Level(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Finding:
+    """One thing that nbtrain noticed about a job, its photos or its model.
+
+    `code` is a stable name for the kind of finding, such as `invalid_setting`. `message` explains it to a person, and
+    its wording may change.
+    """
+
     level: Level
     code: str
     file: str
     """Empty if the finding is about the job's settings."""
     message: str
     setting: str = ""
-    """The setting that mends or answers it."""
+    """The setting that fixes or answers it."""
     answers: tuple[str | bool, ...] = ()
     """For a question: the values of `setting` to choose from."""
 
@@ -40,15 +48,20 @@ class Finding:
         return self.message
 
     def as_sentence(self) -> str:
-        """Return its line with a full stop, unless that has an end already."""
+        """Return the finding as one line that ends with a full stop or a question mark."""
         line = str(self)
-        return line if line.endswith((".", "?")) else f"{line}."
+        if line.endswith((".", "?")):
+            return line
+        return f"{line}."
 
     def about(self, file: str) -> Finding:
-        """Return the same finding under another name for its file."""
-        return self if file == self.file else replace(self, file=file)
+        """Return the same finding with `file` as its file name."""
+        if file == self.file:
+            return self
+        return replace(self, file=file)
 
     def to_json(self) -> dict[str, Any]:
+        """Return a dict of `code`, `file`, `message`, `level` and `setting`, with None for an empty file or setting."""
         return {
             "code": self.code,
             "file": self.file or None,
@@ -62,6 +75,7 @@ class Findings(list[Finding]):
     """A list of findings, with a method to add each kind."""
 
     def error(self, code: str, file: str, message: str, setting: str = "") -> None:
+        """Add a problem that stops the job from training."""
         self.append(Finding(Level.ERROR, code, file, message, setting))
 
     def ask(self, code: str, file: str, message: str, setting: str, answers: Iterable[str | bool]) -> None:
@@ -69,12 +83,15 @@ class Findings(list[Finding]):
         self.append(Finding(Level.ERROR, code, file, message, setting, tuple(answers)))
 
     def warn(self, code: str, file: str, message: str, setting: str = "") -> None:
+        """Add a likely mistake that does not stop the job."""
         self.append(Finding(Level.WARNING, code, file, message, setting))
 
     def skip(self, code: str, file: str, reason: str) -> None:
+        """Record that `file` is not used, and why."""
         self.append(Finding(Level.SKIPPED, code, file, reason))
 
     def note(self, code: str, file: str, message: str, setting: str = "") -> None:
+        """Add a piece of information that needs no action."""
         self.append(Finding(Level.NOTE, code, file, message, setting))
 
 

@@ -14,7 +14,7 @@ _SYSTEM_WORDS = ("no space left on device", "quota exceeded", "not enough space 
 
 
 class DiskFullError(OSError, UserError):
-    """A write found no room. It is still an `OSError`, so code that retries or goes on after one does so here too."""
+    """Raised when a write finds no room. It is also an `OSError`, so code that handles those handles this too."""
 
     def __init__(self, *arguments: object) -> None:
         OSError.__init__(self, *arguments)

@@ -22,6 +22,9 @@ DRIVE_MOUNT = Path("/content/drive")
 KAGGLE_OUTPUT = Path("/kaggle/working")
 LARGEST_COLAB_DOWNLOAD = 256 * 2**20
 _SLOW_FILE_SYSTEMS = ("fuse.", "nfs", "cifs", "smb", "afpfs", "webdav", "davfs")
+_DRIVE_ROOTS = ("MyDrive", "My Drive", "Shareddrives", "Shared drives")
+# A name that is safe as a folder on every system, such as "my-dog 2".
+_PROJECT_NAME = re.compile(r"\w[\w .-]*")
 _NO_DRIVE = (
     "Google Drive is not in use. Everything on this machine, uploads included, is lost when it disconnects: "
     "download or push your result as soon as it is ready."
@@ -38,70 +41,92 @@ LOSS_WARNINGS = (_NO_DRIVE, _KAGGLE_NEEDS_PERSISTENCE, _OUTSIDE_KAGGLE_OUTPUT)
 
 
 class SecretError(Exception):
-    pass
+    """Raised when the host may have a secret, but does not hand it over. The message says what to do."""
 
 
 def in_notebook() -> bool:
+    """Return whether this process is a Jupyter kernel."""
     return hasattr(_shell(), "kernel")
 
 
 def after_each_cell(callback: Callable[..., None]) -> None:
-    if (shell := _shell()) and callback not in shell.events.callbacks["post_run_cell"]:
+    """Have IPython call `callback` after every cell. Outside IPython, or if it is registered already, do nothing."""
+    shell = _shell()
+    if shell and callback not in shell.events.callbacks["post_run_cell"]:
         shell.events.register("post_run_cell", callback)
 
 
 def _shell() -> Any:
-    return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    """Return the running IPython shell, or None, without importing IPython."""
+    if "IPython" not in sys.modules:
+        return None
+    return sys.modules["IPython"].get_ipython()
 
 
 def on_kaggle() -> bool:
+    """Return whether this is a Kaggle notebook."""
     return "KAGGLE_KERNEL_RUN_TYPE" in os.environ
 
 
 def on_colab() -> bool:
+    """Return whether this is a Google Colab runtime."""
     # Kaggle's image is built on Colab's, so it is ruled out first.
     return not on_kaggle() and ("COLAB_RELEASE_TAG" in os.environ or "google.colab" in sys.modules)
 
 
 def keeps_only_output() -> bool:
-    """Whether an ordinary output folder outlives the machine, and the cache does not."""
+    """Return whether the host keeps an ordinary output folder after the session, but not the cache."""
     return on_kaggle()
 
 
 def on_windows() -> bool:
+    """Return whether this is Windows itself, and not WSL."""
     return os.name == "nt"
 
 
 def has_windows_driver() -> bool:
-    """On Windows and WSL, a full card spills into RAM and crawls, and expandable segments can fail at once."""
+    """Return whether the GPU runs under Windows' driver, as it does on WSL too.
+
+    With that driver, a full card spills into RAM and becomes very slow, and expandable segments can fail at once.
+    """
     return on_windows() or "microsoft" in platform.release().lower()
 
 
 def launched_processes() -> int:
-    """How many processes `torchrun` or `accelerate launch` started; 0 outside them."""
-    count = int(os.environ.get("WORLD_SIZE", 0)) if "LOCAL_RANK" in os.environ else 0
+    """Return how many processes `torchrun` or `accelerate launch` started, or 0 unless they started several."""
+    if "LOCAL_RANK" not in os.environ:
+        return 0
+    count = int(os.environ.get("WORLD_SIZE", 0))
     return count if count > 1 else 0
 
 
 def is_main_process() -> bool:
+    """Return whether this is the only process, or the first of those that a launcher started."""
     return not launched_processes() or os.environ.get("RANK", "0") == "0"
 
 
 def mount_of(path: Path) -> Path | None:
-    """The Drive or network mount that `path` is on, if any."""
+    """Return the Drive or network mount that `path` is on, or None if it is on a local disk."""
     import psutil
 
     path = Path(os.path.realpath(path))
     if path.is_relative_to(DRIVE_MOUNT):
         return DRIVE_MOUNT
     mounts = [mount for mount in psutil.disk_partitions(all=True) if path.is_relative_to(mount.mountpoint)]
-    mount = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
-    slow = mount and mount.fstype.startswith(_SLOW_FILE_SYSTEMS) and "overlay" not in mount.fstype
-    return Path(mount.mountpoint) if mount and slow else None
+    if not mounts:
+        return None
+    # The deepest mount point counts. Of several at the same point, the last one hides the others.
+    mount = max(reversed(mounts), key=lambda mount: len(mount.mountpoint))
+    if mount.fstype.startswith(_SLOW_FILE_SYSTEMS) and "overlay" not in mount.fstype:
+        return Path(mount.mountpoint)
+    return None
 
 
 def require_mounted(path: Path) -> None:
-    """Writing under an unmounted Drive would make a local folder that only looks like it."""
+    """Raise `UserError` if `path` looks like a place on Google Drive, but would not reach Drive.
+
+    Writing under an unmounted Drive would create a local folder of the same name.
+    """
     if not path.is_relative_to(DRIVE_MOUNT):
         return
     if not os.path.ismount(DRIVE_MOUNT):
@@ -109,12 +134,8 @@ def require_mounted(path: Path) -> None:
             f"{path} is on Google Drive, which is not mounted. Run nbtrain.project(NAME) first, or choose another"
             " folder."
         )
-    if path.relative_to(DRIVE_MOUNT).parts[:1] not in (
-        ("MyDrive",),
-        ("My Drive",),
-        ("Shareddrives",),
-        ("Shared drives",),
-    ):
+    parts = path.relative_to(DRIVE_MOUNT).parts
+    if not parts or parts[0] not in _DRIVE_ROOTS:
         raise UserError(f"{path} is not inside your Drive. Put it under {DRIVE_MOUNT / 'MyDrive'}.")
 
 
@@ -132,12 +153,19 @@ def loss_warning(output: Path) -> str | None:
 
 
 def project(name: str, drive: bool = True) -> Path:
-    """A folder for a job, its photos and its run: on Google Drive in Colab, and in the working directory elsewhere."""
+    """Create a folder for a job, its photos and its run, and return its path. An existing folder is reused.
+
+    In Colab, this mounts Google Drive and uses `MyDrive/nbtrain/NAME`. Elsewhere, with `drive=False`, or if Drive
+    cannot be mounted, the folder is in the working directory. A warning is printed if the host may delete the folder.
+
+    `name` may hold letters, digits, spaces, dots and dashes. Any other name raises `UserError`.
+    """
     refuse_tokens({"name": name})
-    if not re.fullmatch(r"\w[\w .-]*", name):
+    if not _PROJECT_NAME.fullmatch(name):
         raise UserError(f"{name!r} cannot be a folder's name. Use letters, digits, spaces, dots and dashes.")
     on_drive = drive and on_colab() and _mount_drive()
-    folder = (DRIVE_MOUNT / "MyDrive" / "nbtrain" if on_drive else Path.cwd()) / name
+    parent = DRIVE_MOUNT / "MyDrive" / "nbtrain" if on_drive else Path.cwd()
+    folder = parent / name
     with explaining_full_disk(folder):
         folder.mkdir(parents=True, exist_ok=True)
     if on_drive:
@@ -148,9 +176,10 @@ def project(name: str, drive: bool = True) -> Path:
 
 
 def flush_drive(remount: bool = False) -> None:
-    """Wait until Drive has uploaded everything. Call this before you end a Colab runtime; elsewhere it does nothing.
+    """Wait until Google Drive has uploaded everything.
 
-    Colab can only flush Drive by unmounting it. With `remount` it is then mounted again, so that you can work on.
+    Call this before you end a Colab runtime. Elsewhere it does nothing. Colab can only flush Drive by unmounting it, so
+    pass `remount=True` to mount it again and keep working. Raises `UserError` if Drive does not confirm the upload.
     """
     if not (on_colab() and os.path.ismount(DRIVE_MOUNT)):
         return
@@ -170,7 +199,7 @@ def flush_drive(remount: bool = False) -> None:
 
 
 def download_in_colab(file: Path) -> str:
-    """Start the browser's download, or else say how to get the file."""
+    """Start the browser's download and return "". For a file that is too large, return how to get it instead."""
     from google.colab import files
 
     if file.stat().st_size <= LARGEST_COLAB_DOWNLOAD:
@@ -184,16 +213,19 @@ def download_in_colab(file: Path) -> str:
 
 
 def offline_advice() -> str:
+    """Return a sentence that says how to get a network connection on this host."""
     if on_kaggle():
         return "On Kaggle, turn on Internet under Settings; that needs a verified phone number."
     return "Check the connection."
 
 
 def read_secret(name: str) -> str | None:
-    """From Colab's or Kaggle's store. Raises `SecretError` if one may be there that cannot be read."""
+    """Return a secret from Colab's or Kaggle's store, or None. Raises `SecretError` if the store cannot be read."""
     if on_kaggle():
         return _kaggle_secret(name)
-    return _colab_secret(name) if on_colab() else None
+    if on_colab():
+        return _colab_secret(name)
+    return None
 
 
 def _kaggle_secret(name: str) -> str | None:
@@ -224,6 +256,7 @@ def _colab_secret(name: str) -> str | None:
 
 
 def _mount_drive() -> bool:
+    """Mount Google Drive unless it is mounted already, and return whether it is mounted afterwards."""
     if not os.path.ismount(DRIVE_MOUNT):
         try:
             from google.colab import drive
@@ -236,7 +269,7 @@ def _mount_drive() -> bool:
 
 
 def _clear_mount_point() -> None:
-    """Drive mounts only on an empty folder, and takes one that holds My Drive for itself."""
+    """Move local files out of the mount point, because Drive mounts only on an empty folder."""
     if DRIVE_MOUNT.is_dir() and any(DRIVE_MOUNT.iterdir()):
         aside = Path(tempfile.mkdtemp(prefix="not-on-drive-", dir=DRIVE_MOUNT.parent))
         DRIVE_MOUNT.replace(aside)
@@ -244,7 +277,7 @@ def _clear_mount_point() -> None:
 
 
 def _keep_wheels(folder: Path) -> None:
-    """The tutorials' first cell looks there, so an uploaded wheel need not be uploaded again."""
+    """Copy uploaded nbtrain wheels to `folder`, where the tutorials' first cell finds them in later sessions."""
     for wheel in Path.cwd().glob("nbtrain-*.whl"):
         kept = folder / wheel.name
         with suppress(OSError):

@@ -7,10 +7,13 @@ PRACTICE_MARK = "_nbtrain_practice"
 
 
 def practice_model() -> Path:
-    """The practice model's folder, in the ordinary diffusers layout."""
+    """Return the folder of the practice model, a tiny model that ships with nbtrain and trains on a CPU.
+
+    The folder has the ordinary diffusers layout. In a job, `model = "practice"` names the same model.
+    """
     return Path(__file__).parents[1] / "practice" / "model"
 
 
 def has_practice_model() -> bool:
-    """The nbtrain that a shared notebook carries may come without."""
+    """Return whether the practice model is installed. The copy of nbtrain in a shared notebook may lack it."""
     return (practice_model() / "model_index.json").is_file()

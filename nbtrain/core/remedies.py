@@ -1,4 +1,4 @@
-"""What to do about a refusal, in the words of Python and the command, or of the panel that the user is in."""
+"""The sentences that tell the user how to fix an error. A widget can replace them with ones that name its buttons."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from enum import Enum
 
 
 class Remedy(Enum):
-    """Each value is the wording for Python and the command."""
+    """A way to fix an error. Each value is the sentence for users of Python and of the command."""
 
     PUSH_PUBLICLY = "Push with public=True (--public), or choose another name."
     OVERWRITE = "Choose another name, or have them replaced with overwrite=True (--overwrite)."

@@ -3,7 +3,7 @@
 RECORD = "run.json"
 LOG = "log.jsonl"
 MODEL_CAPTIONS = "model-captions.json"
-"""In a project, its attempts share one beside them."""
+"""In a project, this file lies beside the runs, which share it."""
 SCORES = "scores.json"
 CHECKPOINTS = "checkpoints"
 MANIFEST = "manifest"
@@ -13,10 +13,10 @@ SET_ASIDE = "set-aside"
 CLASS_IMAGES = "class-images"
 KEPT_PHOTOS = "kept-photos"
 SPARE_PREFIX = "nbtrain-"
-"""Goes before the last two, where the user's own pictures have that name."""
+"""The prefix for CLASS_IMAGES and KEPT_PHOTOS if the user already has a folder of that name."""
 
 FIXED_FOLDERS = (CHECKPOINTS, MANIFEST, PREVIEWS, SAMPLES, SET_ASIDE)
-FOLDERS = (*FIXED_FOLDERS, *(prefix + name for name in (CLASS_IMAGES, KEPT_PHOTOS) for prefix in ("", SPARE_PREFIX)))
+FOLDERS = (*FIXED_FOLDERS, CLASS_IMAGES, SPARE_PREFIX + CLASS_IMAGES, KEPT_PHOTOS, SPARE_PREFIX + KEPT_PHOTOS)
 
 FORM = "form.json"
-"""Beside a run's folder, it makes that an attempt of a project."""
+"""A run belongs to a project if this file lies beside its folder."""

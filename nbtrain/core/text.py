@@ -1,4 +1,4 @@
-"""Text and paths as people save and paste them."""
+"""Read and clean up text and paths as people save and paste them, and format small tables."""
 
 from __future__ import annotations
 
@@ -15,12 +15,27 @@ from urllib.parse import urlparse
 from nbtrain.core.errors import UserError
 
 PLACEHOLDER = re.compile(r"\[trigger\]", re.IGNORECASE)
-OPENING_QUOTES, CLOSING_QUOTES = "\"'“”„‘’«", "\"'“”‘’»"
+OPENING_QUOTES = "\"'“”„‘’«"
+CLOSING_QUOTES = "\"'“”‘’»"
 NOT_UTF8 = "is not UTF-8 text. Open it in an editor or a spreadsheet, and save it with the encoding UTF-8"
+
+# A terminal's colour code such as "\x1b[31m", a control character, a zero-width space, or half of an emoji.
+_INVISIBLE = re.compile(r"\x1b\[[\d;]*m|[\x00-\x08\x0e-\x1b\x7f\u200b\ud800-\udfff]")
+# A whole text inside a Markdown code fence, such as "```toml\nrank = 4\n```".
+_FENCED = re.compile(r"(?s)\A(\s*)```\w*(\n.*\n)```\s*\Z")
+# The start of "C:\photos" or "C:/photos".
+_DRIVE_LETTER = re.compile(r"[A-Za-z]:[/\\]")
+# "owner/name", or "owner/name/model.safetensors".
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(/.+\.safetensors)?", re.ASCII)
+# A file in a folder, such as "models/mine.safetensors", which has the shape of a Hub id too.
+_FILE_IN_FOLDER = re.compile(r"[^/]+/[^/]+\.(safetensors|ckpt|zip|parquet|png|jpe?g)", re.IGNORECASE)
 
 
 def decode_text(data: bytes, name: str) -> str:
-    """Return UTF-8 text, or UTF-16 that has a BOM, with plain line ends. Raises `UserError` for anything else."""
+    """Decode UTF-8, or UTF-16 that has a BOM, and return the text with plain line ends.
+
+    Any other encoding raises a `UserError` that calls the file `name`.
+    """
     is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         text = data.decode("utf-16" if is_utf16 else "utf-8").rstrip("\x1a\0")
@@ -28,53 +43,62 @@ def decode_text(data: bytes, name: str) -> str:
         raise UserError(f"{name} {NOT_UTF8}.") from None
     if "\0" in text:  # UTF-16 without a BOM, or UTF-32
         raise UserError(f"{name} {NOT_UTF8}.")
-    return re.sub(r"\r\n?", "\n", text.replace("\ufeff", ""))
+    return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def tidy(text: str) -> str:
-    """One line in one Unicode form, with single spaces, and without halves of an emoji."""
-    visible = re.sub(r"\x1b\[[\d;]*m|[\x00-\x08\x0e-\x1b\x7f\u200b\ud800-\udfff]", "", text)
+    """Return `text` as one line in Unicode's NFC form, with single spaces and no invisible characters."""
+    visible = _INVISIBLE.sub("", text)
     return " ".join(unicodedata.normalize("NFC", visible).split())
 
 
 def with_trigger(text: str, trigger: str | None) -> str:
-    """Other trainers' captions say [trigger] where the trigger word goes."""
-    return PLACEHOLDER.sub(lambda _: trigger, text) if trigger else text
+    """Replace the placeholder [trigger], which other trainers' captions use, with the trigger word if there is one."""
+    if not trigger:
+        return text
+    return PLACEHOLDER.sub(lambda _: trigger, text)
 
 
 def counted(count: int, noun: str) -> str:
+    """Return a count with its noun, such as "1 photo" or "3 photos"."""
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def unfenced(text: str) -> str:
-    """Without the code fence that comes along when a file is copied from a chat or a README."""
-    return re.sub(r"(?s)\A(\s*)```\w*(\n.*\n)```\s*\Z", r"\1\2", text)
+    """Remove the code fence around text that was copied from a chat or a README. Line numbers stay the same."""
+    return _FENCED.sub(r"\1\2", text)
 
 
 def as_html(text: str) -> str:
+    """Escape `text` for HTML in a notebook."""
     # In an element of its own, a dollar sign cannot start one of a notebook's formulas.
     return html.escape(text).replace("$", "<span>$</span>")
 
 
 def html_table(rows: Sequence[Sequence[str]], align: str = "right") -> str:
-    cells = (
-        "".join(f'<td style="padding:0 10px;text-align:{align}">{as_html(cell)}</td>' for cell in row) for row in rows
-    )
-    return f"<table><tr>{'</tr><tr>'.join(cells)}</tr></table>"
+    """Return `rows` as an HTML table whose cells have the CSS alignment `align`."""
+    lines = []
+    for row in rows:
+        lines.append("".join(f'<td style="padding:0 10px;text-align:{align}">{as_html(cell)}</td>' for cell in row))
+    return f"<table><tr>{'</tr><tr>'.join(lines)}</tr></table>"
 
 
 def text_table(rows: Sequence[Sequence[str]]) -> str:
+    """Return `rows` as plain text in right-aligned columns."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("   ".join(map(str.rjust, row, widths)) for row in rows)
 
 
 def fold(name: str) -> str:
-    """A file name without what differs between systems: case, Unicode form and the kind of slash."""
+    """Normalise a file name for comparing: ignore its case, its Unicode form and the kind of slash."""
     return unicodedata.normalize("NFC", name.replace("\\", "/")).casefold()
 
 
 def clean_location(value: str | os.PathLike[str]) -> str:
-    """A path or Hub id without pasted quotes, with `~` expanded and Windows separators understood."""
+    """Return a path or Hub id without pasted quotes, with `~` expanded and Windows separators converted.
+
+    A path that exists exactly as given is returned unchanged.
+    """
     text = os.fspath(value)
     if os.path.lexists(text):
         return text
@@ -91,13 +115,15 @@ def clean_location(value: str | os.PathLike[str]) -> str:
     if os.name != "nt":
         # A terminal escapes the spaces of a dragged path; any other backslash is a separator.
         text = text.replace("\\ ", " ").replace("\\", "/")
-        if is_windows_path(text) and os.path.isdir(mount := f"/mnt/{text[0].lower()}"):
-            text = mount + text[2:]
+        if is_windows_path(text):
+            wsl_mount = f"/mnt/{text[0].lower()}"
+            if os.path.isdir(wsl_mount):
+                text = wsl_mount + text[2:]
     return os.path.expanduser(text)
 
 
 def short_names(paths: Sequence[Path]) -> list[str]:
-    """As many of their last parts as tell them apart."""
+    """Return the paths' last parts, with as many parent folders as it takes to tell them apart."""
     for length in range(1, max(len(path.parts) for path in paths) + 1):
         names = [Path(*path.parts[-length:]).as_posix() for path in paths]
         if len(set(names)) == len(set(paths)):
@@ -106,11 +132,12 @@ def short_names(paths: Sequence[Path]) -> list[str]:
 
 
 def is_windows_path(text: str) -> bool:
-    return re.match(r"[A-Za-z]:[/\\]", text) is not None
+    """Return whether `text` starts with a drive letter, as "C:/photos" does."""
+    return _DRIVE_LETTER.match(text) is not None
 
 
 def as_stored(path: Path) -> Path:
-    """`path` as the disk spells it, if it differs only in case or Unicode form."""
+    """Return `path` as the disk spells it, where the two differ only in case or Unicode form."""
     if os.path.lexists(path) or path.parent == path:
         return path
     parent = as_stored(path.parent)
@@ -118,12 +145,18 @@ def as_stored(path: Path) -> Path:
         matches = [name for name in os.listdir(parent) if fold(name) == fold(path.name)]
     except OSError:
         matches = []
-    return parent / (matches[0] if len(matches) == 1 else path.name)
+    if len(matches) == 1:
+        return parent / matches[0]
+    return parent / path.name
 
 
 def looks_like_hub_id(text: str, folder: Path = Path()) -> bool:
-    """Whether `text` has the shape owner/name, and does not start with a folder inside `folder`."""
-    shaped = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(/.+\.safetensors)?", text, re.ASCII)
-    if re.fullmatch(r"[^/]+/[^/]+\.(safetensors|ckpt|zip|parquet|png|jpe?g)", text, re.IGNORECASE):
+    """Return whether `text` is a link, or has the shape owner/name where `folder` has no subfolder called owner."""
+    if _FILE_IN_FOLDER.fullmatch(text):
         return False
-    return "://" in text or (shaped is not None and not os.path.isdir(as_stored(folder / text.partition("/")[0])))
+    if "://" in text:
+        return True
+    if not _HUB_ID.fullmatch(text):
+        return False
+    owner = text.partition("/")[0]
+    return not os.path.isdir(as_stored(folder / owner))

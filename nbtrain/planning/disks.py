@@ -17,6 +17,8 @@ from nbtrain.settings.job import Job
 
 
 class Need(StrEnum):
+    """Something that a job needs disk space for. The values appear in messages."""
+
     DOWNLOAD = "the download"
     CLASS_IMAGES = "class images"
     TEXT = "encoded captions"
@@ -30,9 +32,11 @@ _CACHED = (Need.CLASS_IMAGES, Need.TEXT)
 
 @dataclass(frozen=True)
 class Disk:
+    """One file system that a job writes to: a `folder` on it, its free space, and the `needs` that it has to hold."""
+
     folder: Path
     free_gib: float
-    """With what an earlier start of this job has already taken of its needs."""
+    """This includes what an earlier start of the job has already written, which it does not need again."""
     needs: tuple[Need, ...]
 
 
@@ -41,20 +45,24 @@ class _Place:
     need: Need
     folder: Path
     taken: Path | None = None
+    """Where an earlier start may have written part of it."""
 
 
 def probe(job: Job, base: Base) -> tuple[Disk, ...]:
+    """Return the file systems that the job writes to, each with its free space."""
     systems: dict[tuple[int, int], list[_Place]] = {}
     for place in _places(job, base):
         folder = nearest_existing(place.folder)
         # A folder with a quota has a size of its own, and some network mounts report none.
-        if any(usage := shutil.disk_usage(folder)):
+        usage = shutil.disk_usage(folder)
+        if any(usage):
             systems.setdefault((folder.stat().st_dev, usage[0]), []).append(place)
     return tuple(map(_disk, systems.values()))
 
 
 def _places(job: Job, base: Base) -> list[_Place]:
-    output, places = Path(job.output), [_Place(need, cache_folder()) for need in _CACHED]
+    output = Path(job.output)
+    places = [_Place(need, cache_folder()) for need in _CACHED]
     if is_mirrored(job):
         places += [_Place(Need.RUN, cache_folder()), _Place(Need.MIRROR, output, output / CHECKPOINTS)]
     else:
@@ -71,6 +79,9 @@ def _places(job: Job, base: Base) -> list[_Place]:
 
 def _disk(places: list[_Place]) -> Disk:
     folder = next((place.folder for place in places if place.need not in _CACHED), places[0].folder)
-    taken = sum(file.stat().st_size for place in places if place.taken for file in files_under(place.taken))
+    taken = 0
+    for place in places:
+        if place.taken:
+            taken += sum(file.stat().st_size for file in files_under(place.taken))
     free = shutil.disk_usage(nearest_existing(folder)).free
     return Disk(folder, (free + taken) / GIB, tuple(place.need for place in places))

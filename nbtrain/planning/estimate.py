@@ -45,52 +45,90 @@ _SLICE_BYTES = 4 * 4 * ATTENTION_SLICE  # the backward pass has four fp32 tensor
 
 
 class Estimate:
-    """Sizes are in bytes. `mixed_shapes` says that buckets may split a batch into more passes."""
+    """Predicts a job's memory, disk space and time under any setup that the planner tries. Sizes are in bytes.
+
+    The `setup` given here fixes the resolution, precision, quantisation, attention slicing and number of processes. The
+    setups given to the methods may differ from it in the rest. `mixed_shapes` says that buckets may split a batch into
+    more passes.
+    """
 
     def __init__(
         self, job: Job, base: Base, profile: Profile, setup: Setup, mixed_shapes: bool, texts: TextLoad
     ) -> None:
+        self.job = job
+        self.base = base
+        self.profile = profile
+        self.mixed_shapes = mixed_shapes
         self.texts = texts
-        self.job, self.base, self.profile, self.mixed_shapes = job, base, profile, mixed_shapes
         self.method = job.training_method
         self.training = profile[variant(job, setup.mode)]
-        self.pixels = math.prod(base.latent_shape(setup.resolution, setup.resolution)[1:])
-        source_as = base.spec.source_as if base.reads_source else None
-        self.attended = self.pixels * (2 if source_as == "tokens" else 1)
-        """The latent pixels that pass through the denoiser."""
         self.width = _BYTES[setup.mode]
+        """The bytes of one number in the precision that the denoiser computes in."""
+
+        # The work in one step
+        self.pixels = math.prod(base.latent_shape(setup.resolution, setup.resolution)[1:])
+        """The latent pixels of one picture."""
+        self.attended = self.pixels
+        """The latent pixels that pass through the denoiser, including those of a source."""
+        self.predictions = 1
+        """The denoiser's passes for one picture in one sampling step."""
+        if base.takes_negative_prompt:
+            self.predictions += 1
+        if base.reads_source and base.spec.source_as == "tokens":
+            self.attended *= 2
+        if base.reads_source and base.spec.source_as == "channels":
+            self.predictions += 1
         self.images = math.ceil(job.images_per_step / setup.processes)
+        """The pictures in one update, for each process."""
         self.blocks: int = self.training["checkpointing"][-1]["blocks"]
         self.shares = [row["blocks"] / self.blocks for row in self.training["checkpointing"]]
+        """The shares of checkpointed blocks that were traced, in rising order."""
 
+        # Counts of parameters
         parameters = profile["parameters"]
-        self.denoiser, self.vae = parameters[base.spec.denoiser], parameters["vae"]
+        self.denoiser = parameters[base.spec.denoiser]
+        self.vae = parameters["vae"]
         self.text = sum(parameters[part] for part in base.spec.text_encoders)
-        self.checker = _SAFETY_CHECKER_PARAMETERS * (
-            base.has_safety_checker and job.safety_checker and base.is_full_size
-        )
-        self.text_trainable = evaluate(self.training["text"]["trainable"], r=job.rank) * job.train_text_encoder
+        self.checker = 0.0
+        if base.has_safety_checker and job.safety_checker and base.is_full_size:
+            self.checker = _SAFETY_CHECKER_PARAMETERS
+        self.text_trainable = 0.0
+        if job.train_text_encoder:
+            self.text_trainable = evaluate(self.training["text"]["trainable"], r=job.rank)
         self.trainable = evaluate(self.training["trainable"], r=job.rank) + self.text_trainable
         self.rank = float(job.rank)
         if base.adapters or (job.conv_rank and self.method.has_frozen_base):
             self._count_adapters()
+
+        # Bytes of weights
         stored = profile["stored"][base.spec.denoiser][f"{width(setup.mode)} {setup.quantize}"]
-        adapters = (4 + self.width) * self.trainable if self.method.has_frozen_base else 0
-        self.drawing: float = stored["bytes"] + profile["streamlining"] * self.width + adapters
-        """The weights that class images and samples are drawn with."""
-        # The traces are of an unquantised base. NF4 also expands one layer at a time.
-        self.expanding: float = stored["expanding"] * (setup.quantize != "none")
-        self.slicing = _SLICE_BYTES if setup.sliced_attention and base.is_full_size else 0
-        frozen = stored["bytes"] + (self.training["streamlining"] + self.text * job.train_text_encoder) * self.width
-        self.weights = (frozen if self.method.has_frozen_base else 0) + 4 * self.trainable
-        self.predictions = 1 + base.takes_negative_prompt + (source_as == "channels")
-        """For one picture in one sampling step."""
+        self.drawing: float = stored["bytes"] + profile["streamlining"] * self.width
+        """The weights that class images and samples are generated with."""
+        self.weights = 4 * self.trainable
+        """The weights on the device during training."""
+        if self.method.has_frozen_base:
+            self.drawing += (4 + self.width) * self.trainable  # the adapters, and a cast copy of them
+            further_frozen = self.training["streamlining"]
+            if job.train_text_encoder:
+                further_frozen += self.text
+            self.weights += stored["bytes"] + further_frozen * self.width
+
+        # Working memory that the traces do not have
+        self.expanding = 0.0
+        """NF4 expands one layer at a time."""
+        if setup.quantize != "none":
+            self.expanding = stored["expanding"]
+        self.slicing = 0
+        """Sliced attention holds one slice of scores at a time."""
+        if setup.sliced_attention and base.is_full_size:
+            self.slicing = _SLICE_BYTES
+
         self._pass_peak = functools.cache(self._find_pass_peak)
         self.recomputed_flops = functools.cache(self._find_recomputed_flops)
         self.pass_flops = self._at(self.training["flops"], 1)
 
     def peaks(self, setup: Setup) -> dict[Stage, float]:
-        """Tensor memory on the device in each stage that the job has."""
+        """Return the peak of tensor memory on the device in each stage that the job has."""
         peaks = {Stage.ENCODING_TEXT: self.text_encoding(setup)}
         if self.job.preserves_prior and self.job.num_class_images:
             peaks[Stage.CLASS_IMAGES] = self.sampling(setup)
@@ -104,171 +142,271 @@ class Estimate:
         return peaks
 
     def text_encoding(self, setup: Setup) -> float:
-        form = f"{width(setup.text_precision)} {'disk' if setup.text_from_disk else 'none'}"
+        """Return the peak while captions are encoded."""
+        storage = "disk" if setup.text_from_disk else "none"
+        form = f"{width(setup.text_precision)} {storage}"
         weights = sum(self.profile["stored"][part][form]["bytes"] for part in self.base.spec.text_encoders)
-        chunks = self.texts.chunks if self.base.spec.reads_in_chunks else 1  # the others' is that of a whole text
-        return float(weights + self.profile["text_work"] * chunks)
+        work = self.profile["text_work"]
+        if self.base.spec.reads_in_chunks:  # other encoders are traced on a whole text
+            work *= self.texts.chunks
+        return float(weights + work)
 
     def step(self, setup: Setup) -> float:
-        share, gradients = setup.gradient_checkpointing, 4 * self.trainable
+        """Return the peak in a training step: that of its first pass, of a later pass, or of the update."""
+        share = setup.gradient_checkpointing
         if setup.updates_in_backward:
             return self.resident(setup) + self.slicing + self._pass_peak("in_backward", 1, share)
-        first = min(setup.micro_batch, self.images)
-        later = min(setup.micro_batch, self.images - (1 if self.mixed_shapes else first))
-        moving = [
-            self._pass_peak("first", first, share),
-            gradients + self.optimizer_state(setup) * OFFLOAD_CHUNK * 1.5 * setup.offload_optimizer,
-        ]
-        if later:
-            moving.append(self._pass_peak("later", later, share) + 4 * self.text_trainable)
-        # With several processes, torch keeps a buffer for the gradients that they exchange.
-        return self.resident(setup) + self.expanding + self.slicing + max(moving) + gradients * (setup.processes > 1)
+
+        gradients = 4 * self.trainable
+        update = gradients
+        if setup.offload_optimizer:
+            update += self.optimizer_state(setup) * OFFLOAD_CHUNK * 1.5
+        first_images = min(setup.micro_batch, self.images)
+        peak = max(self._pass_peak("first", first_images, share), update)
+
+        # A later pass also holds the earlier ones' gradients. With buckets, the first may take a single picture.
+        remaining = self.images - (1 if self.mixed_shapes else first_images)
+        later_images = min(setup.micro_batch, remaining)
+        if later_images:
+            peak = max(peak, self._pass_peak("later", later_images, share) + 4 * self.text_trainable)
+
+        total = self.resident(setup) + self.expanding + self.slicing + peak
+        if setup.processes > 1:
+            total += gradients  # torch's buffer for the gradients that the processes exchange
+        return total
 
     def resident(self, setup: Setup) -> float:
-        """What stays on the device between steps. Paged state makes way when room is needed."""
-        on_device = 0.0 if setup.offload_optimizer else 0.1 if setup.optimizer.startswith("paged") else 1.0
-        return (
-            self.weights
-            + self.optimizer_state(setup) * on_device
-            + 4 * self.trainable * (self.job.ema and not setup.offload_ema)
-        )
+        """Return what stays on the device between steps: weights, optimizer state and the moving average."""
+        if setup.offload_optimizer:
+            share_of_state = 0.0
+        elif setup.optimizer.startswith("paged"):
+            share_of_state = 0.1  # the rest makes way when room is needed
+        else:
+            share_of_state = 1.0
+        total = self.weights + self.optimizer_state(setup) * share_of_state
+        if self.job.ema and not setup.offload_ema:
+            total += 4 * self.trainable
+        return total
 
     def optimizer_state(self, setup: Setup) -> float:
+        """Return the size of the optimizer's state in one process."""
+        bytes_each = _STATE_BYTES[setup.optimizer]
         # bitsandbytes keeps small tensors' state in fp32, and a low-rank adapter is mostly small tensors.
-        small = self.method.has_frozen_base and self.job.rank < 16 and "8bit" in setup.optimizer
-        return (
-            self.trainable
-            * (8.0 if small else _STATE_BYTES[setup.optimizer])
-            / (setup.processes if setup.shard_optimizer else 1)
-        )
+        if self.method.has_frozen_base and self.job.rank < 16 and "8bit" in setup.optimizer:
+            bytes_each = 8.0
+        state = self.trainable * bytes_each
+        if setup.shard_optimizer:
+            state /= setup.processes
+        return state
 
     def encoding(self, setup: Setup) -> float:
+        """Return the peak while the VAE encodes photos."""
         return self._vae_peak("encode", setup, setup.encode_tile)
 
     def sampling(self, setup: Setup) -> float:
-        denoising = self._denoising(setup.sample_batch, self.width)
-        reading = self._vae_peak("encode", setup, setup.decode_tile) * self.base.reads_source
-        return self.drawing + max(reading, denoising, self._finishing(setup, setup.decode_tile))
+        """Return the peak while class images or samples are generated."""
+        peak = max(self._denoising(setup.sample_batch, self.width), self._finishing(setup, setup.decode_tile))
+        if self.base.reads_source:
+            peak = max(peak, self._vae_peak("encode", setup, setup.decode_tile))
+        return self.drawing + peak
 
     def previews(self, setup: Setup) -> float:
-        # Autocast keeps much of a full fine-tune's pass in fp32. A LoRA draws with a cast copy of its weights.
-        width, cast = (self.width, self.trainable * self.width) if self.method.has_frozen_base else (4, 0)
-        return self.resident(setup) + cast + max(self._denoising(1, width), self._finishing(setup, setup.preview_tile))
+        """Return the peak while a preview is generated between training steps."""
+        held = self.resident(setup)
+        if self.method.has_frozen_base:
+            held += self.trainable * self.width  # a LoRA samples with a cast copy of its weights
+            denoising = self._denoising(1, self.width)
+        else:
+            denoising = self._denoising(1, 4)  # autocast keeps much of a full fine-tune's pass in fp32
+        return held + max(denoising, self._finishing(setup, setup.preview_tile))
 
     def ram(self, setup: Setup) -> float:
+        """Return the peak of host RAM, over all processes."""
         parked = self.vae * _BYTES[setup.vae_precision] + self.checker * self.width
-        off_device = setup.offload_optimizer or setup.optimizer.startswith("paged")
-        offloaded = self.optimizer_state(setup) * off_device + 4 * self.trainable * (self.job.ema and setup.offload_ema)
-        exporting = 0 if self.method.has_frozen_base else self.denoiser * self.width * 1.2
-        on_device = 0.0 if setup.device == "cuda" else max(self.peaks(setup).values()) * _ALLOCATOR_SLACK
-        return setup.processes * (_PROCESS_RAM[setup.device] + max(parked + offloaded + on_device, exporting))
+        offloaded = 0.0
+        if setup.offload_optimizer or setup.optimizer.startswith("paged"):
+            offloaded += self.optimizer_state(setup)
+        if self.job.ema and setup.offload_ema:
+            offloaded += 4 * self.trainable
+        peak = parked + offloaded
+        if setup.device != "cuda":  # the device's tensors are in RAM too
+            peak += max(self.peaks(setup).values()) * _ALLOCATOR_SLACK
+        if not self.method.has_frozen_base:  # the export copies the denoiser
+            peak = max(peak, self.denoiser * self.width * 1.2)
+        return setup.processes * (_PROCESS_RAM[setup.device] + peak)
 
     def download(self) -> float:
+        """Return the size of the base model's download, or 0 for a model on this machine."""
         if self.base.link:
             return self.base.link.size
-        return 2 * (self.denoiser + self.vae + self.text + self.checker) * (self.base.hub is not None)
+        if self.base.hub is None:
+            return 0.0
+        return 2 * (self.denoiser + self.vae + self.text + self.checker)
 
     def checkpoint(self, setup: Setup) -> float:
-        return self.trainable * (4 + 4 * self.job.ema) + self.optimizer_state(setup) * (
-            setup.processes if setup.shard_optimizer else 1
-        )
+        """Return the size of one checkpoint: the weights, any moving average, and the optimizer's whole state."""
+        weights = 4 * self.trainable
+        if self.job.ema:
+            weights *= 2
+        state = self.optimizer_state(setup)
+        if setup.shard_optimizer:
+            state *= setup.processes
+        return weights + state
 
     def mirrored(self, setup: Setup) -> float:
-        """Of a full model, the mirror holds only the weights, in half precision."""
-        return self.checkpoint(setup) if self.method.has_small_state else 2 * self.trainable * (1 + self.job.ema)
+        """Return the size of a mirrored checkpoint. Of a full model, that is only the weights, in half precision."""
+        if self.method.has_small_state:
+            return self.checkpoint(setup)
+        weights = 2 * self.trainable
+        if self.job.ema:
+            weights *= 2
+        return weights
 
     def has_large_mirror(self, setup: Setup) -> bool:
+        """Return whether a mirrored checkpoint is so large that the mirror keeps only one."""
         return not self.method.has_small_state and self.mirrored(setup) > LARGE_COPY
 
     def export(self) -> float:
-        return (
-            4 * self.trainable
-            if self.method.has_frozen_base
-            else (self.denoiser + self.vae + self.text + self.checker) * self.width
-        )
+        """Return the size of the exported LoRA or model."""
+        if self.method.has_frozen_base:
+            return 4 * self.trainable
+        return (self.denoiser + self.vae + self.text + self.checker) * self.width
 
     def class_images(self, setup: Setup) -> float:
-        return self.job.num_class_images * setup.resolution**2 * 1.8 * self.job.preserves_prior
+        """Return the size of all class images as PNG files."""
+        if not self.job.preserves_prior:
+            return 0.0
+        return self.job.num_class_images * setup.resolution**2 * 1.8
 
     def text_cache(self, setup: Setup) -> float:
-        width = 2 if self.base.spec.has_large_text_encoder else _BYTES[setup.text_precision]
-        return self.texts.count * self.texts.chunks * self.base.spec.text_numbers(self.base.configs) * width
+        """Return the size of all encoded captions in the cache."""
+        bytes_each = _BYTES[setup.text_precision]
+        if self.base.spec.has_large_text_encoder:
+            bytes_each = 2
+        return self.texts.count * self.texts.chunks * self.base.spec.text_numbers(self.base.configs) * bytes_each
 
     def disk_needs(self, setup: Setup) -> dict[Need, float]:
-        job = self.job
-        scheduled = job.steps // job.kept_every if job.kept_every else 0
-        copies = 1 if self.has_large_mirror(setup) else 2 + scheduled
+        """Return the most disk space that each of the job's needs takes."""
+        scheduled = 0
+        if self.job.kept_every:
+            scheduled = self.job.steps // self.job.kept_every
+        mirrored = self.mirrored(setup)
+        if self.has_large_mirror(setup):
+            in_mirror = mirrored + max(self.export(), mirrored)  # beside the next one, or the export
+        else:
+            in_mirror = mirrored * (2 + scheduled) + self.export()
         return {
             Need.DOWNLOAD: self.download(),
             Need.CLASS_IMAGES: self.class_images(setup),
             Need.TEXT: self.text_cache(setup),
             Need.KEPT_CLASS_IMAGES: self.class_images(setup),
             Need.RUN: self.checkpoint(setup) * (3 + scheduled) + self.export(),
-            Need.MIRROR: self.mirrored(setup) * copies + max(self.export(), self.mirrored(setup) * (copies == 1)),
+            Need.MIRROR: in_mirror,
         }
 
     def disk(self, setup: Setup) -> float:
-        return sum(self.disk_needs(setup)[need] for need in (Need.DOWNLOAD, Need.CLASS_IMAGES, Need.TEXT, Need.RUN))
+        """Return the disk space that the job takes, without any mirror."""
+        needs = self.disk_needs(setup)
+        return sum(needs[need] for need in (Need.DOWNLOAD, Need.CLASS_IMAGES, Need.TEXT, Need.RUN))
 
     def step_seconds(self, setup: Setup, hardware: Hardware, overflow: float = 0.0) -> float:
-        """A rough mean, good for ranking setups. `overflow` is the paged state that does not fit on the card."""
-        job, photos = self.job, self.job.batch_size * self.job.gradient_accumulation
-        fewest, share_with_more = divmod(photos / job.prior_every * job.preserves_prior, 1)
-        usual, more = (self._passes_seconds(setup, hardware, photos, count) for count in (fewest, fewest + 1))
-        moved = 2 * self.optimizer_state(setup) * setup.offload_optimizer + 6 * overflow
-        moved += 4 * self.trainable * (2 * setup.offload_ema + setup.shard_optimizer / 4 + 2 * (setup.processes > 1))
+        """Return a step's rough mean time, for ranking setups. `overflow` is the paged state that does not fit."""
+        photos = self.job.batch_size * self.job.gradient_accumulation
+        class_images = 0.0
+        if self.job.preserves_prior:
+            class_images = photos / self.job.prior_every
+        # If that is not a whole number, some steps have one class image more than the others.
+        fewest, share_with_more = divmod(class_images, 1)
+        usual = self._passes_seconds(setup, hardware, photos, fewest)
+        more = self._passes_seconds(setup, hardware, photos, fewest + 1)
+
+        moved = 6 * overflow  # bytes that cross the bus
+        if setup.offload_optimizer:
+            moved += 2 * self.optimizer_state(setup)
+        copies_of_weights = 0.0
+        if setup.offload_ema:
+            copies_of_weights += 2
+        if setup.shard_optimizer:
+            copies_of_weights += 0.25
+        if setup.processes > 1:
+            copies_of_weights += 2
+        moved += 4 * self.trainable * copies_of_weights
         return usual + share_with_more * (more - usual) + moved / _BUS_BYTES_PER_SECOND
 
     def picture_seconds(self, setup: Setup, hardware: Hardware, guided_share: float = 1.0) -> float:
+        """Return the time to generate one picture, with guidance in this share of its sampling steps."""
         denoise = self._at(self.profile["denoise"]["flops"], 1)
         decode = evaluate(self.profile["decode"]["flops"], 1, self.pixels)
         predictions = self.job.sample_steps * (1 + (self.predictions - 1) * guided_share)
         return (predictions * denoise + decode) / self.flop_rate(setup, hardware) / _INFERENCE_SPEED
 
     def class_image_seconds(self, setup: Setup, hardware: Hardware) -> float:
-        count = self.job.num_class_images * self.job.preserves_prior
-        return count * self.picture_seconds(setup, hardware, self.job.class_guided_share) / setup.processes
+        """Return the time to generate all class images."""
+        if not self.job.preserves_prior:
+            return 0.0
+        each = self.picture_seconds(setup, hardware, self.job.class_guided_share)
+        return self.job.num_class_images * each / setup.processes
 
     def text_seconds(self, setup: Setup, hardware: Hardware) -> float:
-        """To fill the text cache, one text at a time."""
+        """Return the time to encode all captions, one at a time."""
         tokens = self.texts.chunks * self.base.spec.chunk_tokens(self.base.configs)
         each = 2 * self.text * tokens / self.flop_rate(setup, hardware) + _TEXT_LAUNCH_SECONDS
         return float(self.texts.count * each / setup.processes)
 
     def recomputed_share(self, setup: Setup) -> float:
-        """Of the forward pass, in FLOPs."""
+        """Return the share of the forward pass's FLOPs that gradient checkpointing computes again."""
         return self.recomputed_flops(setup.gradient_checkpointing) / self._at(self.profile["denoise"]["flops"], 1)
 
     @staticmethod
     def flop_rate(setup: Setup, hardware: Hardware) -> float:
-        return hardware.tflops * 1e12 / (_SLOWDOWN.get(setup.mode, 1) if setup.device == "cuda" else 1)
+        """Return the FLOPs a second that training reaches in the setup's precision."""
+        rate = hardware.tflops * 1e12
+        if setup.device == "cuda":
+            rate /= _SLOWDOWN.get(setup.mode, 1)
+        return rate
 
     def _passes_seconds(self, setup: Setup, hardware: Hardware, photos: int, class_images: float) -> float:
-        images, share = math.ceil((photos + class_images) / setup.processes), setup.gradient_checkpointing
-        taught = class_images / setup.processes * self.job.prior_teacher
+        """Return the time of one step's forward and backward passes."""
+        images = math.ceil((photos + class_images) / setup.processes)
+        share = setup.gradient_checkpointing
         flops = images * (self.pass_flops + self.recomputed_flops(share))
-        flops += taught * self._at(self.profile["denoise"]["flops"], 1)
+        if self.job.prior_teacher:
+            flops += class_images / setup.processes * self._at(self.profile["denoise"]["flops"], 1)
         launches = math.ceil(images / setup.micro_batch) * self.blocks * (1 + share / 2) * _LAUNCH_SECONDS_PER_BLOCK
-        updates = images * self.trainable * _UPDATE_FLOPS / (hardware.tflops * 1e12) * setup.updates_in_backward
-        return flops / self.flop_rate(setup, hardware) + launches + updates
+        seconds = flops / self.flop_rate(setup, hardware) + launches
+        if setup.updates_in_backward:
+            seconds += images * self.trainable * _UPDATE_FLOPS / (hardware.tflops * 1e12)
+        return seconds
 
     def _count_adapters(self) -> None:
-        """Where layers differ in rank, the formulas get the one rank at which the denoiser trains as many weights."""
-        layers, counts = self.base.layers, Counter[str]()
+        """Count the weights of adapters whose ranks differ, and find the single rank that has as many."""
+        layers = self.base.layers
+        counts: Counter[str] = Counter()
         for name, shape in shapes_for(self.job, self.base).items():
             rows, *inputs = layers[name]
-            counts[part_of(name)] += shape.rank * (rows + math.prod(inputs)) + rows * shape.dora
-        self.trainable, of_denoiser = counts.total(), counts[self.base.spec.denoiser]
-        self.text_trainable = self.trainable - of_denoiser
-        self.rank = of_denoiser / evaluate(self.training["trainable"])
+            counts[part_of(name)] += shape.rank * (rows + math.prod(inputs))
+            if shape.dora:
+                counts[part_of(name)] += rows
+        in_denoiser = counts[self.base.spec.denoiser]
+        self.trainable = counts.total()
+        self.text_trainable = self.trainable - in_denoiser
+        self.rank = in_denoiser / evaluate(self.training["trainable"])
 
     def _find_pass_peak(self, which: str, images: int, share: float) -> float:
+        """Return the peak of a "first", "later" or "in_backward" pass, beyond what stays between steps."""
         peak = self._between_rows(share, lambda row: max(self._at(formula, images) for formula in row[which]))
         if not self.job.train_text_encoder:
             return peak
         # The encoder's activations outlast the denoiser's, and meet all of its gradients.
-        gradients = 4 * (self.trainable - self.text_trainable * (which == "later")) * (which != "in_backward")
-        cast = self.text_trainable * self.width * (self.method.has_frozen_base and self.width < 4)
+        if which == "first":
+            gradients = 4 * self.trainable
+        elif which == "later":
+            gradients = 4 * (self.trainable - self.text_trainable)  # `step` adds the encoder's
+        else:
+            gradients = 0
+        cast = 0.0
+        if self.method.has_frozen_base and self.width < 4:
+            cast = self.text_trainable * self.width
         kept = evaluate(self.training["text"]["kept"], images, self.pixels, self.job.rank, self.texts.chunks)
         return max(peak, gradients) + cast + kept
 
@@ -276,11 +414,14 @@ class Estimate:
         return self._between_rows(share, lambda row: self._at(row["recomputed"], 1))
 
     def _between_rows(self, share: float, measure: Callable[[dict[str, Any]], float]) -> float:
-        rows, blocks = self.training["checkpointing"], round(share * self.blocks)
+        """Interpolate `measure` between the two traced amounts of checkpointing that are nearest to `share`."""
+        rows = self.training["checkpointing"]
+        blocks = round(share * self.blocks)
         index = bisect.bisect_left(rows, blocks, key=lambda row: row["blocks"])
         if rows[index]["blocks"] == blocks:
             return measure(rows[index])
-        below, above = rows[index - 1], rows[index]
+        below = rows[index - 1]
+        above = rows[index]
         along: float = (blocks - below["blocks"]) / (above["blocks"] - below["blocks"])
         return measure(below) * (1 - along) + measure(above) * along
 
@@ -293,14 +434,20 @@ class Estimate:
         )
 
     def _finishing(self, setup: Setup, tile: int) -> float:
+        """Return the peak of decoding a picture, or of screening it with the safety checker."""
         return max(self._vae_peak("decode", setup, tile), self.checker * self.width * 1.1)
 
     def _vae_peak(self, stage: str, setup: Setup, tile: int) -> float:
-        pixels = min(self.pixels, (tile / self.base.pixels_per_latent) ** 2 or self.pixels)
-        return float(self.vae + self._stage_peak(stage, 1, pixels) / 4) * _BYTES[setup.vae_precision] + self.slicing
+        """Return the VAE's peak, weights included, in "encode" or "decode". A `tile` of 0 is the whole picture."""
+        pixels: float = self.pixels
+        if tile:
+            pixels = min(pixels, (tile / self.base.pixels_per_latent) ** 2)
+        numbers = self.vae + self._stage_peak(stage, 1, pixels) / 4  # it was traced in fp32
+        return float(numbers) * _BYTES[setup.vae_precision] + self.slicing
 
     def _stage_peak(self, stage: str, images: int, pixels: float) -> float:
         return max(evaluate(formula, images, pixels) for formula in self.profile[stage]["peaks"])
 
     def _at(self, formula: Formula, images: int) -> float:
+        """Evaluate one of the denoiser's formulas for this job, with this many images in the pass."""
         return evaluate(formula, images, self.attended, self.rank, self.texts.chunks_in_a_pass(self.base))

@@ -29,76 +29,113 @@ _ONLY_TO_FIT = ("offload_optimizer", "offload_ema", "shard_optimizer", "vae_tili
 
 
 def reasons(plan: Plan) -> dict[str, str]:
-    setup, blocks = plan.setup, plan.estimate.blocks
-    passes, recomputed = (
-        math.ceil(plan.estimate.images / setup.micro_batch),
-        round(setup.gradient_checkpointing * blocks),
-    )
-    why = {
-        "precision": _WHY[setup.mode],
-        "optimizer": _WHY[setup.optimizer],
-        "gradient_checkpointing": f"{recomputed} of {blocks} blocks, to fit" if recomputed else "faster without",
-        "micro_batch": "1 pass for each update" if passes == 1 else f"{passes} passes for each update",
-        **{name: "to fit" for name in _ONLY_TO_FIT if plan.settings[name]},
-    }
-    why = {name: reason if getattr(plan.job, name) == "auto" else "set in the job" for name, reason in why.items()}
+    """Return the reason for each of the plan's choices, by setting."""
+    setup = plan.setup
+    why = {"precision": _WHY[setup.mode], "optimizer": _WHY[setup.optimizer]}
+    blocks = plan.estimate.blocks
+    recomputed = round(setup.gradient_checkpointing * blocks)
+    if recomputed:
+        why["gradient_checkpointing"] = f"{recomputed} of {blocks} blocks, to fit"
+    else:
+        why["gradient_checkpointing"] = "faster without"
+    passes = math.ceil(plan.estimate.images / setup.micro_batch)
+    if passes == 1:
+        why["micro_batch"] = "1 pass for each update"
+    else:
+        why["micro_batch"] = f"{passes} passes for each update"
+    for name in _ONLY_TO_FIT:
+        if plan.settings[name]:
+            why[name] = "to fit"
+    for name in why:
+        if getattr(plan.job, name) != "auto":
+            why[name] = "set in the job"
+
+    # The user should hear of these even where the job pins the setting.
     if "fp16" in plan.hardware.broken and setup.precision == "fp32":
         why["precision"] = "the model overflowed in fp16"
     elif setup.mixed_fp16:
         why["precision"] = _WHY["mixed"]
     if setup.updates_in_backward:
-        why |= {"optimizer": _WHY["adafactor"], "micro_batch": "adafactor learns from one picture at a time"}
-    return why | ({"quantize": _QUANTISED} if setup.quantize != "none" else {})
+        why["optimizer"] = _WHY["adafactor"]
+        why["micro_batch"] = "adafactor learns from one picture at a time"
+    if setup.quantize != "none":
+        why["quantize"] = _QUANTISED
+    return why
 
 
 def duration(plan: Plan) -> tuple[str, str]:
+    """Return the expected time in words, and a remark that says whether it is measured."""
     minutes = max(1, round(plan.minutes))
-    time = f"about {minutes} min" if minutes < 120 else f"about {minutes / 60:.1f} h"
+    time = f"about {minutes} min"
+    if minutes >= 120:
+        time = f"about {minutes / 60:.1f} h"
     if plan.timed_seconds:
         return time, f"at a measured {plan.timed_seconds:.2g} s a step"
     return time, "an estimate until the first steps are timed"
 
 
 def advice(plan: Plan) -> str:
+    """Return a message that says whether the job fits and, if it does not, what to change."""
     if plan.fits:
         return f"It fits on the {plan.hardware.name}."
-    changes = ", ".join(f"{name} = {_toml(value)}" for name, value in (plan.nearest or {}).items())
-    way_out = f"The nearest job that fits has {changes}." if changes else "Free some room, or take a smaller model."
-    if "quantize" in (plan.nearest or {}):
-        way_out += f" NF4 {_QUANTISED}."
-    if (plan.nearest or {}).get("optimizer") == "adafactor":
-        way_out += f" Adafactor {_WHY['adafactor']}."
-    return f"This job does not fit on the {plan.hardware.name}: {plan.shortage}. {way_out}"
+    problem = f"This job does not fit on the {plan.hardware.name}: {plan.shortage}."
+    if not plan.nearest:
+        return f"{problem} Free some room, or take a smaller model."
+    changes = ", ".join(f"{name} = {_toml(value)}" for name, value in plan.nearest.items())
+    sentences = [problem, f"The nearest job that fits has {changes}."]
+    if "quantize" in plan.nearest:
+        sentences.append(f"NF4 {_QUANTISED}.")
+    if plan.nearest.get("optimizer") == "adafactor":
+        sentences.append(f"Adafactor {_WHY['adafactor']}.")
+    return " ".join(sentences)
 
 
 def summary(plan: Plan) -> str:
-    setup, settings = plan.setup, plan.settings
-    where = f"{setup.processes} x {plan.hardware.name}" if setup.processes > 1 else plan.hardware.name
-    used = [name for name in ("gradient_checkpointing", "micro_batch", *_ONLY_TO_FIT) if settings[name]]
-    switches = ", ".join(f"{name} = {_toml(settings[name])}" for name in used)
-    base = "" if setup.quantize == "none" else ", NF4 base"
-    return f"{where}: {'mixed ' * setup.mixed_fp16}{setup.precision}{base}, {setup.optimizer}, {switches}"
+    """Return the hardware and the plan's main choices on one line."""
+    setup = plan.setup
+    where = plan.hardware.name
+    if setup.processes > 1:
+        where = f"{setup.processes} x {where}"
+    parts = []
+    if setup.mixed_fp16:
+        parts.append(f"mixed {setup.precision}")
+    else:
+        parts.append(setup.precision)
+    if setup.quantize != "none":
+        parts.append("NF4 base")
+    parts.append(setup.optimizer)
+    for name in ("gradient_checkpointing", "micro_batch", *_ONLY_TO_FIT):
+        if value := plan.settings[name]:
+            parts.append(f"{name} = {_toml(value)}")
+    return f"{where}: {', '.join(parts)}"
 
 
 def choices(plan: Plan) -> list[tuple[str, str, str]]:
+    """Return a (setting, value, reason) row for each of the plan's choices."""
     return [(name, str(plan.settings[name]).lower(), reason) for name, reason in reasons(plan).items()]
 
 
 def as_text(plan: Plan) -> str:
+    """Return the plan as a table in plain text, below its notes and its advice."""
     rows = [f"  {name:<24}{value:<17}{why}".rstrip() for name, value, why in _rows(plan)]
     return "\n".join([*plan.notes, advice(plan), *rows])
 
 
 def as_table(plan: Plan) -> str:
+    """Return the plan as an HTML table, below its notes and its advice."""
     rows = ["".join(f'<td style="text-align:left">{as_html(cell)}</td>' for cell in row) for row in _rows(plan)]
     heading = as_html(" ".join([*plan.notes, advice(plan)]))
     return f"<p>{heading}</p><table><tr>{'</tr><tr>'.join(rows)}</tr></table>"
 
 
 def _rows(plan: Plan) -> list[tuple[str, str, str]]:
-    download = f"including a download of {plan.download_gib:.1f}" if plan.download_gib else ""
     job = plan.job
-    rank = f" at rank {job.rank}" if job.training_method.has_frozen_base else ""
+    download = ""
+    if plan.download_gib:
+        download = f"including a download of {plan.download_gib:.1f}"
+    rank = ""
+    if job.training_method.has_frozen_base:
+        rank = f" at rank {job.rank}"
     rows = [
         ("recipe", "fast" if job.is_fast else "classic", f"{job.steps} steps{rank}"),
         *choices(plan),
@@ -120,4 +157,6 @@ def _rows(plan: Plan) -> list[tuple[str, str, str]]:
 
 
 def _toml(value: object) -> str:
-    return f'"{value}"' if isinstance(value, str) else str(value).lower()
+    if isinstance(value, str):
+        return f'"{value}"'
+    return str(value).lower()

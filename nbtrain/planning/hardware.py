@@ -19,17 +19,25 @@ from nbtrain.planning.disks import Disk
 from nbtrain.settings.validation import did_you_mean
 
 PAGING = "Paged optimizer state"
-"""In `Hardware.broken`, where 8-bit state works but cannot page."""
+"""An entry in `Hardware.broken`: 8-bit optimizer state works, but cannot be paged."""
 PLAIN_FP16 = "plain fp16"
-"""In `Hardware.broken`, where the model needs the mixed mode. With "fp16" there, even that has failed."""
+"""An entry in `Hardware.broken`: the model needs the mixed mode. The entry "fp16" means that even that failed."""
+NO_GPU_ADVICE = "On Colab, choose Runtime > Change runtime type > T4 GPU. Elsewhere, check that `nvidia-smi` runs."
+
+# What a card's name can do without, as in "NVIDIA GEFORCE RTX 3060".
+_BRAND_AND_SPACES = re.compile(r"NVIDIA|GEFORCE|TESLA|[\s_]")
+# A size such as "12", "7.5GB" or "16GIB".
+_SIZE = re.compile(r"(\d+\.?\d*)(GI?B?)?")
 
 
 @dataclass(frozen=True)
 class Hardware:
+    """The device, RAM and disks that a plan is made for: this machine's, or those of a named card."""
+
     name: str
     device: str
     free_gib: float
-    """Of one card, before our CUDA context; without a card, of the RAM."""
+    """The free memory of one card, before the worker's CUDA context. Without a card, it is the free RAM."""
     capability: float = 0.0
     tflops: float = 0.1
     """What a training step achieves, for estimates of time."""
@@ -42,7 +50,7 @@ class Hardware:
 
     @property
     def disk_gib(self) -> float:
-        """On the fullest of the disks that the job uses."""
+        """Return the free space on the fullest of the disks that the job uses."""
         return min((disk.free_gib for disk in self.disks), default=math.inf)
 
 
@@ -66,12 +74,12 @@ CARDS = {
 
 
 def named(gpu: str | float) -> Hardware:
-    """A card by name, or a size in GiB for a card like the T4."""
-    text = re.sub(r"NVIDIA|GEFORCE|TESLA|[\s_]", "", str(gpu).upper())
+    """Return the card with this name, or for a size in GiB, a card like the T4. Anything else raises `UserError`."""
+    text = _BRAND_AND_SPACES.sub("", str(gpu).upper())
     for name in (text, f"RTX{text}"):
         if name in CARDS:
             return CARDS[name]
-    size = re.fullmatch(r"(\d+\.?\d*)(GI?B?)?", text)
+    size = _SIZE.fullmatch(text)
     if size and 0 < float(size[1]) < 1000:
         return replace(T4, name=f"{float(size[1]):g} GiB card", free_gib=float(size[1]))
     hint = did_you_mean(text, map(str.lower, CARDS))
@@ -81,9 +89,15 @@ def named(gpu: str | float) -> Hardware:
 
 
 def probe(device: str = "auto", processes: int = 1) -> Hardware:
-    """The best that this machine has, or the kind of `device` that is asked for."""
+    """Return this machine's best device, or the kind that `device` asks for. Raises `UserError` if it has none such.
+
+    With several `processes`, the result describes the weakest of the cards that they will use.
+    """
     ram = available_ram_gib()
-    if device in ("auto", "cuda") and (cards := nvidia_cards()):
+    cards = []
+    if device in ("auto", "cuda"):
+        cards = nvidia_cards()
+    if cards:
         weakest = min(cards[:processes], key=lambda card: (card.capability, card.free_gib))
         free = min(card.free_gib for card in cards[:processes])
         return replace(weakest, free_gib=free, count=len(cards), ram_gib=ram, spills_to_ram=hosts.has_windows_driver())
@@ -96,33 +110,41 @@ def probe(device: str = "auto", processes: int = 1) -> Hardware:
     return Hardware("CPU", "cpu", ram, count=64, ram_gib=ram)
 
 
-NO_GPU_ADVICE = "On Colab, choose Runtime > Change runtime type > T4 GPU. Elsewhere, check that `nvidia-smi` runs."
-
-
 def has_apple_gpu() -> bool:
+    """Return whether this is a Mac with Apple silicon."""
     return platform.system() == "Darwin" and platform.machine() == "arm64"
 
 
 def available_ram_gib() -> float:
+    """Return the free RAM, up to the limit of the container that this process runs in."""
     available = psutil.virtual_memory().available
-    limit = Path("/sys/fs/cgroup/memory.max")  # a container's own
-    text = limit.read_text().strip() if os.access(limit, os.R_OK) else ""
-    return float(min(available, int(text)) if text.isdigit() else available) / GIB
+    limit_file = Path("/sys/fs/cgroup/memory.max")
+    if os.access(limit_file, os.R_OK):
+        limit = limit_file.read_text().strip()
+        if limit.isdigit():  # it is "max" if there is none
+            available = min(available, int(limit))
+    return float(available) / GIB
 
 
 def nvidia_cards() -> list[Hardware]:
-    """The cards that CUDA will see, in its order."""
+    """Return the cards that CUDA will see, in its order."""
     return [_card(reading) for reading in nvidia.visible()]
 
 
 def forget_readings() -> None:
+    """Clear the cached readings of the cards, so that the next probe sees their free memory anew."""
     nvidia.forget()
 
 
 def _card(reading: nvidia.Reading) -> Hardware:
     name = reading.name.upper().replace(" ", "")
-    alike = next((card for key, card in CARDS.items() if re.search(rf"{key}(?!\d)", name)), None)
-    tflops = alike.tflops if alike else 7.5 if reading.capability < 8 else 25
+    tflops = 7.5 if reading.capability < 8 else 25.0
+    for known_name, card in CARDS.items():
+        if re.search(rf"{known_name}(?!\d)", name):  # an L40 is not an L4
+            tflops = card.tflops
+            break
     # Cards that share the host's memory report none of their own.
-    free = available_ram_gib() if reading.free_gib is None else reading.free_gib
+    free = reading.free_gib
+    if free is None:
+        free = available_ram_gib()
     return Hardware(reading.name, "cuda", free, reading.capability, tflops * reading.compute_share)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
@@ -20,50 +19,73 @@ from nbtrain.planning.search import SetupSearch, starting_setup
 from nbtrain.settings.job import POLICIES, Job
 
 SWITCHES = POLICIES.where(lambda policy: policy.switch)
-_RETREAT = 0.85
-_CHOSEN_FOR_LEARNING = ("auto", "prodigy", "muon", "adafactor")
+# After a stage runs out of memory, the next plan may take this share of its predicted peak.
+_SHARE_AFTER_RUNNING_OUT = 0.85
+# Optimizers that are chosen for how they learn, and so are not reset to `auto` to save memory.
+_CHOSEN_FOR_LEARNING = ("prodigy", "muon", "adafactor")
 
 
 class Plan:
-    """Shows itself as a table. Sizes are in GiB."""
+    """The fastest way to run a job on some hardware, with its predicted memory, disk space and time.
+
+    `nbtrain.plan` makes one. It prints as a table, and sizes are in GiB. If `fits` is False, `advice` says what to
+    change.
+    """
 
     def __init__(self, planner: SetupSearch, notes: tuple[str, ...] = ()) -> None:
-        self.planner, self.notes = planner, notes
-        self.job, self.hardware, self.estimate = planner.job, planner.hardware, planner.estimate
+        self.planner = planner
+        self.notes = notes
+        """Remarks that are shown above the table."""
+        self.job = planner.job
+        self.hardware = planner.hardware
+        self.estimate = planner.estimate
         self.setup = planner.best()
         self.stages = {stage: size / GIB for stage, size in self.estimate.peaks(self.setup).items()}
+        """The peak of tensor memory in each of the job's stages."""
         self.peak_gib = self.stages[Stage.TRAINING]
-        """Tensor memory in a training step."""
+        """The peak of tensor memory in a training step."""
         self.budget_gib = planner.budget / GIB
         """What tensors may take, once the CUDA context and fragmentation are allowed for."""
         self.ram_gib = self.estimate.ram(self.setup) / GIB
+        """The peak of host RAM."""
         self.disk_gib = self.estimate.disk(self.setup) / GIB
+        """The disk space for the download, the caches and the run."""
         self.download_gib = self.estimate.download() / GIB
+        """The size of the base model's download."""
         self.text_cache_gib = self.estimate.text_cache(self.setup) / GIB
+        """The disk space for the encoded captions."""
         self.timed_seconds: float | None = None
-        """Of a step, once the job has taken a few."""
+        """The measured time of a step, once the job has taken a few."""
 
     @property
     def step_seconds(self) -> float:
+        """Return the seconds that a step takes: measured if the job has run, and otherwise estimated."""
         return self.timed_seconds or self.estimate.step_seconds(self.setup, self.hardware)
 
     @property
     def minutes(self) -> float:
-        """For all steps, and for the captions and class images if training has yet to begin."""
-        stages = (self.estimate.text_seconds, self.estimate.class_image_seconds)
-        before = 0 if self.timed_seconds else sum(seconds(self.setup, self.hardware) for seconds in stages)
-        return (before + self.job.steps * self.step_seconds) / 60
+        """Return the minutes for all steps. Until steps are timed, encoding captions and class images count too."""
+        seconds = self.job.steps * self.step_seconds
+        if not self.timed_seconds:
+            text = self.estimate.text_seconds(self.setup, self.hardware)
+            class_images = self.estimate.class_image_seconds(self.setup, self.hardware)
+            seconds += text + class_images
+        return seconds / 60
 
     @property
     def duration(self) -> str:
-        return "{}, {}".format(*explanation.duration(self))
+        """Return the expected time in words, which also say whether it is estimated or measured."""
+        time, remark = explanation.duration(self)
+        return f"{time}, {remark}"
 
     @property
     def fits(self) -> bool:
+        """Return whether the job fits in the device's memory, in RAM and on the disks."""
         return self.shortage is None
 
     @property
     def shortage(self) -> str | None:
+        """Return, in words, the first resource that the job lacks and by how much, or None if it fits."""
         stage, peak = max(self.stages.items(), key=lambda item: item[1])
         if peak > self.budget_gib and (self.hardware.device == "cuda" or self.setup.memory_limit):
             return f"{stage} needs {peak:.3g} GiB, and there is room for {max(0, self.budget_gib):.3g}"
@@ -72,53 +94,73 @@ class Plan:
         sizes = self.estimate.disk_needs(self.setup)
         for disk in self.hardware.disks:
             needs = {need: sizes[need] / GIB for need in disk.needs if sizes[need]}
-            if (total := sum(needs.values())) > disk.free_gib:
+            total = sum(needs.values())
+            if total > disk.free_gib:
                 where = f"at {disk.folder}, mostly for {max(needs, key=needs.__getitem__)}"
                 return f"it needs {total:.3g} GiB of disk {where}, and {disk.free_gib:.3g} are free"
         return None
 
     @property
     def settings(self) -> dict[str, Any]:
-        """The job's `auto` fields, resolved. They can be given back to a `Job`."""
-        setup, share = self.setup, self.setup.gradient_checkpointing
-        tiles = (setup.encode_tile, setup.decode_tile, setup.preview_tile)
-        plain = ("device", "processes", "attention", "quantize", *(name for name in SWITCHES if hasattr(setup, name)))
-        return {name: getattr(setup, name) for name in plain} | {
-            "gradient_checkpointing": bool(share) if share in (0, 1) else round(share, 3),
-            "vae_tiling": any(tiles),
-            "memory_limit": setup.memory_limit or max(0.01, round(self.hardware.free_gib, 2)),
-        }
+        """Return the values chosen for the job's `auto` settings. They can be passed to `Job.replace`."""
+        setup = self.setup
+        settings = {}
+        for name in ("device", "processes", "attention", "quantize", *SWITCHES):
+            if hasattr(setup, name):
+                settings[name] = getattr(setup, name)
+        share = setup.gradient_checkpointing
+        if share in (0, 1):
+            settings["gradient_checkpointing"] = bool(share)
+        else:
+            settings["gradient_checkpointing"] = round(share, 3)
+        settings["vae_tiling"] = any((setup.encode_tile, setup.decode_tile, setup.preview_tile))
+        settings["memory_limit"] = setup.memory_limit or max(0.01, round(self.hardware.free_gib, 2))
+        return settings
 
     @property
     def reasons(self) -> dict[str, str]:
+        """Return the reason for each of the plan's choices, by setting."""
         return explanation.reasons(self)
 
     @functools.cached_property
     def nearest(self) -> dict[str, Any] | None:
-        """For a job that does not fit: the smallest change to its settings that would."""
-        retreats = () if self.fits else _retreats(self.job, self.setup.resolution, self.planner.base)
-        return next(filter(self._fits_with, retreats), None)
+        """Return the smallest change of settings that makes the job fit, or None if it fits already or none does."""
+        if self.fits:
+            return None
+        for changes in _ways_to_shrink(self.job, self.setup.resolution, self.planner.base):
+            if self._fits_with(changes):
+                return changes
+        return None
 
     @property
     def nearest_job(self) -> Job | None:
-        return self.job.replace(**self.nearest) if self.nearest else None
+        """Return the job with the changes in `nearest`, or None if there are none."""
+        if not self.nearest:
+            return None
+        return self.job.replace(**self.nearest)
 
     @property
     def advice(self) -> str:
+        """Return a message that says whether the job fits and, if it does not, what to change."""
         return explanation.advice(self)
 
     @property
     def summary(self) -> str:
+        """Return the hardware and the plan's main choices on one line."""
         return explanation.summary(self)
 
     @property
     def mirrored_gib(self) -> float:
-        """What is copied to `output` in all, if the run is mirrored."""
-        job, estimate, minutes = self.job, self.estimate, self.job.steps * self.step_seconds / 60
+        """Return how much is copied to `output` over the whole run, or 0 if the run is not mirrored."""
+        job = self.job
+        estimate = self.estimate
+        minutes = job.steps * self.step_seconds / 60
         if not is_mirrored(job):
             return 0.0
         if job.training_method.has_small_state:
-            scheduled = job.steps // job.checkpoint_every if job.checkpoint_every else 0
+            scheduled = 0
+            if job.checkpoint_every:
+                scheduled = job.steps // job.checkpoint_every
             checkpoints = (1 + scheduled + minutes // job.checkpoint_minutes) * estimate.checkpoint(self.setup)
         else:
             checkpoints = (1 + minutes // self._mirror_minutes) * estimate.mirrored(self.setup)
@@ -126,26 +168,35 @@ class Plan:
 
     @property
     def minutes_at_risk(self) -> float:
-        """How much training a disconnect can lose, if the run's folder outlives it."""
+        """Return the most minutes of training that a disconnect can lose, provided that the run's folder survives."""
         every = self.job.checkpoint_minutes
-        less_often = not self.job.training_method.has_small_state and is_mirrored(self.job)
-        if not less_often:
+        if self.job.training_method.has_small_state or not is_mirrored(self.job):
             return every
-        # Drive may take until the next copy to upload a large one.
-        return every * math.ceil(self._mirror_minutes / every) * (1 + self.estimate.has_large_mirror(self.setup))
+        # A full model is mirrored at only some of its checkpoints.
+        minutes = every * math.ceil(self._mirror_minutes / every)
+        if self.estimate.has_large_mirror(self.setup):
+            minutes *= 2  # Drive may take until the next copy to upload a large one
+        return minutes
 
     @property
     def _mirror_minutes(self) -> float:
         return mirror_minutes(self.estimate.has_large_mirror(self.setup))
 
     def after_running_out(self, stage: Stage) -> Plan | None:
-        """The fastest plan that needs clearly less in `stage`, or else the leanest one; None if this is it."""
-        stage = stage if stage in self.stages and stage not in INTERLUDES else Stage.TRAINING
-        ceilings = {**self.planner.ceilings, stage: _RETREAT * self.stages[stage] * GIB}
+        """Return the plan to try after running out of memory in `stage`, or None if this one is the leanest.
+
+        That is the fastest plan that needs clearly less in that stage, or else the leanest one.
+        """
+        if stage not in self.stages or stage in INTERLUDES:
+            stage = Stage.TRAINING
+        ceilings = {**self.planner.ceilings, stage: _SHARE_AFTER_RUNNING_OUT * self.stages[stage] * GIB}
         following = Plan(replace(self.planner, ceilings=ceilings))
-        return following if following.stages[stage] < self.stages[stage] else None
+        if following.stages[stage] < self.stages[stage]:
+            return following
+        return None
 
     def to_json(self) -> dict[str, Any]:
+        """Return the plan's figures, settings and advice as the dict that `nbtrain plan --json` prints."""
         names = (
             "fits",
             "peak_gib",
@@ -176,44 +227,68 @@ class Plan:
         if changes.get("quantize") == "nf4" and "bitsandbytes" in self.hardware.broken:
             return False
         job = self.job.replace(**changes)
-        base = describe(job) if "model" in changes else self.planner.base
+        base = self.planner.base
+        if "model" in changes:
+            base = describe(job)
         found = profile.find(job, base, starting_setup(job, base, self.hardware).mode)
         return found is not None and Plan(replace(self.planner, job=job, base=base, profile=found, ceilings={})).fits
 
 
-def _retreats(job: Job, resolution: int, base: Base) -> Iterator[dict[str, Any]]:
-    """Changes to the job, mildest first: each alone, then all together, then a smaller size or model."""
-    pinned = [name for name in (*SWITCHES, "memory_limit") if getattr(job, name) not in _CHOSEN_FOR_LEARNING]
-    yield from ({name: "auto"} for name in pinned)
-    steps: list[dict[str, Any]] = [dict.fromkeys(pinned, "auto")]
-    has_fixed_text = any(part_of(name) != base.spec.denoiser for name in base.adapters)
-    steps += [{"ema": False}] if job.ema else []
-    steps += [{"train_text_encoder": False}] if job.train_text_encoder and not has_fixed_text else []
-    if job.training_method.lighter:
-        yield from filter(None, steps)
-        yield from _with_adafactor(job, steps)
-        lighter = {"method": job.training_method.lighter} | (
-            {"optimizer": "auto"} if job.optimizer == "adafactor" else {}
-        )
-        steps += [] if base.is_widened else [lighter]
+def _ways_to_shrink(job: Job, resolution: int, base: Base) -> Iterator[dict[str, Any]]:
+    """Yield changes that may make a job fit, mildest first: each alone, then all together, then a smaller size."""
+    method = job.training_method
+    unpinned = {}
+    for name in (*SWITCHES, "memory_limit"):
+        if getattr(job, name) not in ("auto", *_CHOSEN_FOR_LEARNING):
+            unpinned[name] = "auto"
+            yield {name: "auto"}
+
+    savings: list[dict[str, Any]] = [unpinned]
+    if job.ema:
+        savings.append({"ema": False})
+    starts_with_text_adapters = any(part_of(name) != base.spec.denoiser for name in base.adapters)
+    if job.train_text_encoder and not starts_with_text_adapters:
+        savings.append({"train_text_encoder": False})
+    if method.lighter:
+        # Try everything that keeps the user's method before proposing a lighter one.
+        yield from filter(None, savings)
+        yield from _with_adafactor(job, savings)
+        lighter = {"method": method.lighter}
+        if job.optimizer == "adafactor":
+            lighter["optimizer"] = "auto"
+        if not base.is_widened:
+            savings.append(lighter)
     elif job.rank > 16 and not job.init_lora:
-        steps.append({"rank": 16})
-    quantised: list[dict[str, Any]] = (
-        [{}, {"quantize": "nf4"}] if job.quantize == "none" and not base.is_widened else [{}]
-    )
-    yield from filter(None, [*steps, *quantised] if job.training_method.has_frozen_base else steps)
-    together = {name: value for changes in steps for name, value in changes.items()}
-    multiple = base.size_multiple
-    sides = [resolution * eighths // 8 // multiple * multiple for eighths in (7, 6, 5, 4) if resolution >= 32]
-    for size, storage in itertools.product([{}, *({"resolution": side} for side in sides)], quantised):
-        yield together | size | storage
+        savings.append({"rank": 16})
+    yield from filter(None, savings)
+
+    can_quantise = job.quantize == "none" and not base.is_widened
+    if can_quantise and method.has_frozen_base:
+        yield {"quantize": "nf4"}
+
+    together: dict[str, Any] = {}
+    for saving in savings:
+        together |= saving
+    sizes: list[dict[str, Any]] = [{}]
+    if resolution >= 32:
+        for eighths in (7, 6, 5, 4):
+            side = resolution * eighths // 8
+            sizes.append({"resolution": side - side % base.size_multiple})
+    for size in sizes:
+        yield together | size
+        if can_quantise:
+            yield together | size | {"quantize": "nf4"}
     if base.is_full_size and job.model != "sd15" and not (job.init_lora or job.has_pairs):
         yield together | {"model": "sd15", "resolution": 512}
 
 
-def _with_adafactor(job: Job, steps: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-    """Alone, and then with more and more of the other `steps`."""
-    changes: dict[str, Any] = {} if job.optimizer == "adafactor" else {"optimizer": "adafactor"}
-    for step in steps if job.processes in ("auto", 1) else []:
-        changes = step | changes
+def _with_adafactor(job: Job, savings: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """Yield a switch to Adafactor together with more and more of the other `savings`."""
+    if job.processes not in ("auto", 1):
+        return
+    changes: dict[str, Any] = {}
+    if job.optimizer != "adafactor":
+        changes["optimizer"] = "adafactor"
+    for saving in savings:
+        changes = saving | changes
         yield changes

@@ -12,6 +12,8 @@ ATTENTION_SLICE = 2**24
 
 @dataclass(frozen=True)
 class Setup:
+    """The device, precisions and memory savings that the worker uses. The planner chooses them."""
+
     resolution: int
     device: str = "cpu"
     processes: int = 1
@@ -47,17 +49,21 @@ class Setup:
 
     @property
     def mode(self) -> str:
-        """How the denoiser computes: in a precision, or `mixed`."""
+        """Return how the denoiser computes: in a precision such as "bf16", or "mixed"."""
         return "mixed" if self.mixed_fp16 else self.precision
 
     def in_mode(self, mode: str) -> Setup:
-        return replace(self, precision="fp16" if mode == "mixed" else mode, mixed_fp16=mode == "mixed")
+        """Return a copy that computes in `mode`."""
+        if mode == "mixed":
+            return replace(self, precision="fp16", mixed_fp16=True)
+        return replace(self, precision=mode, mixed_fp16=False)
 
     @property
     def updates_in_backward(self) -> bool:
-        """Each weight is updated as its gradient arrives, once for every picture."""
+        """Return whether each weight is updated as its gradient arrives, once for every picture."""
         return self.optimizer == "adafactor"
 
     @property
     def needs_bitsandbytes(self) -> bool:
+        """Return whether the setup uses an 8-bit optimizer or a quantised base."""
         return "8bit" in self.optimizer or self.quantize != "none"

@@ -8,7 +8,7 @@ _OF_PIX2PIX = {"original_image_column", "edited_image_column", "edit_prompt_colu
 
 
 def put_pairs(recipe: Translation, script: str) -> bool:
-    """Returns whether the recipe is InstructPix2Pix's."""
+    """Set the sources, columns and dropout of a recipe with pairs, and return whether it is InstructPix2Pix's."""
     if "img2img" in script or "cond_image_column" in recipe.said:
         recipe.put("sources", recipe.text("cond_image_column") or "auto", "cond_image_column")
     if "pix2pix" not in script and recipe.said.isdisjoint(_OF_PIX2PIX):

@@ -1,4 +1,4 @@
-"""Read a recipe's files, as people save them."""
+"""Read a recipe's text, JSON and TOML files."""
 
 from __future__ import annotations
 
@@ -9,17 +9,27 @@ from typing import Any
 
 from nbtrain.core.errors import UserError
 from nbtrain.core.text import decode_text, unfenced
-from nbtrain.settings import jobfile
+from nbtrain.settings import typed_toml
 
 MOST_BYTES = 4 * 2**20
 _PATH_KEYS = (
-    *("pretrained_model_name_or_path", "vae", "network_weights", "dataset_config", "sample_prompts", "output_dir"),
-    *("train_data_dir", "reg_data_dir", "image_dir", "conditioning_data_dir"),
+    "pretrained_model_name_or_path",
+    "vae",
+    "network_weights",
+    "dataset_config",
+    "sample_prompts",
+    "output_dir",
+    "train_data_dir",
+    "reg_data_dir",
+    "image_dir",
+    "conditioning_data_dir",
 )
-_STRING_OR_SPARE = re.compile(r'("(?:\\.|[^"\\])*+"?)|//.*|,(?=\s*+[}\]])')  # comments and last commas
+# An opening brace, perhaps after lines such as "// my settings", so that those get the error for invalid JSON.
+_JSON_START = re.compile(r"(?:\s|//.*+)*+\{")
 
 
 def read_text(file: Path) -> str:
+    """Return a file's text. Raises `UserError` if it cannot be read or decoded, or is too large for a recipe."""
     try:
         with file.open("rb") as stream:
             data = stream.read(MOST_BYTES + 1)
@@ -31,29 +41,42 @@ def read_text(file: Path) -> str:
 
 
 def is_json(text: str) -> bool:
-    return re.match(r"(?:\s|//.*+)*+\{", unfenced(text)) is not None
+    """Return whether `text` starts as a JSON object does."""
+    return _JSON_START.match(unfenced(text)) is not None
 
 
 def parse_json(text: str, label: str) -> Any:
+    """Return the value in `text`. Invalid JSON raises a `UserError` that names `label` and the line."""
     try:
-        return json.loads(_STRING_OR_SPARE.sub(lambda found: found[1] or "", unfenced(text)), strict=False)
+        return json.loads(unfenced(text), strict=False)
     except (ValueError, RecursionError) as error:
-        raise UserError(f"{label} is not valid JSON: {error}. Save it again from the tool that wrote it.") from None
+        raise UserError(
+            f"{label} is not valid JSON: {error}. JSON allows no comments, and no comma before a closing bracket."
+            " Fix that line, or save the file again from the tool that wrote it."
+        ) from None
 
 
 def read_json_file(file: Path) -> Any:
+    """Return the value in a JSON file that belongs to a recipe."""
     return parse_json(read_text(file), str(file))
 
 
 def parse_config(text: str, label: str) -> dict[str, Any]:
-    """kohya's config, whose sections mean nothing, or its data set file; in TOML or JSON."""
-    tree = parse_json(text, label) if is_json(text) else jobfile.parse(text, _PATH_KEYS, label)
-    return flattened(tree)
+    """Return the settings of kohya's config or data set file, which may be TOML or JSON.
+
+    kohya ignores a config's sections, so they are flattened. A data set's `general` table and the tables in a LoRA's
+    `ss_*` metadata are values, and stay whole.
+    """
+    if is_json(text):
+        return _flattened(parse_json(text, label))
+    return _flattened(typed_toml.parse(text, _PATH_KEYS, label))
 
 
-def flattened(tree: dict[str, Any]) -> dict[str, Any]:
+def _flattened(tree: dict[str, Any]) -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for name, value in tree.items():
-        is_a_section = isinstance(value, dict) and name != "general" and not name.startswith("ss_")
-        flat |= value if is_a_section else {name: value}
+        if isinstance(value, dict) and name != "general" and not name.startswith("ss_"):
+            flat |= value
+        else:
+            flat[name] = value
     return flat

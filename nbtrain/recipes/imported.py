@@ -19,70 +19,95 @@ from nbtrain.settings.rates import rate_warnings
 
 @dataclass(frozen=True)
 class Imported:
+    """The result of an import: the `job`, the `kind` of source in words, and the translation behind the report."""
+
     job: Job
     kind: str
     recipe: Translation
 
     @classmethod
     def of(cls, recipe: Translation, kind: str) -> Imported:
+        """Build the job of a finished translation, and return the result."""
         return cls(recipe.job(), kind, recipe)
 
     @property
     def to_check(self) -> list[str]:
-        """What the user has to settle or to look at before training."""
+        """Return what the user has to settle or look at before training, one line for each."""
         rates = rate_warnings(self.job, not is_practice(self.job.model))
         return list(dict.fromkeys([*self.recipe.to_check, *_trigger_doubts(self.job), *rates]))
 
     def report(self) -> str:
-        recipe, reasons = self.recipe, dict[str, list[str]]()
-        for name, why in recipe.dropped.items():
-            reasons.setdefault(why, []).append(name)
-        given = self.job.given()
+        """Return a report, for people, of what became of each of the source's settings."""
+        recipe = self.recipe
+        parts = [f"Read as {self.kind}."]
+        taken = [
+            f"{in_words({name: value}, 200)}  ({recipe.origins[name]})" for name, value in self.job.given().items()
+        ]
+        parts.append(listing("Taken:", taken))
+        if recipe.planned:
+            parts.append(listing("The planner now decides:", [", ".join(recipe.planned)]))
         rest = [name for name in recipe.unmentioned if name not in (*recipe.planned, *recipe.dropped)]
-        sections = {
-            "Taken:": [f"{in_words({name: given[name]}, 200)}  ({recipe.origins[name]})" for name in given],
-            "The planner now decides:": [", ".join(recipe.planned)] if recipe.planned else [],
-            "Read, and in need of no setting:": [", ".join(rest)] if rest else [],
-            "Dropped:": [f"{', '.join(names)}: {why}." for why, names in reasons.items()],
-            "Before you train:": self.to_check,
-        }
-        parts = [listing(heading, lines) for heading, lines in sections.items() if lines]
-        return str(without_tokens("\n".join([f"Read as {self.kind}.", *parts])))
+        if rest:
+            parts.append(listing("Read, and in need of no setting:", [", ".join(rest)]))
+        by_reason: dict[str, list[str]] = {}
+        for name, why in recipe.dropped.items():
+            by_reason.setdefault(why, []).append(name)
+        if by_reason:
+            parts.append(listing("Dropped:", [f"{', '.join(names)}: {why}." for why, names in by_reason.items()]))
+        if to_check := self.to_check:
+            parts.append(listing("Before you train:", to_check))
+        return str(without_tokens("\n".join(parts)))
 
     def to_json(self) -> dict[str, Any]:
-        recipe = self.recipe
-        dropped = [{"name": name, "reason": why} for name, why in recipe.dropped.items()]
-        found = {"job": self.job.given(), "taken": {name: recipe.origins[name] for name in self.job.given()}}
-        return dict(without_tokens(found | {"planned": recipe.planned, "dropped": dropped, "to_check": self.to_check}))
+        """Return the job's settings and the report as JSON values."""
+        given = self.job.given()
+        result = {
+            "job": given,
+            "taken": {name: self.recipe.origins[name] for name in given},
+            "planned": self.recipe.planned,
+            "dropped": [{"name": name, "reason": why} for name, why in self.recipe.dropped.items()],
+            "to_check": self.to_check,
+        }
+        return dict(without_tokens(result))
 
     def keeping(self, own: dict[str, Any], folder: Path) -> Imported:
-        """For a project, whose `own` output stays, and whose photos do if the recipe's are not here."""
-        recipe, kept = self.recipe, ["output"]
+        """Return the import as it applies to the project in `folder`, whose settings are `own`.
+
+        The project keeps its output. It also keeps its photos and its model where the recipe has only placeholders.
+        """
+        recipe = self.recipe
+        kept = ["output"]
         if "images" in recipe.stand_ins:
             recipe.settings.pop("concepts", None)
             if own.keys() & {"images", "concepts"}:  # the recipe says nothing of the project's folders
                 recipe.settings.pop("kohya_folders", None)
-            kept += ["images", "concepts", *(["prompt"] if "prompt" not in recipe.settings else [])]
+            kept += ["images", "concepts"]
+            if "prompt" not in recipe.settings:
+                kept.append("prompt")
         if "model" in recipe.stand_ins and recipe.settings["model"] == "sd15":  # it says nothing, not even a family
             kept.append("model")
-        for name in filter(own.__contains__, kept):
+        for name in kept:
+            if name not in own:
+                continue
             recipe.put(name, own[name], how="the project's")
             recipe.to_check = [line for line in recipe.to_check if not line.startswith(f"{name}: ")]
         recipe.folders = [folder]
         return Imported.of(recipe, self.kind)
 
     def save(self, file: Path) -> Path | None:
-        """Returns where another job that was in the file is now."""
+        """Write the job to `file`. If that held something else, keep a backup and return its path, or else None."""
         if file.is_dir():
             raise UserError(f"{file} is a folder. Name the job file, such as {file / 'job.toml'}.")
-        before = file.read_bytes() if file.exists() else b""
-        kept = free_name(file.with_stem(f"{file.stem}-before-import"))
+        before = b""
+        if file.exists():
+            before = file.read_bytes()
+        backup = free_name(file.with_stem(f"{file.stem}-before-import"))
         if before:
-            kept.write_bytes(before)
+            backup.write_bytes(before)
         self.job.save(file)
         if before == file.read_bytes():
-            kept.unlink()
-        return kept if kept.exists() else None
+            backup.unlink()
+        return backup if backup.exists() else None
 
 
 def _trigger_doubts(job: Job) -> list[str]:

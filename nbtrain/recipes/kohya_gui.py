@@ -6,7 +6,8 @@ from contextlib import suppress
 from typing import Any
 
 from nbtrain.core.text import tidy
-from nbtrain.recipes.commands import flags_of, statements
+from nbtrain.recipes.commands import flags_of
+from nbtrain.recipes.shell import statements
 from nbtrain.recipes.translation import is_nothing
 from nbtrain.recipes.variables import Variables
 
@@ -19,11 +20,12 @@ _RENAMED = {
     "sdxl_checkbox": "sdxl",
     "sdxl_no_half_vae": "no_half_vae",
     "stop_text_encoder_training_pct": "stop_text_encoder_training",
-    **{
-        f"{model}_cache_text_encoder_outputs{end}": "cache_text_encoder_outputs"
-        for model in ("sdxl", "flux1", "sd3")
-        for end in ("", "_to_disk")
-    },
+    "sdxl_cache_text_encoder_outputs": "cache_text_encoder_outputs",
+    "sdxl_cache_text_encoder_outputs_to_disk": "cache_text_encoder_outputs",
+    "flux1_cache_text_encoder_outputs": "cache_text_encoder_outputs",
+    "flux1_cache_text_encoder_outputs_to_disk": "cache_text_encoder_outputs",
+    "sd3_cache_text_encoder_outputs": "cache_text_encoder_outputs",
+    "sd3_cache_text_encoder_outputs_to_disk": "cache_text_encoder_outputs",
 }
 # The GUI saves every control, also those that the chosen kind of training never looks at.
 _OF_THE_GUI = "model_list noise_offset_type save_as_bool num_machines gpu_ids multi_gpu main_process_port"
@@ -34,44 +36,66 @@ _OF_FLUX = """ae clip_l t5xxl t5xxl_max_token_length apply_t5_attn_mask discrete
 
 
 def is_of_the_gui(options: dict[str, Any]) -> bool:
+    """Return whether these options were saved by kohya's GUI, which has names of its own."""
     return not options.keys().isdisjoint(("LoRA_type", "max_resolution", "lr_warmup", "model_list"))
 
 
 def as_script(saved: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """Return the name of the script that the GUI would start for its `saved` controls, and the options for it."""
     options = {_RENAMED.get(name, name): value for name, value in saved.items()}
-    kind = tidy(str(options.pop("LoRA_type", "standard" if "network_dim" in options else ""))).lower()
-    ticked = [name for name in list(options) if name.endswith("_checkbox") and options.pop(name)]
-    models = [name.removesuffix("_checkbox") for name in ticked] + (["flux1"] if "flux" in kind else [])
-    for names, are_unused in (
-        (_OF_THE_GUI, True),
-        (_OF_LYCORIS, "lycoris" not in kind),
-        (_OF_FLUX, "flux1" not in models),
-    ):
-        for name in names.split() if are_unused else []:
-            options.pop(name, None)
+    if "network_dim" in options:
+        options.setdefault("LoRA_type", "standard")
+    kind = tidy(str(options.pop("LoRA_type", ""))).lower()
+
+    models = []
+    for name in list(options):
+        if name.endswith("_checkbox"):
+            is_ticked = options.pop(name)
+            if is_ticked:
+                models.append(name.removesuffix("_checkbox"))
+    if "flux" in kind:
+        models.append("flux1")
+
+    unused = _OF_THE_GUI.split()
+    if "lycoris" not in kind:
+        unused += _OF_LYCORIS.split()
+    if "flux1" not in models:
+        unused += _OF_FLUX.split()
+    for name in unused:
+        options.pop(name, None)
+
     if kind:
         script = "train_network"
         _network(options, kind)
     elif options.get("sdxl"):
         script = "sdxl_train"
         options.setdefault("train_text_encoder", not _is_zero(options, "learning_rate_te1"))
+    elif "image_folder" in saved or "create_caption" in saved:
+        script = "fine_tune"
     else:
-        script = "fine_tune" if saved.keys() & {"image_folder", "create_caption"} else "train_db"
+        script = "train_db"
     _length(options)
     typed = str(options.pop("additional_parameters", None) or "")
-    return "_".join([*models, script]) + ".py", options | flags_of(next(statements(typed, Variables())))
+    options |= flags_of(next(statements(typed, Variables())))
+    return "_".join([*models, script]) + ".py", options
 
 
 def _network(options: dict[str, Any], kind: str) -> None:
-    convolutions = [f"{name}={options.pop(name)}" for name in ("conv_dim", "conv_alpha") if name in options]
+    """Replace the GUI's controls for this `kind` of LoRA with the script's network options."""
+    convolutions = []
+    for name in ("conv_dim", "conv_alpha"):
+        if name in options:
+            convolutions.append(f"{name}={options.pop(name)}")
     preset = options.pop("LyCORIS_preset", None) or "full"
     if "lycoris" in kind:
         arguments = [f"algo={kind.partition('/')[2] or 'lora'}", f"preset={preset}", *convolutions]
         options |= {"network_module": "lycoris.kohya", "network_args": arguments}
+    elif kind in ("kohya locon", "kohya dylora"):
+        options |= {"network_module": "networks.lora", "network_args": convolutions}
+    elif kind in ("standard", "lora-fa", "flux1"):
+        options |= {"network_module": "networks.lora", "network_args": []}
     else:
-        is_plain = kind in ("standard", "kohya locon", "kohya dylora", "lora-fa", "flux1")
-        options["network_module"] = "networks." + ("lora" if is_plain else kind.split()[-1])
-        options["network_args"] = convolutions if kind in ("kohya locon", "kohya dylora") else []
+        options |= {"network_module": f"networks.{kind.split()[-1]}", "network_args": []}
     if _is_zero(options, "text_encoder_lr") and _is_zero(options, "unet_lr"):
         for name in ("text_encoder_lr", "unet_lr"):  # both then train at learning_rate
             options.pop(name, None)
@@ -82,15 +106,16 @@ def _network(options: dict[str, Any], kind: str) -> None:
 
 
 def _length(options: dict[str, Any]) -> None:
-    """A zero leaves a control out."""
-    epochs, share = options.pop("epoch", None), options.pop("lr_warmup", None)
+    """Convert the GUI's epochs and warm-up percentage, and remove the controls that a zero turns off."""
+    epochs = options.pop("epoch", None)
+    percent = options.pop("lr_warmup", None)
     for name in ("max_train_epochs", "max_train_steps", "lr_warmup_steps", "seed", "lr_scheduler_num_cycles"):
         if _is_zero(options, name):
             options.pop(name, None)
     if not options.keys() & {"max_train_epochs", "max_train_steps"} and not is_nothing(epochs):
         options["max_train_epochs"] = epochs
     with suppress(ValueError, TypeError):
-        options.setdefault("lr_warmup_steps", min(float(share), 99) / 100)
+        options.setdefault("lr_warmup_steps", min(float(percent), 99) / 100)
 
 
 def _is_zero(options: dict[str, Any], name: str) -> bool:

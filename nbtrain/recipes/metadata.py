@@ -23,7 +23,7 @@ _OF_THE_DATA = ("datasets", "subsets", "num_repeats", "class_tokens", "image_dir
 
 
 def translate(metadata: dict[str, Any], file: Path | None, folders: list[Path]) -> Translation:
-    """The `file` itself knows best which layers it has. Steps count and not epochs, since the photos are others."""
+    """Translate a LoRA's metadata. If the LoRA's `file` is at hand, its own layers overrule what the metadata says."""
     noted = {key.removeprefix("ss_"): value for key, value in metadata.items() if key.startswith("ss_")}
     if not noted.keys() & {"learning_rate", "unet_lr", "max_train_steps", "steps"}:
         raise UserError(
@@ -31,78 +31,113 @@ def translate(metadata: dict[str, Any], file: Path | None, folders: list[Path]) 
             " as init_lora."
         )
     data_set = _first(_parsed(noted.get("datasets")))
-    listed = data_set.get("subsets")
-    subsets = [one for one in listed if isinstance(one, dict)] if isinstance(listed, list) else []
+    subsets = []
+    if isinstance(data_set.get("subsets"), list):
+        subsets = [subset for subset in data_set["subsets"] if isinstance(subset, dict)]
     noted |= {name: value for name, value in (data_set | _first(subsets)).items() if name not in _OF_THE_DATA}
-    options = {_RENAMED.get(name, name): value for name, value in noted.items() if name not in _OF_THE_DATA}
-    options = {name: value for name, value in options.items() if name in OTHER_NAMES or name in _ALSO_READ}
-    name, _, arguments = str(options.pop("optimizer", "")).partition("(")
-    options |= {"optimizer_type": name, "optimizer_args": arguments.removesuffix(")")}
-    options["network_args"] = [f"{key}={value}" for key, value in _first([_parsed(noted.get("network_args"))]).items()]
-    options["text_encoder_lr"] = _parsed(noted.get("text_encoder_lr"))
-    options.setdefault("max_train_steps", noted.get("steps"))
-    if total := noted.get("total_batch_size"):
-        with suppress(ValueError, TypeError, ZeroDivisionError):
-            options["train_batch_size"] = int(total) // int(noted.get("gradient_accumulation_steps", 1))
-    has_class_images = not is_nothing(noted.get("num_reg_images"))
-    base_name, version = str(noted.get("sd_model_name", "")), str(noted.get("base_model_version", ""))
+    options = _options(noted)
+
     layers, family = _layers(file)
-    family = family or next(
-        (spec.name for spec in FAMILIES.values() if version.startswith(spec.lora_metadata["ss_base_model_version"])), ""
-    )
-    is_on_the_hub = looks_like_hub_id(base_name) and "://" not in base_name
-    options["pretrained_model_name_or_path"] = (
-        base_name if is_on_the_hub else family or ("sd21" if noted.get("v2") == "True" else "sd15")
-    )
     if layers:
         options["network_train_unet_only"] = not layers["train_text_encoder"]
-    options["datasets"] = [{"subsets": _subsets(noted, subsets, has_class_images)}]
+    version = str(noted.get("base_model_version", ""))
+    family = family or _family_of_version(version)
+    base_name = str(noted.get("sd_model_name", ""))
+    is_on_the_hub = looks_like_hub_id(base_name) and "://" not in base_name
+    if is_on_the_hub:
+        model = base_name
+    elif family:
+        model = family
+    elif noted.get("v2") == "True":
+        model = "sd21"
+    else:
+        model = "sd15"
+    options["pretrained_model_name_or_path"] = model
+
+    stand_ins: list[dict[str, Any]] = [{"image_dir": "photos", "class_tokens": _prompt(noted, subsets, is_reg=False)}]
+    if not is_nothing(noted.get("num_reg_images")):
+        stand_ins.append({"is_reg": True, "class_tokens": _prompt(noted, subsets, is_reg=True)})
+    options["datasets"] = [{"subsets": stand_ins}]
 
     recipe = Translation(options, folders)
     recipe.stand_ins.add("images")
     kohya.translate(recipe, f"{family or version}_train_network.py", 1)
-    for setting in ("rank", "alpha", "targets", "conv_rank", "conv_alpha", "dora") if layers else ():
-        recipe.settings.pop(setting, None)
-        if layers[setting]:
-            recipe.put(setting, layers[setting], how="the file's layers")
+    if layers:
+        for setting in ("rank", "alpha", "targets", "conv_rank", "conv_alpha", "dora"):
+            recipe.settings.pop(setting, None)
+            if layers[setting]:
+                recipe.put(setting, layers[setting], how="the file's layers")
     if metadata.get("nbtrain_recipe") == "fast":
         recipe.put("recipe", "fast", how="the file's nbtrain_recipe")
     recipe.to_check = [line for line in recipe.to_check if not line.startswith("images: ")]
     recipe.to_check.append("images: a LoRA does not hold its photos. Set the folder of yours, and their prompt.")
     if not is_on_the_hub and base_name and base_name != family:
-        recipe.stand_in(
-            "model", recipe.settings["model"], f"the LoRA was trained on {base_name[:100]}. Set that, if you have it."
-        )
+        why = f"the LoRA was trained on {base_name[:100]}. Set that, if you have it."
+        recipe.stand_in("model", recipe.settings["model"], why)
     return recipe
 
 
+def _options(noted: dict[str, Any]) -> dict[str, Any]:
+    """Return the metadata as kohya's options. Steps count, and not epochs, because the user's photos are others."""
+    options = {_RENAMED.get(name, name): value for name, value in noted.items() if name not in _OF_THE_DATA}
+    options = {name: value for name, value in options.items() if name in OTHER_NAMES or name in _ALSO_READ}
+    optimizer, _, arguments = str(options.pop("optimizer", "")).partition("(")
+    options["optimizer_type"] = optimizer
+    options["optimizer_args"] = arguments.removesuffix(")")
+    options["network_args"] = [f"{key}={value}" for key, value in _parsed_dict(noted.get("network_args")).items()]
+    options["text_encoder_lr"] = _parsed(noted.get("text_encoder_lr"))
+    options.setdefault("max_train_steps", noted.get("steps"))
+    if total := noted.get("total_batch_size"):
+        with suppress(ValueError, TypeError, ZeroDivisionError):
+            options["train_batch_size"] = int(total) // int(noted.get("gradient_accumulation_steps", 1))
+    return options
+
+
+def _family_of_version(version: str) -> str:
+    for spec in FAMILIES.values():
+        if version.startswith(spec.lora_metadata["ss_base_model_version"]):
+            return spec.name
+    return ""
+
+
 def _layers(file: Path | None) -> tuple[dict[str, Any], str]:
-    """The settings that give the file's layers, and its preset; or nothing, for a kind that nbtrain does not read."""
-    with suppress(UserError):
-        if file:
-            fitted = open_lora(file, None)
-            return settings_of(fitted.shapes, fitted.base), "practice" if fitted.base.folder else fitted.base.family
-    return {}, ""
+    """Return the settings that reproduce the file's layers, and its preset. Both are empty if it cannot be read."""
+    if file is None:
+        return {}, ""
+    try:
+        fitted = open_lora(file, None)
+        preset = "practice" if fitted.base.folder else fitted.base.family
+        return settings_of(fitted.shapes, fitted.base), preset
+    except UserError:
+        return {}, ""
 
 
-def _subsets(noted: dict[str, Any], subsets: list[dict[str, Any]], has_class_images: bool) -> list[dict[str, Any]]:
-    def words(is_reg: bool) -> str | None:
-        folders = _first([_parsed(noted.get("reg_dataset_dirs" if is_reg else "dataset_dirs"))])
-        named = {found.words for found in map(kohya_folder, folders) if found}
-        named |= {
-            str(one["class_tokens"]) for one in subsets if one.get("class_tokens") and bool(one.get("is_reg")) == is_reg
-        }
-        return named.pop() if len(named) == 1 else None
-
-    of_class = [{"is_reg": True, "class_tokens": words(True)}] if has_class_images else []
-    return [{"image_dir": "photos", "class_tokens": words(False)}, *of_class]
+def _prompt(noted: dict[str, Any], subsets: list[dict[str, Any]], is_reg: bool) -> str | None:
+    """Return the prompt of the photos, or with `is_reg` of the class images, if all folders and subsets agree."""
+    folders = _parsed_dict(noted.get("reg_dataset_dirs" if is_reg else "dataset_dirs"))
+    prompts = {found.words for found in map(kohya_folder, folders) if found}
+    for subset in subsets:
+        if subset.get("class_tokens") and bool(subset.get("is_reg")) == is_reg:
+            prompts.add(str(subset["class_tokens"]))
+    if len(prompts) != 1:
+        return None
+    return prompts.pop()
 
 
 def _parsed(value: Any) -> Any:
+    """Decode a value that the metadata holds as JSON text. Any other value is returned as it is."""
     with suppress(ValueError, TypeError, RecursionError):
         return json.loads(value)
     return value
 
 
+def _parsed_dict(value: Any) -> dict[str, Any]:
+    parsed = _parsed(value)
+    return parsed if isinstance(parsed, dict) else {}
+
+
 def _first(items: Any) -> dict[str, Any]:
-    return items[0] if isinstance(items, list) and items and isinstance(items[0], dict) else {}
+    """Return the dict at the start of a list, or {} if `items` has another shape."""
+    if isinstance(items, list) and items and isinstance(items[0], dict):
+        return items[0]
+    return {}

@@ -19,32 +19,45 @@ from nbtrain.settings.other_names import OTHER_NAMES, SECRET, Fate
 
 DEFAULT = "the source's default"
 _NOTHING: tuple[object, ...] = (None, False, "", [], "none", "no", "false")
+# A key in a link's query, such as "token=abc&".
+_TOKEN_IN_QUERY = re.compile(r"(?i)(?<=[?&])(access_token|token|api_?key)=[^&]*&?")
 
 
 class Translation:
+    """The state of one import: the other trainer's `options`, the job's `settings`, and notes for the report.
+
+    A translator reads options with `take`, `text`, `number` and `is_on`, each of which consumes them. It then calls
+    `put` or `drop`. `sort_the_rest` handles what is left, and `job` builds the result.
+    """
+
     def __init__(self, options: dict[str, Any], folders: list[Path]) -> None:
         """Relative paths start at the first of `folders` that has them, and else at the first."""
         self.options: dict[str, Any] = {}
-        """What has not been dealt with yet."""
-        self.folders, self.said = folders, set[str]()
+        """The source's options that have not been consumed yet."""
+        self.folders = folders
+        self.said: set[str] = set()
+        """The names of all options that the source gave."""
         self.unmentioned: dict[str, None] = {}
-        """The source's settings that have a value, and no place in the report so far."""
+        """An ordered set of the options that have a value, and no place in the report so far."""
         self.settings: dict[str, Any] = {}
         self.origins: dict[str, str] = {}
+        """Where each setting came from, in words."""
         self.planned: list[str] = []
+        """The options that the planner decides instead."""
         self.dropped: dict[str, str] = {}
+        """The reason for each option that was left out."""
         self.to_check: list[str] = []
+        """What the user should look at before training. A line about a setting starts with "setting: "."""
         self.stand_ins: set[str] = set()
         """Settings whose value the source did not give, or gave for another machine."""
         self.add(options)
 
     def add(self, options: dict[str, Any]) -> None:
-        """They overrule those before."""
+        """Add options, which overrule earlier ones. Those that hold a token or an unknown value are dropped."""
         for name, value in options.items():
-            if isinstance(value, str) and "://" in value and holds_token(value):  # a link is of use without it
-                bare = re.sub(r"(?i)(?<=[?&])(access_token|token|api_?key)=[^&]*&?", "", value).rstrip("?&")
+            if isinstance(value, str) and "://" in value and holds_token(value):  # keep the link itself
                 self.drop(f"the token in {name}", "a token never goes into a job; set it as a secret")
-                value = bare
+                value = _TOKEN_IN_QUERY.sub("", value).rstrip("?&")
             if SECRET.search(name) or holds_token([name, value]):
                 if not is_nothing(value):
                     self.drop(name, "a token never goes into a job; run `hf auth login`, or set it as a secret")
@@ -55,99 +68,129 @@ class Translation:
             else:
                 self.options[name] = value
                 self.said.add(name)
-                self.unmentioned |= {} if is_nothing(value) else {name: None}
+                if not is_nothing(value):
+                    self.unmentioned[name] = None
 
     def take(self, *names: str) -> Any:
-        """The first of these that has a value. All of them count as dealt with."""
+        """Consume all of these options, and return the first value among them that is not empty, or None."""
         values = [self.options.pop(name, None) for name in names]
         return next((value for value in values if value not in (None, "", [], "None")), None)
 
     def text(self, *names: str) -> str:
+        """Consume these options, and return the first value as text, or "". A list is joined with spaces."""
         value = self.take(*names)
-        return (
-            " ".join(map(str, value))
-            if isinstance(value, list)
-            else ""
-            if value is None or isinstance(value, bool)
-            else str(value)
-        )
+        if isinstance(value, list):
+            return " ".join(map(str, value))
+        if value is None or isinstance(value, bool):
+            return ""
+        return str(value)
 
     def is_on(self, *names: str) -> bool:
-        return any([not is_nothing(self.take(name)) for name in names])  # noqa: C419
+        """Consume all of these options, and return whether any of them is switched on."""
+        values = [self.take(name) for name in names]
+        return any(not is_nothing(value) for value in values)
 
     def number(self, name: str, default: float) -> float:
-        """Of several, the first."""
+        """Consume an option, and return it as a number: an int if it is whole. Of a list, the first item counts."""
         value = self.take(name)
-        value = value[0] if isinstance(value, list) else value
-        with suppress(ValueError, TypeError, OverflowError):
-            number = default if value is None else math.nan if value is True else float(value)
-            if abs(number) < 2**63:
-                return int(value) if str(value).isdecimal() else int(number) if number == int(number) else number
-        raise UserError(f"{name} is {str(value)[:60]!r} in the recipe, and has to be a number. Mend it there.")
+        if isinstance(value, list):
+            value = value[0]
+        number = math.nan
+        if value is None:
+            number = default
+        elif value is not True:  # True is a flag that was given without its number
+            with suppress(ValueError, TypeError, OverflowError):
+                number = float(value)
+        if math.isnan(number) or abs(number) >= 2**63:
+            raise UserError(f"{name} is {str(value)[:60]!r} in the recipe, and has to be a number. Fix it there.")
+        if str(value).isdecimal():
+            with suppress(ValueError):  # more digits than int() reads
+                return int(value)  # a float would round a large seed
+        if number == int(number):
+            return int(number)
+        return number
 
     def put(self, setting: str, value: Any, *names: str, how: str = "") -> None:
-        """`names` are the source's settings that it follows from."""
+        """Set one of the job's settings. For the report, `names` are the options behind it, and `how` adds a remark."""
         self.settings[setting] = value
-        self.unmentioned = {name: None for name in self.unmentioned if name not in names}
-        self.origins[setting] = (
-            ", ".join(filter(None, [*(name for name in names if name in self.said), how])) or DEFAULT
-        )
+        for name in names:
+            self.unmentioned.pop(name, None)
+        origins = [name for name in names if name and name in self.said]
+        if how:
+            origins.append(how)
+        self.origins[setting] = ", ".join(origins) or DEFAULT
 
     def put_number(self, setting: str, name: str, default: float) -> None:
+        """Set `setting` to the number in the option `name`, or to the source's `default`."""
         self.put(setting, self.number(name, default), name)
 
     def put_place(self, setting: str, *names: str) -> None:
+        """Set `setting` to the path, Hub id or link in the first of these options that has one."""
         if typed := self.text(*names):
             self.put(setting, self.place(typed, setting), *names)
 
     def drop(self, name: str, why: str) -> None:
+        """Report that the option `name` is left out, and why."""
         self.dropped[without_tokens(name)[:80]] = why
 
     def stand_in(self, setting: str, value: str, why: str) -> None:
+        """Set `setting` to a placeholder, and tell the user `why` it needs a real value."""
         self.put(setting, value, how="a stand-in")
         self.stand_ins.add(setting)
         if not any(line.startswith(f"{setting}: ") for line in self.to_check):
             self.to_check.append(f"{setting}: {why}")
 
     def place(self, typed: str, setting: str) -> str:
-        """An absolute path, or a Hub id or link. One that is not on this machine is pointed out."""
-        kind, text = POLICIES[setting].path, clean_location(typed)
+        """Return `typed` as an absolute path, a preset, a Hub id or a link. A missing path is added to `to_check`."""
+        kind = POLICIES[setting].path
         assert kind
+        text = clean_location(typed)
         if found := self.find(text):
             return str(found)
         if "://" in text or (kind.takes_preset and text.lower() in PRESETS):
             return text
         if kind.takes_hub_id and not kind.holds_pictures and looks_like_hub_id(text, self.folders[0]):
             return text
-        is_foreign = os.name != "nt" and is_windows_path(text)
-        path = os.path.abspath(self.folders[0] / (Path(text).name if is_foreign else text))
+        if os.name != "nt" and is_windows_path(text):
+            text = Path(text).name
+        path = os.path.abspath(self.folders[0] / text)
         if not kind.is_created:
             self.stand_ins.add(setting)
             self.to_check.append(f"{setting}: {typed} is not on this machine. Put it at {path}, or change the setting.")
         return path
 
     def find(self, typed: str, also_by_name: bool = False) -> Path | None:
+        """Return where `typed` exists, looking from each of `folders`, or None. `also_by_name` tries its last part."""
         text = clean_location(typed)
-        names = [text, Path(text).name] if also_by_name else [text]
-        places = (folder / name for name in names if name for folder in self.folders)
-        return next((Path(os.path.abspath(place)) for place in places if os.path.exists(place)), None)
+        names = [text]
+        if also_by_name:
+            names.append(Path(text).name)
+        for name in names:
+            for folder in self.folders:
+                if name and os.path.exists(folder / name):
+                    return Path(os.path.abspath(folder / name))
+        return None
 
     def job(self) -> Job:
+        """Build a job from the settings so far. Raises `UserError` if they are not valid."""
         try:
             return Job(**self.settings).anchored(self.folders[0])
         except UserError as error:
             raise UserError(f"The recipe does not make a job that nbtrain can train. {error}") from None
 
     def sort_the_rest(self) -> None:
-        """By the table. A setting that is switched off needs no word."""
+        """Handle all remaining options as `OTHER_NAMES` says. One that is switched off is not reported."""
         for name in list(self.options):
-            meaning, value = OTHER_NAMES.get(name), self.options[name]
+            meaning = OTHER_NAMES.get(name)
+            value = self.options[name]
             if is_nothing(value) or (meaning and _as_number(value) in meaning.idle):
                 del self.options[name]
             elif meaning and meaning.fate is Fate.RENAMED:
-                is_a_switch = Job.model_fields[meaning.setting].annotation is bool
-                is_a_number = isinstance(_as_number(value), float) and not meaning.setting.endswith("_column")
-                self.put(meaning.setting, True if is_a_switch else self.number(name, 0) if is_a_number else value, name)
+                if Job.model_fields[meaning.setting].annotation is bool:
+                    value = True
+                elif isinstance(_as_number(value), float) and not meaning.setting.endswith("_column"):
+                    value = self.number(name, 0)
+                self.put(meaning.setting, value, name)
             elif meaning and meaning.fate is Fate.PLANNED:
                 self.planned.append(name)
             elif meaning:
@@ -158,10 +201,12 @@ class Translation:
 
 
 def is_nothing(value: Any) -> bool:
+    """Return whether an option's value is empty, zero or false, in any spelling."""
     return _as_number(value) in _NOTHING
 
 
 def _as_number(value: Any) -> Any:
+    """Return a string as a float if it is one, and otherwise in lower case. Other values stay as they are."""
     if not isinstance(value, str):
         return value
     with suppress(ValueError):

@@ -22,7 +22,7 @@ def unused_settings(method: str) -> tuple[str, ...]:
 
 
 def conflicts(job: Mapping[str, Any], given: set[str]) -> Iterator[Conflict]:
-    """Yield each pair of a job's values that rule each other out."""
+    """Yield a (setting, message) pair for each conflict among a job's values. `given` names those that were set."""
     yield from _of_pairs(job)
     if job["class_images"] and not job["class_prompt"]:
         yield "class_images", 'class_images needs a class_prompt that describes them, such as "a photo of dog"'
@@ -61,7 +61,8 @@ def _of_a_full_fine_tune(job: Mapping[str, Any]) -> Iterator[Conflict]:
 
 def _of_the_optimizer(job: Mapping[str, Any]) -> Iterator[Conflict]:
     is_offloaded = job["offload_optimizer"] is True
-    if job["optimizer"] == "adafactor" and (is_offloaded or not {job["micro_batch"], job["processes"]} <= {"auto", 1}):
+    is_one_at_a_time = job["micro_batch"] in ("auto", 1) and job["processes"] in ("auto", 1)
+    if job["optimizer"] == "adafactor" and (is_offloaded or not is_one_at_a_time):
         yield (
             "optimizer",
             "adafactor learns from one picture at a time, on one card, and has no state to offload. Leave"
@@ -75,18 +76,16 @@ def _of_the_optimizer(job: Mapping[str, Any]) -> Iterator[Conflict]:
 
 
 def _of_pairs(job: Mapping[str, Any]) -> Iterator[Conflict]:
-    harms = [name for name in ("degrade_blur", "degrade_noise", "degrade_jpeg") if job[name]]
-    if harms and not job["degrade"]:
-        yield (
-            harms[0],
-            f"{harms[0]} needs degrade, the factor by which sources are smaller. degrade = 1 keeps their size",
-        )
+    degradations = [name for name in ("degrade_blur", "degrade_noise", "degrade_jpeg") if job[name]]
+    if degradations and not job["degrade"]:
+        name = degradations[0]
+        yield name, f"{name} needs degrade, the factor by which sources are smaller. degrade = 1 keeps their size"
     if not pairs.are_wanted(job):
         return
     has_sources = pairs.are_wanted({"sources": job["sources"]})
     if has_sources and job["degrade"]:
         yield "sources", "sources and degrade both say where the before pictures come from. Give only one"
-    if job["degrade"] == 1 and not harms:
+    if job["degrade"] == 1 and not degradations:
         yield (
             "degrade",
             "degrade = 1 alone changes nothing. Raise it, or add degrade_blur, degrade_noise or degrade_jpeg",

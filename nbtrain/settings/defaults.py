@@ -1,4 +1,4 @@
-"""The one place that chooses a value for a setting that a job leaves out, if that value depends on anything."""
+"""Choose the defaults that depend on other settings, on the base model or on the photos."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ class Facts:
     has_zero_terminal_snr: bool = False
     photos: int = 0
     photos_in_epoch: int = 0
-    """With their repeats."""
+    """The number of photos, counting their repeats."""
 
 
 def choose_defaults(settings: Mapping[str, Any], facts: Facts) -> Defaults:
@@ -108,9 +108,11 @@ def default(name: str) -> Callable[[dict[str, Any]], Any]:
 
 
 def is_practice(model: str) -> bool:
-    """Return whether this is the practice model, or a copy or fine-tune of it, which keeps its mark."""
+    """Return whether `model` is the practice model, or a copy or fine-tune of it."""
+    if model == "practice":
+        return True
     try:
-        return model == "practice" or PRACTICE_MARK in Path(model, "model_index.json").read_text(encoding="utf-8")
+        return PRACTICE_MARK in Path(model, "model_index.json").read_text(encoding="utf-8")
     except (OSError, ValueError):
         return False
 

@@ -7,9 +7,9 @@ from nbtrain.core.default_sources import PRACTICE, Default, from_source
 SOURCE = "the fast recipe, as measured on google/ddpm-cifar10-32 and the practice model"
 OPTIMIZER = "muon"
 TEACHER_WEIGHT = 2.0
-"""For each step. With much less, the subject takes over its class wherever the text encoder is frozen."""
+"""The prior's weight per step. With much less, the subject takes over its class wherever the text encoder is frozen."""
 USUAL_PHOTOS = 5
-"""Assumed until a job's own are counted."""
+"""The number of photos that is assumed until a job's own are counted."""
 SETTINGS = (
     "steps",
     "epochs",
@@ -24,13 +24,15 @@ SETTINGS = (
     "prior_weight",
     "num_class_images",
 )
-"""Those whose defaults depend on the recipe."""
-_STEPS_PER_PHOTO, _MOST_STEPS = 10, 1000
+"""The settings whose defaults depend on the recipe."""
+_STEPS_PER_PHOTO = 10
+_MOST_STEPS = 1000
 _RANK_FROM_PHOTOS = {15: 8, 50: 16}
 
 
 def applies(recipe: object, method: object) -> bool:
-    return (recipe, method) == ("fast", "lora")
+    """Return whether a job with these settings uses the fast recipe, which exists only for LoRAs."""
+    return recipe == "fast" and method == "lora"
 
 
 def defaults(is_practice: bool, photos: int, usual_rank: Default) -> dict[str, Default]:
@@ -53,8 +55,11 @@ def defaults(is_practice: bool, photos: int, usual_rank: Default) -> dict[str, D
 
 
 def steps_for(photos: int, is_practice: bool) -> int:
-    return min(_MOST_STEPS, (140 if is_practice else 250) + _STEPS_PER_PHOTO * photos)
+    """Return the recipe's number of steps for this many photos."""
+    fewest = 140 if is_practice else 250
+    return min(_MOST_STEPS, fewest + _STEPS_PER_PHOTO * photos)
 
 
 def least_rank_for(photos: int) -> int:
+    """Return the lowest rank that the recipe uses for this many photos."""
     return max((rank for fewest, rank in _RANK_FROM_PHOTOS.items() if photos >= fewest), default=1)

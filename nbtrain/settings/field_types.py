@@ -10,13 +10,24 @@ from pydantic import BeforeValidator, Field
 
 from nbtrain.core.text import clean_location, tidy
 
+# A number with its thousands marked, such as "1,000" or "20 000".
+_GROUPED_DIGITS = re.compile(r"[1-9]\d{0,2}([., ']\d{3})+")
+# A width and a height, such as "512,512" or "512x512".
+_TWO_SIDES = re.compile(r"\s*(\d{2,4})\s*[,.xX×* ]\s*(\d{2,4})\s*")
+
+# These run before pydantic's own validation. Each passes on a value that it does not know, for pydantic to judge.
+
 
 def _location(value: Any) -> Any:
-    return (clean_location(value) or None) if isinstance(value, str | os.PathLike) else value
+    if isinstance(value, str | os.PathLike):
+        return clean_location(value) or None
+    return value
 
 
 def _text(value: Any) -> Any:
-    return (tidy(value) or None) if isinstance(value, str) else value
+    if isinstance(value, str):
+        return tidy(value) or None
+    return value
 
 
 def as_trigger(value: Any) -> Any:
@@ -30,7 +41,9 @@ def as_trigger(value: Any) -> Any:
 
 
 def _choice(value: Any) -> Any:
-    return value.strip().lower() if isinstance(value, str) else value
+    if isinstance(value, str):
+        return value.strip().lower()
+    return value
 
 
 def _not_a_switch(value: Any) -> Any:
@@ -40,15 +53,16 @@ def _not_a_switch(value: Any) -> Any:
 
 
 def _whole_number(value: Any) -> Any:
-    """Also as 1.000 or 1,000: in a count, those can only mean a thousand."""
+    """Accept 1.000 and 1,000, which in a count can only mean a thousand."""
     value = _not_a_switch(value)
-    is_grouped = isinstance(value, str) and re.fullmatch(r"[1-9]\d{0,2}([., ']\d{3})+", value)
-    return re.sub(r"\D", "", value) if is_grouped else value
+    if isinstance(value, str) and _GROUPED_DIGITS.fullmatch(value):
+        return "".join(filter(str.isdecimal, value))
+    return value
 
 
 def _side(value: Any) -> Any:
-    """Also as kohya's 512,512 or as 512x512."""
-    pair = isinstance(value, str) and re.fullmatch(r"\s*(\d{2,4})\s*[,.xX×* ]\s*(\d{2,4})\s*", value)
+    """Accept kohya's 512,512 and 512x512."""
+    pair = isinstance(value, str) and _TWO_SIDES.fullmatch(value)
     if not pair:
         return _whole_number(value)
     if pair[1] != pair[2]:
@@ -57,13 +71,23 @@ def _side(value: Any) -> Any:
 
 
 def _factor(value: Any) -> Any:
-    """Also as 4x or x4."""
+    """Accept 4x and x4."""
     value = _not_a_switch(value)
-    return (value.strip("x× ") or value) if isinstance(value, str) else value
+    if isinstance(value, str):
+        return value.strip("x× ") or value
+    return value
 
 
 def _one_or_more(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
+    if isinstance(value, str):
+        return [value]
+    return value
+
+
+def _digits_as_int(value: Any) -> Any:
+    if isinstance(value, str) and value.strip().isdecimal():
+        return int(value)
+    return value
 
 
 Location = Annotated[str, BeforeValidator(_location)]
@@ -74,7 +98,7 @@ Auto = Literal["auto"]
 Choice = BeforeValidator(_choice)
 Numeric = BeforeValidator(_not_a_switch)
 Whole = BeforeValidator(_whole_number)
-AsNumber = BeforeValidator(lambda value: int(value) if isinstance(value, str) and value.strip().isdecimal() else value)
+AsNumber = BeforeValidator(_digits_as_int)
 Layer = Annotated[int, Field(ge=1, le=12), Whole]
 Count = Annotated[int, Field(ge=1), Whole]
 Natural = Annotated[int, Field(ge=0), Whole]

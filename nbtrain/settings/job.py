@@ -69,7 +69,7 @@ class _Settings(BaseModel):
 
 
 class Concept(_Settings):
-    """One more thing to teach in the same job."""
+    """A further subject or style that the same job teaches, with its own photos and prompts."""
 
     images: Location
     """Its photos: a folder, a zip or a data set."""
@@ -86,7 +86,12 @@ class Concept(_Settings):
 
 
 class Job(_Settings):
-    """Everything about one fine-tuning job. A job is frozen; `replace` makes a changed copy."""
+    """All the settings of one fine-tuning job.
+
+    Pass the settings as keyword arguments. `model`, `images` and `output` are required, and so is `prompt` unless the
+    photos have captions. An unknown, invalid or conflicting setting raises `UserError`. A job is frozen; `replace`
+    makes a changed copy.
+    """
 
     # `nbtrain.api` sets this for `from_recipe`. The recipe importers build jobs, so this module cannot import them.
     _recipe_reader: ClassVar[Callable[..., Job]]
@@ -389,85 +394,106 @@ class Job(_Settings):
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], **changes: Any) -> Self:
-        """Read a TOML job file. Its relative paths are relative to the file.
+        """Read the TOML job file at `path`, and return its job with absolute paths.
 
-        `changes` overrule its settings, and None goes back to the default. Their paths start at the working directory.
+        Relative paths in the file start at the file's folder. `changes` overrule the file's settings, and None resets
+        one to its default. Relative paths in `changes` start at the working directory. Raises `UserError` if the file
+        cannot be read or does not describe a valid job.
         """
         file = Path(clean_location(path)).absolute()
         stored = read_settings(file)
         try:
-            both = {name: value for name, value in merged(stored, changes).items() if value is not None}
-            job = cls(**both)
-            here = {name: value for name, value in job.given().items() if name in changes}
-            return job.replace(**_anchored(here, Path.cwd())).anchored(file.parent)
+            settings = {name: value for name, value in merged(stored, changes).items() if value is not None}
+            job = cls(**settings)
+            changed = {name: value for name, value in job.given().items() if name in changes}
+            job = job.replace(**_anchored(changed, Path.cwd()))
+            return job.anchored(file.parent)
         except UserError as error:
             raise UserError(f"{file}: {error}", error.findings) from None
 
     @classmethod
     def from_recipe(cls, source: str | os.PathLike[str], *more: str | os.PathLike[str]) -> Self:
-        """Make a job from another trainer's command, config or LoRA, and print what became of each setting.
+        """Return a job made from another trainer's command, config or LoRA, and print what became of each setting.
 
-        A source is a file or the text itself, and is never run. `more` are for a data set file beside a config.
+        `source` is a file or the text itself, and is never run. `more` are further sources, such as the data set file
+        that goes with a config. Raises `UserError` if they hold no recipe that nbtrain can train.
         """
         return cls(**Job._recipe_reader(source, *more).given())
 
     @classmethod
     def from_stored(cls, settings: dict[str, Any], given: Collection[str] = ()) -> Self:
-        """Return a job that shows all of `settings`. A changed copy of it keeps those that were `given`."""
+        """Rebuild a job from all of its stored `settings`, including those that were defaults.
+
+        `given` names the settings that the user set. Only those carry over when `replace` makes a copy.
+        """
         job = cls(**settings)
         job.model_fields_set.intersection_update(given)
         return job
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the settings that were given as a TOML job file, which means the same job wherever it is run from."""
+        """Write the settings that were given to a TOML job file at `path`, replacing any file there.
+
+        Paths inside the file's folder are written relative to it, and others are absolute. So the file means the same
+        job from any working directory.
+        """
         jobfile.write(Path(clean_location(path)).absolute(), self.anchored().given(), POLICIES)
 
     def given(self) -> dict[str, Any]:
-        """The settings that were not left to their defaults."""
+        """Return the settings that were not left to their defaults, as a dict of JSON values."""
         return self.model_dump(mode="json", exclude_unset=True, exclude_none=True)
 
     def replace(self, **changes: Any) -> Self:
-        """A copy with some settings changed. Defaults that depend on them follow."""
+        """Return a copy of the job with the settings in `changes`.
+
+        Defaults that depend on them are chosen again. Setting `steps` clears `epochs`, and the other way round.
+        """
         return type(self)(**merged(self.given(), changes))
 
     def without(self, *names: str) -> Self:
-        """Return a copy in which these settings are left to their defaults."""
+        """Return a copy in which the settings called `names` are left to their defaults."""
         kept = self.model_dump(mode="json", exclude=set(names), exclude_unset=True, exclude_none=True)
         return type(self)(**kept)
 
     def with_values(self, values: dict[str, Any]) -> Self:
-        """Return a copy that has these values. One that it has by default anyway stays a default."""
+        """Return a copy whose settings have these `values`. A setting that has its value by default stays a default."""
         job = self
-        # A default may follow one of the changes, and then has to be set too.
-        while differing := {name: value for name, value in values.items() if getattr(job, name) != value}:
-            values = {name: value for name, value in values.items() if name not in differing}
+        # A change can move the default of another of the settings, which then has to be set too.
+        while True:
+            differing = {name: value for name, value in values.items() if getattr(job, name) != value}
+            if not differing:
+                return job
             job = job.replace(**differing)
-        return job
+            values = {name: value for name, value in values.items() if name not in differing}
 
     def anchored(self, folder: Path | None = None) -> Self:
-        """A copy whose paths are absolute, taken from `folder` or the working directory."""
+        """Return a copy whose paths are absolute. Relative ones start at `folder`, or else at the working directory."""
         return type(self)(**_anchored(self.given(), folder or Path.cwd()))
 
     @property
     def training_method(self) -> Method:
+        """Return the `Method` that describes the job's `method`."""
         return METHODS[self.method]
 
     @property
     def is_fast(self) -> bool:
-        """A full fine-tune has only the classic recipe."""
+        """Return whether the job uses the fast recipe. A full fine-tune never does."""
         return fast_recipe.applies(self.recipe, self.method)
 
     @property
     def first_optimizer(self) -> str:
-        """The planner may still put another form of AdamW in its place."""
-        usual = fast_recipe.OPTIMIZER if self.is_fast else self.training_method.optimizer
+        """Return the optimizer that planning starts from. The planner may choose another form of AdamW to fit."""
+        if self.optimizer != "auto":
+            return self.optimizer
+        if self.is_fast:
+            return fast_recipe.OPTIMIZER
+        usual = self.training_method.optimizer
         if usual == "adamw8bit" and self.has_pairs and is_practice(self.model):
-            usual = "adamw"  # on a CPU, 8 bits would take half of the time
-        return usual if self.optimizer == "auto" else self.optimizer
+            return "adamw"  # on a CPU, the 8-bit update would take half of each step's time
+        return usual
 
     @property
     def all_concepts(self) -> list[Concept]:
-        """The job's own photos and its `concepts` as one list. A concept takes what it does not say from the job."""
+        """Return the job's own photos and its `concepts` as one list. Each inherits the prompts that it leaves out."""
         found = []
         if self.images:
             found.append(Concept(**{name: getattr(self, name) for name in Concept.model_fields}))
@@ -484,66 +510,92 @@ class Job(_Settings):
 
     @property
     def preserves_prior(self) -> bool:
+        """Return whether prior preservation is on, which any class prompt turns on."""
         return bool(self.class_prompt or any(concept.class_prompt for concept in self.concepts))
 
     @property
     def has_pairs(self) -> bool:
+        """Return whether the job learns from pairs of before and after pictures."""
         return pairs.are_wanted(vars(self))
 
     @property
     def source_folder(self) -> str | None:
-        """Unless the sources lie with the pictures."""
-        return self.sources if os.path.isabs(self.sources or "") and self.sources != self.images else None
+        """Return the absolute path of the pairs' sources, or None unless they have a folder or zip of their own."""
+        if self.sources and os.path.isabs(self.sources) and self.sources != self.images:
+            return self.sources
+        return None
 
     @property
     def source_word(self) -> str | None:
-        """The column, subfolder or ending that marks the sources among the pictures."""
-        is_a_word = self.sources and self.sources not in _SOURCES.words and not os.path.isabs(self.sources)
-        return (self.sources or "").lower().strip("-_. ") if is_a_word else None
+        """Return the column, subfolder or name ending that marks the sources among the pictures, or None."""
+        if not self.sources or self.sources in _SOURCES.words or os.path.isabs(self.sources):
+            return None
+        return self.sources.lower().strip("-_. ")
 
     @property
     def instruction(self) -> str | None:
-        """The prompt. Pairs can do without one."""
-        usual = "restore the picture" if self.degrade else "edit the picture"
-        return self.prompt or (usual if self.has_pairs else None)
+        """Return the prompt, or a general instruction for a job with pairs that has none."""
+        if self.prompt:
+            return self.prompt
+        if self.degrade:
+            return "restore the picture"
+        if self.has_pairs:
+            return "edit the picture"
+        return None
 
     @property
     def kept_every(self) -> int:
-        """Steps between the checkpoints that stay for comparing. A full model's are too large, unless it has pairs."""
-        return self.checkpoint_every if self.training_method.has_small_state or self.has_pairs else 0
+        """Return the steps between the checkpoints that are kept for comparing, or 0 if none are.
+
+        A full model's checkpoints are large, so they are kept only for a job with pairs.
+        """
+        if self.training_method.has_small_state or self.has_pairs:
+            return self.checkpoint_every
+        return 0
 
     @property
     def varies_tags(self) -> bool:
+        """Return whether a caption's tags are shuffled or dropped during training."""
         return self.shuffle_tags or self.tag_dropout > 0
 
     @property
     def mask_folder(self) -> str | None:
-        return None if self.masks is None or self.masks in _MASKS.words else self.masks
+        """Return the folder or zip of masks, or None if `masks` is unset or a word such as `auto`."""
+        if self.masks in _MASKS.words:
+            return None
+        return self.masks
 
     @property
     def places_of_pictures(self) -> list[str]:
-        """In an order that a run's kept copies rely on."""
-        places = [place for concept in self.all_concepts for place in (concept.images, concept.class_images)]
-        return [place for place in dict.fromkeys([*places, self.mask_folder, self.source_folder]) if place]
+        """Return each place that the job reads photos, class images, masks or sources from, once."""
+        # A run's kept copies rely on this order.
+        places: list[str | None] = []
+        for concept in self.all_concepts:
+            places += [concept.images, concept.class_images]
+        places += [self.mask_folder, self.source_folder]
+        return [place for place in dict.fromkeys(places) if place]
 
     def in_steps(self, photos_in_epoch: int) -> Self:
-        """A copy that has its `epochs` as `steps`."""
+        """Return the job with any `epochs` converted to `steps`. `photos_in_epoch` counts the photos with repeats."""
         if not self.epochs:
             return self
-        return self.replace(
-            steps=math.ceil(self.epochs * photos_in_epoch / (self.batch_size * self.gradient_accumulation))
-        )
+        photos_per_step = self.batch_size * self.gradient_accumulation
+        return self.replace(steps=math.ceil(self.epochs * photos_in_epoch / photos_per_step))
 
     @property
     def images_per_batch(self) -> int:
-        """The most pictures in one batch, class images included."""
-        return self.batch_size + math.ceil(self.batch_size / self.prior_every) * self.preserves_prior
+        """Return the most pictures in one batch, class images included."""
+        return self._with_class_images(self.batch_size)
 
     @property
     def images_per_step(self) -> int:
-        """The most pictures in one update."""
-        photos = self.batch_size * self.gradient_accumulation
-        return photos + math.ceil(photos / self.prior_every) * self.preserves_prior
+        """Return the most pictures in one optimizer update, class images included."""
+        return self._with_class_images(self.batch_size * self.gradient_accumulation)
+
+    def _with_class_images(self, photos: int) -> int:
+        if not self.preserves_prior:
+            return photos
+        return photos + math.ceil(photos / self.prior_every)
 
 
 class ModelJob(Job):
@@ -555,11 +607,11 @@ class ModelJob(Job):
         super().__init__(**settings)
 
     def _require_photos(self) -> None:
-        """It has none."""
+        """Accept a job without photos."""
 
 
 POLICIES = Policies(Job)
-"""A concept's fields go by the job's of the same name."""
+"""Each setting's policy. A concept's field has the policy of the job's field of the same name."""
 
 
 def read_settings(file: Path) -> dict[str, Any]:
@@ -570,26 +622,35 @@ def read_settings(file: Path) -> dict[str, Any]:
 
 
 def merged(settings: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    """Of steps and epochs, the later one takes the other's place."""
-    rivals = [other for name, other in (("steps", "epochs"), ("epochs", "steps")) if changes.get(name) is not None]
-    return {name: value for name, value in settings.items() if name not in rivals} | changes
+    """Return `settings` updated with `changes`. A change of `steps` removes `epochs`, and the other way round."""
+    kept = dict(settings)
+    if changes.get("steps") is not None:
+        kept.pop("epochs", None)
+    if changes.get("epochs") is not None:
+        kept.pop("steps", None)
+    return kept | changes
 
 
 def _with_trigger_in_prompts(settings: dict[str, Any]) -> dict[str, Any]:
+    """Replace [trigger] in the prompt and the preview prompts, whose types have not been validated yet."""
     trigger = as_trigger(settings.get("trigger"))
-    prompts = settings.get("preview_prompts")
     if not isinstance(trigger, str) or trigger == NO_TRIGGER:
         return settings
 
     def filled(text: Any) -> Any:
-        return with_trigger(text, trigger) if isinstance(text, str) else text
+        if isinstance(text, str):
+            return with_trigger(text, trigger)
+        return text
 
-    changed = {"prompt": filled(settings.get("prompt"))} if "prompt" in settings else {}
-    if prompts:
-        changed["preview_prompts"] = (
-            list(map(filled, prompts)) if isinstance(prompts, list | tuple) else filled(prompts)
-        )
-    return settings | changed
+    settings = dict(settings)
+    if "prompt" in settings:
+        settings["prompt"] = filled(settings["prompt"])
+    previews = settings.get("preview_prompts")
+    if isinstance(previews, list | tuple):
+        settings["preview_prompts"] = [filled(prompt) for prompt in previews]
+    elif previews:
+        settings["preview_prompts"] = filled(previews)
+    return settings
 
 
 def _anchored(settings: dict[str, Any], folder: Path) -> dict[str, Any]:

@@ -16,21 +16,24 @@ MOST_STEPS = 10**9
 
 
 def require_within_limits(job: Job) -> None:
-    texts = [text for one in job.all_concepts for text in (one.prompt, one.class_prompt) if text]
-    amounts = {
-        "repeats": (max((concept.repeats for concept in job.all_concepts), default=1), MOST_PHOTOS_IN_AN_EPOCH),
-        "batch_size times gradient_accumulation": (job.batch_size * job.gradient_accumulation, MOST_PHOTOS_IN_A_STEP),
-        "micro_batch": (0 if job.micro_batch == "auto" else job.micro_batch, 2 * MOST_PHOTOS_IN_A_STEP),
-        "num_class_images": (job.num_class_images if job.generate_class_images else 0, MOST_CLASS_IMAGES),
-        "steps": (job.steps, MOST_STEPS),
-        "epochs": (job.epochs or 0, MOST_STEPS),
-        "warmup_steps": (job.warmup_steps or 0, MOST_STEPS),
-        "prompt's length": (
-            max(map(len, [*texts, *job.preview_prompts, job.preview_negative_prompt or ""]), default=0),
-            MOST_CAPTION_CHARACTERS,
-        ),
-    }
-    for name, (amount, most) in amounts.items():
-        if amount > most:
-            setting = name.split()[0].removesuffix("'s")
-            raise UserError.about(setting, f"{name} is over the limit of {most:,}. Lower it.", "over_the_limit")
+    """Raise a `UserError` with the code `over_the_limit` for the first setting that is too large."""
+    texts = [*job.preview_prompts, job.preview_negative_prompt or ""]
+    for concept in job.all_concepts:
+        _require("repeats", concept.repeats, MOST_PHOTOS_IN_AN_EPOCH)
+        texts += [concept.prompt or "", concept.class_prompt or ""]
+    photos = job.batch_size * job.gradient_accumulation
+    _require("batch_size", photos, MOST_PHOTOS_IN_A_STEP, label="batch_size times gradient_accumulation")
+    if job.micro_batch != "auto":
+        _require("micro_batch", job.micro_batch, 2 * MOST_PHOTOS_IN_A_STEP)
+    if job.generate_class_images:
+        _require("num_class_images", job.num_class_images, MOST_CLASS_IMAGES)
+    _require("steps", job.steps, MOST_STEPS)
+    _require("epochs", job.epochs or 0, MOST_STEPS)
+    _require("warmup_steps", job.warmup_steps or 0, MOST_STEPS)
+    _require("prompt", max(map(len, texts)), MOST_CAPTION_CHARACTERS, label="prompt's length")
+
+
+def _require(setting: str, amount: float, most: int, label: str = "") -> None:
+    if amount > most:
+        message = f"{label or setting} is over the limit of {most:,}. Lower it."
+        raise UserError.about(setting, message, "over_the_limit")

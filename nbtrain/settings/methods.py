@@ -12,6 +12,8 @@ Layout = Literal["lora", "folder", "single_file"]
 
 @dataclass(frozen=True)
 class Method:
+    """The capabilities and defaults of one value of `method`. Code asks for these, and never for the name."""
+
     name: str
     has_frozen_base: bool
     """Adapters are trained, over a base that stays as it is. Otherwise every weight is trained, in fp32."""
@@ -33,6 +35,7 @@ class Method:
 
     @property
     def usual_layout(self) -> Layout:
+        """Return the layout that training exports."""
         return self.layouts[0]
 
 

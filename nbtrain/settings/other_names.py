@@ -1,4 +1,4 @@
-"""What the settings of diffusers' scripts and of kohya's are to nbtrain. Imports and hints both read this table."""
+"""The settings of diffusers' and kohya's scripts, and what each means in nbtrain. Imports and hints read this."""
 
 from __future__ import annotations
 
@@ -8,16 +8,22 @@ from enum import Enum, auto
 
 
 class Fate(Enum):
+    """What an import does with another trainer's setting."""
+
     RENAMED = auto()
     """Its value carries over as it is."""
     TRANSLATED = auto()
     """An import works the setting out from it, and from the trainer's other settings."""
     PLANNED = auto()
+    """The planner decides it."""
     DROPPED = auto()
+    """nbtrain has nothing like it."""
 
 
 @dataclass(frozen=True)
 class Meaning:
+    """What another trainer's setting is in nbtrain: the `setting` that it maps to, or `why` it is dropped."""
+
     fate: Fate
     setting: str = ""
     why: str = ""
@@ -25,6 +31,7 @@ class Meaning:
     """Values besides nothing, false and 0 at which it changes nothing."""
 
 
+# In the next three tables, a key is nbtrain's setting, and its value lists the other trainers' names for it.
 _RENAMED = {
     "batch_size": "train_batch_size",
     "caption_column": "caption_column",
@@ -107,6 +114,7 @@ _PLANNED = {
         blocks_to_swap single_blocks_to_swap double_blocks_to_swap split_mode fused_backward_pass fused_optimizer_groups
         deepspeed use_deepspeed mem_eff_save""",
 }
+# A key is the reason for dropping the names in its value. "name=value" gives a value at which it changes nothing.
 _DROPPED = {
     "nbtrain keeps its own logs, caches and workers": """logging_dir log_prefix log_config log_tracker_name
         log_tracker_config wandb_run_name tracker_project_name console_log_level console_log_file console_log_simple
@@ -172,16 +180,20 @@ _DROPPED = {
     "init_lora always decides the rank": "dim_from_weights",
 }
 SECRET = re.compile(r"(?i)(?:^|_)(?:token|api_?key|secret|password)$")
-"""The names of settings and variables that hold one."""
+"""Matches the name of a setting or variable that holds a secret, such as "hub_token" or "WANDB_API_KEY"."""
 
 
 def _table() -> dict[str, Meaning]:
     table: dict[str, Meaning] = {}
     for fate, groups in ((Fate.RENAMED, _RENAMED), (Fate.TRANSLATED, _TRANSLATED), (Fate.PLANNED, _PLANNED)):
-        table |= {name: Meaning(fate, setting) for setting, names in groups.items() for name in names.split()}
+        for setting, names in groups.items():
+            for name in names.split():
+                table[name] = Meaning(fate, setting)
     for why, names in _DROPPED.items():
-        for name, _, idle in (one.partition("=") for one in names.split()):
-            table[name] = Meaning(Fate.DROPPED, why=why, idle=(float(idle) if idle[:1].isdigit() else idle,))
+        for entry in names.split():
+            name, _, value = entry.partition("=")
+            idle = float(value) if value[:1].isdigit() else value
+            table[name] = Meaning(Fate.DROPPED, why=why, idle=(idle,))
     return table
 
 

@@ -18,10 +18,12 @@ FOR_THE_WHOLE_MODEL = {
 _FOR_THE_WHOLE_PRACTICE_MODEL = from_source(
     PRACTICE, steps=1000, batch_size=4, learning_rate=2e-3, stratified_timesteps=True, checkpoint_every=250
 )
-_MOST_HELD_OUT, _FEWEST_TO_HOLD_OUT = 8, 5
+_MOST_HELD_OUT = 8
+_FEWEST_TO_HOLD_OUT = 5
 
 
 def are_wanted(job: Mapping[str, Any]) -> bool:
+    """Return whether these settings ask for pairs, through `degrade` or `sources`."""
     return bool(job.get("degrade")) or str(job.get("sources") or "off").lower() != "off"
 
 
@@ -41,5 +43,9 @@ def defaults(job: Mapping[str, Any], takes_channels: bool, is_practice: bool) ->
 
 
 def held_out_count(wanted: int | None, pairs: int) -> int:
-    usual = min(_MOST_HELD_OUT, max(1, pairs // 10)) if pairs >= _FEWEST_TO_HOLD_OUT else 0
-    return usual if wanted is None else wanted
+    """Return how many of the `pairs` to keep out of training: the number `wanted`, or else about a tenth."""
+    if wanted is not None:
+        return wanted
+    if pairs < _FEWEST_TO_HOLD_OUT:
+        return 0
+    return min(_MOST_HELD_OUT, max(1, pairs // 10))

@@ -41,6 +41,8 @@ class Resume(Enum):
 
 @dataclass(frozen=True)
 class PathKind:
+    """What a setting that names a place accepts besides a path, and how that path is treated."""
+
     stand_in: str
     """What a shared job says in place of a path on this machine."""
     takes_hub_id: bool = False
@@ -56,6 +58,8 @@ class PathKind:
 
 @dataclass(frozen=True)
 class Policy:
+    """Where the form shows a setting, what changing it does to a resumed run, and what depends on it."""
+
     group: Group
     resume: Resume
     _: KW_ONLY
@@ -75,7 +79,7 @@ class Policy:
 
 
 class Policies(dict[str, Policy]):
-    """By field name. A model with a field that has no policy cannot be defined."""
+    """The policy of each field of a pydantic model, by name. Raises `TypeError` if a field has none."""
 
     def __init__(self, model: type[BaseModel]) -> None:
         for name, field in model.model_fields.items():
@@ -85,15 +89,15 @@ class Policies(dict[str, Policy]):
             self[name] = found[0]
 
     def where(self, test: Callable[[Policy], object]) -> tuple[str, ...]:
+        """Return the names of the settings whose policy passes `test`."""
         return tuple(name for name, policy in self.items() if test(policy))
 
     def with_paths(self, settings: dict[str, Any], change: Callable[[str, PathKind, str], str]) -> dict[str, Any]:
-        """`settings` with each path, its concepts' too, replaced by `change(name, kind, path)`."""
-        changed = {
-            name: change(name, kind, settings[name])
-            for name, policy in self.items()
-            if (kind := policy.path) and settings.get(name)
-        }
+        """Return `settings` with each path, its concepts' too, replaced by `change(name, kind, path)`."""
+        changed = dict(settings)
+        for name, policy in self.items():
+            if policy.path and settings.get(name):
+                changed[name] = change(name, policy.path, settings[name])
         if "concepts" in settings:
-            changed["concepts"] = [self.with_paths(concept, change) for concept in settings["concepts"]]  # type: ignore[assignment]
-        return settings | changed
+            changed["concepts"] = [self.with_paths(concept, change) for concept in settings["concepts"]]
+        return changed

@@ -1,4 +1,4 @@
-"""Settings, configs and messages as others may see them."""
+"""Remove local paths and other private details from settings, configs and messages before they are shared."""
 
 from __future__ import annotations
 
@@ -7,9 +7,12 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 from urllib.parse import urlsplit
 
+from nbtrain.core.text import is_windows_path
 from nbtrain.settings.job import POLICIES
 
+# The hosts whose links are public, such as "civitai.com".
 _PUBLIC_SITES = re.compile(r"(www\.)?(civitai\.(com|green|red)|huggingface\.co|hf\.co)")
+# A path inside a sentence, such as "/home/me/my photos/a.png", "~/photos" or "C:\photos".
 _PATH = re.compile(
     r"""(?<![^\s"'=(\[,`])  # at the start of a word, so that a link or a Hub id is none
     (?:/(?=[^\s/]+/) | [~.]\.?[/\\] | [A-Za-z]:[/\\] | \\\\(?=\w))
@@ -21,13 +24,14 @@ _PATH_KEYS = ("_path", "_file", "_dir")
 
 
 def is_private_place(place: str) -> bool:
-    """A path on this machine, or a link whose query may be a signature that grants access."""
+    """Return whether `place` is an absolute path, or a link whose query may be a signature that grants access."""
     if "://" not in place:
-        return re.match(r"[/\\]|[A-Za-z]:[/\\]", place) is not None
+        return place.startswith(("/", "\\")) or is_windows_path(place)
     return "?" in place and not _PUBLIC_SITES.fullmatch(urlsplit(place).netloc)
 
 
 def without_private(settings: dict[str, Any]) -> dict[str, Any]:
+    """Return `settings` without those that are None or that their policy marks as private."""
     private = POLICIES.where(lambda policy: policy.private)
     return {name: value for name, value in settings.items() if value is not None and name not in private}
 

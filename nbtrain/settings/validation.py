@@ -1,4 +1,4 @@
-"""Turn pydantic's findings into one message that says what to change."""
+"""Turn pydantic's validation errors into one message that says what to change."""
 
 from __future__ import annotations
 
@@ -22,8 +22,11 @@ _SHORT.maxstring = _SHORT.maxother = 120
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """Return a space and a question that suggests the choice closest to `word`, or "" if none is close."""
     close = difflib.get_close_matches(word.lower(), list(choices), n=1)
-    return f' Did you mean "{close[0]}"?' if close else ""
+    if not close:
+        return ""
+    return f' Did you mean "{close[0]}"?'
 
 
 def explain(error: ValidationError, job: type[BaseModel], concept: type[BaseModel]) -> str:
@@ -36,9 +39,13 @@ def as_user_error(error: ValidationError, job: type[BaseModel], concept: type[Ba
     # A field with several allowed types has one refusal for each of them.
     by_field: dict[tuple[int | str, ...], list[ErrorDetails]] = {}
     for refusal in error.errors():
-        place = refusal["loc"]
-        if refusal["type"] != "default_factory_not_called":
-            by_field.setdefault(place[:3] if place[:1] == ("concepts",) else place[:1], []).append(refusal)
+        if refusal["type"] == "default_factory_not_called":
+            continue  # only a consequence of another error
+        location = refusal["loc"]
+        place = location[:1]
+        if place == ("concepts",):
+            place = location[:3]  # such as ("concepts", 0, "prompt")
+        by_field.setdefault(place, []).append(refusal)
     findings = Findings()
     for place, refusals in by_field.items():
         owner = concept if len(place) == 3 else job
@@ -53,36 +60,45 @@ def as_user_error(error: ValidationError, job: type[BaseModel], concept: type[Ba
     return UserError(message, findings)
 
 
-def _line(place: tuple[int | str, ...], findings: list[ErrorDetails], owner: type[BaseModel]) -> str:
-    demands = [finding["msg"].removeprefix("Value error, ").removeprefix("Input ") for finding in findings]
+def _line(place: tuple[int | str, ...], refusals: list[ErrorDetails], owner: type[BaseModel]) -> str:
+    """Return one line for everything that pydantic refused about the field at `place`."""
+    demands = [refusal["msg"].removeprefix("Value error, ").removeprefix("Input ") for refusal in refusals]
     if not place:
         return demands[0] + "."
-    key, kind, value = str(place[-1]), findings[0]["type"], findings[0]["input"]
-    label = f"concept {int(place[1]) + 1}, {key}" if len(place) == 3 else str(place[0])
+    key = str(place[-1])
+    kind = refusals[0]["type"]
+    value = refusals[0]["input"]
+    label = str(place[0])
+    if len(place) == 3:
+        label = f"concept {int(place[1]) + 1}, {key}"
     if kind == "extra_forbidden":
         # The value is left out on purpose: it may be a token.
         if SECRET.search(key):
             return f"{label}: a token does not belong in a job. Run `hf auth login`, or set HF_TOKEN."
         return f"{label}: no such setting. {_hint(key, owner)}"
     if kind == "missing" or value is None:
-        return f"{label}: missing. {owner.model_fields[key].description if key in owner.model_fields else ''}"
-    demand = ", or ".join(dict.fromkeys(demand.split(", unable to")[0] for demand in demands))
-    return f"{label}: {demand}, not {_SHORT.repr(value)}."
+        field = owner.model_fields.get(key)
+        help_text = field.description if field else ""
+        return f"{label}: missing. {help_text}"
+    distinct = dict.fromkeys(demand.split(", unable to")[0] for demand in demands)
+    return f"{label}: {', or '.join(distinct)}, not {_SHORT.repr(value)}."
 
 
 def _hint(key: str, owner: type[BaseModel]) -> str:
-    typed = key.lower().lstrip("-").replace("-", "_")
-    # Among so many names, a loose match would nearly always find a wrong one.
-    close = difflib.get_close_matches(typed, [*owner.model_fields, *OTHER_NAMES], n=1, cutoff=0.75)
-    name = typed if typed in OTHER_NAMES else next(iter(close), "")
-    meaning = None if name in owner.model_fields else OTHER_NAMES.get(name)
-    if meaning and meaning.fate is Fate.DROPPED:
-        return f"Leave it out: {meaning.why}."
-    if meaning and meaning.fate is Fate.PLANNED:
-        return f'The planner decides that. Leave it out, or pin "{meaning.setting}".'
-    setting = meaning.setting if meaning else name
-    return (
-        f'Did you mean "{setting}"?'
-        if setting in owner.model_fields
-        else "The settings are listed in docs/settings.md."
-    )
+    """Return advice for an unknown setting, which may be a typo or another trainer's name."""
+    name = key.lower().lstrip("-").replace("-", "_")
+    if name not in OTHER_NAMES:
+        # Among so many names, a loose match would nearly always find a wrong one.
+        close = difflib.get_close_matches(name, [*owner.model_fields, *OTHER_NAMES], n=1, cutoff=0.75)
+        if close:
+            name = close[0]
+    if name in OTHER_NAMES and name not in owner.model_fields:
+        meaning = OTHER_NAMES[name]
+        if meaning.fate is Fate.DROPPED:
+            return f"Leave it out: {meaning.why}."
+        if meaning.fate is Fate.PLANNED:
+            return f'The planner decides that. Leave it out, or pin "{meaning.setting}".'
+        name = meaning.setting
+    if name in owner.model_fields:
+        return f'Did you mean "{name}"?'
+    return "The settings are listed in docs/settings.md."

@@ -17,21 +17,22 @@ from nbtrain.models.header import read_header
 
 
 @pytest.mark.parametrize(
-    ("settings", "words"),
+    ("settings", "setting"),
     [
-        ({"repeats": 10**10}, "repeats is over the limit of 5,000,000"),
-        ({"concepts": [{"images": "more", "repeats": 10**400}]}, "repeats is over"),
-        ({"batch_size": 300, "gradient_accumulation": 300}, "batch_size times gradient_accumulation is over"),
-        ({"micro_batch": 10**400}, "micro_batch is over"),
-        ({"class_prompt": "a ball", "num_class_images": 10**9}, "num_class_images is over"),
-        ({"steps": 10**400}, "steps is over"),
-        ({"preview_prompts": "a " * 10**5}, "length is over"),
+        ({"repeats": 10**10}, "repeats"),
+        ({"concepts": [{"images": "more", "repeats": 10**400}]}, "repeats"),
+        ({"batch_size": 300, "gradient_accumulation": 300}, "batch_size"),
+        ({"micro_batch": 10**400}, "micro_batch"),
+        ({"class_prompt": "a ball", "num_class_images": 10**9}, "num_class_images"),
+        ({"steps": 10**400}, "steps"),
+        ({"preview_prompts": "a " * 10**5}, "prompt"),
     ],
 )
-def test_a_setting_past_its_limit_is_refused_before_any_work(job, settings, words):
+def test_a_setting_past_its_limit_is_refused_before_any_work(job, settings, setting):
     for function in (nbtrain.plan, nbtrain.check, train):
-        with pytest.raises(UserError, match=words):
+        with pytest.raises(UserError) as caught:
             function(job.replace(**settings))
+        assert [(finding.code, finding.setting) for finding in caught.value.findings] == [("over_the_limit", setting)]
     assert not Path(job.output).exists()
 
 

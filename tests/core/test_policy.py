@@ -35,7 +35,11 @@ def another_value(job, name):
     value = getattr(job, name)
     if name in OTHER_VALUES or isinstance(value, bool):
         return OTHER_VALUES.get(name, not value)
-    return 1 if value is None else value + 1 if isinstance(value, int) else value / 2 or 0.5
+    if value is None:
+        return 1
+    if isinstance(value, int):
+        return value + 1
+    return value / 2 or 0.5
 
 
 def test_a_setting_without_a_policy_cannot_be_added():

@@ -99,6 +99,8 @@ def test_every_form_gives_the_plain_commands_job(form, tmp_path):
         ("--multi_gpu --gpu_ids 0,1 train_dreambooth", "", {"batch_size": 8}),
         ("--nproc_per_node=3 train_dreambooth", "", {"batch_size": 12}),
         ("train_dreambooth", "--instance_prompt='<s0>'", {"prompt": "<s0>"}),
+        ("train_dreambooth", "--instance_prompt='a $5 bill'", {"prompt": "a $5 bill"}),
+        ("train_dreambooth", r"--instance_prompt=a\ dog --seed=<your seed>", {"prompt": "a dog", "seed": 0}),
         ("train_dreambooth", "--lr_warmup_steps=100", {"lr_schedule": "constant", "warmup_steps": None}),
         ("train_dreambooth", "--lr_scheduler=cosine", {"warmup_steps": 500}),
         ("train_dreambooth", "--lr_scheduler=polynomial", {"lr_schedule": "linear"}),

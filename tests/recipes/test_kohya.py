@@ -153,7 +153,7 @@ def test_files_that_are_not_here_are_named():
 
 
 def test_the_guis_file(folders):
-    imported = import_recipe(json.dumps(GUI, indent=2).removesuffix("\n}") + ",\n}")
+    imported = import_recipe(json.dumps(GUI, indent=2))
     expected = {
         "rank": 32, "alpha": 16, "conv_rank": None, "learning_rate": 2e-4, "train_text_encoder": False, "epochs": 6,
         "warmup_steps": 1, "clip_skip": 2, "min_snr_gamma": None, "flip": True,
@@ -163,6 +163,12 @@ def test_the_guis_file(folders):
     locon = Job.from_recipe(json.dumps(GUI | {"LoRA_type": "Kohya LoCon", "conv_dim": 8, "max_train_steps": "50"}))
     assert (locon.conv_rank, locon.steps, locon.warmup_steps) == (8, 50, 5)
     assert "trains no lokr" in import_recipe(json.dumps(GUI | {"LoRA_type": "LyCORIS/LoKr"})).report()
+
+
+@pytest.mark.parametrize("text", ['{\n"network_dim": 8,}', '{\n// mine\n"network_dim": 8}', '\n// mine\n{"seed": 1}'])
+def test_json_with_a_comment_or_a_last_comma_is_refused_with_its_line(text):
+    with pytest.raises(UserError, match=r"line 2 .*no comments, and no comma"):
+        import_recipe(text)
 
 
 def test_a_loras_metadata(tmp_path):

@@ -14,20 +14,27 @@ from nbtrain.core.families.spec import Config, Configs
 
 @dataclass(frozen=True, kw_only=True)
 class AnimaSpec(QwenVaeSpec):
+    """The spec of Anima, a flow transformer with a text conditioner after its text encoder."""
+
     shape_settings: ClassVar[Config] = (
         QWEN_VAE | TEXT_SHAPES | dict.fromkeys(["num_layers", "attention_head_dim", "text_embed_dim", "model_dim"])
     )
 
     def text_width(self, configs: Configs) -> int:
+        """Return the width of a text token as the transformer receives it."""
         return int(configs["transformer"]["text_embed_dim"])
 
     def latents_taken(self, configs: Configs) -> float:
+        """Return how many latents the input channels hold. This config counts channels before patching."""
         return float(configs["transformer"]["in_channels"] / self.latent_channels(configs))
 
 
 def _stacks(config: Config) -> Stacks:
-    width, small = config["num_attention_heads"] * config["attention_head_dim"], config["adaln_lora_dim"]
-    inner, channels = int(width * config["mlp_ratio"]), config["in_channels"]
+    """Return Anima's layers, by their names in the original code."""
+    width = config["num_attention_heads"] * config["attention_head_dim"]
+    small = config["adaln_lora_dim"]
+    inner = int(width * config["mlp_ratio"])
+    channels = config["in_channels"]
     block: Stacks = {"mlp.layer1": {"ff.net.0.proj": (inner, width)}, "mlp.layer2": {"ff.net.2": (width, inner)}}
     for original, own, read in (("self_attn", "attn1", width), ("cross_attn", "attn2", config["text_embed_dim"])):
         block[f"{original}.q_proj"] = {f"{own}.to_q": (width, width)}
@@ -59,13 +66,27 @@ ANIMA = AnimaSpec(
         "license_link": "https://huggingface.co/circlestone-labs/Anima/blob/main/LICENSE.md",
     },
     configs={
-        "transformer": {"num_attention_heads": 16, "attention_head_dim": 128, "num_layers": 28, "mlp_ratio": 4.0}
-        | {"in_channels": 16, "text_embed_dim": 1024, "adaln_lora_dim": 256, "rope_scale": [1.0, 4.0, 4.0]}
-        | {"concat_padding_mask": True, "extra_pos_embed_type": None},
+        "transformer": {
+            "num_attention_heads": 16,
+            "attention_head_dim": 128,
+            "num_layers": 28,
+            "mlp_ratio": 4.0,
+            "in_channels": 16,
+            "text_embed_dim": 1024,
+            "adaln_lora_dim": 256,
+            "rope_scale": [1.0, 4.0, 4.0],
+            "concat_padding_mask": True,
+            "extra_pos_embed_type": None,
+        },
         "vae": QWEN_VAE,
-        "text_encoder": QWEN3_4B
-        | {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 28, "num_attention_heads": 16}
-        | {"max_position_embeddings": 32768},
+        "text_encoder": {
+            **QWEN3_4B,
+            "hidden_size": 1024,
+            "intermediate_size": 3072,
+            "num_hidden_layers": 28,
+            "num_attention_heads": 16,
+            "max_position_embeddings": 32768,
+        },
         "text_conditioner": {"model_dim": 1024, "num_layers": 6, "num_attention_heads": 16},
         "scheduler": SCHEDULER,
     },

@@ -1,4 +1,4 @@
-"""Every family and preset, and how to tell which one a model is of."""
+"""The list of all families and presets, and functions that tell which one a model belongs to."""
 
 from __future__ import annotations
 
@@ -16,11 +16,13 @@ from nbtrain.core.families.z_image import Z_IMAGE
 
 @dataclass(frozen=True)
 class Preset:
+    """A short name's model: its family, its Hub repo and, if it is a single file, that file's name."""
+
     spec: FamilySpec
     repo: str
     file: str | None = None
     scheduler: Config = field(default_factory=dict)
-    """What holds, whatever the model's files say."""
+    """Scheduler settings that overrule those in the model's files."""
 
 
 FAMILIES: dict[str, FamilySpec] = {spec.name: spec for spec in (SD15, SD21, SDXL, KLEIN, FLUX1, Z_IMAGE, ANIMA, KREA2)}
@@ -39,6 +41,8 @@ HUB_PRESETS = {name: Preset(spec, spec.repo) for name, spec in FAMILIES.items()}
 PRESETS = ("practice", *HUB_PRESETS)
 ARCHITECTURES = ("practice", *FAMILIES)
 """The presets that differ in shape."""
+# What surrounds a layer's name in a single file, as in "model.diffusion_model.LAYER.weight".
+_AROUND_LAYER_NAME = re.compile(r"^(net|(model\.)?diffusion_model)\.|\.weight$")
 
 
 def preset_of(model: str) -> Preset | None:
@@ -52,29 +56,39 @@ def preset_of(model: str) -> Preset | None:
 
 
 def families_of_pipeline(pipeline: str) -> list[FamilySpec]:
+    """Return the families whose models use the diffusers pipeline class of this name."""
     return [spec for spec in FAMILIES.values() if pipeline in (spec.pipeline, spec.source_pipeline)]
 
 
 def family_of_file(tensor_names: list[str]) -> FamilySpec | None:
-    """The family of a single file, from where it keeps its text encoders."""
+    """Return the family of a single file, judged by where it keeps its text encoders, or None."""
+
+    def has_part(prefix: str) -> bool:
+        return any(name.startswith(prefix) for name in tensor_names)
+
     for spec in FAMILIES.values():
-        prefixes = spec.text_prefixes.values()
-        if prefixes and all(any(name.startswith(prefix) for name in tensor_names) for prefix in prefixes):
+        if spec.text_prefixes and all(has_part(prefix) for prefix in spec.text_prefixes.values()):
             return spec
     return None
 
 
 def transformer_of_file(tensor_names: list[str]) -> FamilySpec | None:
-    """For a family that nbtrain does not read from single files. Most of its layers have to be there."""
-    stems = {re.sub(r"^(net|(model\.)?diffusion_model)\.|\.weight$", "", name) for name in tensor_names}
+    """Return the family of a file that holds a transformer, or None. Over half of its layers have to be there.
+
+    This covers only the families that nbtrain cannot load from single files.
+    """
+    in_file = {_AROUND_LAYER_NAME.sub("", name) for name in tensor_names}
     for spec in FAMILIES.values():
-        layers = {} if spec.text_prefixes else spec.original_layers(spec.configs)
-        if len(stems & layers.keys()) > len(layers) / 2:
+        if spec.text_prefixes:
+            continue
+        layers = spec.original_layers(spec.configs)
+        if len(in_file & layers.keys()) > len(layers) / 2:
             return spec
     return None
 
 
 def turbo_of(family: str) -> str:
+    """Return the Hub id of a family's Turbo model. Raises `UserError` if it has none."""
     if turbo := FAMILIES[family].turbo:
         return turbo.repo
     others = ", ".join(name for name, spec in FAMILIES.items() if spec.turbo)

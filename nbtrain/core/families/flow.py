@@ -10,7 +10,7 @@ from nbtrain.core.families.parts import clip_layers
 from nbtrain.core.families.spec import Config, Configs, FamilySpec, Layers, LoraKeys
 
 Stacks = dict[str, Layers]
-"""By an original layer's name: the layers of diffusers whose rows it holds, in order."""
+"""Maps a layer's name in the original code to the diffusers layers that it fuses, such as q, k and v, in order."""
 SCHEDULER = {"_class_name": "FlowMatchEulerDiscreteScheduler", "shift": 3.0}
 DEFAULTS = {
     **from_source(DIFFUSERS_PIPELINE, sampler="euler"),
@@ -23,7 +23,7 @@ _TINY_RESOLUTION = 64
 
 @dataclass(frozen=True, kw_only=True)
 class FlowSpec(FamilySpec):
-    """A transformer of billions of weights, with a text encoder to match."""
+    """The spec of a flow-matching transformer with billions of weights and a large text encoder."""
 
     denoiser: str = "transformer"
     patch: int = 2
@@ -47,34 +47,52 @@ class FlowSpec(FamilySpec):
     stacks: Callable[[Config], Stacks]
 
     def layers(self, configs: Configs) -> dict[str, Layers]:
-        stacks = self.stacks(configs["transformer"]).values()
-        clips = {part: clip_layers(configs[part]) for part in self.text_encoders if part in self.kohya_prefixes}
-        return {"transformer": {path: shape for stack in stacks for path, shape in stack.items()}} | clips
+        """Return the adaptable layers of the transformer, and of any CLIP text encoder."""
+        transformer: Layers = {}
+        for stack in self.stacks(configs["transformer"]).values():
+            transformer |= stack
+        by_part = {"transformer": transformer}
+        for part in self.text_encoders:
+            if part in self.kohya_prefixes:
+                by_part[part] = clip_layers(configs[part])
+        return by_part
 
     def original_layers(self, configs: Configs) -> dict[str, tuple[str, ...]]:
+        """Return the paths that each layer of the original transformer fuses."""
         return {name: tuple(stack) for name, stack in self.stacks(configs["transformer"]).items()}
 
     def resolution(self, configs: Configs) -> int:
+        """Return 512, or less for a small model."""
         usual = _RESOLUTION if self.is_full_size(configs) else _TINY_RESOLUTION
         return min(_RESOLUTION, int(configs["vae"].get("sample_size", usual)))
 
     def width(self, configs: Configs) -> int:
+        """Return the transformer's hidden size."""
         return int(configs["transformer"]["num_attention_heads"] * configs["transformer"]["attention_head_dim"])
 
     def takes_negative_prompt(self, configs: Configs) -> bool:
+        """Return False if the family or this model has distilled guidance."""
         return not (self.has_distilled_guidance or configs.get("pipeline", {}).get("is_distilled"))
 
 
 def block_targets(blocks: str, **added: str) -> dict[str, str]:
-    """Each choice adds layers of the `blocks` to those before it."""
-    layers = list(added.values())
-    return {choice: rf"{blocks}\.\d+\.({'|'.join(layers[: index + 1])})" for index, choice in enumerate(added)}
+    """Return a pattern of layer paths for each choice of `targets`.
+
+    `blocks` matches the names of the lists of blocks. Each keyword is a choice, and its value matches the layers that
+    it adds to the choices before it.
+    """
+    patterns = {}
+    layers = []
+    for choice, more_layers in added.items():
+        layers.append(more_layers)
+        patterns[choice] = rf"{blocks}\.\d+\.({'|'.join(layers)})"
+    return patterns
 
 
 def repeated(block: Stacks, original: str, own: str, count: int) -> Stacks:
-    """A block's layers, in a list that is called `original` in the original code and `own` in diffusers."""
-    return {
-        f"{original}.{index}.{name}": {f"{own}.{index}.{path}": shape for path, shape in layers.items()}
-        for index in range(count)
-        for name, layers in block.items()
-    }
+    """Return the layers of `count` blocks, whose list is `original` in the original code and `own` in diffusers."""
+    stacks: Stacks = {}
+    for index in range(count):
+        for name, layers in block.items():
+            stacks[f"{original}.{index}.{name}"] = {f"{own}.{index}.{path}": shape for path, shape in layers.items()}
+    return stacks

@@ -14,6 +14,8 @@ from nbtrain.core.families.spec import Config, Turbo
 
 @dataclass(frozen=True, kw_only=True)
 class FluxSpec(FlowSpec):
+    """The spec of a FLUX model, which has double-stream blocks followed by single-stream ones."""
+
     shape_settings: ClassVar[Config] = {
         **VAE_SHAPES,
         **TEXT_SHAPES,

@@ -7,6 +7,7 @@ from nbtrain.core.families.spec import Config
 
 
 def flux1_stacks(config: Config) -> Stacks:
+    """Return FLUX.1's layers, by their names in the original code."""
     width = _width(config)
     double = _attention(width)
     for stream, end in (("img", ""), ("txt", "_context")):
@@ -23,8 +24,10 @@ def flux1_stacks(config: Config) -> Stacks:
 
 
 def klein_stacks(config: Config) -> Stacks:
+    """Return FLUX.2 klein's layers, by their names in the original code."""
     width = _width(config)
-    double, inner = _attention(width), int(width * config.get("mlp_ratio", 3.0))
+    double = _attention(width)
+    inner = int(width * config.get("mlp_ratio", 3.0))
     for stream, end in (("img", ""), ("txt", "_context")):
         double[f"{stream}_mlp.0"] = {f"ff{end}.linear_in": (2 * inner, width)}
         double[f"{stream}_mlp.2"] = {f"ff{end}.linear_out": (width, inner)}
@@ -38,16 +41,18 @@ def klein_stacks(config: Config) -> Stacks:
 
 
 def _whole(config: Config, double: Stacks, single: Stacks, embedders: str, channels: int) -> Stacks:
-    width, waves = _width(config), config.get("timestep_guidance_channels", 256)
+    """Return a whole transformer's layers, given those of one `double`-stream and one `single`-stream block."""
+    width = _width(config)
+    frequencies = config.get("timestep_guidance_channels", 256)
     stacks: Stacks = {
         "img_in": {"x_embedder": (width, channels)},
         "txt_in": {"context_embedder": (width, config["joint_attention_dim"])},
         "final_layer.adaLN_modulation.1": {"norm_out.linear": (2 * width, width)},
         "final_layer.linear": {"proj_out": (config.get("out_channels") or channels, width)},
-        **_embedder("time_in", f"{embedders}.timestep_embedder", width, waves),
+        **_embedder("time_in", f"{embedders}.timestep_embedder", width, frequencies),
     }
     if config.get("guidance_embeds"):
-        stacks |= _embedder("guidance_in", f"{embedders}.guidance_embedder", width, waves)
+        stacks |= _embedder("guidance_in", f"{embedders}.guidance_embedder", width, frequencies)
     stacks |= repeated(double, "double_blocks", "transformer_blocks", config["num_layers"])
     return stacks | repeated(single, "single_blocks", "single_transformer_blocks", config["num_single_layers"])
 

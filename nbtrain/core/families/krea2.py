@@ -31,18 +31,25 @@ _TRANSFORMER = {
 
 @dataclass(frozen=True, kw_only=True)
 class Krea2Spec(QwenVaeSpec):
+    """The spec of Krea 2, a flow transformer that reads several layers of its text encoder."""
+
     shape_settings: ClassVar[Config] = QWEN_VAE | TEXT_SHAPES | dict.fromkeys(_TRANSFORMER)
 
     def text_width(self, configs: Configs) -> int:
+        """Return the width of a text token, over all the encoder layers that are read."""
         return int(configs["transformer"]["num_text_layers"] * configs["transformer"]["text_hidden_dim"])
 
     def shapes(self, configs: Configs) -> list[list[Any]]:
+        """Return the values that decide tensor shapes. The text encoder keeps its own under `text_config`."""
         return super().shapes(configs | {"text_encoder": configs["text_encoder"].get("text_config", {})})
 
 
 def _stacks(config: Config) -> Stacks:
-    width, text = config["num_attention_heads"] * config["attention_head_dim"], config["text_hidden_dim"]
-    block, of_text = _block(config, width, ""), _block(config, text, "text_")
+    """Return Krea 2's layers, by their names in the original code."""
+    width = config["num_attention_heads"] * config["attention_head_dim"]
+    text = config["text_hidden_dim"]
+    block = _block(config, width, "")
+    text_block = _block(config, text, "text_")
     stacks: Stacks = {
         "first": {"img_in": (width, config["in_channels"])},
         "tmlp.0": {"time_embed.linear_1": (width, config["timestep_embed_dim"])},
@@ -55,7 +62,7 @@ def _stacks(config: Config) -> Stacks:
     }
     for kind in ("layerwise", "refiner"):
         count = config[f"num_{kind}_text_blocks"]
-        stacks |= repeated(of_text, f"txtfusion.{kind}_blocks", f"text_fusion.{kind}_blocks", count)
+        stacks |= repeated(text_block, f"txtfusion.{kind}_blocks", f"text_fusion.{kind}_blocks", count)
     return stacks | repeated(block, "blocks", "transformer_blocks", config["num_layers"])
 
 

@@ -32,6 +32,7 @@ QWEN3_4B: Config = {
 
 
 def clip_config(width: int, layers: int, activation: str) -> Config:
+    """Return the config of a CLIP text encoder of this size."""
     return {
         "vocab_size": 49408,
         "hidden_size": width,
@@ -46,6 +47,7 @@ def clip_config(width: int, layers: int, activation: str) -> Config:
 
 
 def vae_config(resolution: int) -> Config:
+    """Return the config of Stable Diffusion's VAE, which other families build on."""
     return {
         "block_out_channels": [128, 256, 512, 512],
         "down_block_types": ["DownEncoderBlock2D"] * 4,
@@ -56,11 +58,16 @@ def vae_config(resolution: int) -> Config:
 
 
 def clip_layers(config: Config) -> Layers:
-    width, inner = config.get("hidden_size", 512), config.get("intermediate_size", 2048)
+    """Return the shapes of a CLIP text encoder's linear layers, by path."""
+    width = config.get("hidden_size", 512)
+    inner = config.get("intermediate_size", 2048)
     block = {f"self_attn.{name}_proj": (width, width) for name in ("q", "k", "v", "out")}
     block |= {"mlp.fc1": (inner, width), "mlp.fc2": (width, inner)}
-    count = config.get("num_hidden_layers", 12)
-    return {f"encoder.layers.{index}.{name}": shape for index in range(count) for name, shape in block.items()}
+    layers: Layers = {}
+    for index in range(config.get("num_hidden_layers", 12)):
+        for name, shape in block.items():
+            layers[f"encoder.layers.{index}.{name}"] = shape
+    return layers
 
 
 FLUX1_VAE = vae_config(1024) | {

@@ -18,8 +18,12 @@ QWEN_VAE: Config = {
 
 @dataclass(frozen=True, kw_only=True)
 class QwenVaeSpec(FlowSpec):
+    """The spec of a flow transformer with Qwen-Image's VAE, whose config has its own keys."""
+
     def pixels_per_latent(self, configs: Configs) -> int:
+        """Return the factor by which the VAE shrinks each side of a picture."""
         return 1 << (len((QWEN_VAE | configs["vae"])["dim_mult"]) - 1)
 
     def latent_channels(self, configs: Configs) -> int:
+        """Return the number of channels in a latent."""
         return int((QWEN_VAE | configs["vae"])["z_dim"])

@@ -23,7 +23,7 @@ _FULL_SIZE_WIDTH = 640
 
 @dataclass(frozen=True)
 class Turbo:
-    """A sibling that was distilled to draw in a few steps. LoRAs are trained on the base, and can be used on it."""
+    """A sibling model that was distilled to sample in a few steps. LoRAs trained on the base work on it too."""
 
     repo: str
     defaults: Config
@@ -31,7 +31,10 @@ class Turbo:
 
 @dataclass(frozen=True, kw_only=True)
 class FamilySpec(ABC):
-    """Only a spec knows the keys of its family's configs. Its methods take those of any model of the family."""
+    """The description of a model family: its architecture, capabilities, defaults and file formats.
+
+    Only a spec knows the keys of its family's configs. Its methods take the configs of any model of the family.
+    """
 
     shape_settings: ClassVar[Config]
     """The config keys that decide tensor shapes, each with the value that it has when it is left out."""
@@ -43,7 +46,7 @@ class FamilySpec(ABC):
     pipeline: str
     repo: str
     configs: Configs
-    """The preset's own."""
+    """The configs of the family's preset."""
     denoiser: str
     defaults: dict[str, Default] = field(default_factory=dict)
     """Job settings whose usual value differs for this family."""
@@ -52,19 +55,19 @@ class FamilySpec(ABC):
 
     # Text and latents
     token_lengths: dict[str, int] = field(default_factory=dict)
-    """For text encoders that have no length of their own."""
+    """The sequence length of each text encoder whose config does not fix one."""
     other_tokenizers: dict[str, str] = field(default_factory=dict)
-    """By text encoder: a tokenizer that is not named after it."""
+    """The tokenizer of each text encoder whose tokenizer is not named after it."""
     text_piece: int = 0
-    """If a caption keeps its own length: the tokens that it is rounded up to a multiple of. It then has a `mask`."""
+    """If not 0, a caption is padded to a multiple of this many tokens, not to a fixed length, and has a `mask`."""
     caption_limit: tuple[str, int] = ("tokenizer", 75)
     """The tokenizer that reads the most of a caption, and how many of its tokens."""
     reads_in_chunks: bool = False
-    """Its text comes from CLIP alone, which reads a long caption piece by piece, and has layers to skip."""
+    """Whether all text encoders are CLIP, which reads a long caption in chunks and supports `clip_skip`."""
     patch: int = 1
     """The side of a token, in latent pixels, where picture and text tokens share one sequence."""
     fixed_prediction: str | None = None
-    """What the model predicts, unless its scheduler's config says."""
+    """What every model of the family predicts. If None, each model's scheduler config says."""
 
     # What can be done with it
     trains_whole: bool = True
@@ -75,17 +78,17 @@ class FamilySpec(ABC):
     source_as: Literal["channels", "tokens"] | None = None
     """How its denoiser is given the source of a pair, if it can be."""
     source_pipeline: str | None = None
-    """The one for a model that has channels for a source."""
+    """The diffusers pipeline of a model that has input channels for a source."""
 
     # Size and precision
     streamed_parts: tuple[str, ...] = ()
     """Parts that are loaded one tensor at a time, and keep 16-bit weights even when they compute in fp32."""
     has_large_text_encoder: bool = False
-    """It has no room beside the denoiser, so its layers can wait on the host. Its output is cached in 16 bits."""
+    """Whether the encoder is too large to sit beside the denoiser. It can be offloaded, and is cached in 16 bits."""
     denoiser_overflows_in_fp16: bool = False
-    """It may, so it is watched, and a job goes on in a safer mode if it does."""
+    """Whether the denoiser may overflow. If so, it is monitored, and a job continues in a safer mode when it does."""
     needs_mixed_fp16: bool = False
-    """It is known to, so plain fp16 is not tried."""
+    """Whether the denoiser is known to overflow, so that plain fp16 is not tried."""
     text_overflows_in_fp16: bool = False
     vae_overflows_in_fp16: bool = False
     least_activation_share: float = 0.0
@@ -114,113 +117,129 @@ class FamilySpec(ABC):
     """As `modelspec.architecture` names it."""
     comfyui_reads_v_mark: bool = False
     terms: Terms
-    """The preset's own, which say nothing of another model of the family."""
+    """The preset's licence. Other models of the family may have another."""
 
     @property
     def text_encoders(self) -> list[str]:
+        """Return the names of the parts that encode text, in order."""
         return [part for part in self.configs if part.startswith("text_")]
 
     @property
     def weighted_parts(self) -> list[str]:
+        """Return the names of all parts that have weights."""
         return [self.denoiser, "vae", *self.text_encoders]
 
     @property
     def tokenizers(self) -> list[str]:
+        """Return the name of each text encoder's tokenizer, in the same order."""
         return [
             self.other_tokenizers.get(name, name.replace("text_encoder", "tokenizer")) for name in self.text_encoders
         ]
 
     @property
     def is_modular(self) -> bool:
-        """diffusers has it only as a modular pipeline."""
+        """Return whether diffusers has this family only as a modular pipeline."""
         return "Modular" in self.pipeline
 
     def defaults_for(self, model: str) -> dict[str, Default]:
+        """Return the family's defaults, with the Turbo model's sampling settings if `model` names that."""
         if self.turbo and self.names_turbo(model):
             return self.defaults | from_source(MODEL_CARD, **self.turbo.defaults)
         return self.defaults
 
     def names_turbo(self, model: str) -> bool:
-        """Not every distilled model says so in its configs."""
+        """Return whether the name of `model` marks it as the Turbo model. Its configs do not always say so."""
         name = PurePath(model).name.lower()
         return self.turbo is not None and ("turbo" in name or name == PurePath(self.turbo.repo).name.lower())
 
     def is_full_size(self, configs: Configs) -> bool:
+        """Return whether this is a real model, and not a small one for practice or tests."""
         return self.width(configs) >= _FULL_SIZE_WIDTH
 
     @abstractmethod
     def resolution(self, configs: Configs) -> int:
-        """The side of a training picture, unless the job says."""
+        """Return the default side of a training picture, in pixels."""
 
     @abstractmethod
     def width(self, configs: Configs) -> int:
-        """The channels of the denoiser's widest layers."""
+        """Return the number of channels in the denoiser's widest layers."""
 
     @abstractmethod
     def layers(self, configs: Configs) -> dict[str, Layers]:
-        """By part: all that a LoRA can adapt. A text encoder's paths have no `text_model` level."""
+        """Return the layers that a LoRA can adapt, by part. A text encoder's paths have no `text_model` level."""
 
     @abstractmethod
     def original_layers(self, configs: Configs) -> dict[str, tuple[str, ...]]:
-        """The denoiser's layers as the original code names them, each with the paths whose rows it stacks."""
+        """Return the denoiser's layer names in the original code, each with the diffusers paths that it fuses."""
 
     def recognises(self, configs: Configs) -> bool:
-        """Whether a model of this spec's pipeline is of this family. Several families can share a pipeline."""
+        """Return whether a model with this spec's pipeline belongs to this family. Families can share a pipeline."""
         return True
 
     def obstacle(self, configs: Configs) -> str | None:
-        """What makes a model of the family's shape one that nbtrain would train wrongly."""
+        """Return why nbtrain would train this model wrongly, as words that follow its name, or None."""
         return None
 
     def corrections(self, configs: Configs) -> Configs:
-        """By part: the values that diffusers puts in place of stored ones."""
+        """Return the config values, by part, that diffusers uses in place of the stored ones."""
         return {}
 
     def architecture(self, configs: Configs) -> str:
+        """Return the value of `modelspec.architecture` for this model."""
         return self.model_architecture
 
     def takes_negative_prompt(self, configs: Configs) -> bool:
-        """A model with distilled guidance makes one prediction a step, and steers away from nothing."""
+        """Return whether sampling can use a negative prompt. A model with distilled guidance cannot."""
         return True
 
     def prediction_type(self, configs: Configs) -> str:
+        """Return what the denoiser predicts, such as `epsilon`, `v_prediction` or `flow`."""
         return self.fixed_prediction or str(configs["scheduler"].get("prediction_type", "epsilon"))
 
     def pixels_per_latent(self, configs: Configs) -> int:
+        """Return the factor by which the VAE shrinks each side of a picture."""
         return 1 << (len(configs["vae"]["block_out_channels"]) - 1)
 
     def latent_channels(self, configs: Configs) -> int:
+        """Return the number of channels in a latent."""
         return int(configs["vae"].get("latent_channels", 4))
 
     def latents_taken(self, configs: Configs) -> float:
-        """How many pictures' worth of input channels the denoiser has. An inpainting model has over two."""
+        """Return how many latents the denoiser's input channels hold: usually 1, and over 2 for inpainting."""
         channels = self.latent_channels(configs) * self.patch**2
         return float(configs[self.denoiser].get("in_channels", channels) / channels)
 
     def has_source_channels(self, configs: Configs) -> bool:
+        """Return whether the denoiser has input channels for a pair's source, as InstructPix2Pix does."""
         return self.source_as == "channels" and self.latents_taken(configs) == 2
 
     def has_known_inputs(self, configs: Configs) -> bool:
+        """Return whether the denoiser takes only inputs that nbtrain can supply: a latent, and perhaps a source."""
         return self.latents_taken(configs) == 1 or self.has_source_channels(configs)
 
     def token_length(self, configs: Configs, encoder: str) -> int:
+        """Return the number of tokens that the text encoder `encoder` reads at once."""
         return self.token_lengths.get(encoder) or int(configs[encoder].get("max_position_embeddings", 77))
 
     def text_width(self, configs: Configs) -> int:
-        """How many numbers a token is encoded as."""
+        """Return the width of a text token as the denoiser receives it."""
         denoiser = configs[self.denoiser]
         width = denoiser.get("cross_attention_dim") or denoiser.get("joint_attention_dim") or 0
-        return int(width if isinstance(width, int) else width[0])
+        if isinstance(width, int):
+            return int(width)
+        return int(width[0])  # a UNet may list one for each level
 
     def chunk_tokens(self, configs: Configs) -> int:
-        """The length of an encoded caption, or of one chunk or piece of it."""
+        """Return the number of tokens in an encoded caption, or in one chunk of it."""
         return self.text_piece or self.token_length(configs, self.text_encoders[-1])
 
     def text_numbers(self, configs: Configs) -> int:
+        """Return the number of values in one encoded chunk of a caption."""
         return self.text_width(configs) * self.chunk_tokens(configs)
 
     def shapes(self, configs: Configs) -> list[list[Any]]:
-        """Equal for two models whose tensors have the same shapes."""
-        return [
-            [configs[part].get(*setting) for setting in self.shape_settings.items()] for part in self.weighted_parts
-        ]
+        """Return the config values that decide tensor shapes, so that two architectures can be compared."""
+        shapes = []
+        for part in self.weighted_parts:
+            shapes.append([configs[part].get(key, default) for key, default in self.shape_settings.items()])
+        return shapes

@@ -12,6 +12,9 @@ from nbtrain.core.families.spec import Config, Configs, FamilySpec, Layers
 from nbtrain.core.families.unet import unet_layers, unet_name
 
 ZERO_TERMINAL_SNR: Config = {"rescale_betas_zero_snr": True, "timestep_spacing": "trailing"}
+# diffusers 0.0 to 0.8, such as "0.6.0".
+_BEFORE_0_9 = re.compile(r"0\.[0-8]\.")
+# Patterns for the ends of layers' paths, such as "attn1.to_q" or "resnets.0.conv1".
 _ATTENTION = r"attn\d\.(to_[qkv]|to_out\.0)|self_attn\.(q|k|v|out)_proj"
 _WITH_FEED_FORWARD = _ATTENTION + r"|ff\.net\.(0\.proj|2)|mlp\.fc[12]"
 _TRANSFORMERS = _WITH_FEED_FORWARD + "|proj_(in|out)"
@@ -27,6 +30,8 @@ _CONVOLUTION_TARGETS = dict.fromkeys(_TARGETS, _3X3) | {"kohya": f"{_3X3}|conv_s
 
 @dataclass(frozen=True, kw_only=True)
 class UNetSpec(FamilySpec):
+    """The spec of a Stable Diffusion model: a UNet with CLIP text encoders."""
+
     shape_settings: ClassVar[Config] = {
         **VAE_SHAPES,
         **TEXT_SHAPES,
@@ -43,21 +48,30 @@ class UNetSpec(FamilySpec):
     convolution_targets: dict[str, str] = field(default_factory=_CONVOLUTION_TARGETS.copy)
 
     def layers(self, configs: Configs) -> dict[str, Layers]:
-        return {"unet": unet_layers(configs["unet"])} | {
-            part: clip_layers(configs[part]) for part in self.text_encoders
-        }
+        """Return the adaptable layers of the UNet and of each text encoder."""
+        by_part = {"unet": unet_layers(configs["unet"])}
+        for part in self.text_encoders:
+            by_part[part] = clip_layers(configs[part])
+        return by_part
 
     def original_layers(self, configs: Configs) -> dict[str, tuple[str, ...]]:
+        """Return each layer's path by its name in the original UNet, which fuses no layers."""
         return {unet_name(path, configs["unet"]): (path,) for path in unet_layers(configs["unet"])}
 
     def resolution(self, configs: Configs) -> int:
-        side = (configs["unet"] | self.corrections(configs).get("unet", {})).get("sample_size") or 64
-        return int(side if isinstance(side, int) else side[0]) * self.pixels_per_latent(configs)
+        """Return the side, in pixels, that the UNet was trained at."""
+        unet = configs["unet"] | self.corrections(configs).get("unet", {})
+        side = unet.get("sample_size") or 64
+        if not isinstance(side, int):
+            side = side[0]
+        return int(side) * self.pixels_per_latent(configs)
 
     def width(self, configs: Configs) -> int:
+        """Return the number of channels in the UNet's widest level."""
         return int(max(configs["unet"]["block_out_channels"]))
 
     def obstacle(self, configs: Configs) -> str | None:
+        """Return a reason if the model uses EDM or flow matching, which nbtrain does not train on a UNet."""
         scheduler = configs["scheduler"]
         names = [scheduler.get("_class_name"), *(configs.get("pipeline", {}).get("scheduler") or [])]
         for name in map(str, names):
@@ -72,11 +86,13 @@ class UNetSpec(FamilySpec):
         return None
 
     def corrections(self, configs: Configs) -> Configs:
-        # Before 0.9, diffusers saved half the real size.
+        """Correct the `sample_size` of a UNet saved by diffusers before 0.9, which stored half the real size."""
         unet = configs["unet"]
-        is_old = re.match(r"0\.[0-8]\.", str(unet.get("_diffusers_version")))
+        is_old = _BEFORE_0_9.match(str(unet.get("_diffusers_version")))
         is_small = isinstance(unet.get("sample_size"), int) and unet["sample_size"] < 64
-        return {"unet": {"sample_size": 64}} if is_old and is_small else {}
+        if is_old and is_small:
+            return {"unet": {"sample_size": 64}}
+        return {}
 
 
 class _Sd1Spec(UNetSpec):
@@ -89,7 +105,9 @@ class _Sd2Spec(UNetSpec):
         return _is_version_2(configs["unet"])
 
     def architecture(self, configs: Configs) -> str:
-        return self.model_architecture + ("-768-v" if self.prediction_type(configs) == "v_prediction" else "-512")
+        if self.prediction_type(configs) == "v_prediction":
+            return f"{self.model_architecture}-768-v"
+        return f"{self.model_architecture}-512"
 
 
 def _is_version_2(unet: Config) -> bool:
@@ -97,6 +115,7 @@ def _is_version_2(unet: Config) -> bool:
 
 
 def _unet(resolution: int, attends: list[bool], text_width: int, heads: int | list[int]) -> Config:
+    """Return a UNet's config. `attends` says for each level whether it has cross-attention."""
     return {
         "sample_size": resolution // 8,
         "block_out_channels": [320, 640, 1280, 1280][: len(attends)],

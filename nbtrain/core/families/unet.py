@@ -9,15 +9,22 @@ from typing import Any
 from nbtrain.core.families.spec import Config, Layers
 
 Rules = Mapping[str, str | Callable[[re.Match[str]], str]]
-_RESNET = {"norm1": "in_layers.0", "conv1": "in_layers.2", "norm2": "out_layers.0", "conv2": "out_layers.3"} | {
+"""Regular expressions and their replacements, as `re.sub` takes them, to apply in order."""
+_RESNET = {
+    "norm1": "in_layers.0",
+    "conv1": "in_layers.2",
+    "norm2": "out_layers.0",
+    "conv2": "out_layers.3",
     "time_emb_proj": "emb_layers.1",
     "conv_shortcut": "skip_connection",
 }
 
 
 def unet_layers(config: Config) -> Layers:
+    """Return the shapes of a UNet's linear layers and convolutions, by their paths in diffusers."""
     widths = list(config["block_out_channels"])
-    last, time = len(widths) - 1, config.get("time_embedding_dim") or 4 * widths[0]
+    last = len(widths) - 1
+    time = config.get("time_embedding_dim") or 4 * widths[0]
     layers: Layers = {
         "conv_in": (widths[0], config.get("in_channels", 4), 3, 3),
         "conv_out": (config.get("out_channels", 4), widths[0], 3, 3),
@@ -27,7 +34,8 @@ def unet_layers(config: Config) -> Layers:
     if config.get("addition_embed_type") == "text_time":
         layers["add_embedding.linear_1"] = (time, config["projection_class_embeddings_input_dim"])
         layers["add_embedding.linear_2"] = (time, time)
-    depths, counts = config.get("transformer_layers_per_block", 1), config.get("layers_per_block", 2)
+    depths = config.get("transformer_layers_per_block", 1)
+    counts = config.get("layers_per_block", 2)
 
     def add_resnet(path: str, width: int, inputs: int) -> None:
         layers.update({f"{path}.conv1": (width, inputs, 3, 3), f"{path}.conv2": (width, width, 3, 3)})
@@ -36,13 +44,14 @@ def unet_layers(config: Config) -> Layers:
             layers[f"{path}.conv_shortcut"] = (width, inputs, 1, 1)
 
     def add_transformer(path: str, level: int, depth: int) -> None:
-        width, text = widths[level], _at(config.get("cross_attention_dim", 1280), level)
+        width = widths[level]
+        text = _at(config.get("cross_attention_dim", 1280), level)
         kernel = () if config.get("use_linear_projection") else (1, 1)
-        layers.update({f"{path}.proj_{end}": (width, width, *kernel) for end in ("in", "out")})
+        layers[f"{path}.proj_in"] = (width, width, *kernel)
+        layers[f"{path}.proj_out"] = (width, width, *kernel)
         for index in range(depth):
-            layers.update(
-                {f"{path}.transformer_blocks.{index}.{name}": one for name, one in _block(width, text).items()}
-            )
+            for name, shape in _transformer_block(width, text).items():
+                layers[f"{path}.transformer_blocks.{index}.{name}"] = shape
 
     skips = [widths[0]]  # the widths that the way down hands to the way up
     for level, kind in enumerate(config["down_block_types"]):
@@ -56,15 +65,19 @@ def unet_layers(config: Config) -> Layers:
             skips.append(widths[level])
 
     middle = config.get("mid_block_type", "UNetMidBlock2DCrossAttn")
-    for index in range({None: 0, "UNetMidBlock2D": 1}.get(middle, 2)):
+    middle_resnets = {None: 0, "UNetMidBlock2D": 1}.get(middle, 2)
+    for index in range(middle_resnets):
         add_resnet(f"mid_block.resnets.{index}", widths[last], widths[last])
     if middle == "UNetMidBlock2DCrossAttn":
         add_transformer("mid_block.attentions.0", last, _at(_at(depths, last), 0))
 
-    width, own_depths = widths[last], config.get("reverse_transformer_layers_per_block")
+    width = widths[last]
+    up_depths = config.get("reverse_transformer_layers_per_block")
     for number, kind in enumerate(config["up_block_types"]):
         level = last - number
-        depth = _at(own_depths, number) if own_depths else _at(depths, level)
+        depth = _at(depths, level)
+        if up_depths:
+            depth = _at(up_depths, number)
         for index in range(_at(counts, level) + 1):
             add_resnet(f"up_blocks.{number}.resnets.{index}", widths[level], width + skips.pop())
             width = widths[level]
@@ -75,28 +88,50 @@ def unet_layers(config: Config) -> Layers:
     return layers
 
 
-def _block(width: int, text: int) -> Layers:
-    attention = {f"attn{number}.to_{name}": (width, width) for number in (1, 2) for name in ("q", "k", "v", "out.0")}
-    of_text = {"attn2.to_k": (width, text), "attn2.to_v": (width, text)}
-    return {**attention, **of_text, "ff.net.0.proj": (8 * width, width), "ff.net.2": (width, 4 * width)}
+def _transformer_block(width: int, text: int) -> Layers:
+    return {
+        "attn1.to_q": (width, width),
+        "attn1.to_k": (width, width),
+        "attn1.to_v": (width, width),
+        "attn1.to_out.0": (width, width),
+        "attn2.to_q": (width, width),
+        "attn2.to_k": (width, text),
+        "attn2.to_v": (width, text),
+        "attn2.to_out.0": (width, width),
+        "ff.net.0.proj": (8 * width, width),
+        "ff.net.2": (width, 4 * width),
+    }
 
 
 def _at(setting: Any, index: int) -> Any:
-    """A config gives one value for all, or one for each."""
-    return setting[index] if isinstance(setting, list | tuple) else setting
+    """Return a config's value for one level or block. A config gives one value for all, or a list."""
+    if isinstance(setting, list | tuple):
+        return setting[index]
+    return setting
 
 
 def unet_name(name: str, config: Config) -> str:
-    """The original UNet counts its layers straight through, where diffusers groups them by level."""
+    """Translate the name of a layer or tensor from diffusers' UNet to the original one.
+
+    The original numbers its blocks straight through, where diffusers groups them by level. In SD1.5,
+    "down_blocks.1.attentions.0" becomes "input_blocks.4.1".
+    """
     per_level = _at(config.get("layers_per_block", 2), 0) + 1
 
     def layer(match: re.Match[str]) -> str:
-        down, level, kind, index = match[1] == "down", int(match[2]), match[3], int(match[4])
+        direction, level_digits, kind, index = match.groups()
+        level = int(level_digits)
         if kind == "downsamplers":
             return f"input_blocks.{per_level * (level + 1)}.0"
         if kind == "upsamplers":
-            return f"output_blocks.{per_level * (level + 1) - 1}.{1 + ('Attn' in config['up_block_types'][level])}"
-        return f"{'input' if down else 'output'}_blocks.{per_level * level + index + down}.{int(kind == 'attentions')}"
+            # It ends the level's last block, after the resnet and any attention.
+            position = 2 if "Attn" in config["up_block_types"][level] else 1
+            return f"output_blocks.{per_level * (level + 1) - 1}.{position}"
+        block = per_level * level + int(index)
+        position = 1 if kind == "attentions" else 0
+        if direction == "down":
+            return f"input_blocks.{block + 1}.{position}"  # conv_in is block 0
+        return f"output_blocks.{block}.{position}"
 
     rules: Rules = {
         r"(resnets\.\d+\.)(\w+)": lambda match: match[1] + _RESNET.get(match[2], match[2]),
@@ -114,6 +149,7 @@ def unet_name(name: str, config: Config) -> str:
 
 
 def renamed(name: str, rules: Rules) -> str:
+    """Return `name` after applying each of the `rules` in turn."""
     for pattern, replacement in rules.items():
         name = re.sub(pattern, replacement, name)
     return name

@@ -10,28 +10,39 @@ from nbtrain.core.families.flow import DEFAULTS, SCHEDULER, FlowSpec, Stacks, bl
 from nbtrain.core.families.parts import FLUX1_VAE, QWEN3_4B, TEXT_SHAPES, VAE_SHAPES
 from nbtrain.core.families.spec import Config, Configs, Turbo
 
-_MOST_TIME_WIDTH, _TIME_HIDDEN, _WAVES = 256, 1024, 256
+# The sizes of the timestep embedder, which the config does not hold.
+_MOST_TIME_WIDTH = 256
+_TIME_HIDDEN = 1024
+_TIME_FREQUENCIES = 256
 
 
 @dataclass(frozen=True, kw_only=True)
 class ZImageSpec(FlowSpec):
+    """The spec of Z-Image, a single-stream flow transformer whose config has its own keys."""
+
     shape_settings: ClassVar[Config] = (
         VAE_SHAPES | TEXT_SHAPES | dict.fromkeys(["dim", "n_layers", "n_refiner_layers", "n_heads", "cap_feat_dim"])
     )
 
     def width(self, configs: Configs) -> int:
+        """Return the transformer's hidden size."""
         return int(configs["transformer"]["dim"])
 
     def text_width(self, configs: Configs) -> int:
+        """Return the width of a text token as the transformer receives it."""
         return int(configs["transformer"]["cap_feat_dim"])
 
     def latents_taken(self, configs: Configs) -> float:
+        """Return how many latents the input channels hold. This config counts channels before patching."""
         return float(configs["transformer"]["in_channels"] / self.latent_channels(configs))
 
 
 def _stacks(config: Config) -> Stacks:
-    width, patch = config["dim"], 4 * config["in_channels"]
-    inner, time = int(width / 3 * 8), min(width, _MOST_TIME_WIDTH)
+    """Return Z-Image's layers, by their names in the original code."""
+    width = config["dim"]
+    patch = 4 * config["in_channels"]
+    inner = int(width / 3 * 8)
+    time = min(width, _MOST_TIME_WIDTH)
     block: Stacks = {
         "attention.qkv": {f"attention.to_{name}": (width, width) for name in "qkv"},
         "attention.out": {"attention.to_out.0": (width, width)},
@@ -43,7 +54,7 @@ def _stacks(config: Config) -> Stacks:
     return {
         "x_embedder": {"all_x_embedder.2-1": (width, patch)},
         "cap_embedder.1": {"cap_embedder.1": (width, config["cap_feat_dim"])},
-        "t_embedder.mlp.0": {"t_embedder.mlp.0": (_TIME_HIDDEN, _WAVES)},
+        "t_embedder.mlp.0": {"t_embedder.mlp.0": (_TIME_HIDDEN, _TIME_FREQUENCIES)},
         "t_embedder.mlp.2": {"t_embedder.mlp.2": (time, _TIME_HIDDEN)},
         "final_layer.adaLN_modulation.1": {"all_final_layer.2-1.adaLN_modulation.1": (width, time)},
         "final_layer.linear": {"all_final_layer.2-1.linear": (patch, width)},
@@ -62,8 +73,16 @@ Z_IMAGE = ZImageSpec(
     turbo=Turbo("Tongyi-MAI/Z-Image-Turbo", {"sample_steps": 8, "guidance": 0.0}),
     terms={"license": "apache-2.0"},
     configs={
-        "transformer": {"dim": 3840, "n_layers": 30, "n_refiner_layers": 2, "n_heads": 30, "n_kv_heads": 30}
-        | {"in_channels": 16, "cap_feat_dim": 2560, "axes_lens": [1536, 512, 512]},
+        "transformer": {
+            "dim": 3840,
+            "n_layers": 30,
+            "n_refiner_layers": 2,
+            "n_heads": 30,
+            "n_kv_heads": 30,
+            "in_channels": 16,
+            "cap_feat_dim": 2560,
+            "axes_lens": [1536, 512, 512],
+        },
         "vae": FLUX1_VAE,
         "text_encoder": QWEN3_4B,
         "scheduler": SCHEDULER | {"shift": 6.0},
