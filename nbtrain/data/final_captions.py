@@ -1,4 +1,4 @@
-"""Which captions a photo is trained with, and what is wrong with them."""
+"""Choose the captions that a photo is trained with, and check them."""
 
 from __future__ import annotations
 
@@ -18,33 +18,36 @@ Origin = Literal["user", "model", "folder", "prompt"]
 
 
 @dataclass(frozen=True)
-class Chosen:
-    """A photo's captions."""
+class ChosenCaptions:
+    """A photo's captions, and where they came from."""
 
     texts: tuple[str, ...]
-    """As they were written, with kohya's marks."""
+    """The captions as they were written, with kohya's marks."""
     trigger: str | None
     origin: Origin
     written_by: str | None = None
     """The model that wrote them."""
 
-    def given_to(self, photo: Photo, entry: Entry, concept: Concept) -> Photo:
+    def apply_to(self, photo: Photo, entry: Entry, concept: Concept) -> Photo:
         """Return the photo with its final captions, repeats and class."""
-        expanded = [one for text in self.texts for one in caption_marks.expand_wildcards(text)]
+        expanded = [caption for text in self.texts for caption in caption_marks.expand_wildcards(text)]
         caption, *others = map(caption_marks.without_marks, expanded or [""])
+        marked_captions: tuple[str, ...] = ()
+        if any(map(caption_marks.has_marks, expanded)):
+            marked_captions = tuple(expanded)
         return replace(
             photo,
             caption=caption,
             other_captions=tuple(others),
-            marked_captions=tuple(expanded) if any(map(caption_marks.has_marks, expanded)) else (),
+            marked_captions=marked_captions,
             trigger=self.trigger,
             written_by=self.written_by,
             repeats=entry.repeats * concept.repeats,
             class_prompt=concept.class_prompt,
         )
 
-    def judge(self, file: str, job: Job, among_captioned: bool, findings: Findings) -> None:
-        """Add what is wrong with these captions to `findings`."""
+    def check(self, file: str, job: Job, among_captioned: bool, findings: Findings) -> None:
+        """Add what is wrong with these captions to `findings`. `among_captioned` says whether other photos have any."""
         if not self.texts:
             findings.error("no_caption", file, "has no caption. Write one, or give the job a prompt", "prompt")
         elif any(len(text) > MOST_CAPTION_CHARACTERS for text in self.texts):
@@ -63,34 +66,48 @@ class Chosen:
             findings.warn("caption_lacks_trigger", file, message, "add_trigger")
 
 
-def choose(job: Job, concept: Concept, entry: Entry, edit: str, written: Written | None, findings: Findings) -> Chosen:
-    """Return a photo's captions: its `edit`, its own, what a model has `written`, or else the job's prompt."""
-    stated = trigger_in(job, concept)
-    trigger = stated
-    if not (concept.trigger or job.has_pairs):
-        trigger = stated or entry.trigger
-    own = caption_lines.from_text(edit, entry.file, job, trigger, findings) or entry.captions
+def choose_captions(
+    job: Job, concept: Concept, entry: Entry, edit: str, written: Written | None, findings: Findings
+) -> ChosenCaptions:
+    """Return a photo's captions: its `edit`, its own, what a model has `written`, its folder's words, or the prompt."""
+    job_trigger = trigger_in(job, concept)
+    trigger = job_trigger
+    if not concept.trigger and not job.has_pairs:
+        trigger = job_trigger or entry.trigger
+    users_captions = caption_lines.from_text(edit, entry.file, job, trigger, findings) or entry.captions
 
     origin: Origin
-    if own:
-        origin, texts = "user", list(own)
+    written_by = None
+    if users_captions:
+        origin = "user"
+        texts = list(users_captions)
     elif written:
-        origin, texts = "model", [written.caption(as_named(concept, entry))]
+        origin = "model"
+        texts = [written.caption(as_named(concept, entry))]
+        written_by = written.model
     elif entry.name and not job.has_pairs:
-        origin, texts = "folder", [entry.name]
+        origin = "folder"
+        texts = [entry.name]
     else:
-        prompt = concept.prompt or (job.instruction if job.has_pairs else stated)
-        origin, texts = "prompt", [prompt] if prompt else []
+        origin = "prompt"
+        fallback = job.instruction if job.has_pairs else job_trigger
+        prompt = concept.prompt or fallback
+        texts = [prompt] if prompt else []
 
-    texts = [with_trigger(text, trigger) for text in texts]
-    if trigger and (job.add_trigger or origin != "user"):
-        texts = [text if _always_has(text, trigger) else f"{trigger}, {text}" for text in texts]
-    return Chosen(tuple(texts), trigger, origin, written.model if written and origin == "model" else None)
+    captions = []
+    for text in texts:
+        caption = with_trigger(text, trigger)
+        # The user's own words are changed only if the job asks for that.
+        may_add_trigger = job.add_trigger or origin != "user"
+        if trigger and may_add_trigger and not _always_has(caption, trigger):
+            caption = f"{trigger}, {caption}"
+        captions.append(caption)
+    return ChosenCaptions(tuple(captions), trigger, origin, written_by)
 
 
 def _always_has(text: str, trigger: str) -> bool:
     """Return whether the caption holds the trigger, whatever its wildcards choose."""
-    return all(has_word(one, trigger) for one in caption_marks.expand_wildcards(text))
+    return all(has_word(caption, trigger) for caption in caption_marks.expand_wildcards(text))
 
 
 def as_named(concept: Concept, entry: Entry) -> Concept:

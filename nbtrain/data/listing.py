@@ -19,20 +19,23 @@ from nbtrain.data.reading import read_picture
 from nbtrain.data.sources import PhotoReader
 from nbtrain.settings.job import Concept, Job
 
-_MOST_UNCOUNTED_CLASS_IMAGES = 100
+_DEFAULT_MAX_CLASS_IMAGES = 100  # where the job has no num_class_images
 
 
 def list_photos(reader: PhotoReader, concept: Concept, findings: Findings) -> list[Entry]:
     """Return the concept's photos, without decoding any. Raises `UserError` if it has none."""
-    job, location, own = reader.job, concept.images, Findings()
-    found = list(reader.source(location).entries(own, concept))
+    job = reader.job
+    location = concept.images
+    folder_findings = Findings()
+    found = list(reader.source(location).entries(folder_findings, concept))
     entries = [entry for entry in found if not entry.is_class_image]
     if not entries:
-        seen = [f"{finding.file}: {finding.message}" for finding in at_level(own, Level.SKIPPED)]
-        content = "It holds:" if seen else "It is empty."
+        skipped = [f"{finding.file}: {finding.message}" for finding in at_level(folder_findings, Level.SKIPPED)]
+        content = "It holds:" if skipped else "It is empty."
         heading = f"There are no photos in {location}. Add JPEG, PNG, HEIC or WebP images. {content}"
-        raise UserError(listing(heading, seen, most=20))
-    findings += own
+        raise UserError(listing(heading, skipped, most=20))
+
+    findings += folder_findings
     _report_output_folder(job, location, findings)
     reader.class_images_among[location] = [entry for entry in found if entry.is_class_image]
     _report_unused_class_images(reader.class_images_among[location], concept, findings)
@@ -44,26 +47,33 @@ def list_photos(reader: PhotoReader, concept: Concept, findings: Findings) -> li
 
 def read_class_images(reader: PhotoReader, concept: Concept, findings: Findings) -> list[Photo]:
     """Return the pictures in `class_images`, or else those in a kohya project's own folder of them."""
-    job, location, own = reader.job, concept.class_images or concept.images, Findings()
-    found = _list_class_images(reader, concept, own)
+    job = reader.job
+    location = concept.class_images or concept.images
+    folder_findings = Findings()
+    found = _list_class_images(reader, concept, folder_findings)
     if not found and not concept.class_images:
         return []
+
+    limit = job.num_class_images or _DEFAULT_MAX_CLASS_IMAGES
     photos: list[Photo] = []
     for entry in found:
-        if len(photos) == (job.num_class_images or _MOST_UNCOUNTED_CLASS_IMAGES):
+        if len(photos) == limit:
             break
         try:
             photo, _ = read_picture(reader, location, entry)
         except decode.PhotoError as error:
-            own.error("unusable_picture", entry.file, str(error), "class_images")
+            folder_findings.error("unusable_picture", entry.file, str(error), "class_images")
             continue
         caption, *others = _class_captions(entry) or [concept.class_prompt or ""]
         photos.append(replace(photo, caption=caption, other_captions=tuple(others), class_prompt=concept.class_prompt))
-    findings += [finding.about(f"{location}/{finding.file}") for finding in own]
+    findings += [finding.about(f"{location}/{finding.file}") for finding in folder_findings]
+
     if not photos and not job.generate_class_images:
         message = "has no usable class images. Add some, or turn generate_class_images on"
         findings.error("no_class_images", location, message, "class_images")
-    missing = max(0, job.num_class_images - len(photos)) if job.generate_class_images else 0
+    missing = 0
+    if job.generate_class_images:
+        missing = max(0, job.num_class_images - len(photos))
     message = f"{len(found)} class images found, {len(photos)} used, {missing} to generate"
     findings.warn("own_class_images", location, message)
     return photos
@@ -75,9 +85,9 @@ def _list_class_images(reader: PhotoReader, concept: Concept, findings: Findings
         message = "class_images and images are the same folder. Class images show other members of the class."
         raise UserError.about("class_images", message, "no_class_images")
     if concept.class_images:
-        of_class = Concept(images=concept.class_images, prompt=concept.class_prompt, trigger="off")
+        class_concept = Concept(images=concept.class_images, prompt=concept.class_prompt, trigger="off")
         try:
-            return list(reader.source(concept.class_images).entries(findings, of_class))
+            return list(reader.source(concept.class_images).entries(findings, class_concept))
         except UserError as error:
             raise UserError.about("class_images", str(error), "no_class_images") from None
     found = reader.class_images_among.get(concept.images, [])
@@ -88,16 +98,24 @@ def _list_class_images(reader: PhotoReader, concept: Concept, findings: Findings
 
 
 def _class_captions(entry: Entry) -> list[str]:
-    expanded = [one for text in entry.captions for one in caption_marks.expand_wildcards(text)]
-    texts = [tidy(PLACEHOLDER.sub("", caption_marks.without_marks(text))).lstrip(", ") for text in expanded]
-    return [text for text in texts if text]
+    """Return a class image's own captions, without kohya's marks and without any [trigger]."""
+    captions = []
+    for written in entry.captions:
+        for expanded in caption_marks.expand_wildcards(written):
+            plain = PLACEHOLDER.sub("", caption_marks.without_marks(expanded))
+            caption = tidy(plain).lstrip(", ")
+            if caption:
+                captions.append(caption)
+    return captions
 
 
 def _report_unused_class_images(entries: list[Entry], concept: Concept, findings: Findings) -> None:
-    if not entries or (concept.class_prompt and not concept.class_images):
+    """Warn of the class images among the photos, unless the job trains on them."""
+    are_used = concept.class_prompt and not concept.class_images
+    if are_used or not entries:
         return
     if concept.class_images:
-        message = "is a class image, and is left out, for class_images"
+        message = "is a class image, and is left out, since class_images names another folder"
     else:
         example = entries[0].name or "a photo of ..."
         message = f'is a class image, and is left out; set class_prompt = "{example}" to train on them'
@@ -118,13 +136,13 @@ def _report_masks(masks: list[str], job: Job, location: str, findings: Findings)
 
 
 def _report_output_folder(job: Job, images: str, findings: Findings) -> None:
-    """Name the user's own pictures in an output folder that lies among the photos."""
+    """Report the user's own pictures as skipped if they are in an output folder that lies among the photos."""
     output = Path(job.output)
     if output == Path(images) or not output.is_relative_to(images) or not os.path.isdir(output):
         return
     is_a_run = (output / run_folder.RECORD).is_file()
     for name in Folder(output).names:
-        is_the_runs = is_a_run and Path(name).parts[0] in run_folder.FOLDERS
-        if Path(name).suffix.lower() in decode.SUFFIXES and not is_the_runs:
+        belongs_to_run = is_a_run and Path(name).parts[0] in run_folder.FOLDERS
+        if Path(name).suffix.lower() in decode.SUFFIXES and not belongs_to_run:
             file = (output / name).relative_to(images).as_posix()
             findings.skip("in_output_folder", file, "in the output folder; move it, or choose another output")

@@ -1,4 +1,4 @@
-"""What reading a job's photos gives."""
+"""Define the types that describe a job's pictures: an `Entry` once listed, and a `Photo` once decoded."""
 
 from __future__ import annotations
 
@@ -17,34 +17,34 @@ STRAY_SOURCE = "stray_source"
 
 @dataclass(frozen=True, slots=True)
 class Entry:
-    """A picture that a source lists, not yet decoded."""
+    """A picture that a `Source` lists, not yet decoded."""
 
     file: str
     captions: tuple[str, ...] = ()
-    """Those that its own files give it."""
+    """The captions from its sidecar files or its rows in a table."""
     repeats: int = 1
     name: str = ""
     """The words of its kohya folder, where the job has no prompt for it."""
     mask: str | None = None
-    """A file of the same source."""
+    """The name of its mask file, in the same folder or zip."""
     is_class_image: bool = False
     before: tuple[str, str] | None = None
-    """The place and the name of its source picture. The place is empty if it is the entry's own."""
+    """For a pair, the location and the name of its source picture. The location is empty if it is the entry's own."""
 
     @property
     def caption(self) -> str:
-        """One on each line."""
+        """Return its captions, one on each line, or else the words of its kohya folder."""
         return "\n".join(self.captions) or self.name
 
     @property
     def trigger(self) -> str | None:
-        """The made-up word in its kohya folder's name, if there is one."""
+        """Return the made-up word in its kohya folder's name, if there is one."""
         return folder_trigger(self.name)
 
 
 @dataclass(frozen=True, slots=True)
 class Companion:
-    """A picture of a photo's shape, at any scale, that shares its crop and its flip."""
+    """A photo's mask or source picture. It has the photo's shape, at any scale, and shares its crop and its flip."""
 
     source: str
     file: str
@@ -56,28 +56,30 @@ class Photo:
     """A picture that decodes, with its final caption."""
 
     source: str
+    """The folder, zip or data set that holds it."""
     file: str
     caption: str
     digest: str
-    """Of the file's bytes."""
+    """The hash of the file's bytes."""
     size: Size
-    """Of `box`, if it has one."""
+    """Its upright width and height, or those of `box` if it has one."""
     bucket: Size
+    """The width and height that it is trained at."""
     repeats: int = 1
     class_prompt: str | None = None
     mask: Companion | None = None
-    """Its brightness weighs the loss at each place."""
+    """The picture whose brightness weighs the loss at each pixel."""
     source_picture: Companion | None = None
-    """What the model is given to make the photo from."""
+    """For a pair, the picture that the model learns to turn into this one."""
     other_captions: tuple[str, ...] = ()
-    """Draws choose among these and `caption`."""
+    """Each time the photo is trained on, it gets one of these or `caption`."""
     trigger: str | None = None
     written_by: str | None = None
     """The model that wrote its caption."""
     box: Box | None = None
     """The part of it that is used."""
     has_auto_mask: bool = False
-    """Its `mask` is a model's, and None until that has been found."""
+    """Whether a model finds its `mask`, which is None until that has been done."""
     degradation: Degradation | None = None
     """How its source is made from it."""
     marked_captions: tuple[str, ...] = ()
@@ -85,20 +87,25 @@ class Photo:
 
     @property
     def is_paired(self) -> bool:
+        """Return whether it has a source, either as a file or made by degrading it."""
         return bool(self.source_picture or self.degradation)
 
     @property
     def captions(self) -> tuple[str, ...]:
+        """Return all its captions."""
         return self.caption, *self.other_captions
 
 
 def warn_of_stray_source(file: str, findings: Findings) -> None:
+    """Add the warning for a source picture that has no target."""
     findings.warn(STRAY_SOURCE, file, "is a source that fits no one picture by its name")
 
 
 class Source(Protocol):
+    """A folder, a zip or a data set that pictures are read from. It is not the source picture of a pair."""
+
     def entries(self, findings: Findings, concept: Concept) -> Iterator[Entry]:
-        """Each picture with its own captions, in an order that is the same on every system."""
+        """Yield each picture with its own captions, in an order that is the same on every system."""
 
     def read(self, file: str) -> bytes:
-        """A picture's bytes. Raises OSError."""
+        """Return a picture's bytes. Raises `OSError`."""

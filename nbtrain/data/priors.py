@@ -1,4 +1,4 @@
-"""Where generated class images are kept. Every job that would make the same pictures shares them."""
+"""Name the cache folder for generated class images. Every job that would make the same pictures shares them."""
 
 from __future__ import annotations
 
@@ -10,16 +10,20 @@ from nbtrain.settings.job import Job
 
 
 def prior_folder(base: Base, job: Job, prompt: str, resolution: int) -> Path:
+    """Return the folder of a prompt's class images. Its name is a hash of all that decides their pixels."""
     scheduler = {key: value for key, value in base.configs["scheduler"].items() if not key.startswith("_")}
-    screened = base.has_safety_checker and job.safety_checker
+    is_screened = base.has_safety_checker and job.safety_checker
     sampler = (job.sample_steps, job.guidance, job.class_guided_share, scheduler)
+    key: list[object] = [base.identity, prompt, resolution, sampler, is_screened, job.quantize]
+    # These two join the key only where they matter, since mirrored runs hold class images under the shorter key.
     is_long = job.caption_tokens > 75 and len(prompt.encode()) > 75
-    reading = [(job.clip_skip, job.caption_tokens)] if job.clip_skip or is_long else []
-    # The keys of the usual sampler stay as they are, since mirrored runs hold class images under them.
-    other_sampler = ["euler"] if job.sampler == "euler" and base.prediction_type != "flow" else []
-    key = digest(base.identity, prompt, resolution, sampler, screened, job.quantize, *reading, *other_sampler)
-    return cache_folder() / "class-images" / key
+    if job.clip_skip or is_long:
+        key.append((job.clip_skip, job.caption_tokens))
+    if job.sampler == "euler" and base.prediction_type != "flow":
+        key.append("euler")
+    return cache_folder() / "class-images" / digest(*key)
 
 
 def prior_file(folder: Path, index: int) -> Path:
+    """Return the path of the class image with this number."""
     return folder / f"{index:05}.png"

@@ -1,4 +1,4 @@
-"""`Report`: what the model will see, and what was noticed on the way."""
+"""Show the result of checking a job: what the model will see, and what was noticed about the files."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import functools
 import os
 import re
 import textwrap
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -14,7 +13,7 @@ from PIL import Image
 
 from nbtrain.core import pictures
 from nbtrain.core.errors import listing
-from nbtrain.core.findings import Finding, Level, summarise
+from nbtrain.core.findings import Finding, Level, at_level, summarise
 from nbtrain.core.text import as_html, counted
 from nbtrain.data import pairing
 from nbtrain.data.layouts.own_files import MADE_FOR
@@ -23,71 +22,78 @@ from nbtrain.data.sources import PhotoReader
 
 SHOWN = 48
 _CAPTIONS_IN_A_SUMMARY = 3
+_UNSAFE_IN_A_NAME = re.compile(r"[^\w-]+")  # " (" and ")" in "dog (1)"
 
 
 @dataclass
 class Report:
+    """What `nbtrain.check` returns. It prints as a list of the photos, and shows as a grid in a notebook."""
+
     photos: list[Photo]
     own_class_images: dict[str, list[Photo]]
-    """By class prompt."""
+    """The user's own class images, by class prompt."""
     findings: list[Finding]
     triggers: list[str]
     reader: PhotoReader = field(repr=False)
 
     @property
     def trigger(self) -> str | None:
-        """The trigger word, or the first of several."""
+        """Return the trigger word, or the first of several."""
         return next(iter(self.triggers), None)
 
     @property
     def warnings(self) -> list[tuple[str, str]]:
-        """The warnings about files, each as (file, message)."""
-        return sorted((one.file, one.message) for one in self.findings if one.file and one.level is Level.WARNING)
+        """Return the warnings about files, each as (file, message)."""
+        warnings = at_level(self.findings, Level.WARNING)
+        return sorted((finding.file, finding.message) for finding in warnings if finding.file)
 
     @property
     def skipped(self) -> list[tuple[str, str]]:
-        """The files that are not used, each as (file, reason)."""
-        unused = [one for one in self.findings if one.level is Level.SKIPPED or one.code == "caption_unused"]
-        return [(one.file, one.message) for one in unused]
+        """Return the files that are not used, each as (file, reason)."""
+        return [
+            (finding.file, finding.message)
+            for finding in self.findings
+            if finding.level is Level.SKIPPED or finding.code == "caption_unused"
+        ]
 
     def crop(self, photo: Photo) -> Image.Image:
+        """Return a photo as the model will see it: scaled and cropped to its bucket."""
         return self.reader.crop(photo)
 
     def source_crop(self, pair: Photo) -> Image.Image:
+        """Return a pair's source as the model will see it: the same part as `crop`, at the same size."""
         return self.reader.source_crop(pair)
 
     @functools.cached_property
     def held_out(self) -> list[Photo]:
-        """Of `photos`, the pairs that are not trained on."""
+        """Return those of `photos` that are pairs held out of training."""
         return pairing.held_out(self.reader.job, self.photos)
 
     def sheet(self) -> Image.Image:
-        """A contact sheet of the first crops, under their masks and with their captions."""
-        shown = self.photos[:SHOWN]
-        return pictures.contact_sheet(
-            [(self.reader.shown(photo), [photo.file + self._about(photo), _captions(photo)]) for photo in shown]
-        )
+        """Return a contact sheet of the first crops, with their masks and captions."""
+        tiles = []
+        for photo in self.photos[:SHOWN]:
+            tiles.append((self.reader.shown(photo), [photo.file + self._notes(photo), _captions(photo)]))
+        return pictures.contact_sheet(tiles)
 
     def save(self, folder: str | os.PathLike[str], sources: bool = False) -> list[Path]:
-        """Write every crop, or its source, as a PNG. A file that is there with other pixels is never replaced."""
-        crop, ending = (self.source_crop, "-source") if sources else (self.crop, "")
-        names = [re.sub(r"[^\w-]+", "_", Path(photo.file).stem)[:40] for photo in self.photos]
-        return [
-            pictures.save_new(
-                crop(photo), Path(folder).absolute() / f"{index:04}-{name}{ending}.png", {MADE_FOR: "check"}
-            )
-            for index, (photo, name) in enumerate(zip(self.photos, names, strict=True))
-        ]
+        """Write every crop, or with `sources` every pair's source, as a PNG, and return the files.
+
+        A file that is already there with other pixels is never replaced.
+        """
+        files = []
+        for index, photo in enumerate(self.photos):
+            name = f"{index:04}-" + _UNSAFE_IN_A_NAME.sub("_", Path(photo.file).stem)[:40]
+            if sources:
+                image = self.source_crop(photo)
+                name += "-source"
+            else:
+                image = self.crop(photo)
+            files.append(pictures.save_new(image, Path(folder).absolute() / f"{name}.png", {MADE_FOR: "check"}))
+        return files
 
     def summary(self) -> str:
         """Return the number of photos, the trigger and a few final captions, to be seen before training."""
-        by_caption = {photo.caption: photo for photo in reversed(self.photos)}
-        captions = list(dict.fromkeys(photo.caption for photo in self.photos))
-        every = max(1, len(captions) // _CAPTIONS_IN_A_SUMMARY)
-        shown = captions[::every][:_CAPTIONS_IN_A_SUMMARY]
-        lines = [
-            f"{by_caption[caption].file}: {textwrap.shorten(caption, 200, placeholder=' ...')}" for caption in shown
-        ]
         count = counted(len(self.photos), self._noun())
         if self.triggers:
             heading = f'Training on {count}, with the trigger "{", ".join(self.triggers)}".'
@@ -95,50 +101,79 @@ class Report:
             heading = f"Training on {count}."
         else:
             heading = f"Training on {count}, with no trigger word."
+
+        first_file_with: dict[str, str] = {}
+        for photo in self.photos:
+            first_file_with.setdefault(photo.caption, photo.file)
+        captions = list(first_file_with)
         if len(captions) == 1:
-            return f'{heading} The caption is "{textwrap.shorten(captions[0], 200, placeholder=" ...")}".'
+            return f'{heading} The caption is "{_shortened(captions[0])}".'
+        stride = max(1, len(captions) // _CAPTIONS_IN_A_SUMMARY)
+        examples = captions[::stride][:_CAPTIONS_IN_A_SUMMARY]
+        lines = [f"{first_file_with[caption]}: {_shortened(caption)}" for caption in examples]
         return listing(f"{heading} Some of the captions:", lines)
 
     def remarks(self) -> list[str]:
-        """Return the findings as lines to read."""
+        """Return the findings as lines to read, with one line for many files that have the same finding."""
         return summarise(self.findings)
 
     def __repr__(self) -> str:
         rows = [
-            f"{photo.file}  {photo.bucket[0]}x{photo.bucket[1]}{self._about(photo)}  {_captions(photo)}"
+            f"{photo.file}  {photo.bucket[0]}x{photo.bucket[1]}{self._notes(photo)}  {_captions(photo)}"
             for photo in self.photos
         ]
-        remarks = [listing("Worth a look:", self.remarks())] if self.remarks() else []
-        return "\n".join([listing(f"{self._count()} ready:", rows, most=SHOWN), *remarks])
+        text = listing(f"{self._heading()}:", rows, most=SHOWN)
+        remarks = self.remarks()
+        if remarks:
+            text += "\n" + listing("Worth a look:", remarks)
+        return text
 
     def _repr_html_(self) -> str:
-        shown = self.photos[:SHOWN]
-        tiles = [(self.reader.shown(photo), f"{photo.file}{self._about(photo)}\n{_captions(photo)}") for photo in shown]
-        heading = f"{self._count()} ready"
+        heading = self._heading()
         if len(self.photos) > SHOWN:
             heading += f"; the first {SHOWN} are shown"
-        grid = pictures.html_grid(tiles, 260 if self.reader.job.has_pairs else 160)
-        return f"<p>{as_html(heading)}.</p>{_html_list(self.remarks()[:200])}{grid}"
+        page = f"<p>{as_html(heading)}.</p>"
+        items = [f"<li>{as_html(remark)}</li>" for remark in self.remarks()[:200]]
+        if items:
+            page += f"<ul>{''.join(items)}</ul>"
+        tiles = []
+        for photo in self.photos[:SHOWN]:
+            tiles.append((self.reader.shown(photo), f"{photo.file}{self._notes(photo)}\n{_captions(photo)}"))
+        tile_width = 260 if self.reader.job.has_pairs else 160
+        return page + pictures.html_grid(tiles, tile_width)
 
     def _noun(self) -> str:
         return "pair" if self.reader.job.has_pairs else "photo"
 
-    def _count(self) -> str:
-        noun = self._noun()
-        named = f' with the trigger "{", ".join(self.triggers)}"' if self.triggers else ""
+    def _heading(self) -> str:
+        """Return words such as '5 photos with the trigger "sks" are ready'."""
+        subject = counted(len(self.photos), self._noun())
+        if self.triggers:
+            subject += f' with the trigger "{", ".join(self.triggers)}"'
         if len(self.photos) == 1:
-            return f"1 {noun}{named} is"
-        return f"{len(self.photos)} {noun}s{named} are"
+            return f"{subject} is ready"
+        return f"{subject} are ready"
 
-    def _about(self, photo: Photo) -> str:
-        notes = [f"x{photo.repeats}"] * (photo.repeats > 1) + ["held out"] * (photo in self.held_out)
-        notes += [f"from {photo.source_picture.file}"] if photo.source_picture else []
-        return f" ({', '.join(notes)})" if notes else ""
+    def _notes(self, photo: Photo) -> str:
+        """Return what follows a photo's name, such as " (x10, held out)"."""
+        notes = []
+        if photo.repeats > 1:
+            notes.append(f"x{photo.repeats}")
+        if photo in self.held_out:
+            notes.append("held out")
+        if photo.source_picture:
+            notes.append(f"from {photo.source_picture.file}")
+        if not notes:
+            return ""
+        return f" ({', '.join(notes)})"
 
 
 def _captions(photo: Photo) -> str:
-    return " | ".join(photo.captions) + (" (model-written)" if photo.written_by else "")
+    text = " | ".join(photo.captions)
+    if photo.written_by:
+        text += " (model-written)"
+    return text
 
 
-def _html_list(lines: Sequence[str]) -> str:
-    return "<ul>" + "".join(f"<li>{as_html(line)}</li>" for line in lines) + "</ul>" if lines else ""
+def _shortened(caption: str) -> str:
+    return textwrap.shorten(caption, 200, placeholder=" ...")

@@ -30,7 +30,7 @@ from nbtrain.data.images.duplicates import find_duplicates, signature
 from nbtrain.data.masks import auto_mask_file
 from nbtrain.data.photos import Entry, Photo
 from nbtrain.data.sources import PhotoReader
-from nbtrain.data.tokens import cut_off_remarks
+from nbtrain.data.tokens import cut_off_checker
 from nbtrain.models.base import Base
 from nbtrain.settings.job import POLICIES, Concept, Job
 from nbtrain.settings.limits import MOST_PHOTOS_IN_AN_EPOCH
@@ -38,9 +38,11 @@ from nbtrain.settings.limits import MOST_PHOTOS_IN_AN_EPOCH
 OnProgress = Callable[[int, int], None]
 _THUMBNAIL_SIDE = 200
 _SCANS_KEPT = 8
-_MOST_FOLDERS = 10_000
-_ALSO_READ = {"class_images", "num_class_images", "generate_class_images", "repeats", "caption_tokens"}
-_DECIDE_A_SCAN = ({*POLICIES.where(lambda policy: policy.photos)} | _ALSO_READ) - {"captions", "excluded"}
+_MAX_FOLDERS = 10_000
+_OTHER_SCAN_SETTINGS = {"class_images", "num_class_images", "generate_class_images", "repeats", "caption_tokens"}
+_PHOTO_SETTINGS = set(POLICIES.where(lambda policy: policy.photos))
+_SCAN_SETTINGS = (_PHOTO_SETTINGS | _OTHER_SCAN_SETTINGS) - {"captions", "excluded"}
+"""The settings whose change calls for a new scan."""
 
 
 @dataclass(frozen=True)
@@ -52,13 +54,14 @@ class Picture:
     signature: bytes = b""
     thumbnail: str = ""
     is_pending: bool = False
-    """It has yet to be decoded."""
+    """Whether it has yet to be decoded."""
     digest: str = ""
     painted: object = None
     """The stamp of the painted mask that it was decoded with. For an unusable picture, those of all painted masks."""
 
     @property
     def awaits_mask(self) -> bool:
+        """Return whether a model has yet to find its mask."""
         return bool(self.photo and self.photo.has_auto_mask and not self.photo.mask)
 
 
@@ -67,11 +70,14 @@ _PENDING = Picture(is_pending=True)
 
 @dataclass(eq=False)
 class ScannedPhoto:
+    """One listed photo of one concept, with the result of decoding it."""
+
     concept: Concept
     concept_number: int
     entry: Entry
     picture: Picture
     among_captioned: bool
+    """Whether any photo of its concept has a caption."""
     name: str
     """Its name in `captions` and `excluded`. That has its concept's number if another concept has such a file too."""
     model_caption: Written | None = None
@@ -79,7 +85,7 @@ class ScannedPhoto:
 
     @functools.cached_property
     def names(self) -> tuple[str, ...]:
-        """All that `captions` may call it: in its own concept alone, and in all."""
+        """Return the names that `captions` may call it: "1:a.png" for its concept alone, and "a.png" for all."""
         names = [f"{self.concept_number}:{self.entry.file}", self.entry.file]
         # A Mac stores an accent apart from its letter, and nobody types it so.
         as_typed = [unicodedata.normalize("NFC", name) for name in names]
@@ -87,31 +93,37 @@ class ScannedPhoto:
 
     @functools.cached_property
     def names_to_exclude(self) -> tuple[str, ...]:
-        """A pair also goes by its source's name."""
+        """Return the names that `excluded` may call it. A pair also goes by its source's name."""
         if not self.entry.before:
             return self.names
         source = self.entry.before[1]
         return *self.names, f"{self.concept_number}:{source}", source
 
     def is_among(self, excluded: Collection[str]) -> bool:
-        return bool(excluded) and any(name in excluded for name in self.names_to_exclude)
+        """Return whether any of its names is in `excluded`."""
+        if not excluded:
+            return False
+        return any(name in excluded for name in self.names_to_exclude)
 
 
 @dataclass
 class Scan:
+    """All that was found in a job's files, before its `captions` and `excluded` are applied."""
+
     reader: PhotoReader
-    cut_off_remark: Callable[[str], str]
+    cut_off_warning: Callable[[str], str]
+    """Gives the warning for a caption that is too long, or an empty string."""
     photos: list[ScannedPhoto] = field(default_factory=list)
     class_images: dict[str, list[Photo]] = field(default_factory=dict)
-    """The user's own, by class prompt."""
+    """The user's own class images, by class prompt."""
     findings: Findings = field(default_factory=Findings)
-    """Those that are not about one photo."""
+    """The findings from listing the files. Those from decoding a photo are in its `picture`."""
     is_whole: bool = True
-    """False if one of the job's places could not be listed."""
-    captioned: dict[ScannedPhoto, Any] = field(default_factory=dict)
-    """For `training_set`, which remembers here what it made of each photo."""
+    """False if one of the job's folders, zips or data sets could not be listed."""
+    item_cache: dict[ScannedPhoto, Any] = field(default_factory=dict)
+    """Where `training_set` caches the `Item` that it made of each photo."""
     pending: dict[ScannedPhoto, object] = field(default_factory=dict)
-    """The photos that have yet to be decoded, each with its key in the scanner's memory."""
+    """The photos that have yet to be decoded, each with its key in the scanner's cache."""
     model_captions: dict[str, Written] = field(default_factory=dict)
 
     @classmethod
@@ -121,33 +133,41 @@ class Scan:
         return cls(reader, lambda caption: "", is_whole=False)
 
 
+@dataclass(frozen=True)
+class _CachedScan:
+    disk_state: object
+    scan: Scan
+
+
 class Scanner:
-    """Scans jobs, and remembers what it found, so that a file is decoded only once."""
+    """Scans jobs, and caches the results, so that a file is decoded only once."""
 
     def __init__(self, on_progress: OnProgress = lambda done, total: None, makes_thumbnails: bool = False) -> None:
         self.on_progress = on_progress
         self.makes_thumbnails = makes_thumbnails
         self.seconds_left = math.inf
         """How much longer it may work. Photos that it has no time for stay pending, until a later `scan`."""
-        self._scans: dict[str, tuple[object, Scan]] = {}
-        self._current: set[str] = set()
+        self._scans: dict[str, _CachedScan] = {}
+        """The latest scans, oldest first, by the settings that they were made with."""
+        self._up_to_date: set[str] = set()
+        """The keys of the scans that have been compared with the disk since `look_again`."""
         self._pictures: dict[object, Picture] = {}
 
     def look_again(self) -> None:
-        """Have the next scans look at the disk. Until then they take it to be as it was."""
-        self._current.clear()
+        """Make the next scans check the disk for changes. Until this is called, they assume that there are none."""
+        self._up_to_date.clear()
 
     def scan(self, job: Job, base: Base) -> Scan:
-        """`job` has absolute paths. Whatever is wrong with its files is among the scan's findings."""
+        """Return the scan of a job with absolute paths. Whatever is wrong with its files is among the findings."""
         deadline = time.monotonic() + self.seconds_left
-        settings = job.model_dump(include=_DECIDE_A_SCAN)
-        key = repr([settings, job.degrade and job.seed, model_captions.file_of(job), base.resolution, base.folder])
-        if key not in self._current:
-            state = _state_of_the_disk(job)
-            if key not in self._scans or self._scans[key][0] != state:
-                self._keep(key, state, self._read(job, base))
-            self._current.add(key)
-        scan = self._scans[key][1]
+        settings = job.model_dump(include=_SCAN_SETTINGS)
+        key = repr([settings, _degradation_settings(job), model_captions.file_of(job), base.resolution, base.folder])
+        if key not in self._up_to_date:
+            disk_state = _disk_state(job)
+            if key not in self._scans or self._scans[key].disk_state != disk_state:
+                self._cache(key, _CachedScan(disk_state, self._read(job, base)))
+            self._up_to_date.add(key)
+        scan = self._scans[key].scan
         while scan.pending and time.monotonic() < deadline:
             self._decode_pending(scan, next(iter(scan.pending)))
         self.seconds_left = deadline - time.monotonic()
@@ -155,10 +175,10 @@ class Scanner:
 
     def decode_now(self, photos: Collection[ScannedPhoto]) -> None:
         """Decode those of these photos that are pending, whatever time is left."""
-        for _, scan in self._scans.values():
+        for cached in self._scans.values():
             for photo in photos:
-                if photo in scan.pending:
-                    self._decode_pending(scan, photo)
+                if photo in cached.scan.pending:
+                    self._decode_pending(cached.scan, photo)
 
     def _decode_pending(self, scan: Scan, photo: ScannedPhoto) -> None:
         key = scan.pending[photo]
@@ -166,28 +186,30 @@ class Scanner:
             self._pictures[key] = self._decode(scan.reader, photo.concept, photo.entry)
         photo.picture = self._pictures[key]
         photo.model_caption = scan.model_captions.get(photo.picture.digest)
-        scan.captioned.pop(photo, None)
+        scan.item_cache.pop(photo, None)
         del scan.pending[photo]
         if not scan.pending:
             _compare_photos(scan)
         self.on_progress(len(scan.photos) - len(scan.pending), len(scan.photos))
 
-    def _keep(self, key: str, state: object, scan: Scan) -> None:
+    def _cache(self, key: str, new: _CachedScan) -> None:
+        """Store a scan, and drop the oldest ones and the pictures that no scan uses."""
         self._scans.pop(key, None)
-        self._scans[key] = state, scan
-        for old in list(self._scans)[:-_SCANS_KEPT]:
-            del self._scans[old]
-            self._current.discard(old)
-        in_use = {id(one.picture) for _, kept in self._scans.values() for one in kept.photos}
+        self._scans[key] = new
+        for old_key in list(self._scans)[:-_SCANS_KEPT]:
+            del self._scans[old_key]
+            self._up_to_date.discard(old_key)
+        in_use = {id(photo.picture) for cached in self._scans.values() for photo in cached.scan.photos}
         self._pictures = {key: picture for key, picture in self._pictures.items() if id(picture) in in_use}
 
     def _read(self, job: Job, base: Base) -> Scan:
+        """Return a new scan, in which the photos that are not in the cache are pending."""
         reader = PhotoReader(job, job.resolution or base.resolution, base.size_multiple)
-        scan = Scan(reader, functools.cache(cut_off_remarks(base, job)))
+        scan = Scan(reader, functools.cache(cut_off_checker(base, job)))
         try:
             scan.model_captions = model_captions.read(job)
             self._list_photos(scan)
-            _tell_apart(scan.photos)
+            _make_names_unique(scan.photos)
             if not scan.pending:
                 _compare_photos(scan)
             for concept in job.all_concepts:
@@ -201,7 +223,9 @@ class Scanner:
     def _list_photos(self, scan: Scan) -> None:
         concepts = scan.reader.job.all_concepts
         listed = [(concept, listing.list_photos(scan.reader, concept, scan.findings)) for concept in concepts]
-        in_epoch = sum(entry.repeats * concept.repeats for concept, entries in listed for entry in entries)
+        in_epoch = 0
+        for concept, entries in listed:
+            in_epoch += concept.repeats * sum(entry.repeats for entry in entries)
         if in_epoch > MOST_PHOTOS_IN_AN_EPOCH:
             message = (
                 f"With their repeats, the photos are over the limit of {MOST_PHOTOS_IN_AN_EPOCH:,} in one epoch. Lower"
@@ -211,8 +235,8 @@ class Scanner:
         for number, (concept, entries) in enumerate(listed, 1):
             among_captioned = any(entry.caption for entry in entries)
             for entry in entries:
-                key = _key_of(scan.reader, concept, entry)
-                if key in self._pictures and _has_another_mask(self._pictures[key], scan.reader):
+                key = _picture_key(scan.reader, concept, entry)
+                if key in self._pictures and _mask_has_changed(self._pictures[key], scan.reader):
                     del self._pictures[key]
                 picture = self._pictures.get(key, _PENDING)
                 photo = ScannedPhoto(concept, number, entry, picture, among_captioned, entry.file)
@@ -223,41 +247,46 @@ class Scanner:
 
     def _decode(self, reader: PhotoReader, concept: Concept, entry: Entry) -> Picture:
         try:
-            seen = reading.read_photo(reader, concept.images, entry)
+            loaded = reading.read_photo(reader, concept.images, entry)
         except PhotoError as error:
             findings = Findings()
             findings.error("unusable_picture", entry.file, str(error))
             return Picture(findings=tuple(findings), painted=reader.painted_masks)
+        photo = loaded.photo
         thumbnail = ""
         if self.makes_thumbnails:
-            # A close crop needs more of its pixels.
-            shown = reader.shown(seen.photo) if seen.photo.box or seen.photo.is_paired else seen.shown()
+            # A close crop needs more pixels than were kept, and a pair needs its source.
+            must_read_again = photo.box or photo.is_paired
+            shown = reader.shown(photo) if must_read_again else loaded.shown()
             thumbnail = pictures.thumbnail_url(shown, _THUMBNAIL_SIDE)
-        digest = seen.photo.digest
-        painted = reader.painted_masks.get(digest)
         return Picture(
-            seen.photo, tuple(seen.findings), signature(seen.image), thumbnail, digest=digest, painted=painted
+            photo,
+            tuple(loaded.findings),
+            signature(loaded.image),
+            thumbnail,
+            digest=photo.digest,
+            painted=reader.painted_masks.get(photo.digest),
         )
 
 
 def _compare_photos(scan: Scan) -> None:
     """Do what needs every photo decoded: mark the duplicates, and look for another run's captions."""
-    whole = [one for one in scan.photos if one.picture.photo]
-    for later, first in find_duplicates([one.picture.signature for one in whole]):
-        whole[later].duplicate_of = whole[first]
-    uncaptioned = {one.picture.digest for one in whole if not one.entry.captions}
+    usable = [photo for photo in scan.photos if photo.picture.photo]
+    for later, first in find_duplicates([photo.picture.signature for photo in usable]):
+        usable[later].duplicate_of = usable[first]
+    uncaptioned = {photo.picture.digest for photo in usable if not photo.entry.captions}
     model_captions.ask_about_other_runs(scan.reader.job, uncaptioned, scan.findings)
 
 
-def _tell_apart(photos: list[ScannedPhoto]) -> None:
-    """Give namesakes in different concepts a name of their own."""
-    counts = Counter(one.name for one in photos)
-    for one in photos:
-        if counts[one.entry.file] > 1:
-            one.name = one.names[0]
+def _make_names_unique(photos: list[ScannedPhoto]) -> None:
+    """Put the concept's number before the name of each photo that shares it with another concept's."""
+    counts = Counter(photo.name for photo in photos)
+    for photo in photos:
+        if counts[photo.entry.file] > 1:
+            photo.name = photo.names[0]
 
 
-def _has_another_mask(picture: Picture, reader: PhotoReader) -> bool:
+def _mask_has_changed(picture: Picture, reader: PhotoReader) -> bool:
     """Return whether a mask has been found, painted or reset since the picture was decoded."""
     if not picture.photo:
         return picture.painted != reader.painted_masks
@@ -266,8 +295,8 @@ def _has_another_mask(picture: Picture, reader: PhotoReader) -> bool:
     return picture.awaits_mask and auto_mask_file(picture.digest).exists()
 
 
-def _key_of(reader: PhotoReader, concept: Concept, entry: Entry) -> object:
-    """Return all that decides what decoding this photo gives."""
+def _picture_key(reader: PhotoReader, concept: Concept, entry: Entry) -> object:
+    """Return a cache key that holds every file and setting that decoding this photo depends on."""
     job = reader.job
     companions = [reading.mask_place(reader, concept.images, entry), reading.source_place(concept.images, entry)]
     files = [(concept.images, entry.file), *filter(None, companions)]
@@ -281,16 +310,25 @@ def _key_of(reader: PhotoReader, concept: Concept, entry: Entry) -> object:
         job.masks,
         job.crop_to_subject,
         job.has_pairs,
-        job.degrade and (job.degrade, job.degrade_blur, job.degrade_noise, job.degrade_jpeg, job.seed),
+        _degradation_settings(job),
     )
 
 
-def _state_of_the_disk(job: Job) -> object:
-    """Return something that changes whenever one of the job's files does."""
-    made = [model_captions.file_of(job)]
+def _degradation_settings(job: Job) -> object:
+    """Return the settings that degraded sources depend on. Without `degrade`, a new seed changes no scan."""
+    if not job.degrade:
+        return None
+    return job.degrade, job.degrade_blur, job.degrade_noise, job.degrade_jpeg, job.seed
+
+
+def _disk_state(job: Job) -> object:
+    """Return a value that changes whenever one of the job's files does."""
+    state = [_stamps_below(place) for place in job.places_of_pictures]
+    state.append(_stamp(str(model_captions.file_of(job))))
     if job.masks == "auto":
-        made.append(auto_mask_file("").parent)
-    return [*map(_stamps, job.places_of_pictures), *(_stamp(str(place)) for place in made), painted_masks.stamps(job)]
+        state.append(_stamp(str(auto_mask_file("").parent)))
+    state.append(painted_masks.stamps(job))
+    return state
 
 
 def _stamp(place: str, file: str = "") -> tuple[int, ...]:
@@ -302,14 +340,16 @@ def _stamp(place: str, file: str = "") -> tuple[int, ...]:
     return ()
 
 
-def _stamps(place: str) -> object:
+def _stamps_below(place: str) -> object:
+    """Return the stamps of all files in a folder, or the one stamp of a zip."""
     if not os.path.isdir(place):
         return _stamp(place)
     found = {}
     for parent, folders, files in os.walk(place):
         # A run among the photos changes all the time, and is no part of them.
-        folders[:] = [name for name in folders if not Path(parent, name, MANIFEST).exists() and name[0] != "."]
+        visible = [name for name in folders if not name.startswith(".")]
+        folders[:] = [name for name in visible if not Path(parent, name, MANIFEST).exists()]
         found[parent] = [(name, _stamp(parent, name)) for name in files]
-        if len(found) > _MOST_FOLDERS:  # no folder of photos, as the scan will say
+        if len(found) > _MAX_FOLDERS:  # this is no folder of photos, and listing it will say so
             break
     return found

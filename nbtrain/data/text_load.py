@@ -1,4 +1,4 @@
-"""How many texts a job's captions come to, and how long they are."""
+"""Count the texts that a job's captions need encoded, and their length, for the plan's memory and disk figures."""
 
 from __future__ import annotations
 
@@ -11,53 +11,83 @@ from nbtrain.data.tokens import token_limit, tokenizer_of
 from nbtrain.models.base import Base
 from nbtrain.settings.job import Job
 
-MOST_VARIANTS = 32
+MAX_VARIANTS = 32
 CACHE_FOR_VARIANTS = 2 * GIB
-"""In half precision."""
-_CHUNK = 75
+"""The bytes of cache, in half precision, that the shuffled variants of captions may take."""
+_CLIP_CHUNK_TOKENS = 75
 _TEMPLATE_TOKENS = 8  # that a language model reads around a caption
 
 
 @dataclass(frozen=True)
 class TextLoad:
+    """How much text a job encodes."""
+
     count: int = 0
-    """Texts in the cache."""
+    """The number of encoded texts in the cache."""
     chunks: int = 1
-    """Of the longest."""
+    """The number of chunks that the longest text is encoded in."""
 
     def chunks_in_a_pass(self, base: Base) -> int:
-        """Texts of different lengths are padded to the longest, or else repeated to a common one."""
-        return self.chunks if base.spec.text_piece else math.lcm(*range(1, self.chunks + 1))
+        """Return the length, in chunks, that the texts of one batch may reach."""
+        if base.spec.text_piece:  # shorter texts are padded to the longest
+            return self.chunks
+        return math.lcm(*range(1, self.chunks + 1))  # texts are repeated to a common length
 
 
 def variants_each(job: Job, base: Base, photos: int) -> int:
-    """The shuffled forms that each photo's captions get. Neither the machine nor the number of steps has a say."""
-    return max(1, min(MOST_VARIANTS, _most_variants(job, base) // max(1, photos))) if job.varies_tags else 0
+    """Return how many shuffled variants each photo's captions get. It is the same on any machine, for any steps."""
+    if not job.varies_tags:
+        return 0
+    that_fit = _variants_in_cache(job, base) // max(1, photos)
+    return max(1, min(MAX_VARIANTS, that_fit))
 
 
 def text_load(job: Job, base: Base, captions: Sequence[Sequence[str]] | None) -> TextLoad:
-    """`captions` has each photo's. Without them, varying tags are taken to fill their part of the cache."""
+    """Return the load for these `captions`, given by photo. If they are unknown, variants fill their cache."""
     if captions is None:
-        return TextLoad(_most_variants(job, base) * (job.varies_tags and not job.train_text_encoder))
-    distinct, each = set(map(tuple, captions)), variants_each(job, base, len(captions))
-    count = sum(len(own) + (max(each, len(own)) if each else 0) for own in distinct)
-    return TextLoad(
-        0 if job.train_text_encoder else count, _chunks(job, base, {text for own in distinct for text in own})
-    )
+        if job.varies_tags and not job.train_text_encoder:
+            return TextLoad(_variants_in_cache(job, base))
+        return TextLoad()
+
+    distinct = {tuple(of_photo) for of_photo in captions}
+    chunks = _chunks_of_longest(job, base, {text for of_photo in distinct for text in of_photo})
+    if job.train_text_encoder:  # texts are then encoded in every step, and none is cached
+        return TextLoad(0, chunks)
+    variants = variants_each(job, base, len(captions))
+    count = 0
+    for of_photo in distinct:
+        count += len(of_photo)
+        if variants:
+            count += max(variants, len(of_photo))
+    return TextLoad(count, chunks)
 
 
-def _chunks(job: Job, base: Base, texts: set[str]) -> int:
-    piece, limit = base.spec.text_piece, token_limit(base, job)
-    if not (piece or base.spec.reads_in_chunks):
+def _chunks_of_longest(job: Job, base: Base, texts: set[str]) -> int:
+    if base.spec.text_piece:
+        chunk_tokens = base.spec.text_piece
+        template_tokens = _TEMPLATE_TOKENS
+    elif base.spec.reads_in_chunks:
+        chunk_tokens = _CLIP_CHUNK_TOKENS
+        template_tokens = 0
+    else:
         return 1
-    size, template = (piece, _TEMPLATE_TOKENS) if piece else (_CHUNK, 0)
-    long = [text for text in texts if len(text.encode()) + template > size]
-    tokens = min(limit, max(map(len, map(tokenizer_of(base), long)))) if long else 1
-    return max(1, math.ceil((tokens + template) / size))
+    # A token is at least one byte, so short texts do without the tokenizer, which is slow to load.
+    long_texts = [text for text in texts if len(text.encode()) + template_tokens > chunk_tokens]
+    tokens = 1
+    if long_texts:
+        tokenize = tokenizer_of(base)
+        longest = max(len(tokenize(text)) for text in long_texts)
+        tokens = min(longest, token_limit(base, job))
+    return max(1, math.ceil((tokens + template_tokens) / chunk_tokens))
 
 
-def _most_variants(job: Job, base: Base) -> int:
-    chunks = job.caption_tokens // _CHUNK if base.spec.reads_in_chunks else 1
+def _variants_in_cache(job: Job, base: Base) -> int:
+    """Return how many texts of the greatest length fit in `CACHE_FOR_VARIANTS`."""
     if base.spec.text_piece:
         chunks = math.ceil(token_limit(base, job) / base.spec.text_piece)
-    return CACHE_FOR_VARIANTS // max(1, 2 * chunks * base.spec.text_numbers(base.configs))
+    elif base.spec.reads_in_chunks:
+        chunks = job.caption_tokens // _CLIP_CHUNK_TOKENS
+    else:
+        chunks = 1
+    bytes_each = 2 * chunks * base.spec.text_numbers(base.configs)
+    return CACHE_FOR_VARIANTS // max(1, bytes_each)

@@ -1,4 +1,4 @@
-"""Tokens of captions and prompts, and what of them the model will not read."""
+"""Count the tokens of captions and prompts, and warn of the parts that the model will not read."""
 
 from __future__ import annotations
 
@@ -6,56 +6,71 @@ import functools
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable
-from pathlib import Path
 
 from nbtrain.data.photos import Photo
 from nbtrain.models.base import Base
 from nbtrain.models.fetch import caption_tokenizer
 from nbtrain.settings.job import Job
 
+# What image UIs interpret in a prompt: "(red:1.3)", "((red))", "<lora:x:1>", "BREAK" or "[a|b]"
 _UI_SYNTAX = re.compile(
     r"\([^()]{1,200}: ?-?\d*\.?\d+ ?\)|\(\([^()]{1,200}\)\)|<(lora|lyco|hypernet):[^<>]{1,200}>|\bBREAK\b"
     r"|\[[^\[\]|:]{0,100}[|:][^\[\]]{1,100}\]|\bembedding:\S+"
 )
-_MOST_TAGS, _LONGEST_TAG = 500, 300
+_MAX_TAGS = 500
+_MAX_TAG_LENGTH = 300
+# How CLIP splits a text before it looks up tokens: "dog's!" is "dog", "'s" and "!"
 _CLIP_WORD = r"'s|'t|'re|'ve|'m|'ll|'d|\p{L}+|\p{N}|[^\s\p{L}\p{N}]+"
 
 
 def common_tags(photos: list[Photo]) -> dict[str, int]:
-    """The captions' parts between commas, with the number of photos that have each."""
-    tags = (dict.fromkeys(part.strip() for text in photo.captions for part in text.split(",")) for photo in photos)
-    return dict(Counter(tag for own in tags for tag in own if 0 < len(tag) <= _LONGEST_TAG).most_common(_MOST_TAGS))
+    """Return the commonest tags, which are the captions' parts between commas, each with its number of photos."""
+    counts: Counter[str] = Counter()
+    for photo in photos:
+        parts = [part.strip() for caption in photo.captions for part in caption.split(",")]
+        counts.update(tag for tag in dict.fromkeys(parts) if 0 < len(tag) <= _MAX_TAG_LENGTH)
+    return dict(counts.most_common(_MAX_TAGS))
 
 
 def token_limit(base: Base, job: Job) -> int:
-    return job.caption_tokens if base.spec.reads_in_chunks else base.spec.caption_limit[1]
+    """Return how many tokens of a caption the model reads in this job."""
+    if base.spec.reads_in_chunks:
+        return job.caption_tokens
+    return base.spec.caption_limit[1]
 
 
-def cut_off_remarks(base: Base, job: Job, what: str = "its caption") -> Callable[[str], str]:
-    """Without the model's tokenizer, each word and sign counts as one token, which can only be too few."""
+def cut_off_checker(base: Base, job: Job, what: str = "its caption") -> Callable[[str], str]:
+    """Return a function that gives a warning for a text that is too long, and an empty string for any other.
+
+    Until the model's tokenizer is downloaded, each word and sign counts as one token, which can only be too few.
+    """
     limit = token_limit(base, job)
     tokenizer = functools.cache(lambda: tokenizer_of(base))  # slow to load, and short captions do without it
 
-    def remark_on(caption: str) -> str:
-        if len(caption.encode()) < limit:
+    def warning_for(caption: str) -> str:
+        if len(caption.encode()) < limit:  # a token is at least one byte
             return ""
         starts = tokenizer()(caption)
         if len(starts) <= limit:
             return ""
         lost = caption[starts[limit] :]
-        shown = lost if len(lost) <= 80 else f"{lost[:40]} ... {lost[-35:]}"
-        return f'{what} is cut off after {limit} tokens; the model will not see "{shown}"'
+        if len(lost) > 80:
+            lost = f"{lost[:40]} ... {lost[-35:]}"
+        return f'{what} is cut off after {limit} tokens; the model will not see "{lost}"'
 
-    return remark_on
+    return warning_for
 
 
 def prompt_warnings(prompts: Iterable[str | None], base: Base, job: Job) -> list[str]:
-    """For prompts to draw from."""
+    """Return warnings about the prompts to sample from: those that are cut off, or use an image UI's syntax."""
+    cut_off_warning = cut_off_checker(base, job, "The prompt")
     found = []
     for prompt in filter(None, prompts):
-        if cut := cut_off_remarks(base, job, "The prompt")(prompt):
-            found.append(f"{cut}.")
-        if syntax := _UI_SYNTAX.search(prompt):
+        warning = cut_off_warning(prompt)
+        if warning:
+            found.append(f"{warning}.")
+        syntax = _UI_SYNTAX.search(prompt)
+        if syntax:
             found.append(
                 f'The prompt holds "{syntax[0][:60]}", which is an image UI\'s syntax. Here it is read as plain'
                 " words, so take it out."
@@ -64,14 +79,11 @@ def prompt_warnings(prompts: Iterable[str | None], base: Base, job: Job) -> list
 
 
 def tokenizer_of(base: Base) -> Callable[[str], list[int]]:
-    """Gives the place where each token of a text starts."""
-    return _tokenizer(caption_tokenizer(base))
-
-
-def _tokenizer(folder: Path | None) -> Callable[[str], list[int]]:
+    """Return a function that gives the position in a text at which each of the model's tokens starts."""
     # The tokenizers package alone, since transformers would import torch.
     from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 
+    folder = caption_tokenizer(base)
     split = pre_tokenizers.Split(Regex(_CLIP_WORD), behavior="removed", invert=True)
     if folder and (folder / "tokenizer.json").is_file():
         tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))

@@ -73,16 +73,15 @@ def test_pictures_are_found_by_content_at_any_depth_and_litter_is_not():
 
 def test_all_problems_are_listed_together_by_file():
     jpeg = encoded(quadrants(), "JPEG")
+    files = {
+        "good.jpg": jpeg,
+        "half.jpg": jpeg[:-200],
+        "empty.png": b"",
+        "page.webp": "<html>",
+        "metadata.jsonl": '{"file_name": "good.jpg"}\n{oops',
+    }
     with pytest.raises(UserError, match=r"(?s)4 problems.*empty.png.*half.jpg.*metadata.jsonl: line 2.*page.webp"):
-        check(
-            {
-                "good.jpg": jpeg,
-                "half.jpg": jpeg[:-200],
-                "empty.png": b"",
-                "page.webp": "<html>",
-                "metadata.jsonl": '{"file_name": "good.jpg"}\n{oops',
-            }
-        )
+        check(files)
 
 
 @pytest.mark.parametrize(
@@ -119,7 +118,7 @@ def test_no_photos_says_where_it_looked_and_what_it_saw(files, images, message):
                 [{"image": ".\\A.PNG", "id": 1, "caption": [CAPTION, "other"]}], indent=2
             ).encode("utf-16")
         },
-        {"metadata.jsonl": f'```json\n{{"file_name": "a.png", "text": "{CAPTION}\\u0000",}}\n```\n'},
+        {"metadata.jsonl": f'```json\n{{"file_name": "a.png", "text": "{CAPTION}\\u0000"}}\n```\n'},
         {"metadata.csv": f'file_name,text\na.png,"{CAPTION}"'},
         {"metadata.csv": f"file_name, text\na.png, {CAPTION}\n"},
         {"Metadata.CSV": f"File_Name;Text\r\na.png;{CAPTION}\r\n;\r\n".encode("utf-8-sig")},
@@ -178,11 +177,35 @@ def test_an_unclear_table_is_refused(table, settings, message):
         check({"a.png": PNG, "metadata.csv": table}, **settings)
 
 
+@pytest.mark.parametrize(
+    ("file", "text", "code", "line"),
+    [
+        ("a.json", '{"caption": "sks dog", "tags": ["red",]}', "unreadable_text", 1),
+        ("a.json", '// my notes\n{"caption": "sks dog"}', "unreadable_text", 1),
+        ("metadata.jsonl", '```json\n{"file_name": "a.png", "text": "sks dog",}\n```\n', "unreadable_table", 2),
+        ("metadata.jsonl", '# my notes\n{"file_name": "a.png", "text": "sks dog"}', "unreadable_table", 1),
+        ("metadata.jsonl", '\n{"file_name": "a.png"\n{"file_name": "b.png"}', "unreadable_table", 2),
+        ("metadata.json", '[\n{"file_name": "a.png", "text": "sks dog"}', "unreadable_table", 2),
+        ("mine.json", '{"a.png": "sks dog",}', "unreadable_table", 1),
+        ("pairs.json", '[{"source": "b.png", "target": "a.png"},]', "unreadable_table", 1),
+    ],
+)
+def test_invalid_json_about_the_pictures_stops_the_job_with_its_line(file, text, code, line):
+    [finding] = refusal(check, {"a.png": PNG, file: text})
+    assert (finding.code, finding.file) == (code, file)
+    assert f"line {line} " in finding.message.replace(")", " ")
+
+
+def test_invalid_json_about_something_else_is_skipped():
+    report = check({"a.png": PNG, "settings.json": '// my editor\n{"theme": "dark",}'})
+    assert [(finding.file, finding.code) for finding in report.findings] == [("settings.json", "not_a_picture")]
+
+
 def test_without_a_prompt_every_photo_needs_a_caption():
-    with pytest.raises(UserError, match="needs a prompt"):
-        check({"a.png": PNG, "b.png": PNG}, prompt=None)
-    with pytest.raises(UserError, match=r"b\.png: has no caption"):
-        check({"a.txt": "a dog"}, prompt=None)
+    [finding] = refusal(check, {"a.png": PNG, "b.png": PNG}, prompt=None)
+    assert (finding.code, finding.setting) == ("no_prompt", "prompt")
+    [finding] = refusal(check, {"a.txt": "a dog"}, prompt=None)
+    assert (finding.code, finding.file) == ("no_caption", "b.png")
 
 
 def test_warnings():

@@ -268,6 +268,13 @@ def test_a_table_just_outside_the_photos_folder_is_asked_about(row):
     assert trained_on(job.replace(images="photos")) == [(1, "sks dog")]
 
 
+def test_so_is_one_with_a_stray_comma():
+    table = '{"file_name": "a.png", "text": "sks dog",}'
+    assert (
+        question(job_with({"images/a.png": A, "metadata.jsonl": table}, images="photos/images")).code == "table_outside"
+    )
+
+
 def test_but_not_one_about_other_photos():
     files = {"images/a.png": A, "a.png": B, "metadata.csv": "file_name,text\na.png,sks dog\nmore/a.png,sks"}
     assert trained_on(job_with(files, images="photos/images")) == [(1, PROMPT)]

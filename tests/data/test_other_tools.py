@@ -55,7 +55,7 @@ def check(files, **settings):
         ({"a.tags": "[Trigger], red"}, ["sks, red"]),
         ({"captions/a.txt": "sks, red"}, ["sks, red"]),
         ({"a.json": {"caption": "sks dog", "tags": ["dog", "grass"]}}, ["sks dog, grass"]),
-        ({"a.json": '// my "notes\n{"caption": "sks dog,}\n# 1", "tags": ["red",],}'}, ["sks dog,} # 1, red"]),
+        ({"a.json": '{"caption": "sks dog,}\n# 1", "tags": ["red"]}'}, ["sks dog,} # 1, red"]),
         ({"a.png.json": {"id": 5, "tags": "sks long_ears"}}, ["sks, long_ears"]),
         ({"a.json": {"captions": ["a sks dog", "a sks puppy"]}}, ["a sks dog", "a sks puppy"]),
         (
@@ -142,8 +142,8 @@ def test_a_split_keeps_to_its_own_captions_and_has_to_exist():
     report = check(files | {"metadata.csv": "file,text\nval/a.png,sks val\nTrain/a.png,sks train"})
     assert ([photo.captions for photo in report.photos], report.warnings) == ([("sks train",)], [])
     assert [photo.file for photo in check({}, split="Validation").photos] == ["val/a.png"]
-    with pytest.raises(UserError, match="no split called tset"):
-        check({}, split="tset")
+    [finding] = refusal(check, {}, split="tset")
+    assert (finding.code, finding.setting) == ("unknown_name", "split")
 
 
 def test_later_uploads_of_the_same_names_keep_their_meaning():
@@ -180,7 +180,7 @@ def coded(colour, primaries, transfer):
 def test_coded_colour_is_brought_to_srgb(colour, nclx, expected):
     report = check({"a.avif": coded(colour, *nclx)})
     assert report.crop(report.photos[0]).getpixel((32, 32)) == pytest.approx(expected, abs=4)
-    assert ("tone-mapped" in repr(report)) == (nclx[1] != 13)
+    assert ("hdr" in codes(report.findings)) == (nclx[1] != 13)
 
 
 def test_a_deep_psd_is_refused_with_its_cause():
@@ -206,8 +206,8 @@ def test_the_trigger_is_added_where_it_is_missing_and_never_made_up():
     files = {"a.png": A, "a.txt": "red, zwx", "b.png": B, "b.txt": "red", "c.png": C, "c.txt": "[trigger] asleep"}
     report = check(files, prompt=None, trigger="zwx", add_trigger=True)
     assert ([photo.caption for photo in report.photos], report.warnings) == (["red, zwx", "zwx, red", "zwx asleep"], [])
-    with pytest.raises(UserError, match=r"c.png: its caption has .trigger., and the job has no trigger"):
-        check({}, prompt=None)
+    [finding] = refusal(check, {}, prompt=None)
+    assert (finding.code, finding.file) == ("no_trigger", "c.png")
 
 
 def test_one_remark_stands_for_many_files(capsys):

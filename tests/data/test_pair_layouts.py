@@ -93,8 +93,8 @@ def test_everyday_words_are_no_marks(sides, names):
 def test_two_strays_make_no_pair(strays):
     laid_out("before/{}.png", "after/{}.png", names=["cats/1", "cats/2"])
     write_files("data", {f"before/{strays[0]}.png": noise_png(), f"after/{strays[1]}.png": noise_png()})
-    with pytest.raises(UserError, match=f"after/{strays[1]}.png: has no source"):
-        nbtrain.check(job_for(sources="auto"))
+    [finding] = refusal(nbtrain.check, job_for(sources="auto"))
+    assert (finding.code, finding.file) == ("unusable_picture", f"after/{strays[1]}.png")
 
 
 def test_sides_whose_names_do_not_match_are_pointed_out():
@@ -161,8 +161,8 @@ def test_a_table_can_pair_any_names(table, columns):
         photos = nbtrain.check(job_for(sources=sources)).photos
         assert [(photo.source_picture.file, photo.file, photo.caption) for photo in photos] == rows
     Path("data/x001.png").unlink()
-    with pytest.raises(UserError, match=r"001y\.png: has no source"):
-        nbtrain.check(job_for())
+    [finding] = refusal(nbtrain.check, job_for())
+    assert (finding.code, finding.file) == ("unusable_picture", "pictures/001y.png")
 
 
 def test_of_several_sources_for_one_picture_the_unused_ones_are_named():
@@ -170,8 +170,9 @@ def test_of_several_sources_for_one_picture_the_unused_ones_are_named():
     rows = ["source,target", "w.png,y001.png", *(f"x{name}.png,y{name}.png" for name in NAMES)]
     write_files("data", {"w.png": noise_png(7), "pairs.csv": "\n".join(rows)})
     assert pairs_of(job_for()) == expected("x{}.png", "y{}.png")
-    [(file, remark)] = nbtrain.check(job_for()).warnings
-    assert (file, "a later row gives y001.png another source" in remark) == ("w.png", True)
+    [finding] = nbtrain.check(job_for()).findings
+    assert (finding.code, finding.file) == ("second_source", "w.png")
+    assert "y001.png" in finding.message
 
 
 @pytest.mark.parametrize("name", ["lr/002.png", "hr/002.png"])
@@ -198,9 +199,8 @@ def test_a_data_sets_columns():
 def test_what_lacks_a_partner_or_has_another_shape_is_named():
     laid_out("control/{}.png", "target/{}.png", names=["a", "b", "c", "cat/1", "dog/1"])
     write_files("data", {"control/stray.png": noise_png()})
-    assert ("control/stray.png", "is a source that fits no one picture by its name") in nbtrain.check(
-        job_for()
-    ).warnings
+    findings = nbtrain.check(job_for()).findings
+    assert ("stray_source", "control/stray.png") in [(finding.code, finding.file) for finding in findings]
     write_files("data", {"control/a.png": noise_png(1, (32, 16)), "control/b.png": b"cut"})
     Path("data/control/cat/1.png").unlink()
     with pytest.raises(UserError) as caught:
@@ -259,8 +259,8 @@ def test_held_out_pairs_go_by_content_and_the_command_shows_both_sides(capsys):
     images = command(capsys, "check", "job.toml", "--save", "seen")[1]["images"]
     assert (sum(image["held_out"] for image in images), images[0]["source"]) == (2, "lr/0.png")
     assert Image.open(images[0]["saved_source"]).size == Image.open(images[0]["saved"]).size == (64, 64)
-    with pytest.raises(UserError, match="leaves none of the 25"):
-        nbtrain.check(job_for(sources="auto", held_out=25))
+    [finding] = refusal(nbtrain.check, job_for(sources="auto", held_out=25))
+    assert (finding.code, finding.setting) == ("invalid_setting", "held_out")
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""kohya's marks in a caption.
+"""Interpret the marks that kohya allows in a caption.
 
 `{a|b}` is a wildcard, and `{{` and `}}` are plain braces. Tags before a `|||`, and after a second one, are neither
 shuffled nor dropped. Tags that are joined by `;;;` are shuffled and dropped together.
@@ -11,10 +11,11 @@ import math
 import random
 import re
 
-KEEP, JOIN = "|||", ";;;"
-MOST_EXPANSIONS = 64
-"""Each is encoded before training, so a caption with more combinations gets a sample of them."""
-_BRACES = re.compile(r"(\{\{|\}\}|\{[^{}]*\|[^{}]*\})")
+KEEP = "|||"
+JOIN = ";;;"
+MAX_EXPANSIONS = 64
+"""Every expansion is encoded before training, so a caption with more combinations gets a sample of them."""
+_BRACES = re.compile(r"(\{\{|\}\}|\{[^{}]*\|[^{}]*\})")  # "{red|blue}", "{{" or "}}"
 
 
 def has_marks(caption: str) -> bool:
@@ -27,7 +28,7 @@ def expand_wildcards(caption: str) -> list[str]:
     if "{" not in caption:
         return [caption]
     choices = [_choices(part) for part in _BRACES.split(caption)]
-    if math.prod(map(len, choices)) <= MOST_EXPANSIONS:
+    if math.prod(map(len, choices)) <= MAX_EXPANSIONS:
         combinations = list(itertools.product(*choices))
     else:
         combinations = _spread_evenly(choices, caption)
@@ -53,7 +54,8 @@ def split_at_marks(caption: str) -> tuple[list[str], list[str], list[str]]:
 
 def joined(tags: list[str]) -> str:
     """Return tags as one caption, with those that `;;;` held together set apart again."""
-    return ", ".join(part.strip() for tag in tags for part in tag.split(JOIN) if part.strip())
+    parts = [part.strip() for tag in tags for part in tag.split(JOIN)]
+    return ", ".join(part for part in parts if part)
 
 
 def _tags(text: str) -> list[str]:
@@ -61,6 +63,7 @@ def _tags(text: str) -> list[str]:
 
 
 def _choices(part: str) -> list[str]:
+    """Return the texts that one piece of a caption may stand for."""
     if part in ("{{", "}}"):
         return [part[0]]
     if _BRACES.fullmatch(part):
@@ -69,11 +72,12 @@ def _choices(part: str) -> list[str]:
 
 
 def _spread_evenly(choices: list[list[str]], seed: str) -> list[tuple[str, ...]]:
-    count = max(MOST_EXPANSIONS, *map(len, choices))
-    chance = random.Random(seed)
+    """Return a fixed sample of the combinations, in which each choice of a wildcard is about equally common."""
+    count = max(MAX_EXPANSIONS, *map(len, choices))
+    generator = random.Random(seed)
     columns = []
     for options in choices:
         column = itertools.islice(itertools.cycle(options), count)
         # Of Python's generator, only random() is promised to stay the same between versions.
-        columns.append(sorted(column, key=lambda _: chance.random()))
+        columns.append(sorted(column, key=lambda _: generator.random()))
     return list(zip(*columns, strict=True))

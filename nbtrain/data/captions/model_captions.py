@@ -1,4 +1,8 @@
-"""Captions that a model wrote. They are kept by picture, apart from the user's files, and without the trigger word."""
+"""Store the captions that a model wrote.
+
+They are kept apart from the user's files, by each picture's digest and without the trigger word. So they stay valid
+when a file is renamed or the trigger changes.
+"""
 
 from __future__ import annotations
 
@@ -19,28 +23,35 @@ from nbtrain.settings.job import Concept, Job
 
 FORMAT = 1
 OF_ANOTHER_RUN = "captions_of_another_run"
+_PHOTO_OF = re.compile(r"^an? (photo|picture) (of|in) (an? )?")  # "a photo of a " in "a photo of a sks dog"
 
 
 @dataclass(frozen=True)
 class Written:
+    """What a model wrote about one picture: a sentence, or tags."""
+
     file: str
     model: str
     text: str
     is_tags: bool = False
 
     def caption(self, concept: Concept) -> str:
-        """The trigger and the class, and then what varies."""
-        trigger, noun = trigger_of(concept), class_noun(concept)
+        """Return the caption to train with: the concept's prompt, or its trigger and class, and then this text."""
+        trigger = trigger_of(concept)
+        noun = class_noun(concept)
         lead = concept.prompt or " ".join(filter(None, [trigger, noun]))
         if trigger and not has_word(lead, trigger):
             lead = f"{trigger}, {lead}"
         if self.is_tags:
-            tags = [re.sub(r"^an? (photo|picture) (of|in) (an? )?", "", lead), *self.text.split(", ")]
-            return ", ".join(dict.fromkeys(tag.strip() for one in tags for tag in one.split(",") if tag.strip()))
-        # What the model says of the subject's own looks goes, since the trigger word is to stand for those.
-        subject = noun and re.match(rf"(?i)(an?|the) ([\w-]+,? ){{0,4}}?{re.escape(noun)}\b(?!['’])", self.text)
-        if subject and lead.casefold().endswith(noun.casefold()):
-            return lead + self.text[subject.end() :]
+            all_tags = _PHOTO_OF.sub("", lead).split(",") + self.text.split(",")
+            return ", ".join(dict.fromkeys(tag.strip() for tag in all_tags if tag.strip()))
+
+        if noun and lead.casefold().endswith(noun.casefold()):
+            # The trigger word is to stand for the subject's looks, so the lead replaces "a small brown dog".
+            subject_phrase = rf"(?i)(an?|the) ([\w-]+,? ){{0,4}}?{re.escape(noun)}\b(?!['’])"
+            subject = re.match(subject_phrase, self.text)
+            if subject:
+                return lead + self.text[subject.end() :]
         return ", ".join(filter(None, [lead, self.text]))
 
 
@@ -49,8 +60,11 @@ _STORED = TypeAdapter(ByDigest)
 
 
 def file_of(job: Job) -> Path:
+    """Return the file of the job's model captions: in its project if it has one, and otherwise in its output."""
     output = Path(job.output)
-    return (output.parent if os.path.isfile(output.parent / FORM) else output) / MODEL_CAPTIONS
+    if os.path.isfile(output.parent / FORM):
+        return output.parent / MODEL_CAPTIONS
+    return output / MODEL_CAPTIONS
 
 
 def read(job: Job) -> ByDigest:
@@ -81,13 +95,14 @@ def ask_about_other_runs(job: Job, uncaptioned: set[str], findings: Findings) ->
 
 
 def save(job: Job, captions: ByDigest) -> None:
+    """Replace the job's file of model captions with these."""
     about = "Written by a model. A caption of your own takes the place of any of these."
-    stored = {digest: asdict(one) for digest, one in captions.items()}
+    stored = {digest: asdict(written) for digest, written in captions.items()}
     write_json(file_of(job), {"format": FORMAT, "about": about, "captions": stored})
 
 
 def of_other_runs(job: Job) -> dict[Path, ByDigest]:
-    """Return the captions of the runs beside one that has yet to begin, the newest last."""
+    """Return the captions of the runs beside the job's output, the newest last. A run that has begun gets none."""
     found: dict[Path, ByDigest] = {}
     if os.path.exists(Path(job.output, RECORD)):
         return found

@@ -1,4 +1,4 @@
-"""The prompt that calls up a job's subject, for previews, scores and whatever is published."""
+"""Build the prompt that calls up a job's subject, for previews, scores and whatever is published."""
 
 from __future__ import annotations
 
@@ -24,5 +24,6 @@ def subject_prompt(job: Job, concept: Concept) -> str | None:
 
 
 def subject_prompts(job: Job) -> list[str]:
-    """Return those of all the job's concepts that have one."""
-    return [prompt for concept in job.all_concepts if (prompt := subject_prompt(job, concept))]
+    """Return the subject prompt of each of the job's concepts that has one."""
+    prompts = [subject_prompt(job, concept) for concept in job.all_concepts]
+    return [prompt for prompt in prompts if prompt]

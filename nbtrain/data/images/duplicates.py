@@ -12,18 +12,23 @@ _LARGEST_DIFFERENCE = 8
 
 
 def signature(image: Image.Image) -> bytes:
+    """Return the pixels of a tiny thumbnail, by which pictures are compared."""
     return image.resize((12, 12), Image.Resampling.BOX).tobytes()
 
 
 def find_duplicates(signatures: list[bytes]) -> Iterator[tuple[int, int]]:
-    """Pairs (later, earlier). Only pictures of nearly equal brightness are compared, which keeps the time linear."""
+    """Yield the index of each duplicate, with that of the first picture that it repeats.
+
+    Only pictures of nearly equal brightness are compared, which keeps the time linear.
+    """
     if not signatures:
         return
     pixels = np.frombuffer(b"".join(signatures), np.uint8).reshape(len(signatures), -1)
-    order = np.argsort(pixels.sum(axis=1), kind="stable")
-    for place, index in enumerate(order):
-        near = order[max(0, place - _NEIGHBOURS) : place + _NEIGHBOURS]
-        near = near[near < index]
-        same = near[np.abs(pixels[near].astype(np.int16) - pixels[index]).max(axis=1) <= _LARGEST_DIFFERENCE]
+    by_brightness = np.argsort(pixels.sum(axis=1), kind="stable")
+    for rank, index in enumerate(by_brightness):
+        neighbours = by_brightness[max(0, rank - _NEIGHBOURS) : rank + _NEIGHBOURS]
+        earlier = neighbours[neighbours < index]
+        differences = np.abs(pixels[earlier].astype(np.int16) - pixels[index]).max(axis=1)
+        same = earlier[differences <= _LARGEST_DIFFERENCE]
         if len(same):
             yield int(index), int(same.min())

@@ -1,4 +1,4 @@
-"""Masks that were painted or dropped in the form. They are kept in the project, by their photo's content."""
+"""Store the masks that were painted or dropped in the form. They are kept in the project, by their photo's digest."""
 
 from __future__ import annotations
 
@@ -16,9 +16,11 @@ DROPPED = b""
 
 
 def folder_of(job: Job) -> Path | None:
-    """Return where the job's painted masks are, or None if it is no attempt of a project."""
+    """Return where the job's painted masks are, or None if the job does not belong to a project."""
     project = Path(job.output).parent
-    return project / FOLDER if os.path.isfile(project / FORM) else None
+    if not os.path.isfile(project / FORM):
+        return None
+    return project / FOLDER
 
 
 def stamps(job: Job) -> dict[str, tuple[int, int]]:
@@ -33,10 +35,11 @@ def stamps(job: Job) -> dict[str, tuple[int, int]]:
 
 
 def file_in(folder: Path, photo_digest: str) -> Path:
+    """Return the path of a photo's mask in the folder of painted masks."""
     return folder / f"{photo_digest}.png"
 
 
 def save(folder: Path, photo_digest: str, png: bytes) -> None:
-    """Keep a photo's mask, or `DROPPED`."""
+    """Write a photo's mask, or `DROPPED`, to the folder of painted masks."""
     with publishing(file_in(folder, photo_digest)) as file:
         file.write_bytes(png)

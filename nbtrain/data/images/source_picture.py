@@ -1,4 +1,4 @@
-"""The picture that a user hands over to be edited or restored."""
+"""Read the picture that a user gives a trained model to edit or restore, and choose the result's size."""
 
 from __future__ import annotations
 
@@ -16,11 +16,12 @@ from nbtrain.data.images import decode
 from nbtrain.data.images.buckets import Size
 
 Picture = Image.Image | bytes | str | os.PathLike[str]
-_KEPT_SIDE, _LEAST_SIDE = 2048, 16
+_KEPT_SIDE = 2048
+_MIN_SIDE = 16
 
 
 def read_source(source: Picture) -> decode.Decoded:
-    """As a photo is read: upright, opaque and in sRGB."""
+    """Decode a PIL image, bytes or a file as a photo is decoded: upright, opaque and in sRGB."""
     name = "source"
     try:
         if isinstance(source, Image.Image):
@@ -42,22 +43,30 @@ def read_source(source: Picture) -> decode.Decoded:
 
 
 def result_size(source: Size, side: int, multiple: int, most_scale: float | None) -> Size:
-    """The source's shape, at the area of a square of that side, or enlarged by `most_scale` if that is less."""
-    scale = min(side / math.sqrt(source[0] * source[1]), most_scale or math.inf)
-    width, height = (max(_LEAST_SIDE, round(length * scale / multiple) * multiple) for length in source)
+    """Return the source's shape at the area of a square of that `side`, but enlarged by `most_scale` at most."""
+    scale = side / math.sqrt(source[0] * source[1])
+    if most_scale:
+        scale = min(scale, most_scale)
+    width, height = (max(_MIN_SIDE, round(length * scale / multiple) * multiple) for length in source)
     return width, height
 
 
 def size_remark(source: Size, result: Size, scale: float | None) -> str:
-    """Empty unless the result is smaller than the user would expect."""
+    """Return a notice if the result is much smaller than the source times `scale`, and otherwise an empty text."""
     width, height = (round(side * (scale or 1)) for side in source)
-    if width * height <= 1.3 * result[0] * result[1]:
+    expected_area = width * height
+    result_area = result[0] * result[1]
+    if expected_area <= 1.3 * result_area:
         return ""
-    side = round(math.sqrt(min(width * height, 4 * result[0] * result[1])) / 16) * 16
+    side = round(math.sqrt(min(expected_area, 4 * result_area)) / 16) * 16
     return f"The result is {result[0]}x{result[1]}, the area that was trained at. size={side} draws it larger."
 
 
 def _as_file(image: Image.Image) -> bytes:
-    file, kind = io.BytesIO(), "TIFF" if image.mode in ("CMYK", "F", "I", "LAB", "YCbCr") else "PNG"
+    """Encode an image without loss, keeping its orientation and its colour profile."""
+    kind = "PNG"
+    if image.mode in ("CMYK", "F", "I", "LAB", "YCbCr"):  # which PNG cannot hold
+        kind = "TIFF"
+    file = io.BytesIO()
     image.save(file, kind, exif=image.getexif(), icc_profile=image.info.get("icc_profile"))
     return file.getvalue()

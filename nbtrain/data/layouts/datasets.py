@@ -1,4 +1,4 @@
-"""Captioned data sets, through the `datasets` package: on the Hub, as parquet files, or saved to disk."""
+"""Read captioned data sets through the `datasets` package: from the Hub, from parquet files, or saved to disk."""
 
 from __future__ import annotations
 
@@ -24,46 +24,59 @@ from nbtrain.models import hub_calls
 from nbtrain.settings.job import Concept, Job
 
 SAVED_MARKS = ("dataset_dict.json", "dataset_info.json")
+"""The files that mark a folder as one that `save_to_disk` wrote."""
 _ROWS_AT_A_TIME = 64
+_NAME_BREAK = re.compile(r"[-_.]")  # "-" and "." in "train-00000.parquet"
 
 
 class DatasetSource:
+    """The `Source` for a data set. Its pictures are called "row 3", and the sources of pairs "row 3 of input"."""
+
     def __init__(
-        self, location: str, job: Job, parquet_files: Sequence[Path] = (), beside: Sequence[Path] = ()
+        self, location: str, job: Job, parquet_files: Sequence[Path] = (), folder_pictures: Sequence[Path] = ()
     ) -> None:
-        """`beside` are the pictures in the folder of a metadata.parquet."""
-        try:
-            import datasets
-        except ImportError:
-            what = "a data set" if os.path.exists(location) else "not a folder here. As a Hub data set, it is one"
-            raise UserError(
-                f"{location} is {what} that needs the datasets package: run `pip install datasets`."
-            ) from None
+        """Load the job's split, and choose its columns. `folder_pictures` are those beside a metadata.parquet."""
+        datasets = _import_datasets(location)
+        self.location = location
+        self.job = job
+        self.folder_pictures = folder_pictures
+        self.folder = Path(location)
+        if not os.path.isdir(location):
+            self.folder = self.folder.parent
         self.left_out = Findings()
         loaded = _load(datasets, location, job.split, list(parquet_files), self.left_out)
         rows = _choose_split(loaded, location, job.split, self.left_out)
-        kinds = rows.features
-        pictures = [name for name, kind in kinds.items() if isinstance(kind, datasets.Image) or _holds_bytes(kind)]
-        texts = [name for name, kind in kinds.items() if "string" in repr(kind) and name not in pictures]
-        self.befores = _source_column(job, pictures, location) if job.has_pairs and not job.degrade else None
-        pictures = [name for name in pictures if name != self.befores]
-        target = job.image_column or (side_column(pictures, None, TARGET_COLUMNS) if job.has_pairs else None)
-        self.pictures = _picture_column(kinds, target, pictures, location)
-        if self.pictures is None:
-            raise UserError(f"{location} has no column of pictures among {list(kinds)}. Set image_column.")
-        self.texts = [name for name in texts if name != self.pictures and not is_among(name, FILE_COLUMNS)]
-        self.location, self.job, self.beside = location, job, beside
-        for name in pictures:
-            if name != self.pictures:
+
+        features = rows.features
+        picture_columns = []
+        text_columns = []
+        for name, feature in features.items():
+            if isinstance(feature, datasets.Image) or "binary" in repr(feature):
+                picture_columns.append(name)
+            elif "string" in repr(feature) and not is_among(name, FILE_COLUMNS):
+                text_columns.append(name)
+        self.source_column = None
+        if job.has_pairs and not job.degrade:
+            self.source_column = _source_column(job, picture_columns, location)
+            picture_columns.remove(self.source_column)
+        self.image_column = _image_column(job, features, picture_columns, location)
+        self.text_columns = [name for name in text_columns if name != self.image_column]
+        for name in picture_columns:
+            if name != self.image_column:
                 self.left_out.skip("other_column", f"column {name}", "not the image_column, nor the sources")
-        # Left undecoded, the pictures go through the same decoder as any other photo.
-        sides = list(filter(None, [self.pictures, self.befores]))
-        for name in (name for name in sides if isinstance(kinds[name], datasets.Image)):
-            rows = rows.cast_column(name, datasets.Image(decode=False))
-        self.rows, self.picture_rows = rows, {name: rows.select_columns([name]) for name in sides}
-        self.folder = Path(location) if os.path.isdir(location) else Path(location).parent
+
+        used_columns = [self.image_column]
+        if self.source_column:
+            used_columns.append(self.source_column)
+        for name in used_columns:
+            # Left undecoded, the pictures go through the same decoder as any other photo.
+            if isinstance(features[name], datasets.Image):
+                rows = rows.cast_column(name, datasets.Image(decode=False))
+        self.rows = rows
+        self.picture_rows = {name: rows.select_columns([name]) for name in used_columns}
 
     def entries(self, findings: Findings, concept: Concept) -> Iterator[Entry]:
+        """Yield an entry for each row, and add what is left out or in doubt to `findings`."""
         findings += self.left_out
         self._report_unlisted(findings)
         trigger = trigger_in(self.job, concept)
@@ -72,62 +85,95 @@ class DatasetSource:
         except ColumnInDoubt as doubt:
             findings.ask("caption_column_in_doubt", self.location, str(doubt), "caption_column", doubt.answers)
             column = None
-        is_tags = column is not None and is_among(column, TAG_COLUMNS)
-        cells = self._cells(column) if column else [""] * len(self.rows)
+        is_tags = False
+        cells = iter([""] * len(self.rows))
+        if column:
+            is_tags = is_among(column, TAG_COLUMNS)
+            cells = self._cells(column)
         for index, cell in enumerate(cells):
-            before = ("", f"row {index} of {self.befores}") if self.befores else None
-            yield Entry(f"row {index}", tuple(filter(None, from_cell(cell, trigger, is_tags))), before=before)
-
-    def _caption_column(self, trigger: str | None) -> str | None:
-        given = self.job.caption_column
-        if caption_columns.is_off(given):
-            return None
-        if given:
-            return _given_column(self.rows.features, given, "caption_column", self.location)
-        if self.job.has_pairs and (instructions := pick_column(self.texts, None, INSTRUCTION_COLUMNS)):
-            return instructions
-        column = caption_columns.caption_column(self.texts, self._cells, trigger)
-        is_tags = column is not None and is_among(column, TAG_COLUMNS)
-        if column and is_tags and caption_columns.may_be_keywords(map(str, self._cells(column)), trigger, self.job):
-            raise ColumnInDoubt([column])
-        return column
-
-    def _report_unlisted(self, findings: Findings) -> None:
-        """Name the pictures beside a metadata.parquet that are in none of the split's rows."""
-        if not self.beside:
-            return
-        cells = [row[name] for name, rows in self.picture_rows.items() for row in rows]
-        paths = [cell.get("path") if isinstance(cell, dict) else cell for cell in cells]
-        listed = {os.path.realpath(self.folder / path) for path in paths if isinstance(path, str)}
-        for picture in self.beside:
-            if os.path.realpath(picture) not in listed:
-                name = picture.relative_to(self.folder).as_posix()
-                findings.skip("not_in_table", name, f"metadata.parquet does not list it in the {self.job.split} split")
-
-    def _cells(self, column: str) -> Iterator[Any]:
-        label_names = getattr(self.rows.features[column], "names", None)
-        for batch in self.rows.select_columns([column]).iter(_ROWS_AT_A_TIME):
-            for value in batch[column]:
-                yield label_names[value] if label_names and value is not None else value
+            captions = tuple(text for text in from_cell(cell, trigger, is_tags) if text)
+            before = None
+            if self.source_column:
+                before = ("", f"row {index} of {self.source_column}")
+            yield Entry(f"row {index}", captions, before=before)
 
     def read(self, file: str) -> bytes:
+        """Return the bytes of a picture, which its cell holds or points to. Raises `OSError`."""
         row, _, column = file.removeprefix("row ").partition(" of ")
-        [cell] = self.picture_rows[column or str(self.pictures)][int(row)].values()
+        [cell] = self.picture_rows[column or self.image_column][int(row)].values()
         if isinstance(cell, dict):
             cell = cell.get("bytes") or cell.get("path")
-        if isinstance(cell, str) and cell.startswith(("hf://", "zip://")):
+        if isinstance(cell, bytes):
+            return cell
+        if not isinstance(cell, str):
+            return b""
+        if cell.startswith(("hf://", "zip://")):
             from datasets import DownloadConfig
             from datasets.utils.file_utils import xopen
 
             with xopen(cell, "rb", download_config=DownloadConfig(token=hub_calls.token_for_reading())) as stream:
                 return bytes(stream.read())
-        if isinstance(cell, str):
-            return (self.folder / cell).read_bytes()
-        return cell if isinstance(cell, bytes) else b""
+        return (self.folder / cell).read_bytes()
+
+    def _caption_column(self, trigger: str | None) -> str | None:
+        """Return the column that holds the captions, if there is one. Raises `ColumnInDoubt`."""
+        given = self.job.caption_column
+        if caption_columns.is_off(given):
+            return None
+        if given:
+            return _given_column(self.rows.features, given, "caption_column", self.location)
+        if self.job.has_pairs:
+            instructions = pick_column(self.text_columns, None, INSTRUCTION_COLUMNS)
+            if instructions:
+                return instructions
+        column = caption_columns.caption_column(self.text_columns, self._cells, trigger)
+        if column and is_among(column, TAG_COLUMNS):
+            tags = (str(cell) for cell in self._cells(column))
+            if caption_columns.may_be_keywords(tags, trigger, self.job):
+                raise ColumnInDoubt([column])
+        return column
+
+    def _report_unlisted(self, findings: Findings) -> None:
+        """Report the pictures beside a metadata.parquet that are in none of the split's rows."""
+        if not self.folder_pictures:
+            return
+        listed = set()
+        for column, rows in self.picture_rows.items():
+            for row in rows:
+                path = row[column]
+                if isinstance(path, dict):
+                    path = path.get("path")
+                if isinstance(path, str):
+                    listed.add(os.path.realpath(self.folder / path))
+        for picture in self.folder_pictures:
+            if os.path.realpath(picture) not in listed:
+                name = picture.relative_to(self.folder).as_posix()
+                findings.skip("not_in_table", name, f"metadata.parquet does not list it in the {self.job.split} split")
+
+    def _cells(self, column: str) -> Iterator[Any]:
+        """Yield a column's values, with the name of each class label in place of its number."""
+        label_names = getattr(self.rows.features[column], "names", None)
+        for batch in self.rows.select_columns([column]).iter(_ROWS_AT_A_TIME):
+            for value in batch[column]:
+                if label_names and value is not None:
+                    yield label_names[value]
+                else:
+                    yield value
+
+
+def _import_datasets(location: str) -> Any:
+    try:
+        import datasets
+    except ImportError:
+        what = "a data set" if os.path.exists(location) else "not a folder here. As a Hub data set, it is one"
+        raise UserError(f"{location} is {what} that needs the datasets package: run `pip install datasets`.") from None
+    return datasets
 
 
 def _load(datasets: Any, location: str, split: str, parquet_files: list[Path], left_out: Findings) -> Any:
-    path, cache = Path(location), str(cache_folder() / "datasets")
+    """Return the data set at `location`, or a dict of them by split."""
+    path = Path(location)
+    cache = str(cache_folder() / "datasets")
     try:
         if not path.is_absolute():
             name = location.removeprefix("https://huggingface.co/datasets/").strip("/")
@@ -158,18 +204,24 @@ def _load_from_hub(datasets: Any, name: str) -> Any:
 
 
 def _files_in_split(files: list[Path], split: str, location: str) -> list[Path]:
-    start = re.compile(rf"{re.escape(split)}(?![a-z])")
-    if in_split := [file for file in files if start.match(file.name) or file.parent.name == split]:
+    """Return the parquet files of a split. Files that are not divided into splits are all for training."""
+    starts_with_split = re.compile(rf"{re.escape(split)}(?![a-z])")  # "train-0.parquet", but not "trainers.parquet"
+    in_split = [file for file in files if starts_with_split.match(file.name) or file.parent.name == split]
+    if in_split:
         return in_split
-    names = {part for file in files for part in (re.split(r"[-_.]", file.name)[0], file.parent.name)}
-    splits = sorted(names & SPLITS)
+    first_words = {_NAME_BREAK.split(file.name)[0] for file in files}
+    folders = {file.parent.name for file in files}
+    splits = sorted(SPLITS & (first_words | folders))
     if split != "train" or len(splits) > 1:
         raise no_such_split(location, split, splits)
     return files
 
 
 def _choose_split(loaded: Any, location: str, split: str, left_out: Findings) -> Any:
-    splits = loaded if isinstance(loaded, dict) else {"train": loaded}
+    """Return the rows of a split. A data set's only split counts as "train", whatever it is called."""
+    splits = loaded
+    if not isinstance(loaded, dict):
+        splits = {"train": loaded}
     if split in splits:
         for name in sorted(splits.keys() - {split}):
             left_out.skip("other_split", f"split {name}", f"not the {split} split")
@@ -179,34 +231,47 @@ def _choose_split(loaded: Any, location: str, split: str, left_out: Findings) ->
     return next(iter(splits.values()))
 
 
-def _holds_bytes(kind: Any) -> bool:
-    return "binary" in repr(kind)
+def _source_column(job: Job, picture_columns: list[str], location: str) -> str:
+    """Return the column that holds the sources of the pairs. Raises `UserError` if there is none."""
+    given = job.source_word
+    if job.source_folder:  # a column's name is taken for a path if a folder here has that name too
+        given = Path(job.source_folder).name
+    fix = "It has one column of pictures; degrade makes them"
+    if len(picture_columns) > 1:
+        candidates = picture_columns
+        if job.image_column:
+            candidates = [name for name in picture_columns if not pick_column([name], job.image_column, ())]
+        column = side_column(candidates, given, SOURCE_COLUMNS)
+        if column:
+            return column
+        fix = f"Set sources to one of {candidates}"
+    called = f" called {given}" if given else ""
+    raise UserError(f"{location} has no column of sources{called}. {fix}.")
 
 
-def _source_column(job: Job, pictures: list[str], location: str) -> str:
-    # A column may have the name of a folder here, and is then taken for its path.
-    given = Path(job.source_folder).name if job.source_folder else job.source_word
-    others = [name for name in pictures if not (job.image_column and pick_column([name], job.image_column, ()))]
-    if len(pictures) > 1 and (column := side_column(others, given, SOURCE_COLUMNS)):
-        return column
-    fix = (
-        f"Set sources to one of {others}" if len(pictures) > 1 else "It has one column of pictures; degrade makes them"
-    )
-    raise UserError(f"{location} has no column of sources{f' called {given}' if given else ''}. {fix}.")
-
-
-def _given_column(kinds: Any, given: str, setting: str, location: str) -> str:
-    if column := pick_column(kinds, given, ()):
-        return column
-    raise UserError.about(setting, f"{location} has no column called {given}. Set {setting} to one of {list(kinds)}.")
-
-
-def _picture_column(kinds: Any, given: str | None, pictures: list[str], location: str) -> str | None:
+def _image_column(job: Job, features: Any, picture_columns: list[str], location: str) -> str:
+    """Return the column that holds the photos. Raises `UserError` if there is none, or if it is in doubt."""
+    given = job.image_column
+    if not given and job.has_pairs:
+        given = side_column(picture_columns, None, TARGET_COLUMNS)
     if given:
-        return _given_column(kinds, given, "image_column", location)
-    column = pick_column(pictures or kinds, None, FILE_COLUMNS)
-    if column is None and len(pictures) > 1:
-        hint = ' If they are pairs, set sources = "auto".' if side_column(pictures, None, SOURCE_COLUMNS) else ""
-        message = f"{location} has several columns that could be meant. Set image_column to one of {pictures}.{hint}"
-        raise UserError.about("image_column", message, "image_column_in_doubt")
-    return column or next(iter(pictures), None)
+        return _given_column(features, given, "image_column", location)
+    column = pick_column(picture_columns or features, None, FILE_COLUMNS)
+    if column:
+        return column
+    if len(picture_columns) == 1:
+        return picture_columns[0]
+    if not picture_columns:
+        raise UserError(f"{location} has no column of pictures among {list(features)}. Set image_column.")
+    message = f"{location} has several columns that could be meant. Set image_column to one of {picture_columns}."
+    if side_column(picture_columns, None, SOURCE_COLUMNS):
+        message += ' If they are pairs, set sources = "auto".'
+    raise UserError.about("image_column", message, "image_column_in_doubt")
+
+
+def _given_column(features: Any, given: str, setting: str, location: str) -> str:
+    column = pick_column(features, given, ())
+    if not column:
+        message = f"{location} has no column called {given}. Set {setting} to one of {list(features)}."
+        raise UserError.about(setting, message)
+    return column

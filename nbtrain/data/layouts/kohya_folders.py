@@ -1,4 +1,4 @@
-"""Folders such as `10_sks dog`, whose number is a count of repeats and whose words are a caption, as in kohya.
+"""Read kohya's folder names, such as `10_sks dog`: the number is a count of repeats, and the words are a caption.
 
 Holiday photos in `12_june` have names of the same shape, so these count only where that is plain or the job says so.
 """
@@ -14,18 +14,21 @@ from nbtrain.core.text import tidy
 from nbtrain.data.captions.triggers import folder_trigger, has_usual_trigger, has_word, telling_words, trigger_in
 from nbtrain.settings.job import Concept, Job
 
-_NUMBERED = re.compile(r"([1-9]\d{0,4})_(.+)")
-_YEAR_OR_CAMERA = re.compile(r"(19|20)\d\d_.+|\d{3}_(CANON|NIKON|FUJI|PANA|\d{4})")
+_NUMBERED = re.compile(r"([1-9]\d{0,4})_(.+)")  # "10_sks dog"
+_YEAR_OR_CAMERA = re.compile(r"(19|20)\d\d_.+|\d{3}_(CANON|NIKON|FUJI|PANA|\d{4})")  # "2024_trip" or "100_FUJI"
+# What follows the number in a date: "june" in "12_june", or "06" in "12_06"
 _DATE = re.compile(
     r"(?i)(\d+|jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?|sep(t|tember)?|oct(ober)?"
     r"|nov(ember)?|dec(ember)?)(?![a-z\d])"
 )
 _PROJECT_FOLDERS = ("img", "image")  # as kohya's GUI and its guides call the folder above them
-_MOST_LIKELY_REPEATS = 200  # a larger number is rather a size, as in 512_cropped
+_MAX_LIKELY_REPEATS = 200  # a larger number is rather a size, as in 512_cropped
 
 
 @dataclass(frozen=True)
 class KohyaFolder:
+    """A folder whose name has kohya's shape, with the name of the folder above it."""
+
     name: str
     repeats: int
     words: str
@@ -33,7 +36,7 @@ class KohyaFolder:
 
     @property
     def spaced(self) -> str:
-        """Its words, also where underscores join them."""
+        """Return its words with spaces in place of underscores."""
         return self.words.replace("_", " ")
 
 
@@ -51,7 +54,8 @@ def numbered_folders(pictures: list[str], top: str) -> dict[str, KohyaFolder]:
     for picture in pictures:
         folders = ["", top, *picture.split("/")[:-1]]
         for parent, name in itertools.pairwise(folders):
-            if folder := kohya_folder(name, parent):
+            folder = kohya_folder(name, parent)
+            if folder:
                 found[picture] = folder
     return found
 
@@ -71,16 +75,17 @@ def folders_that_count(
     if not folders or job.kohya_folders is False:
         return {}
     uncaptioned = {folder for photo, folder in by_photo.items() if photo not in captioned}
-    is_plain = _name_subjects(folders, job, concept)
+    is_plain = _all_name_a_subject(folders, job, concept)
     if not is_plain and len(by_photo) == len(photos):
         has_class_folder = bool(numbered_folders(class_images, ""))
         is_plain = _are_laid_out_for_kohya(folders, not uncaptioned, has_class_folder)
-    is_guessed = job.kohya_folders == "auto"
-    others = [
-        folder for folder in _other_subjects(folders, job, concept, is_guessed and is_plain) if folder in uncaptioned
-    ]
-    if is_guessed and not is_plain:
-        has_same_captions = not uncaptioned or (concept.prompt and not others)
+    is_auto = job.kohya_folders == "auto"
+    other_subjects = _other_subjects(folders, job, concept, look_like_kohyas=is_auto and is_plain)
+    # Only photos without a caption would be given the wrong subject's prompt.
+    mislabelled = [folder for folder in other_subjects if folder in uncaptioned]
+
+    if is_auto and not is_plain:
+        has_same_captions = not uncaptioned or (concept.prompt and not mislabelled)
         if has_same_captions and all(folder.repeats == 1 for folder in folders):
             return {}  # either answer gives the same
         first = max(folders, key=lambda folder: folder.repeats)
@@ -90,7 +95,8 @@ def folders_that_count(
         )
         findings.ask("kohya_folders_in_doubt", first.name, message, "kohya_folders", [True, False])
         return {}
-    for folder in others:
+
+    for folder in mislabelled:
         _refuse_other_subject(folder, concept, findings)
     for folder in folders:
         findings.note("kohya_folder", folder.name, f"is read as kohya's, so each photo in it counts x{folder.repeats}")
@@ -101,22 +107,23 @@ def _other_subjects(
     folders: list[KohyaFolder], job: Job, concept: Concept, look_like_kohyas: bool
 ) -> list[KohyaFolder]:
     """Return those of several folders that name another subject than the job's prompt, or else its trigger."""
-    stated = _telling(concept.prompt or trigger_in(job, concept) or "")
+    stated = _key_words(concept.prompt or trigger_in(job, concept) or "")
     if job.has_pairs or not stated or len({folder.words for folder in folders}) < 2:
         return []
     # 3_beach and 5_park name no subjects, so there the prompt is meant for all.
-    name_subjects = any(folder_trigger(folder.words) or stated & _telling(folder.words) for folder in folders)
+    name_subjects = any(folder_trigger(folder.words) or stated & _key_words(folder.words) for folder in folders)
     if not name_subjects and not (look_like_kohyas and concept.prompt):
         return []
     others = []
     for folder in folders:
-        words = _telling(folder.words)
+        words = _key_words(folder.words)
         if not (words <= stated or stated <= words):
             others.append(folder)
     return others
 
 
-def _telling(text: str) -> set[str]:
+def _key_words(text: str) -> set[str]:
+    """Return the words of a prompt or a folder's name that may name a subject, in lower case."""
     return {word.casefold() for word in telling_words(text.replace("_", " "))}
 
 
@@ -130,7 +137,7 @@ def _refuse_other_subject(folder: KohyaFolder, concept: Concept, findings: Findi
     findings.error("folder_names_other_subject", folder.name, message, setting)
 
 
-def _name_subjects(folders: list[KohyaFolder], job: Job, concept: Concept) -> bool:
+def _all_name_a_subject(folders: list[KohyaFolder], job: Job, concept: Concept) -> bool:
     """Return whether every folder's words are a caption: they hold a made-up trigger, or the job's with its class."""
     trigger = trigger_in(job, concept)
     stated = " ".join(filter(None, [trigger, concept.prompt, concept.class_prompt]))
@@ -149,7 +156,7 @@ def _name_subjects(folders: list[KohyaFolder], job: Job, concept: Concept) -> bo
 
 def _are_laid_out_for_kohya(folders: list[KohyaFolder], are_captioned: bool, has_class_folder: bool) -> bool:
     """Return whether the folders show two of the signs of a kohya data set. One alone may be chance."""
-    if any(_DATE.match(folder.words) or folder.repeats > _MOST_LIKELY_REPEATS for folder in folders):
+    if any(_DATE.match(folder.words) or folder.repeats > _MAX_LIKELY_REPEATS for folder in folders):
         return False
     signs = [
         are_captioned,

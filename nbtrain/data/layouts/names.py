@@ -1,4 +1,4 @@
-"""Find a picture's companions by its name."""
+"""Match a picture to its caption or mask by the stem of its name."""
 
 from __future__ import annotations
 
@@ -10,25 +10,46 @@ from nbtrain.data.images import decode
 
 
 def stem(name: str) -> str:
-    """Folded, and the same for a.png and a.jpg.png."""
+    """Return a path case-folded and without its extension. It is the same for A.png and a.jpg.png."""
     bare = posixpath.splitext(fold(name))[0]
     inner, suffix = posixpath.splitext(bare)
-    return inner if suffix in decode.SUFFIXES else bare
+    if suffix in decode.SUFFIXES:
+        return inner
+    return bare
 
 
-class Namesakes:
-    """Finds a file by its stem: of several with that name, the one whose folders are most like the asker's."""
+def extension(name: str) -> str:
+    """Return a file's last extension in lower case, with its dot."""
+    return posixpath.splitext(name)[1].lower()
+
+
+def path_endings(path: str) -> list[str]:
+    """Return a path with ever fewer of its folders: "a/b/c", "b/c" and "c"."""
+    parts = path.split("/")
+    return ["/".join(parts[start:]) for start in range(len(parts))]
+
+
+class StemIndex:
+    """Finds a file by its stem. Of several files with one name, it takes the one whose folders match best."""
 
     def __init__(self, stems: dict[str, str]) -> None:
-        """`stems` is by file."""
-        self.by_path: dict[tuple[str, ...], list[str]] = defaultdict(list)
+        """Index the keys of `stems`, which gives each file's stem."""
+        self._by_ending: dict[str, list[str]] = defaultdict(list)
         for file, path in stems.items():
-            parts = tuple(path.split("/"))
-            for start in range(len(parts)):
-                self.by_path[parts[start:]].append(file)
-            self.by_path["", *parts].append(file)
+            for ending in self._keys(path):
+                self._by_ending[ending].append(file)
 
     def find(self, path: str) -> str | None:
-        parts = tuple(path.split("/"))
-        found = next(filter(None, map(self.by_path.get, [("", *parts), *(parts[at:] for at in range(len(parts)))])), [])
-        return found[0] if len(found) == 1 else None
+        """Return the file whose stem shares the longest ending with `path`, or None if no single file does."""
+        for ending in self._keys(path):
+            files = self._by_ending.get(ending, [])
+            if len(files) == 1:
+                return files[0]
+            if files:
+                return None
+        return None
+
+    @staticmethod
+    def _keys(path: str) -> list[str]:
+        # With the leading slash, a match of the whole path wins over a longer path that ends in it.
+        return path_endings(f"/{path}")
