@@ -107,7 +107,7 @@ def site(monkeypatch):
     """It is also Civitai."""
     site = site_server.Site()
     monkeypatch.setenv("CIVITAI_ENDPOINT", site.url)
-    monkeypatch.setattr("nbtrain.models.patience.FIRST_WAIT", 0.001)
+    monkeypatch.setattr("nbtrain.models.retries.FIRST_WAIT", 0.001)
     yield site
     site.close()
 

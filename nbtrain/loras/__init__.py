@@ -1,1 +1,1 @@
-"""LoRA files of any layout: read, fitted to a model, changed and written, without torch."""
+"""Read, match to a model, change and write LoRA files of any layout. This package imports no torch."""

@@ -1,10 +1,9 @@
-"""`FittedLora`: a stored LoRA, with each of its adapters matched to a layer of a model."""
+"""Match each adapter of a stored LoRA to a layer of a model."""
 
 from __future__ import annotations
 
 import math
 import re
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,143 +14,214 @@ from nbtrain.core.families.catalog import FAMILIES
 from nbtrain.core.practice import has_practice_model, practice_model
 from nbtrain.core.text import counted
 from nbtrain.loras.matrices import Adapters, Matrices
-from nbtrain.loras.shapes import part_of
-from nbtrain.loras.stored import Pair, Stored, read_stored
+from nbtrain.loras.stored import StoredAdapter, StoredLora, read_stored
 from nbtrain.models.base import Base, LoraShape
 from nbtrain.models.describe import describe_folder
 
-# Names are compared with underscores for dots, as kohya's layout has them.
-_PARTS = {
-    "text_encoder_2": r"lora_te2_|text_encoder_2_",
-    "text_encoder": r"lora_te1?_|text_encoder_|(?=text_model_|encoder_layers_)",
-    "": r"(?:lora|lycoris)_(?:unet_|transformer_(?!blocks))?|unet_|transformer_(?!blocks)|(?:model_)?diffusion_model_|",
-}
-_T5 = re.compile(r"encoder[._]block[._]\d")
+# Names are compared flat, with underscores for dots, since kohya's layout has them so.
+# These prefixes say which part a name belongs to:
+# "lora_te2_" or "text_encoder_2_"
+_SECOND_ENCODER_PREFIX = re.compile(r"lora_te2_|text_encoder_2_")
+# "lora_te_", "lora_te1_", "text_encoder_", or no prefix before a path that only CLIP has
+_ENCODER_PREFIX = re.compile(r"lora_te1?_|text_encoder_|(?=text_model_|encoder_layers_)")
+# "lora_unet_", "lycoris_", "transformer_", "diffusion_model_" and the like. "transformer_blocks" is part of the path.
+_DENOISER_PREFIX = re.compile(
+    r"^(?:(?:lora|lycoris)_(?:unet_|transformer_(?!blocks))?|unet_|transformer_(?!blocks)|(?:model_)?diffusion_model_)"
+)
+# An attention projection under the UNet's name for it: "to_q" in "self_attn_to_q".
+_UNET_PROJECTION = re.compile(r"to_(q|k|v|out)$")
+# An output projection that lacks the index of its linear layer: "attn1_to_out", for "attn1_to_out_0".
+_OUTPUT_WITHOUT_INDEX = re.compile(r"(attn\d_to_out)$")
+# A layer of T5: "encoder.block.0" or "encoder_block_0".
+_T5_LAYER = re.compile(r"encoder[._]block[._]\d")
 
 
 @dataclass(frozen=True)
-class _Place:
-    pair: Pair
+class _Target:
+    """The model's layers that one name in a file stands for."""
+
+    layers: tuple[str, ...]
+    """Several if the original code fuses them into one, such as q, k and v."""
+    has_swapped_halves: bool = False
+    """Whether the original code has the two halves of the outputs in the other order."""
+
+
+@dataclass(frozen=True)
+class _Match:
+    """Where the file has the adapter of one layer."""
+
+    adapter: StoredAdapter
     shape: LoraShape
-    weight: tuple[int, ...]
+    weight_shape: tuple[int, ...]
     rows: np.ndarray
-    """This layer's, among those of the stored up matrix."""
+    """The rows of the stored up matrix that belong to this layer."""
 
 
-class _Misfit(Exception):
-    pass
+class _MismatchError(Exception):
+    """The LoRA is for another model. The text is a clause about the model, such as "which has no layer x"."""
 
 
 class FittedLora:
-    def __init__(self, stored: Stored, base: Base) -> None:
-        self.stored, self.base, self.layers = stored, base, base.layers
+    """A stored LoRA whose adapters are matched to the layers of a model. `open_lora` makes one."""
+
+    def __init__(self, stored: StoredLora, base: Base) -> None:
+        self.stored = stored
+        self.base = base
+        self.layers = base.layers
         self.notes = list(stored.notes)
-        if of_t5 := [pair for pair in stored.pairs if _T5.search(pair.stem)]:
-            self.notes.append(
-                f"{stored.path.name} also adapts {counted(len(of_t5), 'layer')} of T5, which is not used."
-            )
-        known = {_flat(name): ((name,), False) for name in self.layers}
-        denoiser = base.spec.denoiser
-        for original, paths in base.spec.original_layers(base.configs).items():
-            is_swapped = paths[0] in base.spec.swapped_halves
-            known.setdefault(_flat(f"{denoiser}.{original}"), (tuple(f"{denoiser}.{one}" for one in paths), is_swapped))  # type: ignore[arg-type]
-        self._places: dict[str, _Place] = {}
-        for pair in stored.pairs:
-            if not _T5.search(pair.stem):
-                if (name := self._flat_name(pair.stem)) not in known:
-                    raise _Misfit(f"which has no layer {pair.stem}")
-                self._place(pair, *known[name])
-        if not self._places:
-            raise _Misfit("none of whose layers it adapts")
+        self._matches: dict[str, _Match] = {}
+
+        targets = self._targets_by_flat_name()
+        t5_count = 0
+        for adapter in stored.adapters:
+            if _T5_LAYER.search(adapter.stem):
+                t5_count += 1
+                continue
+            target = targets.get(self._flat_name(adapter.stem))
+            if target is None:
+                raise _MismatchError(f"which has no layer {adapter.stem}")
+            self._match(adapter, target)
+        if not self._matches:
+            raise _MismatchError("none of whose layers it adapts")
+        if t5_count:
+            self.notes.append(f"{stored.path.name} also adapts {counted(t5_count, 'layer')} of T5, which is not used.")
 
     @property
     def shapes(self) -> dict[str, LoraShape]:
-        return {name: place.shape for name, place in self._places.items()}
+        """Return the rank and alpha of each adapted layer, by its name."""
+        return {name: match.shape for name, match in self._matches.items()}
 
     @property
     def is_dora(self) -> bool:
-        return any(place.shape.dora for place in self._places.values())
+        """Return whether any adapter has a DoRA's magnitude vector."""
+        return any(match.shape.dora for match in self._matches.values())
 
     def matrices(self, name: str) -> Matrices:
-        place = self._places[name]
-        pair, rank = place.pair, place.shape.rank
-        down = pair.read("down")
-        if "mid" in pair.keys:  # LyCORIS can split a convolution into three
-            down = np.einsum("rshw,si->rihw", pair.read("mid"), down[..., 0, 0])
-        lengths = pair.read("lengths").ravel()[place.rows] if place.shape.dora else None
-        up = pair.read("up").reshape(-1, rank)[place.rows]
-        return Matrices(down.reshape(rank, *place.weight[1:]), up, place.shape.alpha, lengths)
+        """Read one layer's adapter from the file."""
+        match = self._matches[name]
+        adapter = match.adapter
+        rank = match.shape.rank
+        down = adapter.read("down")
+        if "mid" in adapter.keys:  # LyCORIS can split a convolution into three
+            down = np.einsum("rshw,si->rihw", adapter.read("mid"), down[..., 0, 0])
+        magnitude = None
+        if match.shape.dora:
+            magnitude = adapter.read("magnitude").ravel()[match.rows]
+        up = adapter.read("up").reshape(-1, rank)[match.rows]
+        return Matrices(down.reshape(rank, *match.weight_shape[1:]), up, match.shape.alpha, magnitude)
 
     def adapters(self) -> Adapters:
-        return {name: self.matrices(name) for name in self._places}
+        """Read every layer's adapter from the file."""
+        return {name: self.matrices(name) for name in self._matches}
+
+    def _targets_by_flat_name(self) -> dict[str, _Target]:
+        """Return what a file may adapt, under diffusers' names and under those of the model's original code."""
+        spec = self.base.spec
+        targets = {_flat(name): _Target((name,)) for name in self.layers}
+        for original, paths in spec.original_layers(self.base.configs).items():
+            layers = tuple(f"{spec.denoiser}.{path}" for path in paths)
+            target = _Target(layers, has_swapped_halves=paths[0] in spec.swapped_halves)
+            targets.setdefault(_flat(f"{spec.denoiser}.{original}"), target)
+        return targets
 
     def _flat_name(self, stem: str) -> str:
+        """Turn any trainer's name for a layer into its part and its path, with underscores for dots."""
         name = _flat(stem).replace("base_model_model_", "").replace("_processor_", "_")
-        part, prefix = next((part, found) for part, start in _PARTS.items() if (found := re.match(start, name)))
-        path = name[prefix.end() :].removeprefix("text_model_")
-        if part:  # diffusers' first layout gave CLIP's layers the UNet's names
-            return part + "_" + re.sub(r"to_(q|k|v|out)$", r"\1_proj", path)
-        return self.base.spec.denoiser + "_" + re.sub(r"(attn\d_to_out)$", r"\1_0", path)
+        for part, pattern in (("text_encoder_2", _SECOND_ENCODER_PREFIX), ("text_encoder", _ENCODER_PREFIX)):
+            prefix = pattern.match(name)
+            if prefix:
+                path = name[prefix.end() :].removeprefix("text_model_")
+                # diffusers' first layout gave CLIP's layers the UNet's names.
+                return part + "_" + _UNET_PROJECTION.sub(r"\1_proj", path)
+        path = _DENOISER_PREFIX.sub("", name).removeprefix("text_model_")
+        return self.base.spec.denoiser + "_" + _OUTPUT_WITHOUT_INDEX.sub(r"\1_0", path)
 
-    def _place(self, pair: Pair, names: tuple[str, ...], is_swapped: bool) -> None:
-        (rank, *inputs), outputs = pair.shape("down"), pair.shape("up")[0]
-        inputs[1:] = pair.shape("mid")[2:] if "mid" in pair.keys else inputs[1:]
-        weights = [self.layers[name] for name in names]
+    def _match(self, adapter: StoredAdapter, target: _Target) -> None:
+        """Check an adapter's shapes against its target, and note which of its rows belong to each layer."""
+        rank, *inputs = adapter.shape("down")
+        outputs = adapter.shape("up")[0]
+        if "mid" in adapter.keys:
+            inputs[1:] = adapter.shape("mid")[2:]
+        weight_shapes = [self.layers[name] for name in target.layers]
+        first_name = target.layers[0]
+        first_shape = weight_shapes[0]
+        outputs_fit = outputs == sum(shape[0] for shape in weight_shapes)
         # A 1x1 convolution and a linear layer are the same thing, and tools store either for either.
-        if (outputs, inputs[0], math.prod(inputs)) != (
-            sum(one[0] for one in weights),
-            weights[0][1],
-            math.prod(weights[0][1:]),
-        ):
-            raise _Misfit(f"whose {names[0]} is {list(weights[0])}, and not {[outputs, *inputs]}")
-        if "lengths" in pair.keys and not _are_of_rows(pair, outputs):
+        inputs_fit = inputs[0] == first_shape[1] and math.prod(inputs) == math.prod(first_shape[1:])
+        if not (outputs_fit and inputs_fit):
+            raise _MismatchError(f"whose {first_name} is {list(first_shape)}, and not {[outputs, *inputs]}")
+        is_dora = "magnitude" in adapter.keys
+        if is_dora and not _scales_rows(adapter, outputs):
             raise UserError(
-                f"{pair.file} is a DoRA that scales its layers' columns, and nbtrain's scale rows. Merge it into its"
+                f"{adapter.file} is a DoRA that scales its layers' columns, and nbtrain's scale rows. Merge it into its"
                 " base with the tool that made it, and give that as model."
             )
-        alpha = self.stored.alpha(pair, part_of(names[0]), names[0].partition(".")[2])
-        rows = np.roll(np.arange(outputs), outputs // 2 * is_swapped)
-        for name, weight in zip(names, weights, strict=True):
-            if name in self._places:
-                raise UserError(f"{pair.file} adapts {name} twice, under two names. Save it in one layout.")
-            self._places[name] = _Place(pair, LoraShape(rank, alpha, "lengths" in pair.keys), weight, rows[: weight[0]])
-            rows = rows[weight[0] :]
+
+        part, _, path = first_name.partition(".")
+        shape = LoraShape(rank, self.stored.alpha(adapter, part, path), is_dora)
+        rows = np.arange(outputs)
+        if target.has_swapped_halves:
+            rows = np.roll(rows, outputs // 2)
+        start = 0
+        for name, weight_shape in zip(target.layers, weight_shapes, strict=True):
+            if name in self._matches:
+                raise UserError(f"{adapter.file} adapts {name} twice, under two names. Save it in one layout.")
+            end = start + weight_shape[0]
+            self._matches[name] = _Match(adapter, shape, weight_shape, rows[start:end])
+            start = end
 
 
 def open_lora(path: Path, base: Base | None) -> FittedLora:
-    """Without a `base`, it is fitted to the preset that it is for."""
-    stored, misfit = read_stored(path), ""
-    if base:
-        try:
-            return FittedLora(stored, base)
-        except _Misfit as error:
-            misfit = str(error)
-    for name, preset in _presets(stored).items():
-        with suppress(_Misfit):
-            fitted = FittedLora(stored, preset)
-            if base:
-                raise UserError(
-                    f'{path} is a LoRA for {name}, and does not fit this model. Use model = "{name}", or one like it.'
-                )
-            return fitted
-    if base:
-        raise UserError(f"{path} does not fit this {base.family} model, {misfit}. Give the model that it was made for.")
-    raise UserError(f"{path} fits none of {', '.join(FAMILIES)}. Give the model that it was made for as model.")
+    """Open a LoRA and match it to `base`. Without a `base`, match it to the first preset that it fits.
+
+    Raise `UserError` if it does not fit, naming the preset that it is for if there is one.
+    """
+    stored = read_stored(path)
+    if base is None:
+        preset = _fit_to_a_preset(stored)
+        if preset is None:
+            raise UserError(f"{path} fits none of {', '.join(FAMILIES)}. Give the model that it was made for as model.")
+        _, fitted = preset
+        return fitted
+
+    try:
+        return FittedLora(stored, base)
+    except _MismatchError as error:
+        mismatch = str(error)
+    preset = _fit_to_a_preset(stored)
+    if preset is None:
+        raise UserError(
+            f"{path} does not fit this {base.family} model, {mismatch}. Give the model that it was made for."
+        )
+    name, _ = preset
+    raise UserError(f'{path} is a LoRA for {name}, and does not fit this model. Use model = "{name}", or one like it.')
 
 
-def _presets(stored: Stored) -> dict[str, Base]:
-    """A few layers may fit several, so the one that the file names comes first."""
+def _fit_to_a_preset(stored: StoredLora) -> tuple[str, FittedLora] | None:
+    """Return the name of the first preset that the LoRA fits, and the LoRA fitted to it."""
+    # A LoRA of a few layers may fit several presets, so the one that its metadata names is tried first.
     named = stored.metadata.get("ss_base_model_version", "")
     specs = sorted(
         FAMILIES.values(), key=lambda spec: not named.startswith(spec.lora_metadata["ss_base_model_version"])
     )
-    practice = {"practice": describe_folder(practice_model(), "practice")} if has_practice_model() else {}
-    return {spec.name: Base(spec.name, spec.configs) for spec in specs} | practice
+    presets = {spec.name: Base(spec.name, spec.configs) for spec in specs}
+    if has_practice_model():
+        presets["practice"] = describe_folder(practice_model(), "practice")
+    for name, base in presets.items():
+        try:
+            return name, FittedLora(stored, base)
+        except _MismatchError:
+            continue
+    return None
 
 
-def _are_of_rows(pair: Pair, outputs: int) -> bool:
-    shape = pair.shape("lengths")
-    return math.prod(shape) == outputs and ("magnitude" in pair.keys["lengths"] or shape[:1] == (outputs,))
+def _scales_rows(adapter: StoredAdapter, outputs: int) -> bool:
+    """Return whether a DoRA has a magnitude for each output. peft's always has; LyCORIS' may have one per input."""
+    shape = adapter.shape("magnitude")
+    if math.prod(shape) != outputs:
+        return False
+    is_from_peft = "magnitude" in adapter.keys["magnitude"]
+    return is_from_peft or shape[:1] == (outputs,)
 
 
 def _flat(name: str) -> str:

@@ -1,4 +1,4 @@
-"""A LoRA as numbers, and what can be done with them."""
+"""Hold a LoRA as numpy matrices, add several LoRAs up, and reduce the rank of one."""
 
 from __future__ import annotations
 
@@ -17,49 +17,55 @@ class Matrices:
     """One layer's adapter, in fp32. It adds `alpha / rank * up @ down` to the layer's weight."""
 
     down: np.ndarray
-    """Rank by inputs, and then a convolution's kernel."""
+    """Its shape is (rank, inputs), followed by the kernel's height and width for a convolution."""
     up: np.ndarray
-    """Outputs by rank."""
+    """Its shape is (outputs, rank)."""
     alpha: float
     lengths: np.ndarray | None = None
-    """Of a DoRA's rows."""
+    """A DoRA's magnitude vector, which has the length of each row of the adapted weight."""
 
     @property
     def rank(self) -> int:
+        """Return the inner dimension of `up @ down`."""
         return len(self.down)
 
     @property
     def shape(self) -> LoraShape:
+        """Return the rank and alpha, and whether this is a DoRA."""
         return LoraShape(self.rank, self.alpha, self.lengths is not None)
 
+    @property
+    def is_convolution(self) -> bool:
+        """Return whether the adapted layer is a convolution, of any kernel size."""
+        return self.down.ndim == 4
+
     def with_alpha(self, alpha: float) -> Matrices:
-        """The same effect."""
+        """Return an adapter with another alpha and the same effect, by rescaling the up matrix."""
         return replace(self, up=self.up * (self.alpha / alpha), alpha=alpha)
 
 
 Adapters = dict[str, Matrices]
-"""By the layers' names."""
+"""A LoRA's adapters, by layer name."""
 
 
 def added_up(loras: Iterable[tuple[Adapters, float]]) -> Adapters:
-    """One LoRA with the effect of all, each at its strength. That is exact, since their ranks add up."""
-    by_layer = defaultdict(list)
+    """Return one LoRA with exactly the effect of several, each at its strength. Their ranks add up."""
+    scaled_by_layer = defaultdict(list)
     for adapters, strength in loras:
-        for name, one in adapters.items():
-            by_layer[name].append(replace(one, up=one.up * (strength * (one.alpha / one.rank))))
-    return {
-        name: Matrices(
-            np.concatenate([one.down for one in stack]),
-            np.concatenate([one.up for one in stack], axis=1),
-            float(sum(one.rank for one in stack)),
-            stack[0].lengths,
-        )
-        for name, stack in by_layer.items()
-    }
+        for name, adapter in adapters.items():
+            scale = strength * (adapter.alpha / adapter.rank)
+            scaled_by_layer[name].append(replace(adapter, up=adapter.up * scale))
+
+    merged = {}
+    for name, scaled in scaled_by_layer.items():
+        down = np.concatenate([adapter.down for adapter in scaled])
+        up = np.concatenate([adapter.up for adapter in scaled], axis=1)
+        merged[name] = Matrices(down, up, alpha=float(len(down)), lengths=scaled[0].lengths)
+    return merged
 
 
 class Kept(float):
-    """The share of a LoRA's change that a smaller one keeps, by the sum of squares."""
+    """The share of a LoRA's weight change that a resized copy keeps, measured by the sum of squares."""
 
     least: tuple[str, float]
     """The layer that keeps the smallest share, and that share."""
@@ -71,23 +77,41 @@ class Kept(float):
 
 
 def resized(adapters: Adapters, rank: int, conv_rank: int) -> tuple[Adapters, Kept]:
-    cut = {name: _truncated(one, conv_rank if is_spatial(one.down.shape) else rank) for name, one in adapters.items()}
-    whole = sum(total for _, _, total in cut.values())
-    kept = Kept(sum(part for _, part, _ in cut.values()) / whole if whole else 1)
-    shares = {name: part / total if total else 1.0 for name, (_, part, total) in cut.items()}
+    """Return the nearest LoRA of at most `rank`, or `conv_rank` in 3x3 convolutions, and how much it keeps."""
+    smaller = {}
+    kept_squares = {}
+    all_squares = {}
+    for name, adapter in adapters.items():
+        new_rank = conv_rank if is_spatial(adapter.down.shape) else rank
+        smaller[name], kept_squares[name], all_squares[name] = _truncate(adapter, new_rank)
+
+    kept = Kept(_share(sum(kept_squares.values()), sum(all_squares.values())))
+    shares = {name: _share(kept_squares[name], all_squares[name]) for name in adapters}
     kept.least = min(shares.items(), key=lambda item: item[1])
-    return {name: one for name, (one, _, _) in cut.items()}, kept
+    return smaller, kept
 
 
-def _truncated(one: Matrices, rank: int) -> tuple[Matrices, float, float]:
-    """The nearest adapter of at most `rank`, with the squared sizes of what it keeps and of the whole change."""
-    # The SVD of a small core gives that of the whole product, which is never formed.
-    (outputs, of_up), (inputs, of_down) = np.linalg.qr(one.up), np.linalg.qr(one.down.reshape(one.rank, -1).T)
-    left, sizes, right = np.linalg.svd(of_up @ of_down.T * (one.alpha / one.rank), full_matrices=False)
-    squares = np.square(sizes, dtype=np.float64)
-    if rank >= one.rank:
-        return one, float(squares.sum()), float(squares.sum())
-    roots = np.sqrt(sizes[:rank])
-    down = (roots[:, None] * right[:rank] @ inputs.T).reshape(len(roots), *one.down.shape[1:])
-    smaller = Matrices(down, outputs @ left[:, :rank] * roots, float(len(roots)), one.lengths)
-    return smaller, float(squares[:rank].sum()), float(squares.sum())
+def _share(part: float, whole: float) -> float:
+    if not whole:
+        return 1.0
+    return part / whole
+
+
+def _truncate(adapter: Matrices, rank: int) -> tuple[Matrices, float, float]:
+    """Return the nearest adapter of at most `rank`, the squared norm of its change, and that of the original's."""
+    # After a QR decomposition of each matrix, the SVD of a small core gives that of up @ down, which is never formed.
+    q_up, r_up = np.linalg.qr(adapter.up)
+    q_down, r_down = np.linalg.qr(adapter.down.reshape(adapter.rank, -1).T)
+    core = r_up @ r_down.T * (adapter.alpha / adapter.rank)
+    left, singular_values, right = np.linalg.svd(core, full_matrices=False)
+    squares = np.square(singular_values, dtype=np.float64)
+    total = float(squares.sum())
+    if rank >= adapter.rank:
+        return adapter, total, total
+
+    # Each matrix takes the root of the singular values.
+    roots = np.sqrt(singular_values[:rank])
+    new_rank = len(roots)
+    down = (roots[:, None] * right[:rank] @ q_down.T).reshape(new_rank, *adapter.down.shape[1:])
+    up = q_up @ left[:, :rank] * roots
+    return Matrices(down, up, float(new_rank), adapter.lengths), float(squares[:rank].sum()), total

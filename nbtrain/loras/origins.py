@@ -1,4 +1,4 @@
-"""What a LoRA's metadata says about where it came from. Any of it may be missing or wrong."""
+"""Read what a LoRA's metadata says about its training. Any of it may be missing or wrong."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from contextlib import suppress
 from nbtrain.core.text import tidy
 from nbtrain.models.base import Base
 
-_SHOWN = {
+_LABELS = {
     "modelspec.title": "Title",
     "modelspec.trigger_phrase": "Trigger",
     "ss_sd_model_name": "Trained on",
@@ -21,21 +21,28 @@ _SHOWN = {
 
 
 def in_words(metadata: dict[str, str]) -> list[str]:
-    said = {label: metadata.get(key, "None") for key, label in _SHOWN.items()}
-    said["Most common tags"] = ", ".join(_common_tags(metadata))
-    return [f"{label}: {tidy(text[:300])}" for label, text in said.items() if text not in ("", "None")]
+    """Return lines such as "Steps: 800" for the facts that the metadata states."""
+    facts = {label: metadata.get(key, "") for key, label in _LABELS.items()}
+    facts["Most common tags"] = ", ".join(_common_tags(metadata))
+    # kohya writes "None" for a setting that was not given.
+    return [f"{label}: {tidy(text[:300])}" for label, text in facts.items() if text not in ("", "None")]
 
 
 def text_settings(metadata: dict[str, str], base: Base) -> dict[str, int]:
-    """The settings that read prompts as the LoRA's captions were read. kohya notes a skip that SDXL ignores."""
-    skip, [encoder, *others] = metadata.get("ss_clip_skip", ""), base.spec.text_encoders
-    layers = min(12, base.configs[encoder].get("num_hidden_layers", 12))
-    is_heeded = base.spec.reads_in_chunks and not others and skip in map(str, range(2, layers + 1))
-    return {"clip_skip": int(skip)} if is_heeded else {}
+    """Return the job settings that encode prompts as the LoRA's captions were encoded: its CLIP skip, if any."""
+    encoders = base.spec.text_encoders
+    # kohya also records a CLIP skip for SDXL, which has two encoders, but does not apply it there.
+    if not base.spec.reads_in_chunks or len(encoders) > 1:
+        return {}
+    layers = min(12, base.configs[encoders[0]].get("num_hidden_layers", 12))
+    for skip in range(2, layers + 1):
+        if metadata.get("ss_clip_skip") == str(skip):
+            return {"clip_skip": skip}
+    return {}
 
 
 def shared(metadata: list[dict[str, str]]) -> dict[str, str]:
-    """What holds for all of several LoRAs."""
+    """Return the metadata entries that several LoRAs all agree on."""
     return {key: text for key, text in metadata[0].items() if all(one.get(key) == text for one in metadata)}
 
 

@@ -1,4 +1,4 @@
-"""Which of a LoRA's metadata may be passed on with the file."""
+"""Decide which of a LoRA's metadata may be passed on with the file."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Several LoRAs with their strengths, as people name them."""
+"""Parse and open a stack: several LoRAs that are applied together, each at its own strength."""
 
 from __future__ import annotations
 
@@ -20,13 +20,28 @@ Stack = tuple[tuple[Path, float], ...]
 
 
 def as_stack(loras: Any) -> Stack:
-    """One LoRA, a list of them or of (LoRA, strength), or a dict. A LoRA is a path, or has one as its `weights`."""
+    """Return the absolute path and the strength of each LoRA that the user gave.
+
+    `loras` is one LoRA, a list of LoRAs or of (LoRA, strength), or a dict of strengths by LoRA. A LoRA is a path, or
+    an object that has one as its `weights`.
+    """
     if loras is None:
         return ()
-    is_one = isinstance(loras, str) or not isinstance(loras, Iterable) or _is_with_strength(loras)
+    items: Iterable[Any]
+    if isinstance(loras, Mapping):
+        items = loras.items()
+    elif isinstance(loras, str) or not isinstance(loras, Iterable) or _has_strength(loras):
+        items = [loras]
+    else:
+        items = loras
+
     stack = []
-    for item in loras.items() if isinstance(loras, Mapping) else [loras] if is_one else loras:
-        lora, strength = item if _is_with_strength(item) else (item, 1.0)
+    for item in items:
+        if _has_strength(item):
+            lora, strength = item
+        else:
+            lora = item
+            strength = 1.0
         path = getattr(lora, "weights", lora)
         if not isinstance(path, str | os.PathLike) or not math.isfinite(strength):
             raise UserError(
@@ -38,11 +53,13 @@ def as_stack(loras: Any) -> Stack:
 
 
 def named(stack: Stack) -> str:
+    """Return a stack as text, such as "a.safetensors at 1, b.safetensors at 0.5"."""
     names = short_names([path for path, _ in stack])
     return ", ".join(f"{name} at {strength:g}" for name, (_, strength) in zip(names, stack, strict=True))
 
 
 def open_stack(stack: Stack, base: Base) -> list[tuple[FittedLora, float]]:
+    """Open each LoRA of a stack for a model. Raise `UserError` for a DoRA that is not alone at strength 1."""
     opened = [(open_lora(path, base), strength) for path, strength in stack]
     for lora, strength in opened:
         if lora.is_dora and (len(opened) > 1 or strength != 1):
@@ -54,13 +71,16 @@ def open_stack(stack: Stack, base: Base) -> list[tuple[FittedLora, float]]:
 
 
 def shapes_of(opened: list[tuple[FittedLora, float]]) -> dict[str, LoraShape]:
-    """Of all together."""
+    """Return the adapters' shapes of the one LoRA that a stack adds up to."""
     shapes: dict[str, LoraShape] = {}
     for lora, _ in opened:
         for name, shape in lora.shapes.items():
-            shapes[name] = replace(shape, rank=shape.rank + (shapes[name].rank if name in shapes else 0))
+            rank = shape.rank
+            if name in shapes:
+                rank += shapes[name].rank
+            shapes[name] = replace(shape, rank=rank)
     return shapes
 
 
-def _is_with_strength(item: Any) -> bool:
+def _has_strength(item: Any) -> bool:
     return isinstance(item, tuple | list) and len(item) == 2 and isinstance(item[1], Real)

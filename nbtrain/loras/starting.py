@@ -1,4 +1,4 @@
-"""What `init_lora` decides about a job: its layers, their ranks and alphas, and whether text encoders train."""
+"""Apply `init_lora` to a job: the file decides the layers, ranks and alphas, and whether text encoders train."""
 
 from __future__ import annotations
 
@@ -16,101 +16,152 @@ from nbtrain.models.base import Base, LoraShape
 from nbtrain.settings.job import Job
 
 Shapes = dict[str, LoraShape]
-_MOST_RANK = 1024
+_MAX_RANK = 1024
 _WITHOUT_TEXT = "For a copy without that part: nbtrain.Lora(path).convert(text_encoder=False)."
 
 
 @dataclass(frozen=True)
-class Beginning:
+class StartingPoint:
+    """A job and its base model with `init_lora` applied, and notes for the user about what that changed."""
+
     job: Job
     base: Base
     notes: list[str] = field(default_factory=list)
 
 
-def from_init_lora(job: Job, base: Base, recorded: Shapes | None = None) -> Beginning:
-    """A run that is under way has its shapes `recorded`, and needs no file."""
+def from_init_lora(job: Job, base: Base, recorded: Shapes | None = None) -> StartingPoint:
+    """Return the job with the settings that its `init_lora` implies, and the base model with that LoRA's adapters.
+
+    A run that is under way passes the shapes that it `recorded`, and then the file is not needed.
+    """
     assert job.init_lora
-    file, notes = Path(job.init_lora), []
-    if not (shapes := recorded):
+    file = Path(job.init_lora)
+    notes = []
+    if recorded:
+        shapes = recorded
+    else:
         try:
             fitted = open_lora(file, base)
         except UserError as error:
             raise UserError(f"init_lora: {error}") from None
-        shapes, notes = _with_given_alphas(job, base, fitted.shapes), fitted.notes
-    settings, given = settings_of(shapes, base), job.model_fields_set
+        shapes = _with_given_alphas(job, base, fitted.shapes)
+        notes = fitted.notes
+
+    settings = settings_of(shapes, base)
     if settings["train_text_encoder"] and not base.spec.trains_text_encoders:
         raise UserError(
             f"init_lora: {file} also adapts the text encoder, which {base.family} cannot train. {_WITHOUT_TEXT}"
         )
-    if (highest := max(shape.rank for shape in shapes.values())) > _MOST_RANK:
-        raise UserError(f"init_lora: {file} has rank {highest}, over the limit of {_MOST_RANK}. Use Lora.resize on it.")
-    if not recorded and job.dora:  # a DoRA's lengths start from those of the adapted layer
+    highest = max(shape.rank for shape in shapes.values())
+    if highest > _MAX_RANK:
+        raise UserError(f"init_lora: {file} has rank {highest}, over the limit of {_MAX_RANK}. Use Lora.resize on it.")
+    if not recorded and job.dora:  # a DoRA's magnitudes start from the row lengths of the adapted layer
         shapes = {name: replace(shape, dora=True) for name, shape in shapes.items()}
     elif settings["dora"] != all(shape.dora for shape in shapes.values()):
         raise UserError(f"init_lora: {file} is a DoRA in some layers only. Set dora = true to make it one in all.")
-    settings |= {name: True for name in ("dora", "train_text_encoder") if getattr(job, name)}
-    settings |= {name: getattr(job, name) for name in ("alpha", "conv_alpha") if name in given}
-    overruled = [
-        name
-        for name in ("rank", "conv_rank", "targets", "dora", "train_text_encoder")
-        if name in given and getattr(job, name) != settings[name]
-    ]
-    said = f"{file.name} decides the layers and their ranks: {in_words(shapes, base)}."
-    if overruled:
-        said += f" So the job's {' and '.join(overruled)} {'is' if len(overruled) == 1 else 'are'} not used."
+
+    # A job may add DoRA or the text encoders, and choose other alphas. None of that changes the LoRA's effect.
+    for name in ("dora", "train_text_encoder"):
+        if getattr(job, name):
+            settings[name] = True
+    for name in ("alpha", "conv_alpha"):
+        if name in job.model_fields_set:
+            settings[name] = getattr(job, name)
+
+    summary = f"{file.name} decides the layers and their ranks: {in_words(shapes, base)}."
+    summary += _overruled_settings(job, settings)
+    return StartingPoint(job.replace(**settings), replace(base, adapters=shapes), [summary, *notes])
+
+
+def _overruled_settings(job: Job, settings: dict[str, Any]) -> str:
+    """Return sentences about the settings that the user gave and the file overrules, or "" if there are none."""
+    overruled = []
+    for name in ("rank", "conv_rank", "targets", "dora", "train_text_encoder"):
+        if name in job.model_fields_set and getattr(job, name) != settings[name]:
+            overruled.append(name)
+    if not overruled:
+        return ""
+    verb = "is" if len(overruled) == 1 else "are"
+    text = f" So the job's {' and '.join(overruled)} {verb} not used."
     if "train_text_encoder" in overruled:
-        said += f" {_WITHOUT_TEXT}"
-    return Beginning(job.replace(**settings), replace(base, adapters=shapes), [said, *notes])
+        text += f" {_WITHOUT_TEXT}"
+    return text
 
 
 def settings_of(shapes: Shapes, base: Base) -> dict[str, Any]:
-    """The job settings that come nearest to these adapters."""
+    """Return the job settings that come nearest to these adapters."""
     layers = base.layers
     spatial = [shape for name, shape in shapes.items() if is_spatial(layers[name])]
-    usual = usual_shape([shape for name, shape in shapes.items() if not is_spatial(layers[name])] or spatial)
-    choices = [
-        choice for choice in base.spec.targets if shapes.keys() <= set(targeted(base, layers, choice, bool(spatial)))
-    ]
-    of_denoiser = [name for name in shapes if part_of(name) == base.spec.denoiser]
-    fewest = min(choices, key=lambda choice: len(targeted(base, layers, choice, bool(spatial))), default="kohya")
+    linear = [shape for name, shape in shapes.items() if not is_spatial(layers[name])]
+    usual = usual_shape(linear or spatial)
+    conv_rank = None
+    conv_alpha = None
+    if spatial:
+        usual_spatial = usual_shape(spatial)
+        conv_rank = usual_spatial.rank
+        conv_alpha = abs(usual_spatial.alpha)
+
+    # Of the values of `targets` that cover every adapted layer, take the one that selects the fewest.
+    layer_counts = {}
+    for targets in base.spec.targets:
+        selected = set(targeted(base, layers, targets, with_convolutions=bool(spatial)))
+        if shapes.keys() <= selected:
+            layer_counts[targets] = len(selected)
+    narrowest = min(layer_counts, key=lambda targets: layer_counts[targets], default="kohya")
+
     return {
         "rank": usual.rank,
         "alpha": abs(usual.alpha),
-        "conv_rank": usual_shape(spatial).rank if spatial else None,
-        "conv_alpha": abs(usual_shape(spatial).alpha) if spatial else None,
-        "targets": fewest,
+        "conv_rank": conv_rank,
+        "conv_alpha": conv_alpha,
+        "targets": narrowest,
         "dora": any(shape.dora for shape in shapes.values()),
-        "train_text_encoder": len(of_denoiser) < len(shapes),
+        "train_text_encoder": any(part_of(name) != base.spec.denoiser for name in shapes),
     }
 
 
 def usual_shape(shapes: Iterable[LoraShape]) -> LoraShape:
-    return min(Counter(shapes).items(), key=lambda item: (-item[1], -item[0].rank, item[0].alpha))[0]
+    """Return the most common shape. A tie goes to the higher rank, and then to the lower alpha."""
+    counts = Counter(shapes)
+    return max(counts, key=lambda shape: (counts[shape], shape.rank, -shape.alpha))
 
 
 def in_words(shapes: Shapes, base: Base) -> str:
-    layers, groups = base.layers, dict[str, list[LoraShape]]()
-    for name in filter(shapes.__contains__, layers):
-        noun = "3x3 convolution" if is_spatial(layers[name]) else f"{part_of(name)} layer"
+    """Return a summary of adapters, such as "128 unet layers of rank 4 to 16 and alpha 8"."""
+    groups: dict[str, list[LoraShape]] = {}
+    for name, weight in base.layers.items():
+        if name not in shapes:
+            continue
+        noun = "3x3 convolution" if is_spatial(weight) else f"{part_of(name)} layer"
         groups.setdefault(noun, []).append(shapes[name])
-    return "; ".join(
-        f"{counted(len(group), noun)} of rank {_span(one.rank for one in group)} and alpha"
-        f" {_span(one.alpha for one in group)}"
-        for noun, group in groups.items()
-    )
+
+    phrases = []
+    for noun, group in groups.items():
+        ranks = _range_text([shape.rank for shape in group])
+        alphas = _range_text([shape.alpha for shape in group])
+        phrases.append(f"{counted(len(group), noun)} of rank {ranks} and alpha {alphas}")
+    return "; ".join(phrases)
 
 
-def _span(numbers: Iterable[float]) -> str:
-    ordered = sorted(numbers)
-    return " to ".join(dict.fromkeys(f"{number:g}" for number in (ordered[0], ordered[-1])))
+def _range_text(numbers: list[float]) -> str:
+    lowest = f"{min(numbers):g}"
+    highest = f"{max(numbers):g}"
+    if lowest == highest:
+        return lowest
+    return f"{lowest} to {highest}"
 
 
 def _with_given_alphas(job: Job, base: Base, shapes: Shapes) -> Shapes:
-    """The up matrices make up for another alpha, so the effect stays."""
-    own, layers = settings_of(shapes, base), base.layers
-    alpha = job.alpha if "alpha" in job.model_fields_set and job.alpha != own["alpha"] else None
-    conv_alpha = job.conv_alpha if job.conv_alpha != own["conv_alpha"] else None
-    return {
-        name: replace(shape, alpha=(conv_alpha if is_spatial(layers[name]) else alpha) or shape.alpha)
-        for name, shape in shapes.items()
-    }
+    """Return the shapes with the alphas that the user gave. The worker rescales the up matrices to keep the effect."""
+    from_file = settings_of(shapes, base)
+    changes_alpha = "alpha" in job.model_fields_set and job.alpha != from_file["alpha"]
+    changes_conv_alpha = job.conv_alpha != from_file["conv_alpha"]
+    layers = base.layers
+    changed = dict(shapes)
+    for name, shape in shapes.items():
+        if is_spatial(layers[name]):
+            if changes_conv_alpha and job.conv_alpha:
+                changed[name] = replace(shape, alpha=job.conv_alpha)
+        elif changes_alpha and job.alpha:
+            changed[name] = replace(shape, alpha=job.alpha)
+    return changed

@@ -20,54 +20,66 @@ from nbtrain.loras.stored import PEFT_CONFIG, PEFT_METADATA, PEFT_WEIGHTS
 from nbtrain.models.base import Base
 from nbtrain.models.header import sort_metadata
 
-_OUTDATED = ("sshs_", "modelspec.hash", "ss_network_", PEFT_METADATA)
-_LARGEST_HALF = float(np.finfo(np.float16).max)
+# Metadata about the original file, which is no longer true of one that is made from it.
+_OUTDATED_PREFIXES = ("sshs_", "modelspec.hash", "ss_network_", PEFT_METADATA)
+_MAX_FP16 = float(np.finfo(np.float16).max)
 
 
 def write_lora(
     adapters: Adapters, base: Base, layout: LoraLayout, path: Path, about: dict[str, str], half: bool
 ) -> Path:
-    """Write a LoRA under `path`, or under the next free name if that holds anything but this very LoRA.
+    """Write a LoRA to `path`, or to the next free name if that holds something else, and return where it went.
 
-    Of `about`, its metadata gets what is still true and not private.
+    Its metadata is what is still true, and not private, of `about`. With `half`, the matrices are stored in fp16.
     """
     sweep_abandoned(path.parent)
-    about = without_private_metadata(about)
-    usual = usual_shape([one.shape for one in adapters.values()])
-    about = base.spec.lora_metadata | {key: text for key, text in about.items() if not key.startswith(_OUTDATED)}
-    about |= {"format": "pt", "ss_network_dim": str(usual.rank)}
-    with scratch_beside(path) as aside:
+    usual = usual_shape([adapter.shape for adapter in adapters.values()])
+    metadata = dict(base.spec.lora_metadata)
+    for key, text in without_private_metadata(about).items():
+        if not key.startswith(_OUTDATED_PREFIXES):
+            metadata[key] = text
+    metadata["format"] = "pt"
+    metadata["ss_network_dim"] = str(usual.rank)
+
+    with scratch_beside(path) as scratch:
         if layout == "kohya":
-            own = {"ss_network_module": "networks.lora", "ss_network_alpha": str(usual.alpha)}
-            _save(layouts.in_kohyas(adapters, base), aside, about | own, half)
+            metadata["ss_network_module"] = "networks.lora"
+            metadata["ss_network_alpha"] = str(usual.alpha)
+            _save(layouts.in_kohyas(adapters, base), scratch, metadata, half)
         elif layout == "diffusers":
-            arrays, own = layouts.in_diffusers(adapters)
-            _save(arrays, aside, about | own, half)
+            arrays, layout_metadata = layouts.in_diffusers(adapters)
+            _save(arrays, scratch, metadata | layout_metadata, half)
         else:
             for part, of_part in layouts.by_part(adapters).items():
-                # transformers 5 keeps that level only in SDXL's second encoder.
+                # In transformers 5, only SDXL's second encoder has a text_model module.
                 if part == "text_encoder":
-                    of_part = {name.removeprefix("text_model."): one for name, one in of_part.items()}
-                write_json(aside / part / PEFT_CONFIG, layouts.peft_config(of_part))
-                _save(layouts.in_pefts(of_part, "base_model.model"), aside / part / PEFT_WEIGHTS, about, half)
-        path = next(name for name in numbered(path) if not os.path.lexists(name) or _content(name) == _content(aside))
-        if not path.exists():
-            flush(aside)
-            aside.replace(path)
-    return path
+                    of_part = {name.removeprefix("text_model."): adapter for name, adapter in of_part.items()}
+                write_json(scratch / part / PEFT_CONFIG, layouts.peft_config(of_part))
+                _save(layouts.in_pefts(of_part, "base_model.model"), scratch / part / PEFT_WEIGHTS, metadata, half)
+
+        for target in numbered(path):
+            if not os.path.lexists(target) or _content(target) == _content(scratch):
+                break
+        if not target.exists():
+            flush(scratch)
+            scratch.replace(target)
+    return target
 
 
 def _save(arrays: Arrays, file: Path, metadata: dict[str, str], half: bool) -> None:
-    def stored(key: str, values: np.ndarray) -> np.ndarray:
-        is_half = half and key.endswith(".weight") and "magnitude" not in key and np.abs(values).max() < _LARGEST_HALF
-        return np.asarray(values, np.float16 if is_half else np.float32, order="C")
-
+    tensors: Arrays = {}
+    for key, values in arrays.items():
+        is_matrix = key.endswith(".weight") and "magnitude" not in key
+        if half and is_matrix and np.abs(values).max() < _MAX_FP16:
+            tensors[key] = np.asarray(values, np.float16, order="C")
+        else:
+            tensors[key] = np.asarray(values, np.float32, order="C")
     try:
-        save_file({key: stored(key, values) for key, values in arrays.items()}, file, metadata)
-    except SafetensorError as error:  # its I/O errors are no OSError
+        save_file(tensors, file, metadata)
+    except SafetensorError as error:  # its I/O errors are not OSErrors
         raise OSError(errno.EIO, str(error)) from None
     sort_metadata(file)
-    file.chmod(0o666 & file.parent.stat().st_mode)
+    file.chmod(0o666 & file.parent.stat().st_mode)  # as readable as its folder
 
 
 def _content(path: Path) -> dict[Path, str]:

@@ -1,1 +1,1 @@
-"""Where a base model comes from, and what it is. Imports no torch."""
+"""Find, describe and download base models. This package imports no torch."""

@@ -10,56 +10,75 @@ from nbtrain.core.errors import UserError
 from nbtrain.models import web
 from nbtrain.models.base import Link
 
+# Civitai's domains, such as "www.civitai.com".
 _HOSTS = re.compile(r"(www\.)?civitai\.(com|green|red)")
+# A path that names a version, such as "/api/download/models/456" or "/model-versions/456".
 _VERSION = re.compile(r"/(?:api/download/models|(?:api/v1/)?model-versions)/(\d+)/?")
+# A path that names a model, such as "/models/123/a-name".
 _MODEL = re.compile(r"/(?:api/v1/)?models/(\d+)(?:/.*)?")
 _FILE_TYPES = {"model": ("Model", "Pruned Model"), "vae": ("VAE",)}
 
 
 def is_civitai(url: str) -> bool:
-    return bool(_HOSTS.fullmatch(web.origin(url)[1])) or web.origin(url) == web.origin(web.civitai_endpoint())
+    """Return whether a link points to Civitai, or to the mirror in `CIVITAI_ENDPOINT`."""
+    origin = web.origin(url)
+    return bool(_HOSTS.fullmatch(origin.host)) or origin == web.origin(web.civitai_endpoint())
 
 
 def means_newest(url: str) -> bool:
+    """Return whether a link is a model's page without a version, and so means the newest one."""
     return bool(_MODEL.fullmatch(urlsplit(url).path)) and "modelVersionId=" not in url
 
 
 def resolve(url: str, version: str | None, setting: str) -> Link:
-    """A link without a version means the model's newest. `setting` is "model" or "vae"."""
+    """Return the file that a Civitai link stands for.
+
+    `version` overrides the link's own. `setting` is the job's setting that holds the link: "model" or "vae".
+    """
+    query = dict(parse_qsl(urlsplit(url).query))
     try:
-        return _resolve(url, version, setting)
+        version = version or query.get("modelVersionId") or _version_from_path(url)
+        if not version.isdecimal():
+            raise UserError(f"A Civitai version is a number, not {version!r}. Check the link and `revision`.")
+        info = _get_json(f"model-versions/{version}")
+        file = _choose_file(info, query, setting)
+        download_url = _download_url(file)
+        page = f"https://civitai.com/models/{int(info['modelId'])}?modelVersionId={version}"
+        hashes = file.get("hashes") or {}
+        return Link(download_url, str(file["name"]), hashes.get("SHA256"), version=version, page=page)
     except (KeyError, IndexError, TypeError, AttributeError):
         raise UserError(
             f"Civitai's answer for {web.shown(url)} lists no file. Download it in a browser, and give its path."
         ) from None
 
 
-def _resolve(url: str, version: str | None, setting: str) -> Link:
-    path, query = urlsplit(url).path, dict(parse_qsl(urlsplit(url).query))
-    version = version or query.get("modelVersionId") or ((found := _VERSION.fullmatch(path)) and found[1]) or None
-    if version is None and (model := _MODEL.fullmatch(path)):
-        version = str(_ask(f"models/{model[1]}")["modelVersions"][0]["id"])
-    if version is None:
-        raise UserError(f"{web.shown(url)} is not a model's page on Civitai. Copy that, or its download link.")
-    if not version.isdecimal():
-        raise UserError(f"A Civitai version is a number, not {version!r}. Check the link and `revision`.")
-    about = _ask(f"model-versions/{version}")
-    file = _chosen_file(about, query, setting)
-    address = file["downloadUrl"]
-    if not urlsplit(address).query:  # it would follow the account's preferences, and not match the hash
-        address += "?" + urlencode({name: value for name, value in _traits(file).items() if value and name != "fileId"})
-    page = f"https://civitai.com/models/{int(about['modelId'])}?modelVersionId={version}"
-    return Link(address, str(file["name"]), (file.get("hashes") or {}).get("SHA256"), version=version, page=page)
+def _version_from_path(url: str) -> str:
+    """Return the version that the link's path names, or the newest version of the model that it names."""
+    path = urlsplit(url).path
+    version = _VERSION.fullmatch(path)
+    if version:
+        return version[1]
+    model = _MODEL.fullmatch(path)
+    if model:
+        versions = _get_json(f"models/{model[1]}")["modelVersions"]
+        return str(versions[0]["id"])
+    raise UserError(f"{web.shown(url)} is not a model's page on Civitai. Copy that, or its download link.")
 
 
-def _chosen_file(about: Any, query: dict[str, str], setting: str) -> Any:
-    """The one that the link asks for, or else the smallest that loses nothing."""
-    title, kind = f"{about['model']['name']} ({about['name']})", about["model"].get("type", "Checkpoint")
+def _choose_file(info: Any, query: dict[str, str], setting: str) -> Any:
+    """Return the version's file that the query asks for, preferring one that is pruned and in half precision."""
+    title = f"{info['model']['name']} ({info['name']})"
+    kind = info["model"].get("type", "Checkpoint")
     if setting == "model" and kind != "Checkpoint":
-        fix = "Give its base as model" + (", and download this one for init_lora." if "lo" in kind.lower() else ".")
-        raise UserError(f"{title} is a {kind.replace('LORA', 'LoRA')} on Civitai, not a base model. {fix}")
-    types = _FILE_TYPES[setting] + (_FILE_TYPES["model"] if kind == "VAE" else ())
-    files = [file for file in about.get("files") or [] if file.get("type", "Model") in types]
+        advice = "Give its base as model"
+        if "lo" in kind.lower():  # LORA or LoCon
+            advice += ", and download this one for init_lora"
+        raise UserError(f"{title} is a {kind.replace('LORA', 'LoRA')} on Civitai, not a base model. {advice}.")
+
+    types = _FILE_TYPES[setting]
+    if kind == "VAE":  # a VAE with a page of its own is that page's "Model"
+        types += _FILE_TYPES["model"]
+    files = [file for file in info.get("files") or [] if file.get("type", "Model") in types]
     if not files:
         raise UserError(f"{title} has no {setting} file on Civitai; it may be archived. Choose another version.")
     safe = [file for file in files if file["name"].lower().endswith(".safetensors")]
@@ -69,21 +88,39 @@ def _chosen_file(about: Any, query: dict[str, str], setting: str) -> Any:
             " .safetensors file."
         )
 
-    def rank(file: Any) -> tuple[object, ...]:
-        traits = _traits(file)
-        misses = [name in query and query[name] != traits[name] for name in ("fileId", "fp", "size")]
-        return *misses, traits["fp"] not in ("fp16", "bf16"), traits["size"] != "pruned", not file.get("primary")
+    def merits(file: Any) -> list[bool]:
+        """Return what speaks for a file, with the most important first."""
+        values = _query_values(file)
+        as_asked = [name not in query or query[name] == values[name] for name in ("fileId", "fp", "size")]
+        is_half = values["fp"] in ("fp16", "bf16")
+        is_pruned = values["size"] == "pruned"
+        return [*as_asked, is_half, is_pruned, bool(file.get("primary"))]
 
-    return min(safe, key=rank)
-
-
-def _traits(file: Any) -> dict[str, str | None]:
-    """In the words of a download link's query."""
-    stated = {name: (file.get("metadata") or {}).get(name) for name in ("format", "size", "fp")}
-    return {"fileId": str(file.get("id")), "type": file.get("type"), **stated}
+    return max(safe, key=merits)
 
 
-def _ask(path: str) -> Any:
+def _download_url(file: Any) -> str:
+    url = file["downloadUrl"]
+    if urlsplit(url).query:
+        return url
+    # Without a query, Civitai follows the account's preferences, and may send a file that does not match the hash.
+    query = {name: value for name, value in _query_values(file).items() if value and name != "fileId"}
+    return url + "?" + urlencode(query)
+
+
+def _query_values(file: Any) -> dict[str, str | None]:
+    """Return a file's properties under the names that a download link's query uses."""
+    metadata = file.get("metadata") or {}
+    return {
+        "fileId": str(file.get("id")),
+        "type": file.get("type"),
+        "format": metadata.get("format"),
+        "size": metadata.get("size"),
+        "fp": metadata.get("fp"),
+    }
+
+
+def _get_json(path: str) -> Any:
     import requests
 
     with web.get(f"{web.civitai_endpoint()}/api/v1/{path}") as response:

@@ -13,7 +13,7 @@ from nbtrain.models import downloads, links
 from nbtrain.models.base import Base, HubLocation
 from nbtrain.models.checkpoint_files import OTHER_SCHEDULE, SUPPORTED, describe_file, predicts_v_by_yaml
 from nbtrain.models.configs import read_config
-from nbtrain.models.header import Header, read_header
+from nbtrain.models.header import read_header
 from nbtrain.models.vae import describe_vae
 from nbtrain.settings.defaults import Facts, choose_defaults
 from nbtrain.settings.job import Job
@@ -27,24 +27,30 @@ _DISTILLED = (
 
 
 def describe(job: Job, downloaded: Path | None = None, known: Base | None = None) -> Base:
-    """For a preset or a local model, this touches no network. `job` has absolute paths.
+    """Return the job's base model, without its weights. Raise `UserError` if it does not suit the job.
 
-    What was `downloaded` for the job has the last word over what was known before.
-    `known` is an earlier result for the same model and VAE, which is then only checked against the job.
+    The job's paths must be absolute. A preset or a local model needs no network. `downloaded` is the local copy of a
+    remote model, which is then described in its place. `known` is an earlier result for the same model and VAE, which
+    is then only checked against the job.
     """
     if known:
         _require_suitable(job, known)
         return replace(known, reads_source=job.has_pairs)
+
     base = describe_named(str(downloaded or job.model), job)
-    if preset := preset_of(job.model):
+    preset = preset_of(job.model)
+    if preset:
         base = base.with_scheduler(**preset.scheduler)
     _require_suitable(job, base)
     base = replace(base, reads_source=job.has_pairs)
     if job.prediction_type != "auto":
-        base = replace(base.with_scheduler(prediction_type=job.prediction_type), notes=())
+        base = base.with_scheduler(prediction_type=job.prediction_type)
+        base = replace(base, notes=())  # the only note so far is about a guessed prediction type
     if base.spec.names_turbo(job.model) or base.configs.get("pipeline", {}).get("is_distilled"):
         base = replace(base, notes=(*base.notes, _DISTILLED.format(base.family)))
-    return replace(base, vae=describe_vae(job.vae, base)) if job.vae and not downloaded else base
+    if job.vae and not downloaded:
+        base = replace(base, vae=describe_vae(job.vae, base))
+    return base
 
 
 def facts_of(base: Base) -> Facts:
@@ -54,18 +60,20 @@ def facts_of(base: Base) -> Facts:
 
 def with_defaults_for(job: Job, base: Base) -> Job:
     """Return a job that has no photos, such as one for sampling, with the defaults that suit its base model."""
-    said = job.given()
-    defaults = choose_defaults(said, facts_of(base))
-    return job.with_values({name: default.value for name, default in defaults.items() if name not in said})
+    given = job.given()
+    defaults = choose_defaults(given, facts_of(base))
+    return job.with_values({name: default.value for name, default in defaults.items() if name not in given})
 
 
 def require_side(side: int, base: Base, name: str) -> None:
+    """Raise `UserError` unless the model can take an image side of that many pixels. `name` is the setting's name."""
     if side % base.size_multiple:
         nearest = max(1, round(side / base.size_multiple)) * base.size_multiple
         raise UserError(f"{name} is {side}, and {base.family} needs a multiple of {base.size_multiple}. Try {nearest}.")
 
 
 def _require_suitable(job: Job, base: Base) -> None:
+    """Raise `UserError` for the first of the job's settings that the model cannot honour."""
     require_side(job.resolution or base.size_multiple, base, "resolution")
     if job.has_pairs and not base.spec.source_as:
         able = " or ".join(spec.name for spec in FAMILIES.values() if spec.source_as)
@@ -95,8 +103,10 @@ def _require_suitable(job: Job, base: Base) -> None:
 
 
 def describe_named(name: str, job: Job) -> Base:
+    """Return the model that a preset's name, a Hub id, a link or an absolute path stands for."""
     revision = job.revision if name == job.model else None
-    if preset := HUB_PRESETS.get(name):
+    preset = HUB_PRESETS.get(name)
+    if preset:
         spec = preset.spec
         return Base(spec.name, spec.configs, spec.has_safety_checker, HubLocation(preset.repo, revision, preset.file))
     if name == "practice" and not has_practice_model():
@@ -106,14 +116,17 @@ def describe_named(name: str, job: Job) -> Base:
         )
     path = practice_model() if name == "practice" else Path(name)
     if not path.is_absolute():
-        if hub := downloads.hub_location(name, revision):
+        hub = downloads.hub_location(name, revision)
+        if hub:
             return _describe_on_hub(hub, job)
         link, header = links.look_up(name, revision, "model")
-        return replace(_describe_file(header, link.name, job), link=link)
+        return replace(describe_file(header, link.name, job, config_model_of(job)), link=link)
     if os.path.isdir(path):
         return describe_folder(path, job.model)
     if os.path.isfile(path):
-        return replace(_describe_file(read_header(path), str(path), job, predicts_v_by_yaml(path)), single_file=path)
+        header = read_header(path)
+        base = describe_file(header, str(path), job, config_model_of(job), marked_v=predicts_v_by_yaml(path))
+        return replace(base, single_file=path)
     raise UserError(
         f"The model {path} does not exist.{did_you_mean(path.name, PRESETS)} "
         f"Give a preset ({', '.join(PRESETS)}), a Hub id, a link, a diffusers folder or a .safetensors file."
@@ -121,16 +134,26 @@ def describe_named(name: str, job: Job) -> Base:
 
 
 def describe_folder(folder: Path, label: str) -> Base:
+    """Return the model in a diffusers folder. `label` names it in error messages."""
     index_name = next((name for name in downloads.INDEXES if (folder / name).is_file()), None)
     if index_name is None:
-        inside = [*folder.glob("*.safetensors"), *(index.parent for index in folder.glob("*/*model_index.json"))]
-        hint = f"Did you mean {inside[0]}?" if inside else "Give a diffusers folder or a .safetensors file as model."
+        models_inside = list(folder.glob("*.safetensors"))
+        models_inside += [index.parent for index in folder.glob("*/*model_index.json")]
+        if models_inside:
+            hint = f"Did you mean {models_inside[0]}?"
+        else:
+            hint = "Give a diffusers folder or a .safetensors file as model."
         raise UserError(f"{label} is not a diffusers model: it has no model_index.json. {hint}")
+
     index = read_config(folder / index_name)
     pipeline = str(index.get("_class_name"))
     candidates = families_of_pipeline(pipeline)
-    parts = dict.fromkeys(part for spec in candidates for part in spec.configs)
-    configs = {part: read_config(folder / part / _CONFIG_FILES.get(part, "config.json")) for part in parts}
+    configs = {}
+    for candidate in candidates:
+        for part in candidate.configs:
+            if part not in configs:
+                configs[part] = read_config(folder / part / _CONFIG_FILES.get(part, "config.json"))
+
     spec = next((spec for spec in candidates if spec.recognises(configs)), None)
     if spec is None:
         raise UserError(f"{label} holds a {pipeline}. {SUPPORTED}")
@@ -139,39 +162,41 @@ def describe_folder(folder: Path, label: str) -> Base:
     if not spec.has_known_inputs(configs):
         raise UserError(f"{label} is an inpainting or image-to-image model. {SUPPORTED}")
     configs["pipeline"] = index
-    if obstacle := spec.obstacle(configs):
+    obstacle = spec.obstacle(configs)
+    if obstacle:
         raise UserError(f"{label} {obstacle}. {OTHER_SCHEDULE.format(spec.name)}")
-    has_checker = (index.get("safety_checker") or [None])[0] is not None
+    # The index lists each component as [library, class], and an absent one as [null, null].
+    checker = index.get("safety_checker")
+    has_checker = bool(checker and checker[0] is not None)
     return Base(spec.name, configs, has_checker, folder=folder)
 
 
-def lender_of(job: Job) -> Base | None:
-    """The model that lends a single file its configs, if the job names one."""
+def config_model_of(job: Job) -> Base | None:
+    """Return the model that `config_from` names, which gives a single file its configs and tokenizers, or None."""
     if not job.config_from:
         return None
-    lender = describe_named(job.config_from, job.replace(model=job.config_from, config_from=None, revision=None))
-    if lender.single_file or lender.link or "unet" not in lender.configs:
+    model = describe_named(job.config_from, job.replace(model=job.config_from, config_from=None, revision=None))
+    if model.single_file or model.link or "unet" not in model.configs:
         raise UserError("config_from has to be a Stable Diffusion model in diffusers' layout: a folder or a Hub id.")
-    return lender
+    return model
 
 
 def _describe_on_hub(hub: HubLocation, job: Job) -> Base:
     if not hub.file:
-        names = downloads.list_files(hub, _is_described_by)
+        names = downloads.list_files(hub, _is_enough_to_describe)
         if downloads.index_among(names):
             known = {part for spec in FAMILIES.values() for part in spec.configs}
             parts = sorted(part for part in known if downloads.names_in(part, names))
-            return replace(describe_folder(downloads.download_parts(hub, parts), hub.repo), hub=hub, folder=None)
+            configs_folder = downloads.download_parts(hub, parts)
+            return replace(describe_folder(configs_folder, hub.repo), hub=hub, folder=None)
         hub = downloads.only_file(hub, names, "a diffusers model", SUPPORTED)
-    return replace(_describe_file(downloads.header(hub), f"{hub.repo}/{hub.file}", job), hub=hub)
+    base = describe_file(downloads.header(hub), f"{hub.repo}/{hub.file}", job, config_model_of(job))
+    return replace(base, hub=hub)
 
 
-def _is_described_by(names: list[str]) -> bool:
-    """Whether these of a repo's files are all that describing it needs."""
+def _is_enough_to_describe(names: list[str]) -> bool:
+    """Return whether these of a repo's files are all that describing it needs."""
     if not downloads.index_among(names):
         return any(name.endswith(".safetensors") for name in names)
-    return any(all(downloads.names_in(part, names) for part in spec.configs) for spec in FAMILIES.values())
-
-
-def _describe_file(header: Header, label: str, job: Job, marked_v: bool = False) -> Base:
-    return describe_file(header, label, job, lender_of(job), marked_v)
+    folders = {name.rpartition("/")[0] for name in names}
+    return any(folders.issuperset(spec.configs) for spec in FAMILIES.values())

@@ -1,7 +1,15 @@
-"""A safetensors file's table of contents, read and checked without loading a tensor."""
+"""Read, check and edit the header of a safetensors file, without loading a tensor.
+
+A file is 8 bytes that give the header's length, the header as JSON, and then the tensors' bytes.
+
+The header is parsed here because `safetensors.safe_open` does not give the tensors' offsets, which `fingerprint` and
+the readers of single tensors need. It also takes only a whole file on disk, while a link is described from the first
+bytes of its download.
+"""
 
 from __future__ import annotations
 
+import codecs
 import hashlib
 import json
 import math
@@ -17,93 +25,118 @@ from pydantic import Field, TypeAdapter
 from nbtrain.core.errors import UserError
 from nbtrain.core.files import file_digest
 
-_LARGEST_HEADER = 100 * 2**20
-_HASHED_WHOLE = 64 * 2**20
+_MAX_HEADER_BYTES = 100 * 2**20
+_MAX_FULLY_HASHED_BYTES = 64 * 2**20
+# The bits in a dtype's name: 16 in "F16", and 8 in "F8_E4M3".
+_DTYPE_BITS = re.compile(r"\d{1,3}")
 _Size = Annotated[int, Field(ge=0, lt=2**63, strict=True)]
 
 
 @dataclass(frozen=True)
 class Header:
+    """The contents of a safetensors header. Shapes, dtypes and starts are keyed by tensor name."""
+
     shapes: dict[str, list[int]]
     metadata: dict[str, str]
     dtypes: dict[str, str] = field(default_factory=dict)
     starts: dict[str, int] = field(default_factory=dict)
+    """The offset of each tensor from the start of the file."""
     size: int = 0
-    """Of the whole file."""
+    """The bytes that the whole file should have."""
 
 
 @dataclass
-class _Entry:
+class _TensorEntry:
     dtype: str
     shape: Annotated[list[_Size], Field(max_length=64)]
     data_offsets: tuple[_Size, _Size]
 
     def __post_init__(self) -> None:
-        # A dtype's name has its bits: F16, F8_E4M3. A boolean takes a byte.
-        bits = int(match[0]) if (match := re.search(r"\d{1,3}", self.dtype)) else 8
-        if math.prod(self.shape) * bits != 8 * (self.data_offsets[1] - self.data_offsets[0]):
+        match = _DTYPE_BITS.search(self.dtype)
+        bits = int(match[0]) if match else 8  # BOOL takes a byte
+        start, end = self.data_offsets
+        if math.prod(self.shape) * bits != 8 * (end - start):
             raise ValueError("the shape does not match the bytes")
 
 
-_ENTRIES = TypeAdapter(dict[str, _Entry])
+_ENTRIES = TypeAdapter(dict[str, _TensorEntry])
 
 
 def read_header(path: Path) -> Header:
+    """Return a file's header. Raise `UserError` if the file is not a complete safetensors file."""
     with path.open("rb") as file:
         return parse_header(header_bytes(file.read), str(path), path.stat().st_size)
 
 
 def header_bytes(read: Callable[[int], bytes]) -> bytes:
-    """The start of a file or a download: all of its header, or else enough to tell what it is."""
+    """Read the start of a file or a download: its whole header, or else enough to tell what it is."""
     start = read(512)
-    return start + read(max(0, 8 + (_table_length(start) or 0) - len(start)))
+    header_end = 8 + (_header_length(start) or 0)
+    return start + read(max(0, header_end - len(start)))
 
 
 def parse_header(start: bytes, label: str, size: int | None) -> Header:
-    length = _table_length(start)
+    """Parse and check the result of `header_bytes`.
+
+    `label` names the file in errors. `size` is the length of the whole file, if that is known.
+    """
+    length = _header_length(start)
     if length is None:
-        raise UserError(f"{label} {_what_it_is(start)}")
+        raise UserError(f"{label} {_why_not_safetensors(start)}")
     try:
         stored = dict(json.loads(start[8 : 8 + length]))
-        metadata = {str(key): str(value) for key, value in (stored.pop("__metadata__", None) or {}).items()}
+        stored_metadata = stored.pop("__metadata__", None) or {}
+        metadata = {str(key): str(value) for key, value in stored_metadata.items()}
         entries = _ENTRIES.validate_python(stored)
     except (ValueError, TypeError, AttributeError, RecursionError):
         raise UserError(f"{label} is incomplete or damaged: its header cannot be read. Download it again.") from None
-    expected = 8 + length + max((entry.data_offsets[1] for entry in entries.values()), default=0)
+
+    data_start = 8 + length
+    expected = data_start + max((entry.data_offsets[1] for entry in entries.values()), default=0)
     if size is not None and size < expected:
         raise UserError(
             f"{label} is incomplete: the download was cut off at {size:,} of {expected:,} bytes. Download it again."
         )
     return Header(
-        {name: entry.shape for name, entry in entries.items()},
-        metadata,
-        {name: entry.dtype for name, entry in entries.items()},
-        {name: 8 + length + entry.data_offsets[0] for name, entry in entries.items()},
-        expected,
+        shapes={name: entry.shape for name, entry in entries.items()},
+        metadata=metadata,
+        dtypes={name: entry.dtype for name, entry in entries.items()},
+        starts={name: data_start + entry.data_offsets[0] for name, entry in entries.items()},
+        size=expected,
     )
 
 
 def fingerprint(path: Path) -> str:
-    """A hash that is the same on every machine. Of a large file it reads the start of every tensor."""
+    """Return a hash of a file's content that is the same on every machine, and quick for a large file.
+
+    Of a large file, only the start of each tensor is read, or evenly spaced blocks if it is not a safetensors file.
+    """
     size = path.stat().st_size
-    starts = read_header(path).starts.values() if path.suffix == ".safetensors" else range(0, size, size // 1024 + 1)
-    if size <= _HASHED_WHOLE:
+    if path.suffix == ".safetensors":
+        # Also for a small file, since reading the header checks that the file is complete.
+        starts = sorted(read_header(path).starts.values())
+    else:
+        starts = list(range(0, size, size // 1024 + 1))
+    if size <= _MAX_FULLY_HASHED_BYTES:
         return file_digest(path)
     hashed = hashlib.sha256(str(size).encode())
     with path.open("rb") as file:
-        for start in sorted(starts):
+        for start in starts:
             file.seek(start)
             hashed.update(file.read(4096))
     return hashed.hexdigest()
 
 
-def _table_length(start: bytes) -> int | None:
+def _header_length(start: bytes) -> int | None:
+    """Return the length of the JSON header, or None if these are not the first bytes of a safetensors file."""
     length = int.from_bytes(start[:8], "little")
-    return length if start[8:9] == b"{" and length <= _LARGEST_HEADER else None
+    if start[8:9] != b"{" or length > _MAX_HEADER_BYTES:
+        return None
+    return length
 
 
-def _what_it_is(start: bytes) -> str:
-    text = start.removeprefix(b"\xef\xbb\xbf").lstrip()
+def _why_not_safetensors(start: bytes) -> str:
+    text = start.removeprefix(codecs.BOM_UTF8).lstrip()
     if len(start) < 9:
         return "is empty or incomplete. Download it again."
     if text.startswith((b"<", b"{")):
@@ -116,7 +149,7 @@ def _what_it_is(start: bytes) -> str:
 
 
 def copy_without(source: Path, target: Path, keys: Collection[str]) -> None:
-    """Copy a file without some of its metadata. Spaces take their place, so the size stays."""
+    """Copy a file without some keys of its metadata. The header is padded with spaces, so no tensor moves."""
     shutil.copyfile(source, target)
     with target.open("rb+") as file:
         length = int.from_bytes(file.read(8), "little")
@@ -128,7 +161,10 @@ def copy_without(source: Path, target: Path, keys: Collection[str]) -> None:
 
 
 def sort_metadata(file: Path) -> None:
-    """safetensors writes it in a random order, and the same weights should give the same bytes."""
+    """Sort a file's metadata by key, in place.
+
+    safetensors writes it in a random order, and the same weights should give the same bytes.
+    """
     with file.open("rb+") as stream:
         length = int.from_bytes(stream.read(8), "little")
         table = json.loads(stream.read(length))

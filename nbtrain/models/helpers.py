@@ -1,4 +1,4 @@
-"""The models that look at photos: DINOv2, image-text models and taggers."""
+"""Describe and download the models that analyse photos: DINOv2, captioning models and taggers."""
 
 from __future__ import annotations
 
@@ -16,12 +16,14 @@ from nbtrain.models.configs import read_config
 from nbtrain.models.header import read_header
 
 DINO = HubLocation("facebook/dinov2-small")
-SMALL_CAPTIONER, LARGE_CAPTIONER = "HuggingFaceTB/SmolVLM-256M-Instruct", "HuggingFaceTB/SmolVLM-Instruct"
+SMALL_CAPTIONER = "HuggingFaceTB/SmolVLM-256M-Instruct"
+LARGE_CAPTIONER = "HuggingFaceTB/SmolVLM-Instruct"
 TAGGER = "SmilingWolf/wd-swinv2-tagger-v3"
 TAGGER_FILES = ("model.onnx", "selected_tags.csv")
 
 
 def fetch_dino() -> Path:
+    """Download DINOv2, and return its folder."""
     for name in ("config.json", "preprocessor_config.json", "model.safetensors"):
         file = downloads.download(DINO, name)
     return file.parent
@@ -29,15 +31,18 @@ def fetch_dino() -> Path:
 
 @dataclass(frozen=True)
 class CaptionModel:
+    """An image-text model or a WD tagger, in a local folder or on the Hub."""
+
     name: str
-    """As the captions are marked."""
+    """The name that is stored with the captions that it writes."""
     place: Path | HubLocation
     files: list[str]
     is_tagger: bool
     parameters: int
-    """0 where only a download would tell."""
+    """The number of parameters, or 0 if only a download would tell."""
 
     def fetch(self) -> Path:
+        """Download the model's files, all from one commit, and return their folder."""
         if isinstance(self.place, Path):
             return self.place
         folder = downloads.download(self.place, self.files[0]).parent
@@ -47,50 +52,57 @@ class CaptionModel:
 
 
 def describe_caption_model(name: str) -> CaptionModel:
-    """From its small files, without its weights."""
-    place = Path(name) if os.path.isabs(name) else downloads.hub_location(name, None)
+    """Return the captioning model of a Hub id or a folder, without downloading its weights."""
+    place: Path | HubLocation | None = Path(name)
+    if not os.path.isabs(name):
+        place = downloads.hub_location(name, None)
     if place is None or (isinstance(place, Path) and not place.is_dir()):
         raise UserError(f'caption_model is {without_tokens(name)}. Give "auto", "wd", a Hub id or a model\'s folder.')
     if name == TAGGER:
         _require_onnx()
-    names = (
-        os.listdir(place) if isinstance(place, Path) else downloads.names_in("", downloads.list_files(place, _is_whole))
-    )
-    label = place.name if isinstance(place, Path) else place.repo
+
+    if isinstance(place, Path):
+        label = place.name
+        names = os.listdir(place)
+    else:
+        label = place.repo
+        names = downloads.names_in("", downloads.list_files(place, _is_complete))
     if set(TAGGER_FILES) <= set(names):
         _require_onnx()
-        return CaptionModel(label, place, list(TAGGER_FILES), True, 0)
-    weights = downloads.weight_files(names)[0]
-    if not (weights and "config.json" in names and _sees_pictures(_small_file(place, "config.json"))):
+        return CaptionModel(label, place, list(TAGGER_FILES), is_tagger=True, parameters=0)
+
+    weights, _ = downloads.weight_files(names)
+    if not (weights and "config.json" in names and _takes_images(place)):
         raise UserError(
             f"caption_model is {label}, which is neither an image-text model of transformers nor a WD tagger. Try"
             f" {SMALL_CAPTIONER}."
         )
-    headers = [
-        read_header(place / file)
-        if isinstance(place, Path)
-        else downloads.header(HubLocation(place.repo, place.revision, file))
-        for file in weights
-        if file.endswith(".safetensors")
-    ]
-    files = downloads.component_files(names, with_weights=True) + [file for file in names if file.endswith(".model")]
-    return CaptionModel(
-        label, place, files, False, sum(math.prod(shape) for one in headers for shape in one.shapes.values())
-    )
+    parameters = sum(_count_parameters(place, file) for file in weights if file.endswith(".safetensors"))
+    files = downloads.component_files(names, with_weights=True)
+    files += [file for file in names if file.endswith(".model")]  # SentencePiece tokenizers
+    return CaptionModel(label, place, files, is_tagger=False, parameters=parameters)
 
 
-def _small_file(place: Path | HubLocation, name: str) -> Path:
-    return place / name if isinstance(place, Path) else downloads.download(place, name)
+def _count_parameters(place: Path | HubLocation, file: str) -> int:
+    if isinstance(place, Path):
+        header = read_header(place / file)
+    else:
+        header = downloads.header(HubLocation(place.repo, place.revision, file))
+    return sum(math.prod(shape) for shape in header.shapes.values())
 
 
-def _sees_pictures(file: Path) -> bool:
-    config = read_config(file)
-    return config.get("model_type") == "vision-encoder-decoder" or any(
-        "vis" in key or "image_token" in key for key in config
-    )
+def _takes_images(place: Path | HubLocation) -> bool:
+    if isinstance(place, Path):
+        config = read_config(place / "config.json")
+    else:
+        config = read_config(downloads.download(place, "config.json"))
+    if config.get("model_type") == "vision-encoder-decoder":
+        return True
+    # Such as "vision_config", "visual" and "image_token_id".
+    return any("vis" in key or "image_token" in key for key in config)
 
 
-def _is_whole(names: list[str]) -> bool:
+def _is_complete(names: list[str]) -> bool:
     return set(TAGGER_FILES) <= set(names) or downloads.has_all_weights(names)
 
 

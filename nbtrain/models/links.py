@@ -1,4 +1,4 @@
-"""A safetensors file behind a link: described from its first bytes, downloaded resumably, and checked."""
+"""Describe a safetensors file behind a link from its first bytes, download it resumably, and verify it."""
 
 from __future__ import annotations
 
@@ -20,179 +20,251 @@ from nbtrain.core.files import cache_folder, digest, file_digest, read_json, rem
 from nbtrain.models import civitai, web
 from nbtrain.models.base import Link
 from nbtrain.models.header import Header, header_bytes, parse_header, read_header
-from nbtrain.models.patience import Patience
+from nbtrain.models.retries import RetryBudget
 
-_FRESH_SECONDS = 600  # the form asks again at every change
-_PIECE = 2**20
+_FRESH_SECONDS = 600  # how long a lookup is reused, since the form asks again at every change
+_CHUNK_BYTES = 2**20
+# A SHA-256 hash as 64 hexadecimal digits: "9f86d081...0f00a08".
+_HEX_SHA256 = re.compile(r"[0-9a-fA-F]{64}")
+# The base64 hash in a Repr-Digest or Digest header: "sha-256=:n4bQgYhM...8AoI=:".
+_BASE64_SHA256 = re.compile(r"sha-256=:?([A-Za-z0-9+/]{43}=)")
 
 
 def look_up(url: str, version: str | None, setting: str) -> tuple[Link, Header]:
-    """Once the file is here, this needs no network. A link that means "the newest" still asks, if it can."""
-    note, here = _note(url, version, setting), None
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        stored = read_json(note)
-        link, is_fresh = Link(**stored["link"]), time.time() - note.stat().st_mtime < _FRESH_SECONDS
-        here = (link, read_header(file_of(link))) if file_of(link).is_file() else None
-        if here and not (link.version and not version and civitai.means_newest(url)):
-            return here
-        if is_fresh:
-            return here or (link, Header(**stored["header"]))
+    """Return the file that a link stands for, and its header. `setting` is "model" or "vae".
+
+    The answer is cached, so a file that has been downloaded needs no network. A link that means "the newest version"
+    still asks the site, if that can be reached.
+    """
+    lookup_file = _lookup_file(url, version, setting)
+    downloaded = None
+    with suppress(OSError, ValueError, KeyError, TypeError):  # there is no usable earlier lookup
+        stored = read_json(lookup_file)
+        link = Link(**stored["link"])
+        is_fresh = time.time() - lookup_file.stat().st_mtime < _FRESH_SECONDS
+        if file_of(link).is_file():
+            downloaded = (link, read_header(file_of(link)))
+            follows_newest = link.version and not version and civitai.means_newest(url)
+            if is_fresh or not follows_newest:
+                return downloaded
+        elif is_fresh:
+            return link, Header(**stored["header"])
+
     try:
-        stated = _plain(url)
-        found = civitai.resolve(url, version, setting) if civitai.is_civitai(url) else stated
-        link, header = (
-            here
-            if here and here[0].version == found.version
-            else _probe(replace(found, sha256=stated.sha256 or found.sha256))
-        )
+        link = _resolve(url, version, setting)
+        if downloaded and downloaded[0].version == link.version:
+            link, header = downloaded
+        else:
+            link, header = _probe(link)
     except UserError:
-        if here:
-            return here
+        if downloaded:
+            return downloaded
         raise
+    # Also under the version that was found, since a resumed run asks for that one.
     for known_as in {version, link.version}:
-        write_json(_note(url, known_as, setting), {"link": asdict(link), "header": asdict(header)})
+        write_json(_lookup_file(url, known_as, setting), {"link": asdict(link), "header": asdict(header)})
     return link, header
 
 
 def home() -> Path:
+    """Return the cache folder for files that come from links."""
     return cache_folder() / "downloads"
 
 
 def file_of(link: Link) -> Path:
-    # A signed link is renewed with another query.
-    address = web.shown(link.url) if link.validator else link.url
-    return home() / digest(link.sha256 or [address, link.validator, link.size]) / "model.safetensors"
+    """Return the path that a link's file has in the cache, once it is downloaded."""
+    if link.sha256:
+        key = digest(link.sha256)
+    elif link.validator:
+        # Without the query, since a signed link is renewed with another one.
+        key = digest([web.shown(link.url), link.validator, link.size])
+    else:
+        key = digest([link.url, link.validator, link.size])
+    return home() / key / "model.safetensors"
 
 
 def download(link: Link) -> Path:
+    """Download and verify a link's file, unless it is in the cache, and return its path."""
     file = file_of(link)
     file.parent.mkdir(parents=True, exist_ok=True)
     partial = file.with_suffix(".partial")
     with FileLock(file.with_suffix(".lock")):
-        if not _is_whole(file):
+        if not _is_complete(file):
             if not (link.sha256 or link.validator):  # nothing would tell whether the two parts belong together
                 remove(partial)
-            _complete(link, partial)
+            _download_rest(link, partial)
             _verify(link, partial)
             partial.replace(file)
     return file
 
 
-def _note(url: str, version: str | None, setting: str) -> Path:
+def _lookup_file(url: str, version: str | None, setting: str) -> Path:
     return home() / f"{digest(url, version, setting)}.json"
 
 
-def _plain(url: str) -> Link:
+def _resolve(url: str, version: str | None, setting: str) -> Link:
+    """Return the file's own URL and expected hash. A hash after the link's #sha256= overrides Civitai's."""
     address, fragment = urldefrag(url)
-    stated = re.fullmatch(r"sha256=(.*)", fragment, re.IGNORECASE)
-    if stated and not re.fullmatch(r"[0-9a-fA-F]{64}", stated[1]):
-        raise UserError(f"After #sha256=, {web.shown(url)} needs 64 hexadecimal digits. Copy the hash again.")
-    return Link(address, "", stated and stated[1])
+    sha256 = None
+    if fragment.lower().startswith("sha256="):
+        sha256 = fragment.partition("=")[2]
+        if not _HEX_SHA256.fullmatch(sha256):
+            raise UserError(f"After #sha256=, {web.shown(url)} needs 64 hexadecimal digits. Copy the hash again.")
+    if not civitai.is_civitai(url):
+        return Link(address, "", sha256)
+    link = civitai.resolve(url, version, setting)
+    return replace(link, sha256=sha256 or link.sha256)
 
 
 def _probe(link: Link) -> tuple[Link, Header]:
+    """Read the start of the file. Return the link, completed from the HTTP headers, and the safetensors header."""
     from urllib3.exceptions import HTTPError
 
     label = link.name or web.shown(link.url)
     with web.get(link.url) as response:
+
+        def read(count: int) -> bytes:
+            if count == 0:
+                return b""
+            return response.raw.read(count, decode_content=True)
+
         try:
-            start = header_bytes(lambda count: response.raw.read(count, decode_content=True) if count else b"")
+            start = header_bytes(read)
         except HTTPError:
             raise web.UnreachableError(f"The connection broke while reading {label}. Try again.") from None
+    # A safetensors file can also begin with "<", as the lowest byte of its header's length.
     if start.lstrip(b"\xef\xbb\xbf \r\n\t").startswith(b"<") and start[8:9] != b"{":
         raise UserError(f"{label} is a web page, not a file. Give the link that the page's download button has.")
-    headers = response.headers
-    length = "" if headers.get("Content-Encoding") else headers.get("Content-Length", "")
-    header = parse_header(start, label, int(length) if length.isdecimal() else None)
-    tag, sha256 = headers.get("ETag", "W/"), link.sha256 or _published_hash(headers)
-    found = {
-        "name": link.name or _file_name(link.url, headers),
-        "sha256": sha256 and sha256.lower(),
-        "size": int(length) if length.isdecimal() else header.size,
-        "validator": headers.get("Last-Modified") if tag.startswith("W/") else tag,
-    }
-    return replace(link, **found), header
+
+    http_headers = response.headers
+    size = _content_length(http_headers)
+    header = parse_header(start, label, size)
+    sha256 = link.sha256 or _published_hash(http_headers)
+    validator = http_headers.get("ETag")
+    if validator is None or validator.startswith("W/"):  # If-Range does not accept a weak ETag
+        validator = http_headers.get("Last-Modified")
+    completed = replace(
+        link,
+        name=link.name or _file_name(link.url, http_headers),
+        sha256=sha256.lower() if sha256 else None,
+        size=size or header.size,
+        validator=validator,
+    )
+    return completed, header
+
+
+def _content_length(headers: Any) -> int | None:
+    """Return the file's size, or None if the response does not state it or is compressed."""
+    length = headers.get("Content-Length", "")
+    if headers.get("Content-Encoding") or not length.isdecimal():
+        return None
+    return int(length)
 
 
 def _published_hash(headers: Any) -> str | None:
-    if stated := re.search(r"sha-256=:?([A-Za-z0-9+/]{43}=)", headers.get("Repr-Digest") or headers.get("Digest", "")):
-        return base64.b64decode(stated[1]).hex()
-    stated = re.fullmatch(r"[0-9a-fA-F]{64}", headers.get("X-Checksum-Sha256", ""))
-    return stated[0] if stated else None
+    encoded = _BASE64_SHA256.search(headers.get("Repr-Digest") or headers.get("Digest", ""))
+    if encoded:
+        return base64.b64decode(encoded[1]).hex()
+    checksum = headers.get("X-Checksum-Sha256", "")
+    if _HEX_SHA256.fullmatch(checksum):
+        return checksum
+    return None
 
 
 def _file_name(url: str, headers: Any) -> str:
-    """Only ever shown. It names nothing on the disk."""
+    """Return the name to show for the file. The server chooses it, so it is never used as a path."""
     message = Message()
     message["Content-Disposition"] = headers.get("Content-Disposition", "")
-    return re.split(r"[/\\]", message.get_filename() or unquote(urlsplit(url).path))[-1] or "model.safetensors"
+    path = message.get_filename() or unquote(urlsplit(url).path)
+    name = path.replace("\\", "/").rpartition("/")[2]
+    return name or "model.safetensors"
 
 
-def _is_whole(file: Path) -> bool:
+def _is_complete(file: Path) -> bool:
     try:
         return bool(read_header(file))
     except (OSError, UserError):
         return False
 
 
-def _complete(link: Link, partial: Path) -> None:
-    """Go on for as long as each try gets further than any before it."""
+def _download_rest(link: Link, partial: Path) -> None:
+    """Download the rest of the file, retrying for as long as attempts get further than any before them."""
     import requests
 
     partial.touch()
-    furthest, patience = partial.stat().st_size, Patience()
+    furthest = partial.stat().st_size
+    budget = RetryBudget()
     with Bar(desc=link.name[:40], total=link.size, initial=furthest, unit="B", unit_scale=True, mininterval=1) as bar:
         while partial.stat().st_size < link.size:
             try:
-                _receive(link, partial, bar)
+                _download_once(link, partial, bar)
             except (requests.RequestException, web.UnreachableError):
-                pass
+                pass  # whether to retry depends on the progress, below
             except OSError as error:
                 raise UserError(
                     f"Downloading {link.name} failed: {error.strerror}. Free some room, or move the cache with"
                     " NBTRAIN_CACHE. What has arrived is kept."
                 ) from None
-            if (size := partial.stat().st_size) > furthest:
-                furthest, patience = size, Patience()
-            elif not patience.wait(f"The connection for {link.name} broke"):
+            size = partial.stat().st_size
+            if size > furthest:
+                furthest = size
+                budget = RetryBudget()
+            elif not budget.wait(f"The connection for {link.name} broke"):
                 raise UserError(
                     f"Downloading {link.name} stopped at {size:,} of {link.size:,} bytes, since the connection keeps"
                     " breaking. Run the job again to go on."
                 )
 
 
-def _receive(link: Link, partial: Path, bar: Bar) -> None:
-    done = partial.stat().st_size
-    wanted = {"Range": f"bytes={done}-"} | ({"If-Range": link.validator} if link.validator and not link.sha256 else {})
-    with web.get(link.url, wanted if done else {}) as response, partial.open("rb+") as file:
-        continues = response.status_code == 206 and response.headers.get("Content-Range", "").startswith(
-            f"bytes {done}-"
-        )
-        file.truncate(file.seek(done if continues else 0))
-        if not continues and response.status_code != 200:
-            return
+def _download_once(link: Link, partial: Path, bar: Bar) -> None:
+    """Ask for the missing bytes and append them. Start again from the beginning if the server sends anything else."""
+    offset = partial.stat().st_size
+    headers = {}
+    if offset:
+        headers["Range"] = f"bytes={offset}-"
+        if link.validator and not link.sha256:
+            headers["If-Range"] = link.validator
+
+    with web.get(link.url, headers) as response, partial.open("rb+") as file:
+        content_range = response.headers.get("Content-Range", "")
+        if response.status_code == 206 and content_range.startswith(f"bytes {offset}-"):
+            file.seek(offset)
+            file.truncate()
+        else:
+            file.truncate(0)
+            if response.status_code != 200:
+                return
         bar.update(file.tell() - bar.n)
-        for piece in response.iter_content(_PIECE):
-            bar.update(file.write(piece))
+        for chunk in response.iter_content(_CHUNK_BYTES):
+            file.write(chunk)
+            bar.update(len(chunk))
             if file.tell() > link.size:
                 break
 
 
 def _verify(link: Link, partial: Path) -> None:
+    """Raise `UserError` if the download is not the expected file, after deleting it and the link's cached lookups."""
     if link.sha256:
-        fault = "" if file_digest(partial) == link.sha256 else "does not match its published SHA-256 hash"
+        is_valid = file_digest(partial) == link.sha256
+        fault = "does not match its published SHA-256 hash"
     else:
-        fault = "" if partial.stat().st_size == link.size and _is_whole(partial) else "changed while it was downloaded"
-    if fault:
-        for stale in (partial, *(note for note in home().glob("*.json") if _is_about(note, link))):
-            remove(stale)
-        raise UserError(
-            f"{link.name} {fault}, so it was deleted. Run the job again; if this repeats, the site's copy is not the"
-            " one that it describes."
-        )
+        is_valid = partial.stat().st_size == link.size and _is_complete(partial)
+        fault = "changed while it was downloaded"
+    if is_valid:
+        return
+
+    remove(partial)
+    for lookup_file in list(home().glob("*.json")):
+        if _url_in(lookup_file) == link.url:
+            remove(lookup_file)
+    raise UserError(
+        f"{link.name} {fault}, so it was deleted. Run the job again; if this repeats, the site's copy is not the"
+        " one that it describes."
+    )
 
 
-def _is_about(note: Path, link: Link) -> bool:
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        return bool(read_json(note)["link"]["url"] == link.url)
-    return False
+def _url_in(lookup_file: Path) -> str | None:
+    try:
+        return read_json(lookup_file)["link"]["url"]
+    except (OSError, ValueError, KeyError, TypeError):
+        return None

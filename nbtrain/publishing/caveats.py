@@ -1,4 +1,4 @@
-"""Where an image UI would get one of a run's files wrong, and what to do about it."""
+"""Warn where ComfyUI, A1111 or diffusers would get one of a run's files wrong."""
 
 from __future__ import annotations
 
@@ -9,21 +9,25 @@ from nbtrain.settings.methods import Layout
 
 
 def caveats(record: Record, layout: Layout) -> list[str]:
-    spec, found = FAMILIES[record.base.family], []
-    if layout == "lora" and record.job["dora"]:
-        found.append(
-            "A1111 gets a DoRA wrong, since it divides by the lengths of columns and not of rows. ComfyUI is close,"
-            ' but not exact. For either, merge it into its base: run.export(layout="single_file").'
-            if spec.exports_whole_model
-            else "ComfyUI applies a DoRA closely, but not exactly."
-        )
+    """Return the warnings for a run's export in this layout, each with what to do about it."""
+    spec = FAMILIES[record.base.family]
+    warnings = []
     if layout == "lora":
-        found += kohya_caveats(record.adapters)
+        if record.job["dora"] and spec.exports_whole_model:
+            warnings.append(
+                "A1111 gets a DoRA wrong, since it divides by the lengths of columns and not of rows. ComfyUI is close,"
+                ' but not exact. For either, merge it into its base: run.export(layout="single_file").'
+            )
+        elif record.job["dora"]:
+            warnings.append("ComfyUI applies a DoRA closely, but not exactly.")
+        warnings += kohya_caveats(record.adapters)
+
     # No UI has the practice model to put a LoRA on.
     is_for_a_ui = layout == "single_file" or (layout == "lora" and record.job["model"] != "practice")
     if is_for_a_ui and record.base.prediction_type == "v_prediction" and not spec.comfyui_reads_v_mark:
-        found.append(
-            f"{'Its base' if layout == 'lora' else 'This model'} uses v-prediction, and ComfyUI reads the v_pred mark"
-            " only for SDXL: add a ModelSamplingDiscrete node, set to v_prediction."
+        model = "Its base" if layout == "lora" else "This model"
+        warnings.append(
+            f"{model} uses v-prediction, and ComfyUI reads the v_pred mark only for SDXL: add a ModelSamplingDiscrete"
+            " node, set to v_prediction."
         )
-    return found
+    return warnings

@@ -13,7 +13,7 @@ from nbtrain.core import pictures
 from nbtrain.core.errors import UserError
 from nbtrain.core.files import read_json, write_json
 from nbtrain.core.remedies import Remedy
-from nbtrain.publishing.gallery import MOST_PICTURES, Gallery, require_room
+from nbtrain.publishing.gallery import MAX_PICTURES, Gallery, require_room
 from nbtrain.runs.manifest import Entry
 
 FILE = "push-gallery.json"
@@ -23,12 +23,15 @@ class _Picture(BaseModel):
     file: str
     """Relative to the run if it lies there, so that the run can move."""
     pixels: str
+    """A hash of its pixels."""
     was_added: bool = False
     """The user named it, so it is offered even if it is not a default choice."""
 
 
 @dataclass(frozen=True)
 class Selection:
+    """The offered pictures, split into those that are ticked and those that the user left out."""
+
     gallery: Gallery
     left_out: Gallery
 
@@ -40,9 +43,11 @@ class GalleryChoice(BaseModel):
     offered: dict[str, list[_Picture]] = {}
     """For each exported step, the pictures that were last shown."""
     unticked: list[str] = []
+    """The pixel hashes of the pictures that the user left out."""
 
     @classmethod
     def load(cls, run: Path) -> Self:
+        """Return the run's stored choices, or empty ones. Raise `UserError` if their file is damaged."""
         if not os.path.lexists(run / FILE):
             return cls(run=run)
         try:
@@ -53,9 +58,11 @@ class GalleryChoice(BaseModel):
             ) from None
 
     def save(self) -> None:
+        """Write the choices to the run's folder."""
         write_json(self.run / FILE, self.model_dump(mode="json"))
 
     def has_offered(self, weights: Entry) -> bool:
+        """Return whether pictures were already offered for this exported step."""
         return _key(weights) in self.offered
 
     def offer(self, weights: Entry, default: Gallery) -> None:
@@ -65,7 +72,7 @@ class GalleryChoice(BaseModel):
         for file in default:
             picture = self._picture(file)
             ticked = [one for one in offered if one.pixels not in self.unticked]
-            if len(ticked) < MOST_PICTURES and all(one.file != picture.file for one in offered):
+            if len(ticked) < MAX_PICTURES and all(one.file != picture.file for one in offered):
                 offered.append(picture)
         self.offered[_key(weights)] = offered
 
@@ -84,6 +91,7 @@ class GalleryChoice(BaseModel):
         self.unticked = sorted({*self.unticked, *(picture.pixels for picture in others)} - ticked)
 
     def set_ticked(self, file: Path, is_ticked: bool) -> None:
+        """Put a picture back in the gallery, or leave it out, for every step."""
         pixels = self._picture(file).pixels
         self.unticked = [one for one in self.unticked if one != pixels]
         if not is_ticked:

@@ -10,10 +10,10 @@ from nbtrain.core import pictures
 from nbtrain.core.errors import UserError, listing, summary
 from nbtrain.core.full_disk import explaining_full_disk
 from nbtrain.core.remedies import Remedy
-from nbtrain.models.hub_calls import persistently
+from nbtrain.models.hub_calls import with_retries
 from nbtrain.publishing.gallery import Gallery, default_gallery, require_typed_prompts, typed_prompts
 from nbtrain.publishing.gallery_choice import GalleryChoice
-from nbtrain.publishing.hub_access import client, explained
+from nbtrain.publishing.hub_access import client, explaining_hub_errors
 from nbtrain.publishing.hub_ownership import COMMIT_TITLE, Changes, Files, RemoteRepo
 from nbtrain.publishing.hub_upload import Upload
 from nbtrain.runs.history import History
@@ -37,9 +37,11 @@ class Pushed(str):
 
     @property
     def url(self) -> str:
+        """Return the URL as a plain string."""
         return str(self)
 
     def describe(self) -> str:
+        """Return a report of what was sent, or would be: the files, the gallery and any warnings."""
         lines = []
         for name, size in self.files.items():
             line = f"{name} ({size / 1e6:.2f} MB)"
@@ -89,9 +91,11 @@ def push_step(
         except (OSError, UserError) as error:  # a push may be the only way to rescue a run from a full disk
             warnings.append(f"This gallery cannot be remembered, so name it with gallery= next time. {summary(error)}")
 
-    unfinished_steps = None if history.is_finished else current_job.steps
+    unfinished_steps = None
+    if not history.is_finished:
+        unfinished_steps = current_job.steps
     upload = Upload(record, weights, selection.gallery, current_job.tags_in_file, unfinished_steps)
-    send = _rehearse if dry_run else _push
+    send = _dry_run if dry_run else _push
     with explaining_full_disk():
         pushed = send(upload, repo_id, public, overwrite)
     pushed.gallery = selection.gallery
@@ -103,55 +107,58 @@ def push_step(
 def _push(upload: Upload, repo_id: str, public: bool, overwrite: bool) -> Pushed:
     """Commit the upload. The repo becomes public last of all, so that a push which fails shows nothing to anyone."""
     api = client()
-    with explained(repo_id, api.token):
-        url = persistently(lambda: api.create_repo(repo_id, private=True, exist_ok=True))
+    with explaining_hub_errors(repo_id, api.token):
+        url = with_retries(lambda: api.create_repo(repo_id, private=True, exist_ok=True))
         repo = RemoteRepo(api, url.repo_id)
         with upload.files(repo.repo_id) as files:
             changes = repo.changes(files)
-            if refusal := _refusal(repo, changes, public, overwrite):
+            refusal = _refusal(repo, changes, public, overwrite)
+            if refusal:
                 raise UserError(refusal)
-            persistently(lambda: _commit(api, repo, files, changes.leftovers, upload.weights.step))
-            pushed = _pushed(str(url), f"Pushed to the {_visibility(public)} repo", files, changes)
+            with_retries(lambda: _commit(api, repo, files, changes.leftovers, upload.weights.step))
+            pushed = _result(str(url), f"Pushed to the {_visibility(public)} repo", files, changes)
     if repo.is_private and public:
-        with explained(repo.repo_id, api.token, "The files are there, but the repo may still be private"):
-            persistently(lambda: api.update_repo_settings(repo.repo_id, private=False))
+        with explaining_hub_errors(repo.repo_id, api.token, "The files are there, but the repo may still be private"):
+            with_retries(lambda: api.update_repo_settings(repo.repo_id, private=False))
     return pushed
 
 
 def _commit(api: Any, repo: RemoteRepo, files: Files, removed: list[str], step: int) -> None:
     from huggingface_hub import CommitOperationAdd, CommitOperationDelete
 
-    operations = [*(CommitOperationAdd(*file) for file in files.items()), *map(CommitOperationDelete, removed)]
+    additions = [CommitOperationAdd(name, content) for name, content in files.items()]
+    deletions = [CommitOperationDelete(name) for name in removed]
     # With a parent, the Hub refuses the commit if somebody has changed the repo since it was looked at.
     api.create_commit(
-        repo.repo_id, operations, commit_message=COMMIT_TITLE.format(step=step), parent_commit=repo.commit
+        repo.repo_id, [*additions, *deletions], commit_message=COMMIT_TITLE.format(step=step), parent_commit=repo.commit
     )
 
 
-def _rehearse(upload: Upload, repo_id: str, public: bool, overwrite: bool) -> Pushed:
-    """Say what a push would do. This only reads from the Hub, and does without if there is no token or no answer."""
+def _dry_run(upload: Upload, repo_id: str, public: bool, overwrite: bool) -> Pushed:
+    """Return what a push would do. This only reads from the Hub, and does without if it has no token or answer."""
     from huggingface_hub.errors import RepositoryNotFoundError
 
     try:
         api = client()
-        with explained(repo_id, api.token):
+        with explaining_hub_errors(repo_id, api.token):
             if "/" not in repo_id:
                 repo_id = f"{api.whoami(cache=True)['name']}/{repo_id}"
             try:
                 repo = RemoteRepo(api, repo_id)
             except RepositoryNotFoundError:
-                fate = f"This would go to the new {_visibility(public)} repo"
+                outcome = f"This would go to the new {_visibility(public)} repo"
             else:
                 with upload.files(repo_id) as files:
                     changes = repo.changes(files)
-                    return _rehearsed(repo_id, _fate(repo, changes, public, overwrite), files, changes)
+                    return _dry_run_result(repo_id, _dry_run_outcome(repo, changes, public, overwrite), files, changes)
     except UserError:
-        fate = f"The Hub could not be asked about the repo. This would go, as {_visibility(public)}, to"
+        outcome = f"The Hub could not be asked about the repo. This would go, as {_visibility(public)}, to"
     with upload.files(repo_id) as files:
-        return _rehearsed(repo_id, fate, files, Changes())
+        return _dry_run_result(repo_id, outcome, files, Changes())
 
 
 def _refusal(repo: RemoteRepo, changes: Changes, public: bool, overwrite: bool) -> str | None:
+    """Return why the push must not go ahead, or None if it may."""
     if not repo.is_private and not public:
         return f"{repo.repo_id} exists and is public. {Remedy.PUSH_PUBLICLY}"
     if changes.conflicts and not overwrite:
@@ -162,8 +169,9 @@ def _refusal(repo: RemoteRepo, changes: Changes, public: bool, overwrite: bool) 
     return None
 
 
-def _fate(repo: RemoteRepo, changes: Changes, public: bool, overwrite: bool) -> str:
-    if refusal := _refusal(repo, changes, public, overwrite):
+def _dry_run_outcome(repo: RemoteRepo, changes: Changes, public: bool, overwrite: bool) -> str:
+    refusal = _refusal(repo, changes, public, overwrite)
+    if refusal:
         return f"This would be refused: {refusal} The repo is"
     if repo.is_private and public:
         return "This would make all files, old ones too, public, with every earlier push's pictures, in the repo"
@@ -174,13 +182,13 @@ def _visibility(public: bool) -> str:
     return "public" if public else "private"
 
 
-def _rehearsed(repo_id: str, fate: str, files: Files, changes: Changes) -> Pushed:
+def _dry_run_result(repo_id: str, outcome: str, files: Files, changes: Changes) -> Pushed:
     from huggingface_hub import constants
 
-    return _pushed(f"{constants.ENDPOINT}/{repo_id}", f"Nothing was sent. {fate}", files, changes)
+    return _result(f"{constants.ENDPOINT}/{repo_id}", f"Nothing was sent. {outcome}", files, changes)
 
 
-def _pushed(url: str, heading: str, files: Files, changes: Changes) -> Pushed:
+def _result(url: str, heading: str, files: Files, changes: Changes) -> Pushed:
     pushed = Pushed(url)
     pushed.heading = heading
     pushed.files = {name: _size(content) for name, content in files.items()}
@@ -190,4 +198,6 @@ def _pushed(url: str, heading: str, files: Files, changes: Changes) -> Pushed:
 
 
 def _size(content: Path | bytes) -> int:
-    return len(content) if isinstance(content, bytes) else content.stat().st_size
+    if isinstance(content, bytes):
+        return len(content)
+    return content.stat().st_size

@@ -1,4 +1,4 @@
-"""Whether, and as whom, this machine may write to the Hub. The token is only ever handed to the Hub client."""
+"""Check whether, and as whom, this machine may write to the Hub. The token goes only to the Hub client."""
 
 from __future__ import annotations
 
@@ -10,18 +10,19 @@ from nbtrain.core import credentials, hosts
 from nbtrain.core.errors import UserError, summary
 from nbtrain.core.secrets import holds_token
 from nbtrain.models import hub_calls
-from nbtrain.models.patience import when_to_retry
+from nbtrain.models.retries import when_to_retry
 
-SILENCE_SECONDS = 60.0
+TIMEOUT_SECONDS = 60.0
 
 
 def checked_repo_id(repo_id: str | None) -> str:
+    """Return a repo's id, given that or its URL. Raise `UserError` if it is not a valid one."""
     from huggingface_hub.errors import HFValidationError
     from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
     name = (repo_id or "").strip().removeprefix("https://huggingface.co/").strip("/")
     if holds_token(name) or (name.startswith("hf_") and "/" not in name and len(name) > 20):
-        raise UserError(f"That looks like a token, not a repo's name. Give the repo as owner/name. {_new_token()}")
+        raise UserError(f"That looks like a token, not a repo's name. Give the repo as owner/name. {_token_advice()}")
     try:
         validate_repo_id(name)
     except HFValidationError:
@@ -32,61 +33,82 @@ def checked_repo_id(repo_id: str | None) -> str:
 
 
 def check_write_access(repo_id: str) -> str:
-    """Raise `UserError` unless the token may write to the repo, and else say whose it is."""
-    repo_id, api = checked_repo_id(repo_id), client()
-    with explained(repo_id, api.token):
-        account = hub_calls.persistently(lambda: api.whoami(cache=True))
-        # The Hub allows few such questions, but the token's rights may have been changed since the last.
-        if _refusal(account, repo_id) and (refusal := _refusal(hub_calls.persistently(api.whoami), repo_id)):
-            raise UserError(refusal)
+    """Return a sentence that names the account which can push to the repo. Raise `UserError` if the token cannot."""
+    repo_id = checked_repo_id(repo_id)
+    api = client()
+    with explaining_hub_errors(repo_id, api.token):
+        # The Hub allows few whoami requests, so the cached answer is tried first.
+        account = hub_calls.with_retries(lambda: api.whoami(cache=True))
+        if _refusal(account, repo_id):
+            # The token's permissions may have been changed since that answer.
+            refusal = _refusal(hub_calls.with_retries(api.whoami), repo_id)
+            if refusal:
+                raise UserError(refusal)
     return f"The result can be pushed to {repo_id}, as {account['name']}."
 
 
 def client() -> Any:
+    """Return an `HfApi` with the user's current token. Raise `UserError` if there is no token."""
     from huggingface_hub import HfApi
 
     token = credentials.hub_token(fresh=True)
     if not token:
-        raise UserError(f"There is no Hugging Face token here. {_new_token()}")
+        raise UserError(f"There is no Hugging Face token here. {_token_advice()}")
     return HfApi(token=token)
 
 
 @contextmanager
-def explained(repo_id: str, token: str, outcome: str = "The run is safe") -> Iterator[None]:
+def explaining_hub_errors(repo_id: str, token: str, outcome: str = "The run is safe") -> Iterator[None]:
+    """Give the block's Hub requests a timeout, and turn their failures into a `UserError` without the token.
+
+    `outcome` tells the user what state a failure leaves things in.
+    """
     try:
-        with _with_time_limit():
+        with _with_timeout():
             yield
     except UserError:
         raise
     except Exception as error:
         status = hub_calls.status_of(error)
         if status == 401:
-            message = f"The Hub does not accept this token. {_new_token()}"
+            message = f"The Hub does not accept this token. {_token_advice()}"
         elif status == 403:
             message = (
                 f"This token may not write to {repo_id}: it is read-only, it is for other repos, or the owner is"
-                f" someone else. {_new_token()}"
+                f" someone else. {_token_advice()}"
             )
         elif status == 429:
             message = f"{hub_calls.RATE_LIMIT}. {outcome}. {when_to_retry(hub_calls.response_of(error).headers)}."
         elif status or hub_calls.is_connection_error(error) or hub_calls.is_xet_failure(error):
             message = f"Reaching {repo_id} on the Hub failed ({summary(error)}). {outcome}: try again."
-            message += "" if status else f" {hosts.offline_advice()}"
+            if not status:
+                message += f" {hosts.offline_advice()}"
         else:
             raise
         raise UserError(message.replace(token, "...")) from None
 
 
 def _refusal(account: Any, repo_id: str) -> str | None:
-    name, token = account["name"], account.get("auth", {}).get("accessToken", {})
+    """Return why the account, as `whoami` describes it, cannot push to the repo, or None if it can."""
+    name = account["name"]
+    token = account.get("auth", {}).get("accessToken", {})
     owner, _, repo = repo_id.rpartition("/")
     owner = owner or name
-    writable = [name, *(org["name"] for org in account.get("orgs", []) if org.get("roleInOrg") != "read")]
+
+    # Only a fine-grained token has scopes. Each grants permissions on one entity: a user, an organisation or a repo.
     scopes = (token.get("fineGrained") or {}).get("scoped")
-    granted = [scope.get("entity") or {} for scope in scopes or [] if "repo.write" in scope["permissions"]]
+    granted = []
+    for scope in scopes or []:
+        if "repo.write" in scope["permissions"]:
+            granted.append(scope.get("entity") or {})
     if token.get("role") == "read" or (scopes is not None and not granted):
-        return f"The token of {name} is read-only, so it cannot push to {repo_id}. {_new_token()}"
-    if owner.lower() not in map(str.lower, writable):
+        return f"The token of {name} is read-only, so it cannot push to {repo_id}. {_token_advice()}"
+
+    writable_owners = [name.lower()]
+    for org in account.get("orgs", []):
+        if org.get("roleInOrg") != "read":
+            writable_owners.append(org["name"].lower())
+    if owner.lower() not in writable_owners:
         return f"{name} cannot write to {owner}'s repos. Use {name}/{repo}, or log in as {owner}."
     if granted and not any(_covers(entity, owner, repo) for entity in granted):
         places = ", ".join(f"the {entity.get('type', 'repo')} {entity['name']}" for entity in granted[:3])
@@ -101,23 +123,24 @@ def _covers(entity: dict[str, str], owner: str, repo: str) -> bool:
     if "name" not in entity:  # the push itself will tell
         return True
     is_model = entity.get("type", "model") == "model"
-    return entity["name"].lower() in (owner.lower(), f"{owner}/{repo}".lower() if is_model else "")
+    name = entity["name"].lower()
+    return name == owner.lower() or (is_model and name == f"{owner}/{repo}".lower())
 
 
-def _new_token() -> str:
+def _token_advice() -> str:
     how = credentials.how_to_give(credentials.HUB)
     return f"Make a token with write access at https://huggingface.co/settings/tokens. {how}"
 
 
 @contextmanager
-def _with_time_limit() -> Iterator[None]:
-    """The Hub client would wait for ever. This limits silence, and not the length of an upload."""
+def _with_timeout() -> Iterator[None]:
+    """Give the Hub client a timeout, since it has none. This limits silence, and not the length of an upload."""
     from huggingface_hub import get_session
 
     session = get_session()
     before = session.timeout
     if before.read is None:
-        session.timeout = SILENCE_SECONDS
+        session.timeout = TIMEOUT_SECONDS
     try:
         yield
     finally:

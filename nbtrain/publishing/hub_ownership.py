@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from nbtrain.models.hub_calls import persistently
-from nbtrain.publishing.hub_access import SILENCE_SECONDS
+from nbtrain.models.hub_calls import with_retries
+from nbtrain.publishing.hub_access import TIMEOUT_SECONDS
 from nbtrain.runs.sums import Sum
 
 JOB_FILE = "job.toml"
@@ -22,7 +22,10 @@ Files = dict[str, Path | bytes]
 """Contents, by their names in the repo."""
 
 _LIST_HEADING = b"\n# nbtrain wrote these files. It replaces one only while it has this SHA-256.\n"
+# A line of that list: "# 9f86d081...0f00a08 images/0.png".
 _LIST_LINE = re.compile(r"^# ([0-9a-f]{64}) (.+?)\r?$", re.MULTILINE)
+# The title of a push's commit: "Upload step 800 with nbtrain".
+_OUR_COMMIT_TITLE = re.compile(COMMIT_TITLE.format(step=r"\d+"))
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,7 @@ class RemoteRepo:
     def __init__(self, api: Any, repo_id: str) -> None:
         self.api = api
         self.repo_id = repo_id
-        info = persistently(lambda: api.model_info(repo_id, files_metadata=True, timeout=SILENCE_SECONDS))
+        info = with_retries(lambda: api.model_info(repo_id, files_metadata=True, timeout=TIMEOUT_SECONDS))
         self.is_private: bool = info.private is not False
         self.commit: str | None = info.sha
         self.files = {file.rfilename: file for file in info.siblings or []}
@@ -67,6 +70,7 @@ class RemoteRepo:
         return Changes(conflicts, sorted(ours - files.keys()))
 
     def _written_by_nbtrain(self) -> set[str]:
+        """Return the names of the files that an earlier push wrote and that nobody has edited since."""
         if JOB_FILE not in self.files:
             return set()
         job = self._download(JOB_FILE)
@@ -84,13 +88,12 @@ class RemoteRepo:
 
     def _last_changed_by_nbtrain(self) -> set[str]:
         """Go by the title of each file's last commit, for a repo whose job.toml has no list."""
-        tree = persistently(
+        tree = with_retries(
             lambda: list(self.api.list_repo_tree(self.repo_id, recursive=True, expand=True, revision=self.commit))
         )
-        title = re.compile(COMMIT_TITLE.format(step=r"\d+"))
         ours = set()
         for entry in tree:
-            if entry.path in self.files and entry.last_commit and title.fullmatch(entry.last_commit.title):
+            if entry.path in self.files and entry.last_commit and _OUR_COMMIT_TITLE.fullmatch(entry.last_commit.title):
                 ours.add(entry.path)
         return ours
 
@@ -111,7 +114,7 @@ class RemoteRepo:
             hf_raise_for_status(response)
             return bytes(response.content)
 
-        return persistently(download)
+        return with_retries(download)
 
 
 def _list_line(name: str, content: Path | bytes) -> bytes:

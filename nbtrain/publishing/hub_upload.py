@@ -1,4 +1,4 @@
-"""The files of one push: the weights without anything private, the gallery, the job and the card."""
+"""Collect the files of one push: the weights without anything private, the gallery, the job and the card."""
 
 from __future__ import annotations
 
@@ -23,8 +23,10 @@ from nbtrain.settings.private import config_without_paths, holds_path, is_config
 
 @dataclass(frozen=True)
 class Upload:
+    """Everything that one push is made from."""
+
     record: Record
-    """With the settings that the step was trained with."""
+    """The run's record, with the settings that the step was trained with."""
     weights: Entry
     gallery: Gallery
     with_tags: bool
@@ -78,7 +80,7 @@ class Upload:
 def private_keys(lora: Path, with_tags: bool, public_pictures: list[Path]) -> list[str]:
     """Return the keys of an exported LoRA's metadata that must not be passed on.
 
-    Its thumbnail may be only if it shows one of `public_pictures`.
+    Its thumbnail is kept only if it shows one of `public_pictures`.
     """
     metadata = read_header(lora).metadata
     keys = []

@@ -1,4 +1,4 @@
-"""Scores for a run that learned from pairs: how close each step's results come to the truth."""
+"""Score a run that learned from pairs, by how close each step's results come to the target images."""
 
 from __future__ import annotations
 
@@ -9,15 +9,17 @@ from typing import ClassVar
 import numpy as np
 from PIL import Image
 
-_LEAST_SQUARED_ERROR = 1 / 12  # that of rounding to whole values
+_MIN_SQUARED_ERROR = 1 / 12  # the error of rounding to integers, which keeps the PSNR of equal pictures finite
 
 
 @dataclass(frozen=True)
 class Closeness:
+    """One step's row in the table of scores of a run with pairs."""
+
     columns: ClassVar[tuple[str, ...]] = ("PSNR, dB", "gain over the source")
 
     step: int
-    """0 for the sources themselves."""
+    """The training step, or 0 for the row of the unchanged sources."""
     psnr: float
     score: float
     """The mean gain in PSNR over the source."""
@@ -25,18 +27,24 @@ class Closeness:
     """The standard error of `score`."""
 
     def cells(self) -> list[str]:
+        """Return the row's text under each of `columns`."""
         return [f"{self.psnr:.2f}", f"{self.score:+.2f} ± {self.error:.2f}"]
 
 
 def psnr(picture: Image.Image, truth: Image.Image) -> float:
-    gaps = np.asarray(picture.convert("RGB"), np.float32) - np.asarray(truth.convert("RGB"), np.float32)
-    return float(10 * np.log10(255**2 / max(np.square(gaps).mean(), _LEAST_SQUARED_ERROR)))
+    """Return the peak signal-to-noise ratio between a picture and its target, in dB."""
+    differences = np.asarray(picture.convert("RGB"), np.float32) - np.asarray(truth.convert("RGB"), np.float32)
+    return float(10 * np.log10(255**2 / max(np.square(differences).mean(), _MIN_SQUARED_ERROR)))
 
 
 def rate(
     step: int, results: Sequence[Image.Image], sources: Sequence[Image.Image], truths: Sequence[Image.Image]
 ) -> Closeness:
-    own, before = (np.array([psnr(*pair) for pair in zip(side, truths, strict=True)]) for side in (results, sources))
-    gains = own - before
-    error = gains.std(ddof=1) / len(gains) ** 0.5 if len(gains) > 1 else 0.0
-    return Closeness(step, float(own.mean()), float(gains.mean()), float(error))
+    """Return one step's scores: the PSNR of its results, and how much that improves on the sources' own."""
+    result_psnrs = np.array([psnr(result, truth) for result, truth in zip(results, truths, strict=True)])
+    source_psnrs = np.array([psnr(source, truth) for source, truth in zip(sources, truths, strict=True)])
+    gains = result_psnrs - source_psnrs
+    error = 0.0
+    if len(gains) > 1:
+        error = gains.std(ddof=1) / len(gains) ** 0.5
+    return Closeness(step, float(result_psnrs.mean()), float(gains.mean()), float(error))

@@ -9,6 +9,7 @@ from support.hub_server import NARROW_TOKEN, READ_TOKEN, WRITE_TOKEN
 from nbtrain import UserError
 from nbtrain.kernel import process
 from nbtrain.models.fetch import fetch
+from nbtrain.models.retries import requested_wait
 from nbtrain.publishing.hub_access import check_write_access
 
 pytestmark = pytest.mark.usefixtures("inline")
@@ -23,7 +24,7 @@ def job(job, hub, models, tmp_path):
 
 @pytest.fixture
 def waits(monkeypatch):
-    monkeypatch.setattr("nbtrain.models.patience.time.sleep", (waits := []).append)
+    monkeypatch.setattr("nbtrain.models.retries.time.sleep", (waits := []).append)
     return waits
 
 
@@ -51,6 +52,22 @@ def test_a_lasting_rate_limit_is_called_that(job, hub, waits, has_configs):
     with pytest.raises(UserError, match="Try again in 50 min"):
         train(job)
     assert len(waits) == 4
+
+
+@pytest.mark.parametrize(
+    ("headers", "seconds"),
+    [
+        ({}, None),
+        ({"Retry-After": " 7 "}, 7),
+        ({"Retry-After": "0", "RateLimit": '"api";r=0;t=41'}, 0),
+        ({"Retry-After": "Wed, 21 Oct 2015 07:28:00 GMT"}, 0),
+        ({"Retry-After": "soon", "RateLimit": '"api";r=0;t=41'}, 41),
+        ({"Retry-After": "9" * 5000}, None),
+        ({"RateLimit": '"api";r=3;t=41'}, None),
+    ],
+)
+def test_the_wait_is_read_from_either_header(headers, seconds):
+    assert requested_wait(headers) == seconds
 
 
 def test_a_cached_model_waits_for_nothing(job, hub, waits):

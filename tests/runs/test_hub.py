@@ -110,7 +110,7 @@ def test_a_public_push_that_fails_leaves_the_repo_private(run, hub, exists):
 
 
 def test_a_silent_hub_is_given_up_on(run, hub, monkeypatch):
-    monkeypatch.setattr("nbtrain.publishing.hub_access.SILENCE_SECONDS", 0.1)
+    monkeypatch.setattr("nbtrain.publishing.hub_access.TIMEOUT_SECONDS", 0.1)
     hub.drop, hub.silence = "/create", 20
     with pytest.raises(UserError, match="timed out"):
         run.push("me/ball")

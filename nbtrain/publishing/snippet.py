@@ -1,0 +1,120 @@
+"""Write the Python code on a model card, which runs the published weights in diffusers."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from nbtrain.core.families.catalog import FAMILIES
+from nbtrain.core.families.stable_diffusion import ZERO_TERMINAL_SNR
+from nbtrain.runs.record import BaseRecord, Record, diffusers_twin
+from nbtrain.settings.job import Job
+
+
+def usage_snippet(record: Record, repo_id: str, weight_name: str | None, prompt: str) -> str:
+    """Return code that loads the repo's weights and generates an image. `weight_name` is None for a full model."""
+    job = Job(**record.job)
+    base = record.base
+    spec = FAMILIES[base.family]
+
+    imports = ["import torch"]
+    pipeline = "DiffusionPipeline"
+    loader = "from_pretrained"
+    if not weight_name:
+        source = repr(repo_id)
+    elif job.model == "practice":
+        imports.insert(0, "import nbtrain")
+        source = "nbtrain.practice_model()"
+    elif base.file:
+        pipeline = spec.pipeline
+        if job.has_pairs and spec.source_pipeline:
+            pipeline = spec.source_pipeline
+        loader = "from_single_file"
+        source = repr(base.file)
+        if base.repo:
+            source = repr(_hub_link(base.repo, base.file))
+    else:
+        source = repr(base.repo or "path/to/the/base/model")
+    if spec.is_modular:
+        return _modular_snippet(source, _load_lora(job, repo_id, weight_name or ""), prompt, job.guidance)
+
+    classes = [pipeline]
+    load_arguments = [source]
+    lines = []
+    if job.vae and weight_name:
+        classes.insert(0, "AutoencoderKL")
+        load_arguments.append("vae=vae")
+        lines.append(_load_vae(base))
+    if spec.denoiser_overflows_in_fp16:
+        load_arguments.append("dtype=torch.bfloat16")
+    imports.append(f"from diffusers import {', '.join(classes)}")
+    lines.append(f"pipe = {pipeline}.{loader}({', '.join(load_arguments)})")
+
+    if weight_name:
+        if base.file or job.prediction_type != "auto":
+            lines.append(_set_scheduler(base))
+        lines.append(_load_lora(job, repo_id, weight_name))
+    lines.append("if torch.cuda.is_available():")
+    if spec.has_large_text_encoder:
+        lines.append("    pipe.enable_model_cpu_offload()")
+    else:
+        lines.append('    pipe.to("cuda", torch.float16)')
+
+    call_arguments = [f"prompt={_literal(prompt)}", f"guidance_scale={job.guidance}"]
+    if job.has_pairs:
+        imports.append("from diffusers.utils import load_image")
+        lines.append(f'source = load_image("source.png").resize(({record.resolution}, {record.resolution}))')
+        call_arguments.append("image=source")
+        if spec.source_as == "channels":
+            call_arguments.append(f"image_guidance_scale={job.source_guidance}")
+    lines.append(f"image = pipe({', '.join(call_arguments)}).images[0]")
+    return "\n".join(["# Needs diffusers>=0.43 and peft>=0.22", *imports, "", *lines])
+
+
+def _modular_snippet(source: str, load_lora: str, prompt: str, guidance: float) -> str:
+    lines = [
+        "# Needs diffusers>=0.43, peft>=0.22 and torchvision",
+        "import torch",
+        "from diffusers import ClassifierFreeGuidance, ModularPipeline",
+        "",
+        f"pipe = ModularPipeline.from_pretrained({source})",
+        "pipe.load_components(dtype=torch.bfloat16)",
+        f"pipe.update_components(guider=ClassifierFreeGuidance(guidance_scale={guidance}))",
+        load_lora,
+        "if torch.cuda.is_available():",
+        '    pipe.to("cuda")',
+        f"image = pipe(prompt={_literal(prompt)}).images[0]",
+    ]
+    return "\n".join(lines)
+
+
+def _load_vae(base: BaseRecord) -> str:
+    repo, file = base.vae or (None, "")
+    if not repo:
+        return "vae = AutoencoderKL.from_single_file('path/to/the/vae.safetensors')"
+    subfolder, _, name = file.rpartition("/")
+    if name.startswith("diffusion_pytorch_model"):
+        return f"vae = AutoencoderKL.from_pretrained({repo!r}, subfolder={subfolder!r})"
+    return f"vae = AutoencoderKL.from_single_file({_hub_link(repo, file)!r})"
+
+
+def _set_scheduler(base: BaseRecord) -> str:
+    changes: dict[str, object] = {"prediction_type": base.prediction_type}
+    if base.ends_in_pure_noise:
+        changes.update(ZERO_TERMINAL_SNR)
+    arguments = ", ".join(f"{key}={value!r}" for key, value in changes.items())
+    return f"pipe.scheduler = pipe.scheduler.from_config(pipe.scheduler.config, {arguments})"
+
+
+def _load_lora(job: Job, repo_id: str, weight_name: str) -> str:
+    if job.dora:
+        weight_name = diffusers_twin(Path(weight_name)).name
+    return f"pipe.load_lora_weights({repo_id!r}, weight_name={weight_name!r})"
+
+
+def _hub_link(repo: str, file: str) -> str:
+    return f"https://huggingface.co/{repo}/blob/main/{file}"
+
+
+def _literal(prompt: str) -> str:
+    """Return a prompt as a Python string literal. Backticks are escaped, so that it cannot end the code block."""
+    return repr(prompt).replace("`", r"\x60")
