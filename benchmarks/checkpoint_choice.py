@@ -80,7 +80,7 @@ def real_photos(folders: list[Path]) -> None:
     from huggingface_hub import snapshot_download
 
     from nbtrain.core import pictures
-    from nbtrain.kernel import evaluate
+    from nbtrain.kernel.sampling import evaluate
     from nbtrain.scoring import likeness
     from nbtrain.worker.inference import embedding
 

@@ -5,7 +5,7 @@ from nbtrain.api import cache_priors, caption, check, compare, demo, notebook, p
 from nbtrain.core.errors import NbtrainError, TrainingError, UserError
 from nbtrain.core.hosts import flush_drive, project
 from nbtrain.core.practice import practice_model
-from nbtrain.kernel.doctor import doctor
+from nbtrain.kernel.diagnosis.doctor import doctor
 from nbtrain.kernel.lora import Lora
 from nbtrain.kernel.run import Run
 from nbtrain.kernel.warm_worker import release

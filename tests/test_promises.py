@@ -11,7 +11,7 @@ from support import interface
 from support.helpers import Log, command, identical, refusal, tensors, train, write_files
 
 import nbtrain
-from nbtrain import Job, Run, UserError, events
+from nbtrain import Job, Run, events
 from nbtrain.core.default_sources import Default
 from nbtrain.core.files import digest
 from nbtrain.settings import defaults, methods
@@ -199,8 +199,8 @@ def test_a_new_run_does_too_and_a_setting_that_is_taken_out_is_a_change(job, inl
     def without(name):
         return Job(**{key: value for key, value in job.given().items() if key != name})
 
-    with pytest.raises(UserError, match="flip: True -> False"):
-        train(without("flip"))
+    [finding] = refusal(train, without("flip"))
+    assert (finding.code, finding.setting) == ("setting_changed", "flip")
     assert identical(train(job), unbroken)
     train(without("learning_rate"), log := Log(), steps=5)
     assert "learning_rate: 0.001 -> 0.003" in log.text

@@ -1,4 +1,4 @@
-"""`caption`, from the kernel's side: choose the photos and the model, plan, and keep what the worker writes."""
+"""Carry out `caption`: choose the photos and the model, and store the captions that the worker writes."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ from nbtrain.settings.job import Job
 from nbtrain.tasks import WriteCaptions
 
 _SAVE_EVERY_SECONDS = 20
-_NO_OBSTACLE = ("no_caption", "no_prompt", "no_masks", "unusable_picture", model_captions.OF_ANOTHER_RUN)
+_HARMLESS_ERRORS = ("no_caption", "no_prompt", "no_masks", "unusable_picture", model_captions.OF_ANOTHER_RUN)
 
 
 class Captions(dict[str, str]):
@@ -52,13 +52,16 @@ def caption(job: Job, listener: events.Listener) -> Captions:
     resolved = resolver.resolve(job)
     lacking = _without_captions(resolved, listener)
     stored = model_captions.read(resolved.job)
-    model = None if job.caption_model == "auto" or not lacking else _named(job.caption_model)
+    model = None
+    if lacking and job.caption_model != "auto":
+        model = _describe_model(job.caption_model)
     wanted = {}
     for item in lacking:
         assert item.photo
         written = stored.get(item.photo.digest)
         if not written or (model and written.model != model.name):
-            wanted[item.photo.digest] = (item.photo, class_noun(as_named(item.scanned.concept, item.scanned.entry)))
+            noun = class_noun(as_named(item.scanned.concept, item.scanned.entry))
+            wanted[item.photo.digest] = (item.photo, noun)
     if wanted:
         _write(resolved.job, list(wanted.values()), model, stored, listener)
     elif lacking and not model_captions.file_of(job).exists():
@@ -68,13 +71,16 @@ def caption(job: Job, listener: events.Listener) -> Captions:
     return Captions({item.name: item.chosen.texts[0] for item in items if item.chosen.origin == "model"})
 
 
-def _named(name: str) -> CaptionModel:
-    return helpers.describe_caption_model(helpers.TAGGER if name == "wd" else name)
+def _describe_model(name: str) -> CaptionModel:
+    if name == "wd":
+        name = helpers.TAGGER
+    return helpers.describe_caption_model(name)
 
 
 def _without_captions(resolved: Resolved, listener: events.Listener) -> list[Item]:
     """Return the photos that have no caption of the user's. Raises `UserError` for a fault of another kind."""
-    if errors := [error for error in resolved.errors if error.code not in _NO_OBSTACLE]:
+    errors = [error for error in resolved.errors if error.code not in _HARMLESS_ERRORS]
+    if errors:
         raise UserError("\n".join(summarise(errors)), errors)
     lacking = [item for item in resolved.data.items if item.chosen.origin != "user"]
     for item in lacking:
@@ -86,14 +92,16 @@ def _without_captions(resolved: Resolved, listener: events.Listener) -> list[Ite
 def _write(
     job: Job, photos: list[tuple[Photo, str]], named: CaptionModel | None, stored: ByDigest, listener: events.Listener
 ) -> None:
+    """Have a worker caption the photos, each with its class noun, and add the results to `stored` and to the disk."""
     warm_worker.release()
     machine = hardware.probe(job.device)
-    model = named or _named(captioner.usual_model(machine, job))
+    model = named or _describe_model(captioner.usual_model(machine, job))
     plan = captioner.plan(model, machine, job, len(photos))
     _require_room(model)
     listener(events.Notice(plan.summary))
     listener(events.Progress(events.Stage.DOWNLOADING))
-    request, saved_at = WriteCaptions(plan.setup, job, photos, model.fetch(), model.is_tagger), time.monotonic()
+    request = WriteCaptions(plan.setup, job, photos, model.fetch(), model.is_tagger)
+    saved_at = time.monotonic()
     before = dict(stored)
 
     def keep(event: events.Event) -> None:
@@ -115,12 +123,15 @@ def _write(
 
 
 def _require_room(model: CaptionModel) -> None:
-    if isinstance(model.place, HubLocation) and not all(
-        downloads.cached_file(model.place, file) for file in model.files
-    ):
-        free = shutil.disk_usage(nearest_existing(downloads.cache_home())).free
-        if 2 * model.parameters > free:
-            raise UserError(
-                f"{model.name} is a download of at least {2 * model.parameters / GIB:.1f} GiB, and {free / GIB:.1f} are"
-                f" free at {downloads.cache_home()}. Free some room, or take a smaller caption_model."
-            )
+    """Raise `UserError` if the model has to be downloaded, and the disk has no room for it."""
+    if not isinstance(model.place, HubLocation):
+        return
+    if all(downloads.cached_file(model.place, file) for file in model.files):
+        return
+    needed = 2 * model.parameters  # bytes, in half precision
+    free = shutil.disk_usage(nearest_existing(downloads.cache_home())).free
+    if needed > free:
+        raise UserError(
+            f"{model.name} is a download of at least {needed / GIB:.1f} GiB, and {free / GIB:.1f} are"
+            f" free at {downloads.cache_home()}. Free some room, or take a smaller caption_model."
+        )

@@ -1,4 +1,4 @@
-"""A step's weights as a file that matches the manifest: found, fetched from the working copy, or made again."""
+"""Provide a step's weights as an intact export: find it, copy it from a working copy, or write it again."""
 
 from __future__ import annotations
 
@@ -10,52 +10,82 @@ from nbtrain.core.errors import UserError
 from nbtrain.core.files import sweep_abandoned
 from nbtrain.core.remedies import Remedy
 from nbtrain.core.run_folder import CHECKPOINTS
-from nbtrain.kernel.run_tasks import RunTasks
+from nbtrain.kernel import warm_worker
+from nbtrain.kernel.sampling.run_sampler import RunSampler
+from nbtrain.planning.setup import Setup
 from nbtrain.runs import manifest
+from nbtrain.runs.checkpoints import Checkpoint
 from nbtrain.runs.history import History
 from nbtrain.runs.manifest import Entry
+from nbtrain.runs.record import Record
 from nbtrain.settings.methods import Layout
+from nbtrain.tasks import Export
 
 
 def chosen_step(history: History, step: int | None) -> int:
+    """Return `step`, or the latest one for None. Raise `UserError` if the run has not kept it."""
     if not history.step:
         raise UserError(f"{history.folders[0]} has no saved step yet. {Remedy.TRAIN_FIRST}")
-    if step is not None and not history.has(step):
+    if step is None:
+        return history.step
+    if not history.has_step(step):
         raise UserError(f"This run kept no step {step}, or it is damaged. Choose one of {history.steps}.")
-    return history.step if step is None else int(step)
+    return int(step)
 
 
-def exported(history: History, step: int | None, layout: Layout, tasks: RunTasks, listener: events.Listener) -> Entry:
+def exported(
+    history: History, step: int | None, layout: Layout, sampler: RunSampler, listener: events.Listener
+) -> Entry:
+    """Return the manifest entry of an intact export of that step, or of the latest one for None."""
+
     def say(text: str) -> None:
         listener(events.Notice(text))
 
-    run, chosen = history.folders[0], chosen_step(history, step)
+    run = history.folders[0]
+    chosen = chosen_step(history, step)
     for folder in history.folders:
         sweep_abandoned(folder)
     if step is None and history.recorded_step > chosen:
         say(f"Step {history.recorded_step} is damaged or missing, so these are the weights of step {chosen}.")
-    found = history.entry(layout, chosen)
-    if found and found.run == run:
-        return found
+
+    intact = history.entry(layout, chosen)
+    if intact and intact.run == run:
+        return intact
     for entry in history.entries(layout, chosen):
         if entry.run == run and os.path.lexists(entry.path):
-            entry.save()  # format 1 has none on disk, and its damaged file would pass for the user's
+            entry.save()  # if it is only in memory, the damaged file would pass for the user's
             say(f"{entry.path} is damaged, and is made again.")
             break
-    if found:
+    if intact:  # in a working copy
         with suppress(OSError):  # the run's folder may be full
-            return manifest.carry(found, run, say)
-        return found
+            return manifest.copy_entry(intact, run, say)
+        return intact
+
     checkpoint = history.checkpoint(chosen)
     if not checkpoint:
         kept = history.checkpoint_steps()
-        fix = f"Choose one of {kept}." if kept else f"Restore {run / CHECKPOINTS}, or take the step's usual export."
+        fix = f"Restore {run / CHECKPOINTS}, or take the step's usual export."
+        if kept:
+            fix = f"Choose one of {kept}."
         raise UserError(f"Step {chosen} has no intact checkpoint to make this from. {fix}")
     try:
-        tasks.export(checkpoint, history.record_at(chosen), layout, listener)
+        _export_checkpoint(checkpoint, history.record_at(chosen), layout, sampler, listener)
     finally:
         sweep_abandoned(run)  # the worker may have been killed
-    made = History([run], record=history.record).entry(layout, chosen)
-    if not made:
+    written = History([run], record=history.record).entry(layout, chosen)
+    if not written:
         raise UserError(f"The export did not arrive whole in {run}. Check that it has room, and try again.")
-    return made
+    return written
+
+
+def _export_checkpoint(
+    checkpoint: Checkpoint, record: Record, layout: Layout, sampler: RunSampler, listener: events.Listener
+) -> None:
+    """Have the warm worker write a checkpoint in that layout. `record` has the settings that it was trained with."""
+    sampler.require_own_base()
+    setup = Setup(record.resolution, precision=record.plan["precision"])
+    job = sampler.job.replace(**record.adjustable_settings)
+    request = Export(setup, job, sampler.base, sampler.run, record, checkpoint, layout)
+    if layout != "lora":
+        warm_worker.release()  # a whole model needs the RAM
+    warm_worker.run(request, listener)

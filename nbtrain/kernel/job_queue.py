@@ -1,4 +1,4 @@
-"""`train_all`, from the kernel's side: check every job, and then train one after another."""
+"""Carry out `train_all`: check every job, and then train one after another."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ Loader = Callable[[], Job]
 
 
 @dataclass
-class _Place:
+class _QueuedJob:
     """One job of the queue."""
 
     output: Path
@@ -40,37 +40,45 @@ class _Place:
 class Runs(list[Run]):
     """The runs of the jobs that finished or were stopped, in order. `failures` has the others' errors, by output."""
 
-    def __init__(self, places: Sequence[_Place]) -> None:
+    def __init__(self, queue: Sequence[_QueuedJob]) -> None:
         super().__init__()
-        self._places = places
+        self._queue = queue
 
     @property
     def jobs(self) -> list[Job]:
-        return [place.job for place in self._places if place.job]
+        """The jobs that could be read, in order."""
+        return [item.job for item in self._queue if item.job]
 
     @property
     def states(self) -> list[Any]:
-        return [place.state for place in self._places]
+        """For each job: "waiting", "training", "finished", "stopped" or "failed"."""
+        return [item.state for item in self._queue]
 
     @property
     def failures(self) -> dict[Path, Exception]:
-        return {place.output: place.error for place in self._places if place.error}
+        """The error of each job that failed, by its output folder."""
+        return {item.output: item.error for item in self._queue if item.error}
 
     @property
     def finished(self) -> bool:
+        """Whether every job has finished."""
         return set(self.states) == {"finished"}
 
     def as_event(self) -> events.Queue:
-        names = names_of([place.output for place in self._places])
-        return events.Queue(names, self.states, [str(place.error or "") for place in self._places])
+        """Return the event that reports the state of the whole queue."""
+        names = names_of([item.output for item in self._queue])
+        return events.Queue(names, self.states, [str(item.error or "") for item in self._queue])
 
     def to_json(self) -> list[dict[str, Any]]:
-        """One object for each job. Those that have no run have its keys all the same."""
+        """Return one object for each job. A job that has no run gets the same keys, with null values."""
         no_run = dict.fromkeys(["weights", "step", "resumed_from", "exact", "processes", "class_images"])
         objects = []
-        for place in self._places:
-            about = place.run.to_json() if place.run else no_run | {"run": str(place.output), "finished": False}
-            objects.append(about | {"state": place.state, "error": str(place.error or "") or None})
+        for item in self._queue:
+            summary = no_run | {"run": str(item.output), "finished": False}
+            if item.run:
+                summary = item.run.to_json()
+            error = str(item.error or "")
+            objects.append(summary | {"state": item.state, "error": error or None})
         return objects
 
     def __repr__(self) -> str:
@@ -80,48 +88,51 @@ class Runs(list[Run]):
         return html_table(self._rows(), "left")
 
     def _rows(self) -> list[list[str]]:
-        names = self.as_event().names
-        return [
-            [name, one["state"], one["error"] or one["weights"] or ""]
-            for name, one in zip(names, self.to_json(), strict=True)
-        ]
+        rows = []
+        for name, summary in zip(self.as_event().names, self.to_json(), strict=True):
+            detail = summary["error"] or summary["weights"] or ""
+            rows.append([name, summary["state"], detail])
+        return rows
 
 
 def train_all(loaders: Sequence[tuple[Path, Loader]], listener: events.Listener) -> Runs:
-    """Train each job that has no mistake. A job comes with the path to call it by if it cannot be read."""
-    places = _checked(loaders, listener)
-    runs = Runs(places)
-    for name, place in zip(runs.as_event().names, places, strict=True):
-        if place.error:
-            listener(events.Notice(f"{name} is left out: {place.error}"))
+    """Train each job that passes its checks. Each loader comes with a path that names the job if it cannot be read."""
+    queue = _checked(loaders, listener)
+    runs = Runs(queue)
+    for name, item in zip(runs.as_event().names, queue, strict=True):
+        if item.error:
+            listener(events.Notice(f"{name} is left out: {item.error}"))
     process.stop_pressed.clear()
-    for place in places:
-        if place.job is None or place.error:
+    for item in queue:
+        if item.job is None or item.error:
             continue
-        place.state = "training"
+        item.state = "training"
         try:
             listener(runs.as_event())
-            place.run = training.train(place.job, listener)
+            item.run = training.train(item.job, listener)
         except KeyboardInterrupt:
-            place.state = "waiting"
+            item.state = "waiting"
             break
         except (NbtrainError, OSError) as error:
             if hosts.launched_processes():  # the other processes could not follow
                 raise
-            place.fail(error)
-            listener(events.Notice(f"{place.output} failed: {error}"))
+            item.fail(error)
+            listener(events.Notice(f"{item.output} failed: {error}"))
         else:
-            runs.append(place.run)
-            place.state = "finished" if place.run.finished or not hosts.is_main_process() else "stopped"
-        if place.state == "stopped" or process.stop_pressed.is_set():
+            runs.append(item.run)
+            item.state = "finished"
+            if not item.run.finished and hosts.is_main_process():
+                item.state = "stopped"
+        if item.state == "stopped" or process.stop_pressed.is_set():
             break
-    if "waiting" in runs.states:
-        listener(events.Notice(f"{counted(runs.states.count('waiting'), 'job')} left. Run them all again to continue."))
+    waiting = runs.states.count("waiting")
+    if waiting:
+        listener(events.Notice(f"{counted(waiting, 'job')} left. Run them all again to continue."))
     listener(runs.as_event())
     return runs
 
 
-def _checked(loaders: Sequence[tuple[Path, Loader]], listener: events.Listener) -> list[_Place]:
+def _checked(loaders: Sequence[tuple[Path, Loader]], listener: events.Listener) -> list[_QueuedJob]:
     """Check every job. Raises `UserError` if none of them can be trained."""
     if not loaders:
         raise UserError("There are no jobs to train. Give a list of jobs, or of job files.")
@@ -130,30 +141,30 @@ def _checked(loaders: Sequence[tuple[Path, Loader]], listener: events.Listener) 
         if isinstance(event, events.Progress):  # each job says the rest when its turn comes
             listener(event)
 
-    places: list[_Place] = []
+    queue: list[_QueuedJob] = []
     for given_as, load in loaders:
-        place = _Place(given_as)
+        item = _QueuedJob(given_as)
         try:
-            place.job = load()
-            place.output = Path(place.job.output)
-            _require_own_output(place.output, places)
-            Preflight(place.job, only_progress).check()
+            item.job = load()
+            item.output = Path(item.job.output)
+            _require_own_output(item.output, queue)
+            Preflight(item.job, only_progress).check()
         except UserError as error:
-            place.fail(error)
-        places.append(place)
-    if all(place.error for place in places):
+            item.fail(error)
+        queue.append(item)
+    if all(item.error for item in queue):
         problems = [
-            f"Job {number} ({place.output.name}): {place.error}".replace("\n", "\n  ")
-            for number, place in enumerate(places, 1)
+            f"Job {number} ({item.output.name}): {item.error}".replace("\n", "\n  ")
+            for number, item in enumerate(queue, 1)
         ]
         raise UserError(listing("Nothing was trained, since no job can be:", problems))
-    return places
+    return queue
 
 
-def _require_own_output(output: Path, earlier: Sequence[_Place]) -> None:
+def _require_own_output(output: Path, earlier: Sequence[_QueuedJob]) -> None:
     own = Path(os.path.realpath(output))
-    for number, place in enumerate(earlier, 1):
-        other = Path(os.path.realpath(place.output))
-        if not place.error and (own.is_relative_to(other) or other.is_relative_to(own)):
+    for number, item in enumerate(earlier, 1):
+        other = Path(os.path.realpath(item.output))
+        if not item.error and (own.is_relative_to(other) or other.is_relative_to(own)):
             message = f"Job {number} writes to {min(own, other)} too. Give each job an output of its own."
             raise UserError.about("output", message)

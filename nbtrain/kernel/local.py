@@ -1,4 +1,4 @@
-"""What this machine has to offer a job: its hardware, a profile of the model, and the pace of earlier steps."""
+"""Look at this machine's hardware and packages, and plan a job for it."""
 
 from __future__ import annotations
 
@@ -30,37 +30,45 @@ _SETUP_THAT_SETS_THE_PACE = ("resolution", "precision", "processes", "micro_batc
 
 
 def this_machine(job: Job, base: Base, failed_modes: Set[str] = frozenset()) -> Hardware:
-    """A model does not try a mode of fp16 again in which it has failed."""
+    """Return the hardware that the job would run on. The `failed_modes` of fp16 are marked as broken on it."""
     processes = 1 if job.processes == "auto" else job.processes
     if processes > 1 and hosts.on_windows() and not hosts.launched_processes():
         raise UserError(f"processes is {processes}, but Windows can start only one. Leave processes out, or use WSL.")
     if job.optimizer == "adafactor" and (hosts.launched_processes() or 1) > 1:
         raise UserError("adafactor trains on one card. Start the job without torchrun, or leave optimizer out.")
     found = hardware.probe(job.device, processes)
-    missing = {package for package in ("bitsandbytes", "xformers") if not _is_installed(package)}
-    # Under torchrun a job cannot move to another mode, so it starts in the one that holds.
-    missing |= {*failed_modes, *([hardware.PLAIN_FP16] if hosts.launched_processes() else [])}
+    broken = {package for package in ("bitsandbytes", "xformers") if not _is_installed(package)}
+    broken.update(failed_modes)
+    if hosts.launched_processes():
+        broken.add(hardware.PLAIN_FP16)  # under torchrun a job cannot switch modes, so it starts in the safe one
     return replace(
         found,
         # An idle sampling worker is released before anything else starts.
         free_gib=found.free_gib + warm_worker.held_gib(),
         ram_gib=found.ram_gib + warm_worker.ram_gib(),
         disks=disks.probe(job, base),
-        broken=found.broken | missing,
+        broken=found.broken | broken,
         count=hosts.launched_processes() or found.count,
     )
 
 
 def failed_modes(record: Record | None) -> set[str]:
-    plan = record.plan if record else {}
-    return {mode for mode, key in ((hardware.PLAIN_FP16, "mixed_fp16"), ("fp16", "overflowed")) if plan.get(key)}
+    """Return the modes of fp16 that the run has had to give up, so that they are not tried again."""
+    modes = set()
+    if record and record.plan.get("mixed_fp16"):
+        modes.add(hardware.PLAIN_FP16)
+    if record and record.plan.get("overflowed"):
+        modes.add("fp16")
+    return modes
 
 
 def lacks_gpu(job: Job, base: Base, machine: Hardware) -> bool:
+    """Return whether a full-size model would run on the CPU without the job having asked for that."""
     return base.is_full_size and machine.device == "cpu" and job.device != "cpu"
 
 
 def require_gpu(job: Job, base: Base, machine: Hardware) -> None:
+    """Raise `UserError` if the job needs a GPU and there is none."""
     if lacks_gpu(job, base, machine):
         raise UserError(
             f"{job.model} is a full-size model, and no GPU was found. {hardware.NO_GPU_ADVICE} To run on the CPU all"
@@ -69,7 +77,7 @@ def require_gpu(job: Job, base: Base, machine: Hardware) -> None:
 
 
 def prepare_trackers(job: Job) -> None:
-    """Refuse one that is missing, and read the others' keys for the worker, which cannot ask Colab."""
+    """Raise `UserError` for a tracker that is not installed, and read the keys, since the worker cannot ask Colab."""
     for name in job.trackers:
         if not _is_installed(name):
             raise UserError(
@@ -80,9 +88,10 @@ def prepare_trackers(job: Job) -> None:
 
 
 def needs_plan(job: Job, base: Base, machine: Hardware) -> bool:
-    """A small model on a CPU without a limit fits as it is, so an unknown one is not worth a trace."""
-    at_risk = machine.device != "cpu" or job.memory_limit != "auto" or base.is_full_size
-    return at_risk or profile.find(job, base, starting_setup(job, base, machine).mode) is not None
+    """Return whether to plan the job. A small model on a CPU fits as it is, so an unknown one is not worth a trace."""
+    if machine.device != "cpu" or job.memory_limit != "auto" or base.is_full_size:
+        return True
+    return profile.find(job, base, starting_setup(job, base, machine).mode) is not None
 
 
 def plan_of(resolved: Resolved, machine: Hardware, listener: events.Listener, notes: tuple[str, ...] = ()) -> Plan:
@@ -94,13 +103,17 @@ def plan_of(resolved: Resolved, machine: Hardware, listener: events.Listener, no
 
 def plan_for_card(resolved: Resolved, gpu: str | float | None, listener: events.Listener) -> Plan:
     """Return the plan for `gpu`, or else for this machine, with notes on the job's settings."""
-    job, base = resolved.job, resolved.base
+    job = resolved.job
+    base = resolved.base
     notes = [finding.message for finding in resolved.about_settings if finding.level is not Level.ERROR]
     if not resolved.data.photos and "steps" in resolved.defaults:
         notes.append(f"The steps follow the number of photos, and this plan is for {USUAL_PHOTOS}.")
     if gpu is not None:
         return plan_of(resolved, hardware.named(gpu), listener, tuple(notes))
-    machine = this_machine(job.replace(device="auto") if job.device == "cuda" else job, base)
+    probed_job = job
+    if job.device == "cuda":
+        probed_job = job.replace(device="auto")  # a missing card is no error here
+    machine = this_machine(probed_job, base)
     if lacks_gpu(job, base, machine) or (job.device == "cuda" and machine.device != "cuda"):
         machine = hardware.T4
         notes.append("There is no GPU here, so this plan is for a T4.")
@@ -116,6 +129,7 @@ def make_plan(
     notes: tuple[str, ...] = (),
     texts: TextLoad | None = None,
 ) -> Plan:
+    """Search for a setup that fits the machine. A model without a memory profile is first traced in a worker."""
     mode = starting_setup(job, base, machine).mode
     found = profile.find(job, base, mode)
     if found is None:
@@ -130,19 +144,22 @@ def make_plan(
 
 
 def _timed_seconds(plan: Plan) -> float | None:
-    """What a step took in the job's own folder, if that was on such a card with the same work to do."""
+    """Return what a step took in the job's own folder, if that was on such a card and with the same work to do."""
     try:
-        run = read_record(Path(plan.job.output))
+        record = read_record(Path(plan.job.output))
     except (UserError, OSError):
         return None
-    now = {"hardware": plan.hardware.name} | {name: getattr(plan.setup, name) for name in _SETUP_THAT_SETS_THE_PACE}
-    now |= plan.job.model_dump(mode="json", include=set(POLICIES.where(lambda policy: policy.pace)))
-    if not run or run.plan.get("mixed_fp16", False) != plan.setup.mixed_fp16:
+    if not record or record.plan.get("mixed_fp16", False) != plan.setup.mixed_fp16:
         return None
-    then = run.job | run.plan
+    now = {name: getattr(plan.setup, name) for name in _SETUP_THAT_SETS_THE_PACE}
+    now["hardware"] = plan.hardware.name
+    now |= plan.job.model_dump(mode="json", include=set(POLICIES.where(lambda policy: policy.pace)))
+    then = record.job | record.plan
     if now["sources"] == "off" and not then.get("sources"):
         del now["sources"]
-    return run.plan.get("step_seconds") if now.items() <= then.items() else None
+    if now.items() <= then.items():
+        return record.plan.get("step_seconds")
+    return None
 
 
 def _is_installed(package: str) -> bool:

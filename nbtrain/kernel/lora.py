@@ -1,4 +1,4 @@
-"""`Lora`: a LoRA file of any trainer's, opened without its run."""
+"""`Lora`: open a LoRA file from any trainer, to describe, sample, resize, merge or convert it."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from nbtrain.core.secrets import refuse_tokens, without_tokens
 from nbtrain.core.text import as_html, clean_location, tidy
 from nbtrain.data.images.source_picture import Picture
 from nbtrain.events import Listener
-from nbtrain.kernel.drawing import Drawer
 from nbtrain.kernel.progress import or_progress_bar
+from nbtrain.kernel.sampling.sampler import Sampler
 from nbtrain.loras import origins
 from nbtrain.loras.fitting import open_lora
 from nbtrain.loras.layouts import LoraLayout, kohya_caveats
@@ -28,13 +28,30 @@ from nbtrain.models.describe import describe, with_defaults_for
 from nbtrain.settings.job import Job, ModelJob
 
 Place = str | os.PathLike[str]
+_UNSAFE_IN_A_NAME = re.compile(r"[^\w-]+")  # the " & " in "cats & dogs"
 
 
 class Lora:
-    """A LoRA, LoCon or DoRA in kohya's, diffusers' or peft's layout. Only `sample` loads a model.
+    """A LoRA, LoCon or DoRA in kohya's, diffusers' or peft's layout.
 
-    `model` is its base, as in a job. Without one, it is the preset of the LoRA's family.
-    `resize`, `merge` and `convert` return a new `Lora`, in a new file beside this one unless `output` names it.
+    Only `sample` loads a model. `resize`, `merge` and `convert` leave this file alone, and write a new one.
+
+    Args:
+        path: The .safetensors file, or peft's folder.
+        model: The base model, given as in a job. By default, the preset of the LoRA's family.
+        device: The device to sample on: "cuda", "mps" or "cpu". By default, the best one here.
+        memory_limit: The most GiB of GPU memory that sampling may use. By default, whatever is free.
+
+    Attributes:
+        path: The file or folder, as an absolute path.
+        model: The base model that `sample` uses.
+        family: The model family that the LoRA is for, such as "sdxl".
+        layout: "kohya", "diffusers" or "peft".
+        rank: The rank of most of its layers.
+        kept: For a LoRA that `resize` returned, the share of the original that it holds. Otherwise None.
+
+    Raises:
+        UserError: If the file is not a LoRA, or does not fit `model`.
     """
 
     def __init__(
@@ -48,30 +65,37 @@ class Lora:
             raise UserError(f"Expected a LoRA file's path, not a {type(path).__name__}. For a run's, pass run.weights.")
         refuse_tokens({"path": path})
         self.path = Path(clean_location(path)).absolute()
-        machine = {"device": device or "auto", "memory_limit": memory_limit or "auto"}
-        job: Job = ModelJob(model=model or "sd15", **machine).anchored()
-        self._fitted = fitted = open_lora(self.path, describe(job) if model else None)
-        base = fitted.base
-        job = job if model else job.replace(model="practice" if base.folder else base.family)
-        self._given = (model, device, memory_limit)
+        self._open_arguments = (model, device, memory_limit)
+        job: Job = ModelJob(model=model or "sd15", device=device or "auto", memory_limit=memory_limit or "auto")
+        job = job.anchored()
+        if model:
+            self._fitted = open_lora(self.path, describe(job))
+        else:
+            self._fitted = open_lora(self.path, None)
+            # Of the bases that a LoRA is recognized as fitting, only the practice model is a local folder.
+            preset = "practice" if self._fitted.base.folder else self._fitted.base.family
+            job = job.replace(model=preset)
+        base = self._fitted.base
         job = with_defaults_for(job.replace(**origins.text_settings(self.metadata, base)), base)
-        self._drawer = Drawer(job, base.resolution)
-        self.model, self.family, self.layout = job.model, base.family, fitted.stored.layout
-        self.rank: int = settings_of(fitted.shapes, base)["rank"]
-        """That of most of its layers."""
+        self._sampler = Sampler(job, base.resolution)
+        self.model = job.model
+        self.family = base.family
+        self.layout = self._fitted.stored.layout
+        self.rank: int = settings_of(self._fitted.shapes, base)["rank"]
         self.kept: Kept | None = None
-        """For one that `resize` made: how much of the original it holds."""
 
     @property
     def metadata(self) -> dict[str, str]:
+        """The metadata that its trainer stored in the file, without any access tokens."""
         return dict(without_tokens(self._fitted.stored.metadata))
 
     @property
     def weights(self) -> Path:
-        """As a `Run` has, so that either can be stacked or merged."""
+        """The same as `path`. A `Run` has `weights` too, so that either can be stacked or merged."""
         return self.path
 
     def describe(self) -> Description:
+        """Return a few lines on its family, layout, layers and ranks, and on how it was trained."""
         fitted = self._fitted
         kind = "DoRA" if fitted.is_dora else "LoRA"
         lines = [
@@ -80,7 +104,9 @@ class Lora:
             *origins.in_words(self.metadata),
             *fitted.notes,
         ]
-        return Description("\n".join([*lines, *([str(self.kept)] if self.kept else [])]))
+        if self.kept:
+            lines.append(str(self.kept))
+        return Description("\n".join(lines))
 
     def sample(
         self,
@@ -100,70 +126,137 @@ class Lora:
         source: Picture | None = None,
         source_guidance: float | None = None,
     ) -> Pictures:
-        """As `Run.sample`. The pictures are also saved in the folder `output`."""
-        further, text = as_stack(loras), tidy(prompt) if isinstance(prompt, str) else prompt
-        order = self._drawer.order(
-            size,
-            steps,
-            guidance,
-            further,
-            source,
-            source_guidance=source_guidance,
-            prompt=text,
-            count=count,
-            seed=seed,
+        """Generate pictures with the LoRA, and save them with their settings.
+
+        Args:
+            prompt: What to generate.
+            count: The number of pictures.
+            seed: The seed of the first picture. Picture n has the seed `seed + n`.
+            base: Use the base model without this LoRA, for comparison.
+            strength: The factor by which the LoRA is scaled.
+            negative_prompt: What to steer away from, on a model that takes one.
+            size: One side, (width, height), or text such as "512x768". By default, the base model's resolution.
+            steps: The number of denoising steps. By default, the usual number for the base model.
+            guidance: The guidance scale. By default, the usual one for the base model.
+            loras: Further LoRAs to stack: a list of files, each alone or as (file, strength).
+            output: The folder to save the pictures in.
+            on_event: A function that receives progress events. By default, a progress bar is shown.
+            source: The picture to start from, on a model that edits. The result has its shape, unless `size` gives
+                both sides.
+            source_guidance: How closely to follow `source`.
+
+        Returns:
+            The pictures, which a notebook shows as a grid. Their files are in `paths`.
+        """
+        further = as_stack(loras)
+        if isinstance(prompt, str):
+            prompt = tidy(prompt)
+        order = self._sampler.order(
+            prompt,
+            count,
+            seed,
             strength=strength,
             negative_prompt=negative_prompt,
+            size=size,
+            steps=steps,
+            guidance=guidance,
+            further=further,
+            source=source,
+            source_guidance=source_guidance,
         )
-        weights, name = (None, "base") if base else (self.path, re.sub(r"[^\w-]+", "-", self.path.stem)[:40])
-        open_stack(further if base else ((self.path, order.strength), *further), self._fitted.base)  # before a download
+        if base:
+            weights = None
+            stack = further
+            name = "base"
+            used = "base model"
+        else:
+            weights = self.path
+            stack = ((self.path, order.strength), *further)
+            name = _UNSAFE_IN_A_NAME.sub("-", self.path.stem)[:40]
+            used = f"{self.path.name} at {order.strength:g}"
+        if order.further_loras:
+            used += f", {order.further_loras}"
+        open_stack(stack, self._fitted.base)  # refuses a LoRA that does not fit, before the model is downloaded
         folder = Path(clean_location(output)).absolute()
-        paths = self._drawer.sample(order, weights, further, or_progress_bar(on_event), folder=folder, name=name)
-        used = ["base model" if base else f"{self.path.name} at {order.strength:g}", order.further_loras]
-        return Pictures(paths, f"{order.prompt} ({', '.join(filter(None, used))})")
+        paths = self._sampler.sample(order, weights, further, or_progress_bar(on_event), folder, name)
+        return Pictures(paths, f"{order.prompt} ({used})")
 
     def resize(self, rank: int, output: Place | None = None, *, conv_rank: int | None = None) -> Self:
-        """The nearest LoRA of at most `rank`, by SVD. It says, and has as `kept`, how much of this one that is."""
+        """Write the closest LoRA of a lower rank, found by SVD, and print how much of this one it holds.
+
+        Args:
+            rank: The highest rank that a layer may have.
+            output: The new file, or a folder for it. By default, it is written beside this one.
+            conv_rank: The highest rank for convolutions. By default, `rank`.
+
+        Returns:
+            The new LoRA. Its `kept` is the share of this one that it holds.
+        """
         checked = ModelJob(model="sd15", rank=rank, conv_rank=conv_rank)
         adapters, kept = resized(self._fitted.adapters(), checked.rank, checked.conv_rank or checked.rank)
-        smaller = self._written(adapters, output, f"rank{checked.rank}", self.layout, self.metadata)
+        smaller = self._write(adapters, output, f"rank{checked.rank}", self.layout, self.metadata)
         smaller.kept = kept
         say(str(kept))
         return smaller
 
     def merge(self, others: Any, output: Place | None = None, *, strength: float = 1.0) -> Self:
-        """One LoRA that acts as this one at `strength` stacked with `others`, which are given as in `sample`.
+        """Write one LoRA that acts exactly as this one stacked with others.
 
-        It is exact, and its ranks are the sums of theirs. `resize` makes it smaller.
+        Args:
+            others: The other LoRAs: a list of files, each alone or as (file, strength).
+            output: The new file, or a folder for it. By default, it is written beside this one.
+            strength: The factor by which this LoRA is scaled.
+
+        Returns:
+            The new LoRA. Its ranks are the sums of theirs, and `resize` makes it smaller.
         """
         stack = as_stack([(self, strength)]) + as_stack(others)
         opened = open_stack(stack, self._fitted.base)
-        for note in [note for lora, _ in opened for note in lora.notes]:
-            say(note)
-        adapters = added_up((lora.adapters(), strength) for lora, strength in opened)
-        merged_from = named(stack)
-        about = origins.shared([lora.stored.metadata for lora, _ in opened]) | {"modelspec.merged_from": merged_from}
-        return self._written(adapters, output, "merged", self.layout, about)
+        for lora, _ in opened:
+            for note in lora.notes:
+                say(note)
+        adapters = added_up((lora.adapters(), scale) for lora, scale in opened)
+        shared_metadata = origins.shared([lora.stored.metadata for lora, _ in opened])
+        metadata = shared_metadata | {"modelspec.merged_from": named(stack)}
+        return self._write(adapters, output, "merged", self.layout, metadata)
 
     def convert(
         self, layout: LoraLayout | None = None, output: Place | None = None, *, text_encoder: bool = True
     ) -> Self:
-        """The same LoRA in the layout "kohya", "diffusers" or "peft" (a folder), or without its text encoders."""
+        """Write the same LoRA in another layout, or without its text encoder layers.
+
+        Args:
+            layout: "kohya", "diffusers" or "peft", which is a folder. By default, the layout that it has.
+            output: The new file, or a folder for it. By default, it is written beside this one.
+            text_encoder: Whether to keep the layers of the text encoders.
+
+        Returns:
+            The new LoRA.
+        """
         if layout not in (None, *get_args(LoraLayout)):
             raise UserError(f"layout is {layout!r}. Choose one of {', '.join(get_args(LoraLayout))}.")
-        denoiser = self._fitted.base.spec.denoiser
-        adapters = {
-            name: one for name, one in self._fitted.adapters().items() if text_encoder or part_of(name) == denoiser
-        }
+        new_layout = layout or self.layout
+        adapters = self._fitted.adapters()
+        suffix: str = new_layout
+        if not text_encoder:
+            denoiser = self._fitted.base.spec.denoiser
+            adapters = {name: adapter for name, adapter in adapters.items() if part_of(name) == denoiser}
+            suffix = "no-text-encoder"
         if not adapters:
             raise UserError(f"{self.path.name} adapts only text encoders, so nothing would be left.")
-        suffix = layout or self.layout if text_encoder else "no-text-encoder"
-        return self._written(adapters, output, suffix, layout or self.layout, self.metadata)
+        return self._write(adapters, output, suffix, new_layout, self.metadata)
 
     def to_json(self) -> dict[str, Any]:
-        fitted = self._fitted
-        about = {"weights": str(self.path), "family": self.family, "layout": self.layout, "layers": len(fitted.shapes)}
-        return about | settings_of(fitted.shapes, fitted.base) | {"kept": self.kept and float(self.kept)}
+        """Return its path, family, layout, number of layers and ranks, as values that JSON can hold."""
+        shapes = self._fitted.shapes
+        return {
+            "weights": str(self.path),
+            "family": self.family,
+            "layout": self.layout,
+            "layers": len(shapes),
+            **settings_of(shapes, self._fitted.base),
+            "kept": None if self.kept is None else float(self.kept),
+        }
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -174,36 +267,42 @@ class Lora:
     def _repr_html_(self) -> str:
         return self.describe()._repr_html_()
 
-    def _written(
-        self, adapters: Adapters, output: Place | None, suffix: str, layout: Any, about: dict[str, str]
+    def _write(
+        self, adapters: Adapters, output: Place | None, suffix: str, layout: Any, metadata: dict[str, str]
     ) -> Self:
+        """Write a new LoRA and open it. Unless `output` names the file, its name is this one's plus `suffix`."""
         if not isinstance(output, str | os.PathLike | None):
             raise UserError(
                 f'output is {output!r}, and must be a path. A strength goes with its file: ("b.safetensors", 0.5).'
             )
         refuse_tokens({"output": output})
         stem = self.path.stem if self.path.is_file() else self.path.name
-        path = Path(clean_location(output)).absolute() if output else self.path.with_name(f"{stem}-{suffix}")
+        default_name = f"{stem}-{suffix}"
+        path = self.path.with_name(default_name)
+        if output:
+            path = Path(clean_location(output)).absolute()
+
         if layout == "peft" and path.suffix == ".safetensors":
             if self.layout != "peft":
                 raise UserError("peft's layout is a folder. Give output without .safetensors.")
             layout = "diffusers"  # the nearest that is one file
         if layout != "peft" and path.suffix != ".safetensors":
-            path = (
-                path / f"{stem}-{suffix}"
-                if output and (path.is_dir() or os.fspath(output).endswith(("/", "\\")))
-                else path
-            )
+            if output and (path.is_dir() or os.fspath(output).endswith(("/", "\\"))):
+                path = path / default_name
             path = path.with_name(f"{path.name}.safetensors")
+
         try:
-            written = write_lora(adapters, self._fitted.base, layout, path, about, self._fitted.stored.is_half)
+            written = write_lora(adapters, self._fitted.base, layout, path, metadata, self._fitted.stored.is_half)
         except OSError as error:
             raise UserError(f"{path} cannot be written: {error.strerror}. Give another place as output.") from None
-        for note in [*self._fitted.notes, *(kohya_caveats(adapters) if layout == "kohya" else [])]:
-            say(note)
+        notes = list(self._fitted.notes)
+        if layout == "kohya":
+            notes += kohya_caveats(adapters)
         if written != path:
-            say(f"{path} holds something else, so this is {written.name}.")
-        return type(self)(written, *self._given)
+            notes.append(f"{path} holds something else, so this is {written.name}.")
+        for note in notes:
+            say(note)
+        return type(self)(written, *self._open_arguments)
 
 
 class Description(str):

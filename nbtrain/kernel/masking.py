@@ -18,13 +18,15 @@ _SIDE = 448
 
 def find_missing(job: Job, photos: list[Photo], listener: events.Listener) -> int:
     """Find and cache the masks that these photos lack, and return how many that were."""
-    missing = list({photo.digest: photo for photo in photos if photo.has_auto_mask and not photo.mask}.values())
-    if missing:
-        try:
-            dino = fetch_dino()
-        except UserError as error:
-            raise UserError(f'masks = "auto" needs DINOv2: {error} Or give masks of your own.') from None
-        warm_worker.release()
-        setup = Setup(_SIDE, hardware.probe(job.device).device)
-        process.run_alone(FindMasks(setup, job, missing, dino), without_end(listener))
+    by_digest = {photo.digest: photo for photo in photos if photo.has_auto_mask and not photo.mask}
+    missing = list(by_digest.values())
+    if not missing:
+        return 0
+    try:
+        dino = fetch_dino()
+    except UserError as error:
+        raise UserError(f'masks = "auto" needs DINOv2: {error} Or give masks of your own.') from None
+    warm_worker.release()
+    setup = Setup(_SIDE, hardware.probe(job.device).device)
+    process.run_alone(FindMasks(setup, job, missing, dino), without_end(listener))
     return len(missing)

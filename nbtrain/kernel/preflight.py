@@ -1,4 +1,4 @@
-"""Everything that can be refused is refused here, before anything slow and before anything is written."""
+"""Check a job before training, so that a mistake is reported before anything slow runs or anything is written."""
 
 from __future__ import annotations
 
@@ -46,26 +46,37 @@ class Launch:
 
     @property
     def job(self) -> Job:
+        """The job, with every setting filled in."""
         return self.resolved.job
 
     @functools.cached_property
     def report(self) -> Report:
+        """The photos as the model will see them."""
         return self.resolved.report()
 
     @property
     def setup(self) -> Setup:
-        return self.plan.setup if self.plan else starting_setup(self.job, self.base, self.machine)
+        """The precision and the memory switches to run with."""
+        if self.plan:
+            return self.plan.setup
+        return starting_setup(self.job, self.base, self.machine)
 
     @property
     def class_folders(self) -> list[Path]:
+        """For each class prompt, the folder of its generated images in the cache."""
         prompts = self.report.own_class_images
         return [prior_folder(self.base, self.job, prompt, self.setup.resolution) for prompt in prompts]
 
     @property
     def lacks_class_images(self) -> bool:
-        wanted = self.job.num_class_images if self.job.generate_class_images else 0
-        sets = zip(self.class_folders, self.report.own_class_images.values(), strict=True)
-        return any(not prior_file(folder, index).exists() for folder, own in sets for index in range(wanted - len(own)))
+        """Whether any class images still have to be generated."""
+        if not self.job.generate_class_images:
+            return False
+        for folder, own_images in zip(self.class_folders, self.report.own_class_images.values(), strict=True):
+            needed = self.job.num_class_images - len(own_images)
+            if not all(prior_file(folder, index).exists() for index in range(needed)):
+                return True
+        return False
 
 
 class Preflight:
@@ -74,36 +85,46 @@ class Preflight:
     def __init__(self, job: Job, listener: events.Listener, from_step: int | None = None) -> None:
         self.listener = listener
         self.from_step = from_step
-        self.said = job.anchored()
-        if count := hosts.launched_processes():
-            self.said = self.said.replace(processes=count)
-        self.output = Path(self.said.output)
-        check_output(self.said)  # before the folder is opened
+        self.given_job = job.anchored()
+        launched = hosts.launched_processes()
+        if launched:
+            self.given_job = self.given_job.replace(processes=launched)
+        self.output = Path(self.given_job.output)
+        check_output(self.given_job)  # before the folder is opened
         self.history = open_history(self.output, thorough=True)
-        resuming.require_ours(self.history)
+        resuming.require_run_or_unused(self.history)
         self.old = self.history.record
+        """The record of the run that is in the folder, if there is one."""
         self._resolver = Resolver(photo_counter(listener))
-        self.back_to = None if self._has_gone_back() else from_step
+        self.back_to = from_step
+        if self._has_gone_back():
+            self.back_to = None
         self.resolved = self._resolve(self.step)
         self.resolved.require_usable()
 
     @property
     def job(self) -> Job:
+        """The job, with every setting filled in."""
         return self.resolved.job
 
     @property
     def step(self) -> int:
         """How far the folder's earlier run has come, or the step to which it goes back."""
-        return self.history.step if self.back_to is None else self.back_to
+        if self.back_to is not None:
+            return self.back_to
+        return self.history.step
 
     @functools.cached_property
     def start(self) -> resuming.Start:
+        """The checkpoint that training starts from."""
         return resuming.choose_start(self.history, self.back_to)
 
     def is_finished(self) -> bool:
-        """Whether this very job has already run to its end. That needs neither a GPU nor the Hub."""
+        """Return whether this very job has already run to its end. That needs neither a GPU nor the Hub."""
         old = self.old
-        if not (old and self.back_to is None and self.job.steps == old.job["steps"] and self.history.is_finished):
+        if not old or self.back_to is not None:
+            return False
+        if self.job.steps != old.job["steps"] or not self.history.is_finished:
             return False
         self._require_same_run(old)
         return True
@@ -113,20 +134,23 @@ class Preflight:
         if self.is_finished():
             return
         self._plan(self._machine())
-        self._require_companions()
+        self._require_extras()
         if self.old and self.start.step:
             self._require_same_run(self.old)
 
     def launch(self) -> Launch:
         """Plan the job, fetch its model, and say what is about to be trained."""
         machine = self._machine()
-        self._require_companions()
+        self._require_extras()
         if masking.find_missing(self.job, self.resolved.data.photos, self.listener):
-            self._resolve_again()
+            self._resolver.look_again()
+            self.resolved = self._resolve(self.step)
+            self.resolved.require_usable()
         plan = self._plan(machine)
         self.say_about_settings()
-        for note in plan.notes if plan else ():
-            self.say(note)
+        if plan:
+            for note in plan.notes:
+                self.say(note)
         if self.resolved.base.is_remote:
             self.listener(events.Progress(events.Stage.DOWNLOADING))
         base = fetch(self.resolved.base, self.resolved.pinned)
@@ -137,55 +161,66 @@ class Preflight:
         return launch
 
     def next_record(self, launch: Launch) -> Record:
-        """For the leg that begins now. Raises `UserError` if the run cannot go on with this job."""
-        old, checkpoint = self.old, self.start.checkpoint
-        new = self._described(launch.base, old if checkpoint else None)
+        """Return the record for the segment that starts now. Raise `UserError` if the run cannot take this job."""
+        old = self.old
+        checkpoint = self.start.checkpoint
+        new = self._described(launch.base, self._begun)
         if old and checkpoint and checkpoint.step == self.job.steps and "record" in checkpoint.state:
             # Nothing is left to train, so what counts are the settings that made this step.
             old = old.model_copy(update={"job": parse_record(checkpoint.state["record"]).job})
-        applied = changes.accept_changes(old, new, self.job, self.step) if old and self.step else []
+        applied = []
+        if old and self.step:
+            applied = changes.accept_changes(old, new, self.job, self.step)
+
         for note in self.start.notes:
             self.say(note)
         if applied:
             self.say(listing(f"These changes apply from step {self.start.step} on:", applied))
-        if kept := self.resolved.kept:
-            lines = [f"{name} = {value!r}" for name, value in kept.items()]
+        if self.resolved.kept:
+            lines = [f"{name} = {value!r}" for name, value in self.resolved.kept.items()]
             self.say(listing("The job leaves these out, so the run keeps what it began with:", lines))
-        new.lineage = resuming.next_lineage(self.history, self.start.step, applied, new.leg_settings)
+
+        new.segments = resuming.with_new_segment(self.history, self.start.step, applied, new.adjustable_settings)
         new.from_step = self.from_step
         new.data_set = data_set.name_of(self.resolved.data)
         if old:
             new.id = old.id
             new.is_branch = old.is_branch
         if old and checkpoint:
-            new.exact = checkpoint.is_exact and checkpoint.state.get("record", {}).get("exact", old.exact)
+            was_exact = checkpoint.state.get("record", {}).get("exact", old.exact)
+            new.exact = checkpoint.is_exact and was_exact
             new.kept_photos = old.kept_photos
         return new
 
     def say(self, text: str) -> None:
+        """Send a notice to the listener."""
         self.listener(events.Notice(text))
 
     def say_about_settings(self) -> None:
+        """Send a notice for each finding about the job's settings."""
         for finding in self.resolved.about_settings:
             self.say(finding.message)
 
-    def _resolve(self, step: int) -> Resolved:
-        return self._resolver.resolve(self.said, EarlierRun(self.old, step))
+    @property
+    def _begun(self) -> Record | None:
+        """The record of the folder's run, if training continues from one of its checkpoints."""
+        return self.old if self.start.checkpoint else None
 
-    def _resolve_again(self) -> None:
-        self._resolver.look_again()
-        self.resolved = self._resolve(self.step)
-        self.resolved.require_usable()
+    def _resolve(self, step: int) -> Resolved:
+        return self._resolver.resolve(self.given_job, EarlierRun(self.old, step))
 
     def _has_gone_back(self) -> bool:
-        """Whether this very cell has run before. After a disconnect, it must not go back a second time."""
+        """Return whether this job has already gone back to `from_step`. After a disconnect, it must not do so again."""
         old = self.old
-        if not old or self.from_step is None or old.from_step != self.from_step or old.sound_step is not None:
+        if not old or self.from_step is None:
+            return False
+        if old.from_step != self.from_step or old.sound_step is not None:
             return False
         return not changes.differs_in_training(old, self._resolve(self.history.step).job)
 
     def _say_about_photos(self, base: Base) -> None:
-        data, job = self.resolved.data, self.job
+        data = self.resolved.data
+        job = self.job
         findings = list(data.findings)
         if base.folder != self.resolved.base.folder:  # the tokenizer may have only just arrived
             findings = data.findings_with_tokenizer(base)
@@ -195,8 +230,10 @@ class Preflight:
             self.say(line)
 
     def _say_about_setup(self, launch: Launch) -> None:
-        job, machine = self.job, launch.machine
-        for package, wanted in (("xformers", job.attention == "xformers"), ("bitsandbytes", "8bit" in job.optimizer)):
+        job = self.job
+        machine = launch.machine
+        is_wanted = {"xformers": job.attention == "xformers", "bitsandbytes": "8bit" in job.optimizer}
+        for package, wanted in is_wanted.items():
             if wanted and package in machine.broken:
                 self.say(f"{package} is not available here, so the job runs without it.")
         if job.compile and not launch.setup.compile:
@@ -213,9 +250,9 @@ class Preflight:
         local.require_gpu(self.job, self.resolved.base, machine)
         return machine
 
-    def _require_companions(self) -> None:
-        """The LoRA to start from, the trackers, and the right to push."""
-        changes.init_lora_mark(self.job, self.old if self.start.step else None)
+    def _require_extras(self) -> None:
+        """Check the LoRA to start from, the trackers, and the right to push."""
+        changes.init_lora_fingerprint(self.job, self._begun)
         local.prepare_trackers(self.job)
         if self.job.hub_repo:
             self.say(hub_access.check_write_access(self.job.hub_repo))
@@ -230,7 +267,8 @@ class Preflight:
 
     def _described(self, base: Base, begun: Record | None) -> Record:
         data = self.resolved.data
-        record = changes.described(self.job, base, changes.photo_marks(data.photos, data.class_images), begun)
+        fingerprints = changes.photo_fingerprints(data.photos, data.class_images)
+        record = changes.described(self.job, base, fingerprints, begun)
         record.given = list(self.resolved.given)
         record.tags = common_tags(data.photos)
         record.triggers = data.triggers

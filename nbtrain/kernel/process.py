@@ -1,4 +1,4 @@
-"""`Worker`: the kernel's handle on a worker process."""
+"""`Worker`: start a worker process, send it requests, and pass on its events and the stop button."""
 
 from __future__ import annotations
 
@@ -29,12 +29,14 @@ _BOOT = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); from nbtrain.worker.server import Server;"
     " Server().serve()"
 )
-_KILLED_CODES = (-9, 137, 0xC0000017)
+_KILLED_CODES = (-9, 137, 0xC0000017)  # SIGKILL, the same as a shell reports it, and Windows' STATUS_NO_MEMORY
 stop_pressed = threading.Event()
-"""For whoever has further work in line: a request that was nearly done finishes in spite of the stop button."""
+"""Set by the stop button. A queue checks it, since a request that was nearly done finishes all the same."""
 
 
 class Worker:
+    """A child process that runs nbtrain's torch code. Requests go in pickled, and events come back as JSON lines."""
+
     def __init__(self, device: str = "auto", processes: int = 1) -> None:
         with explaining_full_disk():
             self.log = tempfile.TemporaryFile()  # noqa: SIM115
@@ -58,21 +60,25 @@ class Worker:
         self.close()
 
     def run(self, request: Request, listener: events.Listener, on_idle: Callable[[], object] = lambda: None) -> Outcome:
-        """Pass the request's events to `listener` on this thread. One interrupt stops in good order; two, at once."""
-        trouble: Exception | None = None
+        """Send a request, pass its events to `listener` on this thread, and return how it ended.
+
+        One interrupt asks the worker to save and stop. A second one is raised at once. `on_idle` is called after each
+        event, and while waiting for one.
+        """
+        listener_error: Exception | None = None
         stopping = False
         self._send(request)
         with _deferred_interrupts() as interrupts:
             while True:
                 try:
-                    if (interrupts or trouble) and not stopping:
+                    if (interrupts or listener_error) and not stopping:
                         stopping = True
                         self._send(STOP)
                         self.events.put(events.Notice("Stopping. Press stop again to end at once, without saving."))
                     event = self._next_event()
                     if isinstance(event, Outcome):
                         break
-                    if trouble is None:
+                    if listener_error is None:
                         on_idle()
                         if event:
                             listener(event)
@@ -81,24 +87,28 @@ class Worker:
                         raise
                     interrupts.append(True)
                 except Exception as error:  # a faulty listener must not cost the run its unsaved steps
-                    trouble = error
-        if trouble:
-            raise trouble
+                    listener_error = error
+        if listener_error:
+            raise listener_error
         if stopping and isinstance(event, events.Failed):
             listener(events.Notice(f"While stopping: {event.message}"))
             return events.Finished(stopped=True)
         return event
 
     def is_alive(self) -> bool:
+        """Return whether the process is still running."""
         return self.process.poll() is None
 
     def resident_bytes(self) -> int:
+        """Return the RAM that the process holds."""
         return int(psutil.Process(self.process.pid).memory_info().rss)
 
     def close(self) -> None:
-        with suppress(psutil.Error):
-            for process in psutil.Process(self.process.pid).children(recursive=True) if self.is_alive() else []:
-                process.kill()
+        """Kill the process and its children, and wait until it has ended."""
+        if self.is_alive():
+            with suppress(psutil.Error):
+                for child in psutil.Process(self.process.pid).children(recursive=True):
+                    child.kill()
         self.process.kill()
         self.process.wait()
         for stream in (self.process.stdin, self.log):
@@ -121,17 +131,20 @@ class Worker:
 
     def _next_event(self) -> events.Event | None:
         code = self.process.poll()
+        timeout = 0.1
+        if code is not None:
+            timeout = 0.5  # its last events may still be in the pipe
         with suppress(queue.Empty):
-            return self.events.get(timeout=0.1 if code is None else 0.5)
+            return self.events.get(timeout=timeout)
         if code is None:
             return None
         if code in _KILLED_CODES:
             return killed()
         self.log.seek(0)
         output = self.log.read()[-3000:].decode(errors="replace")
-        last_words = "\n".join(output.strip().splitlines()[-3:])
+        last_lines = "\n".join(output.strip().splitlines()[-3:])
         return events.Failed(
-            "crash", f"The worker died with code {code}. Run `nbtrain doctor`. It last said:\n{last_words}", output
+            "crash", f"The worker died with code {code}. Run `nbtrain doctor`. It last said:\n{last_lines}", output
         )
 
 
@@ -142,7 +155,7 @@ def run_alone(request: Request, listener: events.Listener) -> None:
 
 
 def conclude(outcome: Outcome, listener: events.Listener) -> None:
-    """For a request that is worth nothing unless it finishes."""
+    """Pass the outcome to `listener`, and raise the matching error if the request failed or was stopped."""
     listener(outcome)
     if isinstance(outcome, events.Failed):
         if outcome.kind == "user":
@@ -155,24 +168,28 @@ def conclude(outcome: Outcome, listener: events.Listener) -> None:
 
 @contextmanager
 def saving_on_sigterm() -> Iterator[None]:
-    """Answer a scheduler's request to end like the stop button, and then end. A program's own handler is left alone."""
+    """Treat a scheduler's SIGTERM like the stop button, and exit afterwards. A program's own handler is left alone."""
     if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
         yield
         return
-    seen: list[bool] = []
+    terminated = False
 
     def press_stop(*_: object) -> None:
-        if not seen:
-            seen.append(True)
-            on_interrupt = signal.getsignal(signal.SIGINT)  # a job in the background ignores the signal itself
-            (on_interrupt if callable(on_interrupt) else signal.default_int_handler)(signal.SIGINT, None)
+        nonlocal terminated
+        if terminated:
+            return
+        terminated = True
+        on_interrupt = signal.getsignal(signal.SIGINT)
+        if not callable(on_interrupt):  # a job in the background ignores SIGINT
+            on_interrupt = signal.default_int_handler
+        on_interrupt(signal.SIGINT, None)
 
     signal.signal(signal.SIGTERM, press_stop)
     try:
         yield
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        if seen:
+        if terminated:
             signal.raise_signal(signal.SIGTERM)
             raise SystemExit(128 + signal.SIGTERM)  # a container's first process survives the signal
 
@@ -199,10 +216,10 @@ def _deferred_interrupts() -> Iterator[list[bool]]:
 
 
 def _import_path() -> list[str]:
-    """The kernel's own, without the working directory, where a user's `datasets` or `peft.py` may lie."""
-    home = str(Path(__file__).parents[2])
+    """Return the kernel's `sys.path` without the working directory, where a user's `datasets` or `peft.py` may lie."""
+    package_parent = str(Path(__file__).parents[2])
     entries = [os.path.abspath(entry) for entry in sys.path]
-    return [entry for entry in entries if entry != os.getcwd() or entry == home] + [home]
+    return [entry for entry in entries if entry != os.getcwd() or entry == package_parent] + [package_parent]
 
 
 def _environment(device: str, processes: int) -> dict[str, str]:
@@ -215,5 +232,8 @@ def _environment(device: str, processes: int) -> dict[str, str]:
         defaults["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
     if processes > 1:
         defaults["OMP_NUM_THREADS"] = str(max(1, (os.cpu_count() or 1) // processes))
-    on_cpu = {"CUDA_VISIBLE_DEVICES": "", "ACCELERATE_USE_CPU": "true"} if device == "cpu" else {}
-    return defaults | credentials.for_worker() | dict(os.environ) | on_cpu
+    environment = defaults | credentials.for_worker() | dict(os.environ)
+    if device == "cpu":
+        environment["CUDA_VISIBLE_DEVICES"] = ""
+        environment["ACCELERATE_USE_CPU"] = "true"
+    return environment

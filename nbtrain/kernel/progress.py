@@ -16,6 +16,8 @@ Item = TypeVar("Item")
 
 
 class ProgressBar:
+    """A listener that shows a bar for each stage, prints notices, and in a notebook shows the latest preview."""
+
     def __init__(self) -> None:
         self.notebook = hosts.in_notebook()
         self.bar: Any = None
@@ -31,27 +33,36 @@ class ProgressBar:
                 self._close()
                 say(f"{stage.capitalize()}...")
             case events.Step(step, total, loss):
-                self.loss = loss if self.loss is None else 0.95 * self.loss + 0.05 * loss
+                if self.loss is None:
+                    self.loss = loss
+                else:
+                    self.loss = 0.95 * self.loss + 0.05 * loss  # a single step's loss is mostly noise
                 self._advance(Stage.TRAINING, step, total, f"loss {self.loss:.3f}")
             case events.Preview(step, paths) if self.notebook:
                 self._show(Pictures(paths, f"Preview at step {step}"))
             case events.Notice(text) | events.Recovered(text):
                 say(text)
-            case events.Planned(summary, _, duration):
-                say(f"{summary}. It takes {duration}." if duration else summary)
+            case events.Planned(summary, _, duration) if duration:
+                say(f"{summary}. It takes {duration}.")
+            case events.Planned(summary):
+                say(summary)
             case events.Queue(names, states) if not event.is_over:
                 self._close()
-                self.loss, self.preview, now = None, None, states.index("training")
-                say(f"Job {now + 1} of {len(names)}: {names[now]}")
+                self.loss = None
+                self.preview = None
+                current = states.index("training")
+                say(f"Job {current + 1} of {len(names)}: {names[current]}")
             case events.Finished() | events.Failed():
                 self._close()
 
     def _advance(self, stage: Stage, done: int, total: int, note: str = "") -> None:
         if self.bar is None or stage != self.stage or total != self.bar.total or done < self.bar.n:
             self._close()
-            # A log file gets a line now and then, not ten a second.
-            interval = 0.2 if self.notebook or sys.stderr.isatty() else 5.0
-            self.bar, self.stage = Bar(desc=stage.capitalize(), total=total, initial=done, mininterval=interval), stage
+            interval = 0.2
+            if not self.notebook and not sys.stderr.isatty():
+                interval = 5.0  # a log file gets a line now and then, not five a second
+            self.bar = Bar(desc=stage.capitalize(), total=total, initial=done, mininterval=interval)
+            self.stage = stage
         if note:
             self.bar.set_postfix_str(note, refresh=False)
         self.bar.update(done - self.bar.n)
@@ -73,20 +84,34 @@ class ProgressBar:
 
 
 def or_progress_bar(listener: events.Listener | None) -> events.Listener:
-    return ProgressBar() if listener is None else listener
+    """Return the listener, or a new `ProgressBar` for None."""
+    if listener is None:
+        return ProgressBar()
+    return listener
 
 
 def without_progress(listener: events.Listener) -> events.Listener:
-    """For the parts of a task that reports its progress as a whole."""
-    return lambda event: None if isinstance(event, events.Progress | events.Finished) else listener(event)
+    """Return a listener that drops `Progress` and `Finished`, for one part of a task that reports as a whole."""
+
+    def forward(event: events.Event) -> None:
+        if not isinstance(event, events.Progress | events.Finished):
+            listener(event)
+
+    return forward
 
 
 def without_end(listener: events.Listener) -> events.Listener:
-    """For a worker that runs ahead of the task's own."""
-    return lambda event: None if isinstance(event, events.Finished) else listener(event)
+    """Return a listener that drops `Finished`, for a worker that runs before the task's main one."""
+
+    def forward(event: events.Event) -> None:
+        if not isinstance(event, events.Finished):
+            listener(event)
+
+    return forward
 
 
 def with_progress(items: Collection[Item], stage: Stage, listener: events.Listener) -> Iterator[Item]:
+    """Yield the items, and report progress before each and at the end."""
     for done, item in enumerate(items):
         listener(events.Progress(stage, done, len(items)))
         yield item

@@ -1,4 +1,4 @@
-"""`Run`: a run's folder, opened. It holds no model; workers do the heavy parts."""
+"""`Run`: open a run's folder to sample, score, export or push it. The models are loaded only in a worker."""
 
 from __future__ import annotations
 
@@ -20,17 +20,18 @@ from nbtrain.core.run_folder import FORM, SAMPLES
 from nbtrain.core.text import clean_location, tidy, with_trigger
 from nbtrain.data.images.source_picture import Picture
 from nbtrain.events import Listener, Notice, Stage
-from nbtrain.kernel import evaluate, exports
+from nbtrain.kernel import exports
 from nbtrain.kernel.progress import or_progress_bar, with_progress, without_progress
-from nbtrain.kernel.run_tasks import RunTasks
-from nbtrain.kernel.trial_pairs import FEWEST_SHOWN, TrialPairs
+from nbtrain.kernel.sampling import evaluate
+from nbtrain.kernel.sampling.held_out_pairs import FEWEST_SHOWN, HeldOutPairs
+from nbtrain.kernel.sampling.run_sampler import RunSampler
 from nbtrain.loras.stacks import as_stack
 from nbtrain.mirroring.working_copies import open_history
 from nbtrain.projects.attempts import attempts_beside
 from nbtrain.publishing import hub, hub_access
 from nbtrain.publishing.gallery import chosen_gallery
 from nbtrain.resolving.moves import job_at
-from nbtrain.runs import past
+from nbtrain.runs import replay
 from nbtrain.runs.history import History
 from nbtrain.runs.manifest import Entry
 from nbtrain.scoring.scores import Best, Scores, stored_scores
@@ -39,9 +40,25 @@ from nbtrain.settings.methods import Layout
 
 
 class Run:
-    """Open a run on any machine. `model` says where its base model is now, if that was a local file which has moved.
+    """A training run, opened from its folder on any machine.
 
-    Sampling keeps to the job's `memory_limit`, unless another is given here.
+    Args:
+        path: The run's folder, which the job named as `output`.
+        model: Where the base model is now, if it was a local file or folder that has moved. For sampling, it may
+            also be another model of the same family.
+        device: The device to sample on: "cuda", "mps" or "cpu". By default the best one here, unless the job
+            chose the CPU.
+        memory_limit: The most GiB of GPU memory that sampling may use, or "auto". By default, the job's.
+
+    Attributes:
+        path: The run's folder, as an absolute path.
+        job: The job that the run was trained with, with every setting filled in.
+        resumed_from: The step at which the last call of `train` started; 0 for a fresh run.
+        processes: The number of processes that trained.
+        class_images: How many class images were "generated", and how many "reused".
+
+    Raises:
+        UserError: If the folder holds no run.
     """
 
     def __init__(
@@ -52,7 +69,9 @@ class Run:
         memory_limit: float | str | None = None,
     ) -> None:
         self.path = Path(clean_location(path)).absolute()
-        self._machine = (model, device, memory_limit)
+        self._model = model
+        self._device = device
+        self._memory_limit = memory_limit
         self._open(open_history(self.path))
 
     @property
@@ -62,72 +81,100 @@ class Run:
 
     @property
     def step(self) -> int:
+        """The highest saved step, or 0 if there is none yet."""
         return self._history().step
 
     @property
     def finished(self) -> bool:
+        """Whether the run had done all of its steps when it was opened."""
         return self._finished
 
     @property
     def attempts(self) -> list[Run]:
         """All runs of this one's project that can be opened, in order. Outside a project, only this one."""
-        paths = attempts_beside(self.path) if (self.path.parent / FORM).is_file() else []
+        paths = []
+        if (self.path.parent / FORM).is_file():
+            paths = attempts_beside(self.path)
         if self.path not in paths and self._exists():
             return [self]
         runs = []
         for path in paths:
+            if path == self.path:
+                runs.append(self)
+                continue
             with suppress(UserError):
-                runs.append(self if path == self.path else Run(path, *self._machine))
+                runs.append(Run(path, self._model, self._device, self._memory_limit))
         return runs
 
     @property
     def trained_at(self) -> float:
-        """When training last began or went on, in seconds since 1970."""
+        """When training last started or resumed, in seconds since 1970."""
         return self._history().newest_time
 
     @property
     def layouts(self) -> tuple[Layout, ...]:
-        """What `export` can write."""
+        """The layouts that `export` can write for this run."""
         method = self.job.training_method
-        return method.layouts if FAMILIES[self.record.base.family].exports_whole_model else (method.usual_layout,)
+        if FAMILIES[self.record.base.family].exports_whole_model:
+            return method.layouts
+        return (method.usual_layout,)
 
     @property
     def weights(self) -> Path:
-        """The latest LoRA file or model folder."""
+        """The path of the latest LoRA file or model folder. It is exported first if it is not there."""
         return self.export()
 
     @property
     def previews(self) -> Pictures:
-        return Pictures(past.previews(self.path, self._history().ruling), "Previews, in order of steps")
+        """The previews that were generated during training, in order of steps."""
+        return Pictures(replay.previews(self.path, self._history().require_record()), "Previews, in order of steps")
 
     @property
     def best(self) -> Best:
-        """The step to keep, with the reason. Scores the run first if that has not been done."""
-        return (stored_scores(self._history()) or self.score()).best
+        """The step that scores best, as an int with a `reason`. The run is scored first if it has not been."""
+        scores = stored_scores(self._history()) or self.score()
+        return scores.best
 
     def export(self, step: int | None = None, layout: Layout | None = None, on_event: Listener | None = None) -> Path:
-        """The weights at a step, which are written if they are not there yet.
+        """Return the path of a step's weights, and write them first if they are not there.
 
-        `layout` is "lora", "folder" (diffusers) or "single_file". For a LoRA, the last two merge it into its base.
+        Args:
+            step: One of `steps`. By default, the latest.
+            layout: "lora", "folder" (a diffusers model) or "single_file". For a LoRA, the last two merge it into its
+                base model. By default, "lora" for a LoRA and "folder" for a full fine-tune.
+            on_event: A function that receives progress events. By default, a progress bar is shown.
+
+        Returns:
+            The file or folder, inside the run's folder.
         """
         if layout not in (None, *self.layouts):
             raise UserError(f"This run cannot be exported as {layout!r}. Choose one of {', '.join(self.layouts)}.")
         return self._exported(step, layout, or_progress_bar(on_event)).path
 
     def score(self, count: int = 12, on_event: Listener | None = None) -> Scores:
-        """Rate each kept step from `count` subject pictures and half as many of its class, with DINOv2.
+        """Score every kept step, and save the table as scores.json.
 
-        A run that learned from pairs is rated by how close it comes to the truth, on up to `count` held-out ones.
+        Samples of the subject are compared with the photos by DINOv2. A run that learned from pairs is scored by how
+        close its results come to the true pictures.
+
+        Args:
+            count: The number of subject pictures to generate for each step, along with half as many of its class.
+                For pairs, the most held-out pairs to use.
+            on_event: A function that receives progress events. By default, a progress bar is shown.
+
+        Returns:
+            A table with a row for each step. Its `best` is the step to keep.
         """
-        listener, history = or_progress_bar(on_event), self._history(thorough=True)
-        exports.chosen_step(history, None)
+        listener = or_progress_bar(on_event)
+        history = self._history(thorough=True)
+        exports.chosen_step(history, None)  # raises if nothing is saved
         self._require_own_base()
         weights = {step: self.export(step, on_event=listener) for step in history.steps}
         scores: Scores
         if self.job.has_pairs:
-            scores = TrialPairs(self._tasks, max(1, count)).score(self._tasks, weights, listener)
+            scores = HeldOutPairs(self._sampler, max(1, count)).score(self._sampler, weights, listener)
         else:
-            scores = evaluate.score(self._tasks, {0: None} | weights, count, listener)
+            scores = evaluate.score(self._sampler, {0: None} | weights, count, listener)
         scores.save(history, lambda text: listener(Notice(text)))
         return scores
 
@@ -150,49 +197,74 @@ class Run:
         source: Picture | None = None,
         source_guidance: float | None = None,
     ) -> Pictures:
-        """Draw from the exported file, or with `base` from the model as it was. Picture n has the seed `seed + n`.
+        """Generate pictures with the run's weights, and save them with their settings in its `samples` folder.
 
-        `step` picks a checkpoint, `strength` scales a LoRA, and `size` is a side, (width, height) or "512x768".
-        `loras` stacks further ones: files, each alone or as (file, strength).
-        `turbo` draws on the family's distilled model, in its few steps.
-        `source` is the picture to start from, for a run that learned from pairs. The result has its shape.
-        Such a run takes a `prompt` of None for its own.
-        The pictures are also saved in the run's `samples` folder, with their settings.
+        Args:
+            prompt: What to generate. For a run that learned from pairs, None stands for its own instruction.
+            count: The number of pictures.
+            seed: The seed of the first picture. Picture n has the seed `seed + n`.
+            base: Use the base model without the run's weights, for comparison.
+            step: One of `steps`. By default, the latest.
+            strength: The factor by which a plain LoRA is scaled.
+            negative_prompt: What to steer away from, on a model that takes one.
+            size: One side, (width, height), or text such as "512x768". By default, the training resolution.
+            steps: The number of denoising steps. By default, the job's `sample_steps`.
+            guidance: The guidance scale. By default, the job's.
+            on_event: A function that receives progress events. By default, a progress bar is shown.
+            loras: Further LoRAs to stack: a list of files, each alone or as (file, strength).
+            turbo: Use the family's distilled model, with its few steps.
+            source: The picture to start from, for a run that learned from pairs. The result has its shape, unless
+                `size` gives both sides.
+            source_guidance: How closely to follow `source`. By default, the job's.
+
+        Returns:
+            The pictures, which a notebook shows as a grid. Their files are in `paths`.
         """
-        listener, further = or_progress_bar(on_event), as_stack(loras)
-        trigger = next(iter(self.record.trigger_words), None)
-        tasks = self._tasks
+        listener = or_progress_bar(on_event)
+        further = as_stack(loras)
+        sampler = self._sampler
         if turbo:
-            tasks = RunTasks(self.path, self.record, turbo_of(self.record.base.family), *self._machine[1:])
-        prompt = self.job.instruction if prompt is None and self.job.has_pairs else prompt
-        text = with_trigger(tidy(prompt), trigger) if isinstance(prompt, str) else prompt
-        order = tasks.order(
-            size,
-            steps,
-            guidance,
-            further,
-            source,
-            source_guidance=source_guidance,
-            prompt=text,
-            count=count,
-            seed=seed,
+            turbo_model = turbo_of(self.record.base.family)
+            sampler = RunSampler(self.path, self.record, turbo_model, self._device, self._memory_limit)
+        if prompt is None and self.job.has_pairs:
+            prompt = self.job.instruction
+        if isinstance(prompt, str):
+            trigger = next(iter(self.record.trigger_words), None)
+            prompt = with_trigger(tidy(prompt), trigger)
+        order = sampler.order(
+            prompt,
+            count,
+            seed,
             strength=strength,
             negative_prompt=negative_prompt,
+            size=size,
+            steps=steps,
+            guidance=guidance,
+            further=further,
+            source=source,
+            source_guidance=source_guidance,
         )
         if strength != 1 and (self.job.dora or not self.job.training_method.has_frozen_base):
             raise UserError(f"strength scales a plain LoRA, not a DoRA or a full model. {Remedy.FULL_STRENGTH}")
+
         folder = self.path / SAMPLES
-        stacked = (f", with {order.further_loras}" if further else "") + ", on Turbo" * turbo
+        extras = ""
+        if further:
+            extras += f", with {order.further_loras}"
+        if turbo:
+            extras += ", on Turbo"
         if base:
-            paths = tasks.sample(order, None, further, listener, folder=folder, name="base")
-            return Pictures(paths, f"{order.prompt} (base model{stacked})")
+            paths = sampler.sample(order, None, further, listener, folder, "base")
+            return Pictures(paths, f"{order.prompt} (base model{extras})")
+
         weights = self._exported(step, None, listener)
-        order, name = order.model_copy(update={"step": weights.step}), f"step-{weights.step}"
-        paths = tasks.sample(order, weights.path, further, listener, folder=folder, name=name, leg=weights.leg)
-        scaled = f", strength {order.strength:g}" if order.strength != 1 else ""
-        return Pictures(
-            paths, f"{order.prompt} (step {weights.step}{scaled}{stacked}) {self.unfinished_note()}".rstrip()
-        )
+        order = order.model_copy(update={"step": weights.step})
+        name = f"step-{weights.step}"
+        paths = sampler.sample(order, weights.path, further, listener, folder, name, weights.segment_id)
+        if order.strength != 1:
+            extras = f", strength {order.strength:g}{extras}"
+        heading = f"{order.prompt} (step {weights.step}{extras}) {self.unfinished_note()}"
+        return Pictures(paths, heading.rstrip())
 
     def compare(
         self,
@@ -201,25 +273,45 @@ class Run:
         seed: int = 0,
         on_event: Listener | None = None,
     ) -> Image.Image:
-        """One picture: a row for the base model and for each kept step, with the same seeds in every row.
+        """Return a grid with a row for the base model and for each kept step, with the same seeds in every row.
 
-        If the run has been scored, the recommended step is marked. A run that learned from pairs shows held-out ones,
-        between their sources and the truth.
+        If the run has been scored, the recommended step is marked. A run that learned from pairs shows its results on
+        held-out pairs, between their sources and the true pictures.
+
+        Args:
+            prompts: One prompt or several. By default, the job's preview prompts, or else its own and its class prompt.
+            count: The number of pictures for each prompt in a row.
+            seed: The seed of the first picture for each prompt.
+            on_event: A function that receives progress events. By default, a progress bar is shown.
+
+        Returns:
+            The grid, as one PIL image.
         """
+        listener = or_progress_bar(on_event)
         history = self._history(thorough=True)
         self._require_own_base()
+        labels = {step: f"Step {step}" for step in history.steps}
         scores = stored_scores(history)
-        labels = {0: "Base model"} | ({int(scores.best): f"Step {int(scores.best)}: recommended"} if scores else {})
+        if scores:
+            labels[int(scores.best)] += ": recommended"
+
+        rows = []
+        quiet = without_progress(listener)
         if self.job.has_pairs:
-            pairs = TrialPairs(self._tasks, max(count, FEWEST_SHOWN), prompts)
-            return self._compare_pairs(pairs, history.steps, labels, seed, or_progress_bar(on_event))
-        chosen = evaluate.prompts_to_compare(self.job, prompts)
-        listener, rows = or_progress_bar(on_event), []
+            pairs = HeldOutPairs(self._sampler, max(count, FEWEST_SHOWN), prompts)
+            for step in with_progress(history.steps, Stage.COMPARING, listener):
+                weights = self.export(step, on_event=quiet)
+                rows.append((labels[step], pairs.results(self._sampler, weights, seed, listener)))
+            return pairs.sheet(rows)
+
+        texts = evaluate.prompts_to_compare(self.job, prompts)
+        labels[0] = "Base model"
         for step in with_progress([0, *history.steps], Stage.COMPARING, listener):
-            options: dict[str, Any] = {"base": not step, "step": step, "on_event": without_progress(listener)}
-            images = [image for prompt in chosen for image in self.sample(prompt, count, seed, **options)]
-            rows.append((labels.get(step, f"Step {step}"), images))
-        return pictures.labelled_rows(rows, 128 if self.record.resolution <= 128 else 256, chosen)
+            images: list[Image.Image] = []
+            for text in texts:
+                images += self.sample(text, count, seed, base=step == 0, step=step, on_event=quiet)
+            rows.append((labels[step], images))
+        return pictures.labelled_rows(rows, evaluate.tile_side(self.record.resolution), texts)
 
     def push(
         self,
@@ -232,36 +324,50 @@ class Run:
         on_event: Listener | None = None,
         overwrite: bool = False,
     ) -> hub.Pushed:
-        """Upload the weights, a gallery, the job and a model card in one commit, and return the repo's URL.
+        """Upload the weights, a gallery, the job and a model card to the Hugging Face Hub, in one commit.
 
-        The repo is private unless `public`. With `dry_run`, the result shows what would go, and nothing is sent.
-        `gallery` names samples or previews to show in place of the default choice.
-        Files in the repo that nbtrain did not write are replaced only with `overwrite`.
+        Args:
+            repo_id: The repo, as "user/name". By default, the job's `hub_repo`.
+            public: Make the repo public. Otherwise a new repo is private.
+            step: One of `steps`. By default, the latest.
+            dry_run: Send nothing, and only return what would be uploaded.
+            gallery: Files of samples or previews to show, in place of the default choice.
+            on_event: A function that receives progress events. By default, a progress bar is shown.
+            overwrite: Also replace files in the repo that nbtrain did not write.
+
+        Returns:
+            The repo's URL, as a string that also lists what was uploaded.
         """
         repo_id = hub_access.checked_repo_id(repo_id or self.job.hub_repo)
-        shown = None if gallery is None else chosen_gallery(gallery)
+        shown = None
+        if gallery is not None:
+            shown = chosen_gallery(gallery)
         weights = self._exported(step, None, or_progress_bar(on_event))
         return hub.push_step(
             self._history(), weights, repo_id, shown, public=public, dry_run=dry_run, overwrite=overwrite
         )
 
     def require_finished(self) -> None:
-        """End Run All, with a sentence, unless the run has done all its steps."""
-        if note := self.unfinished_note():
+        """Raise `UserError` unless the run has done all its steps. In a notebook, that ends Run All."""
+        note = self.unfinished_note()
+        if note:
             raise UserError(f"{note} Run the training cell again to continue, or the cells below to try it as it is.")
 
     def unfinished_note(self) -> str:
-        """A sentence that says how far the run is by now; empty once it has finished."""
+        """Return a sentence that says how far the run has come, or an empty string if it has finished."""
         history = self._history()
-        steps = history.ruling.job["steps"]
-        return "" if history.is_finished else f"The run is unfinished, at step {history.step} of {steps}."
+        steps = history.require_record().job["steps"]
+        if history.is_finished:
+            return ""
+        return f"The run is unfinished, at step {history.step} of {steps}."
 
     def to_json(self) -> dict[str, Any]:
+        """Return the summary that `nbtrain train --json` prints: the folder, the weights, the step and so on."""
         history = self._history()
         exported = history.entry(self.job.training_method.usual_layout, history.step, history.check)
         return {
             "run": str(self.path),
-            "weights": exported and str(exported.path),
+            "weights": str(exported.path) if exported else None,
             "step": history.step,
             "finished": self.finished,
             "resumed_from": self.resumed_from,
@@ -271,22 +377,17 @@ class Run:
         }
 
     def __repr__(self) -> str:
-        state = self.to_json()
-        weights = f"\nWeights: {state['weights']}" if state["weights"] else ""
-        unfinished = "" if self.finished else ", unfinished,"
-        return f"Run at step {state['step']} of {self.job.steps}{unfinished} in {self.path}{weights}"
+        summary = self.to_json()
+        text = f"Run at step {summary['step']} of {self.job.steps}"
+        if not self.finished:
+            text += ", unfinished,"
+        text += f" in {self.path}"
+        if summary["weights"]:
+            text += f"\nWeights: {summary['weights']}"
+        return text
 
     def _repr_html_(self) -> str:
         return "<p>" + html.escape(repr(self)).replace("\n", "<br>") + "</p>"
-
-    def _compare_pairs(
-        self, pairs: TrialPairs, steps: list[int], labels: dict[int, str], seed: int, listener: Listener
-    ) -> Image.Image:
-        rows = []
-        for step in with_progress(steps, Stage.COMPARING, listener):
-            weights = self.export(step, on_event=without_progress(listener))
-            rows.append((labels.get(step, f"Step {step}"), pairs.results(self._tasks, weights, seed, listener)))
-        return pairs.sheet(rows)
 
     def _exists(self) -> bool:
         return self.path.is_dir() and open_history(self.path).record is not None
@@ -294,24 +395,26 @@ class Run:
     def _require_own_base(self) -> None:
         # A whole model that learned from pairs is judged without its base, which may be gone.
         if self.job.training_method.has_frozen_base or not self.job.has_pairs:
-            self._tasks.require_own_base()
+            self._sampler.require_own_base()
 
     def _open(self, history: History) -> None:
-        self.record = record = history.ruling
+        record = history.require_record()
+        self.record = record
         self.job: Job = job_at(self.path, record)
-        self._finished = history.is_finished
-        self.resumed_from, self.processes = record.resumed_from, record.processes
+        self.resumed_from = record.resumed_from
+        self.processes = record.processes
         self.class_images = record.class_images
-        self._tasks = RunTasks(self.path, record, *self._machine)
+        self._finished = history.is_finished
+        self._sampler = RunSampler(self.path, record, self._model, self._device, self._memory_limit)
 
     def _history(self, thorough: bool = False) -> History:
-        """As the folder is now. If the run was begun anew meanwhile, it may have other settings."""
+        """Read the folder as it is now. If the run was started over meanwhile, take on its new settings."""
         history = open_history(self.path, thorough)
-        if history.ruling.lineage[0].id != self.record.lineage[0].id:
+        if history.require_record().segments[0].id != self.record.segments[0].id:
             self._open(history)
         return history
 
     def _exported(self, step: int | None, layout: Layout | None, listener: Listener) -> Entry:
         history = self._history(thorough=True)
         layout = layout or self.job.training_method.usual_layout
-        return exports.exported(history, step, layout, self._tasks, listener)
+        return exports.exported(history, step, layout, self._sampler, listener)

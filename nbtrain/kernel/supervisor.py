@@ -1,4 +1,4 @@
-"""Run a job in a worker, and take the next plan if memory runs out."""
+"""`Supervisor`: run a job in a worker, and restart it with another plan if memory runs out or fp16 overflows."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from nbtrain.core import hosts
 from nbtrain.core.errors import TrainingError, UserError
 from nbtrain.events import Stage
 from nbtrain.kernel import local, process
-from nbtrain.kernel.keeper import Keeper
 from nbtrain.kernel.preflight import Launch
+from nbtrain.kernel.run_writer import RunWriter
 from nbtrain.planning.search import after_overflow, starting_setup
 from nbtrain.settings.job import Job
 from nbtrain.tasks import MakeClassImages, Train
@@ -22,12 +22,15 @@ _INEXACT = " This resume is inexact: the mirror holds half-precision weights, an
 
 
 class Supervisor:
-    """With a `keeper` it trains. Without one, it only makes the class images."""
+    """Sees one job through its workers. With a `writer` it trains; without one, it only makes the class images."""
 
-    def __init__(self, launch: Launch, listener: events.Listener, keeper: Keeper | None = None) -> None:
-        self.launch, self.listener, self.keeper = launch, listener, keeper
+    def __init__(self, launch: Launch, listener: events.Listener, writer: RunWriter | None = None) -> None:
+        self.launch = launch
+        self.listener = listener
+        self.writer = writer
         self.stage = Stage.STARTING
-        self.step = self.library_retries = 0
+        self.step = 0
+        self.library_retries = 0
         self.has_started = False
         self.step_seconds: list[float] = []
         self.class_images = events.ClassImages(0, 0, [])
@@ -38,69 +41,76 @@ class Supervisor:
         while True:
             outcome = self._attempt()
             if isinstance(outcome, events.Finished):
-                self._set_status("stopped" if outcome.stopped else "finished")
+                self._update(status="stopped" if outcome.stopped else "finished")
                 return outcome
             if not self._recover(outcome):
-                self._set_status("failed")
+                self._update(status="failed")
                 self.handle(outcome)
                 raise self._error(outcome)
 
     def handle(self, event: events.Event) -> None:
+        """Note what an event says about the job, and pass it on to the writer and the listener."""
         match event:
             case events.Progress(stage):
                 self.stage = stage
             case events.Step(step, seconds=seconds):
-                self.stage, self.step = Stage.TRAINING, step
+                self.stage = Stage.TRAINING
+                self.step = step
                 self.step_seconds.append(seconds)
                 if len(self.step_seconds) == TIMED_STEPS:
                     self._update(plan=self._plan_json())
             case events.ClassImages(generated, reused, paths):
                 # What an earlier attempt made still counts as generated.
-                earlier = self.class_images.generated
-                self.class_images = events.ClassImages(generated + earlier, reused - earlier, paths)
-                self._update(class_images={"generated": generated + earlier, "reused": reused - earlier})
+                generated += self.class_images.generated
+                reused -= self.class_images.generated
+                self.class_images = events.ClassImages(generated, reused, paths)
+                self._update(class_images={"generated": generated, "reused": reused})
             case events.Started(step, processes, exact) if not self.has_started:
                 self.has_started = True
                 self._update(resumed_from=step, processes=processes)
                 if step:
-                    self.handle(events.Notice(f"Continuing from step {step}.{'' if exact else _INEXACT}"))
-        if self.keeper:
-            self.keeper.note(event)
+                    text = f"Continuing from step {step}."
+                    if not exact:
+                        text += _INEXACT
+                    self.handle(events.Notice(text))
+        if self.writer:
+            self.writer.on_event(event)
         self.listener(event)
 
-    def _pass_on_news(self) -> None:
-        for event in self.keeper.mirror.take_news() if self.keeper and self.keeper.mirror else []:
-            self.handle(event)
+    def _forward_mirror_events(self) -> None:
+        if self.writer and self.writer.mirror:
+            for event in self.writer.mirror.take_events():
+                self.handle(event)
 
     def _attempt(self) -> process.Outcome:
-        launch, keeper = self.launch, self.keeper
+        launch = self.launch
+        writer = self.writer
         setup = replace(launch.setup, processes=hosts.launched_processes() or launch.setup.processes)
-        job = (setup, launch.job, launch.base, launch.report.photos, launch.report.own_class_images)
-        request = Train(*job, keeper.record, keeper.folder, keeper.copies) if keeper else MakeClassImages(*job)
+        common = (setup, launch.job, launch.base, launch.report.photos, launch.report.own_class_images)
+        request: Train | MakeClassImages = MakeClassImages(*common)
+        if writer:
+            request = Train(*common, writer.record, writer.folder, writer.copies)
         with process.Worker(setup.device, setup.processes) as worker:
-            return worker.run(request, self.handle, self._pass_on_news)
+            return worker.run(request, self.handle, self._forward_mirror_events)
 
     def _recover(self, failure: events.Failed) -> bool:
-        launch = self.launch
+        """Switch to a plan that avoids this failure, and return whether there was one."""
         # Under torchrun, each process has its own supervisor, and they could not agree on a new plan.
         if hosts.launched_processes():
             return False
-        mode, remedy = after_overflow(launch.setup)
-        lost = {"feature": failure.package, "overflow": mode}.get(failure.kind)
-        if lost and lost not in launch.machine.broken:
-            self._plan_without(lost, failure)
-            cause = f"{failure.message}, so {remedy}" if lost == mode else failure.message
-        elif failure.kind == "memory" or (failure.kind == "library" and self.library_retries < MOST_LIBRARY_RETRIES):
-            following = launch.plan and launch.plan.after_running_out(self.stage)
-            if following is None:
-                return False
-            launch.plan = following
-            self.library_retries += failure.kind == "library"
-            cause = (
-                f"Memory ran out while {self.stage.activity}"
-                if failure.kind == "memory"
-                else f"cuDNN or cuBLAS failed while {self.stage.activity}, perhaps for lack of memory"
-            )
+        broken = self.launch.machine.broken
+        mode, remedy = after_overflow(self.launch.setup)
+        if failure.kind == "feature" and failure.package and failure.package not in broken:
+            self._plan_without(failure.package, failure)
+            cause = failure.message
+        elif failure.kind == "overflow" and mode not in broken:
+            self._plan_without(mode, failure)
+            cause = f"{failure.message}, so {remedy}"
+        elif failure.kind == "memory" and self._take_leaner_plan():
+            cause = f"Memory ran out while {self.stage.activity}"
+        elif failure.kind == "library" and self.library_retries < MOST_LIBRARY_RETRIES and self._take_leaner_plan():
+            self.library_retries += 1
+            cause = f"cuDNN or cuBLAS failed while {self.stage.activity}, perhaps for lack of memory"
         else:
             return False
         self.step_seconds.clear()
@@ -108,20 +118,34 @@ class Supervisor:
         self.handle(events.Recovered(f"{cause}; going on with a new plan. {self._summary()}."))
         return True
 
-    def _plan_without(self, lost: str, failure: events.Failed) -> None:
+    def _take_leaner_plan(self) -> bool:
+        """Switch to the next plan that needs less memory in the current stage, and return whether there was one."""
+        if self.launch.plan is None:
+            return False
+        leaner = self.launch.plan.after_running_out(self.stage)
+        if leaner is None:
+            return False
+        self.launch.plan = leaner
+        return True
+
+    def _plan_without(self, feature: str, failure: events.Failed) -> None:
+        """Plan again without a package or a mode of fp16. Raise `UserError` if the job cannot do without it."""
         launch = self.launch
-        launch.machine = machine = replace(launch.machine, broken=launch.machine.broken | {lost})
+        launch.machine = replace(launch.machine, broken=launch.machine.broken | {feature})
         try:
-            starting_setup(launch.job, launch.base, machine)
+            starting_setup(launch.job, launch.base, launch.machine)  # raises if the job's settings need the feature
             if launch.plan:
-                mixed, texts = launch.plan.planner.mixed_shapes, launch.plan.planner.texts
-                launch.plan = local.make_plan(launch.job, launch.base, machine, self.listener, mixed, texts=texts)
+                planner = launch.plan.planner
+                launch.plan = local.make_plan(
+                    launch.job, launch.base, launch.machine, self.listener, planner.mixed_shapes, texts=planner.texts
+                )
                 if not launch.plan.fits:
                     raise UserError(launch.plan.advice)
         except UserError as error:
-            self._set_status("failed")
-            without = "In fp32" if lost == "fp16" else "Reinstall it, for without it"
-            raise UserError(f"{failure.message}. {without}: {error}") from None
+            self._update(status="failed")
+            if feature == "fp16":
+                raise UserError(f"{failure.message}. In fp32: {error}") from None
+            raise UserError(f"{failure.message}. Reinstall it, for without it: {error}") from None
 
     def _error(self, failure: events.Failed) -> Exception:
         doing = self.stage.activity
@@ -149,35 +173,38 @@ class Supervisor:
     def _announce(self) -> None:
         self._update(plan=self._plan_json())
         plan = self.launch.plan
-        duration = plan.duration if plan and self.keeper else ""  # it is the training's
-        self.handle(events.Planned(self._summary(), plan.peak_gib if plan else 0.0, duration))
+        peak_gib = plan.peak_gib if plan else 0.0
+        duration = ""
+        if plan and self.writer:  # a plan's duration is that of training, not of the class images alone
+            duration = plan.duration
+        self.handle(events.Planned(self._summary(), peak_gib, duration))
 
     def _summary(self) -> str:
-        return (
-            self.launch.plan.summary
-            if self.launch.plan
-            else f"{self.launch.machine.name}: {self.launch.setup.precision}"
-        )
+        if self.launch.plan:
+            return self.launch.plan.summary
+        return f"{self.launch.machine.name}: {self.launch.setup.precision}"
 
     def _plan_json(self) -> dict[str, object]:
-        launch, seconds = self.launch, self.step_seconds
-        timed = launch.plan.timed_seconds if launch.plan else None
+        launch = self.launch
+        step_seconds = None
+        if len(self.step_seconds) >= TIMED_STEPS:
+            step_seconds = _typical_step_seconds(self.step_seconds, launch.job)
+        elif launch.plan:
+            step_seconds = launch.plan.timed_seconds
         return {
             "hardware": launch.machine.name,
             **vars(launch.setup),
             "overflowed": "fp16" in launch.machine.broken,
-            "step_seconds": _usual_step(seconds, launch.job) if len(seconds) >= TIMED_STEPS else timed,
+            "step_seconds": step_seconds,
         }
 
-    def _set_status(self, status: str) -> None:
-        self._update(status=status)
-
     def _update(self, **changes: object) -> None:
-        if self.keeper:
-            self.keeper.update(**changes)
+        if self.writer:
+            self.writer.update(**changes)
 
 
-def _usual_step(seconds: list[float], job: Job) -> float:
-    """The first step warms up. A median would also pass over the few that have a class image."""
-    is_uneven = job.preserves_prior and job.prior_every > 1
-    return statistics.mean(seconds[1:]) if is_uneven else statistics.median(seconds)
+def _typical_step_seconds(seconds: list[float], job: Job) -> float:
+    """Return the time of a step, without the warm-up that the first one includes."""
+    if job.preserves_prior and job.prior_every > 1:
+        return statistics.mean(seconds[1:])  # a median would pass over the few steps that have a class image
+    return statistics.median(seconds)

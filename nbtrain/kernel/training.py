@@ -1,24 +1,27 @@
-"""`train` and `cache_priors`, from the kernel's side."""
+"""Carry out `train` and `cache_priors`: check the job, lock and prepare its folder, and start a supervisor."""
 
 from __future__ import annotations
 
 from pathlib import Path
+
+from PIL import Image
 
 from nbtrain import events
 from nbtrain.core import hosts
 from nbtrain.core.errors import NotDeliveredError, StoppedByUser, UserError
 from nbtrain.core.pictures import Pictures
 from nbtrain.data.captions import model_captions
+from nbtrain.data.report import Report
 from nbtrain.events import Stage
-from nbtrain.kernel.keeper import Keeper
 from nbtrain.kernel.preflight import Launch, Preflight
 from nbtrain.kernel.run import Run
+from nbtrain.kernel.run_writer import RunWriter
 from nbtrain.kernel.supervisor import Supervisor
-from nbtrain.mirroring.class_copies import ClassCopies
+from nbtrain.mirroring.class_images import ClassImageBackup
 from nbtrain.mirroring.kept_photos import keep_photos
 from nbtrain.mirroring.mirror import Mirror, is_mirrored
 from nbtrain.mirroring.working_copies import open_history, orphans, working_folder
-from nbtrain.runs import data_set, past, resuming
+from nbtrain.runs import data_set, replay, resuming
 from nbtrain.runs.history import History
 from nbtrain.runs.lock import locked
 from nbtrain.runs.record import Record
@@ -26,64 +29,66 @@ from nbtrain.settings.job import Job
 
 
 def train(job: Job, listener: events.Listener, from_step: int | None = None) -> Run:
+    """Train the job, or resume the run in its output folder. A run that has finished is only returned."""
     while True:
         preflight = Preflight(job, listener, from_step)
-        output, history = preflight.output, preflight.history
-        launch = None if preflight.is_finished() else preflight.launch()
-        record = preflight.next_record(launch) if launch else preflight.old
-        assert record
-        if launch and not hosts.is_main_process():
-            Supervisor(launch, listener, Keeper(record, output, history.folders)).run()
-            return Run(output)
-        if not launch and (resuming.is_in_order(history) or not hosts.is_main_process()):
-            return _already_finished(preflight)
-        with locked(output, preflight.say):
-            # Downloading a model, or waiting for the lock, is time enough for the folder to change.
-            if open_history(output, thorough=True).state == history.state:
-                if launch:
-                    return _train(preflight, launch, record)
-                if failed := _gather(preflight, record, history.folders[1:]):
-                    raise _not_delivered(failed)
-                return _already_finished(preflight)
-        preflight.say(f"{output} has changed in the meantime, so the job is checked against it again.")
+        carry_out = _tidy_finished_run if preflight.is_finished() else _lock_and_train
+        run = carry_out(preflight)
+        if run is not None:
+            return run
+        preflight.say(f"{preflight.output} has changed in the meantime, so the job is checked against it again.")
 
 
 def cache_priors(job: Job, listener: events.Listener) -> Pictures:
+    """Generate the class images that the job lacks, and return all of its class images."""
     if not job.preserves_prior:
         return Pictures([], "The job has no class_prompt, so it needs no class images.")
     preflight = Preflight(job, listener)
     launch = preflight.launch()
-    if not (launch.job.num_class_images or any(launch.report.own_class_images.values())):
+    if not launch.job.num_class_images and not any(launch.report.own_class_images.values()):
         listener(events.Finished())
         return Pictures([], "This job protects the class on your own photos, so it needs no class images.")
-    is_kept = is_mirrored(launch.job) or hosts.keeps_only_output()
-    copies = ClassCopies(launch.job, launch.class_folders if is_kept else [], preflight.say)
-    copies.fetch()
+
+    folders_to_back_up = []
+    if is_mirrored(launch.job) or hosts.keeps_only_output():
+        folders_to_back_up = launch.class_folders
+    backup = ClassImageBackup(launch.job, folders_to_back_up, preflight.say)
+    backup.restore()
     if _has_finished(preflight) and launch.lacks_class_images:
         listener(events.Finished())
         return Pictures([], "The run has finished, so its class images are not made again.")
 
-    def keep_and_tell(event: events.Event) -> None:
-        copies.follow(event)
+    def back_up_and_forward(event: events.Event) -> None:
+        backup.on_event(event)
         listener(event)
 
-    supervisor = Supervisor(launch, keep_and_tell)
+    supervisor = Supervisor(launch, back_up_and_forward)
     try:
         outcome = supervisor.run()
     finally:
         hosts.require_mounted(preflight.output)
-        copies.store(is_complete=True)
+        backup.store(is_complete=True)
     listener(outcome)
     if outcome.stopped:
         raise StoppedByUser("Stopped. The class images so far are kept; run the cell again for the rest.")
-    made = supervisor.class_images
-    own = {
-        str(Path(photo.source, photo.file)): photo
-        for photos in launch.report.own_class_images.values()
-        for photo in photos
-    }
-    heading = f"{len(made.paths)} class images: {made.generated} generated, {made.reused} reused."
-    return Pictures(made.paths, heading, lambda path: launch.report.crop(own[str(path)]) if str(path) in own else None)
+    return _as_pictures(supervisor.class_images, launch.report)
+
+
+def _as_pictures(class_images: events.ClassImages, report: Report) -> Pictures:
+    """Return the class images for display, with the user's own cropped as the model sees them."""
+    own_images = {}
+    for photos in report.own_class_images.values():
+        for photo in photos:
+            own_images[str(Path(photo.source, photo.file))] = photo
+
+    def cropped(path: Path) -> Image.Image | None:
+        if str(path) in own_images:
+            return report.crop(own_images[str(path)])
+        return None
+
+    count = len(class_images.paths)
+    heading = f"{count} class images: {class_images.generated} generated, {class_images.reused} reused."
+    return Pictures(class_images.paths, heading, cropped)
 
 
 def _has_finished(preflight: Preflight) -> bool:
@@ -93,36 +98,74 @@ def _has_finished(preflight: Preflight) -> bool:
         return False
 
 
-def _already_finished(preflight: Preflight) -> Run:
-    run, steps = Run(preflight.output), preflight.job.steps
+def _folder_has_changed(preflight: Preflight) -> bool:
+    """Return whether the run has moved on since it was checked, as it may during a download or a wait for the lock."""
+    return open_history(preflight.output, thorough=True).version != preflight.history.version
+
+
+def _tidy_finished_run(preflight: Preflight) -> Run | None:
+    """Deliver what a finished run still has in working copies, and return it. None if the folder has changed."""
+    history = preflight.history
+    if resuming.is_tidy(history) or not hosts.is_main_process():
+        return _report_finished_run(preflight)
+    with locked(preflight.output, preflight.say):
+        if _folder_has_changed(preflight):
+            return None
+        failed = _merge_copies(preflight, history.require_record(), history.folders[1:])
+        if failed:
+            raise _not_delivered(failed)
+        return _report_finished_run(preflight)
+
+
+def _report_finished_run(preflight: Preflight) -> Run:
+    run = Run(preflight.output)
+    steps = preflight.job.steps
     preflight.say_about_settings()
     if hosts.is_main_process():
         run.export(steps, on_event=preflight.listener)  # makes it again, if it is damaged or gone
-    preflight.listener(past.earlier([run.path], run.record, steps))
+    preflight.listener(replay.progress_until([run.path], run.record, steps))
     preflight.say(f"{preflight.output} has already done its {steps} steps. Raise steps to train on.")
     preflight.listener(events.Finished())
-    run.resumed_from, run.class_images = steps, {"generated": 0, "reused": sum(run.class_images.values())}
+    run.resumed_from = steps
+    run.class_images = {"generated": 0, "reused": sum(run.class_images.values())}
     return run
 
 
+def _lock_and_train(preflight: Preflight) -> Run | None:
+    """Train, and return the run. Return None, without training, if the folder has changed since it was checked."""
+    launch = preflight.launch()
+    record = preflight.next_record(launch)
+    if not hosts.is_main_process():  # under torchrun, the first process holds the lock for all
+        writer = RunWriter(record, preflight.output, preflight.history.folders)
+        Supervisor(launch, preflight.listener, writer).run()
+        return Run(preflight.output)
+    with locked(preflight.output, preflight.say):
+        if _folder_has_changed(preflight):
+            return None
+        return _train(preflight, launch, record)
+
+
 def _train(preflight: Preflight, launch: Launch, record: Record) -> Run:
-    keeper, listener = _begin(preflight, launch, record), preflight.listener
-    if record.leg.start:
-        listener(past.earlier(keeper.copies, record, record.leg.start))
+    listener = preflight.listener
+    writer = _prepare_run(preflight, launch, record)
+    if record.segment.start:
+        listener(replay.progress_until(writer.copies, record, record.segment.start))
     preflight.say(launch.report.summary())
-    supervisor = Supervisor(launch, listener, keeper)
+
+    supervisor = Supervisor(launch, listener, writer)
     try:
         outcome = supervisor.run()
     except KeyboardInterrupt:
-        if keeper.mirror:
-            keeper.mirror.abandon()
+        if writer.mirror:
+            writer.mirror.stop()
         raise
     except Exception:
-        if keeper.mirror and not _finish(keeper.mirror, listener):
-            preflight.say(str(_not_delivered(keeper.mirror)))
+        if writer.mirror and not _finish(writer.mirror, listener):
+            preflight.say(str(_not_delivered(writer.mirror)))
         raise
-    if keeper.mirror and not _finish(keeper.mirror, listener):
-        raise _not_delivered(keeper.mirror)
+    if writer.mirror and not _finish(writer.mirror, listener):
+        raise _not_delivered(writer.mirror)
+
     run = Run(preflight.output)
     if outcome.stopped:
         preflight.say(_after_stopping(supervisor.step, run.step, launch.job.steps))
@@ -130,20 +173,27 @@ def _train(preflight: Preflight, launch: Launch, record: Record) -> Run:
     return run
 
 
-def _begin(preflight: Preflight, launch: Launch, record: Record) -> Keeper:
-    job, output, history, say = launch.job, preflight.output, preflight.history, preflight.say
-    if warning := hosts.loss_warning(output):
+def _prepare_run(preflight: Preflight, launch: Launch, record: Record) -> RunWriter:
+    """Store the record and the data set, and start the mirror if the job has one. The caller holds the lock."""
+    job = launch.job
+    output = preflight.output
+    history = preflight.history
+    say = preflight.say
+    warning = hosts.loss_warning(output)
+    if warning:
         say(warning)
-    for folder in orphans(history):
+    for orphan in orphans(history):
         say(
-            f"An earlier run in {output} left saved steps in {folder}. Keep that folder if you moved the run, and"
+            f"An earlier run in {output} left saved steps in {orphan}. Keep that folder if you moved the run, and"
             " delete it if the run is no longer wanted."
         )
     if any(photo.written_by for photo in launch.report.photos) and not model_captions.file_of(job).exists():
         model_captions.save(job, model_captions.read(job))  # they were another run's
+
     mirrored = is_mirrored(job) and not hosts.launched_processes()
-    folder = working_folder(history, record) if mirrored else output
+    folder = output
     if mirrored:
+        folder = working_folder(history, record)
         try:
             record.kept_photos = record.kept_photos | keep_photos(job, launch.report, say)
         except OSError as error:
@@ -152,44 +202,50 @@ def _begin(preflight: Preflight, launch: Launch, record: Record) -> Keeper:
         data_set.store(launch.resolved.data, output)
     except OSError as error:
         say(f"The data set could not be stored in {output} ({error}). Scoring will need the photos themselves.")
-    if failed := _gather(preflight, record, [other for other in history.folders[1:] if other != folder]):
+
+    idle_copies = [copy for copy in history.folders[1:] if copy != folder]
+    failed = _merge_copies(preflight, record, idle_copies)
+    if failed:
         say(str(_not_delivered(failed)))
-    keeper = Keeper(record, folder, list(dict.fromkeys([*history.folders, folder])))
+
+    writer = RunWriter(record, folder, list(dict.fromkeys([*history.folders, folder])))
     if mirrored:
         record.save(folder)
-        keeper.mirror = Mirror(job, folder, record, history, launch.class_folders)
-        keeper.mirror.start()
+        writer.mirror = Mirror(job, folder, record, history, launch.class_folders)
+        writer.mirror.start()
     elif hosts.keeps_only_output():
-        keeper.class_copies = ClassCopies(job, launch.class_folders, say)
-        keeper.class_copies.fetch()
-    return keeper
+        writer.class_images = ClassImageBackup(job, launch.class_folders, say)
+        writer.class_images.restore()
+    return writer
 
 
-def _gather(preflight: Preflight, record: Record, idle: list[Path]) -> Mirror | None:
-    """Make `record`'s history the run's, and empty the `idle` working copies into it.
+def _merge_copies(preflight: Preflight, record: Record, idle_copies: list[Path]) -> Mirror | None:
+    """Make `record` the run's current one, and empty these working copies into the run's folder.
 
-    Returns the mirror of one that could not be emptied, if that has work which the run's folder lacks.
+    Return the mirror of one that could not be emptied, if that has steps which the run's folder lacks.
     """
-    job, history = preflight.job, preflight.history
+    job = preflight.job
+    history = preflight.history
     resuming.prepare_folders(history, record, job.training_method.has_small_state, preflight.say)
     failed = None
-    for folder in idle:
+    for folder in idle_copies:
         mirror = Mirror(job, folder, record, history, [])
-        if not _finish(mirror, preflight.listener) and not _has_all_of(preflight.output, folder):
+        if not _finish(mirror, preflight.listener) and _is_ahead(folder, preflight.output):
             failed = mirror
     return failed
 
 
-def _has_all_of(output: Path, work: Path) -> bool:
-    there, here = History([output]), History([work])
-    return there.step >= here.step and (there.is_finished or not here.is_finished)
+def _is_ahead(working_copy: Path, output: Path) -> bool:
+    delivered = History([output])
+    local = History([working_copy])
+    return local.step > delivered.step or (local.is_finished and not delivered.is_finished)
 
 
 def _finish(mirror: Mirror, listener: events.Listener) -> bool:
     """Bring everything to the run's folder, and return whether that worked."""
     listener(events.Progress(Stage.MIRRORING))
     done = mirror.finish()
-    for event in mirror.take_news():
+    for event in mirror.take_events():
         listener(event)
     if done and hosts.on_colab():
         listener(
@@ -199,19 +255,23 @@ def _finish(mirror: Mirror, listener: events.Listener) -> bool:
 
 
 def _not_delivered(mirror: Mirror) -> NotDeliveredError:
-    history = History([mirror.work], record=mirror.record)
+    history = History([mirror.working_copy], record=mirror.record)
     export = history.entry(mirror.job.training_method.usual_layout, history.step, history.check)
-    weights = f"The weights are at {export.path}, and the run is" if export else "The run is"
+    where = f"The run is in {mirror.working_copy}"
+    if export:
+        where = f"The weights are at {export.path}, and the run is in {mirror.working_copy}"
     return NotDeliveredError(
-        f"The run could not be copied to {mirror.output} ({mirror.problem}). {weights} in {mirror.work}, which lasts"
+        f"The run could not be copied to {mirror.output} ({mirror.problem}). {where}, which lasts"
         " only as long as this machine's disk. Run the job again once the folder is back and has room, which copies"
-        f" it. Or download or push it from nbtrain.Run({str(mirror.work)!r}).",
-        mirror.work,
+        f" it. Or download or push it from nbtrain.Run({str(mirror.working_copy)!r}).",
+        mirror.working_copy,
     )
 
 
 def _after_stopping(trained: int, saved: int, steps: int) -> str:
     if trained > saved:
-        kept = f"only step {saved} is saved" if saved else "nothing is saved"
+        kept = "nothing is saved"
+        if saved:
+            kept = f"only step {saved} is saved"
         return f"Stopped at step {trained} of {steps}, but {kept}. Run the job again to go on from step {saved}."
     return f"Stopped at step {saved} of {steps}. Run the job again to continue."

@@ -38,6 +38,7 @@ _ESSENTIAL = (
 
 
 def installed(package: str) -> str | None:
+    """Return the package's installed version, or None if it is not installed."""
     try:
         return metadata.version(package)
     except metadata.PackageNotFoundError:
@@ -45,24 +46,31 @@ def installed(package: str) -> str | None:
 
 
 def clashes() -> list[str]:
-    """Each line names a pair of packages that do not go together, and the command that mends it."""
-    found = []
+    """Return a line for each pair of packages that do not go together, with the command that fixes it."""
+    lines = []
     for owner in ("nbtrain", "diffusers", "transformers", "accelerate"):
-        for need in map(Requirement, (metadata.requires(owner) or []) if installed(owner) else []):
-            name = need.name.lower().replace("_", "-")
-            if name not in _ESSENTIAL or (need.marker and not need.marker.evaluate({"extra": ""})):
+        if not installed(owner):
+            continue
+        for text in metadata.requires(owner) or []:
+            requirement = Requirement(text)
+            name = requirement.name.lower().replace("_", "-")
+            if name not in _ESSENTIAL:
                 continue
-            have = installed(name)
-            if have is None or not need.specifier.contains(have, prereleases=True):
-                fix = (
-                    f'pip install -U "{name}{need.specifier}"'
-                    if owner == "nbtrain"
-                    else f'pip install -U {owner} "{name}"'
-                )
-                found.append(f"{owner} needs {name}{need.specifier}, but {have or 'none'} is installed. Run: {fix}")
-    return found
+            if requirement.marker and not requirement.marker.evaluate({"extra": ""}):
+                continue
+            version = installed(name)
+            if version is not None and requirement.specifier.contains(version, prereleases=True):
+                continue
+            wanted = f"{name}{requirement.specifier}"
+            fix = f'pip install -U {owner} "{name}"'
+            if owner == "nbtrain":
+                fix = f'pip install -U "{wanted}"'
+            lines.append(f"{owner} needs {wanted}, but {version or 'none'} is installed. Run: {fix}")
+    return lines
 
 
 def require_supported() -> None:
-    if found := clashes():
-        raise UserError(listing("Some installed packages do not go together:", found))
+    """Raise `UserError` if the installed versions of essential packages do not go together."""
+    lines = clashes()
+    if lines:
+        raise UserError(listing("Some installed packages do not go together:", lines))

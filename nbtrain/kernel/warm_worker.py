@@ -1,4 +1,4 @@
-"""The warm worker that keeps a model loaded between samples. It goes before training, and when it is idle."""
+"""Keep one worker, with its model loaded, between samples. It is released before training, and when it is idle."""
 
 from __future__ import annotations
 
@@ -30,11 +30,14 @@ _lock = threading.RLock()
 
 
 def run(request: Request, listener: events.Listener) -> None:
+    """Run a request in the warm worker, and start one if needed. Any failure releases it."""
     global _current
     with _lock:
         if _current and not _current.worker.is_alive():
             release()
-        warm = _current = _current or _WarmWorker(process.Worker())
+        if _current is None:
+            _current = _WarmWorker(process.Worker())
+        warm = _current
         if warm.timer:
             warm.timer.cancel()
 
@@ -67,10 +70,13 @@ def release() -> None:
 
 
 def held_gib() -> float:
+    """Return the GPU memory that the warm worker holds."""
     return _current.held_gib if _current else 0.0
 
 
 def ram_gib() -> float:
+    """Return the RAM that the warm worker holds."""
     with suppress(psutil.Error):
-        return _current.worker.resident_bytes() / GIB if _current else 0.0
+        if _current:
+            return _current.worker.resident_bytes() / GIB
     return 0.0

@@ -1,1 +1,1 @@
-"""Turns what earlier releases stored into today's formats, when it is opened."""
+"""Convert what earlier releases stored into the current formats, in memory, when it is opened."""

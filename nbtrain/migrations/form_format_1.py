@@ -21,12 +21,14 @@ def upgraded(stored: dict[str, Any]) -> dict[str, Any]:
     if kind in ("subject", "style"):
         implied["trigger"] = "none"  # the name went into the prompt alone
     arguments = stored.get("arguments")
-    # A photo's own caption may be read differently now, which must not pass for a rewritten caption file.
+    if arguments:
+        arguments = _without_reading(arguments)
+    # A photo's own caption may be read differently in format 2, which must not pass for a rewritten caption file.
     marks = {file: mark | {"caption": ""} for file, mark in stored.get("marks", {}).items()}
     return stored | {
         "format": 2,
         "settings": implied | settings,
-        "arguments": arguments and _without_reading(arguments),
+        "arguments": arguments,
         "marks": marks,
         "uploaded_names": list(stored.get("uploads", {}).values()),
         "trained_places": _places(settings),
@@ -39,8 +41,12 @@ def _places(settings: dict[str, Any]) -> list[str]:
     owners = [settings]
     if isinstance(concepts, list):
         owners += [concept for concept in concepts if isinstance(concept, dict)]
-    places = [owner.get(name) for owner in owners for name in ("images", "class_images", "masks", "sources")]
-    return [place for place in places if isinstance(place, str)]
+    places = []
+    for owner in owners:
+        for name in ("images", "class_images", "masks", "sources"):
+            if isinstance(owner.get(name), str):
+                places.append(owner[name])
+    return places
 
 
 def _without_reading(settings: dict[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Bring a record of format 1 up to date. The tables are that release's, and must never change."""
+"""Bring a run's record from format 1 to format 2. The defaults are that release's, and must never change."""
 
 from __future__ import annotations
 
@@ -17,8 +17,22 @@ _PLAIN: dict[str, Any] = {
     **{"method": "lora", "targets": "attention", "quantize": "none", "lr_schedule": "constant", "split": "train"},
     **{"rank": 4, "guidance": 7.5, "sample_steps": 20, "ema_decay": 0.9999, "weight_decay": 0.01, "preview_every": 100},
 }
-_NAMES = ("learning_rate", "steps", "num_class_images", "checkpoint_every", "checkpoint_minutes")
-_BY_METHOD = {"lora": (1e-4, 500, 100, 100, 4), "full": (5e-6, 400, 200, 0, 15)}
+_BY_METHOD: dict[str, dict[str, Any]] = {
+    "lora": {
+        "learning_rate": 1e-4,
+        "steps": 500,
+        "num_class_images": 100,
+        "checkpoint_every": 100,
+        "checkpoint_minutes": 4,
+    },
+    "full": {
+        "learning_rate": 5e-6,
+        "steps": 400,
+        "num_class_images": 200,
+        "checkpoint_every": 0,
+        "checkpoint_minutes": 15,
+    },
+}
 _FLUX = {"rank": 16, "sample_steps": 28, "num_class_images": 24}
 _BY_FAMILY = {"flux2-klein": _FLUX | {"guidance": 4.0}, "flux1": _FLUX | {"guidance": 3.5}}
 _PRACTICE = {"rank": 8, "steps": 400, "num_class_images": 64, "guidance": 3.0, "sample_steps": 12}
@@ -31,33 +45,41 @@ _DECIDE_THE_WEIGHTS = (
 
 
 def upgraded(stored: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 stored whatever was typed, and had no lineage. Two copies with the same settings count as one leg."""
-    job, photos = without_tokens(stored["job"]), digest(list(stored["photos"].values()))
+    """Return the record without any access tokens, and with one segment that stands for all its training."""
+    job = without_tokens(stored["job"])
+    photos_hash = digest(list(stored["photos"].values()))
+    # Two copies of a run get the same segment if all that decides the weights is the same.
     settings = [job[name] for name in _DECIDE_THE_WEIGHTS]
-    leg = digest(stored["id"], settings, photos, stored["base"]["identity"], stored["resolution"])[:12]
+    segment_id = digest(stored["id"], settings, photos_hash, stored["base"]["identity"], stored["resolution"])[:12]
+    if "given" not in stored:
+        stored = stored | {"given": _given(job, stored["base"]["family"])}
     return stored | {
         "format": 2,
         "job": job,
-        "given": stored["given"] if "given" in stored else _given(job, stored["base"]["family"]),
-        "lineage": [{"id": leg, "adopted": []}],
-        "photos_mark": photos,
+        "lineage": [{"id": segment_id, "adopted": []}],
+        "photos_mark": photos_hash,
     }
 
 
 def _given(job: dict[str, Any], family: str) -> list[str]:
-    """The settings of a recorded job that are not what it would have had by default."""
-    usual = _PLAIN | dict(zip(_NAMES, _BY_METHOD[job["method"]], strict=True)) | _BY_FAMILY.get(family, {})
+    """Return the settings of a recorded job that differ from that release's defaults."""
+    defaults = _PLAIN | _BY_METHOD[job["method"]] | _BY_FAMILY.get(family, {})
     if job["class_prompt"]:
-        usual["steps"] = 800
+        defaults["steps"] = 800
     if is_practice(job["model"]):
-        usual |= _PRACTICE | {"learning_rate": {"lora": 3e-3, "full": 2e-4}[job["method"]]}
+        defaults |= _PRACTICE
+        defaults["learning_rate"] = {"lora": 3e-3, "full": 2e-4}[job["method"]]
     if job["prior_teacher"]:
-        usual["num_class_images"] = 16
+        defaults["num_class_images"] = 16
     if job["optimizer"] == "prodigy":
-        usual["learning_rate"] = 1.0
-    usual["alpha"] = job["rank"]
-    return sorted(
-        name
-        for name, value in job.items()
-        if (value != usual[name] if name in usual else value not in (None, "auto", [], {}))
-    )
+        defaults["learning_rate"] = 1.0
+    defaults["alpha"] = job["rank"]
+
+    given = []
+    for name, value in job.items():
+        if name in defaults:
+            if value != defaults[name]:
+                given.append(name)
+        elif value not in (None, "auto", [], {}):
+            given.append(name)
+    return sorted(given)

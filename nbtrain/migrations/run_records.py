@@ -8,6 +8,7 @@ from nbtrain.migrations import run_format_1, run_format_2
 
 
 def upgraded(stored: dict[str, Any]) -> dict[str, Any]:
+    """Return a stored record in the current format."""
     if stored["format"] == 1:
         stored = run_format_1.upgraded(stored)
     if stored["format"] == 2:

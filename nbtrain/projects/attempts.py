@@ -207,7 +207,7 @@ def _described(attempt: Attempt, resolved: Resolved) -> Record:
         base = replace(base, identity=old.base.identity)
     elif not (base.is_remote or (base.vae and base.vae.source)):
         base = fetch(base, job)  # a local model may only have moved
-    marks = changes.photo_marks(resolved.data.photos, resolved.data.class_images)
+    marks = changes.photo_fingerprints(resolved.data.photos, resolved.data.class_images)
     # Captions are slow to copy, and are part of the marks.
     without_captions = job.model_copy(update={"captions": {}})
     return changes.described(without_captions, base, marks, old)

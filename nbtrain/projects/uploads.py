@@ -23,7 +23,7 @@ from nbtrain.data.images.decode import SUFFIXES, PhotoError, decode
 from nbtrain.data.layouts.roles import has_meaning
 from nbtrain.data.layouts.trees import TABLE_SUFFIXES, Zip
 from nbtrain.projects import paired_uploads
-from nbtrain.runs.placing import move
+from nbtrain.runs.safe_files import move
 
 _CAPTION = re.compile(r"(\.(txt|caption|tags|cap|text|json))+$|-masklabel\.\w+$", re.IGNORECASE)
 """What belongs to the picture of its name: a caption or a mask."""

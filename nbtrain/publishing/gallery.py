@@ -13,7 +13,7 @@ from nbtrain.core.errors import UserError
 from nbtrain.core.run_folder import PREVIEWS, SAMPLES
 from nbtrain.data.captions.subject_prompts import subject_prompts
 from nbtrain.data.captions.triggers import has_word
-from nbtrain.runs import past
+from nbtrain.runs import replay
 from nbtrain.runs.record import Record
 from nbtrain.settings.job import Job
 
@@ -100,7 +100,7 @@ def publishable_previews(run: Path, record: Record) -> list[Path]:
     """Return the run's previews that show no pair and no fault, and whose prompt the user typed."""
     typed = typed_prompts(Job(**record.job))
     files = []
-    for file in past.previews(run, record):
+    for file in replay.previews(run, record):
         notes = pictures.notes(file)
         if notes.get("prompt") in typed and _is_plain(notes):
             files.append(file)
@@ -137,7 +137,7 @@ def _plain_pictures(folder: Path, record: Record, step: int) -> Gallery:
     """Return the folder's pictures of that step which show the weights alone, newest first."""
     gallery = {}
     for file in sorted(folder.glob(f"step-{step}-*.png"), key=lambda file: -file.stat().st_mtime):
-        if not record.holds_noted(*pictures.origin(file)):
+        if not record.includes_output(*pictures.origin(file)):
             continue
         notes = pictures.notes(file)
         if "prompt" in notes and _is_plain(notes):

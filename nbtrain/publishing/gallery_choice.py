@@ -129,4 +129,4 @@ class GalleryChoice(BaseModel):
 
 
 def _key(weights: Entry) -> str:
-    return f"step {weights.step} of {weights.leg}"
+    return f"step {weights.step} of {weights.segment_id}"

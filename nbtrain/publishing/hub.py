@@ -74,7 +74,7 @@ def push_step(
     """
     run = history.folders[0]
     record = history.record_at(weights.step)
-    current_job = Job(**history.ruling.job)
+    current_job = Job(**history.require_record().job)
 
     choice = GalleryChoice.load(run)
     is_new_preview = dry_run and gallery is None

@@ -14,7 +14,7 @@ from typing import Any
 
 from nbtrain.models.hub_calls import with_retries
 from nbtrain.publishing.hub_access import TIMEOUT_SECONDS
-from nbtrain.runs.sums import Sum
+from nbtrain.runs.checksums import Checksum
 
 JOB_FILE = "job.toml"
 COMMIT_TITLE = "Upload step {step} with nbtrain"
@@ -124,4 +124,4 @@ def _list_line(name: str, content: Path | bytes) -> bytes:
 def _sha256(content: Path | bytes) -> str:
     if isinstance(content, bytes):
         return hashlib.sha256(content).hexdigest()
-    return str(Sum.of(content).sha256)
+    return str(Checksum.of(content).sha256)

@@ -15,8 +15,7 @@ from nbtrain.data.photos import Photo
 from nbtrain.loras.stored import mark_of
 from nbtrain.mirroring.kept_photos import kept_copy
 from nbtrain.models.base import Base
-from nbtrain.runs.lineage import Leg
-from nbtrain.runs.record import BaseRecord, Record, run_name
+from nbtrain.runs.record import BaseRecord, Record, Segment, run_name
 from nbtrain.settings.conflicts import unused_settings
 from nbtrain.settings.job import POLICIES, Job
 from nbtrain.settings.policy import Resume
@@ -24,46 +23,45 @@ from nbtrain.settings.policy import Resume
 _FROM = " from "
 _PHOTO_CHANGED = "photo_changed"
 _CAPTION_CHANGED = "caption_changed"
-_remembered_digest = functools.lru_cache(maxsize=8192)(digest)  # the form asks again at every edit
+_cached_digest = functools.lru_cache(maxsize=8192)(digest)  # the form asks again at every edit
 
 
-def photo_marks(photos: list[Photo], own_class_images: dict[str, list[Photo]]) -> dict[str, str]:
-    """Names each photo in a way that survives moving its folder."""
-    marks, seen = {}, Counter[str]()
-    own = [("class image ", photo) for group in own_class_images.values() for photo in group]
-    for prefix, photo in [("", photo) for photo in photos] + own:
-        name = prefix + photo.file
-        seen[name] += 1
-        key = f"{name} ({seen[name]})" if seen[name] > 1 else name
-        further = (*photo.other_captions, *photo.marked_captions)
-        words = _remembered_digest(photo.caption, photo.repeats, photo.class_prompt, *further)
-        # An automatic mask may round differently on the next machine.
-        mask = " auto" if photo.has_auto_mask else f" {photo.mask.digest[:12]}" if photo.mask else ""
-        source = f"{_FROM}{photo.source_picture.digest[:12]}" if photo.source_picture else ""
-        marks[key] = f"{photo.digest[:12]} {words[:12]}{mask}{source}"
-    return marks
+def photo_fingerprints(photos: list[Photo], own_class_images: dict[str, list[Photo]]) -> dict[str, str]:
+    """Return a fingerprint of each photo and class image, by a name that survives moving its folder."""
+    named = [(photo.file, photo) for photo in photos]
+    for class_images in own_class_images.values():
+        named += [(f"class image {photo.file}", photo) for photo in class_images]
+    fingerprints = {}
+    times_seen: Counter[str] = Counter()
+    for name, photo in named:
+        times_seen[name] += 1
+        if times_seen[name] > 1:  # several concepts may have a file of that name
+            name = f"{name} ({times_seen[name]})"
+        fingerprints[name] = _fingerprint(photo)
+    return fingerprints
 
 
-def described(job: Job, base: Base, marks: dict[str, str], begun: Record | None) -> Record:
-    """The record that a job would have, but for its lineage. `begun` is its run's, if that has a checkpoint."""
+def described(job: Job, base: Base, fingerprints: dict[str, str], begun: Record | None) -> Record:
+    """Return the job's record, with a placeholder segment. `begun` is its run's record, if that has a checkpoint."""
     return Record(
-        lineage=[Leg(id="")],
+        segments=[Segment(id="")],
         name=run_name(Path(job.output)),
         job=job.model_dump(mode="json"),
         given=[],
         base=BaseRecord.of(base),
         resolution=job.resolution or base.resolution,
-        photos=marks,
-        photos_mark=digest(list(marks.values())),
-        init_lora=init_lora_mark(job, begun),
+        photos=fingerprints,
+        photos_mark=digest(list(fingerprints.values())),
+        init_lora=init_lora_fingerprint(job, begun),
         adapters=base.adapters,
     )
 
 
 def obstacles(old: Record, new: Record, step: int) -> list[str]:
-    """In a few words each, why a run at `step` cannot go on as `new`."""
+    """Return the reasons why a run at `step` cannot continue as `new`, in a few words each."""
     steps = new.job["steps"]
-    if refused := _refused(old, new):
+    refused = _refused(old, new)
+    if refused:
         return [finding.message for finding in refused]
     if steps < step:
         return [f"steps is {steps}, and it has done {step}"]
@@ -78,9 +76,10 @@ def adjustments(old: Record, new: Record) -> list[str]:
 
 
 def accept_changes(old: Record, new: Record, job: Job, step: int) -> list[str]:
-    """Lines that say what changes from `step` on. Raises `UserError` if the run cannot go on as `new`."""
+    """Return a line for each change that applies from `step` on. Raise `UserError` if one cannot be applied."""
     restart = _how_to_restart(old)
-    if refused := _refused(old, new):
+    refused = _refused(old, new)
+    if refused:
         heading = f"{job.output} holds a run at step {step} that cannot go on with these changes:"
         lines = listing(heading, [finding.message for finding in refused], most=20)
         raise UserError(f"{lines}\nUndo them to continue it.{_about_photos(old, job, refused)} {restart}", refused)
@@ -89,29 +88,53 @@ def accept_changes(old: Record, new: Record, job: Job, step: int) -> list[str]:
             f"{job.output} is already at step {step}, past steps = {job.steps}. Raise steps to continue it, or go back"
             f" to a kept step with from_step. {restart}"
         )
-    if job.steps == step and (idle := _differences(old, new, Resume.ADJUSTABLE)):
+    adjusted = adjustments(old, new)
+    if job.steps == step and adjusted:
         heading = f"{job.output} has done all {step} steps, so these changes would have no effect:"
-        raise UserError(f"{listing(heading, list(idle.values()))}\nRaise steps to train on with them. {restart}")
+        raise UserError(f"{listing(heading, adjusted)}\nRaise steps to train on with them. {restart}")
     return list(_differences(old, new, Resume.LISTED, Resume.ADJUSTABLE).values())
 
 
 def names_same_base(old: Record, job: Job) -> bool:
+    """Return whether the job names the same model and VAE as the record."""
     return (old.job["model"], old.job.get("vae")) == (job.model, job.vae)
 
 
 def differs_in_training(old: Record, job: Job) -> bool:
-    before, now = (one.model_dump(mode="json") for one in (_as_job(old.job), job))
-    return any(before[name] != now[name] for name in _ruled(job.method, Resume.FIXED, Resume.ADJUSTABLE))
+    """Return whether the job differs from the record in any setting that affects the weights."""
+    before = _as_job(old.job).model_dump(mode="json")
+    now = job.model_dump(mode="json")
+    return any(before[name] != now[name] for name in _settings_with_rule(job.method, Resume.FIXED, Resume.ADJUSTABLE))
 
 
-def init_lora_mark(job: Job, old: Record | None) -> str | None:
-    """`old` is given for a run that has a checkpoint, and so no longer needs the file."""
-    if not job.init_lora or (old and old.init_lora and not Path(job.init_lora).exists()):
-        return old.init_lora if job.init_lora and old else None
+def init_lora_fingerprint(job: Job, old: Record | None) -> str | None:
+    """Return the fingerprint of the job's `init_lora`, or None if it has none.
+
+    `old` is given for a run that has a checkpoint. Its fingerprint stands in if the file is gone.
+    """
+    if not job.init_lora:
+        return None
+    if old and old.init_lora and not Path(job.init_lora).exists():
+        return old.init_lora
     try:
         return mark_of(Path(job.init_lora))
     except UserError as error:
         raise UserError(f"init_lora: {error}") from None
+
+
+def _fingerprint(photo: Photo) -> str:
+    """Return the hashes of its picture, its text, and any mask and source, as "PICTURE TEXT MASK from SOURCE"."""
+    text = _cached_digest(
+        photo.caption, photo.repeats, photo.class_prompt, *photo.other_captions, *photo.marked_captions
+    )
+    fingerprint = f"{photo.digest[:12]} {text[:12]}"
+    if photo.has_auto_mask:
+        fingerprint += " auto"  # not its hash, since it may round differently on the next machine
+    elif photo.mask:
+        fingerprint += f" {photo.mask.digest[:12]}"
+    if photo.source_picture:
+        fingerprint += f"{_FROM}{photo.source_picture.digest[:12]}"
+    return fingerprint
 
 
 def _how_to_restart(old: Record) -> str:
@@ -134,7 +157,9 @@ def _about_photos(old: Record, job: Job, refused: Findings) -> str:
 
 
 def _refused(old: Record, new: Record) -> Findings:
-    before, now = old.job, new.job
+    """Return an error for each change that a run cannot take once it has begun."""
+    before = old.job
+    now = new.job
     lines = _differences(old, new, Resume.FIXED)
     if not before["num_class_images"] and not now["prior_teacher"]:
         lines.pop("num_class_images", None)
@@ -147,7 +172,9 @@ def _refused(old: Record, new: Record) -> Findings:
     if has_other_vae and old.base.identity != new.base.identity:
         lines["vae"] = f"vae: {before.get('vae')!r} -> {now['vae']!r}"
     elif (old.base.identity, old.base.prediction_type) != (new.base.identity, new.base.prediction_type):
-        what = f"the {before['model']} ({old.base.prediction_type}){', with the vae,' if now['vae'] else ''}"
+        what = f"the {before['model']} ({old.base.prediction_type})"
+        if now["vae"]:
+            what += ", with the vae,"
         lines["model"] = f"model: {now['model']} is not {what} that the run began with"
     if old.init_lora != new.init_lora:
         lines["init_lora"] = "init_lora: not the file that the run began with"
@@ -164,23 +191,25 @@ def _differences(old: Record, new: Record, *rules: Resume) -> dict[str, str]:
     before = _as_job(old.job).model_dump(mode="json")
     return {
         name: f"{name}: {before[name]!r} -> {new.job[name]!r}"
-        for name in _ruled(new.job["method"], *rules)
+        for name in _settings_with_rule(new.job["method"], *rules)
         if before[name] != new.job[name]
     }
 
 
 def _kind_of_state(settings: dict[str, Any]) -> str:
-    """AdamW's forms can take over each other's."""
+    """Return a name that is the same for optimizers that can load each other's state, as all forms of AdamW can."""
     optimizer = _as_job(settings).first_optimizer
-    return "adamw" if "adamw" in optimizer else optimizer
+    if "adamw" in optimizer:
+        return "adamw"
+    return optimizer
 
 
 def _as_job(recorded: dict[str, Any]) -> Job:
-    """A setting that is younger than the run has its default. Captions are slow to check, and not compared here."""
+    """Return recorded settings as a job, without the captions, which are slow to validate and not compared here."""
     return Job(**recorded | {"captions": {}})
 
 
-def _ruled(method: str, *rules: Resume) -> list[str]:
+def _settings_with_rule(method: str, *rules: Resume) -> list[str]:
     names = POLICIES.where(lambda policy: policy.resume in rules)
     return [name for name in names if name not in unused_settings(method)]
 
@@ -199,16 +228,16 @@ def _photo_changes(old: dict[str, str], new: dict[str, str]) -> Findings:
     return found
 
 
-def _change_of(old_mark: str | None, new_mark: str | None) -> tuple[str, str]:
+def _change_of(old: str | None, new: str | None) -> tuple[str, str]:
     """Return a code and a few words for what has become of one photo."""
-    if new_mark is None:
+    if new is None:
         return _PHOTO_CHANGED, "removed"
-    if old_mark is None:
+    if old is None:
         return _PHOTO_CHANGED, "added"
-    if old_mark.split()[0] != new_mark.split()[0]:
+    if old.split()[0] != new.split()[0]:
         return _PHOTO_CHANGED, "the picture changed"
-    if old_mark.split()[1] != new_mark.split()[1]:
+    if old.split()[1] != new.split()[1]:
         return _CAPTION_CHANGED, "its caption or repeats changed"
-    if old_mark.partition(_FROM)[2] != new_mark.partition(_FROM)[2]:
+    if old.partition(_FROM)[2] != new.partition(_FROM)[2]:
         return _PHOTO_CHANGED, "its source changed"
     return _PHOTO_CHANGED, "its mask changed"

@@ -20,7 +20,7 @@ _KEPT = (*POLICIES.where(lambda policy: policy.resume in _KEPT_RULES), "resoluti
 
 @dataclass(frozen=True)
 class EarlierRun:
-    """The run in a job's output folder. Without a `record`, there is none."""
+    """The run in a job's output folder. `record` is None if the folder holds no run."""
 
     record: Record | None = None
     step: int = 0
@@ -28,6 +28,7 @@ class EarlierRun:
 
     @classmethod
     def at(cls, output: Path) -> Self:
+        """Return the run in that folder. One that cannot be read counts as none."""
         with suppress(UserError, OSError):  # `train` says what is wrong with the folder
             history = open_history(output)
             return cls(history.record, history.step)
@@ -35,7 +36,7 @@ class EarlierRun:
 
     @property
     def begun(self) -> Record | None:
-        """Its record, if the job would continue it."""
+        """The record, if the run has saved a step that the job would continue from."""
         return self.record if self.step else None
 
     def kept_values(self, given: Collection[str]) -> dict[str, Any]:
@@ -43,19 +44,21 @@ class EarlierRun:
         if not self.begun:
             return {}
         began_with = self.begun.job | {"resolution": self.begun.resolution}
-        said = {*given, *self.begun.given}
-        return {name: began_with[name] for name in _KEPT if name in began_with and name not in said}
+        ever_given = {*given, *self.begun.given}
+        return {name: began_with[name] for name in _KEPT if name in began_with and name not in ever_given}
 
     def pinned(self, job: Job) -> Job:
         """Return the job with the commit, or the version, of the model and the VAE that the run began with."""
         old = self.record
-        if old and old.base.revision and old.job["model"] == job.model and not job.revision:
+        if old is None:
+            return job
+        if old.base.revision and old.job["model"] == job.model and not job.revision:
             job = job.replace(revision=old.base.revision)
-        if old and old.base.pinned_vae and old.job.get("vae") == job.vae:
+        if old.base.pinned_vae and old.job.get("vae") == job.vae:
             job = job.replace(vae=old.base.pinned_vae)
         return job
 
-    def names_it_knew(self) -> set[str]:
+    def known_photo_names(self) -> set[str]:
         """Return the run's names in `excluded` and `captions`. Such a photo may be gone without being a mistake."""
         if not self.begun:
             return set()

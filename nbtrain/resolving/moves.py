@@ -1,4 +1,4 @@
-"""A run's job as it is after the run has been moved or copied."""
+"""Update the paths in a run's job after the run has been moved or copied."""
 
 from __future__ import annotations
 
@@ -22,24 +22,24 @@ def job_at(run: Path, record: Record) -> Job:
     if former == run or is_working_copy(run):
         return Job.from_stored(record.job, record.given)
 
-    def beside(path: str) -> str:
-        """Return the place that is to the run what `path` was to its former folder."""
+    def moved_along(path: str) -> str:
+        """Return where `path` would be if it had kept its place relative to the run."""
         if not os.path.isabs(path) or Path(path).anchor != former.anchor:
             return path
         return os.path.normpath(run / os.path.relpath(path, former))
 
-    first = Job(**record.job).all_concepts[0].images
-    has_copied_photos = beside(first) != first and _holds_its_photos(Path(beside(first)), record)
+    photos = Job(**record.job).all_concepts[0].images
+    has_copied_photos = moved_along(photos) != photos and _holds_its_photos(Path(moved_along(photos)), record)
 
-    def followed(_name: str, kind: PathKind, path: str) -> str:
-        there = beside(path)
+    def current_path(_name: str, kind: PathKind, path: str) -> str:
+        candidate = moved_along(path)
         has_moved_too = Path(path).is_relative_to(former) or not os.path.exists(path)
         is_copied_too = kind.holds_pictures and has_copied_photos
-        if (has_moved_too or is_copied_too) and os.path.exists(there):
-            return there
+        if (has_moved_too or is_copied_too) and os.path.exists(candidate):
+            return candidate
         return path
 
-    settings = POLICIES.with_paths(record.job, followed) | {"output": str(run)}
+    settings = POLICIES.with_paths(record.job, current_path) | {"output": str(run)}
     return Job.from_stored(settings, record.given)
 
 
@@ -47,7 +47,7 @@ def _holds_its_photos(place: Path, record: Record) -> bool:
     """Return whether a folder or zip has a photo that the run was trained on. Its name alone may be chance."""
     with suppress(UserError, OSError):
         tree = Zip(place) if zipfile.is_zipfile(place) else Folder(place)
-        for name in filter(record.photos.__contains__, tree.names):
-            if record.photos[name].startswith(content_digest(tree.read(name))[:12]):
+        for name in tree.names:
+            if name in record.photos and record.photos[name].startswith(content_digest(tree.read(name))[:12]):
                 return True
     return False

@@ -1,4 +1,4 @@
-"""The settings of a job with pairs that follow from its folders and its base model."""
+"""Work out the settings of a job with pairs that follow from its folders and its base model."""
 
 from __future__ import annotations
 
@@ -23,14 +23,17 @@ def with_found_sources(job: Job, begun: Record | None, findings: Findings) -> Jo
     """Return the job with the folder that its `sources` stands for. `begun` is the run that it continues."""
     if job.degrade or job.sources == "off" or not os.path.isabs(job.images or ""):
         return job
-    earlier = str(begun.job.get("sources") or "") if begun else ""
+    earlier = ""
+    if begun:
+        earlier = str(begun.job.get("sources") or "")
     if not job.sources:
         if begun and "sources" not in begun.given:  # a run stays what it began as
             return job.replace(sources=earlier or "off")
         return job
     if os.path.isabs(job.sources) or _holds_sources(job):
         return job
-    if beside := _beside(Path(job.images or ""), job.source_word):
+    beside = _sources_beside(Path(job.images or ""), job.source_word)
+    if beside:
         findings.note("sources_found", "", f"The sources are taken from {beside}.", "sources")
         return job.replace(sources=beside)
     # On a fresh machine the folder is gone, and the run has a copy of it.
@@ -54,24 +57,25 @@ def with_method_for(job: Job, base: Base, findings: Findings) -> Job:
     if "method" in job.model_fields_set:
         raise UserError.about("method", f'method: {reason}. Use method = "full", {fix}.')
     try:
-        whole = job.replace(method="full")
+        full_job = job.replace(method="full")
     except UserError as error:
         message = f"{reason}, so it is trained whole. Leave out what only a LoRA has, {fix}: {error}"
         raise UserError.about("method", message) from None
     findings.note("trained_whole", "", f"{reason}, so the whole model is trained.", "method")
-    return whole
+    return full_job
 
 
 def _holds_sources(job: Job) -> bool:
-    tree = _tree(job)
+    """Return whether the sources lie inside `images`, so that no folder beside it has to be found."""
+    tree = _open_tree(job)
     if tree is None:
         return os.path.exists(str(job.images))
     pictures = [name for name in roles.in_order(tree) if os.path.splitext(name)[1].lower() in decode.SUFFIXES]
     return bool(pair_names.sources_among(pictures, job.source_word) or listed_pairs(tree, tree.names, pictures, job))
 
 
-def _tree(job: Job) -> Tree | None:
-    """Return None for a data set, or for a place that cannot be read."""
+def _open_tree(job: Job) -> Tree | None:
+    """Return the files in `images`, or None for a data set or a place that cannot be read."""
     if str(job.images).endswith(".parquet"):
         return None
     with suppress(UserError, OSError):
@@ -81,7 +85,7 @@ def _tree(job: Job) -> Tree | None:
     return None
 
 
-def _beside(images: Path, word: str | None) -> Path | None:
+def _sources_beside(images: Path, word: str | None) -> Path | None:
     """Return the folder or zip beside `images` that has the name `word`, or without one, that of its sources."""
     if not os.path.exists(images):
         return None

@@ -17,7 +17,7 @@ from nbtrain.settings.job import Job
 
 @dataclass(frozen=True)
 class Resolved:
-    """What `resolve` makes of a job."""
+    """A job with its base model, its defaults and its data set, as `resolve` returns it."""
 
     job: Job
     """It has every setting at the value that training uses, and its length in `steps`."""
@@ -35,29 +35,32 @@ class Resolved:
 
     @property
     def resolution(self) -> int:
+        """The job's resolution, or else its base model's."""
         return self.job.resolution or self.base.resolution
 
     @property
     def findings(self) -> tuple[Finding, ...]:
+        """Everything that was noticed about the settings and the photos."""
         return *self.about_settings, *self.data.findings
 
     @property
     def errors(self) -> list[Finding]:
-        """What has to be mended or answered before the job can train."""
+        """The findings that have to be fixed or answered before the job can train."""
         return at_level(self.findings, Level.ERROR)
 
     @property
     def has_mixed_shapes(self) -> bool:
         """Whether the pictures to train on, class images included, come in more than one shape."""
         shapes = {photo.bucket for photo in self.data.photos}
-        for own in self.data.class_images.values():
-            shapes |= {photo.bucket for photo in own}
+        for class_images in self.data.class_images.values():
+            shapes |= {photo.bucket for photo in class_images}
             shapes.add((self.resolution, self.resolution))
         return len(shapes) > 1
 
     def require_usable(self) -> None:
         """Raise `UserError` if the job cannot train as it is."""
-        if errors := at_level(self.about_settings, Level.ERROR):
+        errors = at_level(self.about_settings, Level.ERROR)
+        if errors:
             raise UserError("\n".join(error.message for error in errors), self.errors)
         self.data.require_usable()
 

@@ -1,4 +1,4 @@
-"""`resolve`: the one way from what the user said to what is trained."""
+"""`resolve`: turn the job that the user gave into exactly what will be trained."""
 
 from __future__ import annotations
 
@@ -60,47 +60,53 @@ class Resolver:
         self.scanner = Scanner(on_progress, makes_thumbnails)
         self._located: dict[str, _Located] = {}
         self._remote_bases: dict[str, Base] = {}
-        self._whole_copies: set[Path] = set()
+        self._verified_copies: set[Path] = set()
 
     def look_again(self) -> None:
-        """Have the next calls look at the disk. Until then they take it to be as it was."""
+        """Forget what was read from the disk, so that the next call sees any changes."""
         self.scanner.look_again()
         self._located.clear()
 
     def resolve(self, job: Job, earlier: EarlierRun | None = None, *, for_a_plan: bool = False) -> Resolved:
-        """See `resolve`."""
+        """Resolve a job as the function `resolve` does, reusing what earlier calls have read."""
         # Thousands of edited captions would be validated again at each step below, so they are put back at the end.
         edits = {name: getattr(job, name) for name in _EDITS if name in job.model_fields_set}
-        said = job.without(*_EDITS).anchored()
-        earlier = earlier or EarlierRun.at(Path(said.output))
-        given = sorted({*said.in_steps(1).given(), *edits})
+        given_job = job.without(*_EDITS).anchored()
+        earlier = earlier or EarlierRun.at(Path(given_job.output))
+        given = sorted({*given_job.in_steps(1).given(), *edits})
 
-        located = self._locate(said, earlier, for_a_plan)
+        located = self._locate(given_job, earlier, for_a_plan)
         base = located.base
         findings = Findings(located.about_settings)
         kept = earlier.kept_values(given)
 
         # The photos are read by settings that have defaults, and other defaults then follow the photos.
-        reading_job = _settle(located.job, facts_of(base), kept)[0].model_copy(update=edits)
+        reading_job, _, _ = _apply_defaults(located.job, facts_of(base), kept)
+        reading_job = reading_job.model_copy(update=edits)
         scan = self._scan(reading_job, base, for_a_plan)
-        data = training_set(reading_job, scan, earlier.names_it_knew())
-        settled, defaults, kept = _settle(located.job, _with_counts(facts_of(base), data), kept)
-        settled = _with_length(settled, data, findings)
+        data = training_set(reading_job, scan, earlier.known_photo_names())
+        facts = replace(facts_of(base), photos=len(data.photos), photos_in_epoch=data.photos_in_epoch)
+        complete_job, defaults, kept = _apply_defaults(located.job, facts, kept)
+        complete_job = _with_length(complete_job, data, findings)
         if kept.get("resolution") == base.resolution:
             del kept["resolution"]
         if not any(item.scanned.entry.repeats > 1 or item.scanned.entry.name for item in data.items):
             kept.pop("kohya_folders", None)  # it makes no difference here
 
-        check_settings(said, settled, base, earlier.begun is not None, findings)
-        pinned = earlier.pinned(settled)
-        settled = settled.model_copy(update=edits)
+        check_settings(given_job, complete_job, base, earlier.begun is not None, findings)
+        pinned = earlier.pinned(complete_job)
+        complete_job = complete_job.model_copy(update=edits)
         # A run that is under way goes on with the photos that it began with.
-        doubts = [] if earlier.begun else check_photos(said, data)
-        data = replace(data, job=settled, findings=(*located.about_places, *data.findings, *doubts))
-        return Resolved(settled, tuple(given), defaults, kept, base, pinned, data, tuple(findings))
+        doubts = Findings()
+        if not earlier.begun:
+            doubts = check_photos(given_job, data)
+        data = replace(data, job=complete_job, findings=(*located.about_places, *data.findings, *doubts))
+        return Resolved(complete_job, tuple(given), defaults, kept, base, pinned, data, tuple(findings))
 
     def _locate(self, job: Job, earlier: EarlierRun, for_a_plan: bool) -> _Located:
-        run = earlier.record and (earlier.record.id, earlier.record.leg.id, earlier.step)
+        run = None
+        if earlier.record:
+            run = (earlier.record.id, earlier.record.segment.id, earlier.step)
         key = repr([job.given(), run, for_a_plan])
         if key not in self._located:
             self._located[key] = self._look_up(job, earlier, for_a_plan)
@@ -111,16 +117,16 @@ class Resolver:
         about_places = Findings()
         require_within_limits(job)
         if not for_a_plan:
-            with _blaming("output"):
+            with _errors_about("output"):
                 check_output(job)
         job = kept_photos.as_local_again(job, earlier.record)
         job = pair_settings.with_found_sources(job, earlier.begun, about_places)
-        with _blaming("images"):
-            job = kept_photos.with_kept_photos(job, earlier.record, about_places, self._whole_copies)
-        with _blaming("model"):
+        with _errors_about("images"):
+            job = kept_photos.with_kept_photos(job, earlier.record, about_places, self._verified_copies)
+        with _errors_about("model"):
             base = self._describe(earlier.pinned(job))
         job = pair_settings.with_method_for(job, base, about_settings)
-        with _blaming("init_lora"):
+        with _errors_about("init_lora"):
             return _with_init_lora(_Located(job, base, about_settings, about_places), earlier, for_a_plan)
 
     def _describe(self, job: Job) -> Base:
@@ -140,7 +146,9 @@ class Resolver:
 
 def _with_init_lora(located: _Located, earlier: EarlierRun, for_a_plan: bool) -> _Located:
     """Return the job and its base with the layers and ranks of `init_lora`."""
-    job, begun, findings = located.job, earlier.begun, located.about_settings
+    job = located.job
+    begun = earlier.begun
+    findings = located.about_settings
     # A run that recorded no layers took them from its settings.
     if not job.init_lora or (begun and begun.init_lora and not begun.adapters):
         return located
@@ -148,32 +156,29 @@ def _with_init_lora(located: _Located, earlier: EarlierRun, for_a_plan: bool) ->
         message = "init_lora is not here, so this plan is for the job's own rank and targets."
         findings.note("no_init_lora", "", message, "init_lora")
         return located
-    beginning = from_init_lora(job, located.base, begun.adapters if begun else None)
+    recorded_layers = begun.adapters if begun else None
+    beginning = from_init_lora(job, located.base, recorded_layers)
     for note in beginning.notes:
         findings.note("init_lora", "", note, "init_lora")
     return replace(located, job=beginning.job, base=beginning.base)
 
 
-def _with_counts(facts: Facts, data: TrainingSet) -> Facts:
-    return replace(facts, photos=len(data.photos), photos_in_epoch=data.photos_in_epoch)
-
-
-def _settle(job: Job, facts: Facts, kept: dict[str, Any]) -> tuple[Job, dict[str, Default], dict[str, Any]]:
+def _apply_defaults(job: Job, facts: Facts, kept: dict[str, Any]) -> tuple[Job, dict[str, Default], dict[str, Any]]:
     """Return the job with its defaults, those defaults, and the `kept` values that differ from them."""
-    said = job.given()
-    defaults = {name: one for name, one in choose_defaults(said, facts).items() if name not in said}
+    given = job.given()
+    defaults = {name: default for name, default in choose_defaults(given, facts).items() if name not in given}
     if job.epochs:
         del defaults["steps"]
     values = {name: default.value for name, default in defaults.items()}
-    today = job.with_values(values)
-    differing = {name: value for name, value in kept.items() if value != getattr(today, name)}
+    with_defaults = job.with_values(values)
+    differing = {name: value for name, value in kept.items() if value != getattr(with_defaults, name)}
     # They may clash with a changed setting, which `train` refuses in its own words.
     with suppress(UserError):
-        settled = job.with_values(values | kept)
+        complete_job = job.with_values(values | kept)
         for name in differing.keys() & defaults.keys():
             defaults[name] = Default(kept[name], "what the run began with")
-        return settled, defaults, differing
-    return today, defaults, {}
+        return complete_job, defaults, differing
+    return with_defaults, defaults, {}
 
 
 def _with_length(job: Job, data: TrainingSet, findings: Findings) -> Job:
@@ -192,8 +197,8 @@ def _with_length(job: Job, data: TrainingSet, findings: Findings) -> Job:
 
 
 @contextmanager
-def _blaming(setting: str) -> Iterator[None]:
-    """Give a `UserError` that has no findings one about `setting`."""
+def _errors_about(setting: str) -> Iterator[None]:
+    """Attach a finding about `setting` to a `UserError` that has none, so that the form can show it there."""
     try:
         yield
     except UserError as error:

@@ -1,4 +1,4 @@
-"""What can be noticed about a job's settings, without a look at its photos."""
+"""Check a job's settings, without looking at its photos."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ from nbtrain.settings.rates import rate_warnings
 _MOST_ANSWERS = 5
 
 
-def check_settings(said: Job, job: Job, base: Base, has_begun: bool, findings: Findings) -> None:
-    """Add findings about the settings. `said` is the job as the user gave it, and `job` has its defaults."""
+def check_settings(given_job: Job, job: Job, base: Base, has_begun: bool, findings: Findings) -> None:
+    """Add findings about the settings. `given_job` is as the user gave it, and `job` has its defaults too."""
     for note in base.notes:
         findings.warn("base_model", "", note, "model")
     for warning in rate_warnings(job, base.is_full_size):
         findings.warn("unusual_rate", "", warning, "learning_rate")
     for name in unused_settings(job.method):
-        if name in said.model_fields_set and getattr(said, name) not in (None, False, "classic"):
+        if name in given_job.model_fields_set and getattr(given_job, name) not in (None, False, "classic"):
             findings.warn("unused_setting", "", f"{name} is not used, since the whole model is trained.", name)
     # A run that is under way was trained without an answer. It needs one only where its captions depend on that.
     if not job.has_pairs and (not has_begun or job.add_trigger or job.tag_dropout):
@@ -34,10 +34,15 @@ def _ask_about_triggers(job: Job, findings: Findings) -> None:
             doubts[concept.prompt] = candidates[:_MOST_ANSWERS]
     for prompt, candidates in doubts.items():
         words = " or ".join(f'"{word}"' for word in candidates)
-        where = "trigger" if prompt == job.prompt else "that concept's trigger"
+        if prompt == job.prompt:
+            where = "trigger"
+            answers = [*candidates, NO_TRIGGER]
+        else:
+            where = "that concept's trigger"
+            answers = []
+        shown = (prompt or "")[:80]
         message = (
-            f'Which word of "{prompt[:80] if prompt else ""}" is the trigger, the one that is to call up your subject?'
+            f'Which word of "{shown}" is the trigger, the one that is to call up your subject?'
             f' Set {where} to {words}, or to "{NO_TRIGGER}" if there is none.'
         )
-        answers = [*candidates, NO_TRIGGER] if prompt == job.prompt else []
         findings.ask("trigger_in_doubt", "", message, "trigger", answers)

@@ -2,44 +2,64 @@
 
 from __future__ import annotations
 
+import functools
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from nbtrain.runs import adoption, manifest
+from nbtrain.migrations import run_files_format_1
+from nbtrain.runs import manifest
 from nbtrain.runs.checkpoints import Checkpoint, list_checkpoints
 from nbtrain.runs.manifest import Entry
-from nbtrain.runs.record import DamagedRecordError, Record, parse_record, read_record
+from nbtrain.runs.record import DamagedRecordError, Record, parse_record, read_record, weights_name
+from nbtrain.settings.job import Job
 
 
 @dataclass
-class Copy:
+class RunCopy:
+    """What one folder holds of a run. The folder is the run's own, or a working copy."""
+
     folder: Path
     checkpoints: list[Checkpoint]
     entries: list[Entry]
     record: Record | None = None
-    """From run.json."""
-    damage: DamagedRecordError | None = None
+    """The content of run.json. None if that is missing or damaged."""
+    record_error: DamagedRecordError | None = None
+    """Set if run.json is damaged."""
 
     @classmethod
     def read(cls, folder: Path) -> Self:
+        """Read the folder without changing it. One that does not exist reads as empty."""
         copy = cls(folder, list_checkpoints(folder), manifest.read(folder))
         try:
             copy.record = read_record(folder)
         except DamagedRecordError as error:
-            copy.damage = error
+            copy.record_error = error
         except OSError:
-            pass  # a mount that has dropped
-        if copy.record and copy.record.leg.adopted is not None:
-            copy.entries += adoption.adopt(folder, copy.record, copy.checkpoints, copy.entries)
+            pass  # the mount has dropped
+        if copy.record and copy.record.segment.is_format_1:
+            copy._adopt_format_1_files(copy.record)
         return copy
 
     def records(self) -> list[Record]:
-        """run.json's, and for every other leg the copy in its last checkpoint."""
-        found = {self.record.leg.id: self.record} if self.record else {}
+        """Return the record in run.json, and for each other segment the record in its last checkpoint."""
+        by_segment = {}
+        if self.record:
+            by_segment[self.record.segment.id] = self.record
         for checkpoint in reversed(self.checkpoints):
-            if checkpoint.leg not in found:
+            if checkpoint.segment_id not in by_segment:
                 with suppress(ValueError, KeyError, TypeError):
-                    found[checkpoint.leg] = parse_record(checkpoint.state["record"])
-        return list(found.values())
+                    by_segment[checkpoint.segment_id] = parse_record(checkpoint.state["record"])
+        return list(by_segment.values())
+
+    def _adopt_format_1_files(self, record: Record) -> None:
+        """Assign the checkpoints and exports that name no segment to the record's, in memory only."""
+        unclaimed = {checkpoint.step: checkpoint for checkpoint in self.checkpoints if not checkpoint.segment_id}
+        record.segment.adopt(checkpoint.fingerprint for checkpoint in unclaimed.values())
+        export_name = functools.partial(weights_name, record)
+        listed = {entry.name for entry in self.entries}
+        for stored in run_files_format_1.manifest_entries(
+            self.folder, Job(**record.job), record.exports, unclaimed, export_name, listed
+        ):
+            self.entries.append(Entry(**stored, run=self.folder, segment_id=record.segment.id))

@@ -1,4 +1,4 @@
-"""The data set that a run stores, so that scoring and comparing never read the photos' folder again.
+"""Store a run's data set, so that scoring and comparing never read the photos' folder again.
 
 It is one zip in the run's manifest folder: a list of every photo, and the few crops that scores are measured against.
 """
@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import io
 import json
+import math
 import zipfile
 from collections.abc import Iterable
 from contextlib import suppress
@@ -23,13 +24,15 @@ from nbtrain.data.photos import Photo
 from nbtrain.data.training_set import TrainingSet
 
 FORMAT = 1
-_LIST = "data-set.json"
+_INDEX = "data-set.json"
 _MOST_PICTURES = 64
 _SUBJECT_SIDE = 256  # DINOv2 looks at 224 pixels
 
 
 @dataclass(frozen=True)
 class Pair:
+    """A source picture, the picture that it should become, and the instruction."""
+
     source: Image.Image
     truth: Image.Image
     caption: str
@@ -37,7 +40,7 @@ class Pair:
 
 @dataclass(frozen=True)
 class References:
-    """What a run's pictures are measured against."""
+    """The photos that a run's samples are scored against."""
 
     subject: list[Image.Image]
     """Photos of the first concept."""
@@ -48,7 +51,7 @@ class References:
 
 def name_of(data: TrainingSet) -> str:
     """Return the zip's name, which is the same for the same data set."""
-    return f"data-set-{digest(_listed(data))[:12]}.zip"
+    return f"data-set-{digest(_index(data))[:12]}.zip"
 
 
 def store(data: TrainingSet, run: Path) -> None:
@@ -61,13 +64,13 @@ def store(data: TrainingSet, run: Path) -> None:
     for number, pair in enumerate(references.pairs):
         pictures[f"source/{number}.png"] = pair.source
         pictures[f"truth/{number}.png"] = pair.truth
-    listed = _listed(data) | {
+    index = _index(data) | {
         "subject_pictures": len(references.subject),
         "pair_captions": [pair.caption for pair in references.pairs],
         "pairs_are_held_out": references.are_held_out,
     }
     with publishing(run / MANIFEST / name) as file, zipfile.ZipFile(file, "w") as archive:
-        archive.writestr(zipfile.ZipInfo(_LIST), json.dumps(listed), zipfile.ZIP_DEFLATED)
+        archive.writestr(zipfile.ZipInfo(_INDEX), json.dumps(index), zipfile.ZIP_DEFLATED)
         for member, image in pictures.items():
             with archive.open(zipfile.ZipInfo(member), "w") as stream:
                 image.save(stream, "PNG")
@@ -88,10 +91,11 @@ def references_of(data: TrainingSet) -> References:
         shown = pairing.shown_pairs(data.job, data.photos)[:_MOST_PICTURES]
         pairs = [Pair(reader.source_crop(photo), reader.crop(photo), photo.caption) for photo in shown]
         return References([], pairs, bool(pairing.held_out(data.job, data.photos)))
-    own = [item.photo for item in data.items if item.photo and item.scanned.concept_number == 1]
-    every = max(1, -(-len(own) // _MOST_PICTURES))
+    photos = [item.photo for item in data.items if item.photo and item.scanned.concept_number == 1]
+    stride = max(1, math.ceil(len(photos) / _MOST_PICTURES))
     # Samples show a whole scene, so the photos are not cropped to their subject either.
-    return References([_shrunk(reader.crop(replace(photo, box=None))) for photo in own[::every]], [], False)
+    subject = [_shrunk(reader.crop(replace(photo, box=None))) for photo in photos[::stride]]
+    return References(subject, pairs=[], are_held_out=False)
 
 
 def _read(file: Path) -> References:
@@ -100,27 +104,32 @@ def _read(file: Path) -> References:
         def picture(folder: str, number: int) -> Image.Image:
             return Image.open(io.BytesIO(archive.read(f"{folder}/{number}.png"))).convert("RGB")
 
-        listed = json.loads(archive.read(_LIST))
-        subject = [picture("subject", number) for number in range(listed["subject_pictures"])]
+        index = json.loads(archive.read(_INDEX))
+        subject = [picture("subject", number) for number in range(index["subject_pictures"])]
         pairs = [
             Pair(picture("source", number), picture("truth", number), caption)
-            for number, caption in enumerate(listed["pair_captions"])
+            for number, caption in enumerate(index["pair_captions"])
         ]
-    return References(subject, pairs, listed["pairs_are_held_out"])
+    return References(subject, pairs, index["pairs_are_held_out"])
 
 
-def _listed(data: TrainingSet) -> dict[str, Any]:
+def _index(data: TrainingSet) -> dict[str, Any]:
     held_out = set(pairing.held_out(data.job, data.photos))
     photos = [
-        _described(item.photo) | {"concept": item.scanned.concept_number, "held_out": item.photo in held_out}
+        _describe_photo(item.photo) | {"concept": item.scanned.concept_number, "held_out": item.photo in held_out}
         for item in data.items
         if item.photo
     ]
-    class_images = [_described(photo) for own in data.class_images.values() for photo in own]
+    class_images = [_describe_photo(photo) for group in data.class_images.values() for photo in group]
     return {"format": FORMAT, "photos": photos, "class_images": class_images}
 
 
-def _described(photo: Photo) -> dict[str, Any]:
+def _describe_photo(photo: Photo) -> dict[str, Any]:
+    mask = None
+    if photo.has_auto_mask:
+        mask = "auto"
+    elif photo.mask:
+        mask = photo.mask.digest
     return {
         "file": photo.file,
         "hash": photo.digest,
@@ -129,7 +138,7 @@ def _described(photo: Photo) -> dict[str, Any]:
         "repeats": photo.repeats,
         "class_prompt": photo.class_prompt,
         "size": photo.bucket,
-        "mask": "auto" if photo.has_auto_mask else photo.mask and photo.mask.digest,
+        "mask": mask,
         "source": photo.source_picture and photo.source_picture.digest,
         "degradation": photo.degradation and repr(photo.degradation),
     }

@@ -1,4 +1,4 @@
-"""`History`: what all copies of a run say together. The newest work that is intact decides, wherever it lies."""
+"""`History`: read all copies of a run together, and work out where the run stands."""
 
 from __future__ import annotations
 
@@ -8,148 +8,188 @@ from pathlib import Path
 
 from nbtrain.core.errors import UserError
 from nbtrain.runs.checkpoints import Checkpoint
-from nbtrain.runs.copies import Copy
+from nbtrain.runs.checksums import Checksum, FileCheck, QuickCheck
+from nbtrain.runs.copies import RunCopy
 from nbtrain.runs.manifest import Entry, Kind
 from nbtrain.runs.record import Record
-from nbtrain.runs.sums import Check, Glance, Sum
 from nbtrain.settings.methods import METHODS
 
-Work = Checkpoint | Entry
-"""A checkpoint or an export."""
+Snapshot = Checkpoint | Entry
+"""The saved weights of one step: a checkpoint, or the manifest entry of an export."""
 
 
 class History:
-    """The first of `folders` is the run's own, and the others are working copies. Reading changes none of them.
+    """A read-only view of a run, as its folders were when this was made.
 
-    Unless it is `thorough`, large files pass by their size until they are used. `record` names the line to follow,
-    for a leg that is under way.
+    The first of `folders` is the run's own, and the others are working copies. With `thorough`, every file that is
+    looked at is hashed; otherwise large files pass by their size until they are used. A job that is training passes
+    its own `record`, since its segment may have saved nothing yet.
     """
 
     def __init__(self, folders: list[Path], thorough: bool = False, record: Record | None = None) -> None:
-        self.folders, self.copies = folders, [Copy.read(folder) for folder in folders]
-        self.check: Check = Sum.is_met_by if thorough else Glance()
-        found = [one for copy in self.copies for one in copy.records()]
-        # Of two records of format 1, the one in the run's own folder is the later: every start wrote both.
-        self.records = _one_for_each_leg(sorted(found, key=lambda one: (-one.leg.began, -one.revision)))
-        self.all_checkpoints = [self._named(one, copy) for copy in self.copies for one in copy.checkpoints]
-        self.all_entries = [entry for copy in self.copies for entry in copy.entries]
-        self.record = record or self._ruling_record()
+        self.folders = folders
+        self.copies = [RunCopy.read(folder) for folder in folders]
+        self.check: FileCheck = Checksum.matches if thorough else QuickCheck()
+        self.records = _latest_record_of_each_segment(self.copies)
+        """Newest first."""
+        self.all_checkpoints: list[Checkpoint] = []
+        self.all_entries: list[Entry] = []
+        for copy in self.copies:
+            self.all_checkpoints += [self._with_segment(checkpoint, copy) for checkpoint in copy.checkpoints]
+            self.all_entries += copy.entries
+        self.record = record or self._choose_current_record()
+        """The current record. None if no folder holds a run."""
 
-    @property
-    def ruling(self) -> Record:
-        """`record`, for a folder that has to be a run."""
+    def require_record(self) -> Record:
+        """Return the current record. Raise `UserError` if there is none."""
         if self.record is None:
-            raise self.copies[0].damage or UserError(
+            raise self.copies[0].record_error or UserError(
                 f"{self.folders[0]} is not a run: it has no run.json. Give the folder that the job named as output."
             )
         return self.record
 
     def record_at(self, step: int) -> Record:
         """Return the current record, with the settings that `step` was trained with."""
-        record = self.ruling
-        leg = record.leg_at(step)
-        if leg.id == record.leg.id:
+        record = self.require_record()
+        segment = record.segment_at(step)
+        if segment.id == record.segment.id:
             return record
-        # A leg that has no settings of its own may have left a whole record in its checkpoints.
-        own_record = next((one for one in self.records if one.leg.id == leg.id), record)
-        settings = leg.settings or own_record.leg_settings
+        settings = segment.settings
+        if not settings:
+            # It may have left a whole record in its checkpoints.
+            own_record = next((one for one in self.records if one.segment.id == segment.id), record)
+            settings = own_record.adjustable_settings
         changed = [name for name, value in settings.items() if record.job.get(name) != value]
         return record.model_copy(update={"job": record.job | settings, "given": sorted({*record.given, *changed})})
 
     @property
     def newest_time(self) -> float:
-        return max((record.leg.began for record in self.records), default=0.0)
+        """When the newest segment in any copy began, in seconds since 1970."""
+        return max((record.segment.began for record in self.records), default=0.0)
 
     @functools.cached_property
     def steps(self) -> list[int]:
-        """Those with an intact checkpoint or export."""
-        return sorted({work.step for work in self._usable() if work.is_intact(self.check)})
+        """The steps with an intact checkpoint or export, in order."""
+        return sorted({snapshot.step for snapshot in self._usable_snapshots() if snapshot.is_intact(self.check)})
 
     @functools.cached_property
     def step(self) -> int:
-        return next((work.step for work in self._usable() if work.is_intact(self.check)), 0)
+        """The highest step with an intact checkpoint or export, or 0."""
+        for snapshot in self._usable_snapshots():
+            if snapshot.is_intact(self.check):
+                return snapshot.step
+        return 0
 
     @property
     def recorded_step(self) -> int:
-        """The highest that was saved, whether or not it is still whole."""
-        return max((work.step for work in self._usable()), default=0)
+        """The highest step that was saved, whether or not its files are still intact."""
+        return max((snapshot.step for snapshot in self._usable_snapshots()), default=0)
 
     @property
     def is_finished(self) -> bool:
-        """The last step's export proves it too, since the final run.json may not have arrived."""
+        """Whether the run has done all its steps, and exported the last."""
         if not self.record or self.step != self.record.job["steps"]:
             return False
-        usual = METHODS[self.record.job["method"]].usual_layout
-        return self.record.status == "finished" or self.entry(usual, self.step, self.check) is not None
+        if self.record.status == "finished":
+            return True
+        # The final run.json may not have arrived, but the last step's export is proof enough.
+        layout = METHODS[self.record.job["method"]].usual_layout
+        return self.entry(layout, self.step, self.check) is not None
 
     @property
-    def state(self) -> tuple[object, ...]:
-        """Changes when another job, or a file that arrives late, moves the run on."""
-        return (self.record and self.record.leg.id, self.newest_time, self.step)
+    def version(self) -> tuple[object, ...]:
+        """A value that changes when another job, or a file that arrives late, moves the run on."""
+        current = self.record.segment.id if self.record else None
+        return (current, self.newest_time, self.step)
 
     def checkpoint_steps(self) -> list[int]:
-        """Those that can be trained on from, or exported anew."""
+        """Return the steps with an intact checkpoint, from which the run can resume or export again."""
         return [step for step in self.steps if self.checkpoint(step)]
 
-    def has(self, step: int) -> bool:
-        return any(work.step == step and work.is_intact(self.check) for work in self._usable())
+    def has_step(self, step: int) -> bool:
+        """Return whether that step has an intact checkpoint or export."""
+        return any(one.step == step and one.is_intact(self.check) for one in self._usable_snapshots())
 
     def checkpoint(self, step: int | None = None, at_most: int | None = None) -> Checkpoint | None:
-        """The intact one at `step`, or the newest, with every byte checked."""
-        candidates = [one for one in self._usable() if isinstance(one, Checkpoint) and step in (None, one.step)]
-        candidates.sort(key=lambda one: (-one.step, not one.is_exact))
-        return next((one for one in candidates if (at_most is None or one.step <= at_most) and one.is_intact()), None)
+        """Return the intact checkpoint of `step`, or else the newest up to `at_most`. Every byte of it is checked."""
+        candidates = [snapshot for snapshot in self._usable_snapshots() if isinstance(snapshot, Checkpoint)]
+        candidates.sort(key=lambda checkpoint: (-checkpoint.step, not checkpoint.is_exact))
+        for checkpoint in candidates:
+            if step is not None and checkpoint.step != step:
+                continue
+            if at_most is not None and checkpoint.step > at_most:
+                continue
+            if checkpoint.is_intact():
+                return checkpoint
+        return None
 
     def checkpoints_in(self, folder: Path) -> list[Checkpoint]:
-        """This history's, intact or not, oldest first."""
-        return [one for one in self.all_checkpoints if one.run == folder and self.holds(one)]
+        """Return the current history's checkpoints in one copy, intact or not, oldest first."""
+        return [one for one in self.all_checkpoints if one.run == folder and self.includes(one)]
 
     def entries(self, kind: Kind, step: int) -> list[Entry]:
-        """This history's, intact or not."""
-        return [entry for entry in self.all_entries if (entry.kind, entry.step) == (kind, step) and self.holds(entry)]
+        """Return the current history's manifest entries of that kind and step, intact or not."""
+        return [one for one in self.all_entries if one.kind == kind and one.step == step and self.includes(one)]
 
-    def entry(self, kind: Kind, step: int, check: Check = Sum.is_met_by) -> Entry | None:
+    def entry(self, kind: Kind, step: int, check: FileCheck = Checksum.matches) -> Entry | None:
+        """Return an intact entry of that kind and step, from the run's own folder if that has one."""
         return next((entry for entry in self.entries(kind, step) if entry.is_intact(check)), None)
 
-    def holds(self, work: Work) -> bool:
-        return bool(self.record and self.record.holds(work.leg, work.step))
+    def includes(self, snapshot: Snapshot) -> bool:
+        """Return whether the snapshot is part of the current history."""
+        return self.record is not None and self.record.includes(snapshot.segment_id, snapshot.step)
 
-    def holder(self, work: Work) -> Record | None:
-        """The newest record whose history this is part of."""
-        return next((record for record in self.records if record.holds(work.leg, work.step)), None)
+    def record_of(self, snapshot: Snapshot) -> Record | None:
+        """Return the newest record whose history includes the snapshot."""
+        return next((one for one in self.records if one.includes(snapshot.segment_id, snapshot.step)), None)
 
-    def works(self) -> list[Work]:
-        """Of every line, with the highest steps first. Exports come before checkpoints, which cost more to check."""
+    def snapshots(self) -> list[Snapshot]:
+        """Return all checkpoints and exports, of every branch, highest step first."""
         exports = [entry for entry in self.all_entries if entry.is_export]
-        return sorted([*exports, *self.all_checkpoints], key=lambda work: -work.step)
+        # Within a step, exports come first, since they cost less to check.
+        return sorted([*exports, *self.all_checkpoints], key=lambda snapshot: -snapshot.step)
 
-    def _usable(self) -> list[Work]:
-        sound = self.record.sound_step if self.record else None
-        return [work for work in self.works() if self.holds(work) and (sound is None or work.step <= sound)]
+    def _usable_snapshots(self) -> list[Snapshot]:
+        """Return the current history's snapshots, without those from after training diverged."""
+        snapshots = [snapshot for snapshot in self.snapshots() if self.includes(snapshot)]
+        if self.record is None or self.record.sound_step is None:
+            return snapshots
+        return [snapshot for snapshot in snapshots if snapshot.step <= self.record.sound_step]
 
-    def _named(self, checkpoint: Checkpoint, copy: Copy) -> Checkpoint:
-        if checkpoint.leg:
-            return checkpoint
-        legs = (record.lineage[0] for record in [*filter(None, [copy.record]), *self.records])
-        return replace(checkpoint, leg=next((leg.id for leg in legs if checkpoint.mark in (leg.adopted or [])), ""))
+    def _choose_current_record(self) -> Record | None:
+        """Find the newest segment's intact snapshot, and return the newest record that includes it.
 
-    def _ruling_record(self) -> Record | None:
-        """A leg that has saved nothing rules only if it goes on from the newest work."""
-        legs = [leg for record in self.records for leg in record.lineage]
-        order = list(dict.fromkeys(leg.id for leg in sorted(legs, key=lambda leg: -leg.began)))
-        for work in sorted(
-            (work for work in self.works() if work.leg in order), key=lambda work: order.index(work.leg)
-        ):
-            if (record := self.holder(work)) and work.is_intact(self.check):
-                return record
+        So a segment that has saved nothing is current only if it continues from the newest saved work.
+        """
+        segments = [segment for record in self.records for segment in record.segments]
+        segments.sort(key=lambda segment: -segment.began)
+        snapshots = self.snapshots()
+        for candidate_id in dict.fromkeys(segment.id for segment in segments):
+            for snapshot in snapshots:
+                if snapshot.segment_id != candidate_id:
+                    continue
+                record = self.record_of(snapshot)
+                if record and snapshot.is_intact(self.check):
+                    return record
         return next(iter(self.records), None)
 
+    def _with_segment(self, checkpoint: Checkpoint, copy: RunCopy) -> Checkpoint:
+        """Return the checkpoint with a segment's id. One of format 1 has none until a record adopts it."""
+        if checkpoint.segment_id:
+            return checkpoint
+        for record in [copy.record, *self.records]:
+            if record and checkpoint.fingerprint in (record.segments[0].adopted or []):
+                return replace(checkpoint, segment_id=record.segments[0].id)
+        return checkpoint
 
-def _one_for_each_leg(newest_first: list[Record]) -> list[Record]:
-    """A leg of format 1 has adopted what any of its copies has."""
+
+def _latest_record_of_each_segment(copies: list[RunCopy]) -> list[Record]:
+    records = [record for copy in copies for record in copy.records()]
+    # Records of format 1 tie. The stable sort then prefers the run's own folder, which every start wrote to.
+    records.sort(key=lambda record: (-record.segment.began, -record.revision))
     latest: dict[str, Record] = {}
-    for record in newest_first:
-        leg = latest.setdefault(record.leg.id, record).leg
-        if leg.adopted is not None:
-            leg.adopted = sorted({*leg.adopted, *(record.leg.adopted or [])})
+    for record in records:
+        segment = latest.setdefault(record.segment.id, record).segment
+        if segment.is_format_1:
+            segment.adopt(record.segment.adopted or [])
     return list(latest.values())

@@ -1,4 +1,4 @@
-"""Keep two jobs out of one folder, without letting a dead one block it."""
+"""Keep two jobs out of one run folder, without letting a job that has died block it."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from filelock import FileLock, Timeout
 
@@ -19,38 +20,48 @@ from nbtrain.core.errors import UserError
 from nbtrain.core.files import digest, remove
 
 OWNER = ".owner"
-BEAT_SECONDS = 20.0
+HEARTBEAT_SECONDS = 20.0
+_MISSED_BEATS_UNTIL_DEAD = 3
+
+
+class _Heartbeat(NamedTuple):
+    machine: str
+    time: float
 
 
 @contextmanager
 def locked(folder: Path, say: Callable[[str], object]) -> Iterator[None]:
-    """On this machine the system holds the lock, and frees it when we die. Other machines go by a heartbeat."""
+    """Hold the folder for one job, and create it if needed. Raise `UserError` if another job holds it.
+
+    On this machine the operating system holds the lock, and frees it when the process dies. Drive does not carry
+    locks between machines, so other machines go by a heartbeat file in the folder.
+    """
     busy = UserError(f"Another job is writing to {folder}. Stop it or wait for it, or choose another output.")
+    lock_file = Path(tempfile.gettempdir(), f"nbtrain-{digest(folder.resolve())}.lock")
     with ExitStack() as stack:
         try:
-            stack.enter_context(
-                FileLock(Path(tempfile.gettempdir(), f"nbtrain-{digest(folder.resolve())}.lock"), timeout=0)
-            )
+            stack.enter_context(FileLock(lock_file, timeout=0))
             folder.mkdir(parents=True, exist_ok=True)
             stack.enter_context(_folder_lock(folder))
         except (Timeout, BlockingIOError):
             raise busy from None
-        if _beats_elsewhere(folder / OWNER, say):
+        if _is_used_by_another_machine(folder / OWNER, say):
             raise busy
         done = threading.Event()
-        heart = threading.Thread(target=_beat, args=(folder / OWNER, done), daemon=True)
-        heart.start()
+        heartbeat = threading.Thread(target=_write_heartbeats, args=(folder / OWNER, done), daemon=True)
+        heartbeat.start()
         try:
             yield
         finally:
             done.set()
-            heart.join(5)
+            heartbeat.join(5)
             remove(folder / OWNER)
 
 
 @contextmanager
 def _folder_lock(folder: Path) -> Iterator[None]:
-    """On the folder itself, where the system offers that: two jobs may have different temporary folders."""
+    """Also lock the folder itself where the system can, since two jobs may have different temporary folders."""
+    # filelock cannot lock a folder. It would leave a lock file in the run, which Drive would upload.
     with ExitStack() as stack:
         if sys.platform != "win32":
             import fcntl
@@ -62,37 +73,38 @@ def _folder_lock(folder: Path) -> Iterator[None]:
             except BlockingIOError:
                 raise
             except OSError:
-                pass  # not on this file system
+                pass  # this file system has no such locks
         yield
 
 
-def _beat(file: Path, done: threading.Event) -> None:
+def _write_heartbeats(file: Path, done: threading.Event) -> None:
     while not done.is_set():
         with suppress(OSError):
             file.write_text(json.dumps({"machine": socket.gethostname(), "time": time.time()}))
-        done.wait(BEAT_SECONDS)
+        done.wait(HEARTBEAT_SECONDS)
 
 
-def _owner(file: Path) -> tuple[str, float] | None:
+def _read_heartbeat(file: Path) -> _Heartbeat | None:
     try:
-        owner = json.loads(file.read_text())
-        return str(owner["machine"]), float(owner["time"])
+        stored = json.loads(file.read_text())
+        return _Heartbeat(str(stored["machine"]), float(stored["time"]))
     except (OSError, ValueError, KeyError, TypeError):
         return None
 
 
-def _beats_elsewhere(file: Path, say: Callable[[str], object]) -> bool:
-    first = _owner(file)
-    if first is None or first[0] == socket.gethostname():
+def _is_used_by_another_machine(file: Path, say: Callable[[str], object]) -> bool:
+    """If another machine's heartbeat is recent, wait to see whether a further one follows."""
+    first = _read_heartbeat(file)
+    if first is None or first.machine == socket.gethostname():
         return False
-    deadline = min(first[1], time.time()) + 3 * BEAT_SECONDS
+    deadline = min(first.time, time.time()) + _MISSED_BEATS_UNTIL_DEAD * HEARTBEAT_SECONDS
     if time.time() < deadline:
         say(
-            f"The machine {first[0]} used this folder a moment ago. Waiting up to {deadline - time.time():.0f} s to see"
-            " whether it is gone."
+            f"The machine {first.machine} used this folder a moment ago. Waiting up to {deadline - time.time():.0f} s"
+            " to see whether it is gone."
         )
     while time.time() < deadline:
-        time.sleep(BEAT_SECONDS / 40)
-        if _owner(file) not in (first, None):
+        time.sleep(HEARTBEAT_SECONDS / 40)
+        if _read_heartbeat(file) not in (first, None):
             return True
     return False

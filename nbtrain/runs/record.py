@@ -1,16 +1,16 @@
-"""run.json: what a run folder says about itself."""
+"""Read and write run.json, the record of a run's settings, base model, photos and training segments."""
 
 from __future__ import annotations
 
 import os
 import re
 import uuid
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from nbtrain.core import pictures
 from nbtrain.core.errors import UserError
 from nbtrain.core.families.catalog import FAMILIES
 from nbtrain.core.families.spec import Terms
@@ -19,17 +19,44 @@ from nbtrain.core.run_folder import FORM, RECORD
 from nbtrain.data.captions.triggers import trigger_words
 from nbtrain.migrations import run_records
 from nbtrain.models.base import Base, HubLocation, LoraShape
-from nbtrain.runs import manifest, placing
-from nbtrain.runs.lineage import Leg
+from nbtrain.runs import manifest, safe_files
 from nbtrain.settings.job import POLICIES, Job
 from nbtrain.settings.methods import METHODS, Layout
 from nbtrain.settings.policy import Resume
 
 FORMAT = 3
-_CHANGE_BETWEEN_LEGS = (*POLICIES.where(lambda policy: policy.resume is Resume.ADJUSTABLE), "steps", "optimizer")
+_ADJUSTABLE = (*POLICIES.where(lambda policy: policy.resume is Resume.ADJUSTABLE), "steps", "optimizer")
+_ATTEMPT_FOLDER = re.compile(r"run(?:-(\d+))?")  # run, run-2
+_UNSAFE_IN_A_NAME = re.compile(r"[^\w-]+")  # the " & " in "cats & dogs"
+
+
+class Segment(BaseModel):
+    """One call of `train`. It owns the steps after `start`, up to where the next segment starts."""
+
+    id: str
+    start: int = 0
+    began: float = 0
+    """Seconds since 1970, but always later than every segment that this one knew of."""
+    changes: list[str] = []
+    """The settings that it changed, in words."""
+    settings: dict[str, Any] = {}
+    """Its values of the settings that a later segment may change."""
+    adopted: list[str] | None = None
+    """Only for a run of format 1, whose checkpoints name no segment: their fingerprints."""
+
+    @property
+    def is_format_1(self) -> bool:
+        """Whether it stands for all that a run did in format 1, which had no segments."""
+        return self.adopted is not None
+
+    def adopt(self, fingerprints: Iterable[str]) -> None:
+        """Claim these checkpoints of format 1 as this segment's."""
+        self.adopted = sorted({*(self.adopted or []), *fingerprints})
 
 
 class BaseRecord(BaseModel):
+    """What a run records of its base model, so that it can find and recognize the model again."""
+
     family: str
     identity: str
     prediction_type: str
@@ -51,34 +78,45 @@ class BaseRecord(BaseModel):
 
     @classmethod
     def of(cls, base: Base) -> Self:
-        named, vae = base.link or base.single_file, base.vae and base.vae.source
-        return cls(
+        """Return the record of a base model."""
+        record = cls(
             family=base.family,
             identity=base.identity,
             prediction_type=base.prediction_type,
-            repo=base.hub.repo if base.hub else None,
             revision=base.revision,
-            file=base.hub.file if base.hub else named.name if named else None,
             licence=base.terms.get("license_name") or base.terms.get("license"),
             terms=base.terms,
-            page=base.link.page if base.link else None,
-            vae=(vae.repo, vae.file or "") if isinstance(vae, HubLocation) else None,
-            pinned_vae=base.vae.pinned if base.vae else None,
             ends_in_pure_noise=bool(base.configs["scheduler"].get("rescale_betas_zero_snr")),
         )
+        if base.hub:
+            record.repo = base.hub.repo
+            record.file = base.hub.file
+        elif base.link:
+            record.file = base.link.name
+        elif base.single_file:
+            record.file = base.single_file.name
+        if base.link:
+            record.page = base.link.page
+        if base.vae:
+            record.pinned_vae = base.vae.pinned
+            if isinstance(base.vae.source, HubLocation):
+                record.vae = (base.vae.source.repo, base.vae.source.file or "")
+        return record
 
 
 class Record(BaseModel):
-    model_config = ConfigDict(extra="allow")
+    """The content of run.json. Every checkpoint holds a copy too."""
+
+    model_config = ConfigDict(extra="allow", populate_by_name=True)
 
     format: int = FORMAT
     id: str = Field(default_factory=lambda: uuid.uuid4().hex)
-    lineage: list[Leg] = Field(min_length=1)
-    """The last leg is the one that this record describes."""
+    segments: list[Segment] = Field(min_length=1, validation_alias="lineage", serialization_alias="lineage")
+    """The run's history, oldest first. The last segment is the one that wrote this record."""
     name: str = ""
     """What its exports are called."""
     revision: int = 0
-    """Counts that leg's changes to the record."""
+    """Counts the last segment's changes to the record, so that the latest copy can be told."""
     job: dict[str, Any]
     """Every setting, defaults included, so that a later release's defaults cannot change the run."""
     given: list[str]
@@ -88,7 +126,7 @@ class Record(BaseModel):
     photos: dict[str, str]
     """For each photo, a hash of its bytes and one of its caption and repeats. A checkpoint's copy leaves them out."""
     photos_mark: str
-    """One hash of all those."""
+    """One hash of all the values in `photos`."""
     data_set: str = ""
     """The name of the zip in the manifest folder that lists the photos with their captions."""
     triggers: list[str] | None = None
@@ -96,11 +134,11 @@ class Record(BaseModel):
     tags: dict[str, int] = {}
     """The captions' most common comma-separated parts, each with its number of photos."""
     kept_photos: dict[int, str] = {}
-    """For the job's places of pictures, by their order: where the run keeps a copy."""
+    """Where the run keeps a copy of each of the job's picture folders, by its index in `Job.places_of_pictures`."""
     init_lora: str | None = None
     """The fingerprint of the file that the run began with."""
     adapters: dict[str, LoraShape] = {}
-    """The layers that it gave the run. Without them, the job's settings say."""
+    """The layers and ranks that `init_lora` gave the run. If empty, they follow from the job's settings."""
     plan: dict[str, Any] = {}
     status: Literal["training", "stopped", "failed", "finished"] = "training"
     sound_step: int | None = None
@@ -108,7 +146,7 @@ class Record(BaseModel):
     from_step: int | None = None
     """The step that the user asked to go back to."""
     is_branch: bool = False
-    """It was set aside from another run."""
+    """Whether this run was set aside from another."""
     exports: dict[int, str] = {}
     """File or folder names, by step."""
     resumed_from: int = 0
@@ -117,71 +155,83 @@ class Record(BaseModel):
     class_images: dict[str, int] = {"generated": 0, "reused": 0}
 
     @property
-    def leg(self) -> Leg:
-        return self.lineage[-1]
+    def segment(self) -> Segment:
+        """The segment that wrote this record."""
+        return self.segments[-1]
 
     @property
-    def leg_ids(self) -> list[str]:
-        return [leg.id for leg in self.lineage]
-
-    @property
-    def leg_settings(self) -> dict[str, Any]:
-        """The values of the settings that a later leg may change."""
-        return {name: self.job[name] for name in _CHANGE_BETWEEN_LEGS if name in self.job}
+    def adjustable_settings(self) -> dict[str, Any]:
+        """The values of the settings that a later segment may change."""
+        return {name: self.job[name] for name in _ADJUSTABLE if name in self.job}
 
     @property
     def trigger_words(self) -> list[str]:
-        return trigger_words(Job(**self.job)) if self.triggers is None else self.triggers
+        """The words that call up what the run learned."""
+        if self.triggers is None:
+            return trigger_words(Job(**self.job))
+        return self.triggers
 
     @property
     def photo_hashes(self) -> set[str]:
         """The first 12 digits of each photo's hash."""
-        return {mark.split()[0] for mark in self.photos.values()}
+        return {hashes.split()[0] for hashes in self.photos.values()}
 
-    def leg_at(self, step: int) -> Leg:
-        return next((leg for leg in reversed(self.lineage) if leg.start < step), self.lineage[0])
+    def has_segment(self, segment_id: str) -> bool:
+        """Return whether that segment is one of this history's."""
+        return any(segment.id == segment_id for segment in self.segments)
 
-    def holds(self, leg: str, step: int) -> bool:
-        """Whether that leg's work at that step is part of this history."""
-        return self.leg_at(step).id == leg
+    def segment_at(self, step: int) -> Segment:
+        """Return the segment that trained `step` in this history."""
+        for segment in reversed(self.segments):
+            if segment.start < step:
+                return segment
+        return self.segments[0]
 
-    def holds_noted(self, leg: str, step: int) -> bool:
-        """For a line of the log or a picture. Those of format 1 name no leg."""
-        return self.holds(leg, step) if leg else step >= 0 and self.leg_at(step).adopted is not None
+    def includes(self, segment_id: str, step: int) -> bool:
+        """Return whether what that segment saved at that step is part of this history."""
+        return self.segment_at(step).id == segment_id
 
-    def drew(self, picture: Path) -> bool:
-        """Whether a preview or sample is whole, and of this history."""
-        return self.holds_noted(*pictures.origin(picture)) and pictures.is_whole(picture)
+    def includes_output(self, segment_id: str, step: int) -> bool:
+        """Return whether a picture or a line of the log is part of this history. In format 1 they name no segment."""
+        if segment_id:
+            return self.includes(segment_id, step)
+        return step >= 0 and self.segment_at(step).is_format_1
+
+    def to_json(self) -> dict[str, Any]:
+        """Return the record under the keys that it is stored with."""
+        return self.model_dump(mode="json", by_alias=True)
 
     def for_checkpoint(self) -> dict[str, Any]:
-        return self.model_dump(mode="json") | {"photos": {}, "exports": {}}
+        """Return the copy that a checkpoint stores, which leaves out the lists of photos and exports."""
+        return self.to_json() | {"photos": {}, "exports": {}}
 
     def save(self, run: Path) -> None:
-        exports = [
-            entry
-            for entry in manifest.read(run)
-            if entry.is_export and self.holds(entry.leg, entry.step) and entry.path.exists()
-        ]
-        usual = METHODS[self.job["method"]].usual_layout
-        listed = {
-            "exports": {str(entry.step): entry.name for entry in exports if entry.kind == usual},
-            "manifest": [entry.model_dump(mode="json") for entry in exports],
-        }
-        stored = self.model_dump(mode="json") | listed
+        """Write run.json, with a list of the exports that are in the folder now. A damaged one is set aside."""
+        exports = []
+        for entry in manifest.read(run):
+            if entry.is_export and self.includes(entry.segment_id, entry.step) and entry.path.exists():
+                exports.append(entry)
+        usual_layout = METHODS[self.job["method"]].usual_layout
+        stored = self.to_json()
+        stored["exports"] = {str(entry.step): entry.name for entry in exports if entry.kind == usual_layout}
+        stored["manifest"] = [entry.to_json() for entry in exports]
+
+        file = run / RECORD
         try:
-            if read_record(run) and digest(read_json(run / RECORD)) == digest(stored):
+            if read_record(run) and digest(read_json(file)) == digest(stored):
                 return
         except DamagedRecordError:
-            _clear_away(run)
-        write_json(run / RECORD, stored)
+            if file.is_dir() or file.stat().st_size:
+                safe_files.set_aside(run, file)
+        write_json(file, stored)
 
 
 class DamagedRecordError(UserError):
-    pass
+    """run.json exists, but is not a valid record."""
 
 
 def read_record(run: Path) -> Record | None:
-    """What run.json alone says. `History` knows better."""
+    """Return the record in run.json, or None if there is no such file. It may be stale; `History` finds the current."""
     if not os.path.lexists(run / RECORD):
         return None
     try:
@@ -198,42 +248,47 @@ def read_record(run: Path) -> Record | None:
 
 
 def parse_record(stored: dict[str, Any]) -> Record:
+    """Validate a stored record of any format, and return it in the current one."""
     stored = run_records.upgraded(stored)
     record = Record.model_validate({name: value for name, value in stored.items() if name != "manifest"})
-    Job(**record.job)
-    names = [*record.exports.values(), *record.leg_ids, record.data_set]
-    escapes = any(Path(kept).anchor or ".." in Path(kept).parts for kept in record.kept_photos.values())
-    if record.base.family not in FAMILIES or escapes or any(Path(name).name != name for name in names):
-        raise ValueError
+    Job(**record.job)  # raises if a setting is invalid
+    if record.base.family not in FAMILIES:
+        raise ValueError(f"unknown family {record.base.family}")
+
+    # A run may come from a stranger, so no path in it may lead out of its folder.
+    for name in [*record.exports.values(), *(segment.id for segment in record.segments), record.data_set]:
+        if Path(name).name != name:
+            raise ValueError(f"{name} is not a plain name")
+    for path in map(Path, record.kept_photos.values()):
+        if path.anchor or ".." in path.parts:
+            raise ValueError(f"{path} is outside the run")
     return record
 
 
 def is_cut_off(run: Path) -> bool:
-    """Whether run.json is the mere start of a record."""
+    """Return whether run.json is only the start of a record, as after an interrupted upload."""
     if not (run / RECORD).is_file():
         return False
     text = (run / RECORD).read_bytes().replace(b"\r", b"")
     openings = [f'{{\n "format": {number},'.encode() for number in range(2, FORMAT + 1)]
-    is_ours = any(opening.startswith(text[: len(opening)]) for opening in openings)
-    return is_ours and not text.rstrip().endswith(b"\n}")
-
-
-def _clear_away(run: Path) -> None:
-    if (run / RECORD).is_dir() or (run / RECORD).stat().st_size:
-        placing.set_aside(run, run / RECORD)
+    starts_like_a_record = any(opening.startswith(text[: len(opening)]) for opening in openings)
+    return starts_like_a_record and not text.rstrip().endswith(b"\n}")
 
 
 def run_name(output: Path) -> str:
-    """A project's attempts, in run, run-2 and so on, go by the project's name."""
-    attempt = re.fullmatch(r"run(?:-(\d+))?", output.name)
-    if not (attempt and (output.parent / FORM).is_file()):
+    """Return the name for a run's exports: its folder's, or for an attempt of a project, the project's."""
+    attempt = _ATTEMPT_FOLDER.fullmatch(output.name)
+    if not attempt or not (output.parent / FORM).is_file():
         return output.name
-    return output.parent.name + (f"-attempt{attempt[1]}" if attempt[1] else "")
+    if attempt[1]:
+        return f"{output.parent.name}-attempt{attempt[1]}"
+    return output.parent.name
 
 
 def weights_name(record: Record, step: int, layout: Layout) -> str:
-    """Each export has its step in its name, so a longer run never overwrites an earlier result."""
-    name = re.sub(r"[^\w-]+", "-", record.name or Path(record.job["output"]).name).strip("-") or "run"
+    """Return the name of an export. It includes the step, so a longer run never overwrites an earlier result."""
+    name = record.name or Path(record.job["output"]).name
+    name = _UNSAFE_IN_A_NAME.sub("-", name).strip("-") or "run"
     room = LONGEST_NAME - len(f"-{step}-99.diffusers.safetensors")
     name = name.encode()[:room].decode(errors="ignore")
     names = {
@@ -245,5 +300,5 @@ def weights_name(record: Record, step: int, layout: Layout) -> str:
 
 
 def diffusers_twin(lora: Path) -> Path:
-    """A DoRA's second file, in the layout that diffusers reads."""
+    """Return the path of a DoRA's second file, which has the layout that diffusers reads."""
     return lora.with_suffix(".diffusers.safetensors")

@@ -14,7 +14,7 @@ from nbtrain.core.text import as_html, html_table, text_table
 from nbtrain.runs import manifest
 from nbtrain.runs.history import History
 from nbtrain.runs.manifest import Entry
-from nbtrain.runs.placing import Say
+from nbtrain.runs.safe_files import Say
 from nbtrain.scoring.closeness import Closeness
 
 
@@ -89,7 +89,9 @@ class Scores:
         for earlier in history.copies[0].entries:
             if earlier.kind == "scores":
                 earlier.save()  # format 1 has none on disk, and its file would pass for the user's
-        entry = Entry(run=run, kind="scores", name=SCORES, leg=history.ruling.leg_at(step).id, step=step)
+        entry = Entry(
+            run=run, kind="scores", name=SCORES, segment_id=history.require_record().segment_at(step).id, step=step
+        )
         manifest.publish(entry, lambda file: write_json(file, self.to_json()), say)
 
     def to_json(self) -> dict[str, Any]:

@@ -10,7 +10,8 @@ from support.helpers import Log, command, distance, press_stop, train, write_fil
 
 import nbtrain
 from nbtrain import UserError, events
-from nbtrain.kernel import device_proof, local, versions
+from nbtrain.kernel import local, versions
+from nbtrain.kernel.diagnosis import device_checks
 from nbtrain.worker.torch_build import card_problem
 
 
@@ -175,10 +176,10 @@ def test_the_full_doctor_runs_what_a_cpu_can_and_says_what_it_left_out(capsys, h
 @pytest.fixture
 def brief_proof(monkeypatch):
     """Too few steps to learn the subject, and the practice model in place of SD1.5."""
-    job, brief = device_proof.practice_job, {"steps": 4, "num_class_images": 2, "sample_steps": 2}
-    monkeypatch.setattr(device_proof, "practice_job", lambda folder: job(folder).replace(**brief))
+    job, brief = device_checks.practice_job, {"steps": 4, "num_class_images": 2, "sample_steps": 2}
+    monkeypatch.setattr(device_checks, "practice_job", lambda folder: job(folder).replace(**brief))
     for name, value in {"SAMPLES": 2, "TIMED_MODEL": "practice", "_SHORT_STEPS": 6}.items():
-        monkeypatch.setattr(device_proof, name, value)
+        monkeypatch.setattr(device_checks, name, value)
 
 
 @pytest.mark.slow(takes_minutes=True)

@@ -89,7 +89,11 @@ def test_the_command_with_settings_for_all(job, inline, capsys):
         ("a",),
     )
     assert made.images == str(Path("here").absolute())
-    for flag, words in (("rank", "Write name=value"), ("unet_lr=1", '"learning_rate"'), ("output=x", "Job 1 writes to")):
+    for flag, words in (
+        ("rank", "Write name=value"),
+        ("unet_lr=1", '"learning_rate"'),
+        ("output=x", "Job 1 writes to"),
+    ):
         code, _, errors = command(capsys, "train", "jobs/a.toml", "jobs/b.toml", "--set", flag)
         assert code == 2 and words in errors
 

@@ -250,7 +250,7 @@ def test_a_presets_schedule_holds_for_its_downloaded_file_and_reaches_the_card(j
     card = hub.repos["me/anime"].files["README.md"].decode()
     assert "prediction_type='v_prediction', rescale_betas_zero_snr=True" in card
     assert "ModelSamplingDiscrete" not in card
-    assert run._tasks.base.configs["scheduler"]["rescale_betas_zero_snr"]
+    assert run._sampler.base.configs["scheduler"]["rescale_betas_zero_snr"]
 
 
 def test_a_folder_keeps_a_name_that_has_since_become_a_presets(job, models):

@@ -96,6 +96,6 @@ def test_the_form_check_plan_and_train_agree(drawn):
     shown = project.resolved
     assert shown.job.model_dump() == plan.job.model_dump() == run.job.model_dump()
     assert shown.data.photos == report.photos
-    assert changes.photo_marks(report.photos, report.own_class_images) == run.record.photos
+    assert changes.photo_fingerprints(report.photos, report.own_class_images) == run.record.photos
     assert shown.data.triggers == report.triggers == run.record.triggers
     shutil.rmtree(folder)

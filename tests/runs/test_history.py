@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from support import histories
 from support.drive import contents
-from support.helpers import Log, command, identical, noise_png, press_stop, train, undelivered, write_files
+from support.helpers import Log, command, identical, noise_png, press_stop, refusal, train, undelivered, write_files
 
 import nbtrain
 from nbtrain import Run, TrainingError, UserError, events
@@ -83,8 +83,8 @@ def test_a_start_that_saved_nothing_displaces_no_work(job, machine, outage):
     with pytest.raises(KeyboardInterrupt):
         train(job, lambda event: isinstance(event, events.Planned) and press_stop(), seed=1)
     machine("A")
-    with pytest.raises(UserError, match="seed: 0 -> 1"):
-        train(job, seed=1)
+    [finding] = refusal(train, job, seed=1)
+    assert (finding.code, finding.setting) == ("setting_changed", "seed")
     assert train(job).resumed_from == 4
 
 
@@ -119,8 +119,8 @@ def test_a_damaged_record_blocks_nothing(job, machine, text):
     train(job, steps=2)
     (RUN / "run.json").unlink() if text is None else (RUN / "run.json").write_text(text)
     machine("B")
-    with pytest.raises(UserError, match=r"(?s)seed: 0 -> 1.*photos or their captions"):
-        train(job, seed=1, captions={"a.png": "sks"})
+    findings = refusal(train, job, seed=1, captions={"a.png": "sks"})
+    assert [(one.code, one.setting) for one in findings] == [("setting_changed", "seed"), ("photo_changed", "images")]
     assert (Run(RUN).steps, train(job).resumed_from) == ([2], 2)
     assert (b"mine" in contents(RUN).values()) == (text == "mine")
 
@@ -220,7 +220,7 @@ def test_a_run_goes_on_from_any_kept_step_and_only_once(job, capsys):
     assert command(capsys, "train", "job.toml", "--from-step", 2)[1]["resumed_from"] == 4
     train(job, output="straight", steps=2, learning_rate=1e-2)
     assert identical(first, train(job, output="straight"))
-    assert [(leg.start, leg.changes) for leg in Run(RUN).record.lineage] == [
+    assert [(segment.start, segment.changes) for segment in Run(RUN).record.segments] == [
         (0, []),
         (2, ["learning_rate: 0.01 -> 0.001"]),
         (4, []),

@@ -12,7 +12,7 @@ from support.helpers import Log, identical, noise_png, tensors, train, undeliver
 import nbtrain
 from nbtrain import Run, UserError
 from nbtrain.mirroring import transfer
-from nbtrain.runs import manifest, sums
+from nbtrain.runs import checksums, manifest
 from nbtrain.runs.history import History
 from nbtrain.scoring.scores import Row, Scores, stored_scores
 
@@ -85,17 +85,17 @@ def test_a_changed_number_in_a_checkpoints_state_is_damage(small):
 
 
 def test_opening_hashes_little_and_using_hashes_once(small, monkeypatch):
-    run, hashed, file_digest = train(small), [], sums.file_digest
-    monkeypatch.setattr(sums, "file_digest", lambda file: hashed.append(file.name) or file_digest(file))
-    monkeypatch.setattr(sums, "GLANCE_BYTES", 0)
-    monkeypatch.setattr(sums, "LARGE_BYTES", 1000)
+    run, hashed, file_digest = train(small), [], checksums.file_digest
+    monkeypatch.setattr(checksums, "file_digest", lambda file: hashed.append(file.name) or file_digest(file))
+    monkeypatch.setattr(checksums, "QUICK_CHECK_BYTES", 0)
+    monkeypatch.setattr(checksums, "LARGE_BYTES", 1000)
     flip_a_byte(RUN / "checkpoints/step-2/weights-000.safetensors")
     assert (Run(RUN).steps, hashed) == ([2, 4], [])
     with pytest.raises(UserError, match="no step 2"):
         run.export(2)
     weights = run.weights
     hashed.clear()
-    sums._hashes.clear()  # as in a new process
+    checksums._hashes.clear()  # as in a new process
     assert (Run(RUN).steps, Run(RUN).weights, hashed) == ([4], weights, [])
 
 

@@ -11,7 +11,7 @@ from support.helpers import Log, noise_png, train, write_files
 
 from nbtrain import Lora, UserError, events
 from nbtrain.core import pictures
-from nbtrain.kernel.doctor import _checkup
+from nbtrain.kernel.diagnosis.doctor import _checkup
 from nbtrain.models.header import read_header
 from nbtrain.publishing.gallery import as_thumbnail
 from nbtrain.runs import manifest

@@ -172,7 +172,7 @@ def test_two_jobs_cannot_write_to_one_folder(job, capsys):
 
 
 def test_a_lock_blocks_only_while_its_machine_lives(job, monkeypatch):
-    monkeypatch.setattr(lock, "BEAT_SECONDS", 0.5)
+    monkeypatch.setattr(lock, "HEARTBEAT_SECONDS", 0.5)
     dead = threading.Event()
 
     def beat():

@@ -6,12 +6,12 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from support.helpers import Log, noise_png, pixel_gap, tensors, train, write_files
+from support.helpers import Log, codes, noise_png, pixel_gap, refusal, tensors, train, write_files
 
 import nbtrain
-from nbtrain import Run, UserError
-from nbtrain.kernel.evaluate import prompts_to_compare
-from nbtrain.kernel.references import references
+from nbtrain import Run
+from nbtrain.kernel.sampling.evaluate import prompts_to_compare
+from nbtrain.kernel.sampling.references import references
 from nbtrain.models.header import read_header
 
 pytestmark = pytest.mark.usefixtures("inline")
@@ -73,15 +73,15 @@ def test_a_base_that_was_swapped_is_refused_by_all_that_needs_it(job):
     [file] = Path(base, "unet").glob("*.safetensors")
     save_file({name: value * 2 for name, value in tensors(file).items()}, file, {"format": "pt"})
     run = Run(job.output)
+    [finding] = refusal(train, job, steps=2)
+    assert (finding.code, finding.setting) == ("setting_changed", "model")
     for attempt in (
-        lambda: train(job, steps=2),
         lambda: run.score(on_event=Log()),
         lambda: run.compare(on_event=Log()),
         lambda: run.export(layout="folder", on_event=Log()),
         lambda: run.sample("a ball", on_event=Log()),
     ):
-        with pytest.raises(UserError, match="is not the"):
-            attempt()
+        assert codes(refusal(attempt)) == ["other_base"]
 
 
 def test_a_step_is_exported_and_pushed_with_the_settings_that_trained_it(job, hub):

@@ -78,7 +78,7 @@ class TwoMachines(RuleBasedStateMachine):
         self.drive = Drive(self.home / "project")
         self.ledger = defaultdict(set)
         """For each set of weights, the recipes of the steps that led to it."""
-        self.legs = {}
+        self.segments = {}
         self.users_bytes = set(PHOTOS.values())
         self.settings, self.machine = {}, "A"
         for machine in "AB":
@@ -210,14 +210,14 @@ class TwoMachines(RuleBasedStateMachine):
         found = tensors(file)
         weights = [found[name] for name in found if file.is_file() or name.startswith("unet")]
         record = nbtrain.Run(run.path).record
-        recorded = tuple(self.legs[record.leg_at(one).id] for one in range(1, (step or run.step) + 1))
+        recorded = tuple(self.segments[record.segment_at(one).id] for one in range(1, (step or run.step) + 1))
         assert recorded in self.ledger[mark(weights)]
         assert {one[:2] for one in recorded} == {recipe(record.job)[:2]}
         tally["weights checked"] += 1
 
-    def _check_newest_rules(self):
+    def _check_newest_is_current(self):
         """No checkpoint that lies whole on Drive is newer than the run's last step."""
-        order, whole = list(self.legs), []
+        order, whole = list(self.segments), []
         for file in self._output.glob("checkpoints/step-*/state.json"):
             with suppress(OSError, ValueError):
                 state = json.loads(file.read_text())
@@ -227,7 +227,7 @@ class TwoMachines(RuleBasedStateMachine):
                 whole += [(order.index(state["leg"]), state["step"])] if hashes == state["files"] else []
         if whole:
             run = nbtrain.Run(self._output)
-            assert (order.index(run.record.leg_at(run.step).id), run.step) >= max(whole)
+            assert (order.index(run.record.segment_at(run.step).id), run.step) >= max(whole)
 
     def _users_bytes_in_sight(self):
         folders = (self.drive.mount, self.home / self.machine / "cache/runs")
@@ -242,15 +242,15 @@ class TwoMachines(RuleBasedStateMachine):
             stack.enter_context(mock.patch.dict(os.environ, NBTRAIN_CACHE=str(self.home / machine / "cache")))
             stack.enter_context(mock.patch.multiple(mirror, RETRY_SECONDS=0.005, LAST_TRIES=2))
             stack.enter_context(self._with_ledger())
-            self._check_newest_rules()
+            self._check_newest_is_current()
             yield
-            self._check_newest_rules()
+            self._check_newest_is_current()
         assert by_user or before <= self._users_bytes_in_sight()
         self.drive.disconnect(machine)
 
     @contextmanager
     def _with_ledger(self):
-        write, restore, ledger, legs = Trainer.write, Trainer.restore, self.ledger, self.legs
+        write, restore, ledger, segments = Trainer.write, Trainer.restore, self.ledger, self.segments
 
         def noting_restore(trainer, checkpoint):
             restore(trainer, checkpoint)
@@ -265,7 +265,7 @@ class TwoMachines(RuleBasedStateMachine):
 
         def noting_record(preflight, launch):
             record = next_record(preflight, launch)
-            legs[record.leg.id] = recipe(launch.job.model_dump())
+            segments[record.segment.id] = recipe(launch.job.model_dump())
             return record
 
         next_record = Preflight.next_record

@@ -18,7 +18,7 @@ from nbtrain.publishing.caveats import caveats
 from nbtrain.publishing.gallery import Gallery, publishable_previews
 from nbtrain.publishing.gallery_choice import GalleryChoice
 from nbtrain.publishing.hub_upload import private_keys
-from nbtrain.runs import placing
+from nbtrain.runs import safe_files
 from nbtrain_widgets import parts, saving
 from nbtrain_widgets.panel import Panel
 from nbtrain_widgets.source_picker import SourcePicker
@@ -150,7 +150,7 @@ class DownloadPanel(Panel):
         copy = run.path / "downloads" / lora.name
         with scratch_beside(copy) as scratch:
             copy_without(lora, scratch, private)
-            return placing.copy_beside(scratch, copy)
+            return safe_files.copy_beside(scratch, copy)
 
 
 class PushPanel(Panel):

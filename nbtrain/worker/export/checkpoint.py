@@ -49,7 +49,9 @@ def export_checkpoint(
                 if not tensor.isfinite().all():
                     raise DivergedError(f"{name} is not finite, so {path.name} was not written.", step)
 
-    wanted = Entry(run=run, kind=layout, name=weights_name(record, step, layout), leg=checkpoint.leg, step=step)
+    wanted = Entry(
+        run=run, kind=layout, name=weights_name(record, step, layout), segment_id=checkpoint.segment_id, step=step
+    )
     with meter.uncounted():
         entry = manifest.publish(wanted, write, context.say)
     for caveat in caveats(record, layout):

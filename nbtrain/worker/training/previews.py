@@ -28,7 +28,7 @@ class Previews:
     def __init__(self, trainer: Trainer, batches: Batches, request: Train) -> None:
         self.trainer, self.batches = trainer, batches
         self.prompts, self.photos, self.folder = request.preview_prompts, request.validation_photos, request.folder
-        self.context, self.leg = trainer.context, request.record.leg.id
+        self.context, self.leg = trainer.context, request.record.segment.id
         self.generator = ImageGenerator(self.context, self.context.setup.preview_tile)
         self._sides: dict[Photo, tuple[Image.Image, Image.Image]] = {}
         if self.context.job.has_pairs:  # now, since their folder may be gone by the first preview

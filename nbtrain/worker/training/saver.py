@@ -32,7 +32,7 @@ class Saver:
         state = self.trainer.optimizer.state()
         if context.processes.is_main:
             try:
-                origin = {"leg": self.record.leg.id, "record": self.record.for_checkpoint()}
+                origin = {"leg": self.record.segment.id, "record": self.record.for_checkpoint()}
                 saved = checkpoints.publish(
                     self.folder, step, lambda folder: self.trainer.write(folder, state) | origin, context.say
                 )

@@ -102,8 +102,10 @@ def _cached_captions(context: Context, request: JobRequest) -> list[str]:
 
 def _train_and_export(context: Context, request: Train) -> None:
     job, checkpoint = context.job, _newest_checkpoint(context, request)
-    if (checkpoint.step if checkpoint else 0) < request.record.leg.start:
-        raise UserError(f"The checkpoint of step {request.record.leg.start} can no longer be read. Run the job again.")
+    if (checkpoint.step if checkpoint else 0) < request.record.segment.start:
+        raise UserError(
+            f"The checkpoint of step {request.record.segment.start} can no longer be read. Run the job again."
+        )
     try:
         if checkpoint and checkpoint.step == job.steps:
             context.emit(events.Started(checkpoint.step, context.processes.size, checkpoint.is_exact))

@@ -1,4 +1,4 @@
-"""What a `Run` asks of the warm worker: exports, and pictures from the model that it was trained on."""
+"""`RunSampler`: generate pictures with the base model that a run was trained on."""
 
 from __future__ import annotations
 
@@ -7,26 +7,22 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from nbtrain import events
 from nbtrain.core.errors import UserError
 from nbtrain.core.families.catalog import FAMILIES
 from nbtrain.core.remedies import Remedy
-from nbtrain.kernel import warm_worker
-from nbtrain.kernel.drawing import Drawer
 from nbtrain.kernel.local import failed_modes
+from nbtrain.kernel.sampling.sampler import Sampler
 from nbtrain.models.base import Base
 from nbtrain.models.describe import describe
 from nbtrain.models.fetch import fetch
-from nbtrain.planning.setup import Setup
 from nbtrain.resolving.moves import job_at
-from nbtrain.runs.checkpoints import Checkpoint
 from nbtrain.runs.record import Record
 from nbtrain.settings.job import POLICIES, Job, ModelJob
-from nbtrain.settings.methods import Layout
-from nbtrain.tasks import Export
 
 
-class RunTasks(Drawer):
+class RunSampler(Sampler):
+    """A sampler with a run's settings, on this machine. The other arguments are those of `Run`."""
+
     def __init__(
         self,
         run: Path,
@@ -35,17 +31,32 @@ class RunTasks(Drawer):
         device: str | None,
         memory_limit: float | str | None,
     ) -> None:
-        self.run, self.record = run, record
+        self.run = run
+        self.record = record
         self.is_model_given = bool(model)
         spec = FAMILIES[record.base.family]
         trained = Job(**job_at(run, record).model_dump(mode="json"))
+        if not device:
+            device = "cpu" if trained.device == "cpu" else "auto"
+        if memory_limit is None:
+            memory_limit = trained.memory_limit
+        base_model = trained.model
+        revision = record.base.revision
+        if model:
+            base_model = ModelJob(model=model).anchored().model
+            revision = None
+        prediction_type = record.base.prediction_type
+        if spec.fixed_prediction:
+            prediction_type = "auto"
+        # What suited the machine that trained may not suit this one.
+        planned_again = POLICIES.where(lambda policy: policy.switch or policy.per_machine)
         job = trained.replace(
-            **dict.fromkeys(POLICIES.where(lambda policy: policy.switch or policy.per_machine), "auto"),
-            device=device or ("cpu" if trained.device == "cpu" else "auto"),
-            memory_limit=trained.memory_limit if memory_limit is None else memory_limit,
-            model=ModelJob(model=model).anchored().model if model else trained.model,
-            revision=None if model else record.base.revision,
-            prediction_type="auto" if spec.fixed_prediction else record.base.prediction_type,
+            **dict.fromkeys(planned_again, "auto"),
+            device=device,
+            memory_limit=memory_limit,
+            model=base_model,
+            revision=revision,
+            prediction_type=prediction_type,
             init_lora=None,
             vae=record.base.pinned_vae or trained.vae,
         )
@@ -55,21 +66,14 @@ class RunTasks(Drawer):
 
     @property
     def size_multiple(self) -> int:
-        """A full fine-tune draws without its base, which may be gone."""
-        return super().size_multiple if self.job.training_method.has_frozen_base else 8
-
-    def export(self, checkpoint: Checkpoint, record: Record, layout: Layout, listener: events.Listener) -> None:
-        """Write a checkpoint in that layout. `record` has the settings that its step was trained with."""
-        self.require_own_base()
-        setup = Setup(record.resolution, precision=record.plan["precision"])
-        job = self.job.replace(**record.leg_settings)
-        request = Export(setup, job, self.base, self.run, record, checkpoint, layout)
-        if layout != "lora":
-            warm_worker.release()  # a whole model needs the RAM
-        warm_worker.run(request, listener)
+        """The number that the sides of a picture must be a multiple of."""
+        if self.job.training_method.has_frozen_base:
+            return super().size_multiple
+        return 8  # a full fine-tune samples without its base, which may be gone
 
     @functools.cached_property
     def base(self) -> Base:
+        """The base model, downloaded if needed, and checked against the run's record."""
         model = self.job.model
         if os.path.isabs(model) and not os.path.exists(model):
             raise UserError(f"This run's base model is no longer at {model}. {Remedy.NAME_MODEL}")

@@ -23,9 +23,12 @@ def references(run: Path, record: Record) -> References:
     """Return the pictures that the run stored. If it has lost them, find the very same photos again."""
     folders = [*open_history(run).folders, Path(record.job["output"])]
     if record.is_branch:
-        folders.append(run.parents[1])
-    stored = data_set.load(record.data_set, folders) if record.data_set else None
-    return stored or _from_the_photos(run, record)
+        folders.append(run.parents[1])  # the run that it was set aside from
+    if record.data_set:
+        stored = data_set.load(record.data_set, folders)
+        if stored:
+            return stored
+    return _from_the_photos(run, record)
 
 
 def _from_the_photos(run: Path, record: Record) -> References:
@@ -37,7 +40,11 @@ def _from_the_photos(run: Path, record: Record) -> References:
     family = Base(record.base.family, FAMILIES[record.base.family].configs)
     data = training_set(job, Scanner().scan(job, family))
     trained = record.photo_hashes
-    items = [item for item in data.items if item.photo and (not trained or item.photo.digest[:12] in trained)]
+    items = []
+    for item in data.items:
+        # A record that was recovered from a checkpoint lists no photos.
+        if item.photo and (not trained or item.photo.digest[:12] in trained):
+            items.append(item)
     found = data_set.references_of(replace(data, items=tuple(items)))
     if not found.subject and not found.pairs:
         raise UserError(

@@ -1,4 +1,4 @@
-"""`nbtrain doctor --full`: real jobs that prove this machine's device. Nothing is downloaded, and nothing is kept."""
+"""`nbtrain doctor --full`: test this machine's device with real jobs. Nothing is downloaded, and nothing is kept."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from nbtrain import events
 from nbtrain.core.errors import NbtrainError, summary
@@ -28,15 +29,16 @@ _SHORT_STEPS = 30
 _SIDE_ON_A_CPU = 128
 
 
-def prove_device(listener: events.Listener) -> Iterator[Diagnosis]:
+def check_device(listener: events.Listener) -> Iterator[Diagnosis]:
+    """Run each check in a temporary folder, and yield the results as they come."""
     with tempfile.TemporaryDirectory(prefix="nbtrain-doctor-") as scratch, _isolated(Path(scratch)):
         job = practice_job(scratch).replace(preview_every=0)
-        proof = _Proof(job, local.this_machine(job, describe(job)), listener)
+        device = _DeviceChecks(job, local.this_machine(job, describe(job)), listener)
         checks: dict[str, Callable[[], Iterator[Diagnosis]]] = {
-            "learning": proof.learning,
-            "8-bit and NF4": proof.small_forms,
-            "offloading": proof.offloading,
-            "a full-size step": proof.full_size_step,
+            "learning": device.learning,
+            "8-bit and NF4": device.quantization,
+            "offloading": device.offloading,
+            "a full-size step": device.full_size_step,
         }
         for name, check in checks.items():
             listener(events.Notice(f"Checking {name}."))
@@ -44,39 +46,37 @@ def prove_device(listener: events.Listener) -> Iterator[Diagnosis]:
                 yield from check()
             except NbtrainError as error:
                 yield Diagnosis(name, "failed", summary(error))
-    if proof.machine.device != "cuda":
+    if device.machine.device != "cuda":
         left_out = "Half precision, paging and pinned memory need an NVIDIA card."
-        if proof.machine.device == "cpu":
+        if device.machine.device == "cpu":
             left_out += f" So does the step at 512 px, about which the times at {_SIDE_ON_A_CPU} px say little."
         yield Diagnosis("left out", "skipped", left_out)
 
 
 @dataclass
-class _Proof:
+class _DeviceChecks:
     job: Job
     machine: Hardware
     listener: events.Listener
 
     def learning(self) -> Iterator[Diagnosis]:
-        """The demo's job, stopped halfway and resumed, and its pictures judged from their pixels."""
-        job = self.job
-        stopped_at = self._train(job, stop_at=job.steps // 2)[0].step
-        run, log = self._train(job)
-        resumed = run.resumed_from == stopped_at > 0 and run.record.exact
-        yield _verdict("resuming", resumed, f"stopped at step {stopped_at}, and went on from {run.resumed_from}", log)
-        assert job.prompt
-        before, after = (
-            sum(judge.shows(picture, world.SUBJECTS[0]) for picture in pictures)
-            for pictures in (
-                run.sample(job.prompt, SAMPLES, base=base, on_event=self.listener) for base in (True, False)
-            )
-        )
-        detail = (
-            f"in {run.record.plan['precision']}, the subject shows in {after} of {SAMPLES} samples; before, {before}"
-        )
-        yield _verdict("learning", after >= _LEAST_SHARE_LEARNED * SAMPLES and before < after, detail, [])
+        """Train the demo's job, with a stop and a resume halfway, and judge its samples from their pixels."""
+        stopped, _ = self._train(self.job, stop_at=self.job.steps // 2)
+        stopped_at = stopped.step
+        run, log = self._train(self.job)
+        resumed = stopped_at > 0 and run.resumed_from == stopped_at and run.record.exact
+        detail = f"stopped at step {stopped_at}, and went on from {run.resumed_from}"
+        yield _diagnosis("resuming", resumed, detail, log)
 
-    def small_forms(self) -> Iterator[Diagnosis]:
+        before = self._samples_with_subject(run, base=True)
+        after = self._samples_with_subject(run, base=False)
+        learned = after >= _LEAST_SHARE_LEARNED * SAMPLES and after > before
+        precision = run.record.plan["precision"]
+        detail = f"in {precision}, the subject shows in {after} of {SAMPLES} samples; before, {before}"
+        yield _diagnosis("learning", learned, detail, [])
+
+    def quantization(self) -> Iterator[Diagnosis]:
+        """Train with 8-bit optimizer state on an NF4 base, and with a paged optimizer where the card can page."""
         if "bitsandbytes" in self.machine.broken:
             yield Diagnosis("8-bit and NF4", "skipped", "They need bitsandbytes, which is not available here.")
             return
@@ -86,9 +86,11 @@ class _Proof:
             yield self._lowers_the_loss("paging", method="full", optimizer="paged_adamw8bit")
 
     def offloading(self) -> Iterator[Diagnosis]:
+        """Train with the optimizer's state and the moving average in RAM."""
         yield self._lowers_the_loss("offloading", method="full", ema=True, offload_optimizer=True, offload_ema=True)
 
     def full_size_step(self) -> Iterator[Diagnosis]:
+        """Time a step of a full-size architecture with random weights, and compare its peak memory with the plan."""
         side = _SIDE_ON_A_CPU if self.machine.device == "cpu" else None
         job = ModelJob(model=TIMED_MODEL, class_prompt="a dog", resolution=side)
         base = describe(job)
@@ -100,7 +102,8 @@ class _Proof:
         found: list[Diagnosis] = []
 
         def collect(event: events.Event) -> None:
-            found.extend([event] if isinstance(event, Diagnosis) else [])
+            if isinstance(event, Diagnosis):
+                found.append(event)
             self.listener(event)
 
         warm_worker.release()
@@ -110,14 +113,28 @@ class _Proof:
             found.append(Diagnosis("a full-size step", "failed", summary(error)))
         yield from found
 
-    def _lowers_the_loss(self, name: str, **settings: object) -> Diagnosis:
-        """A short job, whose loss on fixed noise is read early and at the end."""
-        brief = {"steps": _SHORT_STEPS, "preview_every": _SHORT_STEPS // 6, "sample_steps": 2}
-        photos = {"model": self.job.model, "images": self.job.images, "prompt": self.job.prompt}
-        _, log = self._train(Job(**photos, **brief, **settings, output=Path(self.job.output).with_name(name)))
-        losses = [event.loss for event in log if isinstance(event, events.Validation)] or [float("nan")]
+    def _samples_with_subject(self, run: Run, base: bool) -> int:
+        samples = run.sample(self.job.prompt, SAMPLES, base=base, on_event=self.listener)
+        return sum(judge.shows(picture, world.SUBJECTS[0]) for picture in samples)
+
+    def _lowers_the_loss(self, name: str, **settings: Any) -> Diagnosis:
+        """Train a short job with these settings, and check that its loss on fixed noise goes down."""
+        job = Job(
+            model=self.job.model,
+            images=self.job.images,
+            prompt=self.job.prompt,
+            output=Path(self.job.output).with_name(name),
+            steps=_SHORT_STEPS,
+            preview_every=_SHORT_STEPS // 6,
+            sample_steps=2,
+            **settings,
+        )
+        _, log = self._train(job)
+        losses = [event.loss for event in log if isinstance(event, events.Validation)]
+        if not losses:
+            losses = [float("nan")]
         detail = f"the loss went from {losses[0]:.4f} to {losses[-1]:.4f} in {_SHORT_STEPS} steps"
-        return _verdict(name, losses[-1] < losses[0], detail, log)
+        return _diagnosis(name, losses[-1] < losses[0], detail, log)
 
     def _train(self, job: Job, stop_at: int | None = None) -> tuple[Run, list[events.Event]]:
         log: list[events.Event] = []
@@ -136,18 +153,21 @@ class _Proof:
         return run, log
 
 
-def _verdict(name: str, holds: bool, detail: str, log: list[events.Event]) -> Diagnosis:
-    """A job that needed another plan, or lost a preview, did not prove what it set out to."""
+def _diagnosis(name: str, passed: bool, detail: str, log: list[events.Event]) -> Diagnosis:
+    """Return a check's result. It is only a warning if the job passed, but needed another plan or lost a preview."""
     troubles = [event.text for event in log if isinstance(event, events.Recovered)]
     troubles += [event.text for event in log if isinstance(event, events.Notice) and "fail" in event.text]
-    return Diagnosis(
-        name, "failed" if not holds else "warning" if troubles else "ok", ". ".join([detail, *troubles[:2]])
-    )
+    detail = ". ".join([detail, *troubles[:2]])
+    if not passed:
+        return Diagnosis(name, "failed", detail)
+    if troubles:
+        return Diagnosis(name, "warning", detail)
+    return Diagnosis(name, "ok", detail)
 
 
 @contextmanager
 def _isolated(scratch: Path) -> Iterator[None]:
-    """An empty cache, so that every stage really runs, and no Hub."""
+    """Use an empty cache, so that every stage really runs, and stay off the Hub."""
     changes = {"NBTRAIN_CACHE": str(scratch / "cache"), "HF_HUB_OFFLINE": "1"}
     before = {name: os.environ[name] for name in changes if name in os.environ}
     warm_worker.release()

@@ -1,0 +1,1 @@
+"""Generate pictures in the warm worker, for samples, scores and comparisons."""

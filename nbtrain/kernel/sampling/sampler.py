@@ -1,0 +1,268 @@
+"""`Sampler`: have the warm worker generate pictures, for a run or for a LoRA file."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+from pydantic import TypeAdapter, ValidationError
+
+from nbtrain import events
+from nbtrain.core.errors import Fp16OverflowError, OutOfMemoryError, UserError
+from nbtrain.core.remedies import Remedy
+from nbtrain.core.secrets import refuse_tokens
+from nbtrain.data.images import buckets
+from nbtrain.data.images.source_picture import Picture, read_source, result_size, size_remark
+from nbtrain.data.tokens import prompt_warnings
+from nbtrain.kernel import local, warm_worker
+from nbtrain.loras.stacks import Stack, named, open_stack, shapes_of
+from nbtrain.models.base import Base
+from nbtrain.models.describe import describe, require_side
+from nbtrain.models.fetch import fetch
+from nbtrain.planning.hardware import Hardware
+from nbtrain.planning.search import after_overflow, starting_setup
+from nbtrain.planning.setup import Setup
+from nbtrain.settings.job import Job
+from nbtrain.tasks import Embed, Sample, SampleOrder, Side
+
+MakeRequest = Callable[[Setup, Job, Base, Stack], Sample | Embed]
+"""Builds a request for the worker, given the model to sample with and its LoRAs."""
+_RAM_TO_SPARE_GIB = 1.5
+_SIDE: TypeAdapter[int] = TypeAdapter(Side)
+_BETWEEN_SIDES = re.compile(r"[xX×*,]")  # 512x768
+
+
+class Sampler:
+    """Generates pictures with a job's base model. `failed_modes` are the modes of fp16 that overflowed with it."""
+
+    def __init__(self, job: Job, resolution: int, failed_modes: Iterable[str] = ()) -> None:
+        self.job = job
+        self.resolution = resolution
+        self.failed_modes = set(failed_modes)
+
+    @functools.cached_property
+    def base(self) -> Base:
+        """The base model, downloaded if needed."""
+        return fetch(describe(self.job), self.job)
+
+    @property
+    def size_multiple(self) -> int:
+        """The number that the sides of a picture must be a multiple of."""
+        return self.base.size_multiple
+
+    def order(
+        self,
+        prompt: str | None,
+        count: int,
+        seed: int,
+        *,
+        strength: float = 1,
+        negative_prompt: str | None = None,
+        size: Any = None,
+        steps: int | None = None,
+        guidance: float | None = None,
+        further: Stack = (),
+        source: Picture | None = None,
+        source_guidance: float | None = None,
+    ) -> SampleOrder:
+        """Validate the arguments of `Run.sample`, and return them with the job's values for those that are None."""
+        refuse_tokens({"size": size})
+        width, height = _parse_size(size or self.resolution)
+        if steps is None:
+            steps = self.job.sample_steps
+        if guidance is None:
+            guidance = self.job.guidance
+        order = SampleOrder.checked(
+            prompt=prompt,
+            count=count,
+            seed=seed,
+            strength=strength,
+            negative_prompt=negative_prompt,
+            width=width,
+            height=height,
+            steps=steps,
+            guidance=guidance,
+            further_loras=named(further) if further else None,
+            source_guidance=source_guidance,
+            step=0,
+        )
+        if source is not None:
+            return self._with_source(order, source, size)
+        if self.job.has_pairs:
+            raise UserError(f"This run learned from pairs. {Remedy.GIVE_SOURCE}")
+        return order
+
+    def sample(
+        self,
+        order: SampleOrder,
+        weights: Path | None,
+        further: Stack,
+        listener: events.Listener,
+        folder: Path,
+        name: str,
+        segment_id: str = "",
+    ) -> list[str]:
+        """Generate the order's pictures into `folder`, under names that begin with `name`, and return their paths.
+
+        `weights` is None for the base model. `segment_id` is the segment that trained them, for the pictures' notes.
+        """
+        if order.remark:
+            listener(events.Notice(order.remark))
+        if self.job.training_method.has_frozen_base:
+            for side in (order.width, order.height):
+                require_side(side, self.base, "size")
+            if order.negative_prompt and not self.base.takes_negative_prompt:
+                raise UserError("This model's guidance is distilled, so it takes no negative prompt. Leave it out.")
+        paths: list[str] = []
+
+        def make_request(setup: Setup, job: Job, base: Base, loras: Stack) -> Sample:
+            return Sample(setup, job, base, loras, order, folder, name, segment_id)
+
+        def collect(event: events.Event) -> None:
+            if isinstance(event, events.Sampled):
+                paths.extend(event.paths)
+            listener(event)
+
+        self.generate(make_request, [order], weights, collect, further)
+        return paths
+
+    def generate(
+        self,
+        make_request: MakeRequest,
+        orders: list[SampleOrder],
+        weights: Path | None,
+        listener: events.Listener,
+        further: Stack = (),
+    ) -> None:
+        """Send a request that generates pictures. Retry in another precision on overflow, or leaner on low memory."""
+        side = max(orders[0].width, orders[0].height)
+        job, base, loras = self._model_for(orders, side, weights, further, listener)
+        machine = local.this_machine(job, base, self.failed_modes)
+        local.require_gpu(job, base, machine)
+
+        def attempt(machine: Hardware, **leaner: Any) -> None:
+            setup = replace(_choose_setup(job, base, machine, listener), **leaner)
+            try:
+                warm_worker.run(make_request(setup, job, base, loras), listener)
+            except Fp16OverflowError as error:
+                mode, remedy = after_overflow(setup)
+                listener(events.Recovered(f"{error}, so {remedy}."))
+                self.failed_modes.add(mode)
+                attempt(replace(machine, broken=machine.broken | {mode}), **leaner)
+
+        try:
+            attempt(machine)
+        except OutOfMemoryError:
+            listener(events.Recovered("Memory ran out while sampling; going on one picture at a time, in tiles."))
+            machine = replace(machine, broken=machine.broken | self.failed_modes)
+            try:
+                attempt(machine, sample_batch=1, decode_tile=max(32, side // 32 * 8))
+            except OutOfMemoryError as error:
+                raise OutOfMemoryError(_too_large(job, side), error.details) from None
+
+    def duration(self, pictures: int) -> str:
+        """Return roughly how long that many pictures take on this machine, in words."""
+        machine = local.this_machine(self.job, self.base, self.failed_modes)
+        if not local.needs_plan(self.job, self.base, machine):
+            return "a moment"
+        plan = local.make_plan(self.job.replace(resolution=self.resolution), self.base, machine, lambda event: None)
+        seconds = pictures * plan.estimate.picture_seconds(plan.setup, machine)
+        return f"roughly {max(1, round(seconds / 60))} min"
+
+    def _with_source(self, order: SampleOrder, source: Picture, size: Any) -> SampleOrder:
+        """Return the order with its source picture. The result has that one's shape, unless `size` gives both sides."""
+        picture = read_source(source)
+        note = ""
+        if size and len(_split_size(size)) == 2:
+            sides = (order.width, order.height)
+            fitted = buckets.crop(picture.image, sides)
+        elif size:
+            sides = result_size(picture.size, order.width, self.size_multiple, None)
+            fitted = picture.image.resize(sides, Image.Resampling.LANCZOS)
+        else:
+            sides = result_size(picture.size, order.width, self.size_multiple, self.job.degrade)
+            fitted = picture.image.resize(sides, Image.Resampling.LANCZOS)
+            note = size_remark(picture.size, sides, self.job.degrade)
+        changes = {
+            "width": sides[0],
+            "height": sides[1],
+            "source": fitted,
+            "source_guidance": order.source_guidance or self.job.source_guidance,
+            "remark": note,
+        }
+        return SampleOrder.checked(**dict(order) | changes)
+
+    def _model_for(
+        self, orders: list[SampleOrder], side: int, weights: Path | None, further: Stack, listener: events.Listener
+    ) -> tuple[Job, Base, Stack]:
+        """Return the job, the model and the LoRAs to sample with, and pass on warnings about them and the prompts."""
+        job = self.job.replace(resolution=side)
+        loras = further
+        if weights and not job.training_method.has_frozen_base:
+            job = job.replace(model=weights, vae=None)  # the export holds the VAE
+            base = fetch(describe(job), job)
+        else:
+            base = self.base
+            if weights:
+                loras = ((weights, orders[0].strength), *further)
+        base = _for_source(base, orders[0])
+        opened = open_stack(loras, base)
+        base = replace(base, adapters=shapes_of(opened))
+
+        warnings = [note for lora, _ in opened for note in lora.notes]
+        prompts = [text for order in orders for text in (order.prompt, order.negative_prompt)]
+        warnings += prompt_warnings(prompts, base, job)
+        for warning in warnings:
+            listener(events.Notice(warning))
+        return job, base, loras
+
+
+def _choose_setup(job: Job, base: Base, machine: Hardware, listener: events.Listener) -> Setup:
+    """Return the setup to sample with. The RAM that it leaves over may hold a text encoder between prompts."""
+    free_ram_gib = machine.ram_gib
+    if local.needs_plan(job, base, machine):
+        plan = local.make_plan(job, base, machine, listener)
+        setup = plan.setup
+        free_ram_gib -= plan.ram_gib
+    else:
+        setup = starting_setup(job, base, machine)
+    return replace(setup, text_ram_gib=max(0, free_ram_gib - _RAM_TO_SPARE_GIB))
+
+
+def _for_source(base: Base, order: SampleOrder) -> Base:
+    can_take_source = base.reads_source or base.has_source_channels or base.spec.source_as == "tokens"
+    if order.source and not can_take_source:
+        raise UserError("This model did not learn from pairs, so it takes no source. Leave source out.")
+    if base.has_source_channels and not order.source:
+        raise UserError(f"This model edits pictures. {Remedy.GIVE_SOURCE}")
+    return replace(base, reads_source=bool(order.source))
+
+
+def _too_large(job: Job, side: int) -> str:
+    start = f"Memory ran out while sampling at {side} px. Choose a smaller size, or"
+    if job.memory_limit == "auto":
+        return f"{start} close other programs that use the GPU."
+    return f"{start} lift the run's memory_limit of {job.memory_limit:g} GiB. {Remedy.LIFT_MEMORY_LIMIT}"
+
+
+def _split_size(size: Any) -> Sequence[Any]:
+    if isinstance(size, str):
+        return _BETWEEN_SIDES.split(size)
+    if isinstance(size, Sequence):
+        return size
+    return [size]
+
+
+def _parse_size(size: Any) -> tuple[int, int]:
+    sides = _split_size(size)
+    if len(sides) not in (1, 2):
+        raise UserError("size is one side, or a width and a height: size=512, or size=(512, 768).")
+    try:
+        return _SIDE.validate_python(sides[0]), _SIDE.validate_python(sides[-1])
+    except ValidationError as error:
+        raise UserError(f"size: {error.errors()[0]['msg'].removeprefix('Input ')}, not {size!r}.") from None
