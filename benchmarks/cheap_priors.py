@@ -1,4 +1,4 @@
-"""Whether the cheaper kinds of prior preservation teach the practice subject as well, and protect its class as well."""
+"""Measure whether cheaper kinds of prior preservation still teach the practice subject and protect its class."""
 
 from __future__ import annotations
 
@@ -18,10 +18,12 @@ PICTURES = 32
 
 
 def silent(event: object) -> None:
+    """Ignore an event, so that no progress bar is shown."""
     pass
 
 
 def main() -> None:
+    """Train with each kind of prior, and print how often the subject shows for each prompt."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=4)
     options = parser.parse_args()

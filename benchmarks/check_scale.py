@@ -1,4 +1,4 @@
-"""Time and peak RAM of `nbtrain check` on 300 and 3,000 pictures, with masks, tags, JSON notes and a keyed table."""
+"""Measure the time and RAM of `nbtrain check` on 300 and 3,000 pictures with masks, tags and a caption table."""
 
 from __future__ import annotations
 
@@ -16,13 +16,17 @@ from nbtrain.practice import world
 
 
 def write_set(folder: Path, count: int) -> None:
-    mask, table = Image.new("L", (256, 256)), {}
+    """Write `count` pictures with masks. Half have tags in a text file, and half have captions in a table."""
+    mask = Image.new("L", (256, 256))
+    table = {}
     mask.paste(255, (60, 90, 200, 240))
     for name in ("img/3_sks toy", "masks"):
         (folder / name).mkdir(parents=True)
     for index in range(count):
-        rng, photo = random.Random(index), folder / "img/3_sks toy" / f"{index}.jpg"
-        toy, scene = world.random_toy(rng), rng.choice(list(world.SCENES))
+        rng = random.Random(index)
+        photo = folder / "img/3_sks toy" / f"{index}.jpg"
+        toy = world.random_toy(rng)
+        scene = rng.choice(list(world.SCENES))
         world.draw(toy, scene, rng).resize((256, 256)).save(photo)
         mask.save(folder / "masks" / f"{index}.png")
         photo.with_suffix(".jpg.supplemental-metadata.json").write_text(json.dumps({"title": photo.name}))
@@ -34,6 +38,7 @@ def write_set(folder: Path, count: int) -> None:
 
 
 def main() -> None:
+    """Check both sets, and print the seconds and the peak RAM for each."""
     for count in (300, 3000):
         with tempfile.TemporaryDirectory() as scratch:
             write_set(Path(scratch, "set"), count)

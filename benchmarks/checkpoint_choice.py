@@ -1,7 +1,7 @@
-"""Does `run.best` pick well? Each practice subject is trained too long, and its pixels give the truth.
+"""Measure how well `run.best` chooses a step, on practice subjects that are trained for too long.
 
-A step's true quality is the share of its pictures that show the subject in the scene that was asked for, over all
-eight scenes, times the share of class pictures that do not show it. Scoring sees other seeds, and never the judge.
+A step's true quality is the share of its pictures that show the subject in the scene that was asked for, over all eight
+scenes, times the share of class pictures that do not show it. Scoring sees other seeds, and never the judge.
 """
 
 from __future__ import annotations
@@ -17,23 +17,25 @@ from nbtrain.practice import judge, world
 
 
 def quiet(event: nbtrain.events.Event) -> None:
+    """Ignore an event, so that no progress bar is shown."""
     pass
 
 
 def truth(run: nbtrain.Run, toy: world.Toy, step: int) -> tuple[float, float]:
-    """The share of pictures that show the subject, and the step's quality."""
-    prompt, class_prompt = run.job.prompt, run.job.class_prompt
+    """Return the share of a step's pictures that show the subject, and the step's true quality."""
+    prompt = run.job.prompt
+    class_prompt = run.job.class_prompt
     assert prompt and class_prompt
-    verdicts = [
-        (judge.shows(picture, toy), judge.scene_of(picture) == scene)
-        for index, (scene, (place, *_)) in enumerate(world.SCENES.items())
-        for picture in run.sample(f"{prompt} {place}", 2, 2 * index, step=step, on_event=quiet)
-    ]
+    verdicts = []
+    for index, (scene, (place, *_)) in enumerate(world.SCENES.items()):
+        for picture in run.sample(f"{prompt} {place}", 2, 2 * index, step=step, on_event=quiet):
+            verdicts.append((judge.shows(picture, toy), judge.scene_of(picture) == scene))
     drift = np.mean([judge.shows(picture, toy) for picture in run.sample(class_prompt, 8, step=step, on_event=quiet)])
     return float(np.mean([shown for shown, _ in verdicts])), float(np.mean(np.all(verdicts, axis=1)) * (1 - drift))
 
 
 def main() -> None:
+    """Print each subject's recommended step beside its last and its truly best one."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--subjects", type=int, nargs="+", default=range(len(world.SUBJECTS)))
     parser.add_argument(
@@ -49,7 +51,8 @@ def main() -> None:
             job = nbtrain.practice_job(scratch, subject).replace(
                 captions={}, batch_size=1, num_class_images=32, preview_every=0
             )
-            run, toy = nbtrain.train(job.replace(**too_long), quiet), world.SUBJECTS[subject]
+            run = nbtrain.train(job.replace(**too_long), quiet)
+            toy = world.SUBJECTS[subject]
             scores = run.score(on_event=quiet)
             shown, quality = zip((0, 0), *(truth(run, toy, step) for step in run.steps), strict=True)
             by_step = dict(zip([0, *run.steps], quality, strict=True))
@@ -75,7 +78,7 @@ def main() -> None:
 
 
 def real_photos(folders: list[Path]) -> None:
-    """The DINOv2 cosine within and between subjects, to compare with published figures."""
+    """Print the DINOv2 cosine within and between subjects, to compare with published figures."""
     import torch
     from huggingface_hub import snapshot_download
 

@@ -1,7 +1,7 @@
-"""One LoRA on real pretrained weights and real photos, with nbtrain's adapters, draws and optimizers.
+"""Train one LoRA on real pretrained weights and real photos, with nbtrain's adapters, draws and optimizers.
 
-The model has no text input, so it is no family of nbtrain's, and this file has the loop. Nor could it tell a photo
-under the class's prompt from the same under the subject's, so every prior here has class images.
+The model has no text input, so it is not one of nbtrain's families, and this file has its own loop. Without text it
+cannot tell a photo under the class's prompt from the same photo under the subject's, so every prior has class images.
 """
 
 from __future__ import annotations
@@ -25,49 +25,65 @@ from nbtrain.models.base import LoraShape
 from nbtrain.settings.defaults import Facts, choose_defaults
 from nbtrain.settings.job import ModelJob
 from nbtrain.worker.adapters import lora
-from nbtrain.worker.adapters.weights import initialise, trainable
+from nbtrain.worker.adapters.weights import trainable
 from nbtrain.worker.optimizers import optimizer_class
 from nbtrain.worker.profiling.operators import OperatorCount
 from nbtrain.worker.seeds import generator_for
 from nbtrain.worker.training.draws import Draw, Draws
-from nbtrain.worker.training.ema import Average
+from nbtrain.worker.training.ema import Ema
 
-MODEL, SIDE, CLASS = "google/ddpm-cifar10-32", 32, "anything"
-CLASS_IMAGES, JUDGED_DRAWS = 16, 24
+MODEL = "google/ddpm-cifar10-32"
+SIDE = 32
+CLASS = "anything"
+CLASS_IMAGES = 16
+JUDGED_DRAWS = 24
 ATTENTION = ("to_q", "to_k", "to_v", "to_out.0")
 
 
 @dataclass(frozen=True)
 class Trial:
+    """One job on one subject."""
+
     settings: tuple[tuple[str, Any], ...]
-    """Of a `Job`."""
+    """The job's settings, as names and values."""
     photos: str
-    """One subject's folder. Those beside it have the other pictures."""
+    """One subject's folder. The folders beside it have the other pictures."""
     seed: int
-    """It also says which photo is held out."""
+    """The job's seed, which also chooses the held-out photo."""
     tflop: tuple[float, ...] = ()
-    """Where it is judged. Without any, it is judged after the job's own steps."""
+    """The budgets at which it is judged. Without any, it is judged after the job's own steps."""
 
     @property
     def job(self) -> nbtrain.Job:
+        """Return the job with the trial's settings and seed."""
         return ModelJob(model="sd15", seed=self.seed, **dict(self.settings))
 
 
 class Training:
+    """A LoRA in training, with the steps and the FLOPs that it has used."""
+
     def __init__(self, job: nbtrain.Job, photos: list[Tensor]) -> None:
-        self.job, self.model, self.step, self.flops = job, _base(), 0, 0
+        self.job = job
+        self.model = _base()
+        self.step = 0
+        self.flops = 0
         self.weights = _with_adapters(self.model, job)
-        self.adapters = lora.Lora(self.model, torch.float32)
+        self.adapters = lora.LoraSwitch(self.model, torch.float32)
         kind = optimizer_class(job.first_optimizer)
         self.optimizer = kind(self.weights.values(), lr=job.learning_rate, weight_decay=job.weight_decay)
-        self.average = Average(self.weights, job.ema_decay, offloaded=False) if job.ema else None
-        self.pictures = [*photos, *(_class_images() if job.class_prompt else [])]
+        self.average = None
+        if job.ema:
+            self.average = Ema(self.weights, job.ema_decay, offloaded=False)
+        self.pictures = list(photos)
+        if job.class_prompt:
+            self.pictures += _class_images()
         size = (SIDE, SIDE)
         listed = [Photo("", str(index), "", "", size, size, class_prompt=job.class_prompt) for index in range(99)]
         self.draws = Draws(job, listed[: len(photos)], {CLASS: listed[len(photos) : len(self.pictures)]})
         self._flops_by_size: dict[int, int] = {}
 
     def advance(self) -> None:
+        """Make one step. FLOPs are counted only once for each batch size, since counting is slow."""
         draws = self.draws.step(self.step)
         if len(draws) in self._flops_by_size:
             self._update(draws)
@@ -75,7 +91,8 @@ class Training:
             with OperatorCount() as count:
                 self._update(draws)
             self._flops_by_size[len(draws)] = count.flops
-        self.step, self.flops = self.step + 1, self.flops + self._flops_by_size[len(draws)]
+        self.step += 1
+        self.flops += self._flops_by_size[len(draws)]
         if self.average:
             self.average.update(self.step)
 
@@ -92,25 +109,38 @@ class Training:
 
     def _row(self, draw: Draw) -> tuple[Tensor, Tensor, Tensor]:
         random = torch.Generator().manual_seed(draw.seed)
-        noise, level = torch.randn(1, 3, SIDE, SIDE, generator=random), torch.rand(1, generator=random)
-        level = level if draw.level is None else torch.tensor([draw.level])
+        noise = torch.randn(1, 3, SIDE, SIDE, generator=random)
+        level = torch.rand(1, generator=random)
+        if draw.level is not None:
+            level = torch.tensor([draw.level])
         noisy, timesteps = _noised(self.pictures[int(draw.photo.file)], noise, level)
-        is_taught = draw.is_class_image and self.job.prior_teacher
-        return noisy, timesteps, self.model(noisy, timesteps).sample if is_taught else noise
+        if draw.is_class_image and self.job.prior_teacher:
+            return noisy, timesteps, self.model(noisy, timesteps).sample
+        return noisy, timesteps, noise
 
 
 def losses(trial: Trial) -> list[Point]:
-    """Each over the base model's. The FLOPs leave out the class images, which are the same for all recipes."""
-    job, (photos, sets, before) = trial.job, _split(Path(trial.photos), trial.seed)
+    """Train, and return the losses at each budget as ratios to the base model's.
+
+    The FLOPs leave out the class images, which are the same for all recipes.
+    """
+    job = trial.job
+    (photos, sets, before) = _split(Path(trial.photos), trial.seed)
     defaults = choose_defaults(job.given(), Facts(photos=len(photos)))
     counted = job.with_values({name: defaults[name].value for name in ("steps", "rank") if name not in job.given()})
-    training, judge, points = Training(counted, photos), _base(), []
+    training = Training(counted, photos)
+    judge = _base()
+    points = []
     _with_adapters(judge, job)
     for budget in trial.tflop or [None]:
-        while training.flops < budget * 1e12 if budget else training.step < training.job.steps:
-            training.advance()
+        if budget:
+            while training.flops < budget * 1e12:
+                training.advance()
+        else:
+            while training.step < training.job.steps:
+                training.advance()
         judge.load_state_dict(dict((training.average or training.weights).items()), strict=False)
-        lora.Lora(judge, torch.float32).switch_on()
+        lora.LoraSwitch(judge, torch.float32).switch_on()
         ratios = {name: _loss(judge, pictures) / before[name] for name, pictures in sets.items()}
         points.append({"steps": training.step, "TFLOP": training.flops / 1e12, **ratios})
     return points
@@ -118,17 +148,21 @@ def losses(trial: Trial) -> list[Point]:
 
 @functools.cache
 def _split(folder: Path, seed: int) -> tuple[list[Tensor], dict[str, list[Tensor]], dict[str, float]]:
-    """The photos to train on, the sets to judge by, and the base's loss on each set."""
-    photos, base = _read(folder), _base()
+    """Return the photos to train on, the sets to judge by, and the base's loss on each set."""
+    photos = _read(folder)
+    base = _base()
     held_out = photos.pop(seed % len(photos))
-    others = [one for other in sorted(folder.parent.glob("*/")) if other != folder for one in _read(other)]
+    others = []
+    for other in sorted(folder.parent.glob("*/")):
+        if other != folder:
+            others += _read(other)
     sets = {"held out": [held_out], "other pictures": others}
     return photos, sets, {name: _loss(base, pictures) for name, pictures in sets.items()}
 
 
 @torch.no_grad()
 def _loss(model: Any, pictures: list[Tensor]) -> float:
-    """At the same evenly spaced noise levels, and with the same noise, every time."""
+    """Return the loss at fixed, evenly spaced noise levels, with the same noise every time."""
     clean = torch.cat([pictures[index % len(pictures)] for index in range(JUDGED_DRAWS)])
     noise = torch.randn(clean.shape, generator=generator_for("judge"))
     noisy, timesteps = _noised(clean, noise, (torch.arange(JUDGED_DRAWS) + 0.5) / JUDGED_DRAWS)
@@ -143,7 +177,8 @@ def _base() -> Any:
 def _with_adapters(model: Any, job: nbtrain.Job) -> dict[str, torch.nn.Parameter]:
     layers = [name for name in lora.layers_of(model) if name.endswith(ATTENTION)]
     lora.attach(model, dict.fromkeys(layers, LoraShape(rank=job.rank, alpha=job.alpha)))
-    initialise(weights := trainable(model), job.seed)
+    weights = trainable(model)
+    lora.initialise(weights, job.seed)
     return weights
 
 
@@ -160,7 +195,8 @@ def _noised(clean: Tensor, noise: Tensor, levels: Tensor) -> tuple[Tensor, Tenso
 @functools.cache
 @torch.no_grad()
 def _class_images() -> list[Tensor]:
-    model, sampler = _base(), DPMSolverMultistepScheduler.from_config(_scheduler().config)
+    model = _base()
+    sampler = DPMSolverMultistepScheduler.from_config(_scheduler().config)
     pictures = torch.randn(CLASS_IMAGES, 3, SIDE, SIDE, generator=generator_for("class images"))
     sampler.set_timesteps(20)
     for timestep in sampler.timesteps:

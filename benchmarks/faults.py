@@ -45,6 +45,7 @@ FAULTS = (
 
 
 def make_job(home: Path, mirrored: bool) -> nbtrain.Job:
+    """Return a short job that has every kind of state that a resume must restore."""
     brief = {"steps": STEPS, "batch_size": 1, "num_class_images": 3, "sample_steps": 2, "rank": 4}
     state = {"gradient_accumulation": 2, "ema": True, "train_text_encoder": True, "lr_schedule": "cosine"}
     return nbtrain.practice_job(home).replace(
@@ -53,7 +54,7 @@ def make_job(home: Path, mirrored: bool) -> nbtrain.Job:
 
 
 def victim(home: Path, moment: str, occurrence: int, delay: float, fault: str) -> None:
-    """The notebook's kernel: it trains, and brings the fault on itself."""
+    """Play the notebook's kernel: train, and cause `fault` at the given occurrence of the stage `moment`."""
     seen = Counter[str]()
     mirror.RETRY_SECONDS = 0.05
 
@@ -82,6 +83,7 @@ def victim(home: Path, moment: str, occurrence: int, delay: float, fault: str) -
 
 
 def finish(home: Path) -> dict[str, object]:
+    """Run the job to its end in a fresh process, and return the command's JSON."""
     done = subprocess.run(
         [sys.executable, "-m", "nbtrain", "train", home / "job.toml", "--json"],
         env=environment(home),
@@ -94,15 +96,20 @@ def finish(home: Path) -> dict[str, object]:
 
 
 def environment(home: Path) -> dict[str, str]:
+    """Return the environment for a case, which has a cache of its own."""
     return os.environ | {"NBTRAIN_CACHE": str(home / "cache"), "OMP_NUM_THREADS": "1"}
 
 
 def weights(result: dict[str, object]) -> dict[str, bytes]:
+    """Return the bytes of each tensor that a finished job exported."""
     return {name: value.tobytes() for name, value in load_file(str(result["weights"])).items()}
 
 
 def run_case(home: Path, seed: int, index: int, expected: dict[str, bytes]) -> bool:
-    rng, moment, fault = random.Random(f"{seed} {index}"), MOMENTS[index % 10], FAULTS[(index + index // 10) % 5]
+    """Break one run and finish it, and return whether its weights equal the unbroken run's."""
+    rng = random.Random(f"{seed} {index}")
+    moment = MOMENTS[index % 10]
+    fault = FAULTS[(index + index // 10) % 5]
     if fault.startswith(("fill", "drop")) and moment in MOMENTS[:5]:
         moment = rng.choice(["training", "saving"])
     occurrence = rng.randint(1, {"training": STEPS, "saving": STEPS // 2, "previews": 3}.get(moment, 1))
@@ -112,8 +119,9 @@ def run_case(home: Path, seed: int, index: int, expected: dict[str, bytes]) -> b
     subprocess.run([sys.executable, __file__, "--victim", home, arguments], env=environment(home), check=False)
     if (home / "unmounted").exists():
         (home / "unmounted").rename(home / "drive")
-    for lost in ("cache", "photos") if "wipe" in fault else ():
-        shutil.rmtree(home / lost, ignore_errors=True)
+    if "wipe" in fault:
+        for lost in ("cache", "photos"):
+            shutil.rmtree(home / lost, ignore_errors=True)
     result = finish(home)
     same = weights(result) == expected
     print(
@@ -126,7 +134,7 @@ def run_case(home: Path, seed: int, index: int, expected: dict[str, bytes]) -> b
 
 
 def run_sequences(count: int, seed: int) -> Counter[str]:
-    """Raises at the first sequence that breaks a rule, and prints its moves."""
+    """Run random histories, and return a tally of their moves. The first that breaks a rule raises."""
     os.environ["OMP_NUM_THREADS"] = "1"
     sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
     from support import histories, tiny
@@ -137,6 +145,7 @@ def run_sequences(count: int, seed: int) -> Counter[str]:
 
 
 def main() -> None:
+    """Run the cases or the sequences, and exit with 1 if any ends with other weights."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", type=int, nargs="+", default=range(50))
     parser.add_argument("--sequences", type=int)

@@ -1,4 +1,4 @@
-"""Adafactor beside AdamW in a full fine-tune of the practice model, each at its own best rate.
+"""Compare Adafactor with AdamW in a full fine-tune of the practice model, each at its own best rate.
 
 Quality is judged as in quality_practice.py. Rates are tuned on two toys, and the figures are from the three others.
 """
@@ -16,11 +16,14 @@ from trials import Journal, Point
 
 import nbtrain
 
-FIRST_RATE, STEPS = 2e-4, (100, 200)
+FIRST_RATE = 2e-4
+STEPS = (100, 200)
 
 
 @dataclass(frozen=True)
 class Trial:
+    """One full fine-tune."""
+
     optimizer: str
     learning_rate: float
     subject: int
@@ -28,6 +31,7 @@ class Trial:
 
 
 def quality(trial: Trial) -> list[Point]:
+    """Train, and return the judged quality after each of `STEPS`."""
     points: list[Point] = []
     with scratch() as folder:
         job = nbtrain.practice_job(folder, trial.subject).replace(
@@ -47,8 +51,10 @@ def quality(trial: Trial) -> list[Point]:
 
 
 def main() -> None:
+    """Tune each optimizer's rate, and print the quality that it reaches."""
     options = trials.parser(__doc__).parse_args()
-    journal, curves = Journal(options.results / "full.jsonl", options.workers), {}
+    journal = Journal(options.results / "full.jsonl", options.workers)
+    curves = {}
     for name in ("adamw", "adafactor"):
 
         def score(rate: float, name: str = name) -> float:

@@ -1,4 +1,4 @@
-"""Shared by the benchmarks: full-size models with random weights, and a meter for a command's RAM."""
+"""Build full-size models with random weights, and measure a command's RAM, for the other benchmarks."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from nbtrain.settings.job import ModelJob
 
 
 def random_model(preset: str, home: Path) -> Path:
-    """A diffusers folder with the preset's architecture and 16-bit weights. It is built once."""
+    """Return a diffusers folder with the preset's architecture and random 16-bit weights. It is built only once."""
     folder = home.absolute() / preset
     if folder.exists():
         return folder
@@ -27,16 +27,20 @@ def random_model(preset: str, home: Path) -> Path:
     base = describe(ModelJob(model=preset))
     scheduler = base.configs["scheduler"]
     index = {"_class_name": base.spec.pipeline, **base.spec.pipeline_defaults}
-    dtype, tokenizer = torch.bfloat16 if base.spec.streamed_parts else torch.float16, build_tokenizer()
+    dtype = torch.bfloat16 if base.spec.streamed_parts else torch.float16
+    tokenizer = build_tokenizer()
     tokenizer.chat_template = "{{ messages[0].content }}"
     torch.manual_seed(0)
     with publishing(folder, durable=False) as aside:
         for part in base.spec.weighted_parts:
-            module, weights = open_family(base).empty(part, dtype), {}
+            module = open_family(base).empty(part, dtype)
+            weights = {}
             for name, empty in module.named_parameters():
-                weight = torch.full(empty.shape, float(name.endswith("weight")), dtype=dtype)
-                bound = empty[0].numel() ** -0.5
-                weights[name] = weight.uniform_(-bound, bound) if empty.ndim > 1 else weight
+                weight = torch.full(empty.shape, float(name.endswith("weight")), dtype=dtype)  # norms have a gain of 1
+                if empty.ndim > 1:
+                    bound = empty[0].numel() ** -0.5
+                    weight.uniform_(-bound, bound)
+                weights[name] = weight
             module.load_state_dict(weights, assign=True, strict=False)
             if hasattr(module, "register_to_config"):  # a family may have changed it for its own use
                 module.register_to_config(**base.configs[part])
@@ -51,8 +55,9 @@ def random_model(preset: str, home: Path) -> Path:
 
 
 def measure(command: list[str], environment: dict[str, str] | None = None) -> tuple[float, float]:
-    """Run a command. Returns its seconds, and the peak GiB resident in it and its children together."""
-    began, peak = time.monotonic(), 0
+    """Run a command, and return its seconds and the peak GiB resident in it and its children together."""
+    began = time.monotonic()
+    peak = 0
     process = psutil.Popen(command, stdout=subprocess.DEVNULL, env=environment)
     while process.poll() is None:
         with suppress(psutil.Error):

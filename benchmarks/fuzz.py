@@ -71,12 +71,14 @@ WORDS += ["file://[", "://", "\ufeff", "“", "\r", "\0", ".jpg,", "{}", "[]"]
 
 
 def job(data: bytes, file: Path) -> None:
+    """Load the bytes as a job file, and save the job again."""
     file.write_bytes(data)
     with suppress(UserError):
         Job.load(file).save(file)
 
 
 def table(data: bytes, file: Path) -> None:
+    """Read the bytes as a caption file and as a caption table."""
     text = data.decode(errors="replace")
     captions = list(caption_lines.from_text(text, "a.txt", ModelJob(model="sd15"), "sks", Findings()))
     with suppress(TableError, ColumnInDoubt):
@@ -89,8 +91,11 @@ def table(data: bytes, file: Path) -> None:
 
 
 def header(data: bytes, file: Path) -> None:
+    """Read the bytes as a safetensors file, and check what its header claims."""
     # Nearly all inputs would fail at the length, so most are given a right one.
-    file.write_bytes(len(data).to_bytes(8, "little") + data + bytes(64) if data.startswith(b"{") else data)
+    if data.startswith(b"{"):
+        data = len(data).to_bytes(8, "little") + data + bytes(64)
+    file.write_bytes(data)
     with suppress(UserError):
         found = read_header(file)
         assert all(start <= file.stat().st_size for start in found.starts.values())
@@ -100,6 +105,7 @@ def header(data: bytes, file: Path) -> None:
 
 
 def recipe(data: bytes, file: Path) -> None:
+    """Import the bytes as another trainer's recipe."""
     text = data.decode(errors="replace")
     without_secrets(text)
     with suppress(UserError):
@@ -112,8 +118,11 @@ def _as_entry(word: str) -> str:
 
 
 def main() -> None:
-    name, seconds = sys.argv[1], sys.argv[2] if len(sys.argv) > 2 else "600"
-    reader, corpus = {"job": job, "table": table, "header": header, "recipe": recipe}[name], Path("runs/fuzz", name)
+    """Seed the corpus of the reader that the command line names, and fuzz it."""
+    name = sys.argv[1]
+    seconds = sys.argv[2] if len(sys.argv) > 2 else "600"
+    reader = {"job": job, "table": table, "header": header, "recipe": recipe}[name]
+    corpus = Path("runs/fuzz", name)
     corpus.mkdir(parents=True, exist_ok=True)
     for index, seed in enumerate(SEEDS[name]):
         (corpus / f"seed-{index}").write_text(seed, encoding="utf-8")

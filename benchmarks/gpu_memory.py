@@ -1,4 +1,4 @@
-"""Predicted beside measured peaks on this machine's NVIDIA card, for every job that is promised to fit.
+"""Compare predicted with measured peaks on this machine's NVIDIA card, for every job that is promised to fit.
 
 The models have random weights, so nothing is downloaded. Each job is held to the memory of the card in its row.
 """
@@ -45,6 +45,7 @@ JOBS: list[tuple[str, str, dict[str, Any]]] = [
 
 
 def main() -> None:
+    """Train each job for a few steps, and print its peaks and any trouble that it met."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", type=Path, default=Path("runs/models"), help="where random models are kept")
     options = parser.parse_args()
@@ -71,11 +72,11 @@ def main() -> None:
             nbtrain.train(job, log.append)
         steps = [event for event in log if isinstance(event, events.Step)]
         measured = max(step.peak_gib or 0 for step in steps)
-        trouble = [
-            event.text
-            for event in log
-            if isinstance(event, events.Recovered) or (isinstance(event, events.Notice) and "failed" in event.text)
-        ]
+        trouble = []
+        for event in log:
+            is_failure = isinstance(event, events.Notice) and "failed" in event.text
+            if is_failure or isinstance(event, events.Recovered):
+                trouble.append(event.text)
         print(
             f"{model} {settings} on {card}: predicted {predicted:.2f} GiB, measured {measured:.2f},"
             f" {steps[-1].seconds:.2f} s a step",

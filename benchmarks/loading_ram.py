@@ -1,4 +1,4 @@
-"""Peak RAM for loading and exporting a full-size model with random fp16 weights, all on the CPU."""
+"""Measure the peak RAM for loading and exporting a full-size model with random fp16 weights, all on the CPU."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from nbtrain.settings.job import ModelJob
 
 
 def work(what: str, model: str, folder: str, target: str) -> None:
+    """Do one piece of work. This runs in a process of its own, whose RAM is measured."""
     import torch
 
     from nbtrain.loras.shapes import shapes_for
@@ -28,7 +29,8 @@ def work(what: str, model: str, folder: str, target: str) -> None:
     from nbtrain.worker.tensorfiles import TensorFiles, stream_tensors
 
     job = ModelJob(model=model, config_from=folder if model != folder else None)
-    family, setup = open_family(fetch(describe(job), job)), Setup(1024, precision="fp16")
+    family = open_family(fetch(describe(job), job))
+    setup = Setup(1024, precision="fp16")
     if what == "load":
         # More than a job ever holds: every part at once, with every page touched.
         parts = [family.load(part, torch.float16, torch.device("cpu")) for part in family.base.spec.weighted_parts]
@@ -45,18 +47,22 @@ def work(what: str, model: str, folder: str, target: str) -> None:
         shapes = family.empty("unet", torch.float32).named_parameters(prefix="unet")
         stream_tensors(((name, torch.full(weight.shape, 0.01)) for name, weight in shapes), Path(target), {})
         return
-    lora, layers = {}, family.base.layers
+    lora = {}
+    layers = family.base.layers
     for name in shapes_for(job, family.base):
         rows, columns = layers[name]
         lora |= {
             f"{name}.lora_A.weight": torch.randn(4, columns) / 99,
             f"{name}.lora_B.weight": torch.randn(rows, 4) / 99,
         }
-    write = whole_model.write_single_file if what == "file" else whole_model.write_folder
-    write(context, lora, Path(target))
+    if what == "file":
+        whole_model.write_single_file(context, lora, Path(target))
+    else:
+        whole_model.write_folder(context, lora, Path(target))
 
 
 def main() -> None:
+    """Run each piece of work in a fresh process, and print its peak RAM."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", type=Path, default=Path("runs/models"), help="where random models are kept")
     parser.add_argument("--model", default="sdxl")

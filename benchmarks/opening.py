@@ -1,4 +1,4 @@
-"""How long a run with 10 GiB of files takes to open, on the machine that wrote it and on a fresh one."""
+"""Measure how long a run with 10 GiB of files takes to open, on the machine that wrote it and on a fresh one."""
 
 from __future__ import annotations
 
@@ -30,7 +30,8 @@ print(len(run.steps), "steps in", f"{time.perf_counter() - began:.2f} s")
 def grow(run: Path, count: int) -> None:
     """Add checkpoints of filler to a real run."""
     history = History([run])
-    state, size = history.all_checkpoints[-1].state, GIB * 2**30 // count
+    state = history.all_checkpoints[-1].state
+    size = GIB * 2**30 // count
 
     def write(folder: Path) -> dict[str, object]:
         for index, start in enumerate(range(0, size, 2**28)):
@@ -42,6 +43,7 @@ def grow(run: Path, count: int) -> None:
 
 
 def main() -> None:
+    """Print the time to open runs with few and with many checkpoints."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--checkpoints", type=int, nargs="+", default=[2, 20, 500])
     for count in parser.parse_args().checkpoints:

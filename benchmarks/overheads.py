@@ -1,4 +1,4 @@
-"""What nbtrain adds to the work itself: the wait before the first step, and the dashboard, events and checkpoints."""
+"""Measure nbtrain's overheads: the wait before the first step, the dashboard, events and checkpoints."""
 
 from __future__ import annotations
 
@@ -40,18 +40,27 @@ print(f"the dashboard {sum(drawing) / whole:.2%}, in the kernel")
 
 
 def import_seconds(code: str) -> float:
+    """Return how long a fresh Python takes to run some imports."""
     began = time.perf_counter()
     subprocess.run([sys.executable, "-c", f"{code}; import os; os._exit(0)"], check=True, capture_output=True)
     return time.perf_counter() - began
 
 
 def first_step_seconds(job: nbtrain.Job) -> float:
-    began, stepped = time.perf_counter(), []
-    nbtrain.train(job, lambda event: stepped.append(time.perf_counter()) if isinstance(event, events.Step) else None)
+    """Train, and return the seconds until the first step was reported."""
+    stepped = []
+
+    def listen(event: events.Event) -> None:
+        if isinstance(event, events.Step):
+            stepped.append(time.perf_counter())
+
+    began = time.perf_counter()
+    nbtrain.train(job, listen)
     return stepped[0] - began
 
 
 def main() -> None:
+    """Print the start-up times, and then the overheads of a job in a real kernel."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--turns", type=int, default=5)
     options = parser.parse_args()

@@ -1,4 +1,4 @@
-"""The planner's answers for the promised jobs, its predictions beside published GPU figures, and its speed."""
+"""Print the planner's answers for the promised jobs, its predictions beside published figures, and its speed."""
 
 from __future__ import annotations
 
@@ -27,6 +27,7 @@ PUBLISHED: list[tuple[str, dict[str, Any], float]] = [
 
 
 def main() -> None:
+    """Plan and trace each job, and print the results."""
     seconds = []
 
     def plan(gpu: str, **settings: Any) -> nbtrain.Plan:
@@ -45,7 +46,8 @@ def main() -> None:
             end="",
         )
         print(f"; RAM {planned.ram_gib:.1f} GiB; {recomputed:.0%} recomputed")
-        if (base := planned.planner.base).spec.has_large_text_encoder:
+        base = planned.planner.base
+        if base.spec.has_large_text_encoder:
             traces = {"training": trace_step(planned.job, base, planned.setup)}
             traces |= trace_stages(planned.job, base, planned.setup)
             print("  traced:", *(f"{name} {peak:.2f} ({planned.stages[name]:.2f})" for name, peak in traces.items()))

@@ -1,4 +1,4 @@
-"""The planner's predicted peaks beside traces of the product's own step, for random configurations.
+"""Compare the planner's predicted peaks with traces of the real step, for random configurations.
 
 The profiles are fitted at batch sizes, resolutions and ranks that are primes of 13 or more, so none of these was used.
 """
@@ -31,6 +31,7 @@ SIDES = {
 
 
 def configuration(rng: random.Random, model: str) -> dict[str, Any]:
+    """Return random settings that are valid for `model`."""
     settings = {
         "model": model,
         "method": rng.choice(["lora", "lora", "full"]),
@@ -57,10 +58,13 @@ def configuration(rng: random.Random, model: str) -> dict[str, Any]:
         settings |= {"method": "lora", "train_text_encoder": False}
     if settings["method"] == "full" and rng.random() < 0.5:
         settings |= {"optimizer": "adafactor", "micro_batch": 1, "offload_optimizer": False}
-    return settings | (adapter if settings["method"] == "lora" else {})
+    if settings["method"] == "lora":
+        settings |= adapter
+    return settings
 
 
 def main() -> None:
+    """Print each prediction's error, and exit with 1 if any is over 3% too low or 10% too high."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--count", type=int, default=40)
     parser.add_argument("--seed", type=int, default=0)
@@ -68,7 +72,8 @@ def main() -> None:
     parser.add_argument("--chunks", type=int, default=1, help="of 75 tokens or pieces of 32, in the longest caption")
     parser.add_argument("--kohya", action="store_true", help="LoRAs on kohya's layers, or with a conv_rank")
     options = parser.parse_args()
-    rng, errors = random.Random(options.seed), []
+    rng = random.Random(options.seed)
+    errors = []
     for index in range(options.count):
         settings = configuration(rng, options.models[index % len(options.models)])
         if options.kohya:

@@ -1,4 +1,4 @@
-"""One job on the practice model, judged along the way. It is the product's own, from photos to samples."""
+"""Train one real job on the practice model, from photos to samples, and judge it along the way."""
 
 from __future__ import annotations
 
@@ -22,33 +22,39 @@ from nbtrain.practice import judge, world
 from nbtrain.practice.demo import NEW_SCENES
 from nbtrain.tasks import Channel
 
-IN_EACH_PLACE, OF_THE_CLASS, PLAIN = 8, 16, 8
+IN_EACH_PLACE = 8
+OF_THE_CLASS = 16
+PLAIN = 8
 COPY = 14.0  # root mean square, of 255; two drawings of one toy in one place are at least twice as far apart
-Drawer = Callable[[str, int, int], Sequence[Image.Image]]
-"""From a prompt, a count and a seed."""
+Sampler = Callable[[str, int, int], Sequence[Image.Image]]
+"""A function that generates images from a prompt, a count and a seed."""
 
 
 @dataclass(frozen=True)
 class Trial:
+    """One job's settings, subject and seed."""
+
     recipe: str
     train_text_encoder: bool
     batch_size: int
     lr_schedule: str
     learning_rate: float
     steps: tuple[int, ...]
-    """Where it is judged."""
+    """The steps at which it is judged."""
     subject: int = 0
     seed: int = 0
 
     def job(self, folder: Path, steps: int) -> nbtrain.Job:
+        """Return the job that trains this trial for `steps`."""
         settings = {name: value for name, value in vars(self).items() if name not in ("subject", "steps")}
-        # At a constant rate, a longer run only continues a shorter one.
-        output = folder / ("run" if self.lr_schedule == "constant" else f"run-{steps}")
+        output = folder / f"run-{steps}"
+        if self.lr_schedule == "constant":  # at a constant rate, a longer run only continues a shorter one
+            output = folder / "run"
         return nbtrain.practice_job(folder, self.subject).replace(steps=steps, output=output, **settings)
 
 
 class _ThisProcess:
-    """In place of a worker, whose imports would take longer than most trials."""
+    """A stand-in for the worker process, whose imports would take longer than most trials."""
 
     def __init__(self, *_: object) -> None:
         pass
@@ -76,15 +82,18 @@ class _ThisProcess:
 
 @contextmanager
 def scratch() -> Iterator[Path]:
+    """Yield a temporary folder, and run jobs in this process meanwhile."""
     with tempfile.TemporaryDirectory() as folder, mock.patch.object(process, "Worker", _ThisProcess):
         yield Path(folder)
 
 
 def silent(event: object) -> None:
+    """Ignore an event, so that no progress bar is shown."""
     pass
 
 
 def quality(trial: Trial) -> list[Point]:
+    """Return the judged quality after each of the trial's steps."""
     points = []
     with scratch() as folder:
         for steps in trial.steps:
@@ -94,7 +103,7 @@ def quality(trial: Trial) -> list[Point]:
 
 
 def cost(trial: Trial) -> list[Point]:
-    """Of the whole job from cold caches, with its class images and previews."""
+    """Return the FLOPs of the whole job from cold caches, with its class images and previews."""
     from nbtrain.worker.profiling.operators import OperatorCount
 
     points = []
@@ -105,18 +114,20 @@ def cost(trial: Trial) -> list[Point]:
     return points
 
 
-def judged(draw: Drawer, job: nbtrain.Job, subject: int) -> Point:
-    toy, first = world.SUBJECTS[subject], 1000 * job.seed
+def judged(sample: Sampler, job: nbtrain.Job, subject: int) -> Point:
+    """Return how often the subject shows in new places, leaks into its class, and is a copy of a photo."""
+    toy = world.SUBJECTS[subject]
+    first = 1000 * job.seed
     photos = [_pixels(Image.open(file)) for file in Path(str(job.images)).glob("*.png")]
-    new_place = statistics.mean(
-        judge.scene_of(picture) == scene and judge.shows(picture, toy)
-        for number, scene in enumerate(NEW_SCENES, 1)
-        for picture in draw(f"{job.prompt} {world.SCENES[scene][0]}", IN_EACH_PLACE, first + 100 * number)
-    )
-    drift = statistics.mean(judge.shows(picture, toy) for picture in draw(str(job.class_prompt), OF_THE_CLASS, first))
+    in_new_places = []
+    for number, scene in enumerate(NEW_SCENES, 1):
+        for picture in sample(f"{job.prompt} {world.SCENES[scene][0]}", IN_EACH_PLACE, first + 100 * number):
+            in_new_places.append(judge.scene_of(picture) == scene and judge.shows(picture, toy))
+    new_place = statistics.mean(in_new_places)
+    drift = statistics.mean(judge.shows(picture, toy) for picture in sample(str(job.class_prompt), OF_THE_CLASS, first))
     copies = statistics.mean(
         any(float(np.square(_pixels(picture) - photo).mean()) < COPY**2 for photo in photos)
-        for picture in draw(str(job.prompt), PLAIN, first)
+        for picture in sample(str(job.prompt), PLAIN, first)
     )
     return {"quality": new_place * (1 - drift), "new place": new_place, "drift": drift, "copies": copies}
 

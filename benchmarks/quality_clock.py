@@ -1,4 +1,4 @@
-"""Quality against the clock on the practice model: the fast recipe beside diffusers' train_dreambooth_lora.py.
+"""Measure quality against time on the practice model, for the fast recipe and diffusers' DreamBooth script.
 
 Each job is a command of its own, timed from its start to its end, with nothing cached. Both train the text encoder, at
 rank 8 and at their own best rate. The script takes one prompt for all photos, so nbtrain gets no captions either.
@@ -29,8 +29,10 @@ STEPS = {"diffusers": (200, (100, 200, 400)), "fast": (200, (100, 200, 300))}
 
 @dataclass(frozen=True)
 class Trial:
+    """One timed job."""
+
     script: str | None
-    """None for nbtrain."""
+    """The path of diffusers' script, or None for nbtrain."""
     learning_rate: float
     steps: int
     subject: int
@@ -38,17 +40,20 @@ class Trial:
 
 
 def timed(trial: Trial) -> list[Point]:
+    """Run the trial's command, and return its seconds and its quality."""
     with scratch() as folder:
         demo = nbtrain.practice_job(folder, trial.subject)
         job = demo.replace(learning_rate=trial.learning_rate, steps=trial.steps, seed=trial.seed, preview_every=0)
-        command = _theirs(trial.script, job) if trial.script else _ours(job, folder / "job.toml")
+        if trial.script:
+            command = _theirs(trial.script, job)
+            weights = Path(job.output, "pytorch_lora_weights.safetensors")
+        else:
+            command = _ours(job, folder / "job.toml")
+            weights = None
         began = time.perf_counter()
         subprocess.run(command, env=os.environ | {"NBTRAIN_CACHE": str(folder)}, capture_output=True, check=True)
         seconds = time.perf_counter() - began
-        weights = (
-            Path(job.output, "pytorch_lora_weights.safetensors") if trial.script else nbtrain.Run(job.output).weights
-        )
-        lora = nbtrain.Lora(weights, "practice")
+        lora = nbtrain.Lora(weights or nbtrain.Run(job.output).weights, "practice")
         found = judged(lambda *order: lora.sample(*order, output=folder, on_event=silent), job, trial.subject)
     return [{"steps": trial.steps, "seconds": seconds, **found}]
 
@@ -59,7 +64,7 @@ def _ours(job: nbtrain.Job, file: Path) -> list[str]:
 
 
 def _theirs(script: str, job: nbtrain.Job) -> list[str]:
-    """With the demo's batch, schedule and number of class images."""
+    """Return the script's command, with the demo's batch, schedule and number of class images."""
     options = {
         "pretrained_model_name_or_path": nbtrain.practice_model(),
         "instance_data_dir": job.images,
@@ -83,6 +88,8 @@ def _theirs(script: str, job: nbtrain.Job) -> list[str]:
 
 
 def tuned(journal: Journal, script: str | None, steps: int) -> Trial:
+    """Return a trial at the rate that does best on the tuning subjects."""
+
     def score(rate: float) -> float:
         tried = [Trial(script, rate, steps, subject, 0) for subject in TUNING_SUBJECTS]
         return statistics.mean(point["quality"] for [point] in journal.results(timed, tried).values())
@@ -91,10 +98,12 @@ def tuned(journal: Journal, script: str | None, steps: int) -> Trial:
 
 
 def main() -> None:
+    """Tune and time both trainers, and print how much sooner the fast recipe reaches the script's best quality."""
     parser = trials.parser(__doc__)
     parser.add_argument("script", help="train_dreambooth_lora.py")
     options = parser.parse_args()
-    journal, scripts = Journal(options.results / "clock.jsonl", options.workers), {"diffusers": options.script}
+    journal = Journal(options.results / "clock.jsonl", options.workers)
+    scripts = {"diffusers": options.script}
     chosen = {name: tuned(journal, scripts.get(name), steps) for name, (steps, _) in STEPS.items()}
     print(*(f"{name}: a rate of {trial.learning_rate:g}" for name, trial in chosen.items()), sep="\n", flush=True)
     results: dict[str, list[list[Point]]] = {name: [] for name in chosen}

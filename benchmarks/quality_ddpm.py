@@ -1,4 +1,4 @@
-"""Held-out loss and harm against counted FLOPs on google/ddpm-cifar10-32, for each recipe at its own best rate.
+"""Measure held-out loss and harm against FLOPs on google/ddpm-cifar10-32, for each recipe at its own best rate.
 
 PHOTOS holds a folder of JPEGs for each subject. Rates are tuned on the first, and the figures are from the others.
 """
@@ -15,7 +15,10 @@ import trials
 from ddpm_trial import CLASS, Trial, losses
 from trials import Journal, Point
 
-FIRST_RATE, TUNING_SEEDS, TUNING_TFLOP, TFLOP = 4e-3, 2, (1.5,), (0.75, 1.5, 3.0)
+FIRST_RATE = 4e-3
+TUNING_SEEDS = 2
+TUNING_TFLOP = (1.5,)
+TFLOP = (0.75, 1.5, 3.0)
 RECIPES: dict[str, dict[str, Any]] = {
     "classic": {},
     "classic, stratified": {"stratified_timesteps": True},
@@ -34,16 +37,20 @@ INGREDIENTS = {
     "the sparser prior": ("fast, with a prior in every step", "fast, with a prior"),
     "the whole recipe": ("classic, with a prior", "fast, with a prior"),
 }
-BOTH, MEASURES = ("classic", "fast"), ("held out", "other pictures")
+BOTH = ("classic", "fast")
+MEASURES = ("held out", "other pictures")
 Results = list[list[Point]]
 
 
 def measured(journal: Journal, settings: dict[str, Any], runs: Any, tflop: tuple[float, ...]) -> Results:
+    """Return the losses with these settings for each of `runs`, which are pairs of a subject and a seed."""
     tried = [Trial(tuple(settings.items()), str(subject), seed, tflop) for subject, seed in runs]
     return list(journal.results(losses, tried).values())
 
 
 def tuned_rate(journal: Journal, settings: dict[str, Any], subject: Path) -> float:
+    """Return the rate with the lowest mean of both losses on one subject."""
+
     def score(rate: float) -> float:
         runs = [(subject, seed) for seed in range(TUNING_SEEDS)]
         results = measured(journal, settings | {"learning_rate": rate}, runs, TUNING_TFLOP)
@@ -54,11 +61,12 @@ def tuned_rate(journal: Journal, settings: dict[str, Any], subject: Path) -> flo
 
 
 def usual_steps(recipe: str) -> int:
+    """Return a recipe's default number of steps."""
     return Trial((("recipe", recipe), ("class_prompt", CLASS)), "", 0).job.steps
 
 
 def differences(before: Results, after: Results) -> str:
-    """Run by run, since the held-out photo decides far more than the recipe does."""
+    """Describe the mean change in each loss. Runs are compared in pairs, since the held-out photo matters most."""
     said = []
     for name in MEASURES:
         changes = [
@@ -70,14 +78,14 @@ def differences(before: Results, after: Results) -> str:
 
 
 def main() -> None:
+    """Print each recipe's curve, and what each ingredient of the fast recipe adds."""
     parser = trials.parser(__doc__)
     parser.add_argument("photos", type=Path)
     options = parser.parse_args()
-    journal, (tuning, *testing) = (
-        Journal(options.results / "ddpm.jsonl", options.workers),
-        sorted(options.photos.glob("*/")),
-    )
-    runs, results = list(itertools.product(testing, range(options.seeds))), {}
+    journal = Journal(options.results / "ddpm.jsonl", options.workers)
+    (tuning, *testing) = sorted(options.photos.glob("*/"))
+    runs = list(itertools.product(testing, range(options.seeds)))
+    results = {}
     for name, settings in RECIPES.items():
         rate = tuned_rate(journal, settings, tuning)
         print(f"{name}: a rate of {rate:g}", flush=True)

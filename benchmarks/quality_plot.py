@@ -1,4 +1,4 @@
-"""Draw what quality_practice.py and quality_ddpm.py have found."""
+"""Plot the results of quality_practice.py and quality_ddpm.py."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ COLOURS = {"classic": "#8b8d98", "fast": "#1f6feb"}
 
 
 def draw(axes: Any, curves: dict[str, Curve], measure: str, title: str, label: str) -> None:
+    """Plot one measure against FLOPs, with a line for each recipe."""
     for name, curve in curves.items():
         recipe, _, variant = name.partition(", ")
         means, errors = zip(*(point[measure] for point in curve), strict=True)
@@ -25,6 +26,7 @@ def draw(axes: Any, curves: dict[str, Curve], measure: str, title: str, label: s
 
 
 def main() -> None:
+    """Save the four plots as one image."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--results", type=Path, default=RESULTS)
     parser.add_argument("--output", type=Path, default=Path("docs/images/quality.png"))

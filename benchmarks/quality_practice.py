@@ -1,4 +1,4 @@
-"""Quality against counted FLOPs on the practice model, for each recipe at its own best rate.
+"""Measure quality against FLOPs on the practice model, for each recipe at its own best rate.
 
 Quality is the share of samples that show the subject in a place that no photo shows, times the share of the class's
 samples that do not show it. Rates are tuned on two toys, and the figures are from the three others.
@@ -15,8 +15,10 @@ import trials
 from practice_trial import Trial, cost, quality
 from trials import Curve, Journal
 
-TUNING_SUBJECTS, TEST_SUBJECTS = (0, 1), (2, 3, 4)
-FIRST_RATE, TUNING_SEEDS = 4e-3, 2
+TUNING_SUBJECTS = (0, 1)
+TEST_SUBJECTS = (2, 3, 4)
+FIRST_RATE = 4e-3
+TUNING_SEEDS = 2
 # By recipe: its batch size and schedule, with the steps at which it is tuned and those at which it is measured.
 # The classic one also gets to choose those of the demo, which were picked for it.
 CANDIDATES = {
@@ -29,6 +31,7 @@ CANDIDATES = {
 
 
 def tuned(journal: Journal, recipe: str, train_text_encoder: bool) -> Trial:
+    """Return the recipe's trial with the batch size, schedule and rate that do best on the tuning subjects."""
     found = []
     for batch_size, schedule, tuning_steps, steps in CANDIDATES[recipe]:
         trial = Trial(recipe, train_text_encoder, batch_size, schedule, FIRST_RATE, tuning_steps)
@@ -46,6 +49,7 @@ def tuned(journal: Journal, recipe: str, train_text_encoder: bool) -> Trial:
 
 
 def curve(journal: Journal, trial: Trial, seeds: int) -> Curve:
+    """Return the trial's cost and its mean quality on the test subjects, at each of its steps."""
     tried = [replace(trial, subject=one, seed=seed) for seed, one in itertools.product(range(seeds), TEST_SUBJECTS)]
     costs = trials.averaged(journal.results(cost, [replace(trial, learning_rate=FIRST_RATE)]).values())
     qualities = trials.averaged(journal.results(quality, tried).values())
@@ -53,6 +57,7 @@ def curve(journal: Journal, trial: Trial, seeds: int) -> Curve:
 
 
 def verdict(other: Curve, fast: Curve, unit: str) -> str:
+    """Describe how much sooner, in `unit`, the fast recipe reaches the other's best quality."""
     best = max(other, key=lambda point: point["quality"][0])
     said = f"The other's best is {best['quality'][0]:.3f}, after {best[unit][0]:.3g} {unit}."
     reached = next((point for point in fast if point["quality"][0] >= best["quality"][0]), None)
@@ -62,12 +67,15 @@ def verdict(other: Curve, fast: Curve, unit: str) -> str:
 
 
 def main() -> None:
+    """Print both recipes' curves, with the text encoder trained and frozen."""
     options = trials.parser(__doc__).parse_args()
-    journal, summary = Journal(options.results / "practice.jsonl", options.workers), {}
+    journal = Journal(options.results / "practice.jsonl", options.workers)
+    summary = {}
     for title, train_text_encoder in (("text encoder trained", True), ("text encoder frozen", False)):
         chosen = {recipe: tuned(journal, recipe, train_text_encoder) for recipe in reversed(CANDIDATES)}
         print(f"\n{title.capitalize()}:", *chosen.values(), sep="\n", flush=True)
-        summary[title] = curves = {recipe: curve(journal, trial, options.seeds) for recipe, trial in chosen.items()}
+        curves = {recipe: curve(journal, trial, options.seeds) for recipe, trial in chosen.items()}
+        summary[title] = curves
         trials.print_table(curves, digits=2)
         print(verdict(curves["classic"], curves["fast"], "TFLOP"), flush=True)
     (options.results / "practice.json").write_text(json.dumps(summary))

@@ -1,8 +1,8 @@
-"""A LoRA step with prior preservation, beside other trainers: seconds, peak memory, FLOPs and operator launches.
+"""Compare a LoRA step with prior preservation between trainers: seconds, peak memory, FLOPs and operator launches.
 
-Models have their full size and random weights. The contenders take turns, and one probe measures them all.
-A peer's command may hold {model} {photos} {class_images} {output} {steps} {resolution} {rank} and {precision}, which is
-no, fp16 or bf16. Both picture folders are named as kohya wants them, inside a parent of their own.
+Models have their full size and random weights. The contenders take turns, and one probe measures them all. A peer's
+command may hold {model} {photos} {class_images} {output} {steps} {resolution} {rank} and {precision}, which is no, fp16
+or bf16. Both picture folders are named as kohya wants them, inside a parent of their own.
 """
 
 from __future__ import annotations
@@ -30,11 +30,14 @@ from nbtrain.planning import hardware
 from nbtrain.planning.search import usual_precision
 from nbtrain.settings.job import ModelJob
 
-PROMPT, CLASS_PROMPT = "a photo of sks dog", "a photo of dog"
+PROMPT = "a photo of sks dog"
+CLASS_PROMPT = "a photo of dog"
 
 
 @dataclass
 class Contender:
+    """A trainer's command, and what has been measured of it."""
+
     name: str
     command: str
     recipe: str = "classic"
@@ -45,8 +48,12 @@ class Contender:
     counts: dict[str, int] = field(default_factory=dict)
 
     def take_turn(self, values: dict[str, Any], timed: int, scratch: Path) -> None:
-        """The first step warms up. In the first turn a period is counted next, which slows it, so it is not timed."""
-        period, home = self.period, Path(tempfile.mkdtemp(dir=scratch))
+        """Run the command once, and record the times of `timed` steps.
+
+        The first step warms up. In the first turn, the next period's operators are counted, so it is not timed either.
+        """
+        period = self.period
+        home = Path(tempfile.mkdtemp(dir=scratch))
         untimed = 1 if self.counts else 1 + period
         values = values | {"output": home / "run", "steps": untimed + math.ceil(timed / period) * period}
         _job(values).replace(recipe=self.recipe).save(home / "job.toml")
@@ -59,15 +66,17 @@ class Contender:
         command = [word.format(job=home / "job.toml", **values) for word in shlex.split(self.command)]
         _, resident = measure(command, os.environ | probe)
         rows = [json.loads(line) for line in (home / "steps.jsonl").read_text().splitlines()]
-        self.counts = self.counts or {
-            name: sum(row[name] for row in rows[1:untimed]) // period for name in ("flops", "launches", "trained")
-        }
+        if not self.counts:
+            for name in ("flops", "launches", "trained"):
+                self.counts[name] = sum(row[name] for row in rows[1:untimed]) // period
         ends = [row["time"] for row in rows[untimed - 1 :: period]]
         self.seconds += [(after - before) / period for before, after in itertools.pairwise(ends)]
         self.peak_gib = max(self.peak_gib, rows[-1].get("card_bytes", 0) / GIB or resident)
 
     def row(self, ours: Contender, best_rate: float) -> str:
-        mean, flops = statistics.mean(self.seconds), self.counts["flops"]
+        """Return this contender's row of the Markdown table."""
+        mean = statistics.mean(self.seconds)
+        flops = self.counts["flops"]
         cells = [
             self.name,
             f"{mean:.3g} ({min(self.seconds):.3g} to {max(self.seconds):.3g})",
@@ -98,26 +107,30 @@ def _job(values: dict[str, Any]) -> nbtrain.Job:
     )
 
 
-def lay_out(photos: Path, resolution: int, scratch: Path) -> dict[str, Path]:
-    """The photos' square crops, and their mirror images as class images: what they show has no bearing on the cost."""
+def write_pictures(photos: Path, resolution: int, scratch: Path) -> dict[str, Path]:
+    """Write the photos' square crops, and their mirror images as class images, and return both folders."""
     folders = {"photos": scratch / "photos/1_sks dog", "class_images": scratch / "class/1_dog"}
     job = nbtrain.Job(model="sd15", images=photos, prompt=PROMPT, output="none", resolution=resolution, buckets=False)
     report = nbtrain.check(job)
     for folder in folders.values():
         folder.mkdir(parents=True)
     # An even number, so that a trainer which mixes both kinds never has half a batch.
-    for index, photo in enumerate((report.photos * 2)[: len(report.photos) + len(report.photos) % 2]):
+    photos_in_pairs = list(report.photos)
+    if len(photos_in_pairs) % 2:
+        photos_in_pairs.append(photos_in_pairs[0])
+    for index, photo in enumerate(photos_in_pairs):
         report.crop(photo).save(folders["photos"] / f"{index}.png")
         ImageOps.mirror(report.crop(photo)).save(folders["class_images"] / f"{index}.png")
     return folders
 
 
 def product_rate(device: str, precision: str) -> float:
-    """FLOPs a second in the best of five large matrix products."""
+    """Return the FLOPs a second in the best of five large matrix products."""
     import torch
 
     dtype = {"fp16": torch.float16, "bf16": torch.bfloat16}.get(precision, torch.float32)
-    matrix, seconds = torch.randn(4096, 4096, device=device, dtype=dtype), []
+    matrix = torch.randn(4096, 4096, device=device, dtype=dtype)
+    seconds = []
     for _ in range(5):
         began = time.perf_counter()
         (matrix @ matrix)[0, 0].item()
@@ -126,6 +139,7 @@ def product_rate(device: str, precision: str) -> float:
 
 
 def main() -> None:
+    """Let the contenders take turns, and print the table."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("photos", type=Path)
     parser.add_argument("--peer", nargs=2, action="append", default=[], metavar=("NAME", "COMMAND"))
@@ -147,7 +161,7 @@ def main() -> None:
         *(Contender(*peer) for peer in options.peer),
     ]
     with tempfile.TemporaryDirectory() as scratch:
-        values = lay_out(options.photos, options.resolution, Path(scratch)) | {
+        values = write_pictures(options.photos, options.resolution, Path(scratch)) | {
             "model": random_model(options.model, options.models),
             "resolution": options.resolution,
             "rank": options.rank,

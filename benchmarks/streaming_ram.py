@@ -1,4 +1,4 @@
-"""Peak RAM, beside the size of the result, for loading a transformer's sharded parts with random weights on the CPU."""
+"""Measure the peak RAM for loading a transformer's sharded parts on the CPU, beside the size of the result."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ ALLOWANCE_GIB = 2
 
 
 def work(model: str, part: str, precision: str, storage: str, answer: str) -> None:
+    """Load one part, and write its size in GiB to the file `answer`."""
     from nbtrain.models.describe import describe
     from nbtrain.worker.devices import DTYPES, HOST
     from nbtrain.worker.families import open_family
@@ -33,6 +34,7 @@ def work(model: str, part: str, precision: str, storage: str, answer: str) -> No
 
 
 def main() -> None:
+    """Load each case in a fresh process, and exit with 1 if any needs more than `ALLOWANCE_GIB` beyond its size."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", type=Path, default=Path("runs/models"), help="where random models are kept")
     parser.add_argument("--model", default="flux2-klein")
@@ -41,7 +43,8 @@ def main() -> None:
     if options.work:
         work(*options.work)
         return
-    model, extras = str(random_model(options.model, options.models)), []
+    model = str(random_model(options.model, options.models))
+    extras = []
     with tempfile.TemporaryDirectory() as scratch:
         answer = Path(scratch, "size")
         for case in CASES:

@@ -1,6 +1,6 @@
-"""Text conditioning and latents, computed once and kept on disk under the hash of what made them.
+"""Cache text embeddings and latents on disk, under a hash of everything that went into them.
 
-Each entry is computed alone and used as stored, so a warm cache gives the very same run as a cold one.
+Each entry is computed alone and used as stored, so a warm cache gives exactly the same run as a cold one.
 """
 
 from __future__ import annotations
@@ -28,8 +28,9 @@ from nbtrain.models.header import read_header
 from nbtrain.worker import meter
 from nbtrain.worker.context import Context
 from nbtrain.worker.devices import DTYPES
-from nbtrain.worker.encoding import encoded, to_pixels
+from nbtrain.worker.encoding import encode_pixels, to_pixels
 from nbtrain.worker.families.values import Tensors
+from nbtrain.worker.objectives.catalog import objective_of
 from nbtrain.worker.tensorfiles import TensorFiles, write_tensors
 
 _KEPT_IN_RAM = 256
@@ -38,8 +39,11 @@ _VERSION = 1  # raise it when decoding, cropping or encoding changes
 
 
 class _Store:
+    """A folder of safetensors files, one for each key. The most recently read ones are also kept in RAM."""
+
     def __init__(self, context: Context, kind: str, *settings: object, kept: int = _KEPT_IN_RAM) -> None:
-        self.context, self.damaged = context, 0
+        self.context = context
+        self.damaged = 0
         self.folder = (
             cache_folder() / kind / digest(_VERSION, context.family.base.identity, context.setup.device, *settings)
         )
@@ -50,25 +54,23 @@ class _Store:
         return self.folder / key[:2] / f"{key}.safetensors"
 
     def missing(self, keys: Iterable[str]) -> list[str]:
-        """What any process lacks. All must agree, as they share out the work."""
-        lacking = [key for key in keys if not self._holds(key)]
+        """Return the keys that any process lacks. All processes must agree on them, because they share the work."""
+        lacking = [key for key in keys if not self._is_intact(key)]
         if self.damaged:
-            self.context.emit(
-                events.Notice(f"{counted(self.damaged, 'damaged file')} in the cache will be made again.")
-            )
+            self.context.notify(f"{counted(self.damaged, 'damaged file')} in the cache will be made again.")
             self.damaged = 0
         return list(dict.fromkeys(self.context.processes.gather(lacking)))
 
     def write(self, key: str, tensors: Tensors) -> None:
-        with meter.uncounted(), publishing(self.file(key), durable=False) as aside:
+        with meter.uncounted(), publishing(self.file(key), durable=False) as temporary:
             tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
-            write_tensors(tensors, aside, {"checksum": _checksum(key, tensors)})
+            write_tensors(tensors, temporary, {"checksum": _checksum(key, tensors)})
 
-    def _holds(self, key: str) -> bool:
-        """Entries are not flushed, so a power cut can leave one whose header is whole and whose values are not."""
+    def _is_intact(self, key: str) -> bool:
+        """Verify an entry's checksum. Entries are not flushed, so a power cut can damage their values."""
         try:
             stored = read_header(self.file(key)).metadata.get("checksum")
-            if stored is None:  # an earlier release's
+            if stored is None:  # written by a release without checksums
                 return False
             with meter.uncounted():
                 is_intact = stored == _checksum(key, TensorFiles([self.file(key)]))
@@ -76,7 +78,8 @@ class _Store:
             return False
         except (OSError, UserError):
             is_intact = False
-        self.damaged += not is_intact
+        if not is_intact:
+            self.damaged += 1
         return is_intact
 
 
@@ -89,85 +92,102 @@ def _checksum(key: str, tensors: Mapping[str, Tensor]) -> str:
 
 
 class TextCache:
+    """The text encoders' output for each caption."""
+
     def __init__(self, context: Context) -> None:
         base = context.family.base
         self.is_large = base.spec.has_large_text_encoder and base.is_full_size
-        kept = _LARGE_TEXTS_KEPT_IN_RAM if self.is_large else _KEPT_IN_RAM
-        self.context, self.store = (
-            context,
-            _Store(context, "text", context.setup.text_precision, context.family.text_rules, kept=kept),
-        )
+        kept = _KEPT_IN_RAM
+        if self.is_large:
+            kept = _LARGE_TEXTS_KEPT_IN_RAM
+        self.context = context
+        self.store = _Store(context, "text", context.setup.text_precision, context.family.text_rules, kept=kept)
 
     def read(self, caption: str) -> Tensors:
+        """Return the embeddings of a caption that `fill` has stored."""
         return self.store.read(digest(caption))
 
     @torch.no_grad()
     def fill(self, captions: Iterable[str], encoders: Callable[[], AbstractContextManager[Any]] | None = None) -> None:
-        """The encoders are loaded only if a caption is missing, and let go again, unless `encoders` lends them."""
+        """Encode and store the captions that are not in the cache yet.
+
+        The text encoders are loaded only if a caption is missing, and are freed afterwards. A caller that already has
+        them passes `encoders`, which opens a context that provides them.
+        """
         context = self.context
         wanted = {digest(caption): caption for caption in captions}
-        if not (missing := self.store.missing(wanted)):
+        missing = self.store.missing(wanted)
+        if not missing:
             return
         context.emit(events.Progress(Stage.ENCODING_TEXT, 0, len(missing)))
-        with encoders() if encoders else nullcontext(self._load_encoders()) as loaded:
-            for key in context.work_through(Stage.ENCODING_TEXT, missing):
+        with (encoders or self._load_encoders)() as loaded:
+            for key in context.share_with_progress(Stage.ENCODING_TEXT, missing):
                 self.store.write(key, self._encode(loaded, wanted[key]))
 
-    def _load_encoders(self) -> dict[str, Any]:
-        context, dtype = self.context, DTYPES[self.context.setup.text_precision]
-        return {part: context.load(part, dtype) for part in context.family.base.spec.text_encoders}
+    def _load_encoders(self) -> AbstractContextManager[dict[str, Any]]:
+        context = self.context
+        dtype = DTYPES[context.setup.text_precision]
+        return nullcontext({part: context.load(part, dtype) for part in context.family.base.spec.text_encoders})
 
     def _encode(self, encoders: Mapping[str, Any], caption: str) -> Tensors:
         text = self.context.family.encode_text(encoders, self.context.tokens(caption))
         if not all(value.isfinite().all() for value in text.values()):
             raise UserError(
-                "The text encoder gave values that are not finite. The model may be damaged; else try precision ="
-                ' "fp32".'
+                'The text encoder gave values that are not finite. Set precision = "fp32". If that does not help, the'
+                " model may be damaged, so download it again."
             )
-        return {name: value.bfloat16() for name, value in text.items()} if self.is_large else text
+        if self.is_large:
+            return {name: value.bfloat16() for name, value in text.items()}
+        return text
 
 
 class LatentCache:
-    """Holds each photo's latent distribution, from which every step draws afresh, and its companions."""
+    """Each photo's latent distribution, from which every step samples afresh, with its mask and other inputs."""
 
     def __init__(self, context: Context) -> None:
         setup = context.setup
-        self.context, self.store = (
-            context,
-            _Store(context, "latents", setup.vae_precision, setup.encode_tile, setup.resolution),
-        )
+        self.context = context
+        self.store = _Store(context, "latents", setup.vae_precision, setup.encode_tile, setup.resolution)
 
     def read(self, photo: Photo, flipped: bool) -> Tensors:
+        """Return the entry of a photo that `fill` has stored."""
         return self.store.read(_key(photo, flipped))
 
     @torch.no_grad()
     def fill(self, views: Iterable[tuple[Photo, bool]]) -> None:
+        """Encode and store the missing `views`, each of which is a photo and whether it is flipped."""
         context = self.context
         wanted = {_key(photo, flipped): (photo, flipped) for photo, flipped in views}
-        if not (missing := self.store.missing(wanted)):
+        missing = self.store.missing(wanted)
+        if not missing:
             return
         context.emit(events.Progress(Stage.ENCODING_PHOTOS, 0, len(missing)))
         reader = PhotoReader(context.job, context.setup.resolution)
-        vae = context.family.set_tile(
-            context.load("vae", DTYPES[context.setup.vae_precision]), context.setup.encode_tile
-        )
-        vae.decoder = torch.nn.Identity()
-        for key in context.work_through(Stage.ENCODING_PHOTOS, missing):
+        vae = context.load("vae", DTYPES[context.setup.vae_precision])
+        context.family.set_tile(vae, context.setup.encode_tile)
+        vae.decoder = torch.nn.Identity()  # frees its memory
+        for key in context.share_with_progress(Stage.ENCODING_PHOTOS, missing):
             self.store.write(key, self._entry(vae, reader, *wanted[key]))
 
     def _entry(self, vae: Any, reader: PhotoReader, photo: Photo, flipped: bool) -> Tensors:
         def pixels(image: Image.Image) -> Tensor:
-            return to_pixels((ImageOps.mirror(image) if flipped else image).convert("RGB"))
+            if flipped:
+                image = ImageOps.mirror(image)
+            return to_pixels(image.convert("RGB"))
 
-        entry = encoded(self.context, vae, pixels(reader.crop(photo)), photo.file)
+        entry = encode_pixels(self.context, vae, pixels(reader.crop(photo)), photo.file)
         if photo.mask:
             brightness = (pixels(reader.mask(photo)).mean(1, keepdim=True) + 1) / 2
             entry["mask"] = functional.avg_pool2d(brightness, self.context.family.base.pixels_per_latent)
-        if photo.is_paired:
-            entry["source"] = encoded(self.context, vae, pixels(reader.source_crop(photo)), photo.file)["mean"]
+        for name, image in objective_of(photo).input_images(photo, reader).items():
+            entry[name] = encode_pixels(self.context, vae, pixels(image), photo.file)["mean"]
         return entry
 
 
 def _key(photo: Photo, flipped: bool) -> str:
-    companions = [companion and companion.digest for companion in (photo.mask, photo.source_picture)]
-    return digest(photo.digest, photo.bucket, flipped, photo.box, *companions, *filter(None, [photo.degradation]))
+    parts: list[object] = [photo.digest, photo.bucket, flipped, photo.box]
+    for companion in (photo.mask, photo.source_picture):
+        parts.append(companion.digest if companion else None)
+    if photo.degradation:
+        parts.append(photo.degradation)
+    return digest(*parts)

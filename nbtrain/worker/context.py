@@ -1,10 +1,10 @@
-"""`Context`: what every stage of a job has at hand."""
+"""Define `Context`, which every stage of a job receives."""
 
 from __future__ import annotations
 
 import gc
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
@@ -17,10 +17,12 @@ from nbtrain.planning.setup import Setup
 from nbtrain.settings.job import Job
 from nbtrain.tasks import Channel, ModelRequest, Stopped
 from nbtrain.worker import meter
+from nbtrain.worker.adapters.adapter import Adapter
+from nbtrain.worker.adapters.catalog import open_adapter
 from nbtrain.worker.devices import DTYPES
 from nbtrain.worker.families import open_family
 from nbtrain.worker.families.family import Family
-from nbtrain.worker.families.values import Sampler, Storage, Tensors
+from nbtrain.worker.families.values import SamplingSettings, Storage, Tensors
 from nbtrain.worker.fp16.clipping import expose_clipping
 from nbtrain.worker.patches.attention import SLICING, sliced_attention
 from nbtrain.worker.processes import Processes
@@ -30,54 +32,72 @@ Item = TypeVar("Item")
 
 @dataclass(frozen=True)
 class Context:
+    """A job with its planned setup, its model family, its processes and its channel to the kernel."""
+
     job: Job
     setup: Setup
     family: Family
     processes: Processes
     channel: Channel
-    stock: frozenset[str] = frozenset()
-    """Patches that are left out, by name."""
+    disabled_patches: frozenset[str] = frozenset()
+    """The names of the patches that failed their check on this machine."""
 
     @classmethod
     def of(cls, request: ModelRequest, channel: Channel) -> Self:
-        return cls(
-            request.job, request.setup, open_family(request.base, request.job), Processes(request.setup), channel
-        )
+        """Build the context for a request."""
+        family = open_family(request.base, request.job)
+        return cls(request.job, request.setup, family, Processes(request.setup), channel)
+
+    @property
+    def adapter(self) -> Adapter[Any]:
+        """Return the job's kind of adapter."""
+        return open_adapter(self.job, self.family.base)
 
     @property
     def device(self) -> torch.device:
+        """Return the device that this process computes on."""
         return self.processes.device
 
     @property
     def dtype(self) -> torch.dtype:
+        """Return the dtype of the denoiser's activations."""
         return DTYPES[self.setup.mode]
 
     @property
-    def sampler(self) -> Sampler:
-        job, side = self.job, self.setup.resolution
-        by_source = job.source_guidance if job.has_pairs else None
-        return Sampler(side, side, job.sample_steps, job.guidance, source_guidance=by_source, sampler=job.sampler)
+    def sampler(self) -> SamplingSettings:
+        """Return the job's settings for generating square images at the training resolution."""
+        job = self.job
+        side = self.setup.resolution
+        return SamplingSettings(side, side, job.sample_steps, job.guidance, sampler=job.sampler)
 
     def emit(self, event: events.Event) -> None:
+        """Send an event to the kernel."""
         self.channel.emit(event)
 
-    def say(self, text: str) -> None:
+    def notify(self, text: str) -> None:
+        """Show the user a notice."""
         self.emit(events.Notice(text))
 
     @property
     def may_overflow(self) -> bool:
-        """Whether a value that is not finite calls for a safer mode: first the mixed one, and then fp32."""
+        """Return whether a non-finite value should move the job to a safer precision: mixed first, and then fp32."""
         return self.setup.precision == "fp16" and self.family.base.spec.denoiser_overflows_in_fp16
 
     def storage(self, part: str) -> Storage:
-        if part == self.family.base.spec.denoiser:
-            return "nf4" if self.setup.quantize == "nf4" else "plain"
-        return "disk" if self.setup.text_from_disk else "plain"
+        """Return the form in which a part's frozen weights are kept."""
+        is_denoiser = part == self.family.base.spec.denoiser
+        if is_denoiser and self.setup.quantize == "nf4":
+            return "nf4"
+        if not is_denoiser and self.setup.text_from_disk:
+            return "disk"
+        return "plain"
 
     def is_mixed(self, part: str) -> bool:
+        """Return whether a part runs in the mixed mode, which `nbtrain.worker.fp16` describes."""
         return self.setup.mixed_fp16 and part == self.family.base.spec.denoiser
 
     def load(self, part: str, dtype: torch.dtype | None = None) -> Any:
+        """Load a frozen part onto the device, in the form that the setup asks for."""
         module = self.family.load(part, dtype or self.dtype, self.device, self.storage(part), self.is_mixed(part))
         if part != self.family.base.spec.denoiser:
             return module
@@ -88,24 +108,31 @@ class Context:
         return module
 
     def apply_patches(self, frozen_denoiser: nn.Module) -> None:
-        """Its adapters are attached first."""
+        """Apply the family's enabled patches to a denoiser. Attach any adapters before this."""
         for patch in self.family.patches:
-            if patch.name not in self.stock:
+            if patch.name not in self.disabled_patches:
                 patch.apply(frozen_denoiser)
 
     @contextmanager
     def within_limits(self) -> Iterator[None]:
-        """Hold all work to the memory that was planned."""
-        attention = sliced_attention() if self.setup.sliced_attention and SLICING not in self.stock else nullcontext()
+        """Enforce the planned memory limit, and slice attention if the plan says so."""
+        attention: AbstractContextManager[None] = nullcontext()
+        if self.setup.sliced_attention and SLICING not in self.disabled_patches:
+            attention = sliced_attention()
         with meter.limited(self.device, self.setup.memory_limit), attention:
             yield
 
     def tokens(self, caption: str) -> Tensors:
+        """Tokenize one caption, and move its tokens to the device."""
         return {part: ids.to(self.device) for part, ids in self.family.tokenize([caption]).items()}
 
-    def work_through(self, stage: Stage, items: Sequence[Item], units: int = 0) -> Iterator[Item]:
-        """This process's share of the items, with progress out of `units`. Ends for all processes together."""
-        mine, total = self.processes.share(items), units or len(items)
+    def share_with_progress(self, stage: Stage, items: Sequence[Item], units: int = 0) -> Iterator[Item]:
+        """Yield this process's share of the items, and report progress out of `units`.
+
+        All processes finish together. If any of them was asked to stop, all raise `Stopped`.
+        """
+        mine = self.processes.share(items)
+        total = units or len(items)
         for done, item in enumerate(mine):
             self.emit(events.Progress(stage, total * done // len(mine), total))
             if self.channel.stop_requested():
@@ -116,6 +143,7 @@ class Context:
         self.emit(events.Progress(stage, total, total))
 
     def release_memory(self) -> None:
+        """Collect garbage, and hand the device's cached memory back to its driver."""
         gc.collect()
         if self.device.type != "cpu":
             torch.get_device_module(self.device).empty_cache()

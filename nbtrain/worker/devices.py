@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, Generic, TypeVar
@@ -21,56 +22,62 @@ _PIECE_BYTES = 2**24  # torch rounds pinned memory up to a power of two, so one 
 
 
 def wait_for(device: torch.device) -> None:
+    """Block until the device has finished all queued work."""
     if device.type != "cpu":
         torch.get_device_module(device).synchronize()
 
 
 @contextmanager
-def visiting(module: Any, device: torch.device) -> Iterator[Any]:
-    """For a frozen module that lives on the host."""
-    at_home = [(tensor, tensor.data) for tensor in (*module.parameters(), *module.buffers())]
+def moved_to(module: Any, device: torch.device) -> Iterator[Any]:
+    """Move a frozen module from the host to `device` for the length of a `with` block."""
+    host_data = [(tensor, tensor.data) for tensor in (*module.parameters(), *module.buffers())]
     try:
-        for tensor, data in at_home:
+        for tensor, data in host_data:
             tensor.data = meter.to_device(meter.on_host(data), device)
         yield module
     finally:
-        for tensor, data in at_home:
+        for tensor, data in host_data:
             tensor.data = data
 
 
 class Offloaded(Generic[Key]):
-    """Tensors that change on the device and wait in pinned RAM. They travel as one block, without a wait."""
+    """Tensors that are kept in pinned RAM and updated on the device. They are copied as one asynchronous block."""
 
     def __init__(self, tensors: Mapping[Key, Tensor], device: torch.device) -> None:
-        self.device, self.size = device, 0
+        self.device = device
+        self.size = 0
         self.places: dict[Key, tuple[slice, torch.dtype, torch.Size]] = {}
         for key, tensor in tensors.items():
             self.places[key] = slice(self.size, self.size + tensor.nbytes), tensor.dtype, tensor.shape
-            self.size += -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
-        self.pieces = [self._piece(min(_PIECE_BYTES, self.size - at)) for at in range(0, self.size, _PIECE_BYTES)]
+            self.size += math.ceil(tensor.nbytes / _ALIGNMENT) * _ALIGNMENT
+        self.pieces: list[Tensor] = []
+        for start in range(0, self.size, _PIECE_BYTES):
+            self.pieces.append(self._piece(min(_PIECE_BYTES, self.size - start)))
         self.write(tensors)
 
     @contextmanager
     def on_device(self) -> Iterator[dict[Key, Tensor]]:
-        """The tensors, to change in place. They are gone once the block ends."""
-        block, queued = torch.empty(self.size, dtype=torch.uint8, device=self.device), self.device.type == "cuda"
-        pairs = list(zip(self.pieces, block.split(_PIECE_BYTES), strict=False))
-        for piece, part in pairs:
+        """Yield the tensors on the device, and copy any changes back. They are valid only inside the `with` block."""
+        block = torch.empty(self.size, dtype=torch.uint8, device=self.device)
+        queued = self.device.type == "cuda"
+        transfers = list(zip(self.pieces, block.split(_PIECE_BYTES), strict=False))
+        for piece, part in transfers:
             part.copy_(piece, non_blocking=queued)
         tensors = self._views(block)
         yield tensors
         tensors.clear()
-        for piece, part in pairs:
+        for piece, part in transfers:
             piece.copy_(part, non_blocking=queued)
 
     def read(self) -> dict[Key, Tensor]:
-        """Copies on the host. Like `write`, it takes no room on the device, and so works after that has run out."""
+        """Return copies on the host. This needs no device memory, so it works after that has run out."""
         wait_for(self.device)
         with meter.uncounted():
             block = torch.cat([torch.empty(0, dtype=torch.uint8), *self.pieces])
         return {key: meter.to_host(tensor) for key, tensor in self._views(meter.on_host(block)).items()}
 
     def write(self, tensors: Mapping[Key, Tensor]) -> None:
+        """Replace the stored values with those of `tensors`. This needs no device memory either."""
         wait_for(self.device)
         with meter.uncounted():
             block = torch.empty(self.size, dtype=torch.uint8)
@@ -91,31 +98,35 @@ class Offloaded(Generic[Key]):
 
 
 class Resident(Generic[Key]):
-    """Like `Offloaded`, for copies that stay on the device."""
+    """Copies of tensors that stay on the device, with the interface of `Offloaded`."""
 
     def __init__(self, tensors: Mapping[Key, Tensor]) -> None:
         self.tensors = {key: tensor.detach().clone() for key, tensor in tensors.items()}
 
     def on_device(self) -> nullcontext[dict[Key, Tensor]]:
+        """Return a context that yields the tensors, which are on the device already."""
         return nullcontext(self.tensors)
 
     def read(self) -> dict[Key, Tensor]:
+        """Return the tensors themselves, without copying them."""
         return self.tensors
 
     def write(self, tensors: Mapping[Key, Tensor]) -> None:
+        """Replace the stored values with those of `tensors`."""
         for key, place in self.tensors.items():
             place.copy_(tensors[key].detach())
 
 
 def in_chunks(weights: Mapping[str, Value]) -> Iterator[dict[str, Value]]:
-    """Groups of weights whose offloaded state visits the device together."""
+    """Split weights into the groups whose offloaded state is moved to the device together."""
     limit = OFFLOAD_CHUNK * sum(weight.numel() for weight in weights.values())
     chunk: dict[str, Value] = {}
     size = 0
     for name, weight in weights.items():
         if chunk and size + weight.numel() > limit:
             yield chunk
-            chunk, size = {}, 0
+            chunk = {}
+            size = 0
         chunk[name] = weight
         size += weight.numel()
     yield chunk

@@ -1,4 +1,4 @@
-"""Which function answers each request. mypy checks that every request has one, and that it takes that request."""
+"""Route each request to its handler. mypy checks that every kind of request has one."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from nbtrain.worker.training.stages import make_class_images, train
 
 
 def dispatch(request: tasks.Request, channel: tasks.Channel) -> None:
+    """Run the handler for `request`."""
     match request:
         case tasks.Train():
             train(request, channel)

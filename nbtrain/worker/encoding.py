@@ -1,4 +1,4 @@
-"""From a picture to its latents."""
+"""Encode an image into latents with the VAE."""
 
 from __future__ import annotations
 
@@ -15,11 +15,15 @@ from nbtrain.worker.families.values import Tensors
 
 
 def to_pixels(image: Image.Image) -> Tensor:
+    """Convert an RGB image to a batch of one, with values from -1 to 1."""
     return torch.from_numpy(np.array(image)).permute(2, 0, 1)[None].contiguous() / 127.5 - 1
 
 
-def encoded(context: Context, vae: Any, pixels: Tensor, name: str) -> Tensors:
-    """The latents' mean and deviation. A VAE that overflows stays in fp32 from then on."""
+def encode_pixels(context: Context, vae: Any, pixels: Tensor, name: str) -> Tensors:
+    """Return the latents' `mean` and `deviation`. A VAE that overflows is converted to fp32 and stays so.
+
+    `name` is what an error message calls the image.
+    """
     mean, deviation = context.family.encode_images(vae, pixels.to(context.device))
     if (mean + deviation).isfinite().all():
         return {"mean": mean, "deviation": deviation}
@@ -27,5 +31,5 @@ def encoded(context: Context, vae: Any, pixels: Tensor, name: str) -> Tensors:
         raise UserError(
             f"The model's VAE gives values that are not finite, even in fp32. {name} is fine; use another model."
         )
-    context.say("This model's VAE overflows in half precision, so it runs in fp32.")
-    return encoded(context, vae.float(), pixels, name)
+    context.notify("This model's VAE overflows in half precision, so it runs in fp32.")
+    return encode_pixels(context, vae.float(), pixels, name)

@@ -1,32 +1,35 @@
-"""Sort a worker's failure by what can be done about it."""
+"""Classify an exception by what the kernel or the user can do about it."""
 
 from __future__ import annotations
 
-import re
 import traceback
 
 from nbtrain.core.errors import FeatureError, Fp16OverflowError, NbtrainError, UserError, summary
 from nbtrain.core.full_disk import DiskFullError, is_disk_full
 from nbtrain.events import Failed
 
-_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory|STATUS_ALLOC_FAILED", re.IGNORECASE)
-_LIBRARY = re.compile(r"CUDNN_STATUS_|CUBLAS_STATUS_|unable to find an engine|valid cuDNN algorithm", re.IGNORECASE)
+# Phrases in torch's error messages, in lower case.
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "status_alloc_failed")
+_CUDA_LIBRARY = ("cudnn_status_", "cublas_status_", "unable to find an engine", "valid cudnn algorithm")
 
 
 def classify(error: BaseException) -> Failed:
+    """Turn an exception into a `Failed` event, whose kind tells the kernel whether it can recover."""
     details = "".join(traceback.format_exception(error))[-3000:]
     text = str(error)
     if isinstance(error, FeatureError):
         return Failed("feature", text, details, error.package)
     if isinstance(error, Fp16OverflowError):
         return Failed("overflow", text, details)
+    if isinstance(error, UserError):
+        return Failed("user", text, details)
     if isinstance(error, NbtrainError):
-        return Failed("user" if isinstance(error, UserError) else "crash", text, details)
+        return Failed("crash", text, details)
     if is_out_of_memory(error):
         return Failed("memory", summary(error), details)
     if type(error).__module__.startswith(("torch._dynamo", "torch._inductor", "triton")):
         return classify(FeatureError("torch.compile", summary(error)))
-    if _LIBRARY.search(text):
+    if any(phrase in text.lower() for phrase in _CUDA_LIBRARY):
         return Failed("library", summary(error), details)
     if "no kernel image is available" in text:
         return Failed(
@@ -39,4 +42,7 @@ def classify(error: BaseException) -> Failed:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    return type(error).__name__ in ("OutOfMemoryError", "MemoryError") or _OUT_OF_MEMORY.search(str(error)) is not None
+    """Return whether an exception means that the device or the host ran out of memory."""
+    if type(error).__name__ in ("OutOfMemoryError", "MemoryError"):
+        return True
+    return any(phrase in str(error).lower() for phrase in _OUT_OF_MEMORY)

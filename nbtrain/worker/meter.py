@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import math
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any, Self, TypeVar
 
 import torch
@@ -19,7 +18,7 @@ _active: list[Meter] = []
 
 
 class Meter(TorchDispatchMode):
-    """While it is active, every new storage counts as the device's until it is freed."""
+    """A dispatch mode that counts every new tensor storage as device memory until it is freed."""
 
     def __init__(self, limit_bytes: float = float("inf")) -> None:
         super().__init__()
@@ -39,19 +38,24 @@ class Meter(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if not self.paused:
-            for output in result if isinstance(result, tuple | list) else (result,):
-                if isinstance(output, Tensor):
-                    self.count(output)
+        if self.paused:
+            return result
+        outputs = result if isinstance(result, tuple | list) else (result,)
+        for output in outputs:
+            if isinstance(output, Tensor):
+                self.count(output)
         return result
 
     def count(self, tensor: Tensor, on_device: bool = True) -> None:
+        """Start tracking a tensor's storage, and raise if that passes the limit. A host tensor counts as 0 bytes."""
         storage = tensor.untyped_storage()
         key = id(storage)
         if key in self.sizes:
             return
-        size = self.sizes[key] = storage.nbytes() if on_device else 0
-        weakref.finalize(storage, lambda: self.change(-self.sizes.pop(key))).atexit = False
+        size = storage.nbytes() if on_device else 0
+        self.sizes[key] = size
+        finalizer = weakref.finalize(storage, lambda: self.change(-self.sizes.pop(key)))
+        finalizer.atexit = False
         self.change(size)
         if size and self.live > self.limit:
             raise torch.OutOfMemoryError(
@@ -59,13 +63,14 @@ class Meter(TorchDispatchMode):
             )
 
     def change(self, size: int) -> None:
+        """Record that `size` bytes were allocated, or freed if it is negative."""
         self.live += size
         self.peak = max(self.peak, self.live)
 
 
 @contextmanager
 def uncounted() -> Iterator[None]:
-    """For work that happens in host RAM when there is a GPU."""
+    """Pause all meters, for work that would happen in host RAM on a machine with a GPU."""
     before = [meter.paused for meter in _active]
     for meter in _active:
         meter.paused = True
@@ -77,59 +82,73 @@ def uncounted() -> Iterator[None]:
 
 
 def counted(module: Module) -> Module:
+    """Count a module's parameters as device memory, and return the module."""
     for meter in _active:
-        for tensor in [] if meter.paused else module.parameters():
+        if meter.paused:
+            continue
+        for tensor in module.parameters():
             meter.count(tensor)
     return module
 
 
 def on_host(tensor: Tensor) -> Tensor:
-    """Mark a tensor that was made uncounted, so that its views are not counted either."""
+    """Mark a tensor as host memory, so that its views are not counted either, and return it."""
     for meter in _active:
         meter.count(tensor, on_device=False)
     return tensor
 
 
 def to_host(tensor: Tensor) -> Tensor:
+    """Return a detached copy of a tensor in host RAM."""
     with uncounted():
         return on_host(tensor.detach().to("cpu", copy=True))
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """Without waiting for a card, which takes its copy of the values at once. An Apple GPU would read them later."""
+    """Copy a host tensor to the device.
+
+    The copy is asynchronous only on CUDA, which takes its own copy of the values at once. An Apple GPU would read them
+    later, when they may have been freed.
+    """
     # With a meter on a CPU, the copy stands for the transfer.
     return tensor.to(device, copy=bool(_active), non_blocking=device.type == "cuda")
 
 
 @contextmanager
 def limited(device: torch.device, limit_gib: float | None) -> Iterator[None]:
-    if limit_gib is None or device.type == "cpu":
-        with nullcontext() if limit_gib is None else Meter(limit_gib * GIB):
-            yield
-        return
-    _set_share(device, limit_gib)
-    try:
+    """Limit the device's tensor memory inside a `with` block. None means no limit."""
+    if limit_gib is None:
         yield
-    finally:
-        _set_share(device, None)  # a warm worker's next request may have no limit
+    elif device.type == "cpu":
+        with Meter(limit_gib * GIB):
+            yield
+    else:
+        _set_memory_fraction(device, limit_gib)
+        try:
+            yield
+        finally:
+            _set_memory_fraction(device, None)  # a warm worker's next request may have no limit
 
 
-def _set_share(device: torch.device, limit_gib: float | None) -> None:
+def _set_memory_fraction(device: torch.device, limit_gib: float | None) -> None:
+    limit_bytes = (limit_gib or float("inf")) * GIB
     if device.type == "cuda":
         total = torch.cuda.get_device_properties(device).total_memory
-        torch.cuda.set_per_process_memory_fraction(min(1.0, (limit_gib or math.inf) * GIB / total), device)
+        torch.cuda.set_per_process_memory_fraction(min(1.0, limit_bytes / total), device)
     else:
         total = torch.mps.recommended_max_memory()
-        torch.mps.set_per_process_memory_fraction(min(1.0, (limit_gib or math.inf) * GIB / total))
+        torch.mps.set_per_process_memory_fraction(min(1.0, limit_bytes / total))
 
 
 def peak_gib(device: torch.device) -> float | None:
-    """The most tensor memory held since the last call, where that is measured."""
+    """Return the peak tensor memory since the last call, or None where nothing measures it."""
     if device.type == "cuda":
         peak = torch.cuda.max_memory_allocated(device)
         torch.cuda.reset_peak_memory_stats(device)
         return peak / GIB
     if not _active:
         return None
-    peak, _active[-1].peak = _active[-1].peak, _active[-1].live
+    meter = _active[-1]
+    peak = meter.peak
+    meter.peak = meter.live
     return peak / GIB

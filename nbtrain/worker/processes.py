@@ -1,4 +1,4 @@
-"""The processes that share a job. Usually there is one, and all of this does nothing."""
+"""Coordinate the processes that share a job. With the usual single process, nothing is communicated."""
 
 from __future__ import annotations
 
@@ -17,31 +17,46 @@ Item = TypeVar("Item")
 
 
 class Processes:
+    """This process's rank and device, and the collective operations that training needs."""
+
     def __init__(self, setup: Setup) -> None:
-        self.rank, self.size = 0, setup.processes
-        self.device = torch.device(setup.device, 0) if setup.device == "cuda" else torch.device(setup.device)
+        self.rank = 0
+        self.size = setup.processes
+        self.device = torch.device(setup.device)
+        if setup.device == "cuda":
+            self.device = torch.device("cuda", 0)
         if self.size > 1:
             # The others wait while the first process previews or saves.
             state = PartialState(cpu=setup.device == "cpu", timeout=timedelta(hours=2))
-            self.rank, self.size = state.process_index, state.num_processes
-            self.device = self.device if setup.device == "cpu" else state.device
+            self.rank = state.process_index
+            self.size = state.num_processes
+            if setup.device != "cpu":
+                self.device = state.device
 
     @property
     def is_main(self) -> bool:
+        """Return whether this is the first process, which saves and previews."""
         return self.rank == 0
 
     def share(self, items: Sequence[Item]) -> Sequence[Item]:
+        """Return the items that this process should work on."""
         return items[self.rank :: self.size]
 
     def sum(self, values: Tensor) -> Tensor:
-        total: Tensor = reduce(values, "sum") if self.size > 1 else values
-        return total
+        """Return the sum of `values` over all processes."""
+        if self.size == 1:
+            return values
+        return reduce(values, "sum")
 
     def from_main(self, decide: Callable[[], Item]) -> Item:
-        """What the first process decides, in all of them."""
-        decided: list[Item] = self.gather([decide()] if self.is_main else [])
-        return decided[0]
+        """Call `decide` in the first process only, and return its result in every process."""
+        decided = []
+        if self.is_main:
+            decided.append(decide())
+        return self.gather(decided)[0]
 
     def gather(self, items: list[Any]) -> list[Any]:
-        """Every process's items, in order of rank. This also waits for all of them."""
-        return list(gather_object(items)) if self.size > 1 else items
+        """Wait for every process, and return all their items in order of rank."""
+        if self.size == 1:
+            return items
+        return list(gather_object(items))

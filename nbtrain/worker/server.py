@@ -1,4 +1,4 @@
-"""The worker process: it takes requests from one pipe, and sends events down another."""
+"""Run the worker process, which reads requests from one pipe and writes events to another."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from nbtrain.core.errors import summary
 from nbtrain.tasks import STOP, Channel, Request, Stopped, Train, killed
 from nbtrain.worker.failures import classify
 
-# diffusers and transformers import these if they are installed, and fall with them if they are broken.
+# diffusers and transformers import these if they are installed, and crash if they are broken.
 _OPTIONAL = {
     "xformers": "xformers.ops",
     "bitsandbytes": "bitsandbytes",
@@ -48,7 +48,7 @@ def execute(request: Request, channel: Channel) -> events.Finished | events.Fail
     # On a card, transformers would fetch kernels from the Hub for each text encoder, and fail offline.
     os.environ["USE_HUB_KERNELS"] = "NO"
     try:
-        # Only now, since packages that are broken or unneeded have to be hidden first.
+        # Imported late, because broken or unneeded packages have to be hidden first.
         from nbtrain.worker.dispatch import dispatch
 
         if not gc.isenabled():
@@ -64,6 +64,7 @@ def execute(request: Request, channel: Channel) -> events.Finished | events.Fail
 
 
 def hide_broken_packages() -> dict[str, str]:
+    """Make the optional packages that fail to import look uninstalled, and return each one's error."""
     broken = {}
     for package, module in _OPTIONAL.items():
         try:
@@ -71,17 +72,20 @@ def hide_broken_packages() -> dict[str, str]:
                 importlib.import_module(module)
         except Exception as error:
             broken[package] = summary(error)
-            for name in [name for name in sys.modules if name.startswith(f"{package}.")]:
-                del sys.modules[name]
+            for name in list(sys.modules):
+                if name.startswith(f"{package}."):
+                    del sys.modules[name]
             sys.modules[package] = None  # type: ignore[assignment]  # Python's way to say "not installed"
     return broken
 
 
 class Server:
+    """The worker's main loop. A second thread reads the pipe, so that a stop request arrives during a job."""
+
     def __init__(self) -> None:
         # The pipes move off the standard streams, so that no library can read from or print into them.
-        self.orders: BinaryIO = os.fdopen(os.dup(0), "rb")
-        self.answers: BinaryIO = os.fdopen(os.dup(1), "wb")
+        self.request_pipe: BinaryIO = os.fdopen(os.dup(0), "rb")
+        self.event_pipe: BinaryIO = os.fdopen(os.dup(1), "wb")
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.dup2(2, 1)
         self.pid = os.getpid()
@@ -91,32 +95,38 @@ class Server:
         self.was_terminated = False
 
     def serve(self) -> None:
+        """Answer requests one at a time, until the kernel closes the pipe."""
         gc.disable()  # until the first request's imports are done
         signal.signal(signal.SIGTERM, self._on_sigterm)
         threading.Thread(target=self._listen, daemon=True).start()
         while True:
             self.request = None
-            self.request = request = self.requests.get()
+            request = self.requests.get()
+            self.request = request
             try:
                 self._launch(request)
             except Exception as error:
                 traceback.print_exc()
-                signalled = any(failure.exitcode == -9 for failure in getattr(error, "failures", {}).values())
-                self._send(killed() if signalled else classify(error))
+                failures = getattr(error, "failures", {}).values()  # of the processes that torch launched
+                if any(failure.exitcode == -9 for failure in failures):
+                    self._send(killed())
+                else:
+                    self._send(classify(error))
 
     def _on_sigterm(self, *_: object) -> None:
-        """A scheduler signals every process of a job, and this one has the steps to save."""
+        """Treat SIGTERM as a stop request during training, so that a scheduler's signal loses no steps."""
         if not isinstance(self.request, Train):
             _exit_now(128 + signal.SIGTERM)
-        self.stop[0] = self.was_terminated = True
+        self.stop[0] = True
+        self.was_terminated = True
 
     def _listen(self) -> None:
         try:
             while True:
-                order = pickle.load(self.orders)
-                self.stop[0] = order == STOP
-                if order != STOP:
-                    self.requests.put(order)
+                message = pickle.load(self.request_pipe)
+                self.stop[0] = message == STOP
+                if message != STOP:
+                    self.requests.put(message)
         finally:
             # The pipe closes when the kernel dies. Every write is atomic, so nothing has to be finished.
             for child in psutil.Process().children(recursive=True):
@@ -127,31 +137,41 @@ class Server:
     def _launch(self, request: Request) -> None:
         from accelerate import notebook_launcher
 
-        count = 1 if hosts.launched_processes() else request.setup.processes
-        notebook_launcher(self._run, (request,), num_processes=count, use_port=_free_port() if count > 1 else "29500")
+        count = request.setup.processes
+        if hosts.launched_processes():  # torchrun has started them already
+            count = 1
+        port = _free_port() if count > 1 else "29500"
+        notebook_launcher(self._run, (request,), num_processes=count, use_port=port)
 
     def _run(self, request: Request) -> None:
         forked = os.getpid() != self.pid
         if forked:
-            # In place of torch's handler. The parent keeps that, and gives these processes half a minute to save.
+            # This replaces torch's handler. The parent keeps that one, which allows half a minute to save.
             signal.signal(signal.SIGTERM, self._on_sigterm)
             threading.Thread(target=self._exit_with_parent, daemon=True).start()
-        if "diffusers" not in sys.modules:  # once it has seen a package, it counts on it
+        if "diffusers" not in sys.modules:  # once diffusers has found a package, it cannot be hidden
             sys.modules.update(dict.fromkeys(request.unneeded))  # type: ignore[arg-type]
-        speaks = not forked or os.environ["RANK"] == "0"
-        channel = Channel(
-            self._send if speaks else lambda event: None, lambda: bool(self.stop[0]), hide_broken_packages()
-        )
-        outcome = execute(request, channel)
-        if forked and isinstance(outcome, events.Failed) and outcome.kind == "crash":
+        is_main = not forked or os.environ["RANK"] == "0"
+
+        def emit(event: events.Event) -> None:
+            if is_main:
+                self._send(event)
+
+        outcome = execute(request, Channel(emit, lambda: bool(self.stop[0]), hide_broken_packages()))
+        if not isinstance(outcome, events.Failed):
+            emit(outcome)
+            return
+        if forked and outcome.kind == "crash":
             self._end_if_another_was_killed()
-        if speaks or isinstance(outcome, events.Failed):
-            self._send(outcome)
-        if forked and isinstance(outcome, events.Failed):
-            time.sleep(60)  # leaving now would fail the others, with errors that hide this one
+        self._send(outcome)
+        if forked:
+            time.sleep(60)  # exiting would fail the other processes, with errors that hide this one
 
     def _end_if_another_was_killed(self) -> None:
-        """Then torch sends SIGTERM, before or after this process loses its connection, and the parent reports why."""
+        """Exit silently if this crash came from another process being killed, which the parent reports.
+
+        In that case torch sends SIGTERM, shortly before or after this process loses its connection.
+        """
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         if self.was_terminated:
             signal.raise_signal(signal.SIGTERM)
@@ -163,8 +183,8 @@ class Server:
         os._exit(1)
 
     def _send(self, event: events.Event) -> None:
-        self.answers.write(event.to_json().encode() + b"\n")
-        self.answers.flush()
+        self.event_pipe.write(event.to_json().encode() + b"\n")
+        self.event_pipe.flush()
 
 
 def _exit_now(code: int) -> NoReturn:

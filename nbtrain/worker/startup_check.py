@@ -1,4 +1,4 @@
-"""Try the installation for real before any slow work: a tiny step with all that the job will use, and each patch."""
+"""Check the installation before any slow work, by running a tiny training step and testing each patch."""
 
 from __future__ import annotations
 
@@ -26,37 +26,44 @@ _PAGED_WEIGHTS = 2**17  # bitsandbytes pages the state of 100,000 or more
 
 
 def require_working_setup(channel: Channel, setup: Setup, device: torch.device) -> None:
-    """The quick part of the doctor, which runs before every job."""
+    """Run a tiny step with every feature that the job uses, and raise an error that names the one that fails."""
     needed = {"bitsandbytes": setup.needs_bitsandbytes, "xformers": setup.attention == "xformers"}
     for package, trouble in channel.broken.items():
         if not needed.get(package):
             channel.emit(events.Notice(f"{package} is installed but does not import ({trouble}), so it is left out."))
     require_usable_card(device)
-    if (reason := step_fault(setup, device)) is None:
+    reason = tiny_step_error(setup, device)
+    if reason is None:
         return
-    plain = replace(setup, optimizer="adamw" if "8bit" in setup.optimizer else setup.optimizer)
-    plain = replace(plain, attention="sdpa", quantize="none")
-    if plain_reason := step_fault(plain, device):
+
+    # Find the cause: turn all optional features off, and then try them one at a time.
+    plain = replace(setup, attention="sdpa", quantize="none")
+    if "8bit" in setup.optimizer:
+        plain = replace(plain, optimizer="adamw")
+    if plain_reason := tiny_step_error(plain, device):
         raise UserError(f"A tiny training step failed: {plain_reason}\n{advice(plain_reason)}")
-    if needed["xformers"] and (alone := step_fault(replace(plain, attention="xformers"), device)):
-        raise FeatureError("xformers", channel.broken.get("xformers", alone))
-    if setup.optimizer == "paged_adamw8bit" and not step_fault(replace(setup, optimizer="adamw8bit"), device):
+    if needed["xformers"]:
+        xformers_reason = tiny_step_error(replace(plain, attention="xformers"), device)
+        if xformers_reason:
+            raise FeatureError("xformers", channel.broken.get("xformers", xformers_reason))
+    if setup.optimizer == "paged_adamw8bit" and not tiny_step_error(replace(setup, optimizer="adamw8bit"), device):
         raise FeatureError(PAGING, reason)
     raise FeatureError("bitsandbytes", channel.broken.get("bitsandbytes", reason))
 
 
-def with_sound_patches(context: Context) -> Context:
-    """The context without any patch whose results are not stock's here."""
+def with_working_patches(context: Context) -> Context:
+    """Return the context with every patch disabled whose results differ from the unpatched layers' here."""
     faults = {patch.name: patch.fault(context.device, context.dtype) for patch in context.family.patches}
     if context.setup.sliced_attention:
         faults[SLICING] = slicing_fault(context.device, context.dtype)
     for name, fault in faults.items():
         if fault:
             context.emit(events.Notice(f"The stock layers are used in place of {name}, which fail here ({fault})."))
-    return replace(context, stock=frozenset(name for name, fault in faults.items() if fault))
+    return replace(context, disabled_patches=frozenset(name for name, fault in faults.items() if fault))
 
 
-def step_fault(setup: Setup, device: torch.device) -> str | None:
+def tiny_step_error(setup: Setup, device: torch.device) -> str | None:
+    """Run a tiny training step, and return why it failed, or None if it worked."""
     try:
         _tiny_step(setup, device)
     except Exception as error:
@@ -67,20 +74,22 @@ def step_fault(setup: Setup, device: torch.device) -> str | None:
 
 
 def advice(reason: str) -> str:
+    """Return what the user should do about a tiny step that failed for `reason`."""
     if "no kernel image" in reason:
         return f"{REINSTALL}."
     return "Run `pip install -U diffusers transformers accelerate`, and then `nbtrain doctor`."
 
 
 def _tiny_step(setup: Setup, device: torch.device) -> None:
-    """Batch 2 through convolutions, attention and an adapter, then an optimizer update."""
+    """Run two samples through a convolution, attention and a LoRA, and make one optimizer update."""
     dtype = DTYPES[setup.precision]
     block = BasicTransformerBlock(dim=64, num_attention_heads=2, attention_head_dim=32, cross_attention_dim=64)
     convolution = torch.nn.Conv2d(64, 64, 3, padding=1)
     model = torch.nn.ModuleList([block, convolution]).requires_grad_(False).to(device, dtype)
     if setup.quantize == "nf4":
-        plain, block.attn1.to_q = block.attn1.to_q, Nf4Linear(block.attn1.to_q, dtype)
-        block.attn1.to_q.take(lambda: plain.weight, device)
+        plain = block.attn1.to_q
+        block.attn1.to_q = Nf4Linear(block.attn1.to_q, dtype)
+        block.attn1.to_q.load_weight(lambda: plain.weight, device)
     # At this rank the weights are large enough for 8-bit state.
     lora.attach(block, dict.fromkeys(["attn1.to_q", "attn1.to_v"], LoraShape(rank=64, alpha=64)))
     if setup.attention == "xformers":
@@ -90,7 +99,7 @@ def _tiny_step(setup: Setup, device: torch.device) -> None:
     weights = [*adapters, large]
     before = [weight.detach().clone() for weight in weights]
     optimizer = optimizer_class(setup.optimizer)(weights, lr=1e-3)
-    lora.Lora(model, dtype).switch_on()
+    lora.LoraSwitch(model, dtype).switch_on()
     tokens, text = torch.randn(2, 2, 64, 64, device=device, dtype=dtype)
     output = convolution(block(tokens, encoder_hidden_states=text).view(2, 64, 8, 8))
     (output.float().square().sum() + large.sum()).backward()

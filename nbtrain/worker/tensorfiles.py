@@ -1,4 +1,4 @@
-"""Safetensors files, read and written without holding more than a little of them in RAM."""
+"""Read and write safetensors files without holding more than a small part of them in RAM."""
 
 from __future__ import annotations
 
@@ -33,10 +33,14 @@ _DTYPES = {
 
 
 def read_tensor(file: Path, header: Header, name: str) -> Tensor:
-    """A plain read, where safetensors would map the file and so keep every touched page resident."""
+    """Read one tensor into host RAM.
+
+    safetensors' own reader maps the file, which keeps every page that it touches resident.
+    """
     if header.dtypes[name] not in _DTYPES:
         raise UserError(f"{file} keeps {name} as {header.dtypes[name]}. Use the model's fp16, bf16 or fp32 version.")
-    dtype, shape = _DTYPES[header.dtypes[name]], header.shapes[name]
+    dtype = _DTYPES[header.dtypes[name]]
+    shape = header.shapes[name]
     with meter.uncounted():
         data = torch.empty(math.prod(shape) * dtype.itemsize, dtype=torch.uint8)
         with file.open("rb") as stream:
@@ -46,30 +50,34 @@ def read_tensor(file: Path, header: Header, name: str) -> Tensor:
 
 
 class TensorFiles(Mapping[str, Tensor]):
-    """The tensors of several files by name, each read when it is asked for."""
+    """A mapping from names to the tensors of several files. A tensor is read each time that it is asked for."""
 
     def __init__(self, files: Iterable[Path]) -> None:
-        headers = {file: read_header(file) for file in files}
-        self.homes = {name: (file, header) for file, header in headers.items() for name in header.shapes}
+        self.locations: dict[str, tuple[Path, Header]] = {}
+        for file in files:
+            header = read_header(file)
+            for name in header.shapes:
+                self.locations[name] = (file, header)
 
     def __getitem__(self, name: str) -> Tensor:
-        return read_tensor(*self.homes[name], name)
+        return read_tensor(*self.locations[name], name)
 
     def __contains__(self, name: object) -> bool:
-        return name in self.homes
+        return name in self.locations
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self.homes)
+        return iter(self.locations)
 
     def __len__(self) -> int:
-        return len(self.homes)
+        return len(self.locations)
 
 
 def write_tensors(tensors: Mapping[str, Tensor], file: Path, metadata: dict[str, str] | None = None) -> None:
+    """Write a safetensors file whose bytes depend only on its contents, with its folder's permissions."""
     with meter.uncounted():
         try:
             save_file({name: tensor.detach().contiguous().cpu() for name, tensor in tensors.items()}, file, metadata)
-        except SafetensorError as error:  # its I/O errors are no OSError
+        except SafetensorError as error:  # callers expect an OSError when a write fails
             raise OSError(errno.EIO, str(error)) from None
     if len(metadata or ()) > 1:
         sort_metadata(file)
@@ -79,7 +87,8 @@ def write_tensors(tensors: Mapping[str, Tensor], file: Path, metadata: dict[str,
 def stream_tensors(tensors: Iterable[tuple[str, Tensor]], file: Path, metadata: dict[str, str]) -> None:
     """Write one file from tensors that are never all in RAM. Its header is filled in last, padded with spaces."""
     table: dict[str, object] = {"__metadata__": metadata}
-    names, end = {dtype: name for name, dtype in _DTYPES.items()}, 0
+    names = {dtype: name for name, dtype in _DTYPES.items()}
+    end = 0
     with file.open("wb") as stream:
         stream.seek(8 + _HEADER_ROOM)
         for name, tensor in tensors:
@@ -88,11 +97,8 @@ def stream_tensors(tensors: Iterable[tuple[str, Tensor]], file: Path, metadata: 
                 "shape": tensor.shape,
                 "data_offsets": [end, end + tensor.nbytes],
             }
-            end += (
-                stream.write(tensor.detach().contiguous().flatten().view(torch.uint8).numpy().data)
-                if tensor.numel()
-                else 0
-            )
+            if tensor.numel():
+                end += stream.write(tensor.detach().contiguous().flatten().view(torch.uint8).numpy().data)
         header = json.dumps(table).encode().ljust(_HEADER_ROOM)
         assert len(header) == _HEADER_ROOM
         stream.seek(0)
@@ -100,6 +106,7 @@ def stream_tensors(tensors: Iterable[tuple[str, Tensor]], file: Path, metadata: 
 
 
 def write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path, stem: str) -> None:
+    """Write tensors into numbered files of about `SHARD_BYTES` each."""
     shard: dict[str, Tensor] = {}
     count = size = 0
     for name, tensor in tensors:
@@ -107,6 +114,8 @@ def write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path, stem: str)
         size += tensor.nbytes
         if size >= SHARD_BYTES:
             write_tensors(shard, folder / f"{stem}-{count:03}.safetensors")
-            shard, count, size = {}, count + 1, 0
+            shard = {}
+            size = 0
+            count += 1
     if shard:
         write_tensors(shard, folder / f"{stem}-{count:03}.safetensors")

@@ -11,7 +11,8 @@ import nbtrain
 from nbtrain.practice import judge, world
 from nbtrain.practice.demo import NEW_SCENES, PHOTO_SCENES
 
-SUBJECT, SEEDS = world.SUBJECTS[0], 32
+SUBJECT = world.SUBJECTS[0]
+SEEDS = 32
 
 
 def share(run, prompt, scene=None, **options):
@@ -62,7 +63,8 @@ def test_the_demo_learns_its_subject_and_prior_preservation_protects_the_class(i
     assert (code, result["class_images"]["generated"]) == (0, 64)
     assert Image.open(result["sheet"]).height > 600
     run = nbtrain.Run(result["run"])
-    job, without_prior = run.job, train(nbtrain.practice_job("plain"), class_prompt=None, preview_every=0)
+    job = run.job
+    without_prior = train(nbtrain.practice_job("plain"), class_prompt=None, preview_every=0)
     shares = {
         "before": share(run, job.prompt, base=True),
         "after": share(run, job.prompt),

@@ -47,7 +47,7 @@ class _Thread(threading.local):
 
 
 class _Override:
-    """It is entered twice for every operator, which a generator would slow down."""
+    """A context that changes the thread's state. It is a class because every operator enters it twice."""
 
     def __init__(self, values):
         self.values = values
@@ -67,16 +67,18 @@ thread = _Thread()
 
 
 def storage(tensor):
+    """Return a tensor's real storage, which carries the simulation's marks."""
     with torch._C.DisableTorchFunction():
         return Plain.untyped_storage(tensor)
 
 
 def on_card(tensor):
+    """Return whether a tensor counts as being on the card."""
     return not thread.in_kernel and hasattr(storage(tensor), "card")
 
 
 def tensors_in(*values):
-    """Several times as fast as torch's tree_leaves."""
+    """Return all tensors in nested lists and dicts, several times as fast as torch's `tree_leaves`."""
     found = []
     for value in values:
         if isinstance(value, torch.Tensor):
@@ -89,27 +91,35 @@ def tensors_in(*values):
 
 
 def names_card(device):
+    """Return whether a `device` argument means the card."""
     return isinstance(device, int) or torch.device(device).type in ("cuda", "mps")
 
 
 def returns(value):
+    """Return a function that takes any arguments and returns `value`."""
     return lambda *arguments, **options: value
 
 
 class SimulatedCard:
+    """The card's memory, its count of waits, and the patches that make torch report it."""
+
     def __init__(self, kind="cuda"):
         self.device = torch.device(kind, 0)
         self.total = self.capacity = int(14.56 * GIB)
         """Lower `capacity` for a card that has less room than it reports."""
-        self.share, self.live, self.peak = 1.0, 0, 0
+        self.share = 1.0
+        self.live = 0
+        self.peak = 0
         self.waits = Counter()
-        """By what was waited for, and where."""
-        self.slow_attention, self.paged = [], []
+        """The number of waits, by their cause and the file that caused them."""
+        self.slow_attention = []
+        self.paged = []
         self.unfinished = []
-        """What becomes safe at the next wait."""
+        """Callbacks that finish the asynchronous copies at the next wait."""
 
     @contextmanager
     def plugged_in(self):
+        """Make torch see this card inside a `with` block."""
         patches = [*self._tensor_patches(), *self._driver_patches(), self._accelerator_patch()]
         with ExitStack() as stack:
             for change in (*patches, _Functions(self), _Operators(self)):
@@ -117,6 +127,7 @@ class SimulatedCard:
             yield
 
     def place(self, tensor):
+        """Mark a tensor as being on the card, or raise if the card has no room for it."""
         memory = storage(tensor)
         if not hasattr(memory, "card"):
             if self.live + memory.nbytes() > min(self.capacity, self.share * self.total):
@@ -127,6 +138,7 @@ class SimulatedCard:
         return tensor
 
     def wait(self, what):
+        """Count one wait for the card, which finishes all asynchronous copies."""
         frames = traceback.walk_stack(None)
         caller = next(frame for frame, _ in frames if not _is_plumbing(frame.f_code.co_filename))
         self.waits[f"{what} in {Path(caller.f_code.co_filename).name}"] += 1
@@ -164,7 +176,8 @@ class SimulatedCard:
             options = {name: value for name, value in options.items() if value is not None}
             device, dtype, non_blocking, form = torch._C._nn._parse_to(*arguments, **options)
             there = on_card(tensor) if device is None else names_card(device)
-            moves, real = there != on_card(tensor), HOST if there else device
+            moves = there != on_card(tensor)
+            real = HOST if there else device
             with thread.set(asked=there), torch._C.DisableTorchFunction():
                 form = form or torch.preserve_format
                 result = Plain.to(tensor, device=real, dtype=dtype, copy=copy or moves, memory_format=form)
@@ -217,7 +230,8 @@ class SimulatedCard:
         def paged(*shape, dtype, device):
             self.paged.append(shape)
             tensor = torch.zeros(shape, dtype=dtype)
-            tensor.is_paged = storage(tensor).managed = True
+            tensor.is_paged = True
+            storage(tensor).managed = True
             return tensor
 
         driver = {
@@ -284,10 +298,13 @@ class _Functions(TorchFunctionMode):
         options = dict(options or {})
         if thread.in_kernel or function in (Plain.to, torch._C._nn._parse_to, torch.device):
             return function(*arguments, **options)
-        inputs, asked = tensors_in(arguments, options), None
+        inputs = tensors_in(arguments, options)
+        asked = None
         if getattr(function, "__name__", "") == "scaled_dot_product_attention":
             self._note_attention(*inputs[:3])
-        if options.get("device") is not None and (asked := names_card(options["device"])):
+        if options.get("device") is not None:
+            asked = names_card(options["device"])
+        if asked:
             if options.get("generator") is not None:
                 raise RuntimeError(f"Expected a '{self.card.device.type}' device type for generator but found 'cpu'")
             if function in (torch.tensor, torch.as_tensor):
@@ -320,7 +337,8 @@ class _Operators(TorchDispatchMode):
         self.card = card
 
     def __torch_dispatch__(self, operator, kinds, arguments=(), options=None):
-        options, name = options or {}, operator.overloadpacket.__name__
+        options = options or {}
+        name = operator.overloadpacket.__name__
         inputs = tensors_in(arguments, options)
         here = [tensor for tensor in inputs if on_card(tensor)]
         if name == "copy_" and len(here) == 1:
@@ -329,7 +347,12 @@ class _Operators(TorchDispatchMode):
             raise RuntimeError(f"{name} reads host memory that a copy from the card is still writing")
         elif here:
             self._check(operator, name, inputs, len(here) == len(inputs))
-        goes_to_card = (bool(here) if inputs else thread.ambient) if thread.asked is None else thread.asked
+        if thread.asked is not None:
+            goes_to_card = thread.asked
+        elif inputs:
+            goes_to_card = bool(here)
+        else:
+            goes_to_card = thread.ambient
         with thread.set(in_kernel=True):
             if here and name in ACCUMULATE_IN_FP32 and len({tensor.dtype for tensor in inputs}) == 1:
                 result = operator(*(one.float() if torch.is_tensor(one) else one for one in arguments), **options)
@@ -342,11 +365,9 @@ class _Operators(TorchDispatchMode):
         return result
 
     def _check(self, operator, name, inputs, are_all_here):
-        host = (
-            []
-            if are_all_here
-            else [tensor for tensor in inputs if not (on_card(tensor) or hasattr(storage(tensor), "managed"))]
-        )
+        host = []
+        if not are_all_here:
+            host = [tensor for tensor in inputs if not (on_card(tensor) or hasattr(storage(tensor), "managed"))]
         if host and name not in BRIDGES and not (name in INDEXING and on_card(inputs[0])):
             takes_scalars = name not in TAKE_NO_HOST_SCALARS and operator.namespace == "aten"
             writes_to_host = operator._schema.is_mutable and inputs[0] is host[0]

@@ -1,7 +1,6 @@
 """Tiny random models of each family, saved by stock diffusers."""
 
 import functools
-import re
 from pathlib import Path
 
 from support import tiny_flux, tiny_qwen
@@ -10,6 +9,8 @@ TRANSFORMERS = ["flux2-klein", "flux1", *tiny_qwen.PIPELINES]
 
 
 class Models:
+    """The folders of tiny models by family, as in `models["sd15"]`. Each is built when it is first asked for."""
+
     def __init__(self, home):
         self.home = home
         self.folder = functools.cache(self._save)
@@ -18,7 +19,7 @@ class Models:
         return self.folder(family)
 
     def with_checker(self, threshold):
-        """An SD1 model whose safety checker flags every picture at a threshold of -2, and none at 2."""
+        """Return an SD1 model whose safety checker flags every picture at a threshold of -2, and none at 2."""
         return self.folder("sd15", threshold)
 
     def _save(self, family, threshold=None):
@@ -28,15 +29,19 @@ class Models:
 
 
 def pipeline(family, threshold=None):
+    """Build a family's tiny pipeline, with the same weights every time."""
     import torch
 
     if family in tiny_qwen.PIPELINES:
         torch.manual_seed(0)
         return tiny_qwen.PIPELINES[family]()
-    return tiny_flux.pipeline(family) if family.startswith("flux") else stable_diffusion(family, threshold)
+    if family.startswith("flux"):
+        return tiny_flux.pipeline(family)
+    return stable_diffusion(family, threshold)
 
 
 def stable_diffusion(family, threshold):
+    """Build a tiny SD1.5, SD2.1 or SDXL pipeline. With a `threshold`, it has a safety checker."""
     import diffusers
     import torch
     import transformers
@@ -128,11 +133,13 @@ def stable_diffusion(family, threshold):
 
 
 def stock(folder, lora=None):
-    """The stock pipeline with nbtrain's sampler."""
+    """Load a model with diffusers' own pipeline, set to the sampler that nbtrain uses."""
     import diffusers
 
-    is_modular = Path(folder, "modular_model_index.json").exists()
-    pipe = tiny_qwen.stock_anima(folder) if is_modular else diffusers.DiffusionPipeline.from_pretrained(folder)
+    if Path(folder, "modular_model_index.json").exists():  # only Anima is saved as a modular pipeline
+        pipe = tiny_qwen.stock_anima(folder)
+    else:
+        pipe = diffusers.DiffusionPipeline.from_pretrained(folder)
     if hasattr(pipe, "unet"):
         pipe.scheduler = diffusers.DPMSolverMultistepScheduler.from_config(pipe.scheduler.config)
     pipe.set_progress_bar_config(disable=True)
@@ -142,6 +149,7 @@ def stock(folder, lora=None):
 
 
 def stock_picture(pipe, prompt, seed, job, **options):
+    """Generate one image with diffusers' pipeline, at the job's steps and guidance."""
     import diffusers
     import torch
 
@@ -166,7 +174,7 @@ def overflow_vae(folder, target):
     file = target / "vae" / "diffusion_pytorch_model.safetensors"
     weights = load_file(file)
     for name in weights:
-        if re.fullmatch(r"(en|de)coder\.conv_in\.weight", name):
+        if name in ("encoder.conv_in.weight", "decoder.conv_in.weight"):
             weights[name] = weights[name].sign() * 60000
     save_file(weights, file.with_suffix(".new"))
     file.with_suffix(".new").replace(file)

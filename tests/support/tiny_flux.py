@@ -27,15 +27,19 @@ TRANSFORMER = {
 
 
 def pipeline(family):
+    """Build the tiny pipeline of FLUX.1 or FLUX.2 klein."""
     import diffusers
     import torch
 
     torch.manual_seed(0)
     scheduler = diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0, use_dynamic_shifting=True)
-    return (flux1 if family == "flux1" else klein)(scheduler)
+    if family == "flux1":
+        return flux1(scheduler)
+    return klein(scheduler)
 
 
 def qwen_tokenizer():
+    """Build a Qwen tokenizer that spells every text out in bytes."""
     import transformers
     from tokenizers.pre_tokenizers import ByteLevel
 
@@ -46,6 +50,7 @@ def qwen_tokenizer():
 
 
 def qwen_config(tokenizer, layers):
+    """Return the config of a tiny Qwen language model."""
     return {
         "vocab_size": len(tokenizer),
         "hidden_size": 8,
@@ -60,6 +65,7 @@ def qwen_config(tokenizer, layers):
 
 
 def t5_tokenizer():
+    """Build a T5 tokenizer with one token for each letter."""
     import transformers
 
     pieces = ["<pad>", "</s>", "<unk>", "▁", *string.ascii_letters, *string.punctuation]
@@ -67,6 +73,7 @@ def t5_tokenizer():
 
 
 def klein(scheduler):
+    """Build a tiny FLUX.2 klein. Its text encoder has enough layers for all that the model reads."""
     import diffusers
     import transformers
 
@@ -82,12 +89,14 @@ def klein(scheduler):
 
 
 def flux1(scheduler):
+    """Build a tiny FLUX.1 with distilled guidance."""
     import diffusers
     import transformers
 
     from nbtrain.worker.practice.architecture import build_tokenizer
 
-    tokenizer, second = build_tokenizer(), t5_tokenizer()
+    tokenizer = build_tokenizer()
+    second = t5_tokenizer()
     clip = transformers.CLIPTextConfig(
         vocab_size=len(tokenizer),
         hidden_size=16,
@@ -125,10 +134,10 @@ def scaled(folder, target, part, factors):
 
     shutil.copytree(folder, target)
     [file] = (target / part).glob("*.safetensors")
-    weights = {
-        name: value * next((factor for ending, factor in factors.items() if name.endswith(ending)), 1)
-        for name, value in load_file(file).items()
-    }
+    weights = load_file(file)
+    for name in weights:
+        factor = next((factor for ending, factor in factors.items() if name.endswith(ending)), 1)
+        weights[name] = weights[name] * factor
     save_file(weights, file.with_suffix(".new"), {"format": "pt"})
     file.with_suffix(".new").replace(file)
     return target

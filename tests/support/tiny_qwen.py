@@ -6,6 +6,7 @@ from support.tiny_flux import VAE, qwen_config, qwen_tokenizer, t5_tokenizer
 
 
 def z_image():
+    """Build a tiny Z-Image."""
     import diffusers
     import transformers
 
@@ -32,10 +33,12 @@ def z_image():
 
 
 def anima():
+    """Build a tiny Anima, which is a modular pipeline."""
     import diffusers
     import transformers
 
-    tokenizer, second = qwen_tokenizer(), t5_tokenizer()
+    tokenizer = qwen_tokenizer()
+    second = t5_tokenizer()
     pipe = diffusers.AnimaAutoBlocks().init_pipeline()
     pipe.update_components(
         scheduler=diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0),
@@ -67,13 +70,13 @@ def anima():
 
 
 def krea2():
+    """Build a tiny Krea 2."""
     import diffusers
     import transformers
 
     tokenizer = qwen_tokenizer()
-    tokenizer.add_tokens(
-        ["<|im_start|>", "<|im_end|>", "assistant"]
-    )  # so that five follow a caption, as they really do
+    # With these, five tokens follow a caption, as they do with the real tokenizer.
+    tokenizer.add_tokens(["<|im_start|>", "<|im_end|>", "assistant"])
     vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2, "out_hidden_size": 8}
     text = transformers.Qwen3VLConfig(text_config=qwen_config(tokenizer, 4), vision_config=vision)
     transformer = diffusers.Krea2Transformer2DModel(
@@ -103,6 +106,7 @@ def krea2():
 
 
 def video_vae():
+    """Build a tiny version of Qwen-Image's VAE."""
     import diffusers
 
     statistics = {"latents_mean": [0.3, -0.2, 0.1, 0.0], "latents_std": [2.0, 1.5, 0.7, 1.0]}
@@ -110,7 +114,7 @@ def video_vae():
 
 
 def stock_anima(folder):
-    """The project does without torchvision, which the stock transformer asks only to resize a mask of zeros."""
+    """Load Anima's pipeline, with a stand-in for torchvision, which it needs only to resize a mask of zeros."""
     import diffusers
     from diffusers.models.transformers import transformer_cosmos
     from torch.nn.functional import interpolate

@@ -60,7 +60,8 @@ def test_a_spike_is_clipped_and_zeros_stay_zeros():
 
 
 def test_no_two_layers_gradients_exist_together(job, monkeypatch):
-    held, update = [], Adafactor.update
+    held = []
+    update = Adafactor.update
 
     def counted(self, group, *arguments):
         held.append(sum(weight.grad is not None for weight in group["params"]))
@@ -83,7 +84,8 @@ def test_it_resumes_exactly_whatever_is_checkpointed(job, settings):
 
 
 def test_after_an_overflow_the_spoilt_layers_learn_at_a_lower_scale(job, monkeypatch):
-    forward, scales = TrainingModel.forward, []
+    forward = TrainingModel.forward
+    scales = []
 
     def steep(self, batch):
         """What comes before the middle of the UNet overflows until the scale has fallen twice."""
@@ -104,7 +106,9 @@ def test_after_an_overflow_the_spoilt_layers_learn_at_a_lower_scale(job, monkeyp
 
 
 def test_a_failure_inside_a_step_saves_no_half_updated_weights(job, monkeypatch):
-    update, log, calls = Adafactor.update, Log(), []
+    update = Adafactor.update
+    log = Log()
+    calls = []
 
     def failing(self, *arguments):
         calls.extend(log.of(events.Step)[1:])
@@ -151,7 +155,8 @@ def test_the_plan_of_full_sdxl_is_for_a_free_drive():
 
 def test_of_large_copies_the_mirror_never_holds_three_or_two_beside_the_export(job, monkeypatch):
     monkeypatch.setattr(transfer, "LARGE_COPY", 1000)
-    publish, held = checkpoints.publish, []
+    publish = checkpoints.publish
+    held = []
 
     def counted(run, *arguments):
         folder = publish(run, *arguments)

@@ -15,7 +15,7 @@ from nbtrain.data.photos import Photo
 from nbtrain.models.describe import describe
 from nbtrain.worker.devices import HOST
 from nbtrain.worker.families import open_family
-from nbtrain.worker.training.captions import Variants
+from nbtrain.worker.training.captions import CaptionVariants
 
 pytestmark = pytest.mark.usefixtures("inline")
 TAGS = "first, red, sks ball, snow, night"
@@ -33,19 +33,19 @@ def tagged(job):
 
 def test_tags_are_shuffled_and_thinned_but_for_the_first_and_the_trigger(job):
     photo = Photo("", "", TAGS, "", (8, 8), (8, 8), trigger="sks")
-    variants = Variants(job.replace(shuffle_tags=True, tag_dropout=0.25, keep_tags=1), None)
+    variants = CaptionVariants(job.replace(shuffle_tags=True, tag_dropout=0.25, keep_tags=1), None)
     drawn = [variants.of_draw(photo, index).split(", ") for index in range(2000)]
     counts = Counter(tag for tags in drawn for tag in tags)
     assert ({tags[0] for tags in drawn}, counts["sks ball"], len(set(map(tuple, drawn)))) == ({"first"}, 2000, 49)
     assert counts["snow"] / 2000 == pytest.approx(0.75, abs=0.03)
     several = replace(photo, other_captions=("a", "b"))
-    assert {Variants(job, 0).of_draw(several, index) for index in range(30)} == {TAGS, "a", "b"}
+    assert {CaptionVariants(job, 0).of_draw(several, index) for index in range(30)} == {TAGS, "a", "b"}
 
 
 def test_kohyas_marks_keep_tags_in_place_and_together(job):
     marked = "first, second ||| red, snow;;;night, moon ||| last"
     photo = Photo("", "", "", "", (8, 8), (8, 8), marked_captions=(marked,))
-    variants = Variants(job.replace(shuffle_tags=True, tag_dropout=0.3), None)
+    variants = CaptionVariants(job.replace(shuffle_tags=True, tag_dropout=0.3), None)
     drawn = {variants.of_draw(photo, index) for index in range(300)}
     assert all(text.startswith("first, second, ") and text.endswith(", last") for text in drawn)
     assert all(("snow" in text) == ("night" in text) == ("snow, night" in text) for text in drawn)
@@ -66,7 +66,8 @@ def test_the_text_cache_is_bounded_and_in_the_plan(tagged, monkeypatch):
     numbers = describe(tagged).spec.text_numbers(describe(tagged).configs)
     monkeypatch.setattr(text_load, "CACHE_FOR_VARIANTS", 2 * 3 * numbers * 6 * 4)  # four for each photo
     train(tagged, steps=20)
-    files, plan = list(Path("cache/text").rglob("*.safetensors")), nbtrain.plan(tagged)
+    files = list(Path("cache/text").rglob("*.safetensors"))
+    plan = nbtrain.plan(tagged)
     assert 7 < len(files) <= plan.estimate.texts.count == 3 * 4 + 4
     assert sum(file.stat().st_size for file in files) <= 1.02 * plan.text_cache_gib * 2**30
     monkeypatch.undo()
@@ -78,7 +79,8 @@ def test_the_text_cache_is_bounded_and_in_the_plan(tagged, monkeypatch):
 
 @pytest.mark.parametrize("name", ["sd15", "sdxl"])
 def test_a_long_prompt_is_each_chunk_as_stock_diffusers_reads_it(job, models, name):
-    family, pipe = open_family(describe(job.replace(model=models[name]))), tiny.stock(models[name])
+    family = open_family(describe(job.replace(model=models[name])))
+    pipe = tiny.stock(models[name])
     encoders = {part: family.load(part, torch.float32, HOST) for part in family.base.spec.text_encoders}
     pieces = [words(75, "box"), words(75, "kite"), "ball"]
     ours = family.encode_text(encoders, family.tokenize([" ".join(pieces)]))
@@ -99,7 +101,8 @@ def test_captions_of_any_length_share_a_pass_without_changing_each_other(job, tr
 
 
 def test_samples_read_to_the_end_and_warn_of_what_they_cannot(job):
-    run, log = train(job, steps=1), Log()
+    run = train(job, steps=1)
+    log = Log()
     first, second = (run.sample(words(90, last), 1, on_event=log)[0] for last in ("ball", "box"))
     assert (pixel_gap(first, second) > 0, log.text) == (True, "")
     run.sample(words(226, "kite"), 1, negative_prompt="(blue:1.3)", on_event=log)
@@ -108,7 +111,8 @@ def test_samples_read_to_the_end_and_warn_of_what_they_cannot(job):
 
 def test_clip_skip_is_an_earlier_layer_through_the_last_norm(job, models):
     job = job.replace(model=models["sd15"], clip_skip=2, steps=1, train_text_encoder=True)
-    run, pipe = train(job), tiny.stock(models["sd15"])
+    run = train(job)
+    pipe = tiny.stock(models["sd15"])
 
     def states(text):
         ids = pipe.tokenizer(text, padding="max_length", return_tensors="pt").input_ids

@@ -86,7 +86,8 @@ def test_the_users_own_folder_is_used_and_never_written_to(job, wanted, expected
     own = write_files(
         "own", {f"{seed}.png": noise_png(seed, (70 + 9 * seed, 80)) for seed in range(6)} | {".DS_Store": b"x"}
     )
-    before, log = {file: file.read_bytes() for file in own.iterdir()}, Log()
+    before = {file: file.read_bytes() for file in own.iterdir()}
+    log = Log()
     assert made(job, class_images="own", num_class_images=wanted) == expected
     train(job, log, class_images="own", num_class_images=wanted)
     assert f"6 class images found, {expected[1]} used, {expected[0]} to generate" in log.text
@@ -95,7 +96,8 @@ def test_the_users_own_folder_is_used_and_never_written_to(job, wanted, expected
 
 
 def test_blank_pictures_are_replaced(job, monkeypatch):
-    decode, count = ImageGenerator._decode, itertools.count()
+    decode = ImageGenerator._decode
+    count = itertools.count()
     monkeypatch.setattr(
         ImageGenerator, "_decode", lambda *args: decode(*args) if next(count) % 3 else Image.new("RGB", (64, 64))
     )

@@ -36,7 +36,8 @@ def example(job):
     [plain] = nbtrain.check(job).photos
     photo = replace(plain, mask=companion("masks", mask), source_picture=companion("sources", wide))
     context = Context.of(ModelRequest(Setup(64), job, fetch(describe(job), job)), Channel(lambda event: None))
-    texts, latents = TextCache(context), LatentCache(context)
+    texts = TextCache(context)
+    latents = LatentCache(context)
     texts.fill([job.prompt])
     latents.fill([(one, flipped) for one in (plain, photo) for flipped in (False, True)])
     return plain, photo, Batches(context, texts.read, latents.read)
@@ -51,14 +52,16 @@ def test_companions_share_the_crop_and_the_flip(example, flipped):
     plain, photo, batches = example
     batch = batches([draw(photo, flipped)])
     assert batch.mask[0, 0].mean(0).round().tolist() == sorted([0] * 8 + [1] * 8, reverse=not flipped)
-    assert batch.given.source.equal(batches.latents_of(plain, flipped)["mean"])
+    assert batch.conditioning.source.equal(batches.latents_of(plain, flipped)["mean"])
     assert batch.latents.equal(batches([draw(plain, flipped)]).latents)
 
 
 def test_the_mask_weighs_the_loss_and_the_family_is_given_the_source(example, monkeypatch):
     _, photo, batches = example
-    context, seen = batches.context, []
-    model, predict = TrainingModel(context, context.load), context.family.predict
+    context = batches.context
+    seen = []
+    model = TrainingModel(context, context.load)
+    predict = context.family.predict
 
     def noting(*given):
         seen.append((given[3], prediction := predict(*given)))
@@ -69,7 +72,7 @@ def test_the_mask_weighs_the_loss_and_the_family_is_given_the_source(example, mo
     batch = batches([draw(photo)])
     model(batch).backward()
     [(given, prediction)] = seen
-    assert given.source.equal(batch.given.source)
+    assert given.source.equal(batch.conditioning.source)
     assert prediction.grad[..., :7].all()
     assert not prediction.grad[..., 9:].any()
 
@@ -80,7 +83,7 @@ def test_pictures_with_and_without_companions_can_share_a_step(example):
     batches.latents_of.__self__.fill([(masked, False)])
     together, alone = map(batches, into_passes([draw(masked), draw(photo), draw(plain)], micro_batch=4))
     assert together.mask.mean((1, 2, 3)).tolist() == pytest.approx([0.5, 1], abs=0.02)
-    assert (together.given.source, len(alone.given.source)) == (None, 1)
+    assert (together.conditioning.source, len(alone.conditioning.source)) == (None, 1)
 
 
 def test_a_companion_that_changed_is_refused(example):

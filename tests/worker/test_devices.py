@@ -111,10 +111,8 @@ def test_so_does_every_familys(card, job, models, name):
 @pytest.mark.parametrize("can_pin", [True, False])
 def test_offloaded_tensors_keep_their_values_in_any_number_of_pieces(card, monkeypatch, can_pin):
     monkeypatch.setattr(devices, "_PIECE_BYTES", 1024)
-    values, empty = (
-        {"a": torch.randn(33, 7), "b": torch.arange(255, dtype=torch.uint8), "c": torch.randn(999)},
-        torch.empty,
-    )
+    values = {"a": torch.randn(33, 7), "b": torch.arange(255, dtype=torch.uint8), "c": torch.randn(999)}
+    empty = torch.empty
 
     def without_pinning(*arguments, pin_memory=False, **options):
         if pin_memory:
@@ -156,7 +154,8 @@ def test_paging_is_tried_before_any_work_and_dropped_alone_if_it_fails(card, job
 
 
 def test_sampling_keeps_to_the_memory_limit_on_a_card(card, job):
-    run, shares = train(job, steps=1, memory_limit=2), []
+    run = train(job, steps=1, memory_limit=2)
+    shares = []
     run.sample("a ball", 1, on_event=lambda event: isinstance(event, events.Progress) and shares.append(card.share))
     assert (set(shares), card.share) == ({2 * 2**30 / card.total}, 1)
 

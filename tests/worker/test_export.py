@@ -17,7 +17,7 @@ from nbtrain.loras.layouts import in_kohyas
 from nbtrain.loras.matrices import Matrices
 from nbtrain.models.describe import describe
 from nbtrain.settings.job import ModelJob
-from nbtrain.worker.export import checkpoint as export
+from nbtrain.worker.adapters import lora as lora_adapter
 
 pytestmark = pytest.mark.usefixtures("inline")
 FAMILIES = ["sd15", "sd21", "sdxl"]
@@ -51,7 +51,8 @@ def weights_of(pipe):
 def test_stock_diffusers_applies_every_layer_at_the_trained_strength(job, models, family, targets, alpha):
     run = train(job, model=models[family], targets=targets, rank=4, alpha=alpha)
     trained = tensors(run.path / "checkpoints/step-2/weights-000.safetensors")
-    pipe, applied = tiny.stock(models[family], run.weights), 0
+    pipe = tiny.stock(models[family], run.weights)
+    applied = 0
     for part in PARTS:
         for path, layer in getattr(pipe, part).named_modules() if hasattr(pipe, part) else []:
             if hasattr(layer, "lora_A"):
@@ -83,7 +84,8 @@ def test_keys_and_metadata_are_kohyas(job, models):
     }
     for family, (version, *names) in expected.items():
         with safe_open(train(job, model=models[family], alpha=2, output=family).weights, "pt") as file:
-            keys, metadata = list(file.keys()), file.metadata()
+            keys = list(file.keys())
+            metadata = file.metadata()
             assert [file.get_tensor(f"{name}.alpha").item() for name in names] == [2, 2]
         assert all(
             re.fullmatch(r"lora_(unet|te[12]?_text_model)_\w+\.(alpha|lora_(down|up)\.weight)", key) for key in keys
@@ -129,7 +131,8 @@ def test_strength_scales_a_lora(job, models):
 @pytest.mark.parametrize("family", ["sd15", "sdxl"])
 def test_a_dora_works_in_diffusers_and_merged(job, models, family):
     run = train(job, model=models[family], dora=True, alpha=2, targets="all")
-    ours, twin = sample(run), run.weights.with_suffix(".diffusers.safetensors")
+    ours = sample(run)
+    twin = run.weights.with_suffix(".diffusers.safetensors")
     assert {
         value.shape[1:].numel() for name, value in tensors(run.weights).items() if name.endswith(".dora_scale")
     } == {1}
@@ -149,7 +152,8 @@ def test_whole_models_load_in_stock_diffusers_as_a_folder_and_a_single_file(job,
     assert not any(str(models.home) in config.read_text() for config in folder.rglob("*.json"))
     from diffusers.loaders import single_file_utils as stock
 
-    original, expected = tensors(file), weights_of(pipe)
+    original = tensors(file)
+    expected = weights_of(pipe)
     parts = {
         "unet": stock.convert_ldm_unet_checkpoint(original, pipe.unet.config),
         "vae": stock.convert_ldm_vae_checkpoint(original, pipe.vae.config),
@@ -181,12 +185,12 @@ def test_a_half_precision_model_with_a_checker_samples_with_default_arguments(jo
 
 
 def test_an_export_that_cannot_be_read_back_is_not_reported(job, monkeypatch):
-    write = export.write_tensors
-    monkeypatch.setattr(export, "write_tensors", lambda tensors, file, metadata: file.write_bytes(b""))
+    write = lora_adapter.write_tensors
+    monkeypatch.setattr(lora_adapter, "write_tensors", lambda tensors, file, metadata: file.write_bytes(b""))
     with pytest.raises(UserError, match="empty or incomplete"):
         train(job)
     assert nbtrain.Run(job.output).to_json()["weights"] is None
-    monkeypatch.setattr(export, "write_tensors", write)
+    monkeypatch.setattr(lora_adapter, "write_tensors", write)
     log = Log()
     assert identical(train(job, log), train(job, output="unbroken"))
     assert "training" not in log.stages

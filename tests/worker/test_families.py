@@ -28,11 +28,9 @@ def conditioning(family):
 
 def test_conditioning(name, models):
     family = opened(models[name])
-    ours, theirs = (
-        conditioning(family),
-        tiny.stock(models[name]).encode_prompt(
-            PROMPT, device=HOST, num_images_per_prompt=1, do_classifier_free_guidance=False
-        ),
+    ours = conditioning(family)
+    theirs = tiny.stock(models[name]).encode_prompt(
+        PROMPT, device=HOST, num_images_per_prompt=1, do_classifier_free_guidance=False
     )
     assert family.base.family == name
     assert ours["states"].equal(theirs[0])
@@ -45,7 +43,8 @@ def test_text_is_always_padded_to_one_length(name, models):
 
 
 def test_latents(name, models):
-    family, vae = opened(models[name]), tiny.stock(models[name]).vae
+    family = opened(models[name])
+    vae = tiny.stock(models[name]).vae
     pixels = torch.rand(2, 3, 32, 24) * 2 - 1
     mean, deviation = family.encode_images(family.load("vae", torch.float32, HOST), pixels)
     expected = vae.encode(pixels).latent_dist.sample(torch.Generator().manual_seed(1)) * vae.config.scaling_factor
@@ -55,7 +54,9 @@ def test_latents(name, models):
 
 
 def test_prediction(name, models):
-    family, pipe, calls = opened(models[name]), tiny.stock(models[name]), []
+    family = opened(models[name])
+    pipe = tiny.stock(models[name])
+    calls = []
     pipe.unet.register_forward_hook(lambda module, inputs, output: calls.append((*inputs, output[0])))
     sizes = (
         {"original_size": (300, 200), "crops_coords_top_left": (5, 7), "target_size": (32, 24)}
@@ -90,7 +91,8 @@ def test_target_and_min_snr(name, models, prediction_type):
 
 
 def test_seeded_samples(name, models, inline, job):
-    run, pipe = train(job, model=models[name], steps=1, sample_steps=5, guidance=7.5), tiny.stock(models[name])
+    run = train(job, model=models[name], steps=1, sample_steps=5, guidance=7.5)
+    pipe = tiny.stock(models[name])
     for index, picture in enumerate(run.sample(PROMPT, 2, seed=3, base=True, on_event=Log())):
         assert pixel_gap(picture, tiny.stock_picture(pipe, PROMPT, 3 + index, run.job)) <= 1
     [picture] = run.sample(

@@ -28,15 +28,19 @@ def conditioning(family, storage="plain"):
 
 @pytest.mark.parametrize("storage", ["plain", "disk"])
 def test_conditioning(name, models, storage):
-    ours, pipe = conditioning(opened(models[name]), storage), tiny.stock(models[name])
+    ours = conditioning(opened(models[name]), storage)
+    pipe = tiny.stock(models[name])
     theirs = pipe.encode_prompt(prompt=PROMPT, device=HOST)
     torch.testing.assert_close(ours["states"], theirs[0])
     assert name != "flux1" or ours["pooled"].equal(theirs[1])
 
 
 def test_latents_packing_and_prediction(name, models):
-    family, pipe, calls = opened(models[name]), tiny.stock(models[name]), []
-    pixels, vae = torch.rand(1, 3, 48, 32) * 2 - 1, family.load("vae", torch.float32, HOST)
+    family = opened(models[name])
+    pipe = tiny.stock(models[name])
+    calls = []
+    pixels = torch.rand(1, 3, 48, 32) * 2 - 1
+    vae = family.load("vae", torch.float32, HOST)
     latents, deviation = family.encode_images(vae, pixels)
     posterior = pipe.vae.encode(pixels).latent_dist
     if name == "flux1":
@@ -54,17 +58,16 @@ def test_latents_packing_and_prediction(name, models):
     pipe.transformer.register_forward_hook(lambda _, __, given, out: calls.append((given, out[0])), with_kwargs=True)
     pipe(prompt=PROMPT, height=48, width=32, num_inference_steps=2, guidance_scale=1)
     given, expected = calls[-1]
-    denoiser, noisy = (
-        family.load("transformer", torch.float32, HOST),
-        flow.from_patches(given["hidden_states"], latents),
-    )
+    denoiser = family.load("transformer", torch.float32, HOST)
+    noisy = flow.from_patches(given["hidden_states"], latents)
     prediction = family.predict(denoiser, noisy, given["timestep"], Conditioning(conditioning(family), None))
     torch.testing.assert_close(flow.to_patches(prediction), expected)
 
 
 @pytest.mark.parametrize(("side", "shift"), [(256, 0.5), (1024, 1.15)])
 def test_timesteps_are_logit_normal_with_the_schedulers_shift(name, side, shift):
-    family, levels = opened(name), torch.tensor([0, 0.158655, 0.5, 0.841345])
+    family = opened(name)
+    levels = torch.tensor([0, 0.158655, 0.5, 0.841345])
     latents, noise = torch.randn(2, 4, 1, side // 8, side // 8)
     noised = family.add_noise(latents, noise, levels)
     scheduler = diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True)

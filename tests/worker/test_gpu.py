@@ -39,13 +39,15 @@ def test_the_card_learns_what_the_cpu_learns_across_a_stop(job, settings):
 
 
 def test_the_predicted_peak_is_the_measured_one(job):
-    job, log = job.replace(batch_size=16, resolution=256, class_prompt=None, preview_every=0), Log()
+    job = job.replace(batch_size=16, resolution=256, class_prompt=None, preview_every=0)
+    log = Log()
     train(job, log)
     assert nbtrain.plan(job).peak_gib == pytest.approx(log.of(events.Step)[-1].peak_gib, rel=0.15)
 
 
 def test_the_limit_holds_and_no_memory_is_kept(job):
-    free, log = hardware.probe().free_gib, Log()
+    free = hardware.probe().free_gib
+    log = Log()
     job = job.replace(batch_size=32, resolution=256, class_prompt=None)
     limit = nbtrain.plan(job).peak_gib / 2
     train(job, log, memory_limit=limit)

@@ -48,8 +48,11 @@ def midway(folder, precision="fp32", checkpointing=0.0, side=32, **settings):
 
 def plain_peft(model):
     """Stock modules with the same adapters, and a function for their loss."""
-    job, family, dtype = model.context.job, model.context.family, model.context.dtype
-    pipe, parts = tiny.stock(job.model), torch.nn.ModuleDict()
+    job = model.context.job
+    family = model.context.family
+    dtype = model.context.dtype
+    pipe = tiny.stock(job.model)
+    parts = torch.nn.ModuleDict()
     for part in model.parts:
         module = torch.nn.Module.to(copy.deepcopy(getattr(pipe, part)), dtype)
         paths = [name.partition(".")[2] for name in shapes_for(job, family.base) if name.startswith(f"{part}.")]
@@ -62,9 +65,9 @@ def plain_peft(model):
     def loss(batch):
         noised = family.add_noise(batch.latents, batch.noise, batch.levels)
         with torch.autocast("cpu", torch.float16, enabled=dtype == torch.float16):
-            text = family.encode_text(parts, batch.given.text)
+            text = family.encode_text(parts, batch.conditioning.text)
             prediction = family.predict(
-                parts["unet"], noised.latents, noised.timesteps, replace(batch.given, text=text)
+                parts["unet"], noised.latents, noised.timesteps, replace(batch.conditioning, text=text)
             )
         return (prediction.float() - noised.target).square().mean((1, 2, 3)).sum()
 
@@ -94,7 +97,8 @@ def test_the_gradients_are_plain_pefts(models, name, settings):
     weights, loss = plain_peft(model)
     (1024 * model(batch)).backward()
     (1024 * loss(batch)).backward()
-    ours, theirs = gradient(model.trainable), gradient(weights)
+    ours = gradient(model.trainable)
+    theirs = gradient(weights)
     assert (ours - theirs).norm() < (1e-2 if "precision" in settings else 1e-5) * theirs.norm()
 
 
@@ -110,7 +114,9 @@ def test_a_step_has_fewer_launches_and_flops_than_plain_peft(models):
 
 
 def test_the_loop_waits_for_the_device_once_a_step(inline, job, models, monkeypatch):
-    reads, tolist, run = [], torch.Tensor.tolist, Loop.run
+    reads = []
+    tolist = torch.Tensor.tolist
+    run = Loop.run
     count = OperatorCount()
 
     def watched(self):
@@ -153,7 +159,8 @@ def test_compiled_blocks_learn_the_same(inline, job, models):
 
 
 def test_the_teacher_is_the_base_so_class_images_start_without_loss(inline, job, monkeypatch):
-    job, logs = job.replace(steps=3, train_text_encoder=True), [Log(), Log()]
+    job = job.replace(steps=3, train_text_encoder=True)
+    logs = [Log(), Log()]
     train(job, logs[0])
     train(job, logs[1], output="taught", class_prompt="a photo of ball", prior_teacher=True)
     alone, taught = ([step.loss for step in log.of(events.Step)] for log in logs)
@@ -165,7 +172,8 @@ def test_the_teacher_is_the_base_so_class_images_start_without_loss(inline, job,
 
 
 def test_partly_guided_class_images_cost_less_and_are_cached_apart(inline, job, monkeypatch):
-    rows, predict = [], StableDiffusion.predict
+    rows = []
+    predict = StableDiffusion.predict
     monkeypatch.setattr(StableDiffusion, "predict", lambda *given: rows.append(len(given[2])) or predict(*given))
     job = job.replace(class_prompt="a photo of ball", sample_steps=4, steps=1)
     train(job)
@@ -185,7 +193,7 @@ def test_layers_of_different_ranks_have_pefts_gradients():
     lora.attach(ours, {"0": LoraShape(1, 3), "1": LoraShape(2, 3), "2": LoraShape(4, 16)})
     for one, other in zip(trainable(ours).values(), trainable(theirs).values(), strict=True):
         one.data = other.data.normal_()
-    lora.Lora(ours, torch.float32).switch_on()
+    lora.LoraSwitch(ours, torch.float32).switch_on()
     inputs = torch.randn(2, 3, 8, 8)
     for model in (ours, theirs):
         model(inputs).square().mean().backward()

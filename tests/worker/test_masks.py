@@ -33,7 +33,9 @@ def job(job):
 
 
 def test_every_form_of_a_mask_trains_alike_and_the_background_can_count(job):
-    size, box, runs = (512, 256), (0, 0, 256, 256), []
+    size = (512, 256)
+    box = (0, 0, 256, 256)
+    runs = []
     forms = [
         square(size, box),
         square(size, box, inside=1),
@@ -86,10 +88,8 @@ def test_the_grid_shows_the_mask_and_offers_a_crop_to_a_small_subject(job):
     ask(form.grid, "crop")
     assert (form.grid.pages.view()["offers"].keys(), form.job.crop_to_subject) == ({"caption"}, True)
     report = nbtrain.check(form.job)
-    is_red, mask = (
-        np.asarray(report.crop(report.photos[0]))[..., 0] > 127,
-        np.asarray(report.reader.mask(report.photos[0])) > 127,
-    )
+    is_red = np.asarray(report.crop(report.photos[0]))[..., 0] > 127
+    mask = np.asarray(report.reader.mask(report.photos[0])) > 127
     assert (is_red.mean(), (is_red == mask).mean()) == (pytest.approx(0.59, abs=0.05), pytest.approx(1, abs=0.05))
     assert train(form.job, steps=1, preview_every=0).finished
     form.grid.act("undo")
@@ -123,7 +123,8 @@ def test_automatic_masks_find_the_toy(job, outside_environment):
     subprocess.run([sys.executable, "-m", "nbtrain", "train", "job.toml"], env=outside_environment, check=True)
     report = nbtrain.check(job)
     for photo in report.photos:
-        found, toy = np.asarray(report.reader.mask(photo)) > 127, photos[photo.file][1]
+        found = np.asarray(report.reader.mask(photo)) > 127
+        toy = photos[photo.file][1]
         assert (found[toy].mean() > 0.95, found[~toy].mean() < 0.25) == (True, True), photo.file
     assert train(job, steps=3).resumed_from == 2
 

@@ -33,7 +33,8 @@ def test_directions_stay_and_every_singular_value_comes_near_one(shape, size):
 
 @pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="this torch has none")
 def test_it_steps_as_torchs_own_does():
-    ours, theirs = with_gradients((8, 96), (96, 8)), with_gradients((8, 96), (96, 8))
+    ours = with_gradients((8, 96), (96, 8))
+    theirs = with_gradients((8, 96), (96, 8))
     # torch aims at an update of 0.2, and nbtrain at 0.3.
     stock = torch.optim.Muon(theirs, lr=0.015, weight_decay=1 / 1.5, momentum=0.9, adjust_lr_fn="match_rms_adamw")
     optimizer = muon.Muon(ours, lr=0.01, weight_decay=1)
@@ -48,7 +49,8 @@ def test_it_steps_as_torchs_own_does():
 
 def test_weights_without_a_gradient_or_with_one_of_zero_stay_as_they_are():
     weights = with_gradients((4, 8), (4, 8), (4, 8))
-    weights[0].grad, weights[1].grad = None, torch.zeros(4, 8)
+    weights[0].grad = None
+    weights[1].grad = torch.zeros(4, 8)
     muon.Muon(weights).step()
     assert [bool(weight.any()) for weight in weights] == [False, False, True]
 
@@ -56,7 +58,9 @@ def test_weights_without_a_gradient_or_with_one_of_zero_stay_as_they_are():
 def test_any_module_learns_with_it():
     module = nn.Sequential(nn.Conv2d(2, 6, 3), nn.GroupNorm(2, 6), nn.Flatten(), nn.Linear(24, 3))
     module.gain = nn.Parameter(torch.tensor(1.0))
-    inputs, targets, losses = torch.randn(8, 2, 4, 4), torch.randn(8, 3), []
+    inputs = torch.randn(8, 2, 4, 4)
+    targets = torch.randn(8, 3)
+    losses = []
     optimizer = optimizer_class("muon")(module.parameters(), lr=0.02)
     for _ in range(80):
         optimizer.zero_grad()

@@ -91,14 +91,19 @@ def test_a_base_that_has_the_channels_takes_a_lora(paired, source, layout):
 
 
 def test_klein_is_given_the_source_as_in_the_stock_pipeline(paired, source, models):
-    family, pipe, calls = open_family(describe(paired("flux2-klein").anchored())), tiny.stock(models["flux2-klein"]), []
+    family = open_family(describe(paired("flux2-klein").anchored()))
+    pipe = tiny.stock(models["flux2-klein"])
+    calls = []
     pipe.transformer.register_forward_hook(lambda _, __, given, out: calls.append((given, out[0])), with_kwargs=True)
     pipe(prompt="a", image=source, num_inference_steps=1, guidance_scale=1)
-    [(given, expected)], (latents, _) = calls, family.encode_images(pipe.vae, to_pixels(source))
-    own, denoiser = slice(flow.patch_count(latents)), family.load("transformer", torch.float32, HOST)
+    [(given, expected)] = calls
+    (latents, _) = family.encode_images(pipe.vae, to_pixels(source))
+    own = slice(flow.patch_count(latents))
+    denoiser = family.load("transformer", torch.float32, HOST)
 
     def predicted(source):
-        noisy, text = flow.from_patches(given["hidden_states"][:, own], latents), given["encoder_hidden_states"]
+        noisy = flow.from_patches(given["hidden_states"][:, own], latents)
+        text = given["encoder_hidden_states"]
         return flow.to_patches(
             family.predict(denoiser, noisy, given["timestep"], Conditioning({"states": text}, None, source))
         )
@@ -140,20 +145,26 @@ def test_a_mirrored_run_keeps_both_sides(paired, images, sources):
 
 
 def test_held_out_pairs_are_never_drawn_and_some_draws_have_no_source(paired, monkeypatch):
-    seen, step = [], Draws.step
+    seen = []
+    step = Draws.step
     monkeypatch.setattr(Draws, "step", lambda *given: (seen.extend(draws := step(*given)), draws)[1])
     job = paired().replace(epochs=4, batch_size=2, held_out=2, source_dropout=0.4)
     assert train(job).step == 8
     report = nbtrain.check(job)
     assert {draw.photo for draw in seen} == set(report.photos) - set(report.held_out)
-    assert {draw.caption for draw in seen if draw.has_blank_source} == {""}
+    assert {draw.caption for draw in seen if draw.drops_inputs} == {""}
 
 
 def test_previews_scores_and_comparisons_show_source_result_and_truth(paired):
-    job, log = paired(steps=3, preview_every=3, checkpoint_every=1, held_out=2), Log()
-    run, report = train(job, log), nbtrain.check(job)
-    pair, [preview, _] = report.held_out[0], run.previews
-    (width, height), source, truth = pair.bucket, report.source_crop(pair), report.crop(pair)
+    job = paired(steps=3, preview_every=3, checkpoint_every=1, held_out=2)
+    log = Log()
+    run = train(job, log)
+    report = nbtrain.check(job)
+    pair = report.held_out[0]
+    [preview, _] = run.previews
+    (width, height) = pair.bucket
+    source = report.source_crop(pair)
+    truth = report.crop(pair)
     assert pixel_gap(preview.crop((0, 0, width, height)), source) == 0
     assert pixel_gap(preview.crop((preview.width - width, 0, preview.width, height)), truth) == 0
     assert len(log.of(events.Validation)) == 1
@@ -226,7 +237,8 @@ def test_on_a_card(paired, family, source, card):
 
 def test_the_plan_counts_the_sources_tokens_and_fits_a_t4():
     job = ModelJob(model="flux2-klein", resolution=512, gradient_checkpointing=True)
-    plain, paired = nbtrain.plan(job, "T4"), nbtrain.plan(job.replace(degrade=4), "T4")
+    plain = nbtrain.plan(job, "T4")
+    paired = nbtrain.plan(job.replace(degrade=4), "T4")
     assert paired.fits and paired.peak_gib > plain.peak_gib and paired.minutes > 1.5 * plain.minutes
     assert nbtrain.plan(Job(model="sd15", images="photos", output="run", degrade=4), "T4").fits
 

@@ -53,7 +53,8 @@ def test_todays_diffusers_passes_and_each_change_to_it_is_found(monkeypatch, pre
 @pytest.mark.parametrize(("change", "name"), CHANGES[:2])
 def test_training_and_sampling_fall_back_to_stock(inline, job, monkeypatch, change, name):
     change(monkeypatch)
-    job, logs = job.replace(class_prompt="a ball", steps=2), (Log(), Log())
+    job = job.replace(class_prompt="a ball", steps=2)
+    logs = (Log(), Log())
     run = train(job, logs[0])
     [sample] = run.sample("a ball", 1, on_event=logs[1])
     assert [log.text.count(f"stock layers are used in place of {name}") for log in logs] == [1, 1]

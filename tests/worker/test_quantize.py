@@ -18,13 +18,14 @@ def test_the_layer_is_bitsandbytes_own_and_keeps_no_expanded_weight(dtype, monke
     torch.manual_seed(0)
     plain = torch.nn.Linear(128, 36).requires_grad_(False).to(dtype)
     ours = storage.Nf4Linear(plain, dtype)
-    ours.take(lambda: plain.weight, torch.device("cpu"))
+    ours.load_weight(lambda: plain.weight, torch.device("cpu"))
     theirs = Linear4bit(128, 36, compute_dtype=dtype, compress_statistics=False, quant_type="nf4")
     theirs.load_state_dict(plain.state_dict())
     theirs.to("cpu")
     assert ours.packed.equal(theirs.weight.data)
 
-    inputs, kept = torch.randn(5, 128, dtype=dtype, requires_grad=True), []
+    inputs = torch.randn(5, 128, dtype=dtype, requires_grad=True)
+    kept = []
     with torch.autograd.graph.saved_tensors_hooks(kept.append, id):
         output = ours(inputs)
     assert kept == []
@@ -35,7 +36,8 @@ def test_the_layer_is_bitsandbytes_own_and_keeps_no_expanded_weight(dtype, monke
 
 def loss_on_the_plain_base(job, lora):
     """On fixed noise, after a step too small to change anything."""
-    log, idle = Log(), {"steps": 1, "learning_rate": 1e-12, "preview_every": 1, "sample_steps": 1}
+    log = Log()
+    idle = {"steps": 1, "learning_rate": 1e-12, "preview_every": 1, "sample_steps": 1}
     train(job, log, output=f"with-{lora and lora.stem}", init_lora=lora, **idle)
     return log.of(nbtrain.events.Validation)[0].loss
 
@@ -44,7 +46,8 @@ def loss_on_the_plain_base(job, lora):
 @pytest.mark.slow
 def test_what_is_learned_on_it_helps_the_plain_base_nearly_as_much(inline, job, settings):
     job = job.replace(steps=30, batch_size=2, **settings)
-    plain, small = train(job), train(job, output="nf4", quantize="nf4")
+    plain = train(job)
+    small = train(job, output="nf4", quantize="nf4")
     assert tensors(plain.weights).keys() == tensors(small.weights).keys()
     before, *after = (loss_on_the_plain_base(job, lora) for lora in (None, plain.weights, small.weights))
     gain, gain_from_nf4 = (before - loss for loss in after)
@@ -64,7 +67,8 @@ def test_class_images_previews_and_samples_all_use_it(inline, job, models, setti
 
 
 def test_the_planner_knows_its_size(inline, job):
-    job, log = job.replace(quantize="nf4", memory_limit=1, steps=2), Log()
+    job = job.replace(quantize="nf4", memory_limit=1, steps=2)
+    log = Log()
     train(job, log)
     assert nbtrain.plan(job).peak_gib == pytest.approx(log.of(nbtrain.events.Step)[-1].peak_gib, rel=0.05)
 

@@ -20,7 +20,7 @@ from nbtrain.tasks import Channel
 from nbtrain.worker.context import Context
 from nbtrain.worker.families import open_family
 from nbtrain.worker.processes import Processes
-from nbtrain.worker.profiling import stand_ins
+from nbtrain.worker.profiling import dummy_inputs
 from nbtrain.worker.profiling.operators import operator_flops
 from nbtrain.worker.profiling.trace import FakeJob
 from nbtrain.worker.training import agreement
@@ -65,7 +65,8 @@ def loaded(job, mode, **setup):
     base = describe(job)
     setup = Setup(64, quantize=job.quantize, **setup).in_mode(mode)
     context = Context(job, setup, open_family(base, job), Processes(setup), Channel(Log()))
-    model, shapes = TrainingModel(context, context.load), FakeJob(job, base, setup).text_shapes
+    model = TrainingModel(context, context.load)
+    shapes = FakeJob(job, base, setup).text_shapes
     torch.manual_seed(0)
     for key, weight in model.trainable.items():
         if "lora_B" in key:
@@ -73,7 +74,7 @@ def loaded(job, mode, **setup):
 
     def batch():
         torch.manual_seed(0)
-        return stand_ins.batch(model.context, 2, shapes)
+        return dummy_inputs.batch(model.context, 2, shapes)
 
     return model, batch
 
@@ -89,7 +90,8 @@ def moves(log):
 @every_family
 @pytest.mark.parametrize("settings", [{}, {"targets": "all", "quantize": "nf4", "dora": True}])
 def test_with_activations_of_a_million_the_mixed_gradient_is_fp32s(hot, settings):
-    job, peaks = hot.replace(**settings), []
+    job = hot.replace(**settings)
+    peaks = []
     exact, batch = loaded(job, "fp32")
     for layer in exact.denoiser.modules():
         if isinstance(layer, torch.nn.Linear):
@@ -105,7 +107,8 @@ def test_with_activations_of_a_million_the_mixed_gradient_is_fp32s(hot, settings
 
 @pytest.mark.parametrize(("name", "mode"), [("flux2-klein", "fp16"), ("krea2", "fp16"), ("z-image", "mixed")])
 def test_the_comparison_is_with_real_fp32_and_leaves_the_model_as_it_was(job, mode):
-    (model, batch), (exact, exact_batch) = loaded(job, mode), loaded(job, "fp32")
+    (model, batch) = loaded(job, mode)
+    (exact, exact_batch) = loaded(job, "fp32")
     before = agreement.gradient(model, batch(), 1024)
     with agreement.in_fp32(model), Watch() as watch:
         reference = agreement.gradient(model, batch())
@@ -119,7 +122,8 @@ def test_the_comparison_is_with_real_fp32_and_leaves_the_model_as_it_was(job, mo
 def test_an_ordinary_model_stays_in_its_first_mode_and_reads_text_in_fp32(job, name, tmp_path):
     part = "text_encoder_2" if name == "flux1" else "text_encoder"
     factors = {("wi_1.weight", "up_proj.weight"): 1e6, ("wo.weight", "down_proj.weight"): 1e-6}
-    job, log = job.replace(model=tiny_flux.scaled(job.model, tmp_path / "hot", part, factors)), Log()
+    job = job.replace(model=tiny_flux.scaled(job.model, tmp_path / "hot", part, factors))
+    log = Log()
     half = train(job, log, precision="fp16", preview_every=2)
     assert (half.record.plan["precision"], half.record.plan["text_precision"], log.text) == ("fp16", "fp32", "")
     assert half.record.plan["mixed_fp16"] == (name in ("flux1", "z-image", "anima"))
@@ -129,7 +133,9 @@ def test_an_ordinary_model_stays_in_its_first_mode_and_reads_text_in_fp32(job, n
 @every_family
 @pytest.mark.slow
 def test_a_hot_model_learns_what_fp32_learns_and_resumes_exactly(hot, name):
-    job, log, later = hot.replace(precision="fp16", steps=3), Log(), Log()
+    job = hot.replace(precision="fp16", steps=3)
+    log = Log()
+    later = Log()
     run = train(job, log)
     assert (run.record.plan["precision"], run.record.plan["mixed_fp16"]) == ("fp16", True)
     assert len(moves(log)) == (name in ("flux2-klein", "krea2"))
@@ -158,7 +164,8 @@ class TestClipping:
         assert distance(train(clipped, output="full", class_prompt=class_prompt), run) < 0.3
 
     def test_it_is_met_in_sampling(self, clipped, monkeypatch):
-        run, log = train(clipped, steps=1), Log()
+        run = train(clipped, steps=1)
+        log = Log()
         [exact] = run.sample("a new prompt", 1, on_event=Log())
         monkeypatch.setattr(search, "usual_precision", lambda hardware: "fp16")
         [picture] = run.sample("a new prompt", 1, on_event=log)
@@ -178,7 +185,8 @@ def test_a_model_that_no_fp16_gets_right_ends_in_fp32(job, tmp_path):
     """With scores this large, fp16's rounding decides which token is attended to."""
     factors = {("norm_q.weight", "norm_k.weight"): 40}
     job = job.replace(model=tiny_flux.scaled(job.model, tmp_path / "sharp", "transformer", factors), precision="fp16")
-    run, later = train(job, log := Log()), Log()
+    run = train(job, log := Log())
+    later = Log()
     assert len(moves(log)) == 2
     assert "off fp32's, so it computes in fp32" in moves(log)[1]
     assert identical(run, train(job, output="safe", precision="fp32"))
@@ -187,10 +195,8 @@ def test_a_model_that_no_fp16_gets_right_ends_in_fp32(job, tmp_path):
 
 @pytest.mark.parametrize("name", ["flux2-klein", "sd15"])
 def test_a_loss_scale_that_sinks_is_noticed(job, name, monkeypatch):
-    forward, log = (
-        TrainingModel.forward,
-        Log(at_step=1, action=lambda: monkeypatch.setattr(TrainingModel, "forward", steep)),
-    )
+    forward = TrainingModel.forward
+    log = Log(at_step=1, action=lambda: monkeypatch.setattr(TrainingModel, "forward", steep))
 
     def steep(self, batch):
         loss = forward(self, batch)
@@ -214,7 +220,8 @@ def test_without_room_for_the_comparison_the_job_goes_on(job, monkeypatch):
 
 
 def test_the_plans_time_follows_the_mode():
-    job, t4 = ModelJob(model="flux2-klein"), hardware.named("T4")
+    job = ModelJob(model="flux2-klein")
+    t4 = hardware.named("T4")
     cards = [replace(t4, broken=frozenset(failed)) for failed in ([], [hardware.PLAIN_FP16], ["fp16"])]
     plans = [local.make_plan(job, describe(job), card, Log()) for card in cards]
     assert [plan.setup.mode for plan in plans] == ["fp16", "mixed", "fp32"]

@@ -29,7 +29,7 @@ def gaps(ours, exact, inputs, of_output):
 def stored(weight, kind):
     like = nn.Linear(*weight.shape[::-1]).requires_grad_(False)
     layer = ScaledLinear(like) if kind == "plain" else Nf4Linear(like, torch.float32, in_fp16=True)
-    layer.take(lambda: weight, HOST)
+    layer.load_weight(lambda: weight, HOST)
     return layer
 
 
@@ -44,7 +44,7 @@ def product_gaps(layer, inputs, down, up, of_output):
 
 def test_a_unit_is_a_power_of_two_that_brings_its_size_just_under_the_limit():
     sizes = torch.cat([10 ** torch.linspace(-15, 15, 200), 2.0 ** torch.arange(-8, 8)])
-    units = products.unit_for(sizes, 256)
+    units = products.scale_for(sizes, 256)
     assert (torch.frexp(units).mantissa == 0.5).all()
     assert ((sizes / units >= 128) & (sizes / units < 256)).all()
 
@@ -52,8 +52,10 @@ def test_a_unit_is_a_power_of_two_that_brings_its_size_just_under_the_limit():
 @pytest.mark.parametrize("kind", ["plain", "nf4"])
 @pytest.mark.parametrize(("of_inputs", "of_weight", "of_gradient"), [(1, 1, 1), (1e6, 1e6, 1e-12), (1e-7, 1e-7, 1e7)])
 def test_a_product_and_its_gradients(kind, of_inputs, of_weight, of_gradient):
-    layer, tokens = stored(torch.randn(96, 64) * of_weight, kind), 10 ** torch.linspace(-3, 0, 50)[:, None]
-    inputs, of_output = torch.randn(2, 50, 64) * tokens * of_inputs, torch.randn(2, 50, 96) / tokens * of_gradient
+    layer = stored(torch.randn(96, 64) * of_weight, kind)
+    tokens = 10 ** torch.linspace(-3, 0, 50)[:, None]
+    inputs = torch.randn(2, 50, 64) * tokens * of_inputs
+    of_output = torch.randn(2, 50, 96) / tokens * of_gradient
     assert max(product_gaps(layer, inputs, torch.randn(4, 64), torch.randn(96, 4) * of_weight, of_output)) < 2e-3
 
 
@@ -67,15 +69,18 @@ def test_nothing_overflows_where_every_term_adds_up(kind):
 
 
 def test_one_huge_channel_leaves_the_others_their_digits():
-    inputs, weight = torch.randn(8, 64), torch.randn(64, 64)
-    inputs[:, 0], weight[:, 0] = 1e6, 0
+    inputs = torch.randn(8, 64)
+    weight = torch.randn(64, 64)
+    inputs[:, 0] = 1e6
+    weight[:, 0] = 0
     layer = stored(weight, "plain")
     expected = functional.linear(inputs, weight, layer.bias)
     assert (layer(inputs) - expected).norm() / expected.norm() < 2e-3
 
 
 def test_zeros_stay_zeros_and_a_nan_stays_a_nan():
-    layer, inputs = stored(torch.randn(8, 8), "plain"), torch.zeros(2, 8)
+    layer = stored(torch.randn(8, 8), "plain")
+    inputs = torch.zeros(2, 8)
     inputs[1, 0] = torch.nan
     output = products.linear(inputs, layer, torch.randn(2, 8), torch.zeros(8, 2))
     assert output[0].equal(layer.bias)
@@ -86,7 +91,14 @@ def test_zeros_stay_zeros_and_a_nan_stays_a_nan():
 @pytest.mark.parametrize(("of_queries", "of_values", "of_gradient"), [(1, 1, 1), (1e6, 1e6, 1e-12), (1e-6, 1e-7, 1e7)])
 def test_attention_and_its_gradients(masked, of_queries, of_values, of_gradient):
     query, key, value, of_output = torch.randn(4, 2, 3, 200, 16)
-    mask, attend = (torch.rand(2, 1, 1, 200) < 0.7 if masked else None), functional.scaled_dot_product_attention
+    mask = torch.rand(2, 1, 1, 200) < 0.7 if masked else None
+    attend = functional.scaled_dot_product_attention
     inputs = query * of_queries, key / of_queries, value * of_values * torch.tensor([1, 1e-4, 1e4]).view(3, 1, 1)
-    ours, exact = (lambda *given: scaled_attention(attend, *given, mask)), (lambda *given: attend(*given, mask))
+
+    def ours(*given):
+        return scaled_attention(attend, *given, mask)
+
+    def exact(*given):
+        return attend(*given, mask)
+
     assert max(gaps(ours, exact, inputs, of_output * of_gradient)) < 3e-3

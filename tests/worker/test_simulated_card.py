@@ -40,7 +40,8 @@ def job(job):
     ("name", "settings"), JOBS, ids=lambda value: value if isinstance(value, str) else "-".join(value)
 )
 def test_a_whole_job_with_a_resume_samples_and_a_recovery(card, job, models, name, settings):
-    job, log = job.replace(model=models[name], batch_size=2, preview_every=3, **settings), Log()
+    job = job.replace(model=models[name], batch_size=2, preview_every=3, **settings)
+    log = Log()
     whole = train(job, log)
     assert (whole.record.plan["device"], whole.record.plan["precision"], log.text.count("fail")) == ("cuda", "fp16", 0)
     assert (log.of(events.Recovered), card.slow_attention) == ([], [])
@@ -112,7 +113,8 @@ def test_positions_made_on_the_host_are_caught(card, job, models, monkeypatch):
 
 def test_the_card_behaves_as_one(card):
     with card.plugged_in():
-        there, here = torch.ones(256, device="cuda"), torch.ones(256)
+        there = torch.ones(256, device="cuda")
+        here = torch.ones(256)
         assert (str((2 * there).device), card.live, card.waits) == ("cuda:0", 1024, {})
         with pytest.raises(TypeError, match="numpy"):
             there.numpy()

@@ -28,7 +28,8 @@ PRIOR = {"class_prompt": "a photo of ball"}
 
 def spy(monkeypatch, owner, name, note):
     """Keep `note(self, result, *arguments)` for each call of a method."""
-    notes, original = [], getattr(owner, name)
+    notes = []
+    original = getattr(owner, name)
 
     def wrapper(self, *arguments):
         result = original(self, *arguments)
@@ -57,7 +58,8 @@ def test_exactly_the_chosen_parts_are_trained(job, models, method, train_text_en
         steps=2,
         **PRIOR,
     )
-    result, start = tensors(run.weights), tensors(models["sd15"])
+    result = tensors(run.weights)
+    start = tensors(models["sd15"])
     if method == "lora":
         ups = {name: value for name, value in result.items() if "lora_up" in name}
         assert all(value.any() for value in ups.values())
@@ -108,19 +110,19 @@ def test_memory_switches_leave_the_gradients_the_same(job, models, method, monke
 @pytest.mark.slow
 def test_the_other_switches_stay_close(job, switch, most):
     job = job.replace(rank=64, learning_rate=1e-4)
-    plain, switched = train(job), train(job, output="other", **switch)
+    plain = train(job)
+    switched = train(job, output="other", **switch)
     assert 0 < distance(plain, switched) < most
     assert distance(plain, train(job, output="unrelated", seed=1)) > 1
 
 
 def test_the_loss_is_the_subjects_mean_plus_the_weighted_class_mean(job, monkeypatch):
-    batches, log = spy(monkeypatch, Batches, "__call__", lambda self, batch, draws: (self.context, batch, draws)), Log()
+    batches = spy(monkeypatch, Batches, "__call__", lambda self, batch, draws: (self.context, batch, draws))
+    log = Log()
     train(job, log, steps=1, batch_size=2, prior_weight=0.3, **PRIOR)
     [(context, batch, draws)] = batches
-    pipe, noised = (
-        tiny.stock(nbtrain.practice_model()),
-        context.family.add_noise(batch.latents, batch.noise, batch.levels),
-    )
+    pipe = tiny.stock(nbtrain.practice_model())
+    noised = context.family.add_noise(batch.latents, batch.noise, batch.levels)
     text = pipe.encode_prompt([draw.caption for draw in draws], "cpu", 1, False)[0]
     errors = (pipe.unet(noised.latents, noised.timesteps, text).sample - noised.target).square()
     assert [draw.caption for draw in draws] == [job.prompt, PRIOR["class_prompt"]] * 2
@@ -138,11 +140,12 @@ def test_every_latent_meets_its_own_caption(job, monkeypatch):
     batches = spy(monkeypatch, Batches, "__call__", lambda self, batch, draws: batch)
     own = {"class_prompt": "white", "class_images": "own", "generate_class_images": False}
     train(job, images="solid", prompt=None, batch_size=3, steps=4, flip=True, **own)
-    pipe, met = tiny.stock(nbtrain.practice_model()), Counter()
+    pipe = tiny.stock(nbtrain.practice_model())
+    met = Counter()
     texts = {name: pipe.encode_prompt(name, "cpu", 1, False)[0][0] for name in colours}
     for batch in batches:
         pixels = pipe.vae.decode(batch.latents / pipe.vae.config.scaling_factor).sample.mean((2, 3)) * 127.5 + 127.5
-        for seen, states, weight in zip(pixels, batch.given.text["states"], batch.weights, strict=True):
+        for seen, states, weight in zip(pixels, batch.conditioning.text["states"], batch.weights, strict=True):
             name = min(colours, key=lambda name: (seen - torch.tensor(colours[name])).abs().sum())
             if weight:  # the trial of the hardest step pairs the largest photo with the longest caption
                 torch.testing.assert_close(states, texts[name])
@@ -222,7 +225,8 @@ def test_the_export_is_the_moving_average(job, monkeypatch):
         "update",
         lambda self, _: torch.cat([w.detach().flatten() for name, w in self.weights.items() if "lora_B" in name]),
     )
-    run, average = train(job, ema=True, ema_decay=0.3), 0
+    run = train(job, ema=True, ema_decay=0.3)
+    average = 0
     for step, weights in enumerate(history, 1):
         decay = min(0.3, (1 + step) / (10 + step))
         average = decay * average + (1 - decay) * weights
@@ -234,7 +238,9 @@ def test_fp16_keeps_fp32_weights_and_an_overflow_advances_nothing(job, models, m
     dtypes = spy(
         monkeypatch, Trainer, "update", lambda self, _: {(p.requires_grad, p.dtype) for p in self.model.parameters()}
     )
-    scaler, norms, log = torch.amp.GradScaler, spy(monkeypatch, Trainer, "clip", lambda self, norm: norm.item()), Log()
+    scaler = torch.amp.GradScaler
+    norms = spy(monkeypatch, Trainer, "clip", lambda self, norm: norm.item())
+    log = Log()
     monkeypatch.setattr(torch.amp, "GradScaler", lambda *args, **options: scaler(*args, init_scale=2.0**28, **options))
     overflowed = train(job, log)
     assert not math.isfinite(norms[0])
@@ -245,7 +251,8 @@ def test_fp16_keeps_fp32_weights_and_an_overflow_advances_nothing(job, models, m
 
 
 def poison(monkeypatch, calls):
-    forward, count = TrainingModel.forward, iter(range(1, 1000))
+    forward = TrainingModel.forward
+    count = iter(range(1, 1000))
 
     def poisoned(self, batch):
         return forward(self, replace(batch, noise=batch.noise * math.nan) if next(count) in calls else batch)
@@ -283,7 +290,8 @@ def test_a_vae_that_overflows_in_fp16_runs_in_fp32(job, models, tmp_path):
 
 @pytest.mark.parametrize("settings", [{}, {"train_text_encoder": True, "ema": True}])
 def test_previews_change_nothing_and_show_what_the_file_gives(job, settings):
-    log, again = Log(), Log()
+    log = Log()
+    again = Log()
     watched = train(job, log, preview_every=2, checkpoint_every=1, **settings)
     assert identical(watched, train(job, output="unwatched", **settings))
     assert [event.step for event in log.of(events.Preview)] == [2, 4]

@@ -33,7 +33,8 @@ from nbtrain.worker.families.values import Conditioning
 
 NAMES = [name if name == "flux2-klein" else pytest.param(name, marks=pytest.mark.slow) for name in tiny.TRANSFORMERS]
 pytestmark = [pytest.mark.parametrize("name", NAMES), pytest.mark.usefixtures("inline")]
-PROMPT, SIZE = "a photo of sks ball, 犬!", {"width": 64, "height": 64}
+PROMPT = "a photo of sks ball, 犬!"
+SIZE = {"width": 64, "height": 64}
 BILLIONS = {
     "flux2-klein": [3.88, 4.02],
     "flux1": [11.90, 4.76],
@@ -76,9 +77,12 @@ def test_the_presets_have_the_published_sizes(name):
 def test_the_base_draws_what_the_stock_pipeline_draws(job, name, settings):
     if name == "flux1" and "negative_prompt" in settings:
         pytest.skip("it takes none")
-    run, settings = train(job, steps=1), {"prompt": PROMPT, "guidance": 2.5} | settings
+    run = train(job, steps=1)
+    settings = {"prompt": PROMPT, "guidance": 2.5} | settings
     [picture] = run.sample(count=1, seed=5, base=True, size=(80, 48), on_event=Log(), **settings)
-    pipe, prompt, guidance = tiny.stock(job.model), settings.pop("prompt"), settings.pop("guidance")
+    pipe = tiny.stock(job.model)
+    prompt = settings.pop("prompt")
+    guidance = settings.pop("guidance")
     if name in ("flux2-klein", "anima"):
         guidance = max(1, guidance)
     if name == "flux2-klein" and settings:
@@ -89,7 +93,8 @@ def test_the_base_draws_what_the_stock_pipeline_draws(job, name, settings):
 
 @pytest.mark.parametrize("tile", [0, 32])
 def test_a_picture_goes_through_the_vae_as_in_stock(name, models, tile):
-    family, pixels = opened(models[name]), torch.rand(1, 3, 80, 48) * 2 - 1
+    family = opened(models[name])
+    pixels = torch.rand(1, 3, 80, 48) * 2 - 1
     vae, stock = (
         family.set_tile(one, tile) for one in (family.load("vae", torch.float32, HOST), tiny.stock(models[name]).vae)
     )
@@ -103,7 +108,8 @@ def test_a_picture_goes_through_the_vae_as_in_stock(name, models, tile):
 @pytest.mark.parametrize("settings", [{}, {"targets": "all", "dora": True}])
 def test_seeded_samples_and_the_file_are_the_same_in_stock_diffusers(job, name, settings):
     run = train(job, alpha=10, steps=3, learning_rate=0.05, sample_steps=3, preview_every=3, **settings)
-    pipe, options = tiny.stock(job.model), {"width": 48, "height": 32}
+    pipe = tiny.stock(job.model)
+    options = {"width": 48, "height": 32}
     before = run.sample(PROMPT, 2, seed=3, base=True, size=(48, 32), on_event=Log())
     for index, picture in enumerate(before):
         assert pixel_gap(picture, tiny.stock_picture(pipe, PROMPT, 3 + index, run.job, **options)) <= 1
@@ -134,7 +140,9 @@ def test_buckets_captions_prior_and_resume(job, monkeypatch):
     assert {photo.bucket for photo in report.photos} == {(80, 48), (48, 80), (64, 64)}
     assert [file for file, remark in report.warnings if "cut off after 5" in remark] == ["wide.png"]
 
-    loaded, alive, load = [], [], Family.load
+    loaded = []
+    alive = []
+    load = Family.load
 
     def noted(self, part, *arguments):
         alive.append((part, {other for other, module in loaded if module()}))
@@ -158,10 +166,12 @@ def test_fp32_keeps_16_bit_weights(name, models, tmp_path):
     next((folder / "transformer").glob("*.safetensors")).unlink()
     pipe.save_pretrained(folder / "transformer", max_shard_size="40KB")
     family = opened(folder)
-    denoiser, plain = family.load("transformer", torch.float32, HOST), family.build("transformer")
+    denoiser = family.load("transformer", torch.float32, HOST)
+    plain = family.build("transformer")
     plain.load_state_dict(pipe.state_dict())
     assert {weight.dtype for key, weight in denoiser.named_parameters() if "stored" in key} == {torch.bfloat16}
-    latents, gradients = torch.randn(1, 4, 4, 6, requires_grad=True), []
+    latents = torch.randn(1, 4, 4, 6, requires_grad=True)
+    gradients = []
     for model in (denoiser, plain):
         prediction = family.predict(model, latents, torch.tensor([0.4]), Conditioning(conditioning(family), None))
         gradients.append(torch.autograd.grad(prediction.square().sum(), latents)[0])
@@ -213,7 +223,9 @@ def test_what_these_families_cannot_do_is_refused_first(job, name):
 
 
 def test_new_prompts_read_the_text_encoder_once_as_far_as_ram_allows(job, name, monkeypatch):
-    run, reads, read = train(job, steps=1), [], tensorfiles.read_tensor
+    run = train(job, steps=1)
+    reads = []
+    read = tensorfiles.read_tensor
     part = "text_encoder_2" if name == "flux1" else "text_encoder"
     monkeypatch.setattr(
         tensorfiles, "read_tensor", lambda file, *rest: reads.append(file.parent.name) or read(file, *rest)
@@ -237,7 +249,8 @@ def test_new_prompts_read_the_text_encoder_once_as_far_as_ram_allows(job, name, 
 
 
 def test_the_empty_prompt_is_encoded_only_where_it_is_used(job, name, monkeypatch):
-    captions, tokens = [], Context.tokens
+    captions = []
+    tokens = Context.tokens
     monkeypatch.setattr(Context, "tokens", lambda self, caption: captions.append(caption) or tokens(self, caption))
     train(job, class_prompt="a ball", preview_every=2).sample("a new prompt", 1, on_event=Log())
     assert captions.count("") == (0 if name == "flux1" else 1)
@@ -263,7 +276,8 @@ def test_the_fast_recipe_with_masks_resumes_exactly(job):
 
 @pytest.mark.slow
 def test_a_lora_is_sampled_on_turbo_and_training_on_turbo_warns(job, name, hub):
-    run, turbo = train(job, learning_rate=0.05), FAMILIES[name].turbo
+    run = train(job, learning_rate=0.05)
+    turbo = FAMILIES[name].turbo
     if not turbo:
         with pytest.raises(UserError, match="Leave turbo out"):
             run.sample(PROMPT, turbo=True)
@@ -272,7 +286,8 @@ def test_a_lora_is_sampled_on_turbo_and_training_on_turbo_warns(job, name, hub):
     index = folder / "model_index.json"
     index.write_text(index.read_text().replace('"is_distilled": false', '"is_distilled": true'))
     hub.publish(turbo.repo, folder)
-    [picture], few = run.sample(PROMPT, 1, turbo=True, on_event=Log()), run.job.replace(**turbo.defaults)
+    [picture] = run.sample(PROMPT, 1, turbo=True, on_event=Log())
+    few = run.job.replace(**turbo.defaults)
     assert pixel_gap(picture, tiny.stock_picture(tiny.stock(folder, run.weights), PROMPT, 0, few, **SIZE)) <= 1
     assert pixel_gap(picture, nbtrain.Lora(run.weights, turbo.repo).sample(PROMPT, 1, on_event=Log())[0]) == 0
     panel = SamplePanel(run)

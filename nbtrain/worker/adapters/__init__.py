@@ -1,1 +1,1 @@
-"""LoRA and DoRA: the layer, and its weights' names and files."""
+"""What is trained over a frozen model, behind the `Adapter` protocol. A new kind is one module and a `catalog` line."""

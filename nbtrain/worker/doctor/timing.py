@@ -19,7 +19,7 @@ from nbtrain.worker import meter
 from nbtrain.worker.context import Context
 from nbtrain.worker.devices import wait_for
 from nbtrain.worker.patches.upsampling import FOLDED_UPSAMPLERS
-from nbtrain.worker.profiling import stand_ins
+from nbtrain.worker.profiling import dummy_inputs
 from nbtrain.worker.profiling.plain_peft import PlainPeft, with_peft_adapters
 from nbtrain.worker.profiling.trace import FakeJob
 from nbtrain.worker.training.batches import Batch
@@ -27,27 +27,29 @@ from nbtrain.worker.training.model import TrainingModel
 from nbtrain.worker.training.trainer import Trainer
 
 Assemble = Callable[[int], Batch]
-_MOST_EXCESS = 1.1
-_NOISE = 1.03
-_REPORT = "Please report this."
+_MAX_PEAK_RATIO = 1.1  # of the measured peak to the predicted one
+_TIMING_NOISE = 1.03
 
 
 def time_step(request: TimeStep, channel: Channel) -> None:
+    """Answer a `TimeStep` request with diagnoses of the step's peak memory and its time."""
     channel.emit(Progress(Stage.TIMING))
     context = Context.of(request, channel)
     text_shapes = FakeJob(request.job, request.base, request.setup).text_shapes
-    assemble = functools.partial(stand_ins.batch, context, text_shapes=text_shapes)
-    what = f"{request.base.family} LoRA, {sum(stand_ins.pass_sizes(context))} pictures at {request.setup.resolution} px"
+    assemble = functools.partial(dummy_inputs.batch, context, text_shapes=text_shapes)
+    what = (
+        f"{request.base.family} LoRA, {sum(dummy_inputs.pass_sizes(context))} pictures at {request.setup.resolution} px"
+    )
     with context.within_limits():
         peak, folded = _measure_ours(context, assemble)
-        is_close = peak <= _MOST_EXCESS * request.predicted_gib
+        is_close = peak <= _MAX_PEAK_RATIO * request.predicted_gib
         detail = f"{what}: predicted {request.predicted_gib:.2f} GiB, measured {peak:.2f}"
-        channel.emit(Diagnosis("peak memory", "ok", detail) if is_close else _warning("peak memory", detail))
-        _, unfolded = _measure_ours(replace(context, stock=frozenset([FOLDED_UPSAMPLERS.name])), assemble)
+        channel.emit(_diagnosis("peak memory", detail, is_ok=is_close))
+        _, unfolded = _measure_ours(replace(context, disabled_patches=frozenset([FOLDED_UPSAMPLERS.name])), assemble)
         detail = f"{folded:.3g} s a step with the upsamplers folded, {unfolded:.3g} s unfolded"
         # A CPU's timings are too uneven to draw a conclusion from.
-        is_slower = folded > _NOISE * unfolded and context.device.type != "cpu"
-        channel.emit(_warning("step time", detail) if is_slower else Diagnosis("step time", "ok", detail))
+        is_slower = folded > _TIMING_NOISE * unfolded and context.device.type != "cpu"
+        channel.emit(_diagnosis("step time", detail, is_ok=not is_slower))
     try:
         plain = _measure_peft(context, assemble)
     except Stopped:
@@ -58,17 +60,19 @@ def time_step(request: TimeStep, channel: Channel) -> None:
         channel.emit(Diagnosis("plain peft", "ok", f"{plain:.3g} s a step, {plain / folded:.2f} times nbtrain's"))
 
 
-def _warning(name: str, detail: str) -> Diagnosis:
-    return Diagnosis(name, "warning", f"{detail}. {_REPORT}")
+def _diagnosis(name: str, detail: str, is_ok: bool) -> Diagnosis:
+    if is_ok:
+        return Diagnosis(name, "ok", detail)
+    return Diagnosis(name, "warning", f"{detail}. Please report this.")
 
 
 def _measure_ours(context: Context, assemble: Assemble) -> tuple[float, float]:
-    """A step's peak GiB and seconds."""
+    """Return the peak GiB and the seconds of nbtrain's step."""
     context.release_memory()
     model = TrainingModel(context, functools.partial(_random_part, context))
 
     def step() -> None:
-        loss = trainer.accumulate(stand_ins.pass_sizes(context), assemble)
+        loss = trainer.accumulate(dummy_inputs.pass_sizes(context), assemble)
         norm = trainer.clip()
         trainer.scaler.update()
         if torch.stack([loss, norm]).isfinite().all():
@@ -91,14 +95,15 @@ def _measure_peft(context: Context, assemble: Assemble) -> float:
     if context.setup.gradient_checkpointing:
         unet.enable_gradient_checkpointing()
     plain = PlainPeft(context, with_peft_adapters(unet, context.job.rank))
-    step = functools.partial(plain.step, stand_ins.pass_sizes(context), assemble)
+    step = functools.partial(plain.step, dummy_inputs.pass_sizes(context), assemble)
     step()
     return _seconds(context, step)
 
 
 def _seconds(context: Context, step: Callable[[], None]) -> float:
     times = []
-    for _ in range(3 if context.device.type == "cpu" else 9):
+    repeats = 3 if context.device.type == "cpu" else 9
+    for _ in range(repeats):
         if context.channel.stop_requested():
             raise Stopped
         wait_for(context.device)
@@ -110,12 +115,14 @@ def _seconds(context: Context, step: Callable[[], None]) -> float:
 
 
 def _random_part(context: Context, part: str, dtype: torch.dtype) -> Any:
-    """Made on the device, so that it needs neither a file nor host RAM."""
+    """Build a part with random weights directly on the device, so that it needs neither a file nor host RAM."""
     module = context.family.empty(part, dtype).to_empty(device=context.device)
     for name, weight in module.named_parameters():
         if weight.ndim > 1:
             bound = weight[0].numel() ** -0.5
             weight.uniform_(-bound, bound)
+        elif name.endswith("weight"):  # a norm's gain
+            weight.fill_(1)
         else:
-            weight.fill_(1 if name.endswith("weight") else 0)
+            weight.fill_(0)
     return module

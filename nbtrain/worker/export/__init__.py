@@ -1,1 +1,1 @@
-"""Checkpoints turned into the files that users take away."""
+"""Turn checkpoints into the files that users take away."""

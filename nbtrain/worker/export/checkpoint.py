@@ -1,43 +1,44 @@
-"""Turn a checkpoint into the file that users take away. Nothing is reported until it has been read back."""
+"""Export a checkpoint as a LoRA file or a whole model. An export is reported only after it was read back."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
-
-import torch
-from torch import Tensor
 
 from nbtrain import events
 from nbtrain.core.errors import DivergedError
 from nbtrain.events import Stage
-from nbtrain.loras import layouts
 from nbtrain.publishing.caveats import caveats
 from nbtrain.runs import manifest
 from nbtrain.runs.checkpoints import Checkpoint
 from nbtrain.runs.manifest import Entry
-from nbtrain.runs.record import Record, diffusers_twin, weights_name
+from nbtrain.runs.record import Record, weights_name
 from nbtrain.settings.methods import Layout
 from nbtrain.tasks import Channel, Export
 from nbtrain.worker import meter
-from nbtrain.worker.adapters.weights import adapters_of
 from nbtrain.worker.context import Context
 from nbtrain.worker.export import metadata, whole_model
-from nbtrain.worker.tensorfiles import TensorFiles, write_tensors
+from nbtrain.worker.tensorfiles import TensorFiles
 
 
 def export_step(request: Export, channel: Channel) -> None:
+    """Answer an `Export` request."""
     export_checkpoint(Context.of(request, channel), request.record, request.checkpoint, request.run, request.layout)
 
 
 def export_checkpoint(
     context: Context, record: Record, checkpoint: Checkpoint, run: Path, layout: Layout | None = None
 ) -> None:
+    """Write a checkpoint into the run's folder in `layout`, or in its method's usual one.
+
+    The averaged weights are exported if the checkpoint has them.
+    """
     context.emit(events.Progress(Stage.EXPORTING))
-    layout, step = layout or context.job.training_method.usual_layout, checkpoint.step
+    layout = layout or context.job.training_method.usual_layout
+    step = checkpoint.step
     weights = TensorFiles(checkpoint.files("ema") or checkpoint.files("weights"))
     writers: dict[Layout, Callable[[Path], None]] = {
-        "lora": lambda file: _write_lora(context, weights, metadata.of_lora(context, record, step, run), file),
+        "lora": lambda file: context.adapter.write_file(weights, metadata.of_adapter(context, record, step, run), file),
         "folder": lambda folder: whole_model.write_folder(context, weights, folder),
         "single_file": lambda file: whole_model.write_single_file(context, weights, file),
     }
@@ -53,25 +54,7 @@ def export_checkpoint(
         run=run, kind=layout, name=weights_name(record, step, layout), segment_id=checkpoint.segment_id, step=step
     )
     with meter.uncounted():
-        entry = manifest.publish(wanted, write, context.say)
+        entry = manifest.publish(wanted, write, context.notify)
     for caveat in caveats(record, layout):
-        context.say(caveat)
+        context.notify(caveat)
     context.emit(events.Exported(step, str(entry.path)))
-
-
-def _write_lora(context: Context, weights: Mapping[str, Tensor], about: dict[str, str], file: Path) -> None:
-    base = context.family.base
-    adapters = adapters_of(weights, context.job, base)
-    if base.spec.lora_layout == "kohya":
-        _write(layouts.in_kohyas(adapters, base), about, file)
-    else:
-        arrays, own = layouts.in_diffusers(adapters, lengths_for_uis=True)
-        is_renamed = base.spec.lora_layout == "original"
-        _write(layouts.with_original_names(arrays, base) if is_renamed else arrays, about | own, file)
-    if context.job.dora:  # diffusers drops the lengths from the usual file, so it gets one of its own
-        arrays, own = layouts.in_diffusers(adapters)
-        _write(arrays, {"format": "pt"} | own, diffusers_twin(file))
-
-
-def _write(arrays: layouts.Arrays, metadata: dict[str, str], file: Path) -> None:
-    write_tensors({key: torch.from_numpy(values) for key, values in arrays.items()}, file, metadata)

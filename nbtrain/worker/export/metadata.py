@@ -1,4 +1,4 @@
-"""What an exported file says about itself, in the keys that image UIs read."""
+"""Build an exported file's metadata, with the keys that image UIs read."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ from pathlib import Path, PureWindowsPath
 from nbtrain.data.captions.subject_prompts import subject_prompts
 from nbtrain.data.captions.triggers import trigger_words
 from nbtrain.loras.privacy import BASE_NAME_KEY, TAGS_KEY, TAGS_WANTED_KEY, THUMBNAIL_KEY
-from nbtrain.models.base import Base
 from nbtrain.publishing.caveats import caveats
 from nbtrain.publishing.gallery import thumbnail
 from nbtrain.runs.record import Record
@@ -16,11 +15,13 @@ from nbtrain.worker.context import Context
 
 _PREDICTIONS = {"epsilon": "epsilon", "v_prediction": "v"}
 _OPTIMIZERS = {"muon": "nbtrain.Muon", "prodigy": "prodigyopt.prodigy.Prodigy"}
-"""Without the key, AdamW is understood."""
+"""A file without `ss_optimizer` is taken to be AdamW's."""
 
 
 def of_model(context: Context) -> dict[str, str]:
-    base, side = context.family.base, context.setup.resolution
+    """Return the ModelSpec metadata that every exported file has."""
+    base = context.family.base
+    side = context.setup.resolution
     prompts = subject_prompts(context.job)
     return _without_blanks(
         {
@@ -37,17 +38,18 @@ def of_model(context: Context) -> dict[str, str]:
     )
 
 
-def of_lora(context: Context, record: Record, step: int, run: Path) -> dict[str, str]:
-    job, base = context.job, context.family.base
-    text_rate = (job.text_encoder_learning_rate or job.learning_rate) if job.train_text_encoder else 0.0
+def of_adapter(context: Context, record: Record, step: int, run: Path) -> dict[str, str]:
+    """Return the metadata that any adapter's file has: ModelSpec's keys, and the training settings under kohya's."""
+    job = context.job
+    base = context.family.base
+    text_rate = 0.0
+    if job.train_text_encoder:
+        text_rate = job.text_encoder_learning_rate or job.learning_rate
     own = {
-        "modelspec.architecture": f"{base.spec.architecture(base.configs)}/lora",
         "modelspec.usage_hint": " ".join(caveats(record, "lora")),
         "modelspec.trigger_phrase": ", ".join(record.trigger_words),
         THUMBNAIL_KEY: thumbnail(run, record, step),
         BASE_NAME_KEY: _base_name(record),
-        "ss_network_dim": str(job.rank),
-        "ss_network_args": json.dumps({"conv_dim": str(job.conv_rank)}) if job.conv_rank else "",
         "ss_steps": str(step),
         "ss_resolution": str((context.setup.resolution,) * 2),
         "ss_learning_rate": str(job.learning_rate),
@@ -55,23 +57,15 @@ def of_lora(context: Context, record: Record, step: int, run: Path) -> dict[str,
         "ss_text_encoder_lr": str(text_rate),
         "ss_lr_scheduler": job.lr_schedule,
         "ss_optimizer": _OPTIMIZERS.get(job.first_optimizer, ""),
-        "nbtrain_recipe": "fast" if job.is_fast else "",
-        **dict.fromkeys(["ss_clip_skip", "modelspec.encoder_layer"], str(job.clip_skip or "")),
+        "ss_clip_skip": str(job.clip_skip or ""),
+        "modelspec.encoder_layer": str(job.clip_skip or ""),
     }
+    if job.is_fast:
+        own["nbtrain_recipe"] = "fast"
     if job.tags_in_file and record.tags:
         own[TAGS_KEY] = json.dumps({"photos": record.tags})
         own[TAGS_WANTED_KEY] = "true"
-    return base.spec.lora_metadata | of_model(context) | _without_blanks(own) | _of_kohya(base, job.alpha)
-
-
-def _of_kohya(base: Base, alpha: float) -> dict[str, str]:
-    if base.spec.lora_layout != "kohya":
-        return {}
-    return {
-        "ss_network_module": "networks.lora",
-        "ss_network_alpha": str(alpha),
-        "ss_v_parameterization": str(base.prediction_type == "v_prediction"),
-    }
+    return base.spec.lora_metadata | of_model(context) | _without_blanks(own)
 
 
 def _base_name(record: Record) -> str:

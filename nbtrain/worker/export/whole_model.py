@@ -13,7 +13,7 @@ from torch import Tensor
 from nbtrain.core.files import read_json, write_json
 from nbtrain.models.downloads import component_files
 from nbtrain.settings.private import config_without_paths, is_config
-from nbtrain.worker.adapters.weights import adapters_of, stable_name
+from nbtrain.worker.adapters.weights import stable_name
 from nbtrain.worker.context import Context
 from nbtrain.worker.devices import HOST
 from nbtrain.worker.export import metadata
@@ -22,6 +22,7 @@ from nbtrain.worker.tensorfiles import stream_tensors
 
 
 def write_folder(context: Context, weights: Mapping[str, Tensor], folder: Path) -> None:
+    """Write the trained model as a diffusers folder."""
     base = context.family.base
     assert base.folder
     index: dict[str, Any] = {
@@ -31,7 +32,8 @@ def write_folder(context: Context, weights: Mapping[str, Tensor], folder: Path) 
     }
     for part in base.spec.weighted_parts:
         module = _trained(context, weights, part)
-        if corrections := base.spec.corrections(base.configs).get(part):  # they would not be made for today's version
+        # diffusers corrects old configs as it loads them, but would take this one for a current config.
+        if corrections := base.spec.corrections(base.configs).get(part):
             module.register_to_config(**corrections)
         module.save_pretrained(folder / part)
         index[part] = [type(module).__module__.partition(".")[0], type(module).__name__]
@@ -46,41 +48,42 @@ def write_folder(context: Context, weights: Mapping[str, Tensor], folder: Path) 
     else:
         index |= {key: value for key, value in base.spec.pipeline_defaults.items() if "force" not in key}
     write_json(folder / "scheduler" / "scheduler_config.json", base.configs["scheduler"])
-    write_json(
-        folder / "model_index.json", index | {"scheduler": ["diffusers", base.configs["scheduler"]["_class_name"]]}
-    )
+    index["scheduler"] = ["diffusers", base.configs["scheduler"]["_class_name"]]
+    write_json(folder / "model_index.json", index)
     for file in filter(is_config, sorted(folder.rglob("*.json"))):
         _make_portable(file)
 
 
 def write_single_file(context: Context, weights: Mapping[str, Tensor], file: Path) -> None:
+    """Write the trained model as one checkpoint file, with Stable Diffusion's original weight names."""
     base = context.family.base
-    velocity = base.prediction_type == "v_prediction"
 
     def tensors() -> Iterator[tuple[str, Tensor]]:
         for part in base.spec.weighted_parts:
             yield from single_file.original_tensors(_trained(context, weights, part), base, part)
-        # Image UIs look for these empty marks.
-        marks = {"v_pred": velocity, "ztsnr": base.configs["scheduler"].get("rescale_betas_zero_snr")}
-        yield from ((mark, torch.empty(0)) for mark, holds in marks.items() if holds)
+        # Image UIs look for these empty tensors.
+        if base.prediction_type == "v_prediction":
+            yield "v_pred", torch.empty(0)
+        if base.configs["scheduler"].get("rescale_betas_zero_snr"):
+            yield "ztsnr", torch.empty(0)
 
     stream_tensors(tensors(), file, metadata.of_model(context))
 
 
 def _trained(context: Context, weights: Mapping[str, Tensor], part: str) -> Any:
-    job, exact = context.job, context.setup.precision == "fp32" and not context.family.base.is_full_size
-    module = context.family.load(part, torch.float32 if exact else torch.float16, HOST)
-    adapters = adapters_of(weights, job, context.family.base)
+    """Load one part on the host, and put the checkpoint's weights into it."""
+    dtype = torch.float16
+    if context.setup.precision == "fp32" and not context.family.base.is_full_size:
+        dtype = torch.float32
+    module = context.family.load(part, dtype, HOST)
+    adapted = context.adapter.read_checkpoint(weights)
     for name, parameter in module.named_parameters(prefix=part):
         name = stable_name(name)
+        layer = name.removesuffix(".weight")
         if name in weights:
             parameter.data = weights[name].to(parameter.dtype)
-        elif one := adapters.get(name.removesuffix(".weight")):
-            change = torch.from_numpy(one.up) @ torch.from_numpy(one.down).flatten(1)
-            merged = parameter.flatten(1) + change * (one.alpha / one.rank)
-            if one.lengths is not None:
-                merged *= torch.from_numpy(one.lengths).view(-1, 1) / merged.norm(dim=1, keepdim=True)
-            parameter.copy_(merged.view(parameter.shape))
+        elif layer in adapted:
+            context.adapter.merge(parameter, adapted[layer])
     return module
 
 

@@ -1,4 +1,4 @@
-"""One module for each model family, behind `Family`. Their specs are in `core.families`."""
+"""The model families, each in one module that implements `Family`. Their specs are in `core.families`."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from nbtrain.worker.families.values import TextRules
 
 
 def open_family(base: Base, job: Job | None = None) -> Family:
+    """Return the `Family` for a base model, set up with the job's caption and timestep settings."""
     family: Family = pkgutil.resolve_name(f"{__name__}.{base.spec.implementation}")(base)
     if job:
         family.text_rules = TextRules(job.caption_tokens // 75, job.clip_skip)

@@ -1,4 +1,4 @@
-"""`Family`: what the rest of nbtrain may ask of a model family."""
+"""Define `Family`, the interface through which the worker uses a kind of model."""
 
 from __future__ import annotations
 
@@ -14,12 +14,23 @@ from torch import Tensor, nn
 from nbtrain.models.base import Base
 from nbtrain.worker import meter
 from nbtrain.worker.families import loading, streaming
-from nbtrain.worker.families.values import Conditioning, Noised, Sampler, Storage, Tensors, TextRules, joined_texts
+from nbtrain.worker.families.values import (
+    Conditioning,
+    Noised,
+    SamplingSettings,
+    Storage,
+    Tensors,
+    TextRules,
+    joined_texts,
+)
 from nbtrain.worker.patches.patch import Patch
 
 
 class Family(ABC):
-    """A part is a component's name in the diffusers layout: `unet`, `transformer`, `vae`, `text_encoder`."""
+    """Load, encode, predict and sample for one model family.
+
+    A part is a component's name in the diffusers layout, such as `unet`, `transformer`, `vae` or `text_encoder`.
+    """
 
     classes: ClassVar[Mapping[str, Any]]
     """The class of each part."""
@@ -27,88 +38,99 @@ class Family(ABC):
     """Changes that make a frozen denoiser cheaper to run, with the same results."""
 
     def __init__(self, base: Base) -> None:
-        self.base, self.text_rules = base, TextRules()
+        self.base = base
+        self.text_rules = TextRules()
         self.timestep_shift: float | None = None
-        """For training a flow model, in place of its scheduler's."""
+        """The shift that a flow model trains with, or None for its scheduler's."""
 
     @abstractmethod
     def encode_text(self, encoders: Mapping[str, nn.Module], tokens: Tensors) -> Tensors:
-        """The text's conditioning, which has at least `states`."""
+        """Return the text conditioning for `tokens`, which has at least the key `states`."""
 
     @abstractmethod
     def encode_images(self, vae: Any, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        """The mean and deviation of the latents that the denoiser works on, for pixels from -1 to 1."""
+        """Return the mean and deviation of the denoiser's latents, for pixels from -1 to 1."""
 
     @abstractmethod
-    def decode(self, vae: Any, latents: Tensor) -> Tensor: ...
+    def decode(self, vae: Any, latents: Tensor) -> Tensor:
+        """Decode the denoiser's latents into pixels from -1 to 1."""
 
     @abstractmethod
     def add_noise(self, latents: Tensor, noise: Tensor, levels: Tensor) -> Noised:
-        """`levels` are uniform in [0, 1); the family turns them into its own timesteps."""
+        """Return the noisy latents, their timesteps and the target. `levels` are uniform in [0, 1)."""
 
     @abstractmethod
-    def min_snr_weights(self, timesteps: Tensor, gamma: float) -> Tensor: ...
+    def min_snr_weights(self, timesteps: Tensor, gamma: float) -> Tensor:
+        """Return each timestep's loss weight under Min-SNR weighting."""
 
     @abstractmethod
-    def predict(self, denoiser: nn.Module, latents: Tensor, timesteps: Tensor, given: Conditioning) -> Tensor: ...
+    def predict(self, denoiser: nn.Module, latents: Tensor, timesteps: Tensor, conditioning: Conditioning) -> Tensor:
+        """Run the denoiser once, and return its estimate of the target that `add_noise` defines."""
 
     @abstractmethod
-    def sample(self, denoiser: nn.Module, noise: Tensor, given: Conditioning, sampler: Sampler) -> Tensor:
+    def sample(
+        self, denoiser: nn.Module, noise: Tensor, conditioning: Conditioning, sampler: SamplingSettings
+    ) -> Tensor:
         """Denoise `noise` into latents."""
 
     @abstractmethod
     def blocks(self, denoiser: Any) -> list[nn.Module]:
-        """The units of gradient checkpointing, in the order in which they run."""
+        """Return the blocks that can be checkpointed, in the order in which they run."""
 
     def build(self, part: str) -> Any:
-        """The part with untrained weights."""
+        """Build a part from its config, with untrained weights."""
         return loading.from_config(self.classes[part], self.base.configs[part])
 
     def empty(self, part: str, dtype: torch.dtype, storage: Storage = "plain", mixed: bool = False) -> Any:
-        """The part on the meta device, laid out to compute in `dtype`."""
-        return self.extended(part, self._laid_out(part, dtype, storage, mixed))
+        """Build a part on the meta device, with the layers that `load` would give it."""
+        return self.with_job_changes(part, self._on_meta(part, dtype, storage, mixed))
 
-    def _laid_out(self, part: str, dtype: torch.dtype, storage: Storage, mixed: bool) -> Any:
+    def _on_meta(self, part: str, dtype: torch.dtype, storage: Storage, mixed: bool) -> Any:
         with init_empty_weights():
             module = self.build(part)
-        quantised = self.blocks(module) if storage == "nf4" else []  # the layers around them are few, and sensitive
-        return streaming.lay_out(module, self.base, part, dtype, storage, quantised, mixed)
+        quantised = []
+        if storage == "nf4":  # only the blocks, since the layers around them are few and sensitive
+            quantised = self.blocks(module)
+        return streaming.set_up_layers(module, self.base, part, dtype, storage, quantised, mixed)
 
     def load(
         self, part: str, dtype: torch.dtype, device: torch.device, storage: Storage = "plain", mixed: bool = False
     ) -> Any:
-        """The part, frozen, on `device`, computing in `dtype`."""
+        """Load a part with frozen weights onto `device`, to compute in `dtype`."""
         base = self.base
-        if not (base.file_of(part) or storage == "nf4" or part in base.spec.streamed_parts):
-            return self.extended(part, loading.from_folder(self.classes[part], base, part, dtype, device))
+        must_stream = base.file_of(part) or storage == "nf4" or part in base.spec.streamed_parts
+        if not must_stream:
+            return self.with_job_changes(part, loading.from_folder(self.classes[part], base, part, dtype, device))
         with meter.uncounted():
-            module = self.trimmed(part, self._laid_out(part, dtype, storage, mixed))
+            module = self.without_unused_layers(part, self._on_meta(part, dtype, storage, mixed))
             streaming.fill(module, base, part, device)
-        return self.extended(part, meter.counted(module.to(device)))
+        return self.with_job_changes(part, meter.counted(module.to(device)))
 
     def set_tile(self, vae: Any, pixels: int) -> Any:
-        """0 for whole pictures."""
+        """Make the VAE work in square tiles of this many pixels, or on whole images for 0, and return it."""
         vae.use_tiling = pixels > 0
         if pixels:
-            vae.tile_sample_min_size, vae.tile_latent_min_size = pixels, pixels // self.base.pixels_per_latent
+            vae.tile_sample_min_size = pixels
+            vae.tile_latent_min_size = pixels // self.base.pixels_per_latent
         return vae
 
-    def trimmed(self, part: str, module: Any) -> Any:
-        """A part that is about to be streamed in, without what is never run."""
+    def without_unused_layers(self, part: str, module: Any) -> Any:
+        """Return a part without the layers that are never run, so that their weights are not loaded."""
         return module
 
-    def extended(self, part: str, module: Any) -> Any:
-        """A part as it is stored, with what the job adds to it."""
+    def with_job_changes(self, part: str, module: Any) -> Any:
+        """Return a loaded part with whatever the job adds to its architecture. By default, that is nothing."""
         return module
 
     @functools.cached_property
     def tokenizers(self) -> dict[str, Any]:
+        """Return the tokenizer of each text encoder, by the encoder's part name."""
         assert self.base.folder
         names = zip(self.base.spec.text_encoders, self.base.spec.tokenizers, strict=True)
         return {part: loading.tokenizer(self.classes[part], self.base.folder / name) for part, name in names}
 
     def tokenize(self, captions: list[str]) -> Tensors:
-        """Token ids for each text encoder, always padded to one length."""
+        """Return the token ids for each text encoder, padded to a fixed length."""
         tokens = {}
         for part, tokenizer in self.tokenizers.items():
             fixed = self.base.spec.token_lengths.get(part)
@@ -119,22 +141,25 @@ class Family(ABC):
         return tokens
 
     def join_texts(self, texts: list[Tensors]) -> Tensors:
-        """Single captions' conditioning as one batch; or their tokens, where the text encoder is trained."""
+        """Join single captions' conditioning into one batch, or their tokens if the text encoder is trained."""
         return joined_texts(texts)
 
     def unconditional(self, empty: Tensors) -> Tensors:
-        """What guidance steers away from without a negative prompt, given the empty caption's conditioning."""
+        """Return the conditioning that stands for no negative prompt, given the empty caption's."""
         return empty
 
     def guided_prediction(
-        self, denoiser: nn.Module, latents: Tensor, timestep: Tensor, given: Conditioning, scale: float
+        self, denoiser: nn.Module, latents: Tensor, timestep: Tensor, conditioning: Conditioning, scale: float
     ) -> Tensor:
-        """Classifier-free guidance, in one pass. It is left out at a `scale` of 1, or without a negative text."""
-        is_guided = scale != 1 and given.negative is not None
+        """Predict with classifier-free guidance in one pass. A `scale` of 1, or no negative text, turns it off."""
+        is_guided = scale != 1 and conditioning.negative is not None
         if is_guided:
-            latents, given = torch.cat([latents, latents]), given.for_guidance()
-        prediction = self.predict(denoiser, latents.to(given.dtype), timestep.expand(len(latents)), given).float()
+            latents = torch.cat([latents, latents])
+            conditioning = conditioning.for_guidance()
+        prediction = self.predict(
+            denoiser, latents.to(conditioning.dtype), timestep.expand(len(latents)), conditioning
+        ).float()
         if not is_guided:
             return prediction
-        away, toward = prediction.chunk(2)
-        return away + scale * (toward - away)
+        negative, positive = prediction.chunk(2)
+        return negative + scale * (positive - negative)

@@ -1,4 +1,4 @@
-"""FLUX.1: a flow transformer that reads T5's states and CLIP's summary, and takes its guidance scale as an input."""
+"""Implement FLUX.1, which reads T5's hidden states and CLIP's pooled output, and takes guidance as an input."""
 
 from __future__ import annotations
 
@@ -11,10 +11,12 @@ from torch import Tensor, nn
 from transformers import CLIPTextModel, T5EncoderModel
 
 from nbtrain.worker.families.flow import FlowTransformer, from_patches, patch_places, to_patches
-from nbtrain.worker.families.values import Conditioning, Sampler, Tensors
+from nbtrain.worker.families.values import Conditioning, SamplingSettings, Tensors
 
 
 class Flux1(FlowTransformer):
+    """The FLUX.1 family."""
+
     classes: ClassVar[Mapping[str, Any]] = {
         "transformer": FluxTransformer2DModel,
         "vae": AutoencoderKL,
@@ -22,26 +24,32 @@ class Flux1(FlowTransformer):
         "text_encoder_2": T5EncoderModel,
     }
 
-    def trimmed(self, part: str, module: Any) -> Any:
+    def without_unused_layers(self, part: str, module: Any) -> Any:
+        """Drop T5's second name for its embedding, so that the weight is loaded only once."""
         if part == "text_encoder_2":
-            module.shared = None  # a second name for the encoder's embedding
+            module.shared = None
         return module
 
     def encode_text(self, encoders: Mapping[str, nn.Module], tokens: Tensors) -> Tensors:
+        """Return T5's hidden states and CLIP's pooled output."""
         return {
             "states": encoders["text_encoder_2"](tokens["text_encoder_2"]).last_hidden_state,
             "pooled": encoders["text_encoder"](tokens["text_encoder"]).pooler_output,
         }
 
-    def predict(self, denoiser: nn.Module, latents: Tensor, timesteps: Tensor, given: Conditioning) -> Tensor:
-        # The loss asks for the unguided velocity, so training says 1, and the distilled guidance is left alone.
-        return self._velocity(denoiser, latents, timesteps, given.text, guidance=1.0)
+    def predict(self, denoiser: nn.Module, latents: Tensor, timesteps: Tensor, conditioning: Conditioning) -> Tensor:
+        """Predict the unguided velocity, so that training leaves the distilled guidance alone."""
+        return self._velocity(denoiser, latents, timesteps, conditioning.text, guidance=1.0)
 
-    def sample(self, denoiser: nn.Module, noise: Tensor, given: Conditioning, sampler: Sampler) -> Tensor:
+    def sample(
+        self, denoiser: nn.Module, noise: Tensor, conditioning: Conditioning, sampler: SamplingSettings
+    ) -> Tensor:
+        """Sample with Euler steps. The model takes the guidance scale itself, so each step is one pass."""
+
         def velocity(step: int, latents: Tensor, timestep: Tensor) -> Tensor:
-            latents = latents.to(given.dtype)
+            latents = latents.to(conditioning.dtype)
             return self._velocity(
-                denoiser, latents, timestep.expand(len(latents)), given.text, sampler.guidance
+                denoiser, latents, timestep.expand(len(latents)), conditioning.text, sampler.guidance
             ).float()
 
         return self.integrate(noise, sampler, self.shift(noise), velocity)

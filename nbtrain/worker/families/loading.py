@@ -18,12 +18,14 @@ from nbtrain.worker import meter
 
 
 def from_config(kind: Any, config: Config) -> Any:
-    module = kind.from_config(config) if issubclass(kind, diffusers.ModelMixin) else kind(kind.config_class(**config))
-    return module.float().eval()
+    """Build a diffusers or transformers model of class `kind`, in fp32 and in eval mode."""
+    if issubclass(kind, diffusers.ModelMixin):
+        return kind.from_config(config).float().eval()
+    return kind(kind.config_class(**config)).float().eval()
 
 
 def from_folder(kind: Any, base: Base, part: str, dtype: torch.dtype, device: torch.device) -> Any:
-    """Straight into its dtype and device."""
+    """Load a frozen part from a diffusers folder, straight into its dtype and device."""
     assert base.folder
     files, variant = weight_files(os.listdir(base.folder / part))
     with meter.uncounted():
@@ -44,6 +46,7 @@ def from_folder(kind: Any, base: Base, part: str, dtype: torch.dtype, device: to
 
 
 def tokenizer(encoder: Any, folder: Path) -> Any:
-    # Old CLIP folders do not always name their tokenizer's class.
-    kind = transformers.CLIPTokenizer if encoder.__name__.startswith("CLIP") else transformers.AutoTokenizer
-    return kind.from_pretrained(folder)
+    """Load the tokenizer in `folder` for a text encoder of the class `encoder`."""
+    if encoder.__name__.startswith("CLIP"):  # old CLIP folders do not always name their tokenizer's class
+        return transformers.CLIPTokenizer.from_pretrained(folder)
+    return transformers.AutoTokenizer.from_pretrained(folder)

@@ -1,4 +1,4 @@
-"""What the families share that read their captions with a Qwen language model."""
+"""Helpers for the families whose text encoder is a Qwen language model."""
 
 from __future__ import annotations
 
@@ -11,16 +11,18 @@ from nbtrain.worker.families.family import Family
 
 
 def up_to_layer(family: Family, encoder: Any, last: int) -> Any:
-    """Without the layers after the last one that is read."""
+    """Keep only the encoder's first `last` layers, and return it."""
     if len(encoder.layers) < last:
         base = family.base
         raise UserError(f"The text encoder in {base.folder} has too few layers for {base.spec.title}. Use its own.")
     if len(encoder.layers) > last:
-        encoder.layers, encoder.norm = encoder.layers[:last], nn.Identity()
+        encoder.layers = encoder.layers[:last]
+        encoder.norm = nn.Identity()
     return encoder
 
 
 def as_chats(family: Family, captions: list[str], thinking: bool) -> list[str]:
+    """Return each caption as a user's message in the tokenizer's chat template."""
     tokenizer = family.tokenizers["text_encoder"]
     if not tokenizer.chat_template:
         raise UserError(f"The tokenizer in {family.base.folder} has no chat template. Download the model again.")

@@ -1,4 +1,4 @@
-"""Stable Diffusion 1.x and 2.x: a UNet, a VAE and one CLIP text encoder."""
+"""Implement Stable Diffusion 1.x and 2.x, which have a UNet, a VAE and one CLIP text encoder."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from nbtrain.core.errors import UserError
 from nbtrain.models.base import Base
 from nbtrain.worker.families import chunks
 from nbtrain.worker.families.family import Family
-from nbtrain.worker.families.values import Conditioning, Noised, Sampler, Tensors
+from nbtrain.worker.families.values import Conditioning, Noised, SamplingSettings, Tensors
 from nbtrain.worker.patches.gating import GATES_IN_PLACE
 from nbtrain.worker.patches.upsampling import FOLDED_UPSAMPLERS
 
@@ -39,6 +39,8 @@ _NOISE_SETTINGS = (
 
 
 class StableDiffusion(Family):
+    """The Stable Diffusion 1.x and 2.x family."""
+
     classes: ClassVar[Mapping[str, Any]] = {
         "unet": UNet2DConditionModel,
         "vae": AutoencoderKL,
@@ -59,10 +61,14 @@ class StableDiffusion(Family):
 
     @property
     def chunk_length(self) -> int:
+        """Return the number of tokens that CLIP reads at a time, with the start and end tokens."""
         return self.base.token_length("text_encoder")
 
-    def extended(self, part: str, module: Any) -> Any:
-        """The source's channels start at zero, so the widened UNet predicts what the plain one did."""
+    def with_job_changes(self, part: str, module: Any) -> Any:
+        """Give the UNet input channels for a source image, if the job needs them.
+
+        Their weights start at zero, so the wider UNet predicts what the plain one did.
+        """
         if part == "unet" and self.base.is_widened:
             first = module.conv_in
             first.weight = nn.Parameter(functional.pad(first.weight, (0, 0, 0, 0, 0, first.in_channels)), False)
@@ -71,64 +77,87 @@ class StableDiffusion(Family):
         return module
 
     def tokenize(self, captions: list[str]) -> Tensors:
+        """Return the token ids for each text encoder, in as many chunks as the longest caption needs."""
         most = self.text_rules.most_chunks
         return self.join_texts([chunks.tokenize(self.tokenizers, one, self.chunk_length, most) for one in captions])
 
     def join_texts(self, texts: list[Tensors]) -> Tensors:
-        return super().join_texts(texts) if "states" in texts[0] else chunks.joined_tokens(texts, self.chunk_length)
+        """Join captions of different lengths into one batch, as hidden states or as tokens."""
+        if "states" in texts[0]:
+            return super().join_texts(texts)
+        return chunks.joined_tokens(texts, self.chunk_length)
 
     def encode_text(self, encoders: Mapping[str, nn.Module], tokens: Tensors) -> Tensors:
+        """Encode each chunk with CLIP, and return the hidden states of the layer that `clip_skip` chooses."""
         encoder: Any = encoders["text_encoder"]
         skip = self.text_rules.clip_skip or 1
         output = encoder(tokens["text_encoder"].view(-1, self.chunk_length), output_hidden_states=skip > 1)
-        last_norm = getattr(encoder, "text_model", encoder).final_layer_norm
-        states = last_norm(output.hidden_states[-skip]) if skip > 1 else output.last_hidden_state
+        states = output.last_hidden_state
+        if skip > 1:
+            last_norm = getattr(encoder, "text_model", encoder).final_layer_norm
+            states = last_norm(output.hidden_states[-skip])
         return {"states": chunks.side_by_side(states, tokens)}
 
     def encode_images(self, vae: Any, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        """Encode pixels, and apply the VAE's scaling factor."""
         posterior = vae.encode(pixels.to(vae.dtype)).latent_dist
         return posterior.mean.float() * vae.config.scaling_factor, posterior.std.float() * vae.config.scaling_factor
 
     def decode(self, vae: Any, latents: Tensor) -> Tensor:
+        """Undo the VAE's scaling factor, and decode."""
         pixels: Tensor = vae.decode((latents / vae.config.scaling_factor).to(vae.dtype)).sample
         return pixels
 
     def add_noise(self, latents: Tensor, noise: Tensor, levels: Tensor) -> Noised:
+        """Add noise by the DDPM schedule. The target is the noise, or the velocity for a v-prediction model."""
         powers = self._signal_power(latents.device)
         timesteps = (levels * len(powers)).long().clamp(max=len(powers) - 1)
         power = powers[timesteps].view(-1, 1, 1, 1)
-        signal, spread = power.sqrt(), (1 - power).sqrt()
-        target = signal * noise - spread * latents if self.predicts_velocity else noise
-        return Noised(signal * latents + spread * noise, timesteps, target)
+        signal = power.sqrt()
+        noise_scale = (1 - power).sqrt()
+        target = noise
+        if self.predicts_velocity:
+            target = signal * noise - noise_scale * latents
+        return Noised(signal * latents + noise_scale * noise, timesteps, target)
 
     def min_snr_weights(self, timesteps: Tensor, gamma: float) -> Tensor:
+        """Return the Min-SNR weights for the model's prediction type."""
         power = self._signal_power(timesteps.device)[timesteps]
         snr = power / (1 - power)
-        return snr.clamp(max=gamma) / (snr + 1) if self.predicts_velocity else (gamma / snr).clamp(max=1)
+        if self.predicts_velocity:
+            return snr.clamp(max=gamma) / (snr + 1)
+        return (gamma / snr).clamp(max=1)
 
-    def predict(self, denoiser: nn.Module, latents: Tensor, timesteps: Tensor, given: Conditioning) -> Tensor:
+    def predict(self, denoiser: nn.Module, latents: Tensor, timesteps: Tensor, conditioning: Conditioning) -> Tensor:
+        """Run the UNet. If it has channels for a source image, they get the source, or zeros without one."""
         if self.base.is_widened or self.base.has_source_channels:
-            # InstructPix2Pix takes the source's latents unscaled.
-            scale = self.base.configs["vae"].get("scaling_factor", _USUAL_SCALE)
-            source = torch.zeros_like(latents) if given.source is None else (given.source / scale).to(latents.dtype)
+            if conditioning.source is None:
+                source = torch.zeros_like(latents)
+            else:
+                # InstructPix2Pix takes the source's latents unscaled.
+                scale = self.base.configs["vae"].get("scaling_factor", _USUAL_SCALE)
+                source = (conditioning.source / scale).to(latents.dtype)
             latents = torch.cat([latents, source], 1)
-        prediction: Tensor = denoiser(latents, timesteps, given.text["states"]).sample
+        prediction: Tensor = denoiser(latents, timesteps, conditioning.text["states"]).sample
         return prediction
 
-    def sample(self, denoiser: nn.Module, noise: Tensor, given: Conditioning, sampler: Sampler) -> Tensor:
+    def sample(
+        self, denoiser: nn.Module, noise: Tensor, conditioning: Conditioning, sampler: SamplingSettings
+    ) -> Tensor:
+        """Sample with DPM-Solver++ or Euler, and classifier-free guidance."""
         scheduler = self._scheduler(sampler, noise.device)
         latents = noise * scheduler.init_noise_sigma
         for step, timestep in enumerate(scheduler.timesteps):
             scale = sampler.guidance if sampler.is_guided(step) else 1.0
             scaled = scheduler.scale_model_input(latents, timestep)
-            if given.source is None or scale == 1:
-                prediction = self.guided_prediction(denoiser, scaled, timestep, given, scale)
+            if conditioning.source is None or scale == 1:
+                prediction = self.guided_prediction(denoiser, scaled, timestep, conditioning, scale)
             else:
-                prediction = self._guided_by_both(denoiser, scaled, timestep, given, sampler)
+                prediction = self._guided_by_both(denoiser, scaled, timestep, conditioning, sampler)
             latents = scheduler.step(prediction, timestep, latents).prev_sample
         return latents
 
-    def _scheduler(self, sampler: Sampler, device: torch.device) -> Any:
+    def _scheduler(self, sampler: SamplingSettings, device: torch.device) -> Any:
         config = self.base.configs["scheduler"]
         if sampler.sampler == "euler":
             scheduler = EulerDiscreteScheduler.from_config(config)
@@ -140,14 +169,21 @@ class StableDiffusion(Family):
         return scheduler
 
     def _guided_by_both(
-        self, denoiser: nn.Module, latents: Tensor, timestep: Tensor, given: Conditioning, sampler: Sampler
+        self,
+        denoiser: nn.Module,
+        latents: Tensor,
+        timestep: Tensor,
+        conditioning: Conditioning,
+        sampler: SamplingSettings,
     ) -> Tensor:
-        thrice = latents.repeat(3, 1, 1, 1).to(given.dtype)
-        predictions = self.predict(denoiser, thrice, timestep.expand(len(thrice)), given.for_source_guidance())
+        """Predict with InstructPix2Pix's guidance, which has one scale for the source and one for the text."""
+        thrice = latents.repeat(3, 1, 1, 1).to(conditioning.dtype)
+        predictions = self.predict(denoiser, thrice, timestep.expand(len(thrice)), conditioning.for_source_guidance())
         neither, source, both = predictions.float().chunk(3)
         return neither + (sampler.source_guidance or 1) * (source - neither) + sampler.guidance * (both - source)
 
     def blocks(self, denoiser: Any) -> list[nn.Module]:
+        """Return the UNet's resnets and transformer blocks, level by level."""
         found: list[nn.Module] = []
         for level in filter(None, [*denoiser.down_blocks, denoiser.mid_block, *denoiser.up_blocks]):
             for resnet, attention in itertools.zip_longest(level.resnets, getattr(level, "attentions", [])):

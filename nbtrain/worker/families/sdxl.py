@@ -1,4 +1,4 @@
-"""Stable Diffusion XL: Stable Diffusion with a second text encoder, and conditioning on size and crop."""
+"""Implement Stable Diffusion XL, which adds a second text encoder and conditioning on size and crop."""
 
 from __future__ import annotations
 
@@ -15,9 +15,12 @@ from nbtrain.worker.families.values import Conditioning, Tensors
 
 
 class StableDiffusionXL(StableDiffusion):
+    """The SDXL family."""
+
     classes: ClassVar[Mapping[str, Any]] = {**StableDiffusion.classes, "text_encoder_2": CLIPTextModelWithProjection}
 
     def encode_text(self, encoders: Mapping[str, nn.Module], tokens: Tensors) -> Tensors:
+        """Return both encoders' hidden states side by side, and the second one's pooled output."""
         first, second = (
             encoders[part](tokens[part].view(-1, self.chunk_length), output_hidden_states=True)
             for part in self.base.spec.text_encoders
@@ -28,10 +31,13 @@ class StableDiffusionXL(StableDiffusion):
         return {"states": chunks.side_by_side(states, tokens), "pooled": of_first_chunk}
 
     def unconditional(self, empty: Tensors) -> Tensors:
-        zeros = self.base.configs.get("pipeline", {}).get("force_zeros_for_empty_prompt", True)
-        return {name: torch.zeros_like(value) for name, value in empty.items()} if zeros else empty
+        """Return zeros in place of the empty caption's conditioning, unless the pipeline's config says otherwise."""
+        if self.base.configs.get("pipeline", {}).get("force_zeros_for_empty_prompt", True):
+            return {name: torch.zeros_like(value) for name, value in empty.items()}
+        return empty
 
-    def predict(self, denoiser: nn.Module, latents: Tensor, timesteps: Tensor, given: Conditioning) -> Tensor:
-        added = {"text_embeds": given.text["pooled"], "time_ids": given.geometry}
-        prediction: Tensor = denoiser(latents, timesteps, given.text["states"], added_cond_kwargs=added).sample
+    def predict(self, denoiser: nn.Module, latents: Tensor, timesteps: Tensor, conditioning: Conditioning) -> Tensor:
+        """Run the UNet with the pooled text and the size and crop conditioning."""
+        added = {"text_embeds": conditioning.text["pooled"], "time_ids": conditioning.geometry}
+        prediction: Tensor = denoiser(latents, timesteps, conditioning.text["states"], added_cond_kwargs=added).sample
         return prediction

@@ -1,8 +1,7 @@
-"""Single-file checkpoints: Stable Diffusion's original names, read and written one tensor at a time."""
+"""Read and write single-file checkpoints, which use Stable Diffusion's original weight names."""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +17,7 @@ from nbtrain.models.header import read_header
 from nbtrain.models.vae import PREFIXES
 from nbtrain.worker.tensorfiles import read_tensor
 
+# From transformers' names to OpenCLIP's: "encoder.layers.0.mlp.fc1" becomes "transformer.resblocks.0.mlp.c_fc".
 _OPEN_CLIP: Rules = {
     r"embeddings\.position_embedding\.weight": "positional_embedding",
     r"embeddings\.token_embedding": "token_embedding",
@@ -37,12 +37,12 @@ class Place:
 
     name: str
     third: int | None = None
-    """OpenCLIP stacks q, k and v in one tensor."""
+    """Which third of the tensor it is, since OpenCLIP stacks q, k and v."""
     transposed: bool = False
 
 
 def source(base: Base, part: str) -> Callable[[str, torch.Size], Tensor]:
-    """Reads one of the part's weights, given its diffusers name and shape."""
+    """Return a function that reads one of a part's weights from its file, given its diffusers name and shape."""
     file = base.file_of(part)
     assert file
     header = read_header(file)
@@ -61,12 +61,15 @@ def source(base: Base, part: str) -> Callable[[str, torch.Size], Tensor]:
             tensor = tensor.chunk(3)[place.third].clone()
         if tensor.numel() != shape.numel():
             raise UserError(f"{file} is not the shape of {base.family} at {place.name}. Set family or config_from.")
-        return (tensor.T if place.transposed else tensor).reshape(shape).contiguous()
+        if place.transposed:
+            tensor = tensor.T
+        return tensor.reshape(shape).contiguous()
 
     return read
 
 
 def original_tensors(module: Any, base: Base, part: str) -> Iterator[tuple[str, Tensor]]:
+    """Yield a part's weights with the names and shapes that they have in a single file."""
     stacks: dict[str, dict[int, Tensor]] = {}
     for name, weight in module.named_parameters():
         place = place_of(base, part, name)
@@ -74,32 +77,40 @@ def original_tensors(module: Any, base: Base, part: str) -> Iterator[tuple[str, 
             stacks.setdefault(place.name, {})[place.third] = weight
         elif "mid.attn_1" in place.name and weight.ndim == 2:
             yield place.name, weight[..., None, None]  # the original VAE's attention is made of convolutions
+        elif place.transposed:
+            yield place.name, weight.T
         else:
-            yield place.name, weight.T if place.transposed else weight
-    yield from ((name, torch.cat([thirds[0], thirds[1], thirds[2]])) for name, thirds in stacks.items())
+            yield place.name, weight
+    for name, thirds in stacks.items():
+        yield name, torch.cat([thirds[0], thirds[1], thirds[2]])
 
 
 def place_of(base: Base, part: str, name: str) -> Place:
+    """Return where a single file keeps the weight that diffusers calls `name`."""
     if part == "unet":
         return Place("model.diffusion_model." + unet_name(name, base.configs[part]))
     if part == "vae":
         return Place("first_stage_model." + _vae_name(name, base.configs[part]))
-    prefix, name = base.spec.text_prefixes[part], name.removeprefix("text_model.")
+    prefix = base.spec.text_prefixes[part]
+    name = name.removeprefix("text_model.")
     if prefix.endswith("transformer."):
         return Place(f"{prefix}text_model.{name}")
     if name == "text_projection.weight":
         return Place(prefix + "text_projection", transposed=True)
-    stacked = re.search(r"\.([qkv])_proj\.", name)
-    return Place(prefix + renamed(name, _OPEN_CLIP), "qkv".index(stacked[1]) if stacked else None)
+    for third, letter in enumerate("qkv"):
+        if f".{letter}_proj." in name:
+            return Place(prefix + renamed(name, _OPEN_CLIP), third)
+    return Place(prefix + renamed(name, _OPEN_CLIP))
 
 
 def _vae_places(name: str, config: Config) -> list[Place]:
-    """A VAE of its own comes with the original names, with diffusers', or with those of diffusers before 0.18."""
+    """Return where a separate VAE file may keep a weight: under its original name, or diffusers' new or old one."""
     older = renamed(name, {r"to_q": "query", r"to_k": "key", r"to_v": "value", r"to_out\.0": "proj_attn"})
     return [Place(prefix + one) for prefix in PREFIXES for one in (_vae_name(name, config), name, older)]
 
 
 def _vae_name(name: str, config: Config) -> str:
+    """Return a VAE weight's original name: "encoder.down_blocks.0.resnets.1" becomes "encoder.down.0.block.1"."""
     rules: Rules = {
         r"up_blocks\.(\d+)": lambda match: f"up.{len(config['block_out_channels']) - 1 - int(match[1])}",
         r"down_blocks": "down",

@@ -1,4 +1,4 @@
-"""Frozen linear layers whose weight is kept small, and exists in the computing dtype only while it is used."""
+"""Define frozen linear layers that keep their weight in a compact form, and expand it only while it is used."""
 
 from __future__ import annotations
 
@@ -19,93 +19,122 @@ _CHUNK = 2**22  # values that are converted at a time, since the work takes seve
 
 
 class StoredLinear(nn.Linear):
-    """Made empty, in the shape of `like`, and then given its weight with `take`."""
+    """The base class of these layers. One is made empty, in the shape of `like`, and gets its weight later."""
 
     def __init__(self, like: nn.Linear, dtype: torch.dtype) -> None:
         nn.Module.__init__(self)
-        self.out_features, self.in_features, self.dtype = like.out_features, like.in_features, dtype
+        self.out_features = like.out_features
+        self.in_features = like.in_features
+        self.dtype = dtype
         self.register_parameter("bias", like.bias)
         self.in_fp16 = False
-        """In the mixed mode: it takes and gives fp32, and multiplies in fp16."""
+        """True in the mixed mode, where the layer takes and returns fp32 but multiplies in fp16."""
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
+        """Return the expanded weight, for code that expects an `nn.Linear`."""
         return self.expanded()
 
     def expanded(self) -> Tensor:
+        """Return the weight in the dtype that the layer computes in."""
         raise NotImplementedError
 
     def scaled(self) -> Scaled:
+        """Return the weight in fp16 with its scale, for the mixed mode."""
         raise NotImplementedError
 
-    def take(self, read: Reader, device: torch.device) -> None:
+    def load_weight(self, read: Reader, device: torch.device) -> None:
+        """Store the weight that `read` returns, in this layer's form."""
         raise NotImplementedError
 
     def forward(self, inputs: Tensor) -> Tensor:
+        """Apply the layer, without keeping the expanded weight for the backward pass."""
         inputs = inputs.to(self.dtype)
-        return products.linear(inputs, self) if self.in_fp16 else _Product.apply(inputs, self)
+        if self.in_fp16:
+            return products.linear(inputs, self)
+        return _Product.apply(inputs, self)
 
 
 class NarrowLinear(StoredLinear):
-    """Keeps a 16-bit weight as it comes, and a wider one in `widest`."""
+    """A layer that stores its weight in fewer bits than it computes in."""
 
     def __init__(self, like: nn.Linear, dtype: torch.dtype, widest: torch.dtype) -> None:
         super().__init__(like, dtype)
         self.stored = _frozen(like.weight.to(widest))
 
     def expanded(self) -> Tensor:
+        """Return the weight, cast to the compute dtype."""
         return self.stored.to(self.dtype)
 
-    def take(self, read: Reader, device: torch.device) -> None:
+    def load_weight(self, read: Reader, device: torch.device) -> None:
+        """Store a 16-bit weight as it is, and a wider one in the dtype `widest`."""
         weight = read()
-        self.stored = _frozen(weight.to(device, weight.dtype if weight.itemsize == 2 else self.stored.dtype))
+        dtype = weight.dtype if weight.itemsize == 2 else self.stored.dtype
+        self.stored = _frozen(weight.to(device, dtype))
 
 
 class ScaledLinear(StoredLinear):
-    """For the mixed mode. It keeps its weight in fp16, divided by a power of two."""
+    """A layer for the mixed mode, which stores its weight in fp16, divided by a power of two."""
 
     def __init__(self, like: nn.Linear) -> None:
         super().__init__(like, torch.float32)
-        self.stored, self.unit, self.in_fp16 = _frozen(like.weight.half()), 1.0, True
+        self.stored = _frozen(like.weight.half())
+        self.scale = 1.0
+        self.in_fp16 = True
 
     def expanded(self) -> Tensor:
-        return self.stored.float().mul_(self.unit)
+        """Return the weight in fp32, multiplied by its scale."""
+        return self.stored.float().mul_(self.scale)
 
     def scaled(self) -> Scaled:
-        return Scaled(self.stored, self.unit)
+        """Return the stored weight and its scale."""
+        return Scaled(self.stored, self.scale)
 
-    def take(self, read: Reader, device: torch.device) -> None:
-        weight, stored = read(), torch.empty_like(self.stored, device=device)
-        self.unit = _unit_of(weight, device)
+    def load_weight(self, read: Reader, device: torch.device) -> None:
+        """Choose the scale, and convert the weight a few rows at a time."""
+        weight = read()
+        stored = torch.empty_like(self.stored, device=device)
+        self.scale = _weight_scale(weight, device)
         for rows, place in zip(_in_chunks(weight), _in_chunks(stored), strict=True):
-            place.copy_(rows.to(device).float() / self.unit)
+            place.copy_(rows.to(device).float() / self.scale)
         self.stored = _frozen(stored)
 
 
+# Why not bitsandbytes' `Linear4bit`: it cannot run on fake tensors, which the planner's memory figures come from, and
+# it repacks its weight on some CPUs. Measured with this layer, klein's denoiser takes 2.29 GiB in place of 7.22, and
+# loading it peaks at 3.14 GiB of RAM (docs/measurements.md).
 class Nf4Linear(StoredLinear):
-    """bitsandbytes' NF4, in 4.5 bits a weight. Its own `Linear4bit` cannot be traced, and repacks on some CPUs."""
+    """A layer that stores its weight as NF4, in 4.5 bits a value, with bitsandbytes' kernels."""
 
     def __init__(self, like: nn.Linear, dtype: torch.dtype, in_fp16: bool = False) -> None:
         super().__init__(like, dtype)
-        count, self.unit, self.in_fp16 = like.weight.numel(), 1.0, in_fp16
+        count = like.weight.numel()
+        self.scale = 1.0
+        self.in_fp16 = in_fp16
         self.packed = _frozen(like.weight.new_empty(count // 2, 1, dtype=torch.uint8))
-        self.scales = _frozen(like.weight.new_empty(count // NF4_BLOCK, dtype=torch.float32))
+        self.block_scales = _frozen(like.weight.new_empty(count // NF4_BLOCK, dtype=torch.float32))
 
     def expanded(self) -> Tensor:
-        return self._unpacked(self.scales, self.dtype)
+        """Dequantise the weight into the compute dtype."""
+        return self._unpacked(self.block_scales, self.dtype)
 
     def scaled(self) -> Scaled:
-        return Scaled(self._unpacked(self.scales / self.unit, torch.float16), self.unit)
+        """Dequantise the weight into fp16, divided by its scale."""
+        return Scaled(self._unpacked(self.block_scales / self.scale, torch.float16), self.scale)
 
-    def take(self, read: Reader, device: torch.device) -> None:
+    def load_weight(self, read: Reader, device: torch.device) -> None:
+        """Quantise the weight a chunk at a time."""
         from bitsandbytes.functional import quantize_4bit
 
-        packed, scales = (torch.empty_like(empty, device=device) for empty in (self.packed, self.scales))
-        weight, places = read(), zip(packed.split(_CHUNK // 2), scales.split(_CHUNK // NF4_BLOCK), strict=True)
+        packed, scales = (torch.empty_like(empty, device=device) for empty in (self.packed, self.block_scales))
+        weight = read()
+        places = zip(packed.split(_CHUNK // 2), scales.split(_CHUNK // NF4_BLOCK), strict=True)
         for values, (some_packed, some_scales) in zip(weight.flatten().split(_CHUNK), places, strict=True):
             quantize_4bit(values.to(device).float(), some_scales, some_packed, NF4_BLOCK, quant_type="nf4")
-        self.packed, self.scales = _frozen(packed), _frozen(scales)
-        self.unit = _unit_of(weight, device) if self.in_fp16 else 1.0
+        self.packed = _frozen(packed)
+        self.block_scales = _frozen(scales)
+        if self.in_fp16:
+            self.scale = _weight_scale(weight, device)
 
     def _unpacked(self, scales: Tensor, dtype: torch.dtype) -> Tensor:
         from bitsandbytes.functional import QuantState, dequantize_4bit
@@ -116,7 +145,7 @@ class Nf4Linear(StoredLinear):
 
 
 class DiskLinear(StoredLinear):
-    """Gets its weight from the host each time, for a text encoder that has no room beside the denoiser."""
+    """A layer that fetches its weight from the host at every use, for a text encoder with no room on the device."""
 
     place: Tensor
 
@@ -127,16 +156,19 @@ class DiskLinear(StoredLinear):
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
-        # T5 asks for the weight only to learn its dtype.
+        """Return an empty tensor of the right dtype, which is all that T5 wants to know of the weight."""
         return self.place
 
     def expanded(self) -> Tensor:
+        """Read the weight, and copy it to the device."""
         return meter.to_device(self.read(), self.place.device).to(self.dtype)
 
-    def take(self, read: Reader, device: torch.device) -> None:
+    def load_weight(self, read: Reader, device: torch.device) -> None:
+        """Remember how to read the weight, without reading it yet."""
         self.read = read
 
     def keep(self, weight: Tensor) -> None:
+        """Keep the weight in RAM, so that it is not read from disk again."""
         self.read = lambda: weight
 
     def _unfilled(self) -> Tensor:
@@ -144,9 +176,9 @@ class DiskLinear(StoredLinear):
             return torch.empty(self.out_features, self.in_features, dtype=torch.bfloat16)
 
 
-def keep_in_ram(module: nn.Module, most_bytes: float) -> None:
-    """Read as many of the module's disk layers as there is room for once, and not at every use."""
-    room = most_bytes - sum(weight.nbytes for weight in module.parameters())
+def keep_in_ram(module: nn.Module, max_bytes: float) -> None:
+    """Keep the weights of a module's `DiskLinear` layers in RAM, until the module takes `max_bytes`."""
+    room = max_bytes - sum(weight.nbytes for weight in module.parameters())
     for layer in module.modules():
         if isinstance(layer, DiskLinear):
             weight = layer.read()
@@ -157,25 +189,27 @@ def keep_in_ram(module: nn.Module, most_bytes: float) -> None:
 
 
 class _Product(torch.autograd.Function):
-    """Autograd would keep the expanded weight for the backward pass. This expands it again."""
+    """A linear layer that expands its weight again in the backward pass, where autograd would have kept it."""
 
     @staticmethod
-    def forward(context: Any, inputs: Tensor, layer: StoredLinear) -> Tensor:
-        context.layer = layer
+    def forward(ctx: Any, inputs: Tensor, layer: StoredLinear) -> Tensor:
+        ctx.layer = layer
         return functional.linear(inputs, layer.expanded(), layer.bias)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
-        return gradient @ context.layer.expanded(), None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        return gradient @ ctx.layer.expanded(), None
 
 
-def _unit_of(weight: Tensor, device: torch.device) -> float:
-    """From its longest row or column, since the backward pass multiplies by the transpose."""
-    longest_row, columns = torch.zeros((), device=device), torch.zeros(weight.shape[1], device=device)
+def _weight_scale(weight: Tensor, device: torch.device) -> float:
+    """Return a weight's scale, from its longest row or column, since the backward pass uses the transpose."""
+    longest_row = torch.zeros((), device=device)
+    columns = torch.zeros(weight.shape[1], device=device)
     for rows in _in_chunks(weight):
         squares = rows.to(device).float().square()
-        longest_row, columns = longest_row.maximum(squares.sum(1).max()), columns + squares.sum(0)
-    return products.unit_for(longest_row.maximum(columns.max()).sqrt(), products.WEIGHT_LIMIT).item()
+        longest_row = longest_row.maximum(squares.sum(1).max())
+        columns = columns + squares.sum(0)
+    return products.scale_for(longest_row.maximum(columns.max()).sqrt(), products.WEIGHT_LIMIT).item()
 
 
 def _in_chunks(matrix: Tensor) -> tuple[Tensor, ...]:

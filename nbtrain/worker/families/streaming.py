@@ -1,4 +1,4 @@
-"""Load a part one tensor at a time, straight into its stored form. One shard can be most of Colab's RAM."""
+"""Load a part one tensor at a time, straight into its stored form. One shard can fill most of Colab's RAM."""
 
 from __future__ import annotations
 
@@ -22,10 +22,12 @@ from nbtrain.worker.tensorfiles import TensorFiles
 
 Source = Callable[[str, torch.Size], Tensor]
 _LEVELS = ("", "model.", "language_model.", "model.language_model.")
-_MODULATION = re.compile(r"norm|mod|time|(^|\.)t_embedder")  # these work on one row a picture, so fp32 costs little
+# The paths of modulation layers, such as "blocks.0.norm1.linear" or "t_embedder.mlp.0". They work on one row for each
+# image, so keeping them in fp32 costs little.
+_MODULATION = re.compile(r"norm|mod|time|(^|\.)t_embedder")
 
 
-def lay_out(
+def set_up_layers(
     module: Any, base: Base, part: str, dtype: torch.dtype, storage: Storage, blocks: list[nn.Module], mixed: bool
 ) -> Any:
     """Give a part on the meta device the layers that keep its weights in `storage`, and compute in `dtype`.
@@ -35,10 +37,17 @@ def lay_out(
     module.requires_grad_(False)
     if hasattr(module, "tie_weights"):
         module.tie_weights()  # an empty model has lost its ties
-    exact = set(getattr(module, "_keep_in_fp32_modules", None) or ()) if part == base.spec.denoiser else set()
+    keep_in_fp32: set[str] = set()
+    if part == base.spec.denoiser:
+        keep_in_fp32.update(getattr(module, "_keep_in_fp32_modules", None) or ())
     for name, weight in module.named_parameters():  # not its buffers, where position tables need their precision
-        weight.data = weight.data.to(dtype if exact.isdisjoint(name.split(".")) else torch.float32)
-    large, widest = part in base.spec.streamed_parts, torch.bfloat16 if base.is_full_size else torch.float32
+        if keep_in_fp32.isdisjoint(name.split(".")):
+            weight.data = weight.data.to(dtype)
+        else:
+            weight.data = weight.data.to(torch.float32)
+
+    large = part in base.spec.streamed_parts
+    widest = torch.bfloat16 if base.is_full_size else torch.float32
     quantised = {layer for block in blocks for layer in block.modules()}
     for path, layer in list(module.named_modules()):
         if isinstance(layer, nn.Linear):
@@ -60,20 +69,23 @@ def lay_out(
 
 
 def fill(module: nn.Module, base: Base, part: str, device: torch.device) -> None:
-    """Give a laid-out part its weights."""
-    source = single_file.source(base, part) if base.file_of(part) else _folder_source(base, part)
+    """Read the weights of a part whose layers have been set up on the meta device."""
+    source = _source(base, part)
     for path, layer in module.named_modules():
         prefix = f"{path}." if path else ""
         own = dict(layer.named_parameters(recurse=False))
         if isinstance(layer, StoredLinear):
             shape = torch.Size([layer.out_features, layer.in_features])
-            layer.take(functools.partial(source, f"{prefix}weight", shape), device)
+            layer.load_weight(functools.partial(source, f"{prefix}weight", shape), device)
             own = {name: weight for name, weight in own.items() if name == "bias"}
         for name, weight in own.items():
             setattr(layer, name, nn.Parameter(source(prefix + name, weight.shape).to(device, weight.dtype), False))
 
 
-def _folder_source(base: Base, part: str) -> Source:
+def _source(base: Base, part: str) -> Source:
+    """Return a function that reads one of the part's weights, from its single file or else from its folder."""
+    if base.file_of(part):
+        return single_file.source(base, part)
     assert base.folder
     folder = base.folder / part
     files = [folder / name for name in weight_files(os.listdir(folder))[0] if not name.endswith(".json")]
@@ -88,9 +100,11 @@ def _folder_source(base: Base, part: str) -> Source:
         # A language model's file has more levels than its body, and T5's keeps its embedding under a shared name.
         names = [*(level + name for level in _LEVELS), name.replace("encoder.embed_tokens.", "shared.")]
         tensor = next((tensors[one] for one in names if one in tensors), None)
-        if tensor is None or tensor.shape != shape:
-            fault = f"lacks {name}" if tensor is None else f"has a {name} that does not match its config"
-            raise UserError(f"{folder} {fault}. Download the model again, in its original, unquantised form.")
+        advice = "Download the model again, in its original, unquantised form."
+        if tensor is None:
+            raise UserError(f"{folder} lacks {name}. {advice}")
+        if tensor.shape != shape:
+            raise UserError(f"{folder} has a {name} that does not match its config. {advice}")
         return tensor
 
     return read

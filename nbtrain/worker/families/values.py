@@ -1,4 +1,4 @@
-"""The values that pass between a family and the rest of the worker."""
+"""Define the values that pass between a family and the rest of the worker."""
 
 from __future__ import annotations
 
@@ -25,19 +25,28 @@ class TextRules:
 
 
 def joined_texts(texts: list[Tensors]) -> Tensors:
-    """As one batch. Shorter states are masked, or else repeated whole, which attention cannot tell from once."""
+    """Join captions' conditioning into one batch.
+
+    Shorter hidden states are padded if the family has a mask. Otherwise they are repeated whole, which does not change
+    the result of attention.
+    """
     if "mask" in texts[0]:
         rows = {name: [row for text in texts for row in text[name]] for name in texts[0]}
         return {name: pad_sequence(some, batch_first=True) for name, some in rows.items()}
     length = math.lcm(*(text["states"].shape[1] for text in texts))
 
     def lengthened(states: Tensor) -> Tensor:
-        return states if states.shape[1] == length else states.repeat(1, length // states.shape[1], 1)
+        if states.shape[1] == length:
+            return states
+        return states.repeat(1, length // states.shape[1], 1)
 
-    return {
-        name: torch.cat([lengthened(text[name]) if name == "states" else text[name] for text in texts])
-        for name in texts[0]
-    }
+    joined = {}
+    for name in texts[0]:
+        if name == "states":
+            joined[name] = torch.cat([lengthened(text[name]) for text in texts])
+        else:
+            joined[name] = torch.cat([text[name] for text in texts])
+    return joined
 
 
 @dataclass(frozen=True)
@@ -54,25 +63,31 @@ class Conditioning:
 
     @property
     def dtype(self) -> torch.dtype:
-        """The one to compute in."""
+        """Return the dtype that the denoiser computes in, which is the text's."""
         return self.text["states"].dtype
 
     def rows(self, which: Tensor | slice) -> Conditioning:
+        """Return the conditioning of some of the images."""
         text = {name: value[which] for name, value in self.text.items()}
-        return Conditioning(text, self.geometry[which], None if self.source is None else self.source[which])
+        if self.source is None:
+            return Conditioning(text, self.geometry[which])
+        return Conditioning(text, self.geometry[which], self.source[which])
 
     def with_text(self, text: Tensors, dtype: torch.dtype) -> Conditioning:
+        """Return a copy with other text conditioning, cast to `dtype`."""
         return replace(self, text={name: value.to(dtype) for name, value in text.items()})
 
     def for_guidance(self) -> Conditioning:
-        """Twice the rows: first with the negative text, and then with the text."""
+        """Return twice the rows, for classifier-free guidance: first with the negative text, then with the text."""
         assert self.negative is not None
         text = joined_texts([self.negative, self.text])
-        source = None if self.source is None else torch.cat([self.source, self.source])
+        source = None
+        if self.source is not None:
+            source = torch.cat([self.source, self.source])
         return Conditioning(text, torch.cat([self.geometry, self.geometry]), source)
 
     def for_source_guidance(self) -> Conditioning:
-        """Three times the rows: with neither the source nor the text, with the source, and with both."""
+        """Return three times the rows: with neither the source nor the text, with the source alone, and with both."""
         assert self.negative is not None and self.source is not None
         text = joined_texts([self.negative, self.negative, self.text])
         source = torch.cat([torch.zeros_like(self.source), self.source, self.source])
@@ -81,22 +96,27 @@ class Conditioning:
 
 @dataclass(frozen=True)
 class Noised:
+    """Noisy latents, their timesteps, and the target that the denoiser should predict for them."""
+
     latents: Tensor
     timesteps: Tensor
     target: Tensor
 
 
 @dataclass(frozen=True)
-class Sampler:
+class SamplingSettings:
+    """The size of generated images, and the settings of the sampler."""
+
     width: int
     height: int
     steps: int
     guidance: float
     guided_share: float = 1.0
-    """Only this share of the steps, the first, is guided. The others cost half as much."""
+    """The share of the steps, from the first, that use guidance. The others cost half as much."""
     source_guidance: float | None = None
     sampler: str = "dpm++"
     """The job's setting of that name. The flow models have only Euler."""
 
     def is_guided(self, step: int) -> bool:
+        """Return whether the step with this index uses classifier-free guidance."""
         return self.guidance > 1 and step < self.guided_share * self.steps

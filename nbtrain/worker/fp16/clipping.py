@@ -1,4 +1,4 @@
-"""diffusers clips a FLUX block's output to fp16's range. That hides an overflow, and the result is wrong."""
+"""Detect the overflows that diffusers hides when it clips a FLUX block's output to fp16's range."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _LARGEST = torch.finfo(torch.float16).max
 
 
 def expose_clipping(blocks: Iterable[nn.Module]) -> None:
-    """Turn a clipped output into NaN, which is noticed without a wait for the card."""
+    """Make the blocks return NaN in place of a clipped output, which is noticed without waiting for the device."""
     for block in blocks:
         block.register_forward_hook(lambda _block, _inputs, output: _exposed(output))
 

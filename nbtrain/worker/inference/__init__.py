@@ -1,1 +1,1 @@
-"""Drawing pictures: class images, previews and samples."""
+"""Generate images: class images, previews and samples."""

@@ -1,4 +1,4 @@
-"""The worker's part of scoring: draw pictures from one step, and describe them with DINOv2."""
+"""Generate images from one step of a run and embed them with DINOv2, so that the kernel can score them."""
 
 from __future__ import annotations
 
@@ -14,17 +14,21 @@ from PIL import Image
 
 from nbtrain import events
 from nbtrain.tasks import Channel, Embed
-from nbtrain.worker.devices import visiting
+from nbtrain.worker.devices import moved_to
 from nbtrain.worker.inference.pipeline import opened
 
 _THUMBNAIL = (32, 32)
 
 
 def embed_step(request: Embed, channel: Channel) -> None:
-    # Nobody sees these pictures, so they go unscreened: a placeholder would spoil the scores.
+    """Answer an `Embed` request, by saving the embeddings and thumbnails of its samples and photos."""
+    # Nobody sees these images, so the safety checker is off. A placeholder would spoil the scores.
     with opened(replace(request, job=request.job.replace(safety_checker=False)), channel) as pipeline:
         pipeline.use(request.loras)
-        images = [result.image for order in request.orders for result in pipeline.generate(order)] + request.photos
+        images = []
+        for order in request.orders:
+            images += [result.image for result in pipeline.generate(order)]
+        images += request.photos
     thumbnails = np.stack([np.asarray(image.resize(_THUMBNAIL, Image.Resampling.BOX)) for image in images])
     np.savez(request.file, embeddings=embed(images, request.dino, pipeline.context.device), thumbnails=thumbnails)
     channel.emit(events.Sampled([], pipeline.held_gib()))
@@ -32,9 +36,9 @@ def embed_step(request: Embed, channel: Channel) -> None:
 
 @torch.no_grad()
 def embed(images: Sequence[Image.Image], dino: Path, device: torch.device) -> np.ndarray:
-    """Each picture's class token, at unit length."""
+    """Return each image's DINOv2 class token, normalised to length 1."""
     prepare, model = _load(dino)
-    with visiting(model, device):
+    with moved_to(model, device):
         tokens = [model(prepare(image, return_tensors="pt").pixel_values.to(device)).pooler_output for image in images]
     return torch.nn.functional.normalize(torch.cat(tokens), dim=1).cpu().numpy()
 

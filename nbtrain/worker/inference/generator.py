@@ -1,10 +1,10 @@
-"""Turn conditioning and seeds into screened pictures. Class images, previews and samples all come from here."""
+"""Generate images from conditioning and seeds. Class images, previews and samples all come from here."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
@@ -15,39 +15,45 @@ from nbtrain.core.errors import Fp16OverflowError
 from nbtrain.tasks import Stopped
 from nbtrain.worker import meter
 from nbtrain.worker.context import Context
-from nbtrain.worker.devices import DTYPES, HOST, visiting
-from nbtrain.worker.encoding import encoded, to_pixels
+from nbtrain.worker.devices import DTYPES, HOST, moved_to
+from nbtrain.worker.encoding import encode_pixels, to_pixels
 from nbtrain.worker.families import loading
-from nbtrain.worker.families.values import Conditioning, Sampler, Tensors
+from nbtrain.worker.families.values import Conditioning, SamplingSettings, Tensors
 
 
 @dataclass(frozen=True)
 class Generated:
+    """One generated image, or a placeholder with the reason for it."""
+
     image: Image.Image
     fault: str | None = None
     """Why `image` is only a placeholder."""
 
-    def notes(self, prompt: str, seed: int, sampler: Sampler) -> dict[str, object]:
-        """What its PNG file says about it."""
+    def notes(self, prompt: str, seed: int, sampler: SamplingSettings) -> dict[str, object]:
+        """Return the metadata for the image's PNG file."""
         notes = {"prompt": prompt, "seed": seed, **asdict(sampler), "fault": self.fault}
         return {name: value for name, value in notes.items() if value is not None}
 
 
-FLAGGED, NOT_FINITE = "hidden by the safety checker", "not finite"
+FLAGGED = "hidden by the safety checker"
+NOT_FINITE = "not finite"
 
 
 class ImageGenerator:
-    """The VAE and the safety checker wait in host RAM, and visit the device only while they work."""
+    """Run the sampler, the VAE and the safety checker. The last two are on the device only while they work."""
 
     def __init__(self, context: Context, tile: int) -> None:
-        self.context, self.tile = context, tile
+        self.context = context
+        self.tile = tile
 
     def negative(self, text_of: Callable[[str], Tensors], prompt: str | None = None) -> Tensors | None:
-        """What guidance steers away from. A model with distilled guidance needs no text for it."""
+        """Return the negative prompt's conditioning, or None for a model with distilled guidance."""
         family = self.context.family
         if not family.base.takes_negative_prompt:
             return None
-        return text_of(prompt) if prompt else family.unconditional(text_of(""))
+        if prompt:
+            return text_of(prompt)
+        return family.unconditional(text_of(""))
 
     @torch.no_grad()
     def generate(
@@ -56,39 +62,49 @@ class ImageGenerator:
         text: Tensors,
         negative: Tensors | None,
         seeds: Sequence[int],
-        sampler: Sampler,
+        sampler: SamplingSettings,
         source: Tensor | None = None,
     ) -> list[Generated]:
-        """`source` is one picture's latents."""
-        family, device, dtype = self.context.family, self.context.device, self.context.dtype
-        shape, sides = family.base.latent_shape(sampler.width, sampler.height), (sampler.height, sampler.width)
+        """Generate one image for each seed. `source` is the latents of one image to start from."""
+        family = self.context.family
+        device = self.context.device
+        dtype = self.context.dtype
+        shape = family.base.latent_shape(sampler.width, sampler.height)
+        sides = (sampler.height, sampler.width)
         noise = torch.stack([torch.randn(shape, generator=torch.Generator().manual_seed(seed)) for seed in seeds])
 
         def for_each_seed(one: Tensors) -> Tensors:
             return {name: value.to(device, dtype).expand(len(seeds), *value.shape[1:]) for name, value in one.items()}
 
         geometry = torch.tensor([[*sides, 0.0, 0.0, *sides]] * len(seeds)).to(device)
-        sources = None if source is None else source.to(device).expand(len(seeds), -1, -1, -1)
-        given = Conditioning(for_each_seed(text), geometry, sources, for_each_seed(negative) if negative else None)
-        with denoiser.register_forward_pre_hook(self._heed_stop):
-            latents = family.sample(denoiser, noise.to(device), given, sampler)
+        sources = None
+        if source is not None:
+            sources = source.to(device).expand(len(seeds), -1, -1, -1)
+        conditioning = Conditioning(for_each_seed(text), geometry, sources)
+        if negative:
+            conditioning = replace(conditioning, negative=for_each_seed(negative))
+        with denoiser.register_forward_pre_hook(self._raise_if_stopped):
+            latents = family.sample(denoiser, noise.to(device), conditioning, sampler)
         if self.context.may_overflow and not latents.isfinite().all():
             raise Fp16OverflowError
         with torch.autocast(device.type, enabled=False):  # the VAE has a precision of its own
             images = [self._decode(one[None]) for one in latents]
             faults = self._screen(images)
-        size = (sampler.width, sampler.height)
-        return [
-            Generated(image) if image and not fault else _placeholder(size, fault)
-            for image, fault in zip(images, faults, strict=True)
-        ]
+        results = []
+        for image, fault in zip(images, faults, strict=True):
+            if image and not fault:
+                results.append(Generated(image))
+            else:
+                results.append(_placeholder((sampler.width, sampler.height), fault))
+        return results
 
     @torch.no_grad()
     def encode(self, source: Image.Image) -> Tensor:
-        with visiting(self.context.family.set_tile(self._encoder, self.tile), self.context.device) as vae:
-            return encoded(self.context, vae, to_pixels(source), "The source")["mean"]
+        """Return the mean latents of a source image."""
+        with moved_to(self.context.family.set_tile(self._encoder, self.tile), self.context.device) as vae:
+            return encode_pixels(self.context, vae, to_pixels(source), "The source")["mean"]
 
-    def _heed_stop(self, *_: object) -> None:
+    def _raise_if_stopped(self, *_: object) -> None:
         # Several processes have to stop at the same point, so they finish their pictures first.
         if self.context.processes.size == 1 and self.context.channel.stop_requested():
             raise Stopped
@@ -108,9 +124,10 @@ class ImageGenerator:
         return vae
 
     def _decode(self, latents: Tensor) -> Image.Image | None:
+        """Decode one image, or return None if it is not finite. A VAE that overflows is converted to fp32."""
         if not latents.isfinite().all():
             return None
-        with visiting(self.context.family.set_tile(self._vae, self.tile), self.context.device) as vae:
+        with moved_to(self.context.family.set_tile(self._vae, self.tile), self.context.device) as vae:
             pixels = self.context.family.decode(vae, latents)[0].float()
         if pixels.isfinite().all():
             return Image.fromarray(((pixels + 1) * 127.5).round().clamp(0, 255).byte().permute(1, 2, 0).cpu().numpy())
@@ -134,6 +151,7 @@ class ImageGenerator:
         return CLIPImageProcessorPil.from_pretrained(base.folder / "feature_extractor"), checker
 
     def _screen(self, images: list[Image.Image | None]) -> list[str | None]:
+        """Return, for each image, why it cannot be shown, or None if it can."""
         if not (self.context.job.safety_checker and self.context.family.base.has_safety_checker):
             return [None if image else NOT_FINITE for image in images]
         prepare, checker = self._checker
@@ -142,8 +160,16 @@ class ImageGenerator:
             pixels = prepare(image, return_tensors="pt").pixel_values.to(self.context.device, self.context.dtype)
             return bool(checker(clip_input=pixels, images=pixels)[1][0])
 
-        with visiting(checker, self.context.device):
-            return [NOT_FINITE if image is None else FLAGGED if is_flagged(image) else None for image in images]
+        faults: list[str | None] = []
+        with moved_to(checker, self.context.device):
+            for image in images:
+                if image is None:
+                    faults.append(NOT_FINITE)
+                elif is_flagged(image):
+                    faults.append(FLAGGED)
+                else:
+                    faults.append(None)
+        return faults
 
 
 def _placeholder(size: tuple[int, int], fault: str | None) -> Generated:

@@ -1,10 +1,10 @@
-"""`SamplingPipeline`: the model that the warm worker keeps loaded between requests."""
+"""Define `SamplingPipeline`, the model that a warm worker keeps loaded between requests."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -14,20 +14,17 @@ from torch import nn
 from nbtrain import events
 from nbtrain.core.files import GIB, digest
 from nbtrain.events import Stage
-from nbtrain.loras.matrices import added_up
 from nbtrain.loras.shapes import part_of
-from nbtrain.loras.stacks import Stack, open_stack
+from nbtrain.loras.stacks import Stack
 from nbtrain.planning.search import CUDA_CONTEXT_GIB
 from nbtrain.settings.job import POLICIES, Job
 from nbtrain.tasks import Channel, Embed, Sample, SampleOrder
 from nbtrain.worker import meter, startup_check
-from nbtrain.worker.adapters import lora
-from nbtrain.worker.adapters.weights import fill
 from nbtrain.worker.cache import TextCache
 from nbtrain.worker.context import Context
-from nbtrain.worker.devices import DTYPES, HOST, visiting
+from nbtrain.worker.devices import DTYPES, HOST, moved_to
 from nbtrain.worker.families.storage import keep_in_ram
-from nbtrain.worker.families.values import Sampler, Tensors
+from nbtrain.worker.families.values import SamplingSettings, Tensors
 from nbtrain.worker.inference.generator import Generated, ImageGenerator
 from nbtrain.worker.torch_build import require_usable_card
 
@@ -35,7 +32,7 @@ _loaded: dict[str, SamplingPipeline] = {}
 
 
 class SamplingPipeline:
-    """The denoiser stays on the device, and the text encoders wait on the host."""
+    """A base model with any LoRAs. The denoiser stays on the device, and the text encoders in host RAM."""
 
     def __init__(self, context: Context) -> None:
         context.emit(events.Progress(Stage.LOADING))
@@ -43,17 +40,22 @@ class SamplingPipeline:
         self.denoiser = context.load(context.family.base.spec.denoiser)
         context.apply_patches(self.denoiser)
         self.adapted = nn.ModuleDict()
-        """The parts that have adapters now."""
+        """The parts that have adapter layers."""
+        self.adapter = context.adapter
+        """The adapter that attached those layers."""
 
     @property
     def context(self) -> Context:
+        """Return the context of the current request."""
         return self.generator.context
 
     @functools.cached_property
     def encoders(self) -> nn.ModuleDict:
-        """Of a large one, the layers that host RAM has no room for stay on disk."""
-        context, family = self.context, self.context.family
-        parts, dtype = family.base.spec.text_encoders, DTYPES[context.setup.text_precision]
+        """Return the text encoders, loaded on first use. Layers that do not fit in host RAM stay on disk."""
+        context = self.context
+        family = context.family
+        parts = family.base.spec.text_encoders
+        dtype = DTYPES[context.setup.text_precision]
         with meter.uncounted():
             encoders = nn.ModuleDict({part: family.load(part, dtype, HOST, "disk") for part in parts})
         keep_in_ram(encoders, context.setup.text_ram_gib * GIB)
@@ -61,37 +63,47 @@ class SamplingPipeline:
 
     @torch.no_grad()
     def use(self, loras: Stack) -> None:
-        """These, in place of any before."""
-        context, denoiser = self.context, self.context.family.base.spec.denoiser
-        lora.detach(self.adapted)
-        opened = open_stack(loras, context.family.base)
-        adapters = added_up((fitted.adapters(), strength) for fitted, strength in opened)
-        parts = sorted({part_of(name) for name in adapters})
-        self.adapted = nn.ModuleDict(
-            {part: self.denoiser if part == denoiser else self.encoders[part] for part in parts}
-        )
-        for part in parts:
-            with nullcontext() if part == denoiser else meter.uncounted():
-                lora.attach(self.adapted, {name: one.shape for name, one in adapters.items() if part_of(name) == part})
-        fill(self.adapted, adapters.get)
-        lora.Lora(self.denoiser, context.dtype).switch_on()
+        """Apply these LoRAs in place of any earlier ones."""
+        context = self.context
+        denoiser = context.family.base.spec.denoiser
+        self.adapter.detach(self.adapted)
+        self.adapter = context.adapter
+        stored = self.adapter.read_files(loras)
+        self.adapted = nn.ModuleDict()
+        for part in sorted({part_of(name) for name in stored}):
+            of_part = {name: weights for name, weights in stored.items() if part_of(name) == part}
+            if part == denoiser:
+                self.adapted[part] = self.denoiser
+                self.adapter.attach_stored(self.adapted, of_part)
+            else:
+                self.adapted[part] = self.encoders[part]
+                with meter.uncounted():  # the text encoders are on the host
+                    self.adapter.attach_stored(self.adapted, of_part)
+        self.adapter.switch(self.denoiser, context.dtype).switch_on()
 
     def generate(self, order: SampleOrder) -> list[Generated]:
-        context, text = self.context, self._text(order.prompt)
+        """Generate the order's images, with consecutive seeds."""
+        context = self.context
+        text = self._text(order.prompt)
         negative = self.generator.negative(self._text, order.negative_prompt)
-        source = self.generator.encode(order.source) if order.source else None
+        source = None
+        if order.source:
+            source = self.generator.encode(order.source)
         sampler = sampler_of(order, context.job)
-        seeds, size = range(order.seed, order.seed + order.count), context.setup.sample_batch
+        seeds = range(order.seed, order.seed + order.count)
+        size = context.setup.sample_batch
         groups = [seeds[start : start + size] for start in range(0, order.count, size)]
-        return [
-            result
-            for group in context.work_through(Stage.SAMPLING, groups, units=order.count)
-            for result in self.generator.generate(self.denoiser, text, negative, group, sampler, source)
-        ]
+        results = []
+        for group in context.share_with_progress(Stage.SAMPLING, groups, units=order.count):
+            results += self.generator.generate(self.denoiser, text, negative, group, sampler, source)
+        return results
 
     def held_gib(self) -> float:
+        """Return the GPU memory that this worker holds while it is idle."""
         self.context.release_memory()
-        return torch.cuda.memory_reserved() / GIB + CUDA_CONTEXT_GIB if self.context.device.type == "cuda" else 0.0
+        if self.context.device.type != "cuda":
+            return 0.0
+        return torch.cuda.memory_reserved() / GIB + CUDA_CONTEXT_GIB
 
     @torch.no_grad()
     def _text(self, prompt: str) -> Tensors:
@@ -107,8 +119,8 @@ class SamplingPipeline:
 
     @contextmanager
     def _encoders_on_device(self) -> Iterator[dict[str, Any]]:
-        adapters = lora.Lora(self.encoders, DTYPES[self.context.setup.text_precision])
-        with visiting(self.encoders, self.context.device):
+        adapters = self.adapter.switch(self.encoders, DTYPES[self.context.setup.text_precision])
+        with moved_to(self.encoders, self.context.device):
             try:
                 adapters.switch_on()
                 yield dict(self.encoders.items())
@@ -118,11 +130,19 @@ class SamplingPipeline:
 
 @contextmanager
 def opened(request: Sample | Embed, channel: Channel) -> Iterator[SamplingPipeline]:
-    """The loaded pipeline if it suits the request, and else a new one in its place."""
-    job, base, setup = request.job, request.base, request.setup
-    reading = job.model_dump(include=set(POLICIES.where(lambda policy: policy.text)))
+    """Yield a pipeline for the request. The loaded one is reused if it suits, and replaced otherwise."""
+    job = request.job
+    base = request.base
+    setup = request.setup
+    text_settings = job.model_dump(include=set(POLICIES.where(lambda policy: policy.text)))
     key = digest(
-        base.identity, base.configs["scheduler"], setup.device, setup.mode, setup.quantize, reading, base.is_widened
+        base.identity,
+        base.configs["scheduler"],
+        setup.device,
+        setup.mode,
+        setup.quantize,
+        text_settings,
+        base.is_widened,
     )
     if key in _loaded:
         context = replace(_loaded[key].context, job=job, setup=setup, channel=channel)
@@ -131,16 +151,20 @@ def opened(request: Sample | Embed, channel: Channel) -> Iterator[SamplingPipeli
         context = Context.of(request, channel)
         require_usable_card(context.device)
         context.release_memory()
-        context = startup_check.with_sound_patches(context)
+        context = startup_check.with_working_patches(context)
     with context.within_limits():
-        pipeline = _loaded[key] = _loaded.get(key) or SamplingPipeline(context)
+        if key not in _loaded:
+            _loaded[key] = SamplingPipeline(context)
+        pipeline = _loaded[key]
         meter.counted(pipeline.denoiser)
-        pipeline.generator.context, pipeline.generator.tile = context, setup.decode_tile
+        pipeline.generator.context = context
+        pipeline.generator.tile = setup.decode_tile
         yield pipeline
 
 
-def sampler_of(order: SampleOrder, job: Job) -> Sampler:
-    return Sampler(
+def sampler_of(order: SampleOrder, job: Job) -> SamplingSettings:
+    """Return the sampling settings of an order."""
+    return SamplingSettings(
         order.width,
         order.height,
         order.steps,

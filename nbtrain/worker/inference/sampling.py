@@ -1,4 +1,4 @@
-"""Draw samples from an exported file, and save them with their settings."""
+"""Generate samples from an exported file, and save them with their settings."""
 
 from __future__ import annotations
 
@@ -12,18 +12,22 @@ from nbtrain.worker.inference.pipeline import opened, sampler_of
 
 
 def sample(request: Sample, channel: Channel) -> None:
-    order, paths = request.order, []
+    """Answer a `Sample` request."""
+    order = request.order
+    paths = []
     with opened(request, channel) as pipeline:
         pipeline.use(request.loras)
         results = pipeline.generate(order)
     settings = order.model_dump(exclude={"count", "seed"}, exclude_none=True)
-    settings |= {"source": content_digest(order.source.tobytes())} if order.source else {}
+    if order.source:
+        settings["source"] = content_digest(order.source.tobytes())
     if order.further_loras:
         settings["further_loras"] = without_folders(order.further_loras)
-    origin = {"leg": request.leg} if order.step else {}
     for seed, result in enumerate(results, order.seed):
         file = request.folder / f"{request.name}-{digest(settings)[:6]}-seed-{seed}.png"
-        notes = result.notes(order.prompt, seed, sampler_of(order, request.job)) | settings | origin
+        notes = result.notes(order.prompt, seed, sampler_of(order, request.job)) | settings
+        if order.step:
+            notes["leg"] = request.leg
         paths.append(str(save_new(result.image, file, notes)))
         if result.fault:
             channel.emit(events.Notice(f"The picture with seed {seed} is {result.fault}."))

@@ -13,6 +13,7 @@ from nbtrain.worker.optimizers.muon import Muon
 
 
 def optimizer_class(name: str) -> Callable[..., Any]:
+    """Return the constructor for the value of a job's `optimizer` setting."""
     if name == "adamw":
         return functools.partial(torch.optim.AdamW, fused=True)
     if name == "adafactor":

@@ -1,4 +1,4 @@
-"""bitsandbytes' 8-bit AdamW, without its wait for the device after every weight."""
+"""Run bitsandbytes' 8-bit AdamW without its wait for the device after every weight."""
 
 from __future__ import annotations
 
@@ -7,14 +7,16 @@ import torch
 
 
 class AdamW8bit(bitsandbytes.optim.AdamW8bit):
-    """Its kernels and prefetches are queued in order behind torch's. Only reading paged state needs a wait."""
+    """8-bit AdamW whose kernels are queued in order behind torch's. Only reading paged state needs a wait."""
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:
+        """Update every weight that has a gradient."""
         for group_index, group in enumerate(self.param_groups):
             for index, weight in enumerate(group["params"]):
-                if weight.grad is not None:
-                    if not self.state[weight]:
-                        self.init_state(group, weight, group_index, index)
-                    self.prefetch_state(weight)
-                    self.update_step(group, weight, group_index, index)
+                if weight.grad is None:
+                    continue
+                if not self.state[weight]:
+                    self.init_state(group, weight, group_index, index)
+                self.prefetch_state(weight)
+                self.update_step(group, weight, group_index, index)

@@ -1,7 +1,4 @@
-"""Muon: momentum whose singular values are all set to about 1, so that a LoRA learns in every rank at once.
-
-torch's own takes only matrices, works in bf16, which a T4 lacks, and launches some twenty kernels for each of them.
-"""
+"""Implement Muon: momentum with all singular values set to about 1, so that a LoRA learns in every rank at once."""
 
 from __future__ import annotations
 
@@ -16,21 +13,26 @@ from torch.optim.optimizer import ParamsT
 
 _MOMENTUM = 0.9
 _UPDATE_SIZE = 0.3  # a root mean square near AdamW's, so that a learning rate means the same to both
-_POLYNOMIAL, _ITERATIONS = (3.4445, -4.7750, 2.0315), 5  # Keller Jordan's, for Newton-Schulz
+_POLYNOMIAL = (3.4445, -4.7750, 2.0315)  # Keller Jordan's coefficients for the Newton-Schulz iteration
+_ITERATIONS = 5
 _MOST_STACKED = 2**22  # values, which keeps the update's own memory far below a pass's
 
 
+# Why not torch's: it takes only matrices, computes in bf16, which a T4 lacks, and launches some twenty kernels for each
+# matrix. This one updates all weights of one shape together. docs/fast-recipe.md measures what Muon adds to quality.
 class Muon(torch.optim.Optimizer):
-    """For any weights. A convolution counts as its flattened matrix, and a vector as a matrix of one column."""
+    """Muon for weights of any shape. A convolution counts as its flattened matrix, and a vector as one column."""
 
     def __init__(self, params: ParamsT, lr: float = 1e-3, weight_decay: float = 0.0) -> None:
         super().__init__(params, {"lr": lr, "weight_decay": weight_decay})
 
     def init_state(self, _group: dict[str, Any], weight: Tensor, *_place: int) -> None:
+        """Allocate a weight's state. The signature is that of bitsandbytes' optimizers."""
         self.state[weight] = {"momentum": torch.zeros_like(weight)}
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
+        """Update every weight that has a gradient."""
         for group in self.param_groups:
             for weights in _alike([weight for weight in group["params"] if weight.grad is not None]):
                 self._update(group, weights)
@@ -39,7 +41,8 @@ class Muon(torch.optim.Optimizer):
         for weight in weights:
             if not self.state[weight]:
                 self.init_state(group, weight)
-        momenta, gradients = [self.state[weight]["momentum"] for weight in weights], [one.grad for one in weights]
+        momenta = [self.state[weight]["momentum"] for weight in weights]
+        gradients = [one.grad for one in weights]
         torch._foreach_lerp_(momenta, gradients, 1 - _MOMENTUM)
         nesterov = torch.stack(gradients).lerp_(torch.stack(momenta), _MOMENTUM)
         matrices = nesterov.reshape(len(weights), len(torch.atleast_1d(weights[0])), -1)
@@ -50,7 +53,10 @@ class Muon(torch.optim.Optimizer):
 
 
 def orthogonalised(matrices: Tensor) -> Tensor:
-    """Each of a stack, with its singular values brought to between 0.7 and 1.2. Unlike an SVD, this never waits."""
+    """Bring the singular values of each matrix in a stack to between 0.7 and 1.2.
+
+    Unlike an SVD, this never waits for the device.
+    """
     if matrices.shape[1] > matrices.shape[2]:
         return orthogonalised(matrices.mT).mT
     linear, cubic, quintic = _POLYNOMIAL
@@ -62,7 +68,7 @@ def orthogonalised(matrices: Tensor) -> Tensor:
 
 
 def _alike(weights: list[Tensor]) -> Iterator[list[Tensor]]:
-    """Weights of one shape are updated together."""
+    """Yield groups of weights that have one shape, and are small enough to be stacked."""
     by_shape = defaultdict(list)
     for weight in weights:
         by_shape[weight.shape].append(weight)

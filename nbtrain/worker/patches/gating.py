@@ -1,4 +1,4 @@
-"""The UNet's gated feed-forward, which holds its largest tensors, with fewer of them kept and copied."""
+"""Patch the UNet's gated feed-forward layers, which hold its largest tensors, to keep and copy fewer of them."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from nbtrain.worker.patches.patch import Patch, tiny_unet
 
 
 def gate_in_place(model: nn.Module) -> None:
+    """Make every GEGLU layer of a model use the leaner forward and backward passes."""
     for layer in model.modules():
         if isinstance(layer, GEGLU):
             layer.forward = functools.partial(_forward, layer)
@@ -24,22 +25,23 @@ def _forward(layer: Any, states: Tensor) -> Tensor:
 
 
 class _Gate(torch.autograd.Function):
-    """Autograd would also keep the activated gate, and join the two halves' gradients with a copy."""
+    """GEGLU's product. Autograd would also keep the activated gate, and copy to join the two halves' gradients."""
 
     @staticmethod
-    def forward(context: Any, both: Tensor) -> Tensor:
-        context.save_for_backward(both)
+    def forward(ctx: Any, both: Tensor) -> Tensor:
+        ctx.save_for_backward(both)
         values, gate = both.chunk(2, dim=-1)
         return functional.gelu(gate).mul_(values)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
-        [both] = context.saved_tensors
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
+        [both] = ctx.saved_tensors
         result = torch.empty_like(both)
-        (values, gate), (of_values, of_gate) = both.chunk(2, dim=-1), result.chunk(2, dim=-1)
-        torch.ops.aten.gelu.out(gate, out=of_values).mul_(gradient)
-        torch.mul(gradient, values, out=of_gate)
-        torch.ops.aten.gelu_backward.grad_input(of_gate, gate, grad_input=of_gate)
+        (values, gate) = both.chunk(2, dim=-1)
+        (grad_values, grad_gate) = result.chunk(2, dim=-1)
+        torch.ops.aten.gelu.out(gate, out=grad_values).mul_(gradient)
+        torch.mul(gradient, values, out=grad_gate)
+        torch.ops.aten.gelu_backward.grad_input(grad_gate, gate, grad_input=grad_gate)
         return result
 
 

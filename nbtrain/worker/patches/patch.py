@@ -1,4 +1,4 @@
-"""`Patch`: a change to a diffusers model that must leave its results alone, and the proof that it does."""
+"""Define `Patch`, a change to a diffusers model that is checked against the unpatched model before it is used."""
 
 from __future__ import annotations
 
@@ -19,12 +19,14 @@ _TOLERANCE = {torch.float32: 0.02, torch.float16: 0.02, torch.bfloat16: 0.12}
 
 @dataclass(frozen=True)
 class Patch:
+    """A named change that must not alter results. `example` builds the model that it is checked on."""
+
     name: str
     apply: Callable[[nn.Module], None]
     example: Callable[[torch.device, torch.dtype], Example]
 
     def fault(self, device: torch.device, dtype: torch.dtype) -> str | None:
-        """Why the patch cannot be used with this diffusers on this device, if it cannot."""
+        """Return why the patch cannot be used with this diffusers on this device, or None if it can."""
 
         def compare() -> tuple[list[Tensor], list[Tensor]]:
             model, results = self.example(device, dtype)
@@ -36,7 +38,10 @@ class Patch:
 
 
 def fault_of(compare: Callable[[], tuple[list[Tensor], list[Tensor]]]) -> str | None:
-    """`compare` gives stock's results and ours."""
+    """Return how the two results of `compare` differ or why it failed, or None if they agree.
+
+    `compare` returns the unpatched results first, and the patched ones second.
+    """
     try:
         for expected, found in zip(*compare(), strict=True):
             gap = ((found.float() - expected.float()).norm() / expected.float().norm()).item()
@@ -50,7 +55,7 @@ def fault_of(compare: Callable[[], tuple[list[Tensor], list[Tensor]]]) -> str | 
 
 
 def tiny_unet(device: torch.device, dtype: torch.dtype) -> Example:
-    """A whole UNet, so that the patched layers are called just as diffusers calls them."""
+    """Build a whole tiny UNet, so that patched layers are called exactly as diffusers calls them."""
     from diffusers import UNet2DConditionModel
 
     with torch.random.fork_rng(devices=[]):

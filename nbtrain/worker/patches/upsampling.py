@@ -1,4 +1,4 @@
-"""Doubling a picture and then convolving it by 3x3 is one transposed 4x4 convolution, with four ninths of the FLOPs."""
+"""Fold each 2x upsampling and its 3x3 convolution into one transposed 4x4 convolution, with 4/9 of the FLOPs."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from nbtrain.worker.patches.patch import Patch, tiny_unet
 
 
 def fold_upsamplers(frozen: nn.Module) -> None:
-    """A convolution that has an adapter is left as it is."""
+    """Fold the upsamplers of a frozen model. A convolution that has an adapter is left as it is."""
     for layer in frozen.modules():
         if isinstance(layer, Upsample2D) and type(layer.conv) is nn.Conv2d:
             # Neighbouring taps fall on copies of one pixel, so their weights add up.

@@ -1,4 +1,4 @@
-"""The practice model's parts, untrained: Stable Diffusion 1.x at a two-hundredth of the size."""
+"""Build the untrained practice model, which is Stable Diffusion 1.x at a two-hundredth of the size."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ TEXT_WIDTH = 96
 
 
 def build_tokenizer() -> CLIPTokenizer:
-    """One token for each word of the drawn world; any other text is spelt out in bytes."""
+    """Build a tokenizer with one token for each word of the drawn world. Any other text is spelt out in bytes."""
     alphabet = sorted(ByteLevel.alphabet())
     tokens = [*alphabet, *(symbol + "</w>" for symbol in alphabet)]
     merges: list[tuple[str, str]] = []
@@ -29,6 +29,7 @@ def build_tokenizer() -> CLIPTokenizer:
 
 
 def build_pipeline() -> StableDiffusionPipeline:
+    """Build the whole pipeline, with random weights."""
     tokenizer = build_tokenizer()
     text_config = CLIPTextConfig(
         vocab_size=len(tokenizer),

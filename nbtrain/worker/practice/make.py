@@ -25,34 +25,46 @@ from nbtrain.practice import world
 from nbtrain.worker.practice.architecture import build_pipeline
 
 PICTURES = 40_000
-VAE_STEPS, VAE_BATCH = 5_000, 8
-UNET_STEPS, UNET_BATCH = 11_000, 32
+VAE_STEPS = 5_000
+VAE_BATCH = 8
+UNET_STEPS = 11_000
+UNET_BATCH = 32
 EVEN_STEPS = 4_750
 
 
 def example(index: int) -> tuple[world.Toy, str, random.Random]:
+    """Return the toy and the scene of the training picture with this index, and its random generator."""
     rng = random.Random(index)
     return world.random_toy(rng), rng.choice(list(world.SCENES)), rng
 
 
 def pictures(start: int, count: int) -> Tensor:
+    """Render `count` consecutive training pictures, with pixels from -1 to 1."""
     pixels = np.stack([np.asarray(world.draw(*example(i))) for i in range(start, start + count)])
     return torch.from_numpy(pixels).permute(0, 3, 1, 2).contiguous() / 127.5 - 1
 
 
 def fit(model: nn.Module, loss_at: Callable[[int], Tensor], steps: int, rate: float, state_file: Path) -> None:
-    """Muon for the hidden matrices and AdamW for the rest, at a constant rate that then decays to zero."""
-    hidden = [
-        p for name, p in model.named_parameters() if p.ndim > 1 and min(p.shape[:2]) > 8 and "embedding." not in name
-    ]
-    others = [p for p in model.parameters() if all(p is not h for h in hidden)]
+    """Train a model, continuing from `state_file` if it exists.
+
+    The hidden matrices use Muon and the other weights AdamW. The rate warms up, stays constant and decays to zero.
+    """
+    hidden = []
+    others = []
+    for name, parameter in model.named_parameters():
+        if parameter.ndim > 1 and min(parameter.shape[:2]) > 8 and "embedding." not in name:
+            hidden.append(parameter)
+        else:
+            others.append(parameter)
     # torch's Muon takes matrices only, so it is given flat views of the convolutions.
     matrices = [p.detach().view(len(p), -1) for p in hidden]
     optimizers = [
         torch.optim.Muon(matrices, weight_decay=0.05, ns_steps=4, adjust_lr_fn="match_rms_adamw"),
         torch.optim.AdamW(others, betas=(0.9, 0.99), weight_decay=0.0, fused=True),
     ]
-    done, total, began = 0, 0.0, time.monotonic()
+    done = 0
+    total = 0.0
+    began = time.monotonic()
     if state_file.exists():
         state = torch.load(state_file)
         done = state["step"]
@@ -67,7 +79,9 @@ def fit(model: nn.Module, loss_at: Callable[[int], Tensor], steps: int, rate: fl
         loss.backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         for matrix, parameter in zip(matrices, hidden, strict=True):
-            matrix.grad = None if parameter.grad is None else parameter.grad.reshape(matrix.shape)
+            matrix.grad = None
+            if parameter.grad is not None:
+                matrix.grad = parameter.grad.reshape(matrix.shape)
         for optimizer in optimizers:
             optimizer.param_groups[0]["lr"] = rate * min(step / 100, 1, (steps - step + 1) / (0.4 * steps))
             optimizer.step()
@@ -84,6 +98,8 @@ def fit(model: nn.Module, loss_at: Callable[[int], Tensor], steps: int, rate: fl
 
 
 def train_vae(pipe: StableDiffusionPipeline, work: Path) -> None:
+    """Train the VAE to reconstruct the pictures."""
+
     def loss_at(step: int) -> Tensor:
         pixels = pictures(step * VAE_BATCH, VAE_BATCH)
         posterior = pipe.vae.encode(pixels).latent_dist
@@ -97,6 +113,7 @@ def train_vae(pipe: StableDiffusionPipeline, work: Path) -> None:
 
 @torch.no_grad()
 def encode_pictures(pipe: StableDiffusionPipeline, work: Path) -> Tensor:
+    """Return the scaled latents of all training pictures, and set the VAE's scaling factor from them."""
     file = work / "latents.safetensors"
     if not file.exists():
         groups = [pipe.vae.encode(pictures(start, 8)).latent_dist.sample() for start in range(0, PICTURES, 8)]
@@ -107,12 +124,19 @@ def encode_pictures(pipe: StableDiffusionPipeline, work: Path) -> Tensor:
 
 
 def train_denoiser(pipe: StableDiffusionPipeline, latents: Tensor, steps: int, work: Path) -> None:
+    """Train the UNet and the text encoder together."""
     pipe.unet.set_attn_processor(AttnProcessor())  # at this size, plain attention is faster on a CPU
 
     def loss_at(step: int) -> Tensor:
         rng = random.Random(step)
         chosen = rng.sample(range(PICTURES), UNET_BATCH)
-        captions = ["" if rng.random() < 0.08 else world.caption(*example(i)[:2], rng) for i in chosen]
+        captions = []
+        for index in chosen:
+            if rng.random() < 0.08:  # empty captions teach the unconditional prediction that guidance needs
+                captions.append("")
+            else:
+                toy, scene, _ = example(index)
+                captions.append(world.caption(toy, scene, rng))
         tokens = pipe.tokenizer(captions, padding="max_length", return_tensors="pt").input_ids
         clean = latents[chosen]
         noise = torch.randn_like(clean)
@@ -136,6 +160,7 @@ def save(pipe: StableDiffusionPipeline, folder: Path) -> None:
 
 
 def main() -> None:
+    """Run all stages of training from the command line."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", type=Path)
     parser.add_argument("--steps", type=int, default=UNET_STEPS)

@@ -1,4 +1,4 @@
-"""Find a photo's subject among DINOv2's patches: where the model looks, and whatever is like that."""
+"""Find a photo's subject with DINOv2: the patches that the model attends to, and those that resemble them."""
 
 from __future__ import annotations
 
@@ -16,31 +16,36 @@ from nbtrain.data.masks import auto_mask_file
 from nbtrain.data.sources import PhotoReader
 from nbtrain.events import Stage
 from nbtrain.tasks import Channel, FindMasks
-from nbtrain.worker.preparing.captions import in_turn
+from nbtrain.worker.preparing.captions import with_progress
 from nbtrain.worker.processes import Processes
 
 _PATCH = 14
-_MEAN, _DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-_TEMPERATURE, _SPREADS = 0.07, 3
-_FIRST_ROUNDS, _LATER_ROUNDS = 2, 4
+_MEAN = (0.485, 0.456, 0.406)
+_DEVIATION = (0.229, 0.224, 0.225)
+_TEMPERATURE = 0.07
+_SPREADS = 3
+_FIRST_ROUNDS = 2
+_LATER_ROUNDS = 4
 _REACH = 0.4  # of the side of a square as large as the subject's core
 _RIVAL = 0.6  # a region with this share of the best one's attention is kept too
 
 
 def find_masks(request: FindMasks, channel: Channel) -> None:
+    """Answer a `FindMasks` request, by saving each photo's mask in the cache."""
     from transformers import Dinov2Model
 
     channel.emit(events.Progress(Stage.LOADING))
-    side, device = request.setup.resolution, Processes(request.setup).device
+    side = request.setup.resolution
+    device = Processes(request.setup).device
     model = Dinov2Model.from_pretrained(request.dino, attn_implementation="eager").to(device)
     reader = PhotoReader(request.job, side)
-    for photo in in_turn(request.photos, Stage.MASKING, channel):
+    for photo in with_progress(request.photos, Stage.MASKING, channel):
         save_png(subject_mask(model, reader.decoded(photo).image, side), auto_mask_file(photo.digest))
 
 
 @torch.no_grad()
 def subject_mask(model: Any, image: Image.Image, side: int) -> Image.Image:
-    """`side` is that of a square with as many pixels as the model is shown."""
+    """Return a soft mask of the subject. The model sees the photo scaled to the area of a square of `side`."""
     scale = side / (image.width * image.height) ** 0.5
     columns, rows = (min(128, max(2, round(length * scale / _PATCH))) for length in image.size)
     seen = image.resize((columns * _PATCH, rows * _PATCH), Image.Resampling.BICUBIC)
@@ -54,31 +59,33 @@ def subject_mask(model: Any, image: Image.Image, side: int) -> Image.Image:
     reach = round(_REACH * core.sum().item() ** 0.5)
     near = functional.max_pool2d(core[None].float(), 2 * reach + 1, 1, reach)[0].bool()
     whole = core | (near & _subject(patches, core.flatten(), _LATER_ROUNDS, (rows, columns)))
-    kept = _without_holes(_main_regions(whole, interest.view(rows, columns))) if whole.any() else ~whole
+    if not whole.any():  # no subject was found, so the whole photo counts
+        return Image.new("L", seen.size, 255)
+    kept = _without_holes(_main_regions(whole, interest.view(rows, columns)))
     mask = Image.fromarray(kept.numpy()).convert("L").resize(seen.size, Image.Resampling.BICUBIC)
     return mask.filter(ImageFilter.GaussianBlur(_PATCH / 4))
 
 
 def _spread(attention: Tensor, patches: Tensor) -> Tensor:
-    """The class token attends to a few details, such as eyes. This passes that on to the patches that are like them."""
-    likeness, interest = (
-        torch.softmax(patches @ patches.T / _TEMPERATURE, 1),
-        attention.clamp(max=attention.quantile(0.98)),
-    )
+    """Spread the class token's attention from the few details that get it, such as eyes, to similar patches."""
+    likeness = torch.softmax(patches @ patches.T / _TEMPERATURE, 1)
+    interest = attention.clamp(max=attention.quantile(0.98))
     for _ in range(_SPREADS):
         interest = likeness @ interest
     return interest - interest.min()
 
 
 def _threshold(values: Tensor) -> Tensor:
-    """Otsu's: where the two sides differ most."""
-    ordered, below = values.sort().values, torch.arange(1, len(values))
-    sums, above = ordered.cumsum(0), len(values) - below
+    """Return Otsu's threshold, which splits the values into the two groups that differ most."""
+    ordered = values.sort().values
+    below = torch.arange(1, len(values))
+    sums = ordered.cumsum(0)
+    above = len(values) - below
     return ordered[(below * above * (sums[:-1] / below - (sums[-1] - sums[:-1]) / above) ** 2).argmax()]
 
 
 def _subject(patches: Tensor, inside: Tensor, rounds: int, shape: tuple[int, int]) -> Tensor:
-    """The patches that are nearer to the mean of those `inside` than to the others', asked again in each round."""
+    """Refine `inside` by two-means clustering of the patches, and return the smoothed result as a grid."""
     margins = inside.float()
     for _ in range(rounds):
         if inside.any() and not inside.all():
@@ -89,11 +96,13 @@ def _subject(patches: Tensor, inside: Tensor, rounds: int, shape: tuple[int, int
 
 
 def _regions(inside: Tensor) -> Tensor:
-    """A number for each connected region, and 0 outside."""
+    """Label each connected region with a number of its own, and everything outside with 0."""
     labels = torch.arange(1, inside.numel() + 1).view_as(inside).float() * inside
-    while not (grown := functional.max_pool2d(labels[None], 3, 1, 1)[0] * inside).equal(labels):
+    while True:
+        grown = functional.max_pool2d(labels[None], 3, 1, 1)[0] * inside
+        if grown.equal(labels):
+            return labels.long()
         labels = grown
-    return labels.long()
 
 
 def _main_regions(inside: Tensor, interest: Tensor) -> Tensor:

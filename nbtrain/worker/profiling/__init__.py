@@ -1,1 +1,1 @@
-"""Traces of the real step, and the planner's profiles that come from them."""
+"""Trace the real training step on fake tensors, and derive the planner's memory profiles from the traces."""

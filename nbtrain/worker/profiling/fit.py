@@ -35,7 +35,7 @@ from nbtrain.worker import meter
 from nbtrain.worker.devices import DTYPES
 from nbtrain.worker.families.storage import Nf4Linear
 from nbtrain.worker.families.values import Conditioning, Storage
-from nbtrain.worker.profiling import stand_ins
+from nbtrain.worker.profiling import dummy_inputs
 from nbtrain.worker.profiling.timeline import Timeline, formula, highest, unused_primes
 from nbtrain.worker.profiling.trace import FakeJob
 
@@ -43,8 +43,11 @@ _SHARES = 16
 
 
 class Fitter:
+    """Trace one architecture, and turn the traces into the sections of its profile."""
+
     def __init__(self, job: Job, base: Base) -> None:
-        self.job, self.base = job, replace(base, adapters={})
+        self.job = job
+        self.base = replace(base, adapters={})
         self.fake = FakeJob(job, base, Setup(base.resolution))
         self.parts = {part: self.fake.part(part, torch.float32) for part in base.spec.weighted_parts}
         self.text_shapes = self.fake.text_shapes
@@ -55,9 +58,12 @@ class Fitter:
         self.pixels = (base.resolution // base.pixels_per_latent) ** 2
 
     def common(self) -> dict[str, Any]:
-        """Sizes of the parts, and the stages without gradients, in fp32."""
-        family, side = self.fake.context.family, self.latent_side * self.base.pixels_per_latent
-        latents, vae, count = self.base.latent_shape(side, side), self.parts["vae"], self.batch
+        """Return the sizes of the parts, and the memory and FLOPs of the stages without gradients, in fp32."""
+        family = self.fake.context.family
+        side = self.latent_side * self.base.pixels_per_latent
+        latents = self.base.latent_shape(side, side)
+        vae = self.parts["vae"]
+        count = self.batch
 
         def denoise() -> object:
             text = {name: torch.empty(count, *shape) for name, shape in self.text_shapes.items()}
@@ -83,11 +89,12 @@ class Fitter:
         return found
 
     def _weights(self) -> dict[str, Any]:
-        family, spec = self.fake.context.family, self.base.spec
+        family = self.fake.context.family
+        spec = self.base.spec
         with self.fake.running(), torch.no_grad(), meter.Meter() as text_work:
             for weight in itertools.chain(*(part.parameters() for part in self.parts.values())):
                 text_work.count(weight, on_device=False)
-            family.encode_text(self.parts, stand_ins.tokens(self.fake.context, 1))
+            family.encode_text(self.parts, dummy_inputs.tokens(self.fake.context, 1))
         parameters = {name: _count(part) for name, part in self.parts.items()}
         streamlined = family.empty(spec.denoiser, torch.float16)
         self.fake.context.apply_patches(streamlined)
@@ -99,17 +106,22 @@ class Fitter:
         }
 
     def _forms(self, part: str) -> dict[str, dict[str, int]]:
-        """The part's bytes in each form that it can be kept in, and those of its largest NF4 layer while in use."""
+        """Return a part's bytes in each form that it can be stored in, and those of its largest expanded NF4 layer."""
         forms = {}
-        other: Storage = "nf4" if part == self.base.spec.denoiser else "disk"
-        modes = _modes(self.base) if other == "nf4" else ("fp16", "fp32")
-        for mode, (name, storage) in itertools.product(modes, (("none", "plain"), (other, other))):
+        storages: dict[str, Storage]
+        if part == self.base.spec.denoiser:
+            modes = _modes(self.base)
+            storages = {"none": "plain", "nf4": "nf4"}
+        else:
+            modes = ("fp16", "fp32")
+            storages = {"none": "plain", "disk": "disk"}
+        for mode, (name, storage) in itertools.product(modes, storages.items()):
             module = self.fake.context.family.empty(part, DTYPES[mode], storage, mode == "mixed")
-            expanded = [
-                layer.in_features * layer.out_features * (2 if layer.in_fp16 else layer.dtype.itemsize)
-                for layer in module.modules()
-                if isinstance(layer, Nf4Linear) and layer.in_fp16 == (mode == "mixed")
-            ]
+            expanded = []
+            for layer in module.modules():
+                if isinstance(layer, Nf4Linear) and layer.in_fp16 == (mode == "mixed"):
+                    itemsize = 2 if layer.in_fp16 else layer.dtype.itemsize
+                    expanded.append(layer.in_features * layer.out_features * itemsize)
             forms[f"{profile.width(mode)} {name}"] = {
                 "bytes": sum(weight.nbytes for weight in module.parameters()),
                 "expanding": max(expanded, default=0),
@@ -117,7 +129,7 @@ class Fitter:
         return forms
 
     def training(self, job: Job, mode: str) -> dict[str, Any]:
-        """What a pass holds beside the weights, as more and more of the first blocks are checkpointed."""
+        """Return the memory that a pass needs beside the weights, for each number of checkpointed blocks."""
         job = job.replace(
             rank=self.rank,
             targets=profile.targets(job),
@@ -128,27 +140,23 @@ class Fitter:
         )
         setup = Setup(self.latent_side * self.base.pixels_per_latent).in_mode(mode)
         plain, lean = (self._pass(job, replace(setup, gradient_checkpointing=share)) for share in (0.0, 1.0))
-        count, rows = len(plain.entered) - 1, []
+        kinds = ["first", "later"]
+        if not job.training_method.has_frozen_base:
+            kinds.append("in_backward")
+        count = len(plain.entered) - 1
+        rows = []
         for blocks in sorted({round(count * step / _SHARES) for step in range(_SHARES + 1)}):
             # Each block's backward pass runs on top of what the blocks before it have kept.
             saving = plain.history[plain.entered[blocks]] - lean.history[lean.entered[blocks]]
-            peaks = {
-                kind: highest(
-                    np.concatenate(
-                        [
-                            trace.moments(block, kind) - less
-                            for trace, less, among in (
-                                (lean, 0, [*range(blocks), count]),
-                                (plain, saving, range(blocks, count + 1)),
-                            )
-                            for block in among
-                        ]
-                    ),
-                    self.pixels,
-                )
-                for kind in ("first", "later", *([] if job.training_method.has_frozen_base else ["in_backward"]))
-            }
-            recomputed = sum((plain.block_flops[block] for block in range(blocks) if block in plain.spans), 0 * saving)
+            peaks = {}
+            for kind in kinds:
+                moments = [lean.moments(block, kind) for block in [*range(blocks), count]]
+                moments += [plain.moments(block, kind) - saving for block in range(blocks, count + 1)]
+                peaks[kind] = highest(np.concatenate(moments), self.pixels)
+            recomputed = np.zeros_like(saving)
+            for block in range(blocks):
+                if block in plain.spans:
+                    recomputed += plain.block_flops[block]
             rows.append({"blocks": blocks, **peaks, "recomputed": formula(recomputed)})
         flops = {"flops": formula(plain.timeline.flops), "trainable": formula(plain.gradients / 4)}
         return flops | {"checkpointing": rows, "text": self._text(job, setup), "streamlining": plain.streamlining}
@@ -160,10 +168,9 @@ class Fitter:
             trace = _PassTrace(timeline, fake.context.family.blocks(model.denoiser), list(model.trainable.values()))
             model(fake.batch(self.batch)).backward()
             trace.finish()
-        frozen = sum(weight.numel() for weight in model.parameters() if not weight.requires_grad)
-        trace.streamlining = (
-            frozen - _count(self.parts[self.base.spec.denoiser]) if job.training_method.has_frozen_base else 0
-        )
+        if job.training_method.has_frozen_base:
+            frozen = sum(weight.numel() for weight in model.parameters() if not weight.requires_grad)
+            trace.streamlining = frozen - _count(self.parts[self.base.spec.denoiser])
         return trace
 
     def _text(self, job: Job, setup: Setup) -> dict[str, Any]:
@@ -172,9 +179,9 @@ class Fitter:
         fake = FakeJob(job.replace(train_text_encoder=True), self.base, setup, self.text_shapes)
         model = fake.model()
         with fake.running(), self._timeline(model) as timeline, model.autocast():
-            model.lora.switch_on()
+            model.adapters.switch_on()
             before = timeline.history()[-1]
-            kept = model.encode_text(stand_ins.tokens(fake.context, self.batch))
+            kept = model.encode_text(dummy_inputs.tokens(fake.context, self.batch))
             held = timeline.history()[-1] - before
             del kept
         weights = [weight for name, weight in model.trainable.items() if name.startswith("text_encoder")]
@@ -185,7 +192,9 @@ class Fitter:
 
     def _timeline(self, *modules: nn.Module) -> Timeline:
         patch = self.base.spec.patch
-        joint = (self.text_shapes["states"][0], patch**2) if patch > 1 else None
+        joint = None
+        if patch > 1:
+            joint = (self.text_shapes["states"][0], patch**2)
         timeline = Timeline(self.batch, self.side_prime, self.latent_side, self.rank, joint)
         for weight in itertools.chain(*(module.parameters() for module in modules)):
             timeline.count(weight, on_device=False)
@@ -193,10 +202,12 @@ class Fitter:
 
 
 class _PassTrace:
-    """One pass, cut at its blocks. The stretch before any block's backward counts as one more block."""
+    """The timeline of one pass, cut at its blocks. The stretch before any block's backward counts as one more."""
 
     def __init__(self, timeline: Timeline, blocks: list[nn.Module], weights: list[nn.Parameter]) -> None:
-        self.timeline, self.count, self.streamlining = timeline, len(blocks), 0
+        self.timeline = timeline
+        self.count = len(blocks)
+        self.streamlining = 0
         self.entered = [0] * (len(blocks) + 1)
         self.block_flops = [timeline.flops] * len(blocks)
         self.gradients = 0 * timeline.flops
@@ -209,6 +220,7 @@ class _PassTrace:
             weight.register_post_accumulate_grad_hook(self._add_gradient)
 
     def finish(self) -> None:
+        """Work out each block's span of the timeline, once the backward pass is over."""
         self.history = self.timeline.history()
         self.held = np.zeros_like(self.history)
         for moment, size in self.arrivals:
@@ -218,22 +230,27 @@ class _PassTrace:
         self.spans = {block: (start, end, made) for (block, start, made), end in zip(self.starts, ends, strict=True)}
 
     def moments(self, block: int, kind: str) -> np.ndarray:
-        """Live bytes through one block's backward pass.
+        """Return the live bytes at each moment of one block's backward pass.
 
-        A `later` pass finds every gradient in place, and one `in_backward` keeps none once it has been made.
+        A `first` pass starts without gradients, a `later` one finds them all in place, and one `in_backward` frees each
+        as soon as it is made.
         """
         if block not in self.spans:
             return self.history[:0]
         start, end, made = self.spans[block]
         if kind == "in_backward":
             return np.asarray((self.history - self.held)[start : end + 1])
-        return np.asarray(self.history[start : end + 1] + (self.gradients - made) * (kind == "later"))
+        if kind == "later":
+            return np.asarray(self.history[start : end + 1] + (self.gradients - made))
+        return np.asarray(self.history[start : end + 1])
 
     def _enter(self, index: int) -> None:
-        self.entered[index], self.block_flops[index] = self.timeline.now, self.timeline.flops
+        self.entered[index] = self.timeline.now
+        self.block_flops[index] = self.timeline.flops
 
     def _leave(self, index: int, output: Tensor | tuple[Tensor, ...]) -> None:
-        self.entered[-1], self.block_flops[index] = self.timeline.now, self.timeline.flops - self.block_flops[index]
+        self.entered[-1] = self.timeline.now
+        self.block_flops[index] = self.timeline.flops - self.block_flops[index]
         tensor = output[-1] if isinstance(output, tuple) else output
         if tensor.requires_grad:
             tensor.register_hook(lambda _: self.starts.append((index, self.timeline.now, self.gradients)))
@@ -244,16 +261,20 @@ class _PassTrace:
 
 
 def _joined_sizes(base: Base) -> Iterator[int]:
-    """A pass joins all down matrices into one tensor, and all up matrices. These are their sizes at rank 1."""
+    """Yield the sizes, at rank 1, of the two tensors into which a pass joins all down and all up matrices."""
     layers = base.spec.layers(base.configs)[base.spec.denoiser]
     layers = {f"{base.spec.denoiser}.{path}": shape for path, shape in layers.items()}
     for targets in base.spec.targets:
         shapes = [layers[name] for name in targeted(base, layers, targets, False)]
-        yield from filter(None, (sum(shape[0] for shape in shapes), sum(math.prod(shape[1:]) for shape in shapes)))
+        up_size = sum(shape[0] for shape in shapes)
+        down_size = sum(math.prod(shape[1:]) for shape in shapes)
+        yield from filter(None, (up_size, down_size))
 
 
 def _modes(base: Base) -> tuple[str, ...]:
-    return ("fp16", "fp32", "mixed") if base.spec.denoiser_overflows_in_fp16 else ("fp16", "fp32")
+    if base.spec.denoiser_overflows_in_fp16:
+        return ("fp16", "fp32", "mixed")
+    return ("fp16", "fp32")
 
 
 def _count(module: nn.Module) -> int:
@@ -266,15 +287,18 @@ def _write(file: Path, sections: dict[str, Any]) -> None:
 
 
 def fit_profile(request: FitProfile, channel: Channel) -> None:
+    """Answer a `FitProfile` request, by adding the job's section to its architecture's cached profile."""
     channel.emit(events.Progress(Stage.PROFILING))
-    job, mode = request.job, request.setup.mode
-    file, fitter = profile.cached_file(request.base), Fitter(job, replace(request.base, reads_source=False))
+    job = request.job
+    mode = request.setup.mode
+    file = profile.cached_file(request.base)
+    fitter = Fitter(job, replace(request.base, reads_source=False))
     known = read_json(file) if file.exists() else fitter.common()
     _write(file, known | {profile.variant(job, mode): fitter.training(job, mode)})
 
 
 def variants(job: Job, base: Base) -> dict[str, tuple[Job, str]]:
-    """The job and mode of each training section in a shipped profile."""
+    """Return the job and the precision mode of each training section in a shipped profile."""
     jobs = [job.replace(targets=targets, dora=dora) for dora in (False, True) for targets in get_args(Targets)]
     if base.spec.trains_whole:
         jobs.insert(0, job.replace(method="full"))
@@ -282,6 +306,7 @@ def variants(job: Job, base: Base) -> dict[str, tuple[Job, str]]:
 
 
 def main() -> None:
+    """Rewrite the shipped profiles of the presets on the command line, or of all presets."""
     for preset in sys.argv[1:] or ARCHITECTURES:
         job = ModelJob(model=preset)
         fitter = Fitter(job, describe(job))
@@ -290,7 +315,9 @@ def main() -> None:
         for name, (kind, mode) in variants(job, fitter.base).items():
             # Several choices of targets can come to the same layers.
             work = (kind.method, mode, *shapes_for(kind, fitter.base).items())
-            sections[name] = traced[work] = traced.get(work) or fitter.training(kind, mode)
+            if work not in traced:
+                traced[work] = fitter.training(kind, mode)
+            sections[name] = traced[work]
             print(preset, name, flush=True)
         _write(profile.SHIPPED / f"{preset}.json", sections)
 

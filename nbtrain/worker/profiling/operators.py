@@ -18,7 +18,7 @@ _WAITS = {"_local_scalar_dense", "nonzero", "equal", "masked_select"}
 
 
 class OperatorCount(TorchDispatchMode):
-    """A launch is an operator that computes or copies. One that handles a list of tensors counts once."""
+    """A dispatch mode that counts operators. A launch computes or copies, and a foreach operator counts once."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -27,6 +27,7 @@ class OperatorCount(TorchDispatchMode):
 
     @contextmanager
     def ignoring(self) -> Iterator[None]:
+        """Leave the operators of a `with` block out of the counts."""
         before = self.flops, self.waits, self.launches.copy()
         yield
         self.flops, self.waits, self.launches = before
@@ -35,17 +36,22 @@ class OperatorCount(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         name = func.overloadpacket.__name__
         self.flops += operator_flops(func, args, kwargs or {}, result)
-        self.waits += name in _WAITS
+        if name in _WAITS:
+            self.waits += 1
         if func.namespace not in ("prim", "profiler") and not func.is_view and name not in _FREE | _WAITS:
             self.launches[name] += 1
         return result
 
 
 def operator_flops(func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> int:
+    """Return the FLOPs of one operator call, or 0 if torch has no formula for it."""
     # torch's counter knows neither the CPU's attention kernels nor a product in place.
     if func is aten._scaled_dot_product_flash_attention_for_cpu.default:
         return int(sdpa_flop_count(*(tensor.shape for tensor in args[:3])))
     if func is aten._scaled_dot_product_flash_attention_for_cpu_backward.default:
         return int(sdpa_backward_flop_count(*(tensor.shape for tensor in args[:4])))
-    count = flop_registry.get(aten.addmm if func is aten.addmm_.default else func.overloadpacket)
-    return int(count(*args, **kwargs, out_val=result)) if count else 0
+    operator = aten.addmm if func is aten.addmm_.default else func.overloadpacket
+    count = flop_registry.get(operator)
+    if not count:
+        return 0
+    return int(count(*args, **kwargs, out_val=result))

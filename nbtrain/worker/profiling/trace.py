@@ -25,7 +25,7 @@ from nbtrain.worker.devices import DTYPES
 from nbtrain.worker.families import open_family
 from nbtrain.worker.patches.attention import sliced_attention
 from nbtrain.worker.processes import Processes
-from nbtrain.worker.profiling import stand_ins
+from nbtrain.worker.profiling import dummy_inputs
 from nbtrain.worker.profiling.operators import OperatorCount
 from nbtrain.worker.training.batches import Batch
 from nbtrain.worker.training.model import TrainingModel
@@ -45,14 +45,17 @@ class FakeJob:
         self.text_shapes = text_shapes or self._text_shapes()
 
     def part(self, part: str, dtype: torch.dtype) -> Any:
+        """Return one frozen part with fake weights."""
         return self.faked(self.empty(part, dtype))
 
     def model(self) -> TrainingModel:
+        """Return the job's `TrainingModel` with fake weights."""
         model: TrainingModel = self.faked(TrainingModel(self.context, self.empty))
         return model
 
     @contextmanager
     def running(self) -> Iterator[None]:
+        """Compute on fake tensors inside a `with` block, with CUDA's autocast rules and the job's attention."""
         with self.mode, cuda_autocast_rules(), ExitStack() as stack:
             if self.context.setup.sliced_attention:
                 stack.enter_context(sdpa_kernel(SDPBackend.MATH))
@@ -60,21 +63,26 @@ class FakeJob:
             yield
 
     def _text_shapes(self) -> dict[str, torch.Size]:
-        """The shapes of one caption's conditioning, or of one piece of it."""
+        """Return the shapes of one caption's conditioning, or of one piece of it if captions are padded in pieces."""
         family = self.context.family
         encoders = {part: self.part(part, torch.float32) for part in family.base.spec.text_encoders}
         with self.mode, torch.no_grad():
-            text = family.encode_text(encoders, stand_ins.tokens(self.context, 1))
+            text = family.encode_text(encoders, dummy_inputs.tokens(self.context, 1))
             piece = family.base.spec.text_piece
-            return {name: (value[:, :piece] if piece else value).shape[1:] for name, value in text.items()}
+            if piece:
+                text = {name: value[:, :piece] for name, value in text.items()}
+            return {name: value.shape[1:] for name, value in text.items()}
 
     def batch(self, count: int, chunks: int = 1) -> Batch:
-        return stand_ins.batch(self.context, count, self.text_shapes, chunks)
+        """Return a batch of `count` random images. Call this inside `running()`."""
+        return dummy_inputs.batch(self.context, count, self.text_shapes, chunks)
 
     def empty(self, part: str, dtype: torch.dtype) -> Any:
+        """Return one part on the meta device, stored as the setup says."""
         return self.context.family.empty(part, dtype, self.context.storage(part), self.context.is_mixed(part))
 
     def faked(self, module: Any) -> Any:
+        """Replace a module's parameters with fake ones, and return the module."""
         with self.mode:
             fakes = {
                 weight: nn.Parameter(torch.empty(weight.shape, dtype=weight.dtype), weight.requires_grad)
@@ -87,14 +95,17 @@ class FakeJob:
 
 
 def trace_step(job: Job, base: Base, setup: Setup, chunks: int = 1) -> float:
-    """The peak GiB of tensors in one update of square pictures, in one process."""
+    """Return the peak GiB of tensors in one update on square images, in one process."""
     return trace_update(job, base, setup, chunks)[0] / GIB
 
 
 def trace_update(job: Job, base: Base, setup: Setup, chunks: int = 1) -> tuple[int, OperatorCount]:
-    """The peak bytes, and the operators of at most two passes and the optimizer."""
-    fake, operators = FakeJob(job, base, setup), OperatorCount()
-    model, passes = fake.model(), stand_ins.pass_sizes(fake.context)[:2]  # a third pass is like the second
+    """Return the peak bytes of one update, and the operators of at most two passes and the optimizer."""
+    fake = FakeJob(job, base, setup)
+    operators = OperatorCount()
+    model = fake.model()
+    # A third pass needs the same memory as the second.
+    passes = dummy_inputs.pass_sizes(fake.context)[:2]
 
     def assemble(count: int) -> Batch:
         with operators.ignoring():  # the host's work
@@ -111,18 +122,23 @@ def trace_update(job: Job, base: Base, setup: Setup, chunks: int = 1) -> tuple[i
 
 
 def trace_stages(job: Job, base: Base, setup: Setup) -> dict[Stage, float]:
-    """The peak GiB in the stages that take no gradients, for a LoRA on a model with a large text encoder."""
+    """Return the peak GiB of each stage without gradients, for a LoRA on a model with a large text encoder."""
     fake = FakeJob(job, base, setup)
     from_disk = FakeJob(job, base, replace(setup, text_from_disk=True), fake.text_shapes)
-    family, side = fake.context.family, setup.resolution
-    dtype, vae_dtype = fake.context.dtype, DTYPES[setup.vae_precision]
-    denoiser, vae, model = fake.part(base.spec.denoiser, dtype), fake.part("vae", vae_dtype), fake.model()
-    encoders, streamed = (
-        nn.ModuleDict(
-            {part: fake.faked(one.empty(part, DTYPES[setup.text_precision])) for part in base.spec.text_encoders}
-        )
-        for one in (fake, from_disk)
-    )
+    family = fake.context.family
+    side = setup.resolution
+    dtype = fake.context.dtype
+    vae_dtype = DTYPES[setup.vae_precision]
+    denoiser = fake.part(base.spec.denoiser, dtype)
+    vae = fake.part("vae", vae_dtype)
+    model = fake.model()
+
+    def text_encoders(source: FakeJob) -> nn.ModuleDict:
+        text_dtype = DTYPES[setup.text_precision]
+        return nn.ModuleDict({part: fake.faked(source.empty(part, text_dtype)) for part in base.spec.text_encoders})
+
+    encoders = text_encoders(fake)
+    streamed = text_encoders(from_disk)
 
     def peak(held: list[nn.Module], work: Callable[[], object]) -> float:
         with fake.running(), torch.no_grad(), meter.Meter() as counter:
@@ -131,9 +147,10 @@ def trace_stages(job: Job, base: Base, setup: Setup) -> dict[Stage, float]:
             work()
         return counter.peak / GIB
 
-    def draw(denoiser: nn.Module, pictures: int, tile: int) -> None:
-        batch = fake.batch(2 * pictures if base.takes_negative_prompt else pictures)
-        family.predict(denoiser, batch.latents.to(dtype), batch.levels, batch.given)
+    def generate(denoiser: nn.Module, pictures: int, tile: int) -> None:
+        rows = 2 * pictures if base.takes_negative_prompt else pictures
+        batch = fake.batch(rows)
+        family.predict(denoiser, batch.latents.to(dtype), batch.levels, batch.conditioning)
         del batch
         family.decode(meter.counted(family.set_tile(vae, tile)), fake.batch(1).latents)
 
@@ -141,17 +158,17 @@ def trace_stages(job: Job, base: Base, setup: Setup) -> dict[Stage, float]:
         with _without_8_bit_kernels(setup):
             trainer = Trainer(model)
         with trainer.model.predicting():
-            draw(model.denoiser, 1, setup.preview_tile)
+            generate(model.denoiser, 1, setup.preview_tile)
 
     def encode_text(parts: nn.ModuleDict) -> None:
-        family.encode_text(dict(parts.items()), stand_ins.tokens(fake.context, 1))
+        family.encode_text(dict(parts.items()), dummy_inputs.tokens(fake.context, 1))
 
     def encode_photo() -> None:
         family.encode_images(family.set_tile(vae, setup.encode_tile), torch.empty(1, 3, side, side))
 
     return {
         Stage.ENCODING_TEXT: peak([encoders], lambda: encode_text(encoders)),
-        Stage.CLASS_IMAGES: peak([denoiser], lambda: draw(denoiser, setup.sample_batch, setup.decode_tile)),
+        Stage.CLASS_IMAGES: peak([denoiser], lambda: generate(denoiser, setup.sample_batch, setup.decode_tile)),
         Stage.ENCODING_PHOTOS: peak([vae], encode_photo),
         Stage.PREVIEWS: peak([model], preview),
         Stage.SAMPLING: peak([model, streamed], lambda: encode_text(streamed)),
@@ -160,7 +177,7 @@ def trace_stages(job: Job, base: Base, setup: Setup) -> dict[Stage, float]:
 
 @contextmanager
 def _without_8_bit_kernels(setup: Setup) -> Iterator[None]:
-    """bitsandbytes cannot compute on fakes. It still allocates its state, and on a GPU its step adds nothing."""
+    """Skip bitsandbytes' kernels, which cannot run on fakes. Its state is still allocated, and its step adds none."""
     with ExitStack() as stack:
         if "8bit" in setup.optimizer:
             stack.enter_context(patch("bitsandbytes.functional.create_dynamic_map", lambda signed: torch.empty(256)))
@@ -170,7 +187,7 @@ def _without_8_bit_kernels(setup: Setup) -> Iterator[None]:
 
 @contextmanager
 def cuda_autocast_rules() -> Iterator[None]:
-    """CUDA's autocast runs these operators in fp32 and the CPU's does not, which is a third of the activations."""
+    """Make the CPU's autocast run the operators in fp32 that CUDA's does. They are a third of the activations."""
     library = torch.library.Library("aten", "IMPL")
 
     def in_fp32(operator: Any) -> Any:

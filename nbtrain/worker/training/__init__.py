@@ -1,1 +1,1 @@
-"""A job's stages, and the loop."""
+"""The stages of a training job, its loop, and the state that the loop changes."""

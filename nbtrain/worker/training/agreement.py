@@ -1,4 +1,7 @@
-"""Compare one draw's gradient in fp16 with fp32's, on the job's own weights. Finite values do not prove it right."""
+"""Check that the gradient in fp16 agrees with the one in fp32, on the job's own weights.
+
+A gradient can be finite and still wrong, so watching for overflows is not enough.
+"""
 
 from __future__ import annotations
 
@@ -22,32 +25,37 @@ from nbtrain.worker.training.batches import Batch, Batches
 from nbtrain.worker.training.draws import Draw
 from nbtrain.worker.training.model import TrainingModel, recomputed
 
-MOST_GAP = 0.05
-"""The length of the two gradients' difference, over that of fp32's."""
-LEAST_LOSS_SCALE = 2.0**7
+MAX_GRADIENT_ERROR = 0.05
+"""The largest relative error that is allowed: the norm of the difference over the norm of fp32's gradient."""
+MIN_LOSS_SCALE = 2.0**7
 """Below it, much of a gradient is too small for fp16."""
 _FIRST_LOSS_SCALE = 2.0**16
-_LEAST_WEIGHT = 2.0**-12  # a matrix with nothing larger has lost digits on its way into fp16
+_MIN_WEIGHT = 2.0**-12  # a matrix with nothing larger has lost digits on its way into fp16
 _NOISE_LEVEL = 0.75
 
 
 def require_agreement(model: TrainingModel, batches: Batches, photo: Photo) -> None:
+    """Raise `Fp16OverflowError` if the fp16 gradient for `photo` is too far from the fp32 one."""
     context = model.context
-    draw = Draw(photo, photo.caption, False, 1.0, seed_for("agreement"), level=_NOISE_LEVEL)
+    draw = Draw(photo, photo.caption, flipped=False, weight=1.0, seed=seed_for("agreement"), level=_NOISE_LEVEL)
     try:
         gap = gap_to_fp32(model, lambda: replace(batches, context=model.context)([draw]))
     except Exception as error:
         if not is_out_of_memory(error):
             raise
         gap = 0.0
-        context.say("There is no room to compare fp16's gradient with fp32's, so only overflows are watched for.")
+        context.notify("There is no room to compare fp16's gradient with fp32's, so only overflows are watched for.")
     context.release_memory()
     gap = torch.tensor(context.processes.gather([gap])).max().item()
-    if not gap <= MOST_GAP:
-        raise Fp16OverflowError(*([f"The gradient in fp16 is {gap:.0%} off fp32's"] if gap < torch.inf else []))
+    if gap <= MAX_GRADIENT_ERROR:
+        return
+    if gap < torch.inf:
+        raise Fp16OverflowError(f"The gradient in fp16 is {gap:.0%} off fp32's")
+    raise Fp16OverflowError
 
 
 def gap_to_fp32(model: TrainingModel, batch: Callable[[], Batch]) -> float:
+    """Return the relative error of the fp16 gradient, or infinity if fp16 gives no usable one."""
     found = _usable_gradient(model, batch)
     if found is None:
         return torch.inf
@@ -58,18 +66,21 @@ def gap_to_fp32(model: TrainingModel, batch: Callable[[], Batch]) -> float:
 
 
 def gradient(model: TrainingModel, batch: Batch, loss_scale: float = 1.0) -> Tensor:
-    """As one vector on the host. It leaves no trace in the weights."""
+    """Return a batch's gradient as one vector on the host. The weights' own `grad` is left alone."""
     try:
         parts = torch.autograd.grad(model(batch) * loss_scale, list(model.trainable.values()), materialize_grads=True)
     finally:
-        model.lora.switch_off()
+        model.adapters.switch_off()
     with meter.uncounted():
         return meter.on_host(torch.cat([part.cpu().flatten() for part in parts]) / loss_scale)
 
 
 @contextmanager
 def in_fp32(model: TrainingModel) -> Iterator[None]:
-    """The same stored weights, with every block checkpointed to make room."""
+    """Run the model in fp32 inside a `with` block.
+
+    The weights stay in their stored form, and every block is checkpointed to make room.
+    """
     context = model.context
     blocks = context.family.blocks(model.denoiser)
     with ExitStack() as undo:
@@ -80,7 +91,7 @@ def in_fp32(model: TrainingModel) -> Iterator[None]:
 
         change(model, "context", replace(context, setup=context.setup.in_mode("fp32")))
         change(model, "weight_dtype", torch.float32)
-        change(model.lora, "dtype", torch.float32)
+        change(model.adapters, "dtype", torch.float32)
         for parent in list(model.denoiser.modules()):
             for name, layer in list(parent.named_children()):
                 if isinstance(layer, StoredLinear):
@@ -98,13 +109,14 @@ def in_fp32(model: TrainingModel) -> Iterator[None]:
 
 
 def _usable_gradient(model: TrainingModel, batch: Callable[[], Batch]) -> Tensor | None:
+    """Return the fp16 gradient at the highest loss scale that does not overflow, or None if there is none."""
     if model.context.setup.mixed_fp16:
         return gradient(model, batch())
     plain = [layer.weight for layer in model.denoiser.modules() if type(layer) is nn.Linear]
-    if plain and torch.stack([vector_norm(weight, torch.inf) for weight in plain]).min() < _LEAST_WEIGHT:
+    if plain and torch.stack([vector_norm(weight, torch.inf) for weight in plain]).min() < _MIN_WEIGHT:
         return None
     loss_scale = _FIRST_LOSS_SCALE
-    while loss_scale >= LEAST_LOSS_SCALE:
+    while loss_scale >= MIN_LOSS_SCALE:
         found = gradient(model, batch(), loss_scale)
         with meter.uncounted():
             if found.isfinite().all():

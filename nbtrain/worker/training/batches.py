@@ -1,4 +1,4 @@
-"""Assemble one pass's tensors. Training and traces both do it here."""
+"""Assemble the tensors of one forward pass. Real training and memory traces share this code."""
 
 from __future__ import annotations
 
@@ -13,68 +13,84 @@ from nbtrain.data.photos import Photo
 from nbtrain.worker import meter
 from nbtrain.worker.context import Context
 from nbtrain.worker.families.values import Conditioning, Tensors
+from nbtrain.worker.objectives.catalog import objective_of
 from nbtrain.worker.training.draws import Draw
 
 
 @dataclass(frozen=True)
 class Batch:
+    """The inputs of one forward pass, on the device, with one row for each image."""
+
     latents: Tensor
     noise: Tensor
     levels: Tensor
+    """Each row's noise level, from 0 to 1."""
     weights: Tensor
-    given: Conditioning
-    """Its text is token ids if the text encoder is trained."""
+    """Each row's share of the step's loss."""
+    conditioning: Conditioning
+    """If the text encoder is trained, its text holds token ids."""
     mask: Tensor | None = None
-    """The loss's weight at each place."""
-    taught: Tensor | None = None
+    """The weight of each latent pixel in the loss."""
+    teacher_rows: Tensor | None = None
     """The rows whose target is the frozen base's prediction."""
 
 
 @dataclass(frozen=True)
 class Batches:
-    """Rows are drawn on the CPU, so that every device sees the same numbers."""
+    """Turn draws into a `Batch`. Random numbers come from the CPU, so that every device sees the same ones."""
 
     context: Context
     text_of: Callable[[str], Tensors]
     latents_of: Callable[[Photo, bool], Tensors]
 
     def __call__(self, draws: list[Draw]) -> Batch:
-        context, has_mask = self.context, any(draw.photo.mask for draw in draws)
+        """Build the batch for `draws`, which must all have the same shape."""
+        context = self.context
+        has_mask = any(draw.photo.mask for draw in draws)
         with meter.uncounted():
             columns = _joined([self._row(draw, has_mask) for draw in draws])
             text = context.family.join_texts([self.text_of(draw.caption) for draw in draws])
             if not context.job.train_text_encoder:
                 text = {name: value.to(context.dtype) for name, value in text.items()}
-            if taught := [row for row, draw in enumerate(draws) if draw.is_class_image and context.job.prior_teacher]:
-                columns["taught"] = torch.tensor(taught)
-        columns, text = (
-            {name: meter.to_device(value, context.device) for name, value in group.items()} for group in (columns, text)
-        )
-        given = Conditioning(text, columns.pop("geometry"), columns.pop("source", None))
-        return Batch(given=given, **columns)
+            if context.job.prior_teacher:
+                class_rows = [row for row, draw in enumerate(draws) if draw.is_class_image]
+                if class_rows:
+                    columns["teacher_rows"] = torch.tensor(class_rows)
+        columns, text = (_to_device(group, context.device) for group in (columns, text))
+        conditioning = Conditioning(text, columns.pop("geometry"), columns.pop("source", None))
+        return Batch(conditioning=conditioning, **columns)
 
     def _row(self, draw: Draw, has_mask: bool) -> Tensors:
-        random, photo = torch.Generator().manual_seed(draw.seed), draw.photo
+        generator = torch.Generator().manual_seed(draw.seed)
+        photo = draw.photo
         cached = self.latents_of(photo, draw.flipped)
         shape = cached["mean"].shape
-        latents = cached["mean"] + cached["deviation"] * torch.randn(shape, generator=random)
-        noise, level = torch.randn(shape, generator=random), torch.rand(1, generator=random)
+        latents = cached["mean"] + cached["deviation"] * torch.randn(shape, generator=generator)
+        noise = torch.randn(shape, generator=generator)
+        level = torch.rand(1, generator=generator)
         if offset := self.context.job.noise_offset:
-            noise += offset * torch.randn(1, shape[1], 1, 1, generator=random)
+            noise += offset * torch.randn(1, shape[1], 1, 1, generator=generator)
+        # Sizes are stored as width and height, and SDXL wants the height first.
         geometry = [*photo.size[::-1], *crop_corner(photo.size, photo.bucket), *photo.bucket[::-1]]
+        if draw.level is not None:
+            level = torch.tensor([draw.level])
         row = {
             "latents": latents,
             "noise": noise,
-            "levels": level if draw.level is None else torch.tensor([draw.level]),
+            "levels": level,
             "weights": torch.tensor([draw.weight]),
             "geometry": torch.tensor([geometry], dtype=torch.float32),
         }
-        if has_mask:
-            outside, is_masked = self.context.job.mask_background, photo.mask and not draw.is_class_image
-            row["mask"] = outside + (1 - outside) * cached["mask"] if is_masked else torch.ones(1, 1, *shape[2:])
-        if photo.is_paired:
-            row["source"] = cached["source"] * (not draw.has_blank_source)
-        return row
+        if photo.mask and not draw.is_class_image:
+            background = self.context.job.mask_background
+            row["mask"] = background + (1 - background) * cached["mask"]
+        elif has_mask:  # another row of the batch has one
+            row["mask"] = torch.ones(1, 1, *shape[2:])
+        return row | objective_of(photo).batch_inputs(cached, draw.drops_inputs)
+
+
+def _to_device(tensors: Tensors, device: torch.device) -> Tensors:
+    return {name: meter.to_device(value, device) for name, value in tensors.items()}
 
 
 def _joined(rows: list[Tensors]) -> Tensors:

@@ -1,12 +1,10 @@
-"""Class images for prior preservation: the user's own first, then the cache's, topped up to exactly N."""
+"""Gather the class images for prior preservation: the user's own, then cached ones, then newly generated ones."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
-
-from PIL import Image
 
 from nbtrain import events
 from nbtrain.core.errors import UserError
@@ -18,22 +16,26 @@ from nbtrain.data.sources import content_digest
 from nbtrain.events import Stage
 from nbtrain.worker.cache import TextCache
 from nbtrain.worker.context import Context
-from nbtrain.worker.inference.generator import FLAGGED, ImageGenerator
+from nbtrain.worker.inference.generator import FLAGGED, Generated, ImageGenerator
 from nbtrain.worker.seeds import seed_for
 
 ATTEMPTS = 12
 
 
 def gather_class_images(context: Context, own: dict[str, list[Photo]], texts: TextCache) -> dict[str, list[Photo]]:
-    job, side = context.job, context.setup.resolution
-    gathered, generated = {}, 0
+    """Return each class prompt's images. `own` has the user's, and any shortfall is generated into the cache."""
+    job = context.job
+    side = context.setup.resolution
+    gathered = {}
+    generated = 0
     for prompt, own_photos in own.items():
         folder = prior_folder(context.family.base, job, prompt, side)
-        shortfall = job.num_class_images - len(own_photos) if job.generate_class_images else 0
+        shortfall = 0
+        if job.generate_class_images:
+            shortfall = job.num_class_images - len(own_photos)
         files = [prior_file(folder, index) for index in range(shortfall)]
-        missing = set(
-            context.processes.gather([index for index, file in enumerate(files) if not _is_valid(file, side)])
-        )
+        invalid = [index for index, file in enumerate(files) if not _is_valid(file, side)]
+        missing = set(context.processes.gather(invalid))
         if missing:
             _generate(context, texts, prompt, folder, missing)
             context.release_memory()
@@ -55,31 +57,41 @@ def _generate(context: Context, texts: TextCache, prompt: str, folder: Path, mis
     denoiser: Any = context.load(context.family.base.spec.denoiser)
     context.apply_patches(denoiser)
     generator = ImageGenerator(context, context.setup.decode_tile)
-    text, negative = texts.read(prompt), generator.negative(texts.read)
+    text = texts.read(prompt)
+    negative = generator.negative(texts.read)
     sampler = replace(context.sampler, guided_share=context.job.class_guided_share)
 
-    def generate(indices: range, attempt: int) -> list[Image.Image | str]:
+    def generate(indices: range, attempt: int) -> list[Generated]:
         seeds = [seed_for("class image", index, attempt) for index in indices]
-        results = generator.generate(denoiser, text, negative, seeds, sampler)
-        return [one.fault or ("blank" if decode.is_blank(one.image) else one.image) for one in results]
+        return generator.generate(denoiser, text, negative, seeds, sampler)
 
-    # A whole group is drawn even for one missing image: a picture's last bits depend on its batch.
-    for group in context.work_through(Stage.CLASS_IMAGES, groups, units=len(missing)):
+    # A whole group is generated even for one missing image, because an image's last bits depend on its batch.
+    for group in context.share_with_progress(Stage.CLASS_IMAGES, groups, units=len(missing)):
         indices = range(group * size, (group + 1) * size)
         for index, result in zip(indices, generate(indices, 0), strict=True):
             if index not in missing:
                 continue
+            fault = _fault_of(result)
             for attempt in range(1, ATTEMPTS):
-                if isinstance(result, str):
-                    [result] = generate(range(index, index + 1), attempt)
-            if isinstance(result, str):
-                fix = (
-                    "Reword class_prompt, or set safety_checker = false"
-                    if result == FLAGGED
-                    else 'Check prediction_type, or try precision = "fp32"'
-                )
-                raise UserError(f'{ATTEMPTS} class images in a row for "{prompt}" were {result}. {fix}.')
-            save_png(result, prior_file(folder, index))
+                if not fault:
+                    break
+                [result] = generate(range(index, index + 1), attempt)
+                fault = _fault_of(result)
+            if fault:
+                fix = 'Check prediction_type, or try precision = "fp32"'
+                if fault == FLAGGED:
+                    fix = "Reword class_prompt, or set safety_checker = false"
+                raise UserError(f'{ATTEMPTS} class images in a row for "{prompt}" were {fault}. {fix}.')
+            save_png(result.image, prior_file(folder, index))
+
+
+def _fault_of(result: Generated) -> str | None:
+    """Return why a generated image cannot be a class image, or None if it can."""
+    if result.fault:
+        return result.fault
+    if decode.is_blank(result.image):
+        return "blank"
+    return None
 
 
 def _is_valid(file: Path, side: int) -> bool:

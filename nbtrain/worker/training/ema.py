@@ -1,4 +1,4 @@
-"""An exponential moving average of the trained weights."""
+"""Keep an exponential moving average (EMA) of the trained weights."""
 
 from __future__ import annotations
 
@@ -14,30 +14,40 @@ from nbtrain.worker.devices import Offloaded, Resident, in_chunks
 Chunk = Offloaded[str] | Resident[str]
 
 
-class Average:
+class Ema:
+    """The moving average of `weights`, kept on the device or offloaded to host RAM."""
+
     def __init__(self, weights: Mapping[str, Tensor], decay: float, offloaded: bool) -> None:
-        self.weights, self.decay, device = weights, decay, next(iter(weights.values())).device
-        self.chunks: list[Chunk] = [
-            Offloaded(chunk, device) if offloaded else Resident(chunk) for chunk in in_chunks(weights)
-        ]
+        self.weights = weights
+        self.decay = decay
+        device = next(iter(weights.values())).device
+        self.chunks: list[Chunk] = []
+        for chunk in in_chunks(weights):
+            if offloaded:
+                self.chunks.append(Offloaded(chunk, device))
+            else:
+                self.chunks.append(Resident(chunk))
 
     def update(self, step: int) -> None:
+        """Move the average toward the current weights."""
         # Without the ramp, a short run would export little but its starting point.
         decay = min(self.decay, (1 + step) / (10 + step))
         for chunk in self.chunks:
             self._move_toward_weights(chunk, 1 - decay)
 
     def load(self, stored: Mapping[str, Tensor]) -> None:
+        """Restore the average from a checkpoint's tensors."""
         for chunk in self.chunks:
             chunk.write(stored)
 
     def items(self) -> Iterator[tuple[str, Tensor]]:
+        """Yield each weight's name and average, reading one chunk at a time."""
         for chunk in self.chunks:
             yield from chunk.read().items()
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """Let the model use the average for a while."""
+        """Put the averaged weights into the model for the length of a `with` block."""
         swapped = []
         try:
             for chunk in self.chunks:
@@ -55,7 +65,7 @@ class Average:
 
     @torch.no_grad()
     def _swap(self, chunk: Chunk) -> None:
-        """Through the host, since the way back must work after a preview has filled the device."""
+        """Exchange the weights and their averages. This goes through the host, so that it works on a full device."""
         held = {name: meter.to_host(value) for name, value in chunk.read().items()}
         chunk.write(self.weights)
         for name, value in held.items():

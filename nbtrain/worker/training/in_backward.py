@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -14,39 +14,44 @@ from nbtrain.worker.optimizers.adafactor import Adafactor
 
 
 class UpdatesInBackward:
-    """Every picture is an update of its own.
+    """Run the optimizer from gradient hooks, so that every pass is an update of its own.
 
     An overflow spoils only the gradients that come after it. Those weights stay as they are until the step is tried
     again at a lower loss scale.
     """
 
     def __init__(self, optimizer: Adafactor, max_norm: float) -> None:
-        self.optimizer, self.max_norm = optimizer, max_norm
+        self.optimizer = optimizer
+        self.max_norm = max_norm
         self.norms: list[Tensor] = []
-        self.has_begun = False
-        """The weights are partly those of the next step, and not fit to be saved."""
+        self.is_mid_step = False
+        """True while some weights already belong to the next step, so that they must not be saved."""
         self.one = optimizer.param_groups[0]["params"][0].new_ones(())
         # The scaler learns of an overflow only from some optimizer's gradients.
-        self.witness = torch.optim.SGD([self.one.clone()])
+        self.overflow_probe = torch.optim.SGD([self.one.clone()])
 
     @contextmanager
     def updating(self, rate_factor: float | None, scaler: torch.amp.GradScaler) -> Iterator[None]:
-        """Without a rate, the gradients are only dropped."""
+        """Update the weights during the backward passes of a `with` block. Without a rate, only drop the gradients."""
         loss_scale = scaler.scale(self.one)
-        self.norms, self.has_begun = [], self.has_begun or rate_factor is not None
+        self.norms = []
+        if rate_factor is not None:
+            self.is_mid_step = True
         with ExitStack() as hooks:
             for group in self.optimizer.param_groups:
                 group["lr"] = group["full_rate"] * (rate_factor or 0)
-                use = _drop if rate_factor is None else functools.partial(self._update, group, loss_scale)
+                hook: Callable[[Tensor], None] = _drop
+                if rate_factor is not None:
+                    hook = functools.partial(self._update, group, loss_scale)
                 for weight in group["params"]:
-                    hooks.enter_context(weight.register_post_accumulate_grad_hook(use))
+                    hooks.enter_context(weight.register_post_accumulate_grad_hook(hook))
             yield
 
     def norm(self, scaler: torch.amp.GradScaler) -> Tensor:
-        """Of all that the step's passes have found."""
+        """Return the norm of all the step's gradients, and let the scaler see whether it overflowed."""
         norm: Tensor = torch.linalg.vector_norm(torch.stack(self.norms))
-        self.witness.param_groups[0]["params"][0].grad = norm.clone()
-        scaler.unscale_(self.witness)
+        self.overflow_probe.param_groups[0]["params"][0].grad = norm.clone()
+        scaler.unscale_(self.overflow_probe)
         return norm
 
     def _update(self, group: dict[str, Any], loss_scale: Tensor, weight: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""A job's optimizer, with its state on the device, in host RAM, or split between processes."""
+"""Wrap a job's optimizer, whose state can be on the device, in host RAM, or sharded between processes."""
 
 from __future__ import annotations
 
@@ -15,18 +15,22 @@ from nbtrain.worker.devices import Offloaded, in_chunks, wait_for
 from nbtrain.worker.optimizers import optimizer_class
 
 _BLOCK = 256  # values that share one scale in bitsandbytes' 8-bit state
-_PRODIGY_NUMBERS = ("d", "d_max", "d_numerator", "k")
+_PRODIGY_SCALARS = ("d", "d_max", "d_numerator", "k")
 
 
 class Optimizer:
-    """All state exists from the start, so the first step needs as much memory as any other."""
+    """The optimizer of all trained weights. Its state is allocated up front, so every step needs the same memory."""
 
     def __init__(self, weights: Mapping[str, nn.Parameter], context: Context) -> None:
-        self.context, self.updates = context, 0
-        groups = in_chunks(weights) if context.setup.offload_optimizer else [weights]
-        self.chunks = [_Chunk(group, context) for group in groups]
+        self.context = context
+        self.updates = 0
+        if context.setup.offload_optimizer:
+            self.chunks = [_Chunk(group, context) for group in in_chunks(weights)]
+        else:
+            self.chunks = [_Chunk(weights, context)]
 
     def step(self, rate_factor: float) -> None:
+        """Update the weights, at `rate_factor` times the full learning rate."""
         for chunk in self.chunks:
             for group in chunk.optimizer.param_groups:
                 group["lr"] = group["full_rate"] * rate_factor
@@ -35,24 +39,24 @@ class Optimizer:
         self.updates += 1
 
     def state(self) -> Iterator[tuple[str, Tensor]]:
-        """The whole state, one weight at a time. If it is sharded, every process has to run through this."""
+        """Yield the state's tensors, one weight at a time. If it is sharded, every process must exhaust this."""
         wait_for(self.context.device)  # the host reads paged state directly
         for chunk in self.chunks:
             states = chunk.read()
             for name in chunk.names:
                 yield from self._state_of(name, states.get(name, {}))
 
-    def numbers(self) -> dict[str, Any]:
-        """The state that is not tensors."""
+    def scalar_state(self) -> dict[str, Any]:
+        """Return the part of the state that is not tensors."""
         group = self.chunks[0].optimizer.param_groups[0]
-        return {"updates": self.updates, **{key: group[key] for key in _PRODIGY_NUMBERS if key in group}}
+        return {"updates": self.updates, **{key: group[key] for key in _PRODIGY_SCALARS if key in group}}
 
     @torch.no_grad()
-    def load(self, stored: Mapping[str, Tensor], numbers: Mapping[str, Any]) -> None:
+    def load(self, stored: Mapping[str, Tensor], scalar_state: Mapping[str, Any]) -> None:
         """Fill the state in place, converting between 32 and 8 bits if the checkpoint has the other kind."""
-        self.updates = numbers["updates"]
+        self.updates = scalar_state["updates"]
         group = self.chunks[0].optimizer.param_groups[0]
-        group.update({key: numbers[key] for key in _PRODIGY_NUMBERS if key in numbers})
+        group.update({key: scalar_state[key] for key in _PRODIGY_SCALARS if key in scalar_state})
         for chunk in self.chunks:
             with chunk.on_device(), meter.uncounted():
                 for name in chunk.states:
@@ -60,21 +64,28 @@ class Optimizer:
 
     def _state_of(self, name: str, state: dict[str, Any]) -> list[tuple[str, Tensor]]:
         setup = self.context.setup
-        # A file's tensors cannot share memory, as the 8-bit code books do.
-        own = [
-            (f"{name}.{key}", meter.to_host(value) if setup.shard_optimizer or _is_code_book(key) else value)
-            for key, value in state.items()
-            if key != "step"
-        ]
-        return self.context.processes.gather(own) if setup.shard_optimizer else own
+        own = []
+        for key, value in state.items():
+            if key == "step":
+                continue
+            # A file's tensors cannot share memory, as the 8-bit code books do.
+            if setup.shard_optimizer or _is_code_book(key):
+                value = meter.to_host(value)
+            own.append((f"{name}.{key}", value))
+        if setup.shard_optimizer:
+            return self.context.processes.gather(own)
+        return own
 
 
 class _Chunk:
-    """Some weights, with an optimizer of their own. Offloaded state visits the device one chunk at a time."""
+    """A group of weights with an optimizer of its own. Offloaded state moves to the device one chunk at a time."""
 
     def __init__(self, weights: Mapping[str, nn.Parameter], context: Context) -> None:
-        self.names, self.optimizer = list(weights), _build(weights, context)
-        local = self.optimizer.optim if context.setup.shard_optimizer else self.optimizer
+        self.names = list(weights)
+        self.optimizer = _build(weights, context)
+        local = self.optimizer
+        if context.setup.shard_optimizer:
+            local = self.optimizer.optim  # of this process's shard
         _allocate(local)
         self.states = {name: local.state[weight] for name, weight in weights.items() if weight in local.state}
         self.offloaded = None
@@ -84,10 +95,11 @@ class _Chunk:
             self.offloaded = Offloaded({(name, key): self.states[name].pop(key) for name, key in large}, context.device)
 
     def read(self) -> dict[str, dict[str, Any]]:
-        """Each weight's state, wherever it is."""
+        """Return each weight's state, including any that is offloaded."""
         states = {name: dict(state) for name, state in self.states.items()}
-        for (name, key), tensor in self.offloaded.read().items() if self.offloaded else ():
-            states[name][key] = tensor
+        if self.offloaded:
+            for (name, key), tensor in self.offloaded.read().items():
+                states[name][key] = tensor
         return states
 
     @contextmanager
@@ -106,14 +118,19 @@ class _Chunk:
 
 
 def _build(weights: Mapping[str, nn.Parameter], context: Context) -> Any:
-    job, setup = context.job, context.setup
+    job = context.job
+    setup = context.setup
     by_rate: dict[float, list[nn.Parameter]] = {}
     for name, weight in weights.items():
-        rate = job.text_encoder_learning_rate if name.startswith("text_encoder") else None
-        by_rate.setdefault(rate or job.learning_rate, []).append(weight)
+        rate = job.learning_rate
+        if name.startswith("text_encoder") and job.text_encoder_learning_rate:
+            rate = job.text_encoder_learning_rate
+        by_rate.setdefault(rate, []).append(weight)
     groups = [{"params": some, "lr": rate, "full_rate": rate} for rate, some in by_rate.items()]
-    # Offloaded state has nothing left to page.
-    kind = optimizer_class(setup.optimizer.removeprefix("paged_") if setup.offload_optimizer else setup.optimizer)
+    optimizer_name = setup.optimizer
+    if setup.offload_optimizer:  # offloaded state has nothing left to page
+        optimizer_name = optimizer_name.removeprefix("paged_")
+    kind = optimizer_class(optimizer_name)
     if not setup.shard_optimizer:
         return kind(groups, weight_decay=job.weight_decay)
     from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -127,6 +144,7 @@ def _is_code_book(key: str) -> bool:
 
 @torch.no_grad()
 def _allocate(optimizer: Any) -> None:
+    """Create the state that the optimizer would otherwise create in its first step."""
     for group_index, group in enumerate(optimizer.param_groups):
         for index, weight in enumerate(group["params"]):
             if hasattr(optimizer, "init_state"):
@@ -134,7 +152,7 @@ def _allocate(optimizer: Any) -> None:
             else:
                 moments = {"exp_avg": torch.zeros_like(weight), "exp_avg_sq": torch.zeros_like(weight)}
                 optimizer.state[weight] = {"step": weight.new_zeros(()), **moments}
-            if "d0" in group:  # Prodigy also keeps where it began
+            if "d0" in group:  # Prodigy also keeps the initial weights
                 optimizer.state[weight] |= {
                     "s": torch.zeros_like(weight).flatten(),
                     "p0": weight.detach().flatten().clone(),
@@ -146,7 +164,10 @@ def _load_state(state: dict[str, Any], stored: Mapping[str, Tensor], name: str, 
         for key, value in state.items():
             value.copy_(stored[f"{name}.{key}"])
         return
-    state["step"] = state["step"].fill_(updates) if isinstance(state["step"], Tensor) else updates
+    if isinstance(state["step"], Tensor):
+        state["step"].fill_(updates)
+    else:
+        state["step"] = updates
     for key in state.keys() & {"s", "p0"}:
         state[key].copy_(stored[f"{name}.{key}"])
     for moment in (1, 2):
@@ -154,10 +175,13 @@ def _load_state(state: dict[str, Any], stored: Mapping[str, Tensor], name: str, 
 
 
 def _load_moment(state: dict[str, Any], moment: int, stored: Mapping[str, Tensor], name: str) -> None:
-    keys = (("exp_avg", "exp_avg_sq")[moment - 1], f"state{moment}")
+    """Load Adam's first or second moment. torch and bitsandbytes name it differently, and either may have saved it."""
+    torch_key = "exp_avg" if moment == 1 else "exp_avg_sq"
+    keys = (torch_key, f"state{moment}")
     target = next(state[key] for key in keys if key in state)
     values = next(stored[f"{name}.{key}"] for key in keys if f"{name}.{key}" in stored)
-    scale_key, book_key = f"absmax{moment}", f"qmap{moment}"
+    scale_key = f"absmax{moment}"
+    book_key = f"qmap{moment}"
     if values.dtype == torch.uint8:
         scales = stored[f"{name}.{scale_key}"]
         if target.dtype == torch.uint8:

@@ -1,4 +1,4 @@
-"""When and how the loop saves. A save that fails is reported, and training goes on."""
+"""Save checkpoints during training. A save that fails is reported, and training goes on."""
 
 from __future__ import annotations
 
@@ -13,28 +13,40 @@ from nbtrain.runs.history import History
 from nbtrain.tasks import Train
 from nbtrain.worker.training.trainer import Trainer
 
-PATIENCE_SECONDS = 30 * 60
+LAST_SAVE_TIMEOUT_SECONDS = 30 * 60
 RETRY_SECONDS = 2.0
 
 
 class Saver:
+    """Write the trainer's state into the run's folder, and prune older checkpoints."""
+
     def __init__(self, trainer: Trainer, request: Train) -> None:
-        self.trainer, self.folder, self.record, self.context = trainer, request.folder, request.record, trainer.context
+        self.trainer = trainer
+        self.folder = request.folder
+        self.record = request.record
+        self.context = trainer.context
         self.saved_step = trainer.step
         self.last_try = time.monotonic()
 
     def is_due(self) -> bool:
+        """Return whether `checkpoint_minutes` have passed since the last attempt to save."""
         return time.monotonic() - self.last_try >= 60 * self.context.job.checkpoint_minutes
 
     def save(self, consequence: str | None = "Training goes on, and the next save will try again.") -> bool:
-        context, step, problem = self.context, self.trainer.step, None
+        """Save a checkpoint, and return whether that worked.
+
+        After a failure, the user gets a notice that ends with `consequence`, unless that is None.
+        """
+        context = self.context
+        step = self.trainer.step
+        problem = None
         context.emit(events.Progress(Stage.SAVING))
         state = self.trainer.optimizer.state()
         if context.processes.is_main:
             try:
                 origin = {"leg": self.record.segment.id, "record": self.record.for_checkpoint()}
                 saved = checkpoints.publish(
-                    self.folder, step, lambda folder: self.trainer.write(folder, state) | origin, context.say
+                    self.folder, step, lambda folder: self.trainer.write(folder, state) | origin, context.notify
                 )
                 checkpoints.prune(History([self.folder], record=self.record).checkpoints_in(self.folder), context.job)
                 context.emit(events.Saved(step, str(saved)))
@@ -51,10 +63,10 @@ class Saver:
         return problem is None
 
     def save_or_wait(self) -> None:
-        """For the last save, which has no later one to make up for it. A request to stop does not end the wait."""
+        """Save the last checkpoint, and keep retrying if that fails. A stop request does not end the wait."""
         if self.save("Free some disk space: the save is tried again for half an hour, or until stop is pressed twice."):
             return
-        deadline = time.monotonic() + PATIENCE_SECONDS
+        deadline = time.monotonic() + LAST_SAVE_TIMEOUT_SECONDS
         while not any(self.context.processes.gather([time.monotonic() > deadline])):
             time.sleep(RETRY_SECONDS)
             if self.save(None):
@@ -65,7 +77,7 @@ class Saver:
         )
 
     def rescue(self) -> None:
-        """Keep the steps since the last save, after a failure that left the weights untouched."""
+        """Try to save the steps since the last checkpoint, after a failure that left the weights untouched."""
         if self.trainer.step > self.saved_step and self.trainer.is_between_steps and self.context.processes.size == 1:
             self.trainer.drop_gradients()
             with suppress(Exception):  # the device may be beyond use

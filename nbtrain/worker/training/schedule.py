@@ -1,4 +1,4 @@
-"""The learning rate as a pure function of the update's number, so that it has no state to save or to skew."""
+"""Compute the learning rate schedule from the step alone, so that it has no state to save."""
 
 from __future__ import annotations
 
@@ -10,9 +10,13 @@ _RESTARTS = 3
 
 
 def rate_factor(job: Job, done: int) -> float:
-    """The share of the full learning rate for the update that follows `done` others."""
-    default_warmup = math.ceil(job.steps / 20) if job.lr_schedule == "constant_with_warmup" else 0
-    warmup = default_warmup if job.warmup_steps is None else job.warmup_steps
+    """Return the share of the full learning rate for the update that follows `done` others."""
+    if job.warmup_steps is not None:
+        warmup = job.warmup_steps
+    elif job.lr_schedule == "constant_with_warmup":
+        warmup = math.ceil(job.steps / 20)
+    else:
+        warmup = 0
     if done < warmup:
         return (done + 1) / warmup
     progress = (done - warmup) / max(1, job.steps - warmup)

@@ -1,4 +1,4 @@
-"""A job from start to end, inside the worker. Each stage loads what it needs and lets it go."""
+"""Run a job's stages in order. Each stage loads the models that it needs, and frees them afterwards."""
 
 from __future__ import annotations
 
@@ -15,53 +15,62 @@ from nbtrain.events import Stage
 from nbtrain.runs.checkpoints import Checkpoint
 from nbtrain.tasks import Channel, JobRequest, MakeClassImages, Stopped, Train
 from nbtrain.worker import meter, startup_check
-from nbtrain.worker.adapters.weights import start_from
 from nbtrain.worker.cache import LatentCache, TextCache
 from nbtrain.worker.context import Context
 from nbtrain.worker.export import checkpoint as export
+from nbtrain.worker.families.values import Tensors
+from nbtrain.worker.objectives.catalog import objective_of
 from nbtrain.worker.training.batches import Batches
-from nbtrain.worker.training.captions import Variants
+from nbtrain.worker.training.captions import CaptionVariants
 from nbtrain.worker.training.class_images import gather_class_images
+from nbtrain.worker.training.divergence import last_usable_step
 from nbtrain.worker.training.draws import Draws
 from nbtrain.worker.training.loop import Loop
 from nbtrain.worker.training.model import TrainingModel
 from nbtrain.worker.training.previews import Previews
 from nbtrain.worker.training.saver import Saver
-from nbtrain.worker.training.soundness import last_sound_step
 from nbtrain.worker.training.tracking import tracked
 from nbtrain.worker.training.trainer import Trainer
 
 
 def train(request: Train, channel: Channel) -> None:
+    """Answer a `Train` request. If training diverges, raise an error that says where the run can continue."""
     with _opened(request, channel) as opened, tracked(opened, request.folder) as context:
         try:
             _train_and_export(context, request)
             return
         except DivergedError as error:
-            problem, useless = str(error), error.step
-        # Outside the handler, whose traceback holds the model.
-        sound = request.history().checkpoint(at_most=_go_back(context, request, useless))
-        precision = "" if context.setup.precision == "fp32" else ' or precision = "fp32"'
-        then = (
-            f"it goes on from step {sound.step}, the last sound one, or from an earlier one that from_step names"
-            if sound
-            else "it starts from step 0, since no checkpoint is sound"
-        )
-        raise TrainingError(f"{problem} Set a lower learning_rate{precision}, and run the job again: {then}.")
+            problem = str(error)
+            unusable_step = error.step
+        # This is outside the handler, whose traceback keeps the model in memory.
+        usable = request.history().checkpoint(at_most=_roll_back(context, request, unusable_step))
+        fix = "Set a lower learning_rate"
+        if context.setup.precision != "fp32":
+            fix += ' or precision = "fp32"'
+        if usable:
+            then = (
+                f"it goes on from step {usable.step}, the last sound one, or from an earlier one that from_step names"
+            )
+        else:
+            then = "it starts from step 0, since no checkpoint is sound"
+        raise TrainingError(f"{problem} {fix}, and run the job again: {then}.")
 
 
 def make_class_images(request: MakeClassImages, channel: Channel) -> None:
+    """Answer a `MakeClassImages` request, which fills the cache of class images without training."""
     with _opened(request, channel) as context:
         _class_images(context, request, TextCache(context), [])
 
 
 @contextmanager
 def _opened(request: JobRequest, channel: Channel) -> Iterator[Context]:
+    """Check the installation, and yield the job's context with its memory limit in force."""
     channel.emit(events.Progress(Stage.CHECKING_INSTALLATION))
     context = Context.of(request, channel)
     startup_check.require_working_setup(channel, context.setup, context.device)
     # Under torchrun each process planned for itself, and the first one's plan holds.
-    context = startup_check.with_sound_patches(replace(context, setup=context.processes.gather([request.setup])[0]))
+    setup = context.processes.gather([request.setup])[0]
+    context = startup_check.with_working_patches(replace(context, setup=setup))
     with context.within_limits():
         yield context
 
@@ -69,43 +78,48 @@ def _opened(request: JobRequest, channel: Channel) -> Iterator[Context]:
 def _class_images(
     context: Context, request: JobRequest, texts: TextCache, captions: list[str]
 ) -> dict[str, list[Photo]]:
-    """Text comes first, `captions` too, so that the encoders are loaded once."""
-    negative = [""] if request.class_prompts and context.family.base.takes_negative_prompt else []
+    """Return each class prompt's images. `captions` are encoded with the prompts, so that the encoders load once."""
+    negative = []
+    if request.class_prompts and context.family.base.takes_negative_prompt:
+        negative.append("")
     texts.fill([*negative, *request.class_prompts, *captions])
     context.release_memory()
     return gather_class_images(context, request.own_class_images, texts)
 
 
-def _variants(context: Context, request: JobRequest) -> Variants:
+def _variants(context: Context, request: JobRequest) -> CaptionVariants:
     job = context.job
-    return Variants(
-        job, None if job.train_text_encoder else variants_each(job, context.family.base, len(request.photos))
-    )
+    if job.train_text_encoder:
+        return CaptionVariants(job, None)
+    return CaptionVariants(job, variants_each(job, context.family.base, len(request.photos)))
 
 
 def _cached_captions(context: Context, request: JobRequest) -> list[str]:
-    """What the loop and its previews read from the cache."""
+    """Return every text that the loop and its previews read from the cache."""
     if context.job.train_text_encoder:
         return []
-    variants, negative = _variants(context, request), context.job.preview_negative_prompt
+    variants = _variants(context, request)
+    negative = context.job.preview_negative_prompt
     captions = [text for photo in request.photos for text in variants.all_of(photo)]
-    captions += [text for own in request.own_class_images.values() for image in own for text in image.captions]
-    captions += [*request.preview_prompts, *([negative] if negative and request.preview_prompts else [])]
-    if (
-        context.job.caption_dropout
-        or context.job.source_dropout
-        or (request.preview_prompts and context.family.base.takes_negative_prompt)
-    ):
+    for images in request.own_class_images.values():
+        for image in images:
+            captions += image.captions
+    captions += request.preview_prompts
+    if negative and request.preview_prompts:
+        captions.append(negative)
+    previews_use_guidance = request.preview_prompts and context.family.base.takes_negative_prompt
+    drops_inputs = any(objective_of(photo).input_dropout(context.job) for photo in request.photos)
+    if context.job.caption_dropout or drops_inputs or previews_use_guidance:
         captions.append("")
     return captions
 
 
 def _train_and_export(context: Context, request: Train) -> None:
-    job, checkpoint = context.job, _newest_checkpoint(context, request)
-    if (checkpoint.step if checkpoint else 0) < request.record.segment.start:
-        raise UserError(
-            f"The checkpoint of step {request.record.segment.start} can no longer be read. Run the job again."
-        )
+    job = context.job
+    checkpoint = _newest_checkpoint(context, request)
+    saved_step = checkpoint.step if checkpoint else 0
+    if saved_step < request.record.segment.start:
+        raise UserError(f"The checkpoint of step {request.record.segment.start} can no longer be read. Run the job again.")
     try:
         if checkpoint and checkpoint.step == job.steps:
             context.emit(events.Started(checkpoint.step, context.processes.size, checkpoint.is_exact))
@@ -120,42 +134,59 @@ def _train_and_export(context: Context, request: Train) -> None:
 
 
 def _newest_checkpoint(context: Context, request: Train) -> Checkpoint | None:
-    """The first process chooses, since under torchrun only its supervisor has prepared the folder."""
+    """Return the checkpoint to resume from, as the first process sees it.
+
+    Under torchrun, only that process's supervisor has prepared the folder.
+    """
     return context.processes.from_main(lambda: request.history().checkpoint())
 
 
-def _encoded(context: Context, request: Train) -> tuple[Batches, Draws]:
-    job, texts, latents = context.job, TextCache(context), LatentCache(context)
+def _prepare_data(context: Context, request: Train) -> tuple[Batches, Draws]:
+    """Fill the caches of text, class images and latents, and return what reads from them."""
+    job = context.job
+    texts = TextCache(context)
+    latents = LatentCache(context)
     class_images = _class_images(context, request, texts, _cached_captions(context, request))
     context.release_memory()
-    flips = (False, True) if job.flip else (False,)
-    views = [(photo, flipped) for photo in request.photos for flipped in flips]
-    latents.fill(views + [(image, False) for images in class_images.values() for image in images])
+    views = []
+    for photo in request.photos:
+        views.append((photo, False))
+        if job.flip:
+            views.append((photo, True))
+    for images in class_images.values():
+        views += [(image, False) for image in images]
+    latents.fill(views)
     context.release_memory()
-    text_of = (lambda caption: context.family.tokenize([caption])) if job.train_text_encoder else texts.read
-    return Batches(context, text_of, latents.read), Draws(
-        job, request.trained_photos, class_images, _variants(context, request)
-    )
+
+    def text_of(caption: str) -> Tensors:
+        if job.train_text_encoder:
+            return context.family.tokenize([caption])
+        return texts.read(caption)
+
+    draws = Draws(job, request.trained_photos, class_images, _variants(context, request))
+    return Batches(context, text_of, latents.read), draws
 
 
 def _train(context: Context, request: Train, checkpoint: Checkpoint | None) -> None:
-    batches, draws = _encoded(context, request)
+    batches, draws = _prepare_data(context, request)
     context.emit(events.Progress(Stage.LOADING))
     model = TrainingModel(context, context.load)
     if context.job.init_lora and not checkpoint:
-        start_from(Path(context.job.init_lora), model.parts, context.job, context.family.base)
+        context.adapter.start_from(Path(context.job.init_lora), model.parts)
     trainer = Trainer(model)
     if checkpoint:
         trainer.restore(checkpoint)
     context.emit(events.Started(trainer.step, context.processes.size, not checkpoint or checkpoint.is_exact))
     context.emit(events.Progress(Stage.TRAINING, trainer.step, context.job.steps))
-    meter.peak_gib(context.device)
+    meter.peak_gib(context.device)  # resets the peak, so that loading does not count toward the first step
     Loop(trainer, draws, batches, Saver(trainer, request), Previews(trainer, batches, request)).run()
 
 
 def _export(context: Context, request: Train) -> None:
+    """Export the newest checkpoint unless that is done already. If it has diverged, every process raises."""
     context.release_memory()
-    checkpoint, problems = _newest_checkpoint(context, request), []
+    checkpoint = _newest_checkpoint(context, request)
+    problems = []
     if checkpoint and context.processes.is_main:
         try:
             if not request.history().entry(context.job.training_method.usual_layout, checkpoint.step):
@@ -166,13 +197,16 @@ def _export(context: Context, request: Train) -> None:
         raise DivergedError(*problem)
 
 
-def _go_back(context: Context, request: Train, useless: int | None) -> int:
+def _roll_back(context: Context, request: Train, unusable_step: int | None) -> int:
+    """Find the last usable step after divergence, report it to the kernel, and return it."""
     context.release_memory()
-    batches, _ = _encoded(context, request)
+    batches, _ = _prepare_data(context, request)
     context.emit(events.Progress(Stage.TRAINING))
-    at_most = context.job.steps if useless is None else max(0, useless - 1)
-    sound = context.processes.from_main(
-        lambda: last_sound_step(context, request.history(), batches, request.trained_photos, at_most)
+    at_most = context.job.steps
+    if unusable_step is not None:
+        at_most = max(0, unusable_step - 1)
+    step = context.processes.from_main(
+        lambda: last_usable_step(context, request.history(), batches, request.trained_photos, at_most)
     )
-    context.emit(events.Diverged(sound))
-    return sound
+    context.emit(events.Diverged(step))
+    return step

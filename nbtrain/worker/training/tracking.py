@@ -29,7 +29,7 @@ _COMET_SWITCHES = ("ENV_DETAILS", "CLI_ARGUMENTS", "CODE", "GIT_METADATA", "GIT_
 
 @contextmanager
 def tracked(context: Context, folder: Path) -> Iterator[Context]:
-    """The context, with its events also going to the job's trackers. A tracker that fails is dropped."""
+    """Yield a context whose events also go to the job's trackers. A tracker that fails is dropped."""
     names = context.job.trackers
     if not names or not context.processes.is_main:
         yield context
@@ -37,26 +37,23 @@ def tracked(context: Context, folder: Path) -> Iterator[Context]:
     from accelerate import PartialState
 
     PartialState(cpu=context.device.type == "cpu")  # trackers ask it whether this is the main process
-    trackers = [tracker for name in names if (tracker := _started(name, context, folder))]
+    started = [_start(name, context, folder) for name in names]
+    trackers = [tracker for tracker in started if tracker]
 
     def emit(event: events.Event) -> None:
         context.emit(event)
-        if isinstance(event, events.Step | events.Validation):
-            values = (
-                {"loss": event.loss, "learning_rate": event.learning_rate}
-                if isinstance(event, events.Step)
-                else {"validation_loss": event.loss}
-            )
-            for tracker in list(trackers):
-                try:
-                    tracker.log(values, step=event.step)
-                except Exception as error:
-                    trackers.remove(tracker)
-                    context.emit(
-                        events.Notice(
-                            f"The tracker {tracker.name} failed ({summary(error)}). Training goes on without it."
-                        )
-                    )
+        if isinstance(event, events.Step):
+            values = {"loss": event.loss, "learning_rate": event.learning_rate}
+        elif isinstance(event, events.Validation):
+            values = {"validation_loss": event.loss}
+        else:
+            return
+        for tracker in list(trackers):
+            try:
+                tracker.log(values, step=event.step)
+            except Exception as error:
+                trackers.remove(tracker)
+                context.notify(f"The tracker {tracker.name} failed ({summary(error)}). Training goes on without it.")
 
     try:
         yield replace(context, channel=replace(context.channel, emit=emit))
@@ -66,10 +63,12 @@ def tracked(context: Context, folder: Path) -> Iterator[Context]:
                 tracker.finish()
 
 
-def _started(name: str, context: Context, folder: Path) -> Any:
+def _start(name: str, context: Context, folder: Path) -> Any:
+    """Start a tracker and return it. If it fails, tell the user and return None."""
     from accelerate.tracking import LOGGER_TYPE_TO_CLASS
 
-    kind, title = LOGGER_TYPE_TO_CLASS[name], Path(context.job.output).name
+    kind = LOGGER_TYPE_TO_CLASS[name]
+    title = Path(context.job.output).name
     options: dict[str, Any] = {}
     if kind.requires_logging_directory:
         options["logging_dir"] = folder / "logs"
@@ -82,8 +81,9 @@ def _started(name: str, context: Context, folder: Path) -> Any:
         tracker = kind(title, **options)
         tracker.start()
     except Exception as error:
-        key = credentials.TRACKER_KEYS.get(name)
-        login = f" To log in, it needs your key. {credentials.how_to_give(key)}" if key else ""
-        context.say(f"The tracker {name} did not start ({summary(error)}), so training goes on without it.{login}")
+        message = f"The tracker {name} did not start ({summary(error)}), so training goes on without it."
+        if key := credentials.TRACKER_KEYS.get(name):
+            message += f" To log in, it needs your key. {credentials.how_to_give(key)}"
+        context.notify(message)
         return None
     return tracker

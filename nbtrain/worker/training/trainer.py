@@ -1,10 +1,10 @@
-"""`Trainer`: one optimizer update, and the state that updates change."""
+"""Define `Trainer`, which makes optimizer updates and owns all the state that a checkpoint stores."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TypeVar
 
@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from nbtrain.runs.checkpoints import Checkpoint
 from nbtrain.worker.tensorfiles import TensorFiles, write_shards
 from nbtrain.worker.training.batches import Batch
-from nbtrain.worker.training.ema import Average
+from nbtrain.worker.training.ema import Ema
 from nbtrain.worker.training.in_backward import UpdatesInBackward
 from nbtrain.worker.training.model import TrainingModel
 from nbtrain.worker.training.optimizer import Optimizer
@@ -25,23 +25,29 @@ Pass = TypeVar("Pass")
 
 
 class Trainer:
+    """A model with its optimizer, its loss scaler and its EMA. One step is `accumulate`, `clip` and `update`."""
+
     def __init__(self, model: TrainingModel) -> None:
-        self.model, self.context = model, model.context
-        job, setup = self.context.job, self.context.setup
+        self.model = model
+        self.context = model.context
+        job = self.context.job
+        setup = self.context.setup
         self.weights = model.trainable
         self.optimizer = Optimizer(self.weights, self.context)
-        self.average = Average(self.weights, job.ema_decay, setup.offload_ema) if job.ema else None
+        self.average = None
+        if job.ema:
+            self.average = Ema(self.weights, job.ema_decay, setup.offload_ema)
         self.scaler = torch.amp.GradScaler(self.context.device.type, enabled=setup.mode == "fp16")
         self.in_backward = None
         if setup.updates_in_backward:
             self.in_backward = UpdatesInBackward(self.optimizer.chunks[0].optimizer, job.max_grad_norm)
         self.step = 0
-        self.passed_over = 0
-        """Steps' worth of data that were dropped for a loss that was not finite."""
-        self.calm_step = 0
-        """The last one whose weights gave an ordinary loss."""
+        self.skipped_steps = 0
+        """How many steps' worth of data were skipped because their loss was not finite."""
+        self.last_stable_step = 0
+        """The last step whose weights gave an ordinary loss."""
         self.checked_mode: str | None = None
-        """The one that has been found to agree with fp32."""
+        """The precision mode whose gradient has been found to agree with fp32's."""
         self.wrapped: nn.Module = model
         if self.context.processes.size > 1:
             self.wrapped = DistributedDataParallel(
@@ -53,26 +59,34 @@ class Trainer:
             )
 
     def accumulate(self, passes: Sequence[Pass], assemble: Callable[[Pass], Batch], trial: bool = False) -> Tensor:
-        """Add up the gradients of this process's passes, and return its part of the loss. A `trial` learns nothing."""
-        # Each pass's update has the full size, and unrelated ones add up as the root of their number.
-        rate = None if trial else rate_factor(self.context.job, self.step) / math.sqrt(len(passes))
-        with self.in_backward.updating(rate, self.scaler) if self.in_backward else nullcontext():
+        """Add up the gradients of this process's passes, and return its share of the loss.
+
+        In a `trial`, an optimizer that updates during the backward pass leaves the weights alone.
+        """
+        if not self.in_backward:
+            return self._run(passes, assemble)
+        rate = None
+        if not trial:
+            # Each pass makes a full-size update, and n unrelated updates add up to the square root of n.
+            rate = rate_factor(self.context.job, self.step) / math.sqrt(len(passes))
+        with self.in_backward.updating(rate, self.scaler):
             return self._run(passes, assemble)
 
     def _run(self, passes: Sequence[Pass], assemble: Callable[[Pass], Batch]) -> Tensor:
         total = torch.zeros((), device=self.context.device)
         for number, one in enumerate(passes, 1):
-            postpone = number < len(passes) and isinstance(self.wrapped, DistributedDataParallel)
-            with self.wrapped.no_sync() if postpone else nullcontext():  # type: ignore[operator]
+            with ExitStack() as stack:
+                if number < len(passes) and isinstance(self.wrapped, DistributedDataParallel):
+                    stack.enter_context(self.wrapped.no_sync())  # gradients are exchanged after the last pass
                 loss = self.wrapped(assemble(one))
                 # Processes' gradients are averaged, while their parts of the loss add up.
                 self.scaler.scale(loss * self.context.processes.size).backward()
             total += loss.detach()
-            self.model.lora.switch_off()
+            self.model.adapters.switch_off()
         return total
 
     def clip(self) -> Tensor:
-        """Undo the loss scale and clip the gradients. Returns their norm, which is not finite after an overflow."""
+        """Undo the loss scale, clip the gradients and return their norm, which is not finite after an overflow."""
         if self.in_backward:
             return self.in_backward.norm(self.scaler)
         for chunk in self.optimizer.chunks:
@@ -80,37 +94,42 @@ class Trainer:
         return nn.utils.clip_grad_norm_(self.weights.values(), self.context.job.max_grad_norm)
 
     def update(self) -> None:
+        """Apply the gradients, count the step and update the EMA."""
         self.optimizer.step(rate_factor(self.context.job, self.step))
         self.drop_gradients()
         self.step += 1
         if self.in_backward:
-            self.in_backward.has_begun = False
+            self.in_backward.is_mid_step = False
         if self.average:
             self.average.update(self.step)
 
     @property
     def is_between_steps(self) -> bool:
-        return not (self.in_backward and self.in_backward.has_begun)
+        """Return whether all weights belong to the same step, so that they can be saved."""
+        return not (self.in_backward and self.in_backward.is_mid_step)
 
     def drop_gradients(self) -> None:
+        """Free the gradients of all trained weights."""
         for weight in self.weights.values():
             weight.grad = None
 
     def write(self, folder: Path, optimizer_state: Iterable[tuple[str, Tensor]]) -> dict[str, object]:
         """Write the tensors into `folder`, and return the rest of the state."""
         write_shards(self.weights.items(), folder, "weights")
-        write_shards(self.average.items() if self.average else [], folder, "ema")
+        if self.average:
+            write_shards(self.average.items(), folder, "ema")
         write_shards(optimizer_state, folder, "optimizer")
         return {
-            "passed_over": self.passed_over,
-            "calm_step": self.calm_step,
+            "passed_over": self.skipped_steps,
+            "calm_step": self.last_stable_step,
             "checked_mode": self.checked_mode,
-            "optimizer": self.optimizer.numbers(),
+            "optimizer": self.optimizer.scalar_state(),
             "scaler": self.scaler.state_dict(),
         }
 
     @torch.no_grad()
     def restore(self, checkpoint: Checkpoint) -> None:
+        """Load the weights and the training state from a checkpoint."""
         state = checkpoint.state
         stored = TensorFiles(checkpoint.files("weights"))
         for name, weight in self.weights.items():
@@ -121,6 +140,7 @@ class Trainer:
             self.optimizer.load(TensorFiles(checkpoint.files("optimizer")), state["optimizer"])
         if state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])
-        self.step, self.passed_over = checkpoint.step, state["passed_over"]
-        self.calm_step = state.get("calm_step", self.step)
+        self.step = checkpoint.step
+        self.skipped_steps = state["passed_over"]
+        self.last_stable_step = state.get("calm_step", self.step)
         self.checked_mode = state.get("checked_mode")

@@ -1,4 +1,4 @@
-"""A loss that can be read: the same pictures, noise and timesteps every time."""
+"""Compute a validation loss that is comparable between steps, because its photos, noise and timesteps are fixed."""
 
 from __future__ import annotations
 
@@ -15,11 +15,13 @@ DRAWS = 8
 
 @torch.no_grad()
 def validation_loss(model: TrainingModel, batches: Batches, photos: list[Photo]) -> float:
-    """Over photos spread through the set, at evenly spaced noise levels."""
+    """Return the mean loss over photos that are spread through the set, at evenly spaced noise levels."""
     total = torch.zeros((), device=model.context.device)
+    stride = max(1, len(photos) // DRAWS)
     for index in range(DRAWS):
-        photo = photos[index * max(1, len(photos) // DRAWS) % len(photos)]
-        seed, level = seed_for("validation", index), (index + 0.5) / DRAWS
-        total += model(batches([Draw(photo, photo.caption, False, 1 / DRAWS, seed, level=level)]))
-    model.lora.switch_off()
+        photo = photos[index * stride % len(photos)]
+        seed = seed_for("validation", index)
+        level = (index + 0.5) / DRAWS
+        total += model(batches([Draw(photo, photo.caption, flipped=False, weight=1 / DRAWS, seed=seed, level=level)]))
+    model.adapters.switch_off()
     return total.item()

@@ -1,4 +1,4 @@
-"""After training has diverged, find the last checkpoint that is still of use. Finite weights do not prove that."""
+"""Find the last usable checkpoint after training has diverged. Finite weights alone do not make one usable."""
 
 from __future__ import annotations
 
@@ -14,13 +14,16 @@ from nbtrain.worker.training.batches import Batches
 from nbtrain.worker.training.model import TrainingModel
 from nbtrain.worker.training.validation import validation_loss
 
-MOST_LOSS = 1.5
-"""Relative to the untrained model's, on the same pictures and noise."""
+MAX_LOSS_RATIO = 1.5
+"""The highest validation loss of a usable checkpoint, relative to the untrained model's."""
 
 
 @torch.no_grad()
-def last_sound_step(context: Context, history: History, batches: Batches, photos: list[Photo], at_most: int) -> int:
-    """If no checkpoint is sound, the step before the first of them: an earlier export is not in doubt."""
+def last_usable_step(context: Context, history: History, batches: Batches, photos: list[Photo], at_most: int) -> int:
+    """Return the step of the newest usable checkpoint, up to `at_most`.
+
+    If none is usable, return the step before the oldest, since an earlier export is not in doubt.
+    """
     model = TrainingModel(context, context.load)
     untrained = validation_loss(model, batches, photos)
     while checkpoint := history.checkpoint(at_most=at_most):
@@ -28,7 +31,7 @@ def last_sound_step(context: Context, history: History, batches: Batches, photos
         for name, weight in model.trainable.items():
             weight.copy_(stored[name])
         # If the untrained model fails too, the weights are not to blame.
-        if not math.isfinite(untrained) or validation_loss(model, batches, photos) <= MOST_LOSS * untrained:
+        if not math.isfinite(untrained) or validation_loss(model, batches, photos) <= MAX_LOSS_RATIO * untrained:
             return checkpoint.step
         at_most = checkpoint.step - 1
     return at_most

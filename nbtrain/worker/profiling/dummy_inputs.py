@@ -1,6 +1,8 @@
-"""Random inputs of a job's real shapes, for traces and timings. They become batches as real ones do."""
+"""Make random inputs with a job's real shapes, for traces and timings. They go through the real `Batches`."""
 
 from __future__ import annotations
+
+from dataclasses import replace
 
 import torch
 
@@ -12,13 +14,18 @@ from nbtrain.worker.training.draws import Draw
 
 
 def tokens(context: Context, count: int) -> Tensors:
+    """Return `count` rows of token ids for each text encoder."""
     base = context.family.base
     return {part: torch.zeros(count, base.token_length(part), dtype=torch.long) for part in base.spec.text_encoders}
 
 
 def batch(context: Context, count: int, text_shapes: dict[str, torch.Size], chunks: int = 1) -> Batch:
-    """Square pictures, every second of which is a class image. Their captions have `chunks`, one fewer, and so on."""
-    base, size = context.family.base, (context.setup.resolution, context.setup.resolution)
+    """Return a batch of square images, in which every second one is a class image.
+
+    The first caption is `chunks` chunks long, the next one fewer, and so on in a cycle.
+    """
+    base = context.family.base
+    size = (context.setup.resolution, context.setup.resolution)
 
     def text_of(caption: str) -> Tensors:
         if context.job.train_text_encoder:
@@ -27,19 +34,23 @@ def batch(context: Context, count: int, text_shapes: dict[str, torch.Size], chun
         return text | {name: torch.cat([text[name]] * int(caption), 1) for name in text.keys() & {"states", "mask"}}
 
     def latents_of(photo: Photo, flipped: bool) -> Tensors:
-        return {
-            name: torch.randn(1, *base.latent_shape(*size))
-            for name in ("mean", "deviation", *["source"] * base.reads_source)
-        }
+        names = ["mean", "deviation"]
+        if base.reads_source:
+            names.append("source")
+        return {name: torch.randn(1, *base.latent_shape(*size)) for name in names}
 
-    photo = Photo("", "", "", "", size, size, source_picture=Companion("", "", "") if base.reads_source else None)
-    draws = [
-        Draw(photo, str(chunks - row % chunks), False, 1 / count, row, is_class_image=row % 2 == 1)
-        for row in range(count)
-    ]
+    photo = Photo("", "", "", "", size, size)
+    if base.reads_source:
+        photo = replace(photo, source_picture=Companion("", "", ""))
+    draws = []
+    for row in range(count):
+        caption = str(chunks - row % chunks)  # `text_of` reads it as the number of chunks
+        draws.append(Draw(photo, caption, flipped=False, weight=1 / count, seed=row, is_class_image=row % 2 == 1))
     return Batches(context, text_of, latents_of)(draws)
 
 
 def pass_sizes(context: Context) -> list[int]:
-    images, most = context.job.images_per_step, context.setup.micro_batch
+    """Return the number of images in each pass of one step."""
+    images = context.job.images_per_step
+    most = context.setup.micro_batch
     return [min(most, images - start) for start in range(0, images, most)]

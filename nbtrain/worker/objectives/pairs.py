@@ -1,0 +1,53 @@
+"""Teach an edit from pairs of images: the model is given a source, and learns to produce its target."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from PIL import Image
+from torch import Tensor
+
+from nbtrain.core import pictures
+from nbtrain.data.photos import Photo
+from nbtrain.data.sources import PhotoReader
+from nbtrain.settings.job import Job
+from nbtrain.worker.families.values import SamplingSettings, Tensors
+
+
+class Pairs:
+    """The objective in which the denoiser also sees a source image, and a preview is compared with the true target."""
+
+    def applies_to(self, photo: Photo) -> bool:
+        """Return whether the photo has a source, from a file or from a degradation."""
+        return photo.is_paired
+
+    def input_images(self, photo: Photo, reader: PhotoReader) -> dict[str, Image.Image]:
+        """Return the source, cropped as its target is."""
+        return {"source": reader.source_crop(photo)}
+
+    def input_dropout(self, job: Job) -> float:
+        """Return the job's `source_dropout`, which teaches the prediction that `source_guidance` steers away from."""
+        return job.source_dropout
+
+    def batch_inputs(self, cached: Tensors, is_dropped: bool) -> Tensors:
+        """Return the source's latents, or zeros if they are dropped."""
+        factor = not is_dropped
+        return {"source": cached["source"] * factor}
+
+    def preview_inputs(
+        self, photo: Photo, job: Job, settings: SamplingSettings, read_cached: Callable[[], Tensors]
+    ) -> tuple[SamplingSettings, Tensor | None]:
+        """Return settings for the pair's own size, and its source's latents."""
+        width, height = photo.bucket
+        settings = replace(settings, width=width, height=height, source_guidance=job.source_guidance)
+        return settings, read_cached()["source"]
+
+    def reference_images(self, photo: Photo, reader: PhotoReader) -> list[Image.Image]:
+        """Return the source and the true target."""
+        return [reader.source_crop(photo), reader.crop(photo)]
+
+    def present(self, result: Image.Image, references: list[Image.Image]) -> tuple[Image.Image, dict[str, str]]:
+        """Return the source, the result and the true target side by side."""
+        source, truth = references
+        return pictures.side_by_side([source, result, truth]), {pictures.PAIR: "source, result, truth"}
