@@ -1,5 +1,7 @@
 """Fine-tune an image model from a notebook."""
 
+from importlib import metadata as _metadata
+
 from nbtrain import events
 from nbtrain.api import cache_priors, caption, check, compare, demo, notebook, plan, train, train_all
 from nbtrain.core.errors import NbtrainError, TrainingError, UserError
@@ -13,6 +15,11 @@ from nbtrain.planning.plan import Plan
 from nbtrain.practice.demo import practice_job
 from nbtrain.practice.pairs import practice_pairs
 from nbtrain.settings.job import Concept, Job
+
+try:
+    __version__ = _metadata.version("nbtrain")
+except _metadata.PackageNotFoundError:  # a checkout that is on the path, but not installed
+    __version__ = "0+unknown"
 
 __all__ = [
     "Concept",

@@ -1,4 +1,4 @@
-"""The functions that notebooks and the command line call. None of them imports torch."""
+"""The public functions, which notebooks and the command line call. None of them imports torch."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
+
+from PIL import Image
 
 from nbtrain.core import pictures
 from nbtrain.core.bars import say
@@ -32,10 +34,15 @@ JobOrFile = Job | str | os.PathLike[str]
 
 
 def train(job: JobOrFile, on_event: Listener | None = None, *, from_step: int | None = None) -> Run:
-    """Check, plan and train a job in a fresh worker process. Running it again continues it.
+    """Check, plan and train a job in a fresh worker process, and return its run.
 
-    Interrupting saves, and returns the run as far as it came. `on_event` replaces the progress bar.
-    `from_step` goes on from an earlier checkpoint; the steps after it are kept, as a run of their own.
+    `job` is a `Job` or the path of a job file. Calling this again with the same job continues from the last checkpoint.
+    An interrupt (the stop button, or Ctrl+C) saves a checkpoint and returns the unfinished run.
+
+    `on_event` is called with each event of `nbtrain.events`, and replaces the progress bar.
+    `from_step` continues from an earlier checkpoint. The later steps are kept as a separate run.
+
+    Raises `UserError` for a mistake in the job or its files, and `TrainingError` if training fails.
     """
     if from_step is not None and (not isinstance(from_step, int) or isinstance(from_step, bool)):
         raise UserError(f"from_step is {from_step!r}, and must be a whole number: one of run.steps, or 0.")
@@ -44,13 +51,16 @@ def train(job: JobOrFile, on_event: Listener | None = None, *, from_step: int | 
 
 
 def train_all(jobs: Iterable[JobOrFile], on_event: Listener | None = None, **changes: Any) -> job_queue.Runs:
-    """Check all of the jobs, and then train one after another. `changes` are settings for every one of them.
+    """Check several jobs, train them one after another, and return their runs.
 
-    A job that has a mistake is reported at once, and left out. One that fails later does not end the rest either.
-    Interrupting saves and ends the queue, and running it again continues.
+    `changes` are settings that apply to every job. A job that has a mistake is reported at once and skipped, and one
+    that fails later does not stop the others. Their errors are in the result's `failures`.
+    An interrupt saves a checkpoint and ends the queue. The same call then continues it.
     """
-    jobs = [jobs] if isinstance(jobs, Job | str) or not isinstance(jobs, Iterable) else jobs  # type: ignore[list-item]
-    loaders = [(_given_as(job), functools.partial(_as_job, job, **changes)) for job in jobs]
+    if isinstance(jobs, Job | str) or not isinstance(jobs, Iterable):
+        jobs = [jobs]  # type: ignore[list-item]
+    # The queue loads each job itself, so that one unreadable file does not stop the others.
+    loaders = [(_identifying_path(job), functools.partial(_as_job, job, **changes)) for job in jobs]
     with saving_on_sigterm():
         return job_queue.train_all(loaders, or_progress_bar(on_event))
 
@@ -64,22 +74,28 @@ def compare(
     score: bool = True,
     on_event: Listener | None = None,
 ) -> comparison.Comparison:
-    """One picture with a row for each run, from the same seeds, labelled by the settings that differ; and their scores.
+    """Sample several runs from the same seeds, and return one image with a row for each run.
 
-    `runs` is a list of runs or their folders, each alone or as (run, step). One run, or a project's folder, stands for
-    all of the project's attempts.
+    `runs` is a list of runs or their folders, each alone or as `(run, step)`. One run of a project, or the project's
+    folder, stands for all of the project's attempts. Each row has `count` samples of each prompt, and is labelled with
+    the settings that differ. Unless `score` is false, the runs are also scored, and the result's `best` is the winner.
     """
     return comparison.compare(runs, prompts, count, seed, score, or_progress_bar(on_event))
 
 
 def cache_priors(job: JobOrFile, on_event: Listener | None = None) -> Pictures:
-    """Make the job's class images now, so that they can be looked at before training."""
+    """Generate and return the job's class images, so that you can look at them before training."""
     return training.cache_priors(_as_job(job), or_progress_bar(on_event))
 
 
 def check(job: JobOrFile) -> Report:
-    """Decode every photo and caption, and show what the model will see. Only automatic masks load any weights."""
-    job, listener = _as_job(job), ProgressBar()
+    """Read every photo and caption, and return a report of what the model will see.
+
+    This loads no model, unless the job asks for automatic masks. Raises `UserError` for a mistake in the job
+    or its files.
+    """
+    job = _as_job(job)
+    listener = ProgressBar()
     resolver = Resolver(photo_counter(listener))
     resolved = resolver.resolve(job)
     resolved.require_usable()
@@ -91,15 +107,20 @@ def check(job: JobOrFile) -> Report:
 
 
 def caption(job: JobOrFile, on_event: Listener | None = None) -> captioning.Captions:
-    """Have the job's `caption_model` describe each photo that has no caption of its own. Running it again continues.
+    """Caption each photo that has no caption of its own with the job's `caption_model`, and return the captions.
 
-    The captions are kept in the project, or in the run's folder. `check` and `train` then use them.
+    They are saved in the project, or else in the run's folder, where `check` and `train` find them.
+    After an interrupt, calling this again continues with the photos that are left.
     """
     return captioning.caption(_as_job(job), or_progress_bar(on_event))
 
 
 def plan(job: JobOrFile, gpu: str | float | None = None) -> Plan:
-    """The fastest settings that fit this machine, or `gpu`: a card's name, or a size in GiB. It needs no photos."""
+    """Return the fastest settings with which the job fits a GPU, and the memory that it will need.
+
+    `gpu` is a card's name, such as `"T4"`, or a size in GiB. Without it, the plan is for this machine, or for a T4 if
+    this machine has no GPU. The job's photos need not exist yet.
+    """
     listener = ProgressBar()
     resolved = Resolver(photo_counter(listener)).resolve(_as_job(job), for_a_plan=True)
     return local.plan_for_card(resolved, gpu, listener)
@@ -108,7 +129,8 @@ def plan(job: JobOrFile, gpu: str | float | None = None) -> Plan:
 def notebook(name: str, job: JobOrFile | None = None, output: str | os.PathLike[str] | None = None) -> Path:
     """Write the tutorial `name` as a notebook that installs nbtrain by itself, and return its path.
 
-    Its form starts with `job`'s settings, without private paths, captions or tokens.
+    The notebook's form starts with the settings of `job`, without private paths, captions or tokens.
+    `output` is the file to write, which is `NAME.ipynb` by default.
     """
     shared = write_notebook(name, job, output)
     say(shared.describe())
@@ -116,50 +138,63 @@ def notebook(name: str, job: JobOrFile | None = None, output: str | os.PathLike[
 
 
 def demo(output: str | os.PathLike[str] = "nbtrain-demo", on_event: Listener | None = None) -> tuple[Run, Path]:
-    """Train on the practice subject, and return the run and a sheet that shows what it learned."""
+    """Teach the practice model a toy, and return the run and the path of a sheet of samples from before and after.
+
+    This needs no GPU, token or download. Everything is written to the folder `output`.
+    """
     job = practice_job(output).replace(preview_every=0)
     run = train(job, on_event)
     if not run.finished:
         raise KeyboardInterrupt
     assert job.prompt and job.class_prompt
-    report, count = check(job), len(PHOTO_SCENES)
+
+    count = len(PHOTO_SCENES)
+    report = check(job)
+    photos = [report.crop(photo) for photo in report.photos]
+    before = run.sample(job.prompt, count, base=True, on_event=on_event)
+    after = run.sample(job.prompt, count, on_event=on_event)
     places = [world.SCENES[scene][0] for scene in NEW_SCENES]
+    in_new_places: list[Image.Image] = []
+    for index, place in enumerate(places):
+        in_new_places.extend(run.sample(f"{job.prompt} {place}", count // 2, seed=index * count, on_event=on_event))
+    of_the_class = run.sample(job.class_prompt, count, on_event=on_event)
+
     rows = [
-        ("The photos", [report.crop(photo) for photo in report.photos]),
-        (f'Before: "{job.prompt}"', run.sample(job.prompt, count, base=True, on_event=on_event)),
-        (f'After: "{job.prompt}"', run.sample(job.prompt, count, on_event=on_event)),
-        (
-            f'After, in places that no photo shows: "... {places[0]}", "... {places[1]}"',
-            [
-                image
-                for index, place in enumerate(places)
-                for image in run.sample(f"{job.prompt} {place}", count // 2, index * count, on_event=on_event)
-            ],
-        ),
-        (
-            f'After, other balls are still themselves: "{job.class_prompt}"',
-            run.sample(job.class_prompt, count, on_event=on_event),
-        ),
+        ("The photos", photos),
+        (f'Before: "{job.prompt}"', before),
+        (f'After: "{job.prompt}"', after),
+        (f'After, in places that no photo shows: "... {places[0]}", "... {places[1]}"', in_new_places),
+        (f'After, other balls are still themselves: "{job.class_prompt}"', of_the_class),
     ]
-    return run, pictures.save_new(pictures.labelled_rows(rows), run.path.parent / "sheet.png", {MADE_FOR: "demo"})
+    sheet = pictures.save_new(pictures.labelled_rows(rows), run.path.parent / "sheet.png", {MADE_FOR: "demo"})
+    return run, sheet
 
 
-def _given_as(job: JobOrFile) -> Path:
-    """Return the path to call a job by before it has been read: its output, or its file."""
+def _identifying_path(job: JobOrFile) -> Path:
+    """Return the path that names a job in the queue before it is loaded: its output folder, or its job file."""
     if isinstance(job, Job):
         return Path(job.output).absolute()
-    return Path(job if isinstance(job, str | os.PathLike) else type(job).__name__).absolute()
+    if isinstance(job, str | os.PathLike):
+        return Path(job).absolute()
+    return Path(type(job).__name__).absolute()  # not a job at all, which `_as_job` will report
 
 
 def _as_job(job: JobOrFile, /, **changes: Any) -> Job:
-    if not isinstance(job, Job | str | os.PathLike):
+    """Return a `Job` with absolute paths and with `changes` applied, reading it from its file if needed."""
+    if isinstance(job, Job):
+        if changes:
+            job = job.replace(**changes)
+        job = job.anchored()
+    elif isinstance(job, str | os.PathLike):
+        job = Job.load(job, **changes)
+    else:
         raise UserError(f"Expected a Job or a job file's path, not a {type(job).__name__}. From a form, pass form.job.")
-    job = (job.replace(**changes) if changes else job).anchored() if isinstance(job, Job) else Job.load(job, **changes)
     require_within_limits(job)
     return job
 
 
 def _read_recipe(*sources: str | os.PathLike[str]) -> Job:
+    """Import another trainer's recipe for `Job.from_recipe`, and print the report."""
     imported = import_recipe(*sources)
     say(imported.report())
     return imported.job

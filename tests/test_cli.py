@@ -1,9 +1,14 @@
+import argparse
 import re
+from importlib import metadata
 from pathlib import Path
 
 import pytest
 from PIL import Image
 from support.helpers import command, train, write_files
+
+import nbtrain
+from nbtrain import cli
 
 JOB = 'model = "practice"\nimages = "photos"\nprompt = "a photo of sks ball"\noutput = "out/run"\n'
 
@@ -58,3 +63,19 @@ def test_sampling_mistakes(job, inline, capsys, arguments, message):
     train(job)
     code, _, errors = command(capsys, "sample", *arguments, "--prompt", "a ball")
     assert (code, message in errors) == (2, True)
+
+
+def test_every_command_and_flag_has_help():
+    main = cli._parser()
+    [subcommands] = [action for action in main._actions if isinstance(action, argparse._SubParsersAction)]
+    for parser in [main, *subcommands.choices.values()]:
+        without_help = [action.dest for action in parser._actions if not action.help and action is not subcommands]
+        assert without_help == [], parser.prog
+        assert parser.description, parser.prog
+        assert parser.format_help()  # a stray % in a help text raises only here
+
+
+def test_the_package_and_the_command_give_the_installed_version(capsys):
+    with pytest.raises(SystemExit):
+        cli.main(["--version"])
+    assert capsys.readouterr().out.strip() == nbtrain.__version__ == metadata.version("nbtrain")
