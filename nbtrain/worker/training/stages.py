@@ -119,7 +119,9 @@ def _train_and_export(context: Context, request: Train) -> None:
     checkpoint = _newest_checkpoint(context, request)
     saved_step = checkpoint.step if checkpoint else 0
     if saved_step < request.record.segment.start:
-        raise UserError(f"The checkpoint of step {request.record.segment.start} can no longer be read. Run the job again.")
+        raise UserError(
+            f"The checkpoint of step {request.record.segment.start} can no longer be read. Run the job again."
+        )
     try:
         if checkpoint and checkpoint.step == job.steps:
             context.emit(events.Started(checkpoint.step, context.processes.size, checkpoint.is_exact))
