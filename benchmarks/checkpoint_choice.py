@@ -80,14 +80,13 @@ def main() -> None:
 def real_photos(folders: list[Path]) -> None:
     """Print the DINOv2 cosine within and between subjects, to compare with published figures."""
     import torch
-    from huggingface_hub import snapshot_download
 
     from nbtrain.core import pictures
-    from nbtrain.kernel.sampling import evaluate
+    from nbtrain.models.helpers import fetch_dino
     from nbtrain.scoring import likeness
     from nbtrain.worker.inference import embedding
 
-    dino = Path(snapshot_download(evaluate.DINO.repo, allow_patterns=["*.json", "*.safetensors"]))
+    dino = fetch_dino()
     looks = {
         folder.name: embedding.embed(
             [pictures.load(file) for file in sorted(folder.iterdir())], dino, torch.device("cpu")

@@ -120,7 +120,7 @@ def check(options: argparse.Namespace) -> Result:
     if options.save:
         for image, path in zip(images, report.save(options.save), strict=True):
             image["saved"] = str(path)
-        if report.reader.job.has_pairs:
+        if report.reader.job.objective.takes_source:
             for image, path in zip(images, report.save(options.save, sources=True), strict=True):
                 image["saved_source"] = str(path)
         sheet_path = Path(options.save).absolute() / "contact-sheet.png"

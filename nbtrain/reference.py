@@ -50,12 +50,22 @@ up to ai-toolkit's 3,000 steps. Every recipe goes through it at least once.
 _API_INTRODUCTION = """\
 # Python API
 
-This page lists everything that `nbtrain` and `nbtrain_widgets` export. `nbtrain.__version__` is the installed version.
+This page lists what `nbtrain` and `nbtrain_widgets` export. `nbtrain.__version__` is the installed version.
 `JobOrFile` is a `Job` or the path of a job file, and a `Listener` is any function that takes an [event](#events).
 The arguments of `Job` are on the [settings page](settings.md).
 
 This page is generated from the docstrings by `python -m nbtrain.reference api`."""
 _LONGEST_SIGNATURE_LINE = 100
+
+# A name in the manual is promised to later releases. These classes also have members that only nbtrain itself uses.
+_PUBLIC_MEMBERS = {
+    "Job": {"load", "from_recipe", "save", "given", "replace", "without", "instruction"},
+    "JobForm": {"job", "ready_job", "queued_jobs", "update", "load"},
+    "Plan": {"minutes", "fits", "settings", "reasons", "nearest", "nearest_job", "advice", "summary", "to_json"},
+    "PushPanel": set(),
+    "SamplePanel": set(),
+    "UserError": set(),
+}
 
 # These defaults depend on nothing, so `Job` itself holds them, without a source.
 _SOURCES_OF_PLAIN_DEFAULTS = {
@@ -217,7 +227,7 @@ def _describe_class(definition: ast.ClassDef) -> list[str]:
     if definition.name != Job.__name__:  # its fields have a page of their own
         paragraphs.append(_field_list(definition))
     for method in methods:
-        if method.name.startswith("_"):
+        if not _is_public(definition.name, method.name):
             continue
         name = f"{definition.name}.{method.name}"
         paragraphs.append(f"#### `{name}`")
@@ -228,6 +238,12 @@ def _describe_class(definition: ast.ClassDef) -> list[str]:
             paragraphs.append(_signature(name, method))
         paragraphs.append(_docstring(method))
     return paragraphs
+
+
+def _is_public(class_name: str, member: str) -> bool:
+    if class_name in _PUBLIC_MEMBERS:
+        return member in _PUBLIC_MEMBERS[class_name]
+    return not member.startswith("_")
 
 
 def _field_list(definition: ast.ClassDef) -> str:

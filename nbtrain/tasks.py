@@ -135,7 +135,7 @@ class JobRequest(ModelRequest):
     @property
     def validation_photos(self) -> list[Photo]:
         """Return the photos that the validation loss is computed on."""
-        if self.job.has_pairs:
+        if self.job.objective.has_right_answers:
             return pairing.shown_pairs(self.job, self.photos)
         return self.photos
 
@@ -146,7 +146,7 @@ class JobRequest(ModelRequest):
             return []
         if self.job.preview_prompts:
             return list(self.job.preview_prompts)
-        if self.job.has_pairs:
+        if self.job.objective.has_right_answers:
             return [pair.caption for pair in self.validation_photos[:2]]
         return subject_prompts(self.job) or [self.photos[0].caption]
 

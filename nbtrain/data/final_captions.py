@@ -72,7 +72,7 @@ def choose_captions(
     """Return a photo's captions: its `edit`, its own, what a model has `written`, its folder's words, or the prompt."""
     job_trigger = trigger_in(job, concept)
     trigger = job_trigger
-    if not concept.trigger and not job.has_pairs:
+    if not concept.trigger and job.objective.has_subject:
         trigger = job_trigger or entry.trigger
     users_captions = caption_lines.from_text(edit, entry.file, job, trigger, findings) or entry.captions
 
@@ -85,13 +85,16 @@ def choose_captions(
         origin = "model"
         texts = [written.caption(as_named(concept, entry))]
         written_by = written.model
-    elif entry.name and not job.has_pairs:
+    elif entry.name and job.objective.has_subject:
         origin = "folder"
         texts = [entry.name]
     else:
         origin = "prompt"
-        fallback = job.instruction if job.has_pairs else job_trigger
-        prompt = concept.prompt or fallback
+        prompt = concept.prompt
+        if not prompt and job.objective.has_subject:
+            prompt = job_trigger
+        elif not prompt:
+            prompt = job.instruction
         texts = [prompt] if prompt else []
 
     captions = []

@@ -40,7 +40,7 @@ def list_photos(reader: PhotoReader, concept: Concept, findings: Findings) -> li
     reader.class_images_among[location] = [entry for entry in found if entry.is_class_image]
     _report_unused_class_images(reader.class_images_among[location], concept, findings)
     _report_masks([entry.mask for entry in entries if entry.mask], job, location, findings)
-    if job.has_pairs and not job.degrade:
+    if job.has_source_files:
         return pairing.with_sources(reader, entries, findings)
     return entries
 

@@ -14,7 +14,6 @@ from nbtrain.data.layouts import pair_names
 from nbtrain.data.layouts.folders import FileSource
 from nbtrain.data.photos import Entry, Photo, warn_of_stray_source
 from nbtrain.data.sources import PhotoReader
-from nbtrain.settings import pairs
 from nbtrain.settings.job import Concept, Job
 from nbtrain.settings.validation import did_you_mean
 
@@ -38,9 +37,7 @@ def with_sources(reader: PhotoReader, entries: list[Entry], findings: Findings) 
 
 def held_out(job: Job, photos: list[Photo]) -> list[Photo]:
     """Return the pairs that are not trained on. They are chosen by content, so renaming files changes nothing."""
-    if not job.has_pairs:
-        return []
-    count = pairs.held_out_count(job.held_out, len(photos))
+    count = job.objective.held_out_count(job.held_out, len(photos))
     return heapq.nsmallest(count, photos, key=lambda photo: photo.digest)
 
 

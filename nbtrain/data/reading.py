@@ -146,7 +146,7 @@ def _add_source(reader: PhotoReader, entry: Entry, loaded: LoadedPhoto) -> None:
         loaded.photo = replace(photo, source_picture=source)
         if source.digest == photo.digest:
             loaded.warn("same_as_source", "is the same file as its source, so it teaches no change")
-    elif job.has_pairs:
+    elif job.objective.takes_source:
         raise decode.PhotoError("has no source of its name. Add one, or remove this picture")
 
 

@@ -94,10 +94,10 @@ class Report:
 
     def summary(self) -> str:
         """Return the number of photos, the trigger and a few final captions, to be seen before training."""
-        count = counted(len(self.photos), self._noun())
+        count = counted(len(self.photos), self.reader.job.objective.noun)
         if self.triggers:
             heading = f'Training on {count}, with the trigger "{", ".join(self.triggers)}".'
-        elif self.reader.job.has_pairs:
+        elif not self.reader.job.objective.has_subject:
             heading = f"Training on {count}."
         else:
             heading = f"Training on {count}, with no trigger word."
@@ -139,15 +139,12 @@ class Report:
         tiles = []
         for photo in self.photos[:SHOWN]:
             tiles.append((self.reader.shown(photo), f"{photo.file}{self._notes(photo)}\n{_captions(photo)}"))
-        tile_width = 260 if self.reader.job.has_pairs else 160
+        tile_width = 260 if self.reader.job.objective.takes_source else 160
         return page + pictures.html_grid(tiles, tile_width)
-
-    def _noun(self) -> str:
-        return "pair" if self.reader.job.has_pairs else "photo"
 
     def _heading(self) -> str:
         """Return words such as '5 photos with the trigger "sks" are ready'."""
-        subject = counted(len(self.photos), self._noun())
+        subject = counted(len(self.photos), self.reader.job.objective.noun)
         if self.triggers:
             subject += f' with the trigger "{", ".join(self.triggers)}"'
         if len(self.photos) == 1:

@@ -309,7 +309,7 @@ def _picture_key(reader: PhotoReader, concept: Concept, entry: Entry) -> object:
         job.split,
         job.masks,
         job.crop_to_subject,
-        job.has_pairs,
+        job.objective.takes_source,
         _degradation_settings(job),
     )
 

@@ -18,7 +18,6 @@ from nbtrain.data.scan import Scan, ScannedPhoto
 from nbtrain.data.sources import PhotoReader
 from nbtrain.data.tokens import cut_off_checker
 from nbtrain.models.base import Base
-from nbtrain.settings import pairs
 from nbtrain.settings.job import Job
 
 _MAX_NAMES_WITH_HINTS = 20  # each hint looks at every photo
@@ -87,9 +86,8 @@ class TrainingSet:
         if not self.photos:
             return 0
         total = sum(photo.repeats for photo in self.photos)
-        if self.job.has_pairs:
-            held_out = pairs.held_out_count(self.job.held_out, len(self.photos))
-            total -= total * held_out // len(self.photos)
+        held_out = self.job.objective.held_out_count(self.job.held_out, len(self.photos))
+        total -= total * held_out // len(self.photos)
         return max(1, total)
 
     def findings_with_tokenizer(self, base: Base) -> list[Finding]:
@@ -257,7 +255,7 @@ def _check_as_a_whole(job: Job, used: list[Item], findings: Findings) -> Finding
     if all(item.chosen.origin == "user" for item in used):  # no other run's captions would be used
         findings = Findings(finding for finding in findings if finding.code != OF_ANOTHER_RUN)
     photos = [item.photo for item in used if item.photo]
-    if job.has_pairs and used and (job.held_out or 0) >= len(used):
+    if job.objective.has_right_answers and used and (job.held_out or 0) >= len(used):
         message = f"held_out is {job.held_out}, which leaves none of the {len(used)} pairs to train on. Lower it."
         findings.error("invalid_setting", "", message, "held_out")
     if job.crop_to_subject and photos and not any(photo.mask or photo.has_auto_mask for photo in photos):

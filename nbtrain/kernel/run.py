@@ -11,7 +11,6 @@ from typing import Any
 
 from PIL import Image
 
-from nbtrain.core import pictures
 from nbtrain.core.errors import UserError
 from nbtrain.core.families.catalog import FAMILIES, turbo_of
 from nbtrain.core.pictures import Pictures
@@ -19,11 +18,10 @@ from nbtrain.core.remedies import Remedy
 from nbtrain.core.run_folder import FORM, SAMPLES
 from nbtrain.core.text import clean_location, tidy, with_trigger
 from nbtrain.data.images.source_picture import Picture
-from nbtrain.events import Listener, Notice, Stage
+from nbtrain.events import Listener, Notice
 from nbtrain.kernel import exports
-from nbtrain.kernel.progress import or_progress_bar, with_progress, without_progress
-from nbtrain.kernel.sampling import evaluate
-from nbtrain.kernel.sampling.held_out_pairs import FEWEST_SHOWN, HeldOutPairs
+from nbtrain.kernel.judges.catalog import judge_of
+from nbtrain.kernel.progress import or_progress_bar
 from nbtrain.kernel.sampling.run_sampler import RunSampler
 from nbtrain.loras.stacks import as_stack
 from nbtrain.mirroring.working_copies import open_history
@@ -170,11 +168,7 @@ class Run:
         exports.chosen_step(history, None)  # raises if nothing is saved
         self._require_own_base()
         weights = {step: self.export(step, on_event=listener) for step in history.steps}
-        scores: Scores
-        if self.job.has_pairs:
-            scores = HeldOutPairs(self._sampler, max(1, count)).score(self._sampler, weights, listener)
-        else:
-            scores = evaluate.score(self._sampler, {0: None} | weights, count, listener)
+        scores = judge_of(self.job).score(self._sampler, weights, count, listener)
         scores.save(history, lambda text: listener(Notice(text)))
         return scores
 
@@ -226,7 +220,7 @@ class Run:
         if turbo:
             turbo_model = turbo_of(self.record.base.family)
             sampler = RunSampler(self.path, self.record, turbo_model, self._device, self._memory_limit)
-        if prompt is None and self.job.has_pairs:
+        if prompt is None and self.job.objective.takes_source:
             prompt = self.job.instruction
         if isinstance(prompt, str):
             trigger = next(iter(self.record.trigger_words), None)
@@ -294,24 +288,7 @@ class Run:
         scores = stored_scores(history)
         if scores:
             labels[int(scores.best)] += ": recommended"
-
-        rows = []
-        quiet = without_progress(listener)
-        if self.job.has_pairs:
-            pairs = HeldOutPairs(self._sampler, max(count, FEWEST_SHOWN), prompts)
-            for step in with_progress(history.steps, Stage.COMPARING, listener):
-                weights = self.export(step, on_event=quiet)
-                rows.append((labels[step], pairs.results(self._sampler, weights, seed, listener)))
-            return pairs.sheet(rows)
-
-        texts = evaluate.prompts_to_compare(self.job, prompts)
-        labels[0] = "Base model"
-        for step in with_progress([0, *history.steps], Stage.COMPARING, listener):
-            images: list[Image.Image] = []
-            for text in texts:
-                images += self.sample(text, count, seed, base=step == 0, step=step, on_event=quiet)
-            rows.append((labels[step], images))
-        return pictures.labelled_rows(rows, evaluate.tile_side(self.record.resolution), texts)
+        return judge_of(self.job).compare_steps(self, labels, prompts, count, seed, listener)
 
     def push(
         self,
@@ -393,8 +370,7 @@ class Run:
         return self.path.is_dir() and open_history(self.path).record is not None
 
     def _require_own_base(self) -> None:
-        # A whole model that learned from pairs is judged without its base, which may be gone.
-        if self.job.training_method.has_frozen_base or not self.job.has_pairs:
+        if judge_of(self.job).needs_base(self.job):
             self._sampler.require_own_base()
 
     def _open(self, history: History) -> None:

@@ -35,14 +35,14 @@ def describe(job: Job, downloaded: Path | None = None, known: Base | None = None
     """
     if known:
         _require_suitable(job, known)
-        return replace(known, reads_source=job.has_pairs)
+        return replace(known, reads_source=job.objective.takes_source)
 
     base = describe_named(str(downloaded or job.model), job)
     preset = preset_of(job.model)
     if preset:
         base = base.with_scheduler(**preset.scheduler)
     _require_suitable(job, base)
-    base = replace(base, reads_source=job.has_pairs)
+    base = replace(base, reads_source=job.objective.takes_source)
     if job.prediction_type != "auto":
         base = base.with_scheduler(prediction_type=job.prediction_type)
         base = replace(base, notes=())  # the only note so far is about a guessed prediction type
@@ -75,10 +75,10 @@ def require_side(side: int, base: Base, name: str) -> None:
 def _require_suitable(job: Job, base: Base) -> None:
     """Raise `UserError` for the first of the job's settings that the model cannot honour."""
     require_side(job.resolution or base.size_multiple, base, "resolution")
-    if job.has_pairs and not base.spec.source_as:
+    if job.objective.takes_source and not base.spec.source_as:
         able = " or ".join(spec.name for spec in FAMILIES.values() if spec.source_as)
         raise UserError(f"{base.family} cannot be given a source, so it cannot learn from pairs. Use {able}.")
-    if job.has_pairs and job.source_dropout and base.spec.source_as == "tokens":
+    if job.objective.takes_source and job.source_dropout and base.spec.source_as == "tokens":
         raise UserError(f"{base.family} has no guidance by the source, so it needs no source_dropout. Leave it out.")
     if not (base.spec.trains_whole or job.training_method.has_frozen_base):
         raise UserError(f'{base.family} is too large to train whole. Use method = "lora".')

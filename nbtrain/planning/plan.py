@@ -278,7 +278,7 @@ def _ways_to_shrink(job: Job, resolution: int, base: Base) -> Iterator[dict[str,
         yield together | size
         if can_quantise:
             yield together | size | {"quantize": "nf4"}
-    if base.is_full_size and job.model != "sd15" and not (job.init_lora or job.has_pairs):
+    if base.is_full_size and job.model != "sd15" and not (job.init_lora or job.objective.takes_source):
         yield together | {"model": "sd15", "resolution": 512}
 
 

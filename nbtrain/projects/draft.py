@@ -12,8 +12,10 @@ from typing import Any
 from nbtrain.data.captions.triggers import has_word, telling_words, trigger_of
 from nbtrain.projects.differences import changes_between
 from nbtrain.projects.renaming import Renaming, replace_first, with_new_class
-from nbtrain.settings import pairs
 from nbtrain.settings.job import NO_TRIGGER, POLICIES, Concept, Job, merged
+from nbtrain.settings.objectives.catalog import objective_for
+from nbtrain.settings.objectives.pairs import names_sources
+from nbtrain.settings.objectives.spec import ObjectiveSpec
 from nbtrain.settings.policy import PathKind
 
 KINDS = {
@@ -120,12 +122,12 @@ class Draft:
     @property
     def expects_pairs(self) -> bool:
         """Return whether the user has said that the photos come with their sources."""
-        return pairs.are_wanted({"sources": self.merged().get("sources")})
+        return names_sources(self.merged().get("sources"))
 
     @property
-    def has_pairs(self) -> bool:
-        """Return whether the job learns from pairs, given or made by degrading."""
-        return pairs.are_wanted(self.merged())
+    def objective(self) -> ObjectiveSpec:
+        """Return what the job teaches."""
+        return objective_for(self.merged())
 
     def apply(self, changes: dict[str, Any], folder: Path) -> None:
         """Take in a change, wherever it was made: answers, and settings. None is a setting's default."""
@@ -323,7 +325,7 @@ class Draft:
         along = {}
         if old == "photos":
             along = {name: value for name, value in own.items() if name not in _TEXTS}
-        if not pairs.are_wanted(along):  # sources = "off" was said of the photos as a subject
+        if not objective_for(along).takes_source:  # sources = "off" was said of the photos as a subject
             along.pop("sources", None)
 
         self.settings = others | self.set_aside.pop(_shelf_of(kind), along)
@@ -357,10 +359,9 @@ def _is_a_character(job: Job) -> bool:
 
 
 def _kind_of(job: Job) -> str:
-    if job.has_pairs and job.degrade:
-        return "restore"
-    if job.has_pairs:
-        return "edit"
+    kind = job.objective.form_kind(vars(job))
+    if kind:
+        return kind
     if _is_a_character(job):
         return "character"
     if not job.prompt:

@@ -284,8 +284,7 @@ def _natural_order(name: str) -> tuple[str, ...]:
 def _heading(data: TrainingSet) -> str:
     if not data.items and not data.excluded_items:
         return ""
-    noun = "pair" if data.job.has_pairs else "photo"
-    heading = f"{counted(len(data.items), noun)}, as the model will see them"
+    heading = f"{counted(len(data.items), data.job.objective.noun)}, as the model will see them"
     if data.excluded_items:
         heading += f"; {len(data.excluded_items)} removed"
     if data.pending:
@@ -294,9 +293,9 @@ def _heading(data: TrainingSet) -> str:
 
 
 def _offers(data: TrainingSet) -> dict[str, str]:
-    """Return the buttons that would do something now, by action. They are about a subject, which pairs have not."""
+    """Return the buttons that would do something now, by action. All of them need a subject."""
     job = data.job
-    if job.has_pairs:
+    if not job.objective.has_subject:
         return {}
     offers = {}
     lacking = [item for item in data.items if item.photo and item.chosen.origin in ("prompt", "folder")]

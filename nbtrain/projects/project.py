@@ -26,8 +26,8 @@ from nbtrain.recipes.importing import import_recipe
 from nbtrain.resolving.earlier_run import EarlierRun
 from nbtrain.resolving.resolved import Resolved
 from nbtrain.resolving.resolver import Resolver
-from nbtrain.settings import pairs
 from nbtrain.settings.job import Job
+from nbtrain.settings.objectives.pairs import names_sources
 
 NO_NAME = "Give your subject a name: a trigger word such as sks."
 _MOST_FILES_NAMED = 4
@@ -250,7 +250,7 @@ class Project:
 
     def settle(self, setting: str, value: str | bool) -> None:
         """Answer one of the job's `questions`."""
-        if setting == "sources" and pairs.are_wanted({setting: value}):
+        if setting == "sources" and names_sources(value):
             self.answer("kind", "edit")  # as a subject, its prompt would become the instruction
         self.update(**{setting: value})
 

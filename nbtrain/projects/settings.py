@@ -164,11 +164,11 @@ class Settings:
         before = draft.in_job_file
         if before is None:
             before = now if mark == draft.saved_job else draft.merged()
-        had_pairs = draft.has_pairs
+        earlier_objective = draft.objective
         draft.apply(_as_changes(before, now, draft), self.folder)
         draft.in_job_file = now
         draft.saved_job = mark
-        if is_first_sight or draft.has_pairs != had_pairs:  # the answers on the first screen no longer fit
+        if is_first_sight or draft.objective is not earlier_objective:  # the answers on the first screen no longer fit
             with suppress(UserError):
                 draft.adopt(draft.job(self.folder), self.folder)
 

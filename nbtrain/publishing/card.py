@@ -51,8 +51,9 @@ def model_card(
     ]
     if unfinished_steps:
         sections.append(f"**This run is unfinished.** These are its weights at step {step} of {unfinished_steps}.")
-    if job.has_pairs:
-        sections.append(_pairs_in_words(job, record.resolution))
+    usage = job.objective.card_text(vars(job), record.resolution)
+    if usage:
+        sections.append(usage)
     if gallery:
         sections.append("<Gallery />")
     if triggers:
@@ -84,7 +85,7 @@ def shared_job(record: Record) -> str:
 
 def _front_matter(record: Record, job: Job, gallery: dict[str, str], is_lora: bool) -> str:
     """Return the YAML at the top of the card, from which the Hub takes its tags and its gallery."""
-    task = "image-to-image" if job.has_pairs else "text-to-image"
+    task = job.objective.hub_task
     tags = [task, "diffusers", "diffusers-training", "nbtrain"]
     if is_lora:
         tags += ["lora", "template:sd-lora"]
@@ -99,17 +100,6 @@ def _front_matter(record: Record, job: Job, gallery: dict[str, str], is_lora: bo
     }
     stated = {key: value for key, value in metadata.items() if value}
     return yaml.safe_dump(stated, sort_keys=False, width=10**6)
-
-
-def _pairs_in_words(job: Job, side: int) -> str:
-    learned = "It learned from pairs of before and after pictures"
-    if job.degrade:
-        degradations = []
-        if job.degrade > 1:
-            degradations.append(f"{job.degrade:g}x shrinking")
-        degradations += [name for name in ("blur", "noise", "jpeg") if getattr(job, f"degrade_{name}")]
-        learned = f"It learned to undo {', '.join(degradations)}"
-    return f"{learned}. Give it a source picture, scaled to the size of the result: about {side} px."
 
 
 def _licence(record: Record) -> Terms:

@@ -26,7 +26,7 @@ def usage_snippet(record: Record, repo_id: str, weight_name: str | None, prompt:
         source = "nbtrain.practice_model()"
     elif base.file:
         pipeline = spec.pipeline
-        if job.has_pairs and spec.source_pipeline:
+        if job.objective.takes_source and spec.source_pipeline:
             pipeline = spec.source_pipeline
         loader = "from_single_file"
         source = repr(base.file)
@@ -60,7 +60,7 @@ def usage_snippet(record: Record, repo_id: str, weight_name: str | None, prompt:
         lines.append('    pipe.to("cuda", torch.float16)')
 
     call_arguments = [f"prompt={_literal(prompt)}", f"guidance_scale={job.guidance}"]
-    if job.has_pairs:
+    if job.objective.takes_source:
         imports.append("from diffusers.utils import load_image")
         lines.append(f'source = load_image("source.png").resize(({record.resolution}, {record.resolution}))')
         call_arguments.append("image=source")

@@ -112,7 +112,7 @@ class Imported:
 
 def _trigger_doubts(job: Job) -> list[str]:
     """Return a line for each prompt that leaves its trigger word in doubt."""
-    if job.has_pairs:
+    if not job.objective.has_subject:
         return []
     return [
         f'trigger: set it to the word of "{concept.prompt}" that is to call up your subject, or to "off" for none.'

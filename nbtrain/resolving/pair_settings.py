@@ -44,7 +44,7 @@ def with_found_sources(job: Job, begun: Record | None, findings: Findings) -> Jo
 
 def with_method_for(job: Job, base: Base, findings: Findings) -> Job:
     """Return the job with the method that its base calls for. Raises `UserError` if the two do not go together."""
-    if base.has_source_channels and not job.has_pairs:
+    if base.has_source_channels and not job.objective.takes_source:
         message = (
             f"{job.model} is an image-to-image model, which learns from pairs. Set sources or degrade, or choose a"
             " text-to-image model."

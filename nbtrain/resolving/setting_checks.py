@@ -22,7 +22,7 @@ def check_settings(given_job: Job, job: Job, base: Base, has_begun: bool, findin
         if name in given_job.model_fields_set and getattr(given_job, name) not in (None, False, "classic"):
             findings.warn("unused_setting", "", f"{name} is not used, since the whole model is trained.", name)
     # A run that is under way was trained without an answer. It needs one only where its captions depend on that.
-    if not job.has_pairs and (not has_begun or job.add_trigger or job.tag_dropout):
+    if job.objective.has_subject and (not has_begun or job.add_trigger or job.tag_dropout):
         _ask_about_triggers(job, findings)
 
 

@@ -87,7 +87,7 @@ def load(name: str, folders: Iterable[Path]) -> References | None:
 def references_of(data: TrainingSet) -> References:
     """Decode the photos that scores are measured against."""
     reader = data.reader
-    if data.job.has_pairs:
+    if data.job.objective.has_right_answers:
         shown = pairing.shown_pairs(data.job, data.photos)[:_MOST_PICTURES]
         pairs = [Pair(reader.source_crop(photo), reader.crop(photo), photo.caption) for photo in shown]
         return References([], pairs, bool(pairing.held_out(data.job, data.photos)))

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from nbtrain.settings import pairs
 from nbtrain.settings.methods import METHODS
+from nbtrain.settings.objectives.catalog import objective_for
+from nbtrain.settings.objectives.pairs import degradations
 
 Conflict = tuple[str, str]
 """The setting to change, and a message."""
@@ -23,7 +24,7 @@ def unused_settings(method: str) -> tuple[str, ...]:
 
 def conflicts(job: Mapping[str, Any], given: set[str]) -> Iterator[Conflict]:
     """Yield a (setting, message) pair for each conflict among a job's values. `given` names those that were set."""
-    yield from _of_pairs(job)
+    yield from _of_objective(job)
     if job["class_images"] and not job["class_prompt"]:
         yield "class_images", 'class_images needs a class_prompt that describes them, such as "a photo of dog"'
     if job["class_prompt"] and job["class_prompt"] == job["prompt"]:
@@ -75,28 +76,8 @@ def _of_the_optimizer(job: Mapping[str, Any]) -> Iterator[Conflict]:
             yield "optimizer", "prodigy finds one rate for everything. Leave text_encoder_learning_rate out"
 
 
-def _of_pairs(job: Mapping[str, Any]) -> Iterator[Conflict]:
-    degradations = [name for name in ("degrade_blur", "degrade_noise", "degrade_jpeg") if job[name]]
-    if degradations and not job["degrade"]:
-        name = degradations[0]
+def _of_objective(job: Mapping[str, Any]) -> Iterator[Conflict]:
+    if degradations(job) and not job["degrade"]:
+        name = f"degrade_{degradations(job)[0]}"
         yield name, f"{name} needs degrade, the factor by which sources are smaller. degrade = 1 keeps their size"
-    if not pairs.are_wanted(job):
-        return
-    has_sources = pairs.are_wanted({"sources": job["sources"]})
-    if has_sources and job["degrade"]:
-        yield "sources", "sources and degrade both say where the before pictures come from. Give only one"
-    if job["degrade"] == 1 and not degradations:
-        yield (
-            "degrade",
-            "degrade = 1 alone changes nothing. Raise it, or add degrade_blur, degrade_noise or degrade_jpeg",
-        )
-    if any(dict(owner)["class_prompt"] for owner in (job, *job["concepts"])):
-        yield (
-            "class_prompt",
-            "class_prompt does not go with pairs: a class image has no source to be made from. Leave it out",
-        )
-    if has_sources and job["concepts"]:
-        yield (
-            "concepts",
-            "concepts does not go with sources, which are paired with images alone. Use subfolders of images",
-        )
+    yield from objective_for(job).conflicts(job)

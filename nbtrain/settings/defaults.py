@@ -12,8 +12,9 @@ from nbtrain.core.default_sources import DIFFUSERS_DREAMBOOTH, PRACTICE, Default
 from nbtrain.core.families.catalog import preset_of
 from nbtrain.core.families.spec import FamilySpec
 from nbtrain.core.practice import PRACTICE_MARK
-from nbtrain.settings import fast_recipe, pairs
+from nbtrain.settings import fast_recipe
 from nbtrain.settings.methods import METHODS
+from nbtrain.settings.objectives.catalog import objective_for
 
 Defaults = dict[str, Default]
 
@@ -78,9 +79,7 @@ def choose_defaults(settings: Mapping[str, Any], facts: Facts) -> Defaults:
         chosen |= facts.family.defaults_for(model)
     if facts.has_zero_terminal_snr:
         chosen |= FOR_ZERO_TERMINAL_SNR
-    if pairs.are_wanted(settings):
-        takes_channels = facts.family is not None and facts.family.source_as == "channels"
-        chosen |= pairs.defaults(settings, takes_channels, practice)
+    chosen |= objective_for(settings).defaults(settings, facts.family, practice)
 
     values = {name: default.value for name, default in chosen.items()} | dict(settings)
     chosen |= _following_from(values, is_fast)

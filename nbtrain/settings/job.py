@@ -14,7 +14,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from nbtrain.core.errors import UserError
 from nbtrain.core.secrets import refuse_tokens
 from nbtrain.core.text import clean_location, with_trigger
-from nbtrain.settings import fast_recipe, jobfile, pairs
+from nbtrain.settings import fast_recipe, jobfile
 from nbtrain.settings.conflicts import conflicts
 from nbtrain.settings.defaults import default, is_practice
 from nbtrain.settings.field_types import (
@@ -48,6 +48,9 @@ from nbtrain.settings.field_types import (
     as_trigger,
 )
 from nbtrain.settings.methods import METHODS, Method
+from nbtrain.settings.objectives.catalog import objective_for
+from nbtrain.settings.objectives.pairs import names_sources
+from nbtrain.settings.objectives.spec import ObjectiveSpec
 from nbtrain.settings.places import anchor
 from nbtrain.settings.policy import Group, PathKind, Policies, Policy, Resume
 from nbtrain.settings.validation import as_user_error
@@ -486,10 +489,7 @@ class Job(_Settings):
             return self.optimizer
         if self.is_fast:
             return fast_recipe.OPTIMIZER
-        usual = self.training_method.optimizer
-        if usual == "adamw8bit" and self.has_pairs and is_practice(self.model):
-            return "adamw"  # on a CPU, the 8-bit update would take half of each step's time
-        return usual
+        return self.objective.optimizer(self.training_method.optimizer, is_practice(self.model))
 
     @property
     def all_concepts(self) -> list[Concept]:
@@ -514,9 +514,14 @@ class Job(_Settings):
         return bool(self.class_prompt or any(concept.class_prompt for concept in self.concepts))
 
     @property
-    def has_pairs(self) -> bool:
-        """Return whether the job learns from pairs of before and after pictures."""
-        return pairs.are_wanted(vars(self))
+    def objective(self) -> ObjectiveSpec:
+        """Return what the job teaches: a subject, or an edit from pairs."""
+        return objective_for(vars(self))
+
+    @property
+    def has_source_files(self) -> bool:
+        """Return whether each picture comes with a source picture, as `sources` says."""
+        return names_sources(self.sources)
 
     @property
     def source_folder(self) -> str | None:
@@ -534,22 +539,16 @@ class Job(_Settings):
 
     @property
     def instruction(self) -> str | None:
-        """Return the prompt, or a general instruction for a job with pairs that has none."""
-        if self.prompt:
-            return self.prompt
-        if self.degrade:
-            return "restore the picture"
-        if self.has_pairs:
-            return "edit the picture"
-        return None
+        """Return the prompt, or else the objective's general instruction, if it has one."""
+        return self.prompt or self.objective.instruction(vars(self))
 
     @property
     def kept_every(self) -> int:
         """Return the steps between the checkpoints that are kept for comparing, or 0 if none are.
 
-        A full model's checkpoints are large, so they are kept only for a job with pairs.
+        A full model's checkpoints are large, so they are kept only where right answers tell the best one.
         """
-        if self.training_method.has_small_state or self.has_pairs:
+        if self.training_method.has_small_state or self.objective.has_right_answers:
             return self.checkpoint_every
         return 0
 

@@ -110,7 +110,7 @@ def lesson_of(job: Job, tutorial: Tutorial, has_practice_model: bool) -> Lesson:
     kept = {"model": tutorial.model} | {name: value for name, value in given.items() if name not in left_out}
     if "sources" in left_out:
         kept["sources"] = "auto"
-    if not (job.has_pairs or kept.keys() & {"prompt", "images", "concepts"}):
+    if job.objective.has_subject and not kept.keys() & {"prompt", "images", "concepts"}:
         kept |= _subject_for_own_photos(job, tutorial)
     # Everyone has their own output and photos, so leaving those out needs no remark.
     expected = ["output"]
@@ -201,9 +201,9 @@ def _toy_of(job: Job) -> int:
 
 def _require_a_suitable_tutorial(job: Job, tutorial: Tutorial) -> None:
     """Refuse a tutorial whose later cells would fail on this job."""
-    if job.has_pairs and tutorial.has_subject:
+    if tutorial.has_subject and not job.objective.has_subject:
         raise UserError(f'This job learns from pairs, and {tutorial.name} does not. Choose the tutorial "pairs".')
-    if not job.has_pairs and not tutorial.has_subject:
+    if job.objective.has_subject and not tutorial.has_subject:
         raise UserError('This job does not learn from pairs. Choose another tutorial than "pairs".')
 
 

@@ -102,7 +102,7 @@ def test_names_alone_make_no_pairs_and_replace_no_photo(packing, kind):
     project.settings.take_arguments({"model": "practice", "kind": kind, "prompt": "a photo of sks dog"})
     upload(project, PACKINGS[packing](files_of(FIRST), ""))
     assert [question.code for question in project.questions()] == ["pairs_in_doubt"]
-    assert (project.resolved.job.has_pairs, project.outlook()) == (False, None)
+    assert (project.resolved.job.objective.takes_source, project.outlook()) == (False, None)
 
     upload(project, PACKINGS[packing](files_of([(1, 11), (2, 15)]), ""))
     project.settle("sources", "off")

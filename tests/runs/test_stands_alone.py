@@ -10,8 +10,8 @@ from support.helpers import Log, codes, noise_png, pixel_gap, refusal, tensors, 
 
 import nbtrain
 from nbtrain import Run
-from nbtrain.kernel.sampling.evaluate import prompts_to_compare
-from nbtrain.kernel.sampling.references import references
+from nbtrain.kernel.judges.references import references
+from nbtrain.kernel.judges.subject import prompts_to_compare
 from nbtrain.models.header import read_header
 
 pytestmark = pytest.mark.usefixtures("inline")

@@ -141,7 +141,12 @@ def test_a_mirrored_run_keeps_both_sides(paired, images, sources):
     shutil.rmtree("data/before" if sources == "before" else "data")
     assert len(nbtrain.check(job).photos) == 6
     run = train(job)
-    assert (run.resumed_from, run.step, run.job.has_pairs, run.score(on_event=Log()).rows[0].step) == (2, 3, True, 0)
+    assert (run.resumed_from, run.step, run.job.objective.takes_source, run.score(on_event=Log()).rows[0].step) == (
+        2,
+        3,
+        True,
+        0,
+    )
 
 
 def test_held_out_pairs_are_never_drawn_and_some_draws_have_no_source(paired, monkeypatch):

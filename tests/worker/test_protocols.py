@@ -21,7 +21,7 @@ def files_that_mention(*words):
 
 
 def test_only_an_objective_asks_for_pairs():
-    assert files_that_mention("has_pairs", "is_paired", "source_dropout") == ["objectives/pairs.py"]
+    assert files_that_mention("takes_source", "is_paired", "source_dropout") == ["objectives/pairs.py"]
 
 
 def test_only_its_module_knows_loras_weights():

@@ -66,7 +66,7 @@ class SamplePanel(Panel):
         self._offer_what_applies()
 
     def _offer_what_applies(self) -> None:
-        parts.show(self.source, self.run.job.has_pairs)
+        parts.show(self.source, self.run.job.objective.takes_source)
         has_turbo = FAMILIES[self.run.record.base.family].turbo is not None
         parts.show(self.turbo, has_turbo)
         if not has_turbo:
@@ -89,7 +89,7 @@ class SamplePanel(Panel):
             "size": self.size.value,
             "turbo": self.turbo.value,
         }
-        if self.run.job.has_pairs:
+        if self.run.job.objective.takes_source:
             choices["source"] = self.source.chosen()
             if self.size.value == self.run.record.resolution:
                 choices["size"] = None  # the source decides

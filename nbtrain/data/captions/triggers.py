@@ -43,7 +43,7 @@ def trigger_of(concept: Concept) -> str | None:
 
 def trigger_in(job: Job, concept: Concept) -> str | None:
     """Return the trigger of one of the job's concepts. An instruction for pairs has none, unless the job says."""
-    if job.has_pairs and not concept.trigger:
+    if not job.objective.has_subject and not concept.trigger:
         return None
     return trigger_of(concept)
 

@@ -56,7 +56,7 @@ class DatasetSource:
             elif "string" in repr(feature) and not is_among(name, FILE_COLUMNS):
                 text_columns.append(name)
         self.source_column = None
-        if job.has_pairs and not job.degrade:
+        if job.has_source_files:
             self.source_column = _source_column(job, picture_columns, location)
             picture_columns.remove(self.source_column)
         self.image_column = _image_column(job, features, picture_columns, location)
@@ -122,7 +122,7 @@ class DatasetSource:
             return None
         if given:
             return _given_column(self.rows.features, given, "caption_column", self.location)
-        if self.job.has_pairs:
+        if self.job.objective.takes_source:
             instructions = pick_column(self.text_columns, None, INSTRUCTION_COLUMNS)
             if instructions:
                 return instructions
@@ -252,7 +252,7 @@ def _source_column(job: Job, picture_columns: list[str], location: str) -> str:
 def _image_column(job: Job, features: Any, picture_columns: list[str], location: str) -> str:
     """Return the column that holds the photos. Raises `UserError` if there is none, or if it is in doubt."""
     given = job.image_column
-    if not given and job.has_pairs:
+    if not given and job.objective.takes_source:
         given = side_column(picture_columns, None, TARGET_COLUMNS)
     if given:
         return _given_column(features, given, "image_column", location)

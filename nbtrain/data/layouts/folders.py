@@ -43,7 +43,7 @@ class FileSource:
         if holds_photos and not job.sources and not job.degrade:
             self._ask_about_pairs(roles, findings)
         sources = self._match_sources(roles, table_pairs, findings)
-        if job.has_pairs:
+        if job.objective.takes_source:
             # A pair's caption may be named after either side, or after what both names share.
             for photo in roles.photos:
                 roles.other_stems[photo] = [pair_names.bare_stem(photo)]
@@ -94,7 +94,7 @@ class FileSource:
     ) -> tuple[Roles, dict[str, ListedPair]]:
         """Return the role of each file, and the pairs that tables list, by their target."""
         job = self.job
-        holds_sources = job.has_pairs and not job.degrade and not job.source_folder and concept.images == job.images
+        holds_sources = job.has_source_files and not job.source_folder and concept.images == job.images
         if not holds_sources:
             return sort_files(self.tree, job, findings, None, holds_photos), {}
 

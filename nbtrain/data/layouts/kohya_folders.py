@@ -108,7 +108,7 @@ def _other_subjects(
 ) -> list[KohyaFolder]:
     """Return those of several folders that name another subject than the job's prompt, or else its trigger."""
     stated = _key_words(concept.prompt or trigger_in(job, concept) or "")
-    if job.has_pairs or not stated or len({folder.words for folder in folders}) < 2:
+    if not job.objective.has_subject or not stated or len({folder.words for folder in folders}) < 2:
         return []
     # 3_beach and 5_park name no subjects, so there the prompt is meant for all.
     name_subjects = any(folder_trigger(folder.words) or stated & _key_words(folder.words) for folder in folders)

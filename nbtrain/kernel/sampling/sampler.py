@@ -93,7 +93,7 @@ class Sampler:
         )
         if source is not None:
             return self._with_source(order, source, size)
-        if self.job.has_pairs:
+        if self.job.objective.takes_source:
             raise UserError(f"This run learned from pairs. {Remedy.GIVE_SOURCE}")
         return order
 

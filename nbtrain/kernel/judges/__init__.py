@@ -1,0 +1,1 @@
+"""Score and compare what runs have learned. Each objective has its own `Judge`."""
