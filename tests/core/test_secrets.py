@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from nbtrain_widgets import JobForm, PushPanel, SamplePanel
-from nbtrain_widgets.job_file import JobFileBox
+from nbtrain_widgets.job_form.job_file import JobFileBox
 from support.forms import ask, everything_in
 from support.helpers import Log, noise_png, train, write_files
 

@@ -5,7 +5,7 @@ import itertools
 import json
 
 import ipywidgets
-from nbtrain_widgets.fields import GROUPS
+from nbtrain_widgets.job_form.fields import GROUPS
 
 _numbers = itertools.count(1)
 

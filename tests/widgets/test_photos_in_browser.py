@@ -179,7 +179,7 @@ def test_large_uploads_keys_and_masks_work_on_each_front_end(front_end):
 
 def test_the_grid_fills_in_by_itself_and_buttons_show_at_once_that_they_wait():
     write_files(PHOTOS, {f"{number}.png": noise_png(number) for number in range(30)})
-    hurried = "import nbtrain_widgets.form\nnbtrain_widgets.form.READING_SECONDS = 0\n"
+    hurried = "import nbtrain_widgets.job_form.form\nnbtrain_widgets.job_form.form.READING_SECONDS = 0\n"
     waiting = "import os, time\nopen('waiting', 'w').close()\nwhile not os.path.exists('go'): time.sleep(0.1)"
     write_notebook(hurried + FORM, waiting)
     # On Colab's kernel, a widget's requests wait for the running cell.

@@ -12,7 +12,7 @@ import ipywidgets
 import pytest
 from IPython.core.events import EventManager, available_events
 from nbtrain_widgets import CheckpointPanel, Dashboard, DownloadPanel, JobForm, PushPanel, SamplePanel, dashboard, parts
-from nbtrain_widgets.job_file import as_python
+from nbtrain_widgets.job_form.job_file import as_python
 from support import hub_server
 from support.forms import ask, everything_in, fill, page, upload
 from support.helpers import Log, noise_png, press_stop, python, train, write_files

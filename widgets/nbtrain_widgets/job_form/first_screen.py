@@ -9,7 +9,7 @@ import ipywidgets as widgets
 
 from nbtrain.core.families.catalog import PRESETS
 from nbtrain.projects.draft import KINDS
-from nbtrain_widgets.fields import Labelled
+from nbtrain_widgets.job_form.fields import Labelled
 
 
 def questions(on_change: Callable[[str, Any], None]) -> dict[str, Labelled]:

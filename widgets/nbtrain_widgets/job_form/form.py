@@ -19,20 +19,21 @@ from nbtrain.projects import variations
 from nbtrain.projects.draft import ANSWERS, UNNAMED_KINDS, UNSET, Draft
 from nbtrain.projects.project import Project
 from nbtrain.settings.job import POLICIES
-from nbtrain_widgets import first_screen, parts
-from nbtrain_widgets.answers import Answers
-from nbtrain_widgets.attempt_choice import AttemptChoice
+from nbtrain_widgets import parts
 from nbtrain_widgets.bridge import ControlsScript
-from nbtrain_widgets.fields import GROUPS, Field
-from nbtrain_widgets.job_file import JobFileBox
-from nbtrain_widgets.memory import MemoryBar, short_duration
-from nbtrain_widgets.mistakes import Mistakes
-from nbtrain_widgets.pair_questions import PairQuestions
-from nbtrain_widgets.paste import PasteBox
-from nbtrain_widgets.photos import READING_SECONDS, PhotoManager
-from nbtrain_widgets.queue_box import QueueBox
-from nbtrain_widgets.recipe_switch import RecipeSwitch
-from nbtrain_widgets.share import Share
+from nbtrain_widgets.job_form import first_screen
+from nbtrain_widgets.job_form.answers import Answers
+from nbtrain_widgets.job_form.attempt_choice import AttemptChoice
+from nbtrain_widgets.job_form.fields import GROUPS, Field
+from nbtrain_widgets.job_form.job_file import JobFileBox
+from nbtrain_widgets.job_form.memory import MemoryBar, short_duration
+from nbtrain_widgets.job_form.mistakes import Mistakes
+from nbtrain_widgets.job_form.pair_questions import PairQuestions
+from nbtrain_widgets.job_form.paste import PasteBox
+from nbtrain_widgets.job_form.photos import READING_SECONDS, PhotoManager
+from nbtrain_widgets.job_form.queue_box import QueueBox
+from nbtrain_widgets.job_form.recipe_switch import RecipeSwitch
+from nbtrain_widgets.job_form.share import Share
 
 
 class NotReady(UserError):

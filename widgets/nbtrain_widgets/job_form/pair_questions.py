@@ -8,7 +8,7 @@ from typing import Any
 import ipywidgets as widgets
 
 from nbtrain_widgets import parts
-from nbtrain_widgets.fields import Labelled
+from nbtrain_widgets.job_form.fields import Labelled
 
 _ASKED = {"edit": ("sources", "prompt"), "restore": ("degrade",)}
 _QUESTIONS = {

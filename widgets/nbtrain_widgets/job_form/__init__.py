@@ -1,0 +1,1 @@
+"""`JobForm`, and the parts that only it uses."""
