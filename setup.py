@@ -2,4 +2,4 @@
 
 from setuptools import find_packages, setup
 
-setup(packages=[*find_packages(include=["nbtrain", "nbtrain.*"]), "nbtrain.notebooks", "nbtrain_widgets"])
+setup(packages=[*find_packages(include=["nbtrain", "nbtrain.*"]), "nbtrain.notebooks", *find_packages("widgets")])
