@@ -188,7 +188,7 @@ class Sample(ModelRequest):
     order: SampleOrder
     folder: Path
     name: str
-    leg: str = ""
+    segment_id: str = ""
 
 
 @dataclass(frozen=True)

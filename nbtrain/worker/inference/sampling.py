@@ -27,7 +27,7 @@ def sample(request: Sample, channel: Channel) -> None:
         file = request.folder / f"{request.name}-{digest(settings)[:6]}-seed-{seed}.png"
         notes = result.notes(order.prompt, seed, sampler_of(order, request.job)) | settings
         if order.step:
-            notes["leg"] = request.leg
+            notes["leg"] = request.segment_id
         paths.append(str(save_new(result.image, file, notes)))
         if result.fault:
             channel.emit(events.Notice(f"The picture with seed {seed} is {result.fault}."))

@@ -31,7 +31,7 @@ class Previews:
         self.photos = request.validation_photos
         self.folder = request.folder
         self.context = trainer.context
-        self.leg = request.record.segment.id
+        self.segment_id = request.record.segment.id
         self.generator = ImageGenerator(self.context, self.context.setup.preview_tile)
         # These are read at the start, since the photos' folder may be gone by the first preview.
         reader = PhotoReader(self.context.job, self.context.setup.resolution)
@@ -79,7 +79,7 @@ class Previews:
             negative = self.generator.negative(self._text, context.job.preview_negative_prompt)
             [result] = self.generator.generate(model.denoiser, text, negative, [seed], sampler, source)
         image, layout_notes = objective.present(result.image, self._references[photo])
-        notes = result.notes(prompt, seed, sampler) | {"step": step, "leg": self.leg} | layout_notes
+        notes = result.notes(prompt, seed, sampler) | {"step": step, "leg": self.segment_id} | layout_notes
         if prompt not in typed_prompts(context.job):
             del notes["prompt"]  # it is a caption, and people pass these files on
         return str(pictures.save_new(image, self.folder / PREVIEWS / f"step-{step}-{index}.png", notes))
