@@ -56,7 +56,7 @@ class History:
             return record
         settings = segment.settings
         if not settings:
-            # It may have left a whole record in its checkpoints.
+            # Older formats stored no settings with a segment, so take them from its own record.
             own_record = next((one for one in self.records if one.segment.id == segment.id), record)
             settings = own_record.adjustable_settings
         changed = [name for name, value in settings.items() if record.job.get(name) != value]
@@ -157,7 +157,7 @@ class History:
         return [snapshot for snapshot in snapshots if snapshot.step <= self.record.sound_step]
 
     def _choose_current_record(self) -> Record | None:
-        """Find the newest segment's intact snapshot, and return the newest record that includes it.
+        """Take the newest segment that has an intact snapshot, and return the newest record that includes that.
 
         So a segment that has saved nothing is current only if it continues from the newest saved work.
         """
@@ -185,7 +185,7 @@ class History:
 
 def _latest_record_of_each_segment(copies: list[RunCopy]) -> list[Record]:
     records = [record for copy in copies for record in copy.records()]
-    # Records of format 1 tie. The stable sort then prefers the run's own folder, which every start wrote to.
+    # Records of format 1 have no start time. On a tie, the sort keeps the run's own folder first.
     records.sort(key=lambda record: (-record.segment.began, -record.revision))
     latest: dict[str, Record] = {}
     for record in records:

@@ -150,8 +150,11 @@ class Record(BaseModel):
     exports: dict[int, str] = {}
     """File or folder names, by step."""
     resumed_from: int = 0
+    """The step at which the last segment started."""
     exact: bool = True
+    """False once the run has continued from a checkpoint that lacked part of the training state."""
     processes: int = 1
+    """The number of processes that trained."""
     class_images: dict[str, int] = {"generated": 0, "reused": 0}
 
     @property

@@ -25,7 +25,7 @@ class Start:
     checkpoint: Checkpoint | None
     """None to start from the beginning."""
     notes: list[str]
-    """What to tell the user, if that is not the last step that the run had reached."""
+    """Notices for the user, if training starts before the last step that was saved."""
 
     @property
     def step(self) -> int:

@@ -90,13 +90,13 @@ class PairsSpec:
         return usual
 
     def instruction(self, settings: Settings) -> str | None:
-        """Return a general instruction."""
+        """Return the caption for a pair that has none."""
         if settings["degrade"]:
             return "restore the picture"
         return "edit the picture"
 
     def held_out_count(self, wanted: int | None, examples: int) -> int:
-        """Return the number `wanted`, or else about a tenth of the pairs."""
+        """Return the number `wanted`, or else a tenth of the pairs: at most 8, and none of fewer than 5."""
         if wanted is not None:
             return wanted
         if examples < _FEWEST_TO_HOLD_OUT:
