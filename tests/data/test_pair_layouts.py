@@ -11,6 +11,7 @@ from support.helpers import codes, command, encoded, noise_png, pixel_gap, refus
 
 import nbtrain
 from nbtrain import Job, UserError
+from nbtrain.core.findings import Level, at_level
 
 LAYOUTS = {
     "control beside target": ("control/{}.png", "target/{}.png"),
@@ -170,7 +171,7 @@ def test_of_several_sources_for_one_picture_the_unused_ones_are_named():
     rows = ["source,target", "w.png,y001.png", *(f"x{name}.png,y{name}.png" for name in NAMES)]
     write_files("data", {"w.png": noise_png(7), "pairs.csv": "\n".join(rows)})
     assert pairs_of(job_for()) == expected("x{}.png", "y{}.png")
-    [finding] = nbtrain.check(job_for()).findings
+    [finding] = at_level(nbtrain.check(job_for()).findings, Level.WARNING)
     assert (finding.code, finding.file) == ("second_source", "w.png")
     assert "y001.png" in finding.message
 
