@@ -87,6 +87,8 @@ class Notice(Event):
     """Sent with one line of `text` that the user should read."""
 
     text: str
+    code: str = ""
+    """A stable name for the kind of notice, or empty. The wording of `text` may change."""
 
 
 @dataclass(frozen=True)
@@ -185,6 +187,8 @@ class Recovered(Event):
     """Sent when a job continues after a failure, such as running out of memory. `text` says what changed."""
 
     text: str
+    code: str = ""
+    """A stable name for the failure, such as `memory` or `overflow`."""
 
 
 @dataclass(frozen=True)
@@ -244,6 +248,13 @@ class Failed(Event):
     message: str
     details: str = ""
     package: str = ""
+    code: str = ""
+    """The `code` of the error, if it has one."""
+
+    @property
+    def cause(self) -> str:
+        """Return the most exact stable name for the failure: its `code`, or else its `kind`."""
+        return self.code or self.kind
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,12 @@ from nbtrain.core.findings import Finding, Level
 
 
 class NbtrainError(Exception):
-    """A failure whose message names the cause and the fix."""
+    """A failure whose message names the cause and the fix.
+
+    `code` is a stable name for the cause, such as `run_is_busy`, or empty. The message's wording may change.
+    """
+
+    code: str = ""
 
     def _render_traceback_(self) -> list[str]:
         # IPython shows these lines in place of a traceback.
@@ -32,8 +37,9 @@ class UserError(NbtrainError, ValueError):
 
     findings: tuple[Finding, ...] = ()
 
-    def __init__(self, message: str, findings: Iterable[Finding] = ()) -> None:
+    def __init__(self, message: str, findings: Iterable[Finding] = (), *, code: str = "") -> None:
         super().__init__(message)
+        self.code = code
         self.findings = tuple(findings)
 
     @classmethod
@@ -49,8 +55,9 @@ class UserError(NbtrainError, ValueError):
 class TrainingError(NbtrainError, RuntimeError):
     """Raised when the worker fails and no other plan can save the job. `details` holds its traceback."""
 
-    def __init__(self, message: str, details: str = "") -> None:
+    def __init__(self, message: str, details: str = "", *, code: str = "") -> None:
         super().__init__(message)
+        self.code = code
         self.details = details
 
 
@@ -69,8 +76,10 @@ class OutOfMemoryError(TrainingError):
 class Fp16OverflowError(TrainingError):
     """Raised when a model's values overflow or lose their precision in fp16, so it needs a safer mode."""
 
-    def __init__(self, message: str = "The model overflows in fp16", details: str = "") -> None:
-        super().__init__(message, details)
+    def __init__(
+        self, message: str = "The model overflows in fp16", details: str = "", *, code: str = "overflow"
+    ) -> None:
+        super().__init__(message, details, code=code)
 
 
 class DivergedError(TrainingError):

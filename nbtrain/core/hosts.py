@@ -132,7 +132,8 @@ def require_mounted(path: Path) -> None:
     if not os.path.ismount(DRIVE_MOUNT):
         raise UserError(
             f"{path} is on Google Drive, which is not mounted. Run nbtrain.project(NAME) first, or choose another"
-            " folder."
+            " folder.",
+            code="drive_not_mounted",
         )
     parts = path.relative_to(DRIVE_MOUNT).parts
     if not parts or parts[0] not in _DRIVE_ROOTS:

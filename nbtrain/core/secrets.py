@@ -39,7 +39,8 @@ def refuse_tokens(settings: dict[str, Any]) -> None:
         if holds_token([name, value]):
             raise UserError(
                 f"{without_tokens(name)}: this looks like an access token, which nbtrain never stores. Take it out, and"
-                " run `hf auth login`, or set HF_TOKEN or CIVITAI_TOKEN as a secret or an environment variable."
+                " run `hf auth login`, or set HF_TOKEN or CIVITAI_TOKEN as a secret or an environment variable.",
+                code="holds_token",
             )
 
 

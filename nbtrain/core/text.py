@@ -40,9 +40,9 @@ def decode_text(data: bytes, name: str) -> str:
     try:
         text = data.decode("utf-16" if is_utf16 else "utf-8").rstrip("\x1a\0")
     except UnicodeDecodeError:
-        raise UserError(f"{name} {NOT_UTF8}.") from None
+        raise UserError(f"{name} {NOT_UTF8}.", code="not_utf8") from None
     if "\0" in text:  # UTF-16 without a BOM, or UTF-32
-        raise UserError(f"{name} {NOT_UTF8}.")
+        raise UserError(f"{name} {NOT_UTF8}.", code="not_utf8")
     return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n")
 
 

@@ -140,7 +140,8 @@ class PhotoReader:
             data = b""
         if content_digest(data) != picture.digest:
             raise UserError(
-                f"{picture.file} in {picture.source} changed or vanished after it was checked. Run the job again."
+                f"{picture.file} in {picture.source} changed or vanished after it was checked. Run the job again.",
+                code="photo_changed",
             )
         # The smaller the box, the more pixels have to be kept for it.
         left, top, right, bottom = photo.box or (0, 0, 1, 1)

@@ -103,7 +103,8 @@ def compare(
         if row.run.job.objective is not first.run.job.objective:
             raise UserError(
                 f"{first.name} learned from {first.run.job.objective.noun}s, and {row.name} from"
-                f" {row.run.job.objective.noun}s. Compare each kind on its own."
+                f" {row.run.job.objective.noun}s. Compare each kind on its own.",
+                code="different_objectives",
             )
 
     candidates = [Candidate(row.run, row.step, row.name) for row in rows]
@@ -139,14 +140,17 @@ def _open_rows(runs: Any) -> list[ComparedRun]:
             if not run.step and is_single:  # an attempt that never got going
                 continue
             if not run.step or step not in (None, *run.steps):
-                raise UserError(f"{run.path} has no such saved step. It has {run.steps or 'none'}.")
+                raise UserError(
+                    f"{run.path} has no such saved step. It has {run.steps or 'none'}.", code="no_such_step"
+                )
             if step is None:
                 chosen.append((run, run.step))
             else:
                 chosen.append((run, int(step)))
     if not chosen:
         raise UserError(
-            "There is no run with a saved step to compare. Give runs, their folders, or a project's folder."
+            "There is no run with a saved step to compare. Give runs, their folders, or a project's folder.",
+            code="no_runs",
         )
     names = names_of([run.path for run, _ in chosen])
     settings = differences([run._history().record_at(step) for run, step in chosen])

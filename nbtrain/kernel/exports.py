@@ -29,7 +29,9 @@ def chosen_step(history: History, step: int | None) -> int:
     if step is None:
         return history.step
     if not history.has_step(step):
-        raise UserError(f"This run kept no step {step}, or it is damaged. Choose one of {history.steps}.")
+        raise UserError(
+            f"This run kept no step {step}, or it is damaged. Choose one of {history.steps}.", code="no_such_step"
+        )
     return int(step)
 
 
@@ -38,15 +40,16 @@ def exported(
 ) -> Entry:
     """Return the manifest entry of an intact export of that step, or of the latest one for None."""
 
-    def say(text: str) -> None:
-        listener(events.Notice(text))
+    def say(text: str, code: str = "") -> None:
+        listener(events.Notice(text, code))
 
     run = history.folders[0]
     chosen = chosen_step(history, step)
     for folder in history.folders:
         sweep_abandoned(folder)
     if step is None and history.recorded_step > chosen:
-        say(f"Step {history.recorded_step} is damaged or missing, so these are the weights of step {chosen}.")
+        text = f"Step {history.recorded_step} is damaged or missing, so these are the weights of step {chosen}."
+        say(text, code="damaged_step")
 
     intact = history.entry(layout, chosen)
     if intact and intact.run == run:
@@ -54,7 +57,7 @@ def exported(
     for entry in history.entries(layout, chosen):
         if entry.run == run and os.path.lexists(entry.path):
             entry.save()  # if it is only in memory, the damaged file would pass for the user's
-            say(f"{entry.path} is damaged, and is made again.")
+            say(f"{entry.path} is damaged, and is made again.", code="damaged_export")
             break
     if intact:  # in a working copy
         with suppress(OSError):  # the run's folder may be full

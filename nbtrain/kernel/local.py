@@ -33,7 +33,10 @@ def this_machine(job: Job, base: Base, failed_modes: Set[str] = frozenset()) -> 
     """Return the hardware that the job would run on. The `failed_modes` of fp16 are marked as broken on it."""
     processes = 1 if job.processes == "auto" else job.processes
     if processes > 1 and hosts.on_windows() and not hosts.launched_processes():
-        raise UserError(f"processes is {processes}, but Windows can start only one. Leave processes out, or use WSL.")
+        raise UserError(
+            f"processes is {processes}, but Windows can start only one. Leave processes out, or use WSL.",
+            code="one_process_on_windows",
+        )
     if job.optimizer == "adafactor" and (hosts.launched_processes() or 1) > 1:
         raise UserError("adafactor trains on one card. Start the job without torchrun, or leave optimizer out.")
     found = hardware.probe(job.device, processes)

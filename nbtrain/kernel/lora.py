@@ -234,7 +234,9 @@ class Lora:
             The new LoRA.
         """
         if layout not in (None, *get_args(LoraLayout)):
-            raise UserError(f"layout is {layout!r}. Choose one of {', '.join(get_args(LoraLayout))}.")
+            raise UserError(
+                f"layout is {layout!r}. Choose one of {', '.join(get_args(LoraLayout))}.", code="unknown_layout"
+            )
         new_layout = layout or self.layout
         adapters = self._fitted.adapters()
         suffix: str = new_layout

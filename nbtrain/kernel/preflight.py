@@ -172,8 +172,8 @@ class Preflight:
         if old and self.step:
             applied = changes.accept_changes(old, new, self.job, self.step)
 
-        for note in self.start.notes:
-            self.say(note)
+        for notice in self.start.notices:
+            self.listener(notice)
         if applied:
             self.say(listing(f"These changes apply from step {self.start.step} on:", applied))
         if self.resolved.kept:
@@ -192,14 +192,14 @@ class Preflight:
             new.kept_photos = old.kept_photos
         return new
 
-    def say(self, text: str) -> None:
+    def say(self, text: str, code: str = "") -> None:
         """Send a notice to the listener."""
-        self.listener(events.Notice(text))
+        self.listener(events.Notice(text, code))
 
     def say_about_settings(self) -> None:
         """Send a notice for each finding about the job's settings."""
         for finding in self.resolved.about_settings:
-            self.say(finding.message)
+            self.say(finding.message, finding.code)
 
     @property
     def _begun(self) -> Record | None:
@@ -241,7 +241,8 @@ class Preflight:
         if job.processes not in ("auto", launch.setup.processes):
             self.say(
                 f"A step has only {launch.setup.processes} image(s), so only that many of the {job.processes} processes"
-                " train."
+                " train.",
+                code="fewer_processes",
             )
 
     def _machine(self) -> hardware.Hardware:
@@ -279,5 +280,5 @@ class Preflight:
             return None
         plan = local.plan_of(self.resolved, machine, self.listener)
         if not plan.fits:
-            raise UserError(plan.advice)
+            raise UserError(plan.advice, code="does_not_fit")
         return plan

@@ -91,7 +91,7 @@ class Worker:
         if listener_error:
             raise listener_error
         if stopping and isinstance(event, events.Failed):
-            listener(events.Notice(f"While stopping: {event.message}"))
+            listener(events.Notice(f"While stopping: {event.message}", code=event.cause))
             return events.Finished(stopped=True)
         return event
 
@@ -159,9 +159,9 @@ def conclude(outcome: Outcome, listener: events.Listener) -> None:
     listener(outcome)
     if isinstance(outcome, events.Failed):
         if outcome.kind == "user":
-            raise UserError(outcome.message)
+            raise UserError(outcome.message, code=outcome.code)
         kinds = {"memory": OutOfMemoryError, "overflow": Fp16OverflowError}
-        raise kinds.get(outcome.kind, TrainingError)(outcome.message, outcome.details)
+        raise kinds.get(outcome.kind, TrainingError)(outcome.message, outcome.details, code=outcome.cause)
     if outcome.stopped:
         raise StoppedByUser
 

@@ -146,7 +146,10 @@ class Run:
             The file or folder, inside the run's folder.
         """
         if layout not in (None, *self.layouts):
-            raise UserError(f"This run cannot be exported as {layout!r}. Choose one of {', '.join(self.layouts)}.")
+            raise UserError(
+                f"This run cannot be exported as {layout!r}. Choose one of {', '.join(self.layouts)}.",
+                code="unknown_layout",
+            )
         return self._exported(step, layout, or_progress_bar(on_event)).path
 
     def score(self, count: int = 12, on_event: Listener | None = None) -> Scores:
@@ -328,7 +331,10 @@ class Run:
         """Raise `UserError` unless the run has done all its steps. In a notebook, that ends Run All."""
         note = self.unfinished_note()
         if note:
-            raise UserError(f"{note} Run the training cell again to continue, or the cells below to try it as it is.")
+            raise UserError(
+                f"{note} Run the training cell again to continue, or the cells below to try it as it is.",
+                code="run_is_unfinished",
+            )
 
     def unfinished_note(self) -> str:
         """Return a sentence that says how far the run has come, or an empty string if it has finished."""

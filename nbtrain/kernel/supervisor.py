@@ -115,7 +115,7 @@ class Supervisor:
             return False
         self.step_seconds.clear()
         self._update(plan=self._plan_json())
-        self.handle(events.Recovered(f"{cause}; going on with a new plan. {self._summary()}."))
+        self.handle(events.Recovered(f"{cause}; going on with a new plan. {self._summary()}.", code=failure.cause))
         return True
 
     def _take_leaner_plan(self) -> bool:
@@ -151,7 +151,7 @@ class Supervisor:
         doing = self.stage.activity
         match failure.kind:
             case "user":
-                return UserError(failure.message)
+                return UserError(failure.message, code=failure.code)
             case "memory":
                 text = (
                     f"Memory ran out while {doing}, and no leaner plan is left ({failure.message}). Close other"
@@ -168,7 +168,7 @@ class Supervisor:
                 text = f'{failure.message}. Set precision = "fp32", and run the job again.'
             case _:
                 text = f"The job failed while {doing}. {failure.message}"
-        return TrainingError(text, failure.details)
+        return TrainingError(text, failure.details, code=failure.cause)
 
     def _announce(self) -> None:
         self._update(plan=self._plan_json())

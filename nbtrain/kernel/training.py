@@ -168,7 +168,7 @@ def _train(preflight: Preflight, launch: Launch, record: Record) -> Run:
 
     run = Run(preflight.output)
     if outcome.stopped:
-        preflight.say(_after_stopping(supervisor.step, run.step, launch.job.steps))
+        listener(_after_stopping(supervisor.step, run.step, launch.job.steps))
     listener(outcome)
     return run
 
@@ -185,7 +185,8 @@ def _prepare_run(preflight: Preflight, launch: Launch, record: Record) -> RunWri
     for orphan in orphans(history):
         say(
             f"An earlier run in {output} left saved steps in {orphan}. Keep that folder if you moved the run, and"
-            " delete it if the run is no longer wanted."
+            " delete it if the run is no longer wanted.",
+            code="orphaned_steps",
         )
     if any(photo.written_by for photo in launch.report.photos) and not model_captions.file_of(job).exists():
         model_captions.save(job, model_captions.read(job))  # they were another run's
@@ -268,10 +269,11 @@ def _not_delivered(mirror: Mirror) -> NotDeliveredError:
     )
 
 
-def _after_stopping(trained: int, saved: int, steps: int) -> str:
+def _after_stopping(trained: int, saved: int, steps: int) -> events.Notice:
     if trained > saved:
         kept = "nothing is saved"
         if saved:
             kept = f"only step {saved} is saved"
-        return f"Stopped at step {trained} of {steps}, but {kept}. Run the job again to go on from step {saved}."
-    return f"Stopped at step {saved} of {steps}. Run the job again to continue."
+        text = f"Stopped at step {trained} of {steps}, but {kept}. Run the job again to go on from step {saved}."
+        return events.Notice(text, code="stopped_unsaved")
+    return events.Notice(f"Stopped at step {saved} of {steps}. Run the job again to continue.", code="stopped")

@@ -73,4 +73,4 @@ def require_supported() -> None:
     """Raise `UserError` if the installed versions of essential packages do not go together."""
     lines = clashes()
     if lines:
-        raise UserError(listing("Some installed packages do not go together:", lines))
+        raise UserError(listing("Some installed packages do not go together:", lines), code="incompatible_packages")

@@ -154,7 +154,8 @@ class FittedLora:
         if is_dora and not _scales_rows(adapter, outputs):
             raise UserError(
                 f"{adapter.file} is a DoRA that scales its layers' columns, and nbtrain's scale rows. Merge it into its"
-                " base with the tool that made it, and give that as model."
+                " base with the tool that made it, and give that as model.",
+                code="dora_scales_columns",
             )
 
         part, _, path = first_name.partition(".")
@@ -191,10 +192,14 @@ def open_lora(path: Path, base: Base | None) -> FittedLora:
     preset = _fit_to_a_preset(stored)
     if preset is None:
         raise UserError(
-            f"{path} does not fit this {base.family} model, {mismatch}. Give the model that it was made for."
+            f"{path} does not fit this {base.family} model, {mismatch}. Give the model that it was made for.",
+            code="lora_does_not_fit",
         )
     name, _ = preset
-    raise UserError(f'{path} is a LoRA for {name}, and does not fit this model. Use model = "{name}", or one like it.')
+    raise UserError(
+        f'{path} is a LoRA for {name}, and does not fit this model. Use model = "{name}", or one like it.',
+        code="lora_of_other_family",
+    )
 
 
 def _fit_to_a_preset(stored: StoredLora) -> tuple[str, FittedLora] | None:

@@ -45,7 +45,8 @@ def as_stack(loras: Any) -> Stack:
         path = getattr(lora, "weights", lora)
         if not isinstance(path, str | os.PathLike) or not math.isfinite(strength):
             raise UserError(
-                'Give each LoRA as a file, a Lora or a Run, alone or with a strength: [("a.safetensors", 0.8)].'
+                'Give each LoRA as a file, a Lora or a Run, alone or with a strength: [("a.safetensors", 0.8)].',
+                code="invalid_loras",
             )
         refuse_tokens({"A LoRA's path": path})
         stack.append((Path(clean_location(path)).absolute(), float(strength)))
@@ -65,7 +66,8 @@ def open_stack(stack: Stack, base: Base) -> list[tuple[FittedLora, float]]:
         if lora.is_dora and (len(opened) > 1 or strength != 1):
             raise UserError(
                 f"{lora.stored.path.name} is a DoRA, whose effect neither scales nor adds to another's. Use it alone,"
-                " at strength 1."
+                " at strength 1.",
+                code="dora_cannot_combine",
             )
     return opened
 

@@ -43,14 +43,15 @@ def from_init_lora(job: Job, base: Base, recorded: Shapes | None = None) -> Star
         try:
             fitted = open_lora(file, base)
         except UserError as error:
-            raise UserError(f"init_lora: {error}") from None
+            raise UserError(f"init_lora: {error}", code=error.code) from None
         shapes = _with_given_alphas(job, base, fitted.shapes)
         notes = fitted.notes
 
     settings = settings_of(shapes, base)
     if settings["train_text_encoder"] and not base.spec.trains_text_encoders:
         raise UserError(
-            f"init_lora: {file} also adapts the text encoder, which {base.family} cannot train. {_WITHOUT_TEXT}"
+            f"init_lora: {file} also adapts the text encoder, which {base.family} cannot train. {_WITHOUT_TEXT}",
+            code="untrainable_text_encoder",
         )
     highest = max(shape.rank for shape in shapes.values())
     if highest > _MAX_RANK:

@@ -67,7 +67,10 @@ class StoredAdapter:
             values = (values.astype(np.uint32) << 16).view(np.float32)
         values = values.astype(np.float32, copy=False)
         if values.size != count or not np.isfinite(values).all():
-            raise UserError(f"{self.file} is damaged: {key} is not all finite numbers. Use another file, or step.")
+            raise UserError(
+                f"{self.file} is damaged: {key} is not all finite numbers. Use another file, or step.",
+                code="lora_not_finite",
+            )
         return values.reshape(self.shape(role))
 
 
@@ -116,7 +119,10 @@ def files_of(path: Path) -> list[Path]:
     if path.is_file():
         return [path]
     if not path.is_dir():
-        raise UserError(f"There is no LoRA at {path}. Check its path: it is a .safetensors file on this machine.")
+        raise UserError(
+            f"There is no LoRA at {path}. Check its path: it is a .safetensors file on this machine.",
+            code="lora_not_found",
+        )
 
     one_for_each_part = [f"{part}/{PEFT_WEIGHTS}" for part in _PARTS]
     for names in (["pytorch_lora_weights.safetensors"], [PEFT_WEIGHTS], one_for_each_part):
@@ -127,7 +133,7 @@ def files_of(path: Path) -> list[Path]:
     inside = sorted(path.glob("*.safetensors"))
     if inside:
         advice += f", such as {inside[-1]}"
-    raise UserError(f"{path} is a folder, and no LoRA. {advice}.")
+    raise UserError(f"{path} is a folder, and no LoRA. {advice}.", code="lora_is_a_folder")
 
 
 def mark_of(path: Path) -> str:
@@ -180,14 +186,18 @@ def _adapters_in(file: Path, header: Header) -> list[StoredAdapter]:
 
     for marker, kind in _OTHER_KINDS.items():
         if any(marker in key for key in unknown):
-            raise UserError(f"{file} is a {kind}, which nbtrain does not read. Use a LoRA, a LoCon or a DoRA.")
+            raise UserError(
+                f"{file} is a {kind}, which nbtrain does not read. Use a LoRA, a LoCon or a DoRA.",
+                code="unsupported_adapter",
+            )
     has_matrices = any("down" in keys for keys in keys_by_stem.values())
     if not has_matrices or len(unknown) > len(header.shapes) / 2:
-        raise UserError(f"{file} is not a LoRA. If it is a whole model, give it as model.")
+        raise UserError(f"{file} is not a LoRA. If it is a whole model, give it as model.", code="not_a_lora")
     if unknown:
         raise UserError(
             f"{file} also changes the model in ways that a LoRA does not, such as {unknown[0]}. Merge it into its base"
-            " with the tool that made it, and give that as model."
+            " with the tool that made it, and give that as model.",
+            code="more_than_a_lora",
         )
 
     # In peft's layout, only the folder says which part a file adapts.
@@ -206,7 +216,8 @@ def _adapters_in(file: Path, header: Header) -> list[StoredAdapter]:
                 )
         if not _has_valid_shapes(adapter):
             raise UserError(
-                f"{file} is damaged: {adapter.stem} lacks a down and an up matrix that fit. Download it again."
+                f"{file} is damaged: {adapter.stem} lacks a down and an up matrix that fit. Download it again.",
+                code="damaged_lora",
             )
         adapters.append(adapter)
     return adapters

@@ -178,4 +178,7 @@ def _require_intact(copy: Path, place: Path, job: Job) -> None:
             damaged = [str(set_folder)]
     if damaged:
         heading = f"There are no pictures at {place}, and the run's own copy is damaged or has not all arrived:"
-        raise UserError(f"{listing(heading, damaged, most=10)}\nPut the pictures back there, and run the job again.")
+        raise UserError(
+            f"{listing(heading, damaged, most=10)}\nPut the pictures back there, and run the job again.",
+            code="damaged_kept_photos",
+        )

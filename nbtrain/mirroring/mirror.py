@@ -110,12 +110,13 @@ class Mirror:
             if self.problem is None and not self._is_closing:
                 self._say(
                     f"Copying to {self.output} is failing ({summary(error)}). Training goes on, and the copy is tried"
-                    " again."
+                    " again.",
+                    code="mirror_failing",
                 )
             self.problem = summary(error)
             return False
         if self.problem:
-            self._say(f"Copying to {self.output} works again.")
+            self._say(f"Copying to {self.output} works again.", code="mirror_restored")
         self.problem = None
         return True
 
@@ -159,5 +160,5 @@ class Mirror:
             log.merge(self.working_copy, self.output, self._say)
             self._events.put(events.Mirrored(step))
 
-    def _say(self, text: str) -> None:
-        self._events.put(events.Notice(text))
+    def _say(self, text: str, code: str = "") -> None:
+        self._events.put(events.Notice(text, code))

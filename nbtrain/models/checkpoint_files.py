@@ -41,7 +41,8 @@ def describe_file(header: Header, label: str, job: Job, config_model: Base | Non
     if edm_marks:
         raise UserError(
             f"{label} is an EDM model, like Playground v2.5 and CosXL: it has the mark {edm_marks[0]}."
-            f" {OTHER_SCHEDULE.format(spec.name)}"
+            f" {OTHER_SCHEDULE.format(spec.name)}",
+            code="other_schedule",
         )
 
     out_channels, in_channels, _, _ = first_layer
@@ -49,9 +50,12 @@ def describe_file(header: Header, label: str, job: Job, config_model: Base | Non
     if in_channels != configs["unet"].get("in_channels", 4):
         configs = configs | {"unet": configs["unet"] | {"in_channels": in_channels}}
     if not spec.has_known_inputs(configs):
-        raise UserError(f"{label} is an inpainting or image-to-image model. {SUPPORTED}")
+        raise UserError(f"{label} is an inpainting or image-to-image model. {SUPPORTED}", code="inpainting_model")
     if not job.vae and not all(name in header.shapes for name in _VAE_ENDS):
-        raise UserError(f'{label} has no VAE. Set vae to the one that its maker names, or to vae = "{spec.repo}".')
+        raise UserError(
+            f'{label} has no VAE. Set vae to the one that its maker names, or to vae = "{spec.repo}".',
+            code="model_has_no_vae",
+        )
     base = Base(spec.name, configs)
     if out_channels != base.configs["unet"]["block_out_channels"][0]:
         raise UserError(f"{label} is not the size of {spec.name}. Set config_from to a diffusers folder of its shape.")
@@ -81,14 +85,21 @@ def predicts_v_by_yaml(path: Path) -> bool:
 def _refuse_other_kinds(names: list[str], label: str) -> None:
     """Raise `UserError` if the tensors' names are those of a LoRA or of a transformer."""
     if any("lora_" in name for name in names):
-        raise UserError(f"{label} is a LoRA, not a base model. Give its base as model, and this file as init_lora.")
+        raise UserError(
+            f"{label} is a LoRA, not a base model. Give its base as model, and this file as init_lora.",
+            code="model_is_a_lora",
+        )
     if any("double_blocks." in name for name in names):
-        raise UserError(f"{label} is a FLUX single file. Give a preset (flux1, flux2-klein) or a diffusers folder.")
+        raise UserError(
+            f"{label} is a FLUX single file. Give a preset (flux1, flux2-klein) or a diffusers folder.",
+            code="unsupported_single_file",
+        )
     transformer = transformer_of_file(names)
     if transformer:
         raise UserError(
             f"{label} is a single file of {transformer.title}, which nbtrain trains from diffusers folders. Give the"
-            f" preset {transformer.name}, or such a folder."
+            f" preset {transformer.name}, or such a folder.",
+            code="unsupported_single_file",
         )
 
 

@@ -62,7 +62,9 @@ def _version_from_path(url: str) -> str:
     if model:
         versions = _get_json(f"models/{model[1]}")["modelVersions"]
         return str(versions[0]["id"])
-    raise UserError(f"{web.shown(url)} is not a model's page on Civitai. Copy that, or its download link.")
+    raise UserError(
+        f"{web.shown(url)} is not a model's page on Civitai. Copy that, or its download link.", code="not_a_model_page"
+    )
 
 
 def _choose_file(info: Any, query: dict[str, str], setting: str) -> Any:
@@ -73,19 +75,26 @@ def _choose_file(info: Any, query: dict[str, str], setting: str) -> Any:
         advice = "Give its base as model"
         if "lo" in kind.lower():  # LORA or LoCon
             advice += ", and download this one for init_lora"
-        raise UserError(f"{title} is a {kind.replace('LORA', 'LoRA')} on Civitai, not a base model. {advice}.")
+        raise UserError(
+            f"{title} is a {kind.replace('LORA', 'LoRA')} on Civitai, not a base model. {advice}.",
+            code="not_a_base_model",
+        )
 
     types = _FILE_TYPES[setting]
     if kind == "VAE":  # a VAE with a page of its own is that page's "Model"
         types += _FILE_TYPES["model"]
     files = [file for file in info.get("files") or [] if file.get("type", "Model") in types]
     if not files:
-        raise UserError(f"{title} has no {setting} file on Civitai; it may be archived. Choose another version.")
+        raise UserError(
+            f"{title} has no {setting} file on Civitai; it may be archived. Choose another version.",
+            code="no_file_on_civitai",
+        )
     safe = [file for file in files if file["name"].lower().endswith(".safetensors")]
     if not safe:
         raise UserError(
             f"{title} comes only as {files[0]['name']}, and opening that can run code. Choose a version with a"
-            " .safetensors file."
+            " .safetensors file.",
+            code="pickled_file",
         )
 
     def merits(file: Any) -> list[bool]:

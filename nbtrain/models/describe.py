@@ -69,7 +69,10 @@ def require_side(side: int, base: Base, name: str) -> None:
     """Raise `UserError` unless the model can take an image side of that many pixels. `name` is the setting's name."""
     if side % base.size_multiple:
         nearest = max(1, round(side / base.size_multiple)) * base.size_multiple
-        raise UserError(f"{name} is {side}, and {base.family} needs a multiple of {base.size_multiple}. Try {nearest}.")
+        raise UserError(
+            f"{name} is {side}, and {base.family} needs a multiple of {base.size_multiple}. Try {nearest}.",
+            code="size_not_a_multiple",
+        )
 
 
 def _require_suitable(job: Job, base: Base) -> None:
@@ -77,24 +80,38 @@ def _require_suitable(job: Job, base: Base) -> None:
     require_side(job.resolution or base.size_multiple, base, "resolution")
     if job.objective.takes_source and not base.spec.source_as:
         able = " or ".join(spec.name for spec in FAMILIES.values() if spec.source_as)
-        raise UserError(f"{base.family} cannot be given a source, so it cannot learn from pairs. Use {able}.")
+        raise UserError(
+            f"{base.family} cannot be given a source, so it cannot learn from pairs. Use {able}.",
+            code="cannot_learn_from_pairs",
+        )
     if job.objective.takes_source and job.source_dropout and base.spec.source_as == "tokens":
-        raise UserError(f"{base.family} has no guidance by the source, so it needs no source_dropout. Leave it out.")
+        raise UserError(
+            f"{base.family} has no guidance by the source, so it needs no source_dropout. Leave it out.",
+            code="no_source_guidance",
+        )
     if not (base.spec.trains_whole or job.training_method.has_frozen_base):
-        raise UserError(f'{base.family} is too large to train whole. Use method = "lora".')
+        raise UserError(
+            f'{base.family} is too large to train whole. Use method = "lora".', code="too_large_to_train_whole"
+        )
     if job.train_text_encoder and not base.spec.trains_text_encoders:
-        raise UserError(f"The text encoder of {base.family} is too large to train. Leave train_text_encoder out.")
+        raise UserError(
+            f"The text encoder of {base.family} is too large to train. Leave train_text_encoder out.",
+            code="untrainable_text_encoder",
+        )
     if job.conv_rank and not base.spec.convolution_targets:
-        raise UserError(f"{base.family} has no convolutions to adapt. Leave conv_rank out.")
+        raise UserError(f"{base.family} has no convolutions to adapt. Leave conv_rank out.", code="no_convolutions")
     if job.clip_skip and not base.spec.reads_in_chunks:
-        raise UserError(f"{base.family} takes no text from CLIP's layers. Leave clip_skip out.")
+        raise UserError(f"{base.family} takes no text from CLIP's layers. Leave clip_skip out.", code="no_clip_layers")
     layers = min(int(base.configs[part].get("num_hidden_layers", 12)) for part in base.spec.text_encoders)
     if job.clip_skip and job.clip_skip > layers:
         raise UserError(f"clip_skip is {job.clip_skip}, and this model's text encoder has {layers} layers. Lower it.")
     if job.preview_negative_prompt and not base.takes_negative_prompt:
         raise UserError("This model's guidance is distilled, so it takes no preview_negative_prompt. Leave it out.")
     if base.spec.fixed_prediction and job.prediction_type != "auto":
-        raise UserError(f"{base.family} always predicts its {base.spec.fixed_prediction}. Leave prediction_type out.")
+        raise UserError(
+            f"{base.family} always predicts its {base.spec.fixed_prediction}. Leave prediction_type out.",
+            code="fixed_prediction_type",
+        )
     is_flow = base.prediction_type == "flow"
     if is_flow and job.sampler != "euler" and "sampler" in job.model_fields_set:
         raise UserError(f"{base.family} is sampled with Euler only. Leave sampler out.")
@@ -143,7 +160,9 @@ def describe_folder(folder: Path, label: str) -> Base:
             hint = f"Did you mean {models_inside[0]}?"
         else:
             hint = "Give a diffusers folder or a .safetensors file as model."
-        raise UserError(f"{label} is not a diffusers model: it has no model_index.json. {hint}")
+        raise UserError(
+            f"{label} is not a diffusers model: it has no model_index.json. {hint}", code="not_a_diffusers_model"
+        )
 
     index = read_config(folder / index_name)
     pipeline = str(index.get("_class_name"))
@@ -158,13 +177,16 @@ def describe_folder(folder: Path, label: str) -> Base:
     if spec is None:
         raise UserError(f"{label} holds a {pipeline}. {SUPPORTED}")
     if any(config.get("quantization_config") for config in configs.values()):
-        raise UserError(f'{label} is already quantised. Give the original model, with quantize = "nf4" if need be.')
+        raise UserError(
+            f'{label} is already quantised. Give the original model, with quantize = "nf4" if need be.',
+            code="already_quantized",
+        )
     if not spec.has_known_inputs(configs):
-        raise UserError(f"{label} is an inpainting or image-to-image model. {SUPPORTED}")
+        raise UserError(f"{label} is an inpainting or image-to-image model. {SUPPORTED}", code="inpainting_model")
     configs["pipeline"] = index
     obstacle = spec.obstacle(configs)
     if obstacle:
-        raise UserError(f"{label} {obstacle}. {OTHER_SCHEDULE.format(spec.name)}")
+        raise UserError(f"{label} {obstacle}. {OTHER_SCHEDULE.format(spec.name)}", code="other_schedule")
     # The index lists each component as [library, class], and an absent one as [null, null].
     checker = index.get("safety_checker")
     has_checker = bool(checker and checker[0] is not None)

@@ -119,7 +119,9 @@ def _weight_fingerprints(folder: Path) -> list[str]:
         names, _ = downloads.weight_files(sorted(os.listdir(folder)))
     if not names:
         alternative = _ALTERNATIVES.get(folder.name, "")
-        raise UserError(f"The model has no weights in {folder}. Download it again, whole{alternative}.")
+        raise UserError(
+            f"The model has no weights in {folder}. Download it again, whole{alternative}.", code="no_weights"
+        )
     return [fingerprint(folder / name) for name in names]
 
 
@@ -131,7 +133,9 @@ def _tokenizer_fingerprints(base: Base, folder: Path) -> list[str]:
             file = folder / part / "vocab.json"
         # transformers would load an empty folder silently, and read every caption as unknown tokens.
         if not file.is_file():
-            raise UserError(f"The model has no tokenizer in {folder / part}. Download it again, whole.")
+            raise UserError(
+                f"The model has no tokenizer in {folder / part}. Download it again, whole.", code="no_tokenizer"
+            )
         fingerprints.append(fingerprint(file))
     return fingerprints
 

@@ -82,20 +82,24 @@ def parse_header(start: bytes, label: str, size: int | None) -> Header:
     """
     length = _header_length(start)
     if length is None:
-        raise UserError(f"{label} {_why_not_safetensors(start)}")
+        code, reason = _why_not_safetensors(start)
+        raise UserError(f"{label} {reason}", code=code)
     try:
         stored = dict(json.loads(start[8 : 8 + length]))
         stored_metadata = stored.pop("__metadata__", None) or {}
         metadata = {str(key): str(value) for key, value in stored_metadata.items()}
         entries = _ENTRIES.validate_python(stored)
     except (ValueError, TypeError, AttributeError, RecursionError):
-        raise UserError(f"{label} is incomplete or damaged: its header cannot be read. Download it again.") from None
+        raise UserError(
+            f"{label} is incomplete or damaged: its header cannot be read. Download it again.", code="damaged_header"
+        ) from None
 
     data_start = 8 + length
     expected = data_start + max((entry.data_offsets[1] for entry in entries.values()), default=0)
     if size is not None and size < expected:
         raise UserError(
-            f"{label} is incomplete: the download was cut off at {size:,} of {expected:,} bytes. Download it again."
+            f"{label} is incomplete: the download was cut off at {size:,} of {expected:,} bytes. Download it again.",
+            code="file_is_cut_off",
         )
     return Header(
         shapes={name: entry.shape for name, entry in entries.items()},
@@ -135,17 +139,24 @@ def _header_length(start: bytes) -> int | None:
     return length
 
 
-def _why_not_safetensors(start: bytes) -> str:
+def _why_not_safetensors(start: bytes) -> tuple[str, str]:
+    """Return a code, and the words that follow the file's name."""
     text = start.removeprefix(codecs.BOM_UTF8).lstrip()
     if len(start) < 9:
-        return "is empty or incomplete. Download it again."
+        return "empty_file", "is empty or incomplete. Download it again."
     if text.startswith((b"<", b"{")):
-        return "is a web page, probably a login page, and not a model. Sign in to the site and download the file again."
+        reason = (
+            "is a web page, probably a login page, and not a model. Sign in to the site and download the file again."
+        )
+        return "web_page", reason
     if text.startswith(b"version https://git-lfs"):
-        return "is a Git LFS pointer, not the model. Run `git lfs pull`, or download the file itself."
+        return "lfs_pointer", "is a Git LFS pointer, not the model. Run `git lfs pull`, or download the file itself."
     if start.startswith((b"PK", b"\x80")):
-        return "is a pickled checkpoint, which can run code when opened. Use the model's .safetensors version."
-    return "is not a safetensors file. Download it again."
+        return (
+            "pickled_file",
+            "is a pickled checkpoint, which can run code when opened. Use the model's .safetensors version.",
+        )
+    return "not_safetensors", "is not a safetensors file. Download it again."
 
 
 def copy_without(source: Path, target: Path, keys: Collection[str]) -> None:

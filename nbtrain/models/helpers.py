@@ -57,7 +57,10 @@ def describe_caption_model(name: str) -> CaptionModel:
     if not os.path.isabs(name):
         place = downloads.hub_location(name, None)
     if place is None or (isinstance(place, Path) and not place.is_dir()):
-        raise UserError(f'caption_model is {without_tokens(name)}. Give "auto", "wd", a Hub id or a model\'s folder.')
+        raise UserError(
+            f'caption_model is {without_tokens(name)}. Give "auto", "wd", a Hub id or a model\'s folder.',
+            code="unknown_caption_model",
+        )
     if name == TAGGER:
         _require_onnx()
 
@@ -75,7 +78,8 @@ def describe_caption_model(name: str) -> CaptionModel:
     if not (weights and "config.json" in names and _takes_images(place)):
         raise UserError(
             f"caption_model is {label}, which is neither an image-text model of transformers nor a WD tagger. Try"
-            f" {SMALL_CAPTIONER}."
+            f" {SMALL_CAPTIONER}.",
+            code="not_a_caption_model",
         )
     parameters = sum(_count_parameters(place, file) for file in weights if file.endswith(".safetensors"))
     files = downloads.component_files(names, with_weights=True)

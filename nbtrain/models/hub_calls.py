@@ -46,9 +46,10 @@ def read(repo: str, call: Callable[[Token], Result], kind: str = "model", retry:
     except NbtrainError:
         raise
     except Exception as error:
-        message = _error_message(error, repo, kind)
-        if message:
-            raise UserError(without_tokens(message)) from None
+        explanation = _explanation(error, repo, kind)
+        if explanation:
+            code, message = explanation
+            raise UserError(without_tokens(message), code=code) from None
         raise
 
 
@@ -138,8 +139,8 @@ def _causes(error: BaseException | None) -> list[BaseException]:
     return [error, *_causes(error.__cause__)]
 
 
-def _error_message(error: Exception, repo: str, kind: str) -> str | None:
-    """Return what happened and what to do, or None for an error that is not a known one."""
+def _explanation(error: Exception, repo: str, kind: str) -> tuple[str, str] | None:
+    """Return a code and a message that says what to do, or None for an error that is not a known one."""
     from huggingface_hub import errors
 
     page = f"https://huggingface.co/{repo}"
@@ -152,33 +153,45 @@ def _error_message(error: Exception, repo: str, kind: str) -> str | None:
         return any(isinstance(cause, kinds) for cause in _causes(error))
 
     if caused_by(errors.GatedRepoError):
-        return f"{repo} is gated. Accept its licence at {page}, and give that account's token. {log_in}"
+        return "gated_repo", f"{repo} is gated. Accept its licence at {page}, and give that account's token. {log_in}"
     if caused_by(errors.RevisionNotFoundError):
-        return f"{repo} has no such revision. Check `revision` against the branches and tags at {page}."
-    if caused_by(errors.RemoteEntryNotFoundError):
-        return f"{repo} has no such file. Check its name at {page}."
-    if caused_by(errors.RepositoryNotFoundError, errors.HFValidationError) or status == 404:
         return (
+            "no_such_revision",
+            f"{repo} has no such revision. Check `revision` against the branches and tags at {page}.",
+        )
+    if caused_by(errors.RemoteEntryNotFoundError):
+        return "no_such_file", f"{repo} has no such file. Check its name at {page}."
+    if caused_by(errors.RepositoryNotFoundError, errors.HFValidationError) or status == 404:
+        return "not_found", (
             f"{repo} was not found, on this machine or as a {kind} on the Hub. Check the spelling. If it is private,"
             f" it needs your token. {log_in}"
         )
     if status == 401:
-        return f"The Hub does not accept your token, so {repo} cannot be read. Make a new one. {log_in}"
+        return (
+            "token_refused",
+            f"The Hub does not accept your token, so {repo} cannot be read. Make a new one. {log_in}",
+        )
     if status == 403:
-        return f"The Hub refused access to {repo}. Check at {page} that your account and token may read it."
+        return (
+            "access_refused",
+            f"The Hub refused access to {repo}. Check at {page} that your account and token may read it.",
+        )
     if status == 429:
         message = f"{RATE_LIMIT}, so {repo} cannot be read. {when_to_retry(response_of(error).headers)}."
         if not credentials.hub_token():
             message += f" A token raises the limit. {log_in}"
-        return message
+        return "rate_limited", message
     if status:
-        return f"The Hub answered with the error {status} for {repo}. Try again in a few minutes."
+        return "server_error", f"The Hub answered with the error {status} for {repo}. Try again in a few minutes."
     if caused_by(errors.LocalEntryNotFoundError) or is_connection_error(error):
         is_set_offline = caused_by(errors.OfflineModeIsEnabled)
         advice = "Unset HF_HUB_OFFLINE." if is_set_offline else hosts.offline_advice()
-        return f"{repo} is not in the cache, and the Hub cannot be reached. {advice} Or give a local path."
-    if caused_by(OSError) or is_xet_failure(error):
         return (
+            "unreachable",
+            f"{repo} is not in the cache, and the Hub cannot be reached. {advice} Or give a local path.",
+        )
+    if caused_by(OSError) or is_xet_failure(error):
+        return "download_failed", (
             f"Downloading {repo} failed: {summary(error)}. Check the free disk space, and try again; HF_HOME moves the"
             " downloads."
         )

@@ -109,7 +109,10 @@ def _resolve(url: str, version: str | None, setting: str) -> Link:
     if fragment.lower().startswith("sha256="):
         sha256 = fragment.partition("=")[2]
         if not _HEX_SHA256.fullmatch(sha256):
-            raise UserError(f"After #sha256=, {web.shown(url)} needs 64 hexadecimal digits. Copy the hash again.")
+            raise UserError(
+                f"After #sha256=, {web.shown(url)} needs 64 hexadecimal digits. Copy the hash again.",
+                code="invalid_hash",
+            )
     if not civitai.is_civitai(url):
         return Link(address, "", sha256)
     link = civitai.resolve(url, version, setting)
@@ -134,7 +137,9 @@ def _probe(link: Link) -> tuple[Link, Header]:
             raise web.UnreachableError(f"The connection broke while reading {label}. Try again.") from None
     # A safetensors file can also begin with "<", as the lowest byte of its header's length.
     if start.lstrip(b"\xef\xbb\xbf \r\n\t").startswith(b"<") and start[8:9] != b"{":
-        raise UserError(f"{label} is a web page, not a file. Give the link that the page's download button has.")
+        raise UserError(
+            f"{label} is a web page, not a file. Give the link that the page's download button has.", code="web_page"
+        )
 
     http_headers = response.headers
     size = _content_length(http_headers)
@@ -212,7 +217,8 @@ def _download_rest(link: Link, partial: Path) -> None:
             elif not budget.wait(f"The connection for {link.name} broke"):
                 raise UserError(
                     f"Downloading {link.name} stopped at {size:,} of {link.size:,} bytes, since the connection keeps"
-                    " breaking. Run the job again to go on."
+                    " breaking. Run the job again to go on.",
+                    code="download_interrupted",
                 )
 
 
@@ -247,9 +253,11 @@ def _verify(link: Link, partial: Path) -> None:
     if link.sha256:
         is_valid = file_digest(partial) == link.sha256
         fault = "does not match its published SHA-256 hash"
+        code = "wrong_hash"
     else:
         is_valid = partial.stat().st_size == link.size and _is_complete(partial)
         fault = "changed while it was downloaded"
+        code = "download_changed"
     if is_valid:
         return
 
@@ -259,7 +267,8 @@ def _verify(link: Link, partial: Path) -> None:
             remove(lookup_file)
     raise UserError(
         f"{link.name} {fault}, so it was deleted. Run the job again; if this repeats, the site's copy is not the"
-        " one that it describes."
+        " one that it describes.",
+        code=code,
     )
 
 

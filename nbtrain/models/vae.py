@@ -22,7 +22,7 @@ _DEFAULT_SCALING_FACTOR = 0.18215
 def describe_vae(name: str, base: Base) -> Vae:
     """Return the VAE of a path, a Hub id or a link, without its weights. Raise `UserError` unless it suits `base`."""
     if not base.spec.takes_other_vae:
-        raise UserError(f"{base.family} works only with its own VAE. Leave vae out.")
+        raise UserError(f"{base.family} works only with its own VAE. Leave vae out.", code="vae_is_fixed")
     if os.path.isabs(name):
         label = name
         vae, header, config = _describe_local(Path(name))
@@ -33,7 +33,10 @@ def describe_vae(name: str, base: Base) -> Vae:
     encoder_input = _shape(header, "encoder.conv_in.weight")
     decoder_input = _shape(header, "decoder.conv_in.weight")
     if not encoder_input or not decoder_input:
-        raise UserError(f"vae is {label}, which holds no whole VAE. Give a VAE's .safetensors file, folder or Hub id.")
+        raise UserError(
+            f"vae is {label}, which holds no whole VAE. Give a VAE's .safetensors file, folder or Hub id.",
+            code="not_a_vae",
+        )
 
     own_config = base.configs["vae"]
     fits = decoder_input[:2] == [own_config["block_out_channels"][-1], base.spec.latent_channels(base.configs)]
@@ -43,7 +46,10 @@ def describe_vae(name: str, base: Base) -> Vae:
         if scale != own_scale or config.get("latents_mean") is not None:
             fits = False
     if not fits:
-        raise UserError(f"vae is {label}, which is for another kind of model. Give one that is made for {base.family}.")
+        raise UserError(
+            f"vae is {label}, which is for another kind of model. Give one that is made for {base.family}.",
+            code="vae_does_not_fit",
+        )
     return vae
 
 
@@ -67,7 +73,9 @@ def _shape(header: Header, name: str) -> list[int]:
 
 def _describe_local(path: Path) -> tuple[Vae, Header, Config | None]:
     if not os.path.exists(path):
-        raise UserError(f"vae is {path}, which does not exist. Put it there, or give a Hub id or a link.")
+        raise UserError(
+            f"vae is {path}, which does not exist. Put it there, or give a Hub id or a link.", code="vae_not_found"
+        )
     if not path.is_dir():
         return Vae(None, path), read_header(path), None
     found = _diffusers_weights([file.relative_to(path).as_posix() for file in files_under(path)])

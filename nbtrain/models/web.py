@@ -53,12 +53,14 @@ def origin(url: str) -> Origin:
         host = None
     # With a name or a backslash before the host, URL parsers disagree about which host is meant.
     if not host or not _PLAIN_NETLOC.fullmatch(parts.netloc):
-        raise UserError(f"{shown(url)} is not a link that can be followed. Copy it again.")
+        raise UserError(f"{shown(url)} is not a link that can be followed. Copy it again.", code="invalid_link")
     if parts.scheme == "https":
         return Origin("https", host, port or 443)
     if parts.scheme == "http" and host in _LOOPBACK_HOSTS:
         return Origin("http", host, port or 80)
-    raise UserError(f"{shown(url)} is not an https link. Give one, or download the file and give its path.")
+    raise UserError(
+        f"{shown(url)} is not an https link. Give one, or download the file and give its path.", code="not_https"
+    )
 
 
 def shown(url: str) -> str:
@@ -96,7 +98,8 @@ def get(url: str, headers: dict[str, str] | None = None) -> Any:
             raise UserError(f"The certificate of {host} cannot be trusted. Check the link, and any proxy.") from None
         except requests.RequestException:
             raise UnreachableError(
-                f"{host} cannot be reached. {hosts.offline_advice()} Or download the file, and give its path."
+                f"{host} cannot be reached. {hosts.offline_advice()} Or download the file, and give its path.",
+                code="unreachable",
             ) from None
 
         status = response.status_code
@@ -114,7 +117,8 @@ def get(url: str, headers: dict[str, str] | None = None) -> Any:
                 continue
         if status in _RETRY_STATUSES and budget.wait(f"{host} is busy ({status})", response.headers):
             continue
-        raise UserError(_error_message(url, status, response.headers, has_token=bool(token)))
+        code, message = _explanation(url, status, response.headers, has_token=bool(token))
+        raise UserError(message, code=code)
 
 
 def _follow_redirects(url: str, headers: dict[str, str], token: str | None) -> Any:
@@ -146,21 +150,31 @@ def _follow_redirects(url: str, headers: dict[str, str], token: str | None) -> A
     raise UserError(f"{shown(url)} redirects without end. Download the file in a browser, and give its path.")
 
 
-def _error_message(url: str, status: int, headers: Any, has_token: bool) -> str:
+def _explanation(url: str, status: int, headers: Any, has_token: bool) -> tuple[str, str]:
+    """Return a code and a message for a response that is an error."""
     name = secret_name(url)
     host = origin(url).host
     where = ""
     if name == CIVITAI_TOKEN:
         where = f" at {civitai_endpoint()}/user/account"
     if status in (401, 403) and has_token:
-        return (
+        return "token_refused", (
             f"{host} refused {name} for {shown(url)} ({status}). Check that the token is current, and that its account"
             f" may download this file; or make a new one{where}."
         )
     if status in (401, 403):
-        return f"{host} wants a login for {shown(url)}. Make a token{where}. {credentials.how_to_give(name)}"
+        return (
+            "needs_token",
+            f"{host} wants a login for {shown(url)}. Make a token{where}. {credentials.how_to_give(name)}",
+        )
     if status in (404, 410):
-        return f"{shown(url)} was not found. Open it in a browser, and copy the link again."
+        return "not_found", f"{shown(url)} was not found. Open it in a browser, and copy the link again."
     if status == 429:
-        return f"{host} is limiting the rate of requests from this machine (429). {when_to_retry(headers)}."
-    return f"{host} answered with the error {status} for {shown(url)}. Try again later, or give the file's path."
+        return (
+            "rate_limited",
+            f"{host} is limiting the rate of requests from this machine (429). {when_to_retry(headers)}.",
+        )
+    return (
+        "server_error",
+        f"{host} answered with the error {status} for {shown(url)}. Try again later, or give the file's path.",
+    )

@@ -49,7 +49,8 @@ def plan(model: CaptionModel, machine: Hardware, job: Job, photos: int) -> Capti
     else:
         raise UserError(
             f"{model.name} does not fit on the {machine.name}: it needs {needed:.1f} GiB, and there is"
-            f' room for {max(0, room):.1f}. Set caption_model = "{SMALL_CAPTIONER}", or make room.'
+            f' room for {max(0, room):.1f}. Set caption_model = "{SMALL_CAPTIONER}", or make room.',
+            code="does_not_fit",
         )
     if model.is_tagger:
         device = "cpu"

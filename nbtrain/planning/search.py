@@ -53,10 +53,16 @@ def starting_setup(job: Job, base: Base, hardware: Hardware) -> Setup:
     spec = base.spec
     broken = hardware.broken
     if job.quantize != "none" and "bitsandbytes" in broken:
-        raise UserError('quantize needs bitsandbytes, which does not work here. Install it, or set quantize = "none".')
+        raise UserError(
+            'quantize needs bitsandbytes, which does not work here. Install it, or set quantize = "none".',
+            code="needs_bitsandbytes",
+        )
     processes = 1 if job.processes == "auto" else job.processes
     if processes > hardware.count:
-        raise UserError(f"processes is {processes}, but this machine has {hardware.count} {hardware.name}. Lower it.")
+        raise UserError(
+            f"processes is {processes}, but this machine has {hardware.count} {hardware.name}. Lower it.",
+            code="too_many_processes",
+        )
     processes = min(processes, job.images_per_step)
 
     precision = usual_precision(hardware)

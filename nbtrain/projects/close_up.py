@@ -63,7 +63,9 @@ class CloseUp:
         with Image.open(io.BytesIO(base64.b64decode(url.removeprefix(_PNG_URL)))) as canvas:
             mask = ImageOps.invert(canvas.convert("RGBA").getchannel("A"))
         if not mask.point(lambda weight: 255 * (weight > 127)).getbbox():
-            raise UserError("Nothing of the photo would be left, so this is not saved. Paint the subject.")
+            raise UserError(
+                "Nothing of the photo would be left, so this is not saved. Paint the subject.", code="empty_mask"
+            )
         self._save(_as_png(mask))
 
     def drop(self) -> None:

@@ -246,7 +246,9 @@ def _read_form(file: Path) -> Draft:
         if stored_format <= FORMAT:
             return _DRAFT.validate_python(stored)
     except (ValueError, TypeError, AttributeError, RecursionError):
-        raise UserError(f"{file} is damaged. Delete it; the form then starts from {JOB_FILE}.") from None
+        raise UserError(
+            f"{file} is damaged. Delete it; the form then starts from {JOB_FILE}.", code="damaged_form_file"
+        ) from None
     raise UserError(f"{file} has format {stored_format}, from a newer nbtrain. Upgrade nbtrain.")
 
 

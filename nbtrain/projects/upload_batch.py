@@ -29,7 +29,10 @@ class Batch:
     def add(self, offset: int, piece: bytes) -> None:
         """Take the bytes that follow the first `offset` of the whole batch."""
         if offset != self.received or offset + len(piece) > sum(size for _, size in self.sizes):
-            raise UserError("A piece of the upload was lost on the way, so nothing was added. Upload it again.")
+            raise UserError(
+                "A piece of the upload was lost on the way, so nothing was added. Upload it again.",
+                code="upload_piece_lost",
+            )
         try:
             with explaining_full_disk("the upload"):
                 self._spread(memoryview(piece))
@@ -41,7 +44,9 @@ class Batch:
     def files(self) -> list[tuple[str, Path]]:
         """Return each file's name, and where its bytes are."""
         if self.received != sum(size for _, size in self.sizes):
-            raise UserError("The upload did not arrive whole, so nothing was added. Upload it again.")
+            raise UserError(
+                "The upload did not arrive whole, so nothing was added. Upload it again.", code="upload_incomplete"
+            )
         files = [(name, self._path(index)) for index, (name, _) in enumerate(self.sizes)]
         with explaining_full_disk("the upload"):
             for _, path in files:

@@ -347,7 +347,8 @@ def _owner(stem: str, name: PurePosixPath, index: _Index) -> Path | None:
     if len(places) > 1:
         raise UserError(
             f"{name} could be for {' or '.join(places[:4])}, so nothing was added. Drop it inside a folder of that"
-            f" name, or put it into the right folder under {index.photos}."
+            f" name, or put it into the right folder under {index.photos}.",
+            code="ambiguous_upload",
         )
     return next(iter(pictures), None)
 
@@ -385,7 +386,7 @@ def _unpacked(name: str, file: Path, scratch: Path, left_out: Findings) -> Membe
                 (scratch / str(index)).write_bytes(tree.read(member))
                 members.append((member, scratch / str(index)))
     except UserError as error:
-        raise UserError(str(error).replace(str(file), name)) from None
+        raise UserError(str(error).replace(str(file), name), code=error.code) from None
     left_out += [finding.about(f"{name}/{finding.file}") for finding in tree.left_out]
     return _safely_named(members)
 

@@ -27,7 +27,8 @@ def checked_repo_id(repo_id: str | None) -> str:
         validate_repo_id(name)
     except HFValidationError:
         raise UserError(
-            f'"{name}" is not a repo\'s name. Give it as owner/name, in letters, digits and dashes: "me/dog-lora".'
+            f'"{name}" is not a repo\'s name. Give it as owner/name, in letters, digits and dashes: "me/dog-lora".',
+            code="invalid_repo_name",
         ) from None
     return name
 
@@ -43,7 +44,7 @@ def check_write_access(repo_id: str) -> str:
             # The token's permissions may have been changed since that answer.
             refusal = _refusal(hub_calls.with_retries(api.whoami), repo_id)
             if refusal:
-                raise UserError(refusal)
+                raise UserError(refusal, code="cannot_write")
     return f"The result can be pushed to {repo_id}, as {account['name']}."
 
 
@@ -53,7 +54,7 @@ def client() -> Any:
 
     token = credentials.hub_token(fresh=True)
     if not token:
-        raise UserError(f"There is no Hugging Face token here. {_token_advice()}")
+        raise UserError(f"There is no Hugging Face token here. {_token_advice()}", code="no_token")
     return HfApi(token=token)
 
 
@@ -71,21 +72,25 @@ def explaining_hub_errors(repo_id: str, token: str, outcome: str = "The run is s
     except Exception as error:
         status = hub_calls.status_of(error)
         if status == 401:
+            code = "token_refused"
             message = f"The Hub does not accept this token. {_token_advice()}"
         elif status == 403:
+            code = "cannot_write"
             message = (
                 f"This token may not write to {repo_id}: it is read-only, it is for other repos, or the owner is"
                 f" someone else. {_token_advice()}"
             )
         elif status == 429:
+            code = "rate_limited"
             message = f"{hub_calls.RATE_LIMIT}. {outcome}. {when_to_retry(hub_calls.response_of(error).headers)}."
         elif status or hub_calls.is_connection_error(error) or hub_calls.is_xet_failure(error):
+            code = "hub_request_failed"
             message = f"Reaching {repo_id} on the Hub failed ({summary(error)}). {outcome}: try again."
             if not status:
                 message += f" {hosts.offline_advice()}"
         else:
             raise
-        raise UserError(message.replace(token, "...")) from None
+        raise UserError(message.replace(token, "..."), code=code) from None
 
 
 def _refusal(account: Any, repo_id: str) -> str | None:

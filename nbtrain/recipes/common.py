@@ -48,7 +48,8 @@ def family_named(words: str) -> str:
     if _OTHER_MODELS.search(words.lower()):
         raise UserError(
             f"This recipe is for {words.strip()[:80]}, whose recipes nbtrain does not read. It takes"
-            " text-to-image recipes for SD1.x, SD2.x, SDXL, FLUX.1 and FLUX.2 klein, and edits for SD1.x and klein."
+            " text-to-image recipes for SD1.x, SD2.x, SDXL, FLUX.1 and FLUX.2 klein, and edits for SD1.x and klein.",
+            code="unsupported_recipe",
         )
     marks = {"klein": "flux2-klein", "flux": "flux1", "sdxl": "sdxl"}
     return next((family for mark, family in marks.items() if mark in words.lower()), "")
@@ -72,7 +73,10 @@ def put_model(recipe: Translation, family: str, method: str) -> None:
     name = "pretrained_model_name_or_path"
     spec = FAMILIES[family or "sd15"]
     if method == "full" and not spec.trains_whole:
-        raise UserError(f"This recipe trains all of {family}, which is too large for nbtrain. Use its LoRA recipe.")
+        raise UserError(
+            f"This recipe trains all of {family}, which is too large for nbtrain. Use its LoRA recipe.",
+            code="too_large_to_train_whole",
+        )
     typed = recipe.text(name)
     revision = recipe.text("revision")
     if not typed:

@@ -52,7 +52,8 @@ def parse_json(text: str, label: str) -> Any:
     except (ValueError, RecursionError) as error:
         raise UserError(
             f"{label} is not valid JSON: {error}. JSON allows no comments, and no comma before a closing bracket."
-            " Fix that line, or save the file again from the tool that wrote it."
+            " Fix that line, or save the file again from the tool that wrote it.",
+            code="invalid_json",
         ) from None
 
 

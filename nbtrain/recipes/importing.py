@@ -70,9 +70,12 @@ def import_recipe(source: Source, *more: Source, folder: Path | None = None) -> 
     if any(name.startswith("ss_") for name in options):
         return Imported.of(metadata.translate(options, None, folders), "a LoRA's metadata")
     if "model" in options and "output" in options:
-        raise UserError("This is a job file of nbtrain's already. Use it as it is: `nbtrain train`, or Job.load.")
+        raise UserError(
+            "This is a job file of nbtrain's already. Use it as it is: `nbtrain train`, or Job.load.",
+            code="already_a_job",
+        )
     if options.keys().isdisjoint(OTHER_NAMES):
-        raise UserError(f"This holds no settings of a trainer that nbtrain knows. {_KINDS}")
+        raise UserError(f"This holds no settings of a trainer that nbtrain knows. {_KINDS}", code="not_a_recipe")
     script = ""
     kind = "a kohya config"
     if kohya_gui.is_of_the_gui(options):
@@ -101,7 +104,8 @@ def _file_or_text(source: Source, folder: Path) -> Path | str:
     text = os.fspath(source)
     if len(text) > documents.MOST_BYTES:
         raise UserError(
-            f"The text is over the limit of {documents.MOST_BYTES >> 20} MiB for a recipe. Paste only that."
+            f"The text is over the limit of {documents.MOST_BYTES >> 20} MiB for a recipe. Paste only that.",
+            code="over_the_limit",
         )
     could_be_path = text.strip() and "\n" not in text.strip() and "\0" not in text and len(text) < 4096
     if could_be_path:
@@ -110,7 +114,10 @@ def _file_or_text(source: Source, folder: Path) -> Path | str:
                 return Path(os.path.abspath(path))
         could_be_recipe = isinstance(source, str) and any(mark in text for mark in ("--", "=", "{"))
         if not could_be_recipe:
-            raise UserError(f"There is no file {without_tokens(text.strip())}, and it is no recipe itself. {_KINDS}")
+            raise UserError(
+                f"There is no file {without_tokens(text.strip())}, and it is no recipe itself. {_KINDS}",
+                code="recipe_not_found",
+            )
     return decode_text(text.encode(errors="replace"), "The recipe")
 
 
@@ -167,7 +174,8 @@ def _of_command(commands: list[Command], config: dict[str, Any], folders: list[P
         if not file and config.keys() <= {"general", "datasets"}:
             raise UserError(
                 f"The command takes its settings from {without_tokens(str(typed))}, which is not here. Import that"
-                " file, alone or together with the command."
+                " file, alone or together with the command.",
+                code="config_file_not_found",
             )
         if file:
             config = documents.parse_config(documents.read_text(file), str(file)) | config

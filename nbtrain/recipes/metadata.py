@@ -28,7 +28,8 @@ def translate(metadata: dict[str, Any], file: Path | None, folders: list[Path]) 
     if not noted.keys() & {"learning_rate", "unet_lr", "max_train_steps", "steps"}:
         raise UserError(
             f"{file or 'This'} has no ss_* metadata that says how it was trained. To train on from its weights, give it"
-            " as init_lora."
+            " as init_lora.",
+            code="no_training_metadata",
         )
     data_set = _first(_parsed(noted.get("datasets")))
     subsets = []

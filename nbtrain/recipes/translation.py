@@ -102,7 +102,10 @@ class Translation:
             with suppress(ValueError, TypeError, OverflowError):
                 number = float(value)
         if math.isnan(number) or abs(number) >= 2**63:
-            raise UserError(f"{name} is {str(value)[:60]!r} in the recipe, and has to be a number. Fix it there.")
+            raise UserError(
+                f"{name} is {str(value)[:60]!r} in the recipe, and has to be a number. Fix it there.",
+                code="not_a_number",
+            )
         if str(value).isdecimal():
             with suppress(ValueError):  # more digits than int() reads
                 return int(value)  # a float would round a large seed
@@ -176,7 +179,9 @@ class Translation:
         try:
             return Job(**self.settings).anchored(self.folders[0])
         except UserError as error:
-            raise UserError(f"The recipe does not make a job that nbtrain can train. {error}") from None
+            raise UserError(
+                f"The recipe does not make a job that nbtrain can train. {error}", code="recipe_makes_no_job"
+            ) from None
 
     def sort_the_rest(self) -> None:
         """Handle all remaining options as `OTHER_NAMES` says. One that is switched off is not reported."""

@@ -86,12 +86,15 @@ def accept_changes(old: Record, new: Record, job: Job, step: int) -> list[str]:
     if job.steps < step:
         raise UserError(
             f"{job.output} is already at step {step}, past steps = {job.steps}. Raise steps to continue it, or go back"
-            f" to a kept step with from_step. {restart}"
+            f" to a kept step with from_step. {restart}",
+            code="past_last_step",
         )
     adjusted = adjustments(old, new)
     if job.steps == step and adjusted:
         heading = f"{job.output} has done all {step} steps, so these changes would have no effect:"
-        raise UserError(f"{listing(heading, adjusted)}\nRaise steps to train on with them. {restart}")
+        raise UserError(
+            f"{listing(heading, adjusted)}\nRaise steps to train on with them. {restart}", code="changes_have_no_effect"
+        )
     return list(_differences(old, new, Resume.LISTED, Resume.ADJUSTABLE).values())
 
 
@@ -119,7 +122,7 @@ def init_lora_fingerprint(job: Job, old: Record | None) -> str | None:
     try:
         return mark_of(Path(job.init_lora))
     except UserError as error:
-        raise UserError(f"init_lora: {error}") from None
+        raise UserError(f"init_lora: {error}", code=error.code) from None
 
 
 def _fingerprint(photo: Photo) -> str:

@@ -202,4 +202,4 @@ def _errors_about(setting: str) -> Iterator[None]:
     try:
         yield
     except UserError as error:
-        raise UserError(str(error), error.as_findings("invalid_setting", setting)) from None
+        raise UserError(str(error), error.as_findings("invalid_setting", setting), code=error.code) from None

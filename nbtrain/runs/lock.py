@@ -36,7 +36,9 @@ def locked(folder: Path, say: Callable[[str], object]) -> Iterator[None]:
     On this machine the operating system holds the lock, and frees it when the process dies. Drive does not carry
     locks between machines, so other machines go by a heartbeat file in the folder.
     """
-    busy = UserError(f"Another job is writing to {folder}. Stop it or wait for it, or choose another output.")
+    busy = UserError(
+        f"Another job is writing to {folder}. Stop it or wait for it, or choose another output.", code="run_is_busy"
+    )
     lock_file = Path(tempfile.gettempdir(), f"nbtrain-{digest(folder.resolve())}.lock")
     with ExitStack() as stack:
         try:

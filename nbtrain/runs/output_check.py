@@ -23,7 +23,8 @@ def check_output(job: Job) -> None:
         has_long_name = any(len(os.fsencode(part)) > LONGEST_NAME for part in output.parts)
         if error.errno == errno.ENAMETOOLONG or has_long_name:
             raise UserError(
-                f"output's path is too long: a name in it may have {LONGEST_NAME} bytes. Shorten it."
+                f"output's path is too long: a name in it may have {LONGEST_NAME} bytes. Shorten it.",
+                code="path_too_long",
             ) from None
     existing = nearest_existing(output)
     if not existing.is_dir() or not os.access(existing, os.W_OK):
@@ -37,9 +38,12 @@ def check_output(job: Job) -> None:
         for place in filter(None, (concept.images, concept.class_images)):
             if Path(place).parent == output and Path(place).name in run_folder.FIXED_FOLDERS:
                 raise UserError(
-                    f"Your pictures are in {place}, where the run writes its own files. Rename that folder."
+                    f"Your pictures are in {place}, where the run writes its own files. Rename that folder.",
+                    code="photos_in_run_folder",
                 )
     for name in run_folder.FOLDERS:
         path = output / name
         if os.path.lexists(path) and not path.is_dir():
-            raise UserError(f"{path} is a file, and the run needs that name for a folder. Rename it.")
+            raise UserError(
+                f"{path} is a file, and the run needs that name for a folder. Rename it.", code="file_in_the_way"
+            )

@@ -243,10 +243,12 @@ def read_record(run: Path) -> Record | None:
             return parse_record(stored)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError, IsADirectoryError):
         raise DamagedRecordError(
-            f"{run / RECORD} is damaged, or was not written by nbtrain. Restore it, or choose another output."
+            f"{run / RECORD} is damaged, or was not written by nbtrain. Restore it, or choose another output.",
+            code="damaged_record",
         ) from None
     raise UserError(
-        f"{run} has format {stored['format']}, from a newer nbtrain; this one reads up to {FORMAT}. Upgrade nbtrain."
+        f"{run} has format {stored['format']}, from a newer nbtrain; this one reads up to {FORMAT}. Upgrade nbtrain.",
+        code="newer_format",
     )
 
 

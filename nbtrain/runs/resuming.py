@@ -11,6 +11,7 @@ from typing import Any
 from nbtrain.core.errors import UserError
 from nbtrain.core.files import sweep_partials
 from nbtrain.core.run_folder import CHECKPOINTS, FOLDERS, RECORD
+from nbtrain.events import Notice
 from nbtrain.runs import branches, checkpoints, log
 from nbtrain.runs.checkpoints import Checkpoint
 from nbtrain.runs.history import History
@@ -24,8 +25,8 @@ class Start:
 
     checkpoint: Checkpoint | None
     """None to start from the beginning."""
-    notes: list[str]
-    """Notices for the user, if training starts before the last step that was saved."""
+    notices: list[Notice]
+    """For the user, if training starts before the last step that was saved."""
 
     @property
     def step(self) -> int:
@@ -44,7 +45,9 @@ def require_run_or_unused(history: History) -> None:
         raise UserError(f"{own.folder} holds checkpoints, but no {RECORD}. Restore that, or choose another output.")
     for folder in checkpoints.folders(own.folder).values():
         if not checkpoints.has_only_checkpoint_files(folder):
-            raise UserError(f"{own.folder} is not an nbtrain run, but holds {CHECKPOINTS}. Choose another output.")
+            raise UserError(
+                f"{own.folder} is not an nbtrain run, but holds {CHECKPOINTS}. Choose another output.", code="not_a_run"
+            )
 
 
 def choose_start(history: History, from_step: int | None) -> Start:
@@ -54,24 +57,25 @@ def choose_start(history: History, from_step: int | None) -> Start:
         if from_step and not checkpoint:
             kept = [0, *history.checkpoint_steps()]
             raise UserError(
-                f"This run has no checkpoint of step {from_step} to go on from. Choose from_step among {kept}."
+                f"This run has no checkpoint of step {from_step} to go on from. Choose from_step among {kept}.",
+                code="no_such_checkpoint",
             )
         return Start(checkpoint, [])
 
     checkpoint = history.checkpoint()
     step = checkpoint.step if checkpoint else 0
     if history.record and history.record.sound_step is not None:
-        return Start(checkpoint, [f"Training had diverged, so the run goes back to step {step}."])
-    notes = [
-        f"The checkpoint {folder} is damaged; going back to the one before it."
+        text = f"Training had diverged, so the run goes back to step {step}."
+        return Start(checkpoint, [Notice(text, code="rolled_back")])
+    notices = [
+        Notice(f"The checkpoint {folder} is damaged; going back to the one before it.", code="damaged_checkpoint")
         for folder in _damaged_checkpoints_after(step, history)
     ]
     reached = history.recorded_step
-    if reached > step and not notes:
-        notes.append(
-            f"The run had reached step {reached}, but that checkpoint is gone, so it goes on from step {step}."
-        )
-    return Start(checkpoint, notes)
+    if reached > step and not notices:
+        text = f"The run had reached step {reached}, but that checkpoint is gone, so it goes on from step {step}."
+        notices.append(Notice(text, code="missing_checkpoint"))
+    return Start(checkpoint, notices)
 
 
 def with_new_segment(history: History, start: int, changes: list[str], settings: dict[str, Any]) -> list[Segment]:

@@ -412,7 +412,7 @@ class Job(_Settings):
             job = job.replace(**_anchored(changed, Path.cwd()))
             return job.anchored(file.parent)
         except UserError as error:
-            raise UserError(f"{file}: {error}", error.findings) from None
+            raise UserError(f"{file}: {error}", error.findings, code=error.code) from None
 
     @classmethod
     def from_recipe(cls, source: str | os.PathLike[str], *more: str | os.PathLike[str]) -> Self:

@@ -27,9 +27,13 @@ def read(file: Path, policies: Policies) -> dict[str, Any]:
         with file.open("rb") as stream:
             data = stream.read(_MOST_MIB * 2**20 + 1)
     except OSError as error:
-        raise UserError(f"Cannot read the job file {file}: {error.strerror}. Check its path.") from None
+        raise UserError(
+            f"Cannot read the job file {file}: {error.strerror}. Check its path.", code="unreadable_job_file"
+        ) from None
     if len(data) > _MOST_MIB * 2**20:
-        raise UserError(f"{file} is over the limit of {_MOST_MIB} MiB for a job file. Is it the right file?")
+        raise UserError(
+            f"{file} is over the limit of {_MOST_MIB} MiB for a job file. Is it the right file?", code="over_the_limit"
+        )
     text = decode_text(data, str(file))
     return typed_toml.parse(text, policies.where(lambda policy: policy.path), str(file))
 

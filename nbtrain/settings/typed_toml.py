@@ -40,7 +40,8 @@ def parse(text: str, path_keys: tuple[str, ...], label: str) -> dict[str, Any]:
         return tomllib.loads(normalise(text, path_keys))
     except (ValueError, RecursionError) as error:
         raise UserError(
-            f'{label} is not valid TOML: {without_tokens(str(error))}. Write each setting once, as name = "value".'
+            f'{label} is not valid TOML: {without_tokens(str(error))}. Write each setting once, as name = "value".',
+            code="invalid_toml",
         ) from None
 
 

@@ -202,9 +202,14 @@ def _toy_of(job: Job) -> int:
 def _require_a_suitable_tutorial(job: Job, tutorial: Tutorial) -> None:
     """Refuse a tutorial whose later cells would fail on this job."""
     if tutorial.has_subject and not job.objective.has_subject:
-        raise UserError(f'This job learns from pairs, and {tutorial.name} does not. Choose the tutorial "pairs".')
+        raise UserError(
+            f'This job learns from pairs, and {tutorial.name} does not. Choose the tutorial "pairs".',
+            code="job_has_pairs",
+        )
     if job.objective.has_subject and not tutorial.has_subject:
-        raise UserError('This job does not learn from pairs. Choose another tutorial than "pairs".')
+        raise UserError(
+            'This job does not learn from pairs. Choose another tutorial than "pairs".', code="job_has_no_pairs"
+        )
 
 
 def _require_a_model(job: Job) -> None:

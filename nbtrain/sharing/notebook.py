@@ -163,7 +163,8 @@ def _free_place(tutorial: Tutorial, output: str | os.PathLike[str] | None, may_r
     free = next(filter(_can_be_replaced, numbered(path)))
     if free != path and not may_rename:
         raise UserError(
-            f"{path} holds work that would be lost. Delete it, or choose another name, such as {free.name}."
+            f"{path} holds work that would be lost. Delete it, or choose another name, such as {free.name}.",
+            code="would_overwrite_work",
         )
     return free
 

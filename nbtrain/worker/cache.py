@@ -57,7 +57,9 @@ class _Store:
         """Return the keys that any process lacks. All processes must agree on them, because they share the work."""
         lacking = [key for key in keys if not self._is_intact(key)]
         if self.damaged:
-            self.context.notify(f"{counted(self.damaged, 'damaged file')} in the cache will be made again.")
+            self.context.notify(
+                f"{counted(self.damaged, 'damaged file')} in the cache will be made again.", code="damaged_cache"
+            )
             self.damaged = 0
         return list(dict.fromkeys(self.context.processes.gather(lacking)))
 

@@ -74,9 +74,9 @@ class Context:
         """Send an event to the kernel."""
         self.channel.emit(event)
 
-    def notify(self, text: str) -> None:
+    def notify(self, text: str, code: str = "") -> None:
         """Show the user a notice."""
-        self.emit(events.Notice(text))
+        self.emit(events.Notice(text, code))
 
     @property
     def may_overflow(self) -> bool:

@@ -31,5 +31,5 @@ def encode_pixels(context: Context, vae: Any, pixels: Tensor, name: str) -> Tens
         raise UserError(
             f"The model's VAE gives values that are not finite, even in fp32. {name} is fine; use another model."
         )
-    context.notify("This model's VAE overflows in half precision, so it runs in fp32.")
+    context.notify("This model's VAE overflows in half precision, so it runs in fp32.", code="vae_in_fp32")
     return encode_pixels(context, vae.float(), pixels, name)

@@ -20,11 +20,11 @@ def classify(error: BaseException) -> Failed:
     if isinstance(error, FeatureError):
         return Failed("feature", text, details, error.package)
     if isinstance(error, Fp16OverflowError):
-        return Failed("overflow", text, details)
+        return Failed("overflow", text, details, code=error.code)
     if isinstance(error, UserError):
-        return Failed("user", text, details)
+        return Failed("user", text, details, code=error.code)
     if isinstance(error, NbtrainError):
-        return Failed("crash", text, details)
+        return Failed("crash", text, details, code=error.code)
     if is_out_of_memory(error):
         return Failed("memory", summary(error), details)
     if type(error).__module__.startswith(("torch._dynamo", "torch._inductor", "triton")):

@@ -41,7 +41,7 @@ def require_working_setup(channel: Channel, setup: Setup, device: torch.device) 
     if "8bit" in setup.optimizer:
         plain = replace(plain, optimizer="adamw")
     if plain_reason := tiny_step_error(plain, device):
-        raise UserError(f"A tiny training step failed: {plain_reason}\n{advice(plain_reason)}")
+        raise UserError(f"A tiny training step failed: {plain_reason}\n{advice(plain_reason)}", code="tiny_step_failed")
     if needed["xformers"]:
         xformers_reason = tiny_step_error(replace(plain, attention="xformers"), device)
         if xformers_reason:
@@ -58,7 +58,11 @@ def with_working_patches(context: Context) -> Context:
         faults[SLICING] = slicing_fault(context.device, context.dtype)
     for name, fault in faults.items():
         if fault:
-            context.emit(events.Notice(f"The stock layers are used in place of {name}, which fail here ({fault})."))
+            context.emit(
+                events.Notice(
+                    f"The stock layers are used in place of {name}, which fail here ({fault}).", code="stock_layers"
+                )
+            )
     return replace(context, disabled_patches=frozenset(name for name, fault in faults.items() if fault))
 
 

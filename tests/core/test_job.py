@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support.helpers import refused
 
 from nbtrain import Job, UserError
 
@@ -107,20 +108,20 @@ def test_a_file_as_people_type_it_equals_the_clean_one(text, encoding):
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le"])
 def test_a_file_in_another_encoding_is_refused(encoding):
-    with pytest.raises(UserError, match=r"job\.toml is not UTF-8"):
+    with refused("not_utf8", "job.toml"):
         load(CLEAN.replace("sks dog", "sks café"), encoding)
 
 
 @pytest.mark.skipif(os.name == "nt" or os.path.isdir("/mnt/c"), reason="the drive exists")
 def test_a_path_on_a_windows_drive_is_named_as_such():
-    with pytest.raises(UserError, match="Windows path C:/Users/new/table"):
+    with refused("invalid_setting", "C:/Users/new/table", setting="images"):
         load(CLEAN.replace("my photos/dog", "C:\\Users\\new\\table"))
 
 
 def test_broken_toml_names_its_line():
     with pytest.raises(UserError, match="line 3"):
         load(CLEAN.replace('sks dog"', "sks dog"))
-    with pytest.raises(UserError, match="Cannot read the job file"):
+    with refused("unreadable_job_file", "nothing.toml"):
         Job.load("nothing.toml")
 
 

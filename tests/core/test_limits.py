@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from nbtrain_widgets import JobForm
-from support.helpers import Log, noise_png, python, train, write_files
+from support.helpers import Log, noise_png, python, refused, train, write_files
 
 import nbtrain
 from nbtrain import Job, Run, UserError
@@ -38,7 +38,7 @@ def test_a_setting_past_its_limit_is_refused_before_any_work(job, settings, sett
 
 def test_repeats_count_over_all_photos(job):
     assert len(nbtrain.check(job.replace(repeats=100_000)).photos) == 6
-    with pytest.raises(UserError, match="over the limit of 5,000,000 in one epoch"):
+    with refused("invalid_setting", "5,000,000", setting="repeats"):
         nbtrain.check(job.replace(repeats=1_000_000))
 
 
@@ -100,7 +100,7 @@ def test_a_damaged_zip_names_its_member(job, method):
 
 @pytest.mark.parametrize("output", ["a" * 300, "new/" + "犬" * 100 + "/run"], ids=["here", "below"])
 def test_an_output_name_that_the_disk_cannot_hold_is_refused_first(job, output):
-    with pytest.raises(UserError, match="too long"):
+    with refused("path_too_long"):
         train(job, log := Log(), output=output)
     assert log == []
 
@@ -127,7 +127,7 @@ def test_a_record_that_was_edited_is_called_damaged(job, inline, damage):
     damage(record := json.loads(file.read_text()))
     file.write_text(json.dumps(record))
     for attempt in (lambda: Run("run"), lambda: train(job)):
-        with pytest.raises(UserError, match=r"run\.json is damaged"):
+        with refused("damaged_record", "run.json"):
             attempt()
 
 
@@ -142,7 +142,7 @@ def test_a_size_can_be_typed_as_on_the_command_line(job, inline):
 
 @pytest.mark.parametrize("text", ['{"format": 1, "settings": null}', '{"name": 3}', "[]", "{"])
 def test_a_form_file_that_was_edited_is_called_damaged(text):
-    with pytest.raises(UserError, match=r"form\.json is damaged"):
+    with refused("damaged_form_file", "form.json"):
         JobForm(write_files("project", {"form.json": text}))
 
 
@@ -160,12 +160,12 @@ def test_a_form_file_that_was_edited_is_called_damaged(text):
 def test_a_header_that_does_not_add_up_is_refused(entry):
     table = json.dumps({"a": entry}).encode()
     write_files(".", {"a.safetensors": struct.pack("<Q", len(table)) + table + bytes(4)})
-    with pytest.raises(UserError, match="damaged"):
+    with refused("damaged_header"):
         read_header(Path("a.safetensors"))
 
 
 def test_a_model_given_as_the_job_file_is_not_read_whole():
     with open("model.safetensors", "wb") as file:
         file.truncate(2**30)
-    with pytest.raises(UserError, match="limit of 64 MiB"):
+    with refused("over_the_limit", "64 MiB"):
         Job.load("model.safetensors")

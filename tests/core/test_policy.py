@@ -6,9 +6,9 @@ from typing import Annotated
 
 import pytest
 from pydantic import BaseModel
-from support.helpers import train
+from support.helpers import refused, train
 
-from nbtrain import Concept, Job, UserError
+from nbtrain import Concept, Job
 from nbtrain.publishing import card
 from nbtrain.resolving import changes
 from nbtrain.settings.job import POLICIES
@@ -47,7 +47,7 @@ def test_a_setting_without_a_policy_cannot_be_added():
         old: Annotated[int, Policy(Group.TRAINING, Resume.FIXED)] = 0
         new: int = 0
 
-    with pytest.raises(TypeError, match=r"Settings\.new needs one Policy"):
+    with pytest.raises(TypeError, match=r"Settings\.new\b.*Policy"):
         Policies(Settings)
     assert Concept.model_fields.keys() <= POLICIES.keys() == Job.model_fields.keys()
 
@@ -65,11 +65,11 @@ def test_each_rule_does_what_it_says_for_every_setting(job, inline):
 
     for name, policy in POLICIES.items():
         if policy.resume is Resume.FIXED:
-            with pytest.raises(UserError, match=f"(?s)cannot go on.* {name}: "):
+            with refused("setting_changed", f" {name}: ", setting=name):
                 resume(name, steps=2)
         elif policy.resume is Resume.ADJUSTABLE:
             assert any(line.startswith(f"{name}: ") for line in resume(name, steps=2))
-            with pytest.raises(UserError, match="no effect"):
+            with refused("changes_have_no_effect"):
                 resume(name, steps=1)
         elif policy.resume is Resume.LISTED:
             assert any(line.startswith(f"{name}: ") for line in resume(name, steps=1))

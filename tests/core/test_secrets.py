@@ -8,10 +8,10 @@ import pytest
 from nbtrain_widgets import JobForm, PushPanel, SamplePanel
 from nbtrain_widgets.job_form.job_file import JobFileBox
 from support.forms import ask, everything_in
-from support.helpers import Log, noise_png, train, write_files
+from support.helpers import Log, noise_png, refused, train, write_files
 
 import nbtrain
-from nbtrain import Concept, Job, Run, UserError
+from nbtrain import Concept, Job, Run
 
 SECRET = "w" * 34
 TOKEN = f"hf_{SECRET}"
@@ -42,7 +42,7 @@ def leaks(*widgets):
     ids=lambda settings: next(iter(settings))[:12],
 )
 def test_every_field_refuses_one_without_repeating_it(settings):
-    with pytest.raises(UserError, match="looks like an access token") as caught:
+    with refused("holds_token") as caught:
         Job(**BASIC | settings)
     assert SECRET not in str(caught.value)
 
@@ -75,7 +75,7 @@ def test_the_form_wipes_it_wherever_it_is_typed():
     form.update(hub_repo=TOKEN)
     assert (leaks(form), form.ready_job().hub_repo) == ([], None)
     for attempt in (lambda: JobForm("project", name=TOKEN), lambda: nbtrain.project(TOKEN)):
-        with pytest.raises(UserError, match="access token"):
+        with refused("holds_token"):
             attempt()
 
 
@@ -95,7 +95,7 @@ def test_one_that_an_earlier_release_stored_is_dropped_and_the_rest_opens(job, i
 def test_samples_and_panels_refuse_one(job, inline):
     run = train(job, steps=1)
     for options in ({"prompt": TOKEN}, {"prompt": "a ball", "negative_prompt": TOKEN}):
-        with pytest.raises(UserError, match="access token"):
+        with refused("holds_token"):
             run.sample(**options, on_event=Log())
     sampling, pushing = SamplePanel(run), PushPanel(run)
     sampling.prompt.value = pushing.repo.value = TOKEN

@@ -80,7 +80,7 @@ def test_all_problems_are_listed_together_by_file():
         "page.webp": "<html>",
         "metadata.jsonl": '{"file_name": "good.jpg"}\n{oops',
     }
-    with pytest.raises(UserError, match=r"(?s)4 problems.*empty.png.*half.jpg.*metadata.jsonl: line 2.*page.webp"):
+    with pytest.raises(UserError, match=r"(?s)\b4 .*empty.png.*half.jpg.*metadata.jsonl: line 2.*page.webp"):
         check(files)
 
 

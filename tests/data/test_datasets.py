@@ -11,6 +11,7 @@ from support.helpers import (
     noise_png,
     quadrants,
     refusal,
+    refused,
     train,
     write_files,
 )
@@ -45,7 +46,7 @@ def test_parquet_as_a_file_a_folder_or_a_pattern():
 def test_a_data_set_saved_to_disk():
     datasets.DatasetDict({"train": rows(), "test": rows().select([1])}).save_to_disk("saved")
     assert captions("saved") == CAPTIONS
-    with pytest.raises(UserError, match=r"Set split to one of \['train', 'test'\]"):
+    with refused("unknown_name", "['train', 'test']", setting="split"):
         captions("saved", split="dev")
 
 
@@ -64,7 +65,7 @@ def test_a_column_without_a_captions_name_is_asked_about():
     rows("pic", "en_text", fr_text=["a", "b", "c"]).to_parquet("two.parquet")
     assert [finding.answers for finding in refusal(captions, "two.parquet")] == [("en_text", "fr_text", "off")]
     assert captions("two.parquet", caption_column="fr_text", image_column="pic") == ["a", "b", "c"]
-    with pytest.raises(UserError, match="no column called nope"):
+    with refused("invalid_setting", "nope", setting="image_column"):
         captions("two.parquet", image_column="nope")
 
 

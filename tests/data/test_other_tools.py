@@ -184,7 +184,7 @@ def test_coded_colour_is_brought_to_srgb(colour, nclx, expected):
 
 
 def test_a_deep_psd_is_refused_with_its_cause():
-    with pytest.raises(UserError, match=r"16-bit Photoshop file.*Export it"):
+    with pytest.raises(UserError, match=r"a\.psd.*16-bit.*PNG"):
         check({"a.psd": b"8BPS" + struct.pack(">H6xHIIHH", 1, 3, 64, 64, 16, 3) + bytes(99)})
 
 

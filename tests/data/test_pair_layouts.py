@@ -193,7 +193,7 @@ def test_a_data_sets_columns():
         report = nbtrain.check(job_for("set.parquet", sources=sources))
         assert [(photo.caption, photo.size) for photo in report.photos] == [("one", (64, 64)), ("two", (64, 64))]
         assert pixel_gap(*map(report.source_crop, report.photos)) == 0 < pixel_gap(*map(report.crop, report.photos))
-    with pytest.raises(UserError, match=r"called lowres. Set sources to one of \['input_image'"):
+    with pytest.raises(UserError, match=r"lowres.*sources.*\['input_image'"):
         nbtrain.check(job_for("set.parquet", sources="lowres"))
 
 

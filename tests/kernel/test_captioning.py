@@ -9,7 +9,7 @@ from nbtrain_widgets import JobForm
 from PIL import Image
 from support.captioners import blip, tagger
 from support.forms import ask
-from support.helpers import Log, codes, command, encoded, identical, refusal, train, write_files
+from support.helpers import Log, codes, command, encoded, identical, refusal, refused, train, write_files
 
 import nbtrain
 from nbtrain import Concept, Job, UserError, events
@@ -37,7 +37,7 @@ def test_the_command_fills_the_gaps_marks_them_and_touches_no_file(job, capsys):
     job.save("job.toml")
     before = {file: file.read_bytes() for file in [Path("job.toml"), *Path(job.images).iterdir()]}
     code, result, said = command(capsys, "caption", "job.toml")
-    assert (code, result, "captions 2 photos on the CPU" in said) == (0, {"captions": TAGGED}, True)
+    assert (code, result, "2 photos" in said, "CPU" in said) == (0, {"captions": TAGGED}, True, True)
     assert before == {file: file.read_bytes() for file in [Path("job.toml"), *Path(job.images).iterdir()]}
     expected = {file: (text, "tagger") for file, text in TAGGED.items()} | {"green.png": ("sks ball, my own", None)}
     assert captions("job.toml") == expected
@@ -62,7 +62,7 @@ def test_a_run_trains_on_them_keeps_its_own_copy_and_is_not_changed_by_later_one
     shutil.rmtree(job.output)
     assert identical(train(job, output="beside"), typed)
     nbtrain.caption(job.replace(output="earlier"), Log())
-    with pytest.raises(UserError, match="use_model_captions = false"):
+    with refused("caption_changed", "use_model_captions = false"):
         train(job, steps=3, output="earlier")
     assert train(job, steps=3, output="earlier", use_model_captions=False).resumed_from == 2
 
@@ -88,12 +88,12 @@ def test_any_image_text_model_can_be_named_and_takes_the_place_of_the_one_before
 def test_what_cannot_caption_is_refused_before_its_weights_come(job, hub, models, monkeypatch, tmp_path):
     hub.publish("maker/text", models["sd15"] / "text_encoder")
     hub.publish("maker/too-large", blip(tmp_path))
-    for settings, message in (
-        ({"caption_model": "maker/text"}, "neither an image-text model"),
-        ({"caption_model": "nowhere"}, "a Hub id or a model's folder"),
-        ({"caption_model": "maker/too-large", "memory_limit": 0.5}, "does not fit"),
+    for settings, code in (
+        ({"caption_model": "maker/text"}, "not_a_caption_model"),
+        ({"caption_model": "nowhere"}, "unknown_caption_model"),
+        ({"caption_model": "maker/too-large", "memory_limit": 0.5}, "does_not_fit"),
     ):
-        with pytest.raises(UserError, match=message):
+        with refused(code):
             nbtrain.caption(job.replace(**settings), Log())
     assert set(hub.downloads) == {"config.json"}
     monkeypatch.setitem(sys.modules, "onnxruntime", None)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support.helpers import Log, command, distance, press_stop, train, write_files
+from support.helpers import Log, command, distance, press_stop, refused, train, write_files
 
 import nbtrain
 from nbtrain import UserError, events
@@ -58,7 +58,7 @@ def test_an_outdated_diffusers_is_named_before_anything_starts(job, monkeypatch)
     monkeypatch.setattr(
         versions, "installed", lambda package: "0.7.0" if package == "diffusers" else installed(package)
     )
-    with pytest.raises(UserError, match=r'diffusers.*0\.7\.0 is installed. Run: pip install -U "diffusers'):
+    with refused("incompatible_packages", "0.7.0", 'pip install -U "diffusers'):
         train(job, log)
     assert log == []
 
@@ -70,7 +70,7 @@ def test_a_step_that_fails_at_batch_2_is_met_before_any_model_loads(job, inline,
 
     monkeypatch.setattr(torch.nn.Conv2d, "forward", convolve)
     log = Log()
-    with pytest.raises(UserError, match=r"(?s)invalid argument.*pip install -U diffusers"):
+    with refused("tiny_step_failed", "invalid argument", "pip install -U diffusers"):
         train(job, log, class_prompt="a ball")
     assert log.stages == {"checking the installation"}
 
@@ -85,7 +85,8 @@ def test_a_torch_build_without_code_for_the_card_is_named_with_the_fix(monkeypat
     builds = ["sm_75", "sm_80", "sm_86", "sm_90"]
     assert "sm_60" in (problem := pretend_card(monkeypatch, (6, 0), builds))
     assert "CUDA 12.6" in problem
-    assert "newest CUDA build" in pretend_card(monkeypatch, (12, 0), builds)
+    problem = pretend_card(monkeypatch, (12, 0), builds)
+    assert ("sm_120" in problem, "CUDA 12.6" in problem) == (True, False)
     assert [pretend_card(monkeypatch, card, builds) for card in ((7, 5), (8, 9))] == [None, None]
     assert pretend_card(monkeypatch, (12, 0), [*builds, "compute_90"]) is None
 
@@ -109,7 +110,7 @@ def test_an_optimizer_is_tried_before_use(job, inline, monkeypatch):
     log = Log()
     run = train(job, log, method="full", class_prompt="a ball", steps=1)
     [recovery] = log.of(events.Recovered)
-    assert "bitsandbytes does not work here" in recovery.text
+    assert (recovery.code, "bitsandbytes" in recovery.text) == ("feature", True)
     assert log.index(recovery) < log.index(log.of(events.ClassImages)[0])
     assert run.record.plan["optimizer"] == "adamw"
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from nbtrain_widgets import Dashboard
-from support.helpers import Log, train
+from support.helpers import Log, refused, train
 
 import nbtrain
 from nbtrain import Job, UserError, events
@@ -37,7 +37,7 @@ def test_expandable_segments_are_left_off_on_wsl(monkeypatch, release, expected)
 
 def test_two_processes_on_windows_are_refused_first(job, monkeypatch, tmp_path):
     monkeypatch.setattr(hosts, "on_windows", lambda: True)
-    with pytest.raises(UserError, match="Windows can start only one"):
+    with refused("one_process_on_windows"):
         train(job, log := Log(), processes=2, batch_size=2)
     assert (log, (tmp_path / "run").exists()) == ([], False)
 
@@ -170,7 +170,7 @@ def test_a_tracker_without_a_login_is_left_out_and_a_missing_one_is_refused_firs
     }.items():
         monkeypatch.setenv(name, str(value))
     assert train(job, log := Log(), trackers=["wandb", "tensorboard"], steps=1).finished
-    assert all(words in log.text for words in ("wandb did not start", "WANDB_API_KEY"))
+    assert all(value in log.text_of("tracker_not_started") for value in ("wandb", "WANDB_API_KEY"))
     assert list(Path("run/logs").rglob("events.*"))
     with pytest.raises(UserError, match="pip install comet_ml"):
         train(job, log := Log(), trackers=["comet_ml"], output="other")

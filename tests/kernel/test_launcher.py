@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support.helpers import Log, command, identical, python, train, wait_for
+from support.helpers import Log, command, identical, python, refused, train, wait_for
 
 import nbtrain
 from nbtrain import TrainingError, events
@@ -98,7 +98,7 @@ def test_the_stop_button_saves_and_a_second_press_ends_at_once(job):
 
 @posix_only
 def test_a_killed_worker_is_reported_as_ram_with_its_stage(job):
-    with pytest.raises(TrainingError, match=r"while training.*RAM"):
+    with refused("killed", events.Stage.TRAINING.activity, "RAM", kind=TrainingError):
         train(job, Log(1, lambda: workers()[0].kill()), steps=10_000)
 
 
@@ -175,10 +175,10 @@ def test_a_stop_whose_save_never_succeeds_says_what_was_lost(job):
 
     def lose_the_worker_while_it_waits(event):
         log(event)
-        if isinstance(event, events.Notice) and "half an hour" in event.text:
+        if isinstance(event, events.Notice) and event.code == "waiting_to_save":
             workers()[0].kill()
 
     log = Log(2, fill_the_disk_and_stop)
     assert train(job, lose_the_worker_while_it_waits, steps=10_000, checkpoint_every=0).steps == []
-    assert "While stopping: The system killed the worker" in log.text
-    assert f"Stopped at step {log.of(events.Step)[-1].step} of 10000, but nothing is saved" in log.text
+    assert "killed" in log.codes
+    assert all(f"step {step}" in log.text_of("stopped_unsaved") for step in (log.of(events.Step)[-1].step, 0))

@@ -4,10 +4,10 @@ import itertools
 
 import pytest
 import torch
-from support.helpers import Log, distance, identical, noise_png, train, write_files
+from support.helpers import Log, distance, identical, noise_png, refused, train, write_files
 
 import nbtrain
-from nbtrain import TrainingError, UserError, events
+from nbtrain import TrainingError, events
 from nbtrain.planning.search import SetupSearch
 from nbtrain.worker.training.loop import Loop
 from nbtrain.worker.training.model import TrainingModel
@@ -59,7 +59,7 @@ def test_real_exhaustion_takes_the_next_plan_with_the_same_effective_batch(job, 
     limit, log = 0.6 * nbtrain.plan(job).peak_gib, Log()
     recovered = train(job, log, memory_limit=limit)
     lines = [event.text for event in log.of(events.Recovered)]
-    assert "Memory ran out while training" in lines[-1]
+    assert (log.of(events.Recovered)[-1].code, events.Stage.TRAINING.activity in lines[-1]) == ("memory", True)
     assert all("\n" not in line for line in lines)
     assert max(step.peak_gib for step in log.of(events.Step)) <= limit
     assert distance(train(job, output="roomy"), recovered) < 0.01
@@ -69,7 +69,7 @@ def test_exhaustion_while_making_class_images_is_recovered_from_too(job, overcon
     job, log = job.replace(resolution=128), Log()
     limit = 0.8 * nbtrain.plan(job).stages["class images"]
     assert len(nbtrain.cache_priors(job.replace(memory_limit=limit), log)) == 3
-    assert "while making class images" in log.text
+    assert events.Stage.CLASS_IMAGES.activity in log.text_of("memory")
 
 
 def test_exhaustion_midway_loses_no_step(job, monkeypatch):
@@ -83,12 +83,12 @@ def test_exhaustion_midway_loses_no_step(job, monkeypatch):
 
 def test_where_no_plan_is_left_the_error_says_so(job, overconfident):
     pinned = {"micro_batch": 8, "gradient_checkpointing": False, "optimizer": "adamw", "offload_optimizer": False}
-    with pytest.raises(TrainingError, match="while training, and no leaner plan is left"):
+    with refused("memory", events.Stage.TRAINING.activity, kind=TrainingError):
         train(job, memory_limit=0.7 * nbtrain.plan(job).peak_gib, **pinned)
 
 
 def test_a_limit_that_nothing_meets_is_refused_first(job):
-    with pytest.raises(UserError, match="does not fit"):
+    with refused("does_not_fit"):
         train(job, memory_limit=0.001)
 
 
@@ -99,7 +99,7 @@ def test_a_cudnn_failure_is_retried_as_memory_and_then_explained(job, monkeypatc
         assert train(job).finished
     fail_in_backward(monkeypatch, error, lambda call, batch: True)
     log = Log()
-    with pytest.raises(TrainingError, match=r"CUDNN_STATUS_INTERNAL_ERROR.*NVIDIA driver"):
+    with refused("library", "CUDNN_STATUS_INTERNAL_ERROR", "NVIDIA", kind=TrainingError):
         train(job, log, output="broken")
     assert len(log.of(events.Recovered)) == 2
 

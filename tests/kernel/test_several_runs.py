@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support.helpers import Log, command, identical, noise_png, pixel_gap, train, write_files
+from support.helpers import Log, command, identical, noise_png, pixel_gap, refused, train, write_files
 
 import nbtrain
 from nbtrain import UserError, events
@@ -32,7 +32,7 @@ def test_a_job_with_a_mistake_is_reported_at_once_and_the_others_train(job, inli
     causes = ("gone", "Cannot read", "Job 1 writes", "rank: 4 -> 2", "init_lora")
     assert all(cause in error for cause, error in zip(causes, first.errors[1:], strict=True))
     assert [run.path.name for run in runs if run.finished] == ["run"]
-    with pytest.raises(UserError, match=r"(?s)Job 1 .*Job 2 "):
+    with refused("no_job_can_train", "Job 1 ", "Job 2 "):
         nbtrain.train_all(jobs[1:3], log)
 
 
@@ -131,14 +131,14 @@ def test_compare_draws_each_run_from_the_same_seeds_under_the_settings_that_diff
     assert pixel_gap(*drawn) > 1
     assert all(one.resize((128, 128), 1).crop((0, 64, 128, 65)).tobytes() in grid.tobytes() for one in drawn)
     code, data, _ = command(capsys, "compare", "sweep", "--count", 1)
-    assert (
-        code == 0 and Path(data["grid"]).is_file() and "There are no scores" in data["reason"]
-    )  # the test Hub has no DINOv2
+    assert code == 0 and Path(data["grid"]).is_file() and "dinov2-small" in data["reason"]  # the test Hub has no DINOv2
     records = [first.record.model_copy(update={"job": first.record.job | {"init_lora": f"/{name}/a"}}) for name in "uv"]
     assert differences(records) == [{"init_lora": "u/a"}, {"init_lora": "v/a"}]
-    for runs, words in (([], "no run"), ([job], "job.output"), ([(first, 3)], r"It has \[2, 4\]")):
-        with pytest.raises(UserError, match=words):
+    for runs, expected in (([], ["no_runs"]), ([(first, 3)], ["no_such_step", "[2, 4]"])):
+        with refused(*expected):
             nbtrain.compare(runs)
+    with pytest.raises(UserError, match=r"job\.output"):
+        nbtrain.compare([job])
 
 
 def test_a_project_or_one_of_its_runs_stands_for_all_attempts(job, inline):

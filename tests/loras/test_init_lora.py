@@ -5,10 +5,9 @@ import shutil
 
 import pytest
 from support import loras, tiny
-from support.helpers import Log, identical, pixel_gap, tensors, train
+from support.helpers import Log, identical, pixel_gap, refused, tensors, train
 
 import nbtrain
-from nbtrain import UserError
 from nbtrain.loras.stored import mark_of
 from nbtrain.projects.project import Project
 
@@ -37,7 +36,7 @@ def test_it_keeps_the_files_effect_layers_ranks_and_alphas(start, tmp_path, save
     run = train(job, log, init_lora=save(adapters, tmp_path / "start"), targets="all", train_text_encoder=False, **IDLE)
     assert shapes(run.weights) == shapes(tmp_path / "k.safetensors")
     assert (run.job.rank, run.job.conv_rank, run.job.train_text_encoder) == (8, 2, True)
-    assert "the job's rank and targets and train_text_encoder are not used" in log.text
+    assert all(name in log.text_of("init_lora") for name in ("rank and targets", "train_text_encoder"))
     original = nbtrain.Lora(job.init_lora, job.model)
     assert pixel_gap(picture(run), picture(original)) <= 1 < pixel_gap(picture(run), picture(run, base=True))
     if save is loras.save_kohya:
@@ -49,14 +48,14 @@ def test_it_resumes_exactly_without_the_file_and_not_with_another(start, tmp_pat
     _, job = start
     unbroken = train(job, output="unbroken", alpha=5)
     train(job, Log(at_step=2), alpha=5)
-    with pytest.raises(UserError, match=r"alpha: 5.0 -> 6.0"):
+    with refused("setting_changed", "5.0 -> 6.0", setting="alpha"):
         train(job, alpha=6)
-    with pytest.raises(UserError, match="not the file that the run began with"):
+    with refused("setting_changed", setting="init_lora"):
         train(job, alpha=5, init_lora=unbroken.weights)
     shutil.move(job.init_lora, tmp_path / "elsewhere")
     assert nbtrain.check(job).photos
     assert identical(train(job, alpha=5), unbroken)
-    with pytest.raises(UserError, match="init_lora: There is no LoRA at"):
+    with refused("lora_not_found", "init_lora: "):
         nbtrain.train(job, Log(), from_step=0)
 
 
@@ -84,14 +83,17 @@ def test_a_wrong_file_is_refused_by_check_and_before_class_images(start, job, mo
     _, fitting = start
     of_text = loras.random_adapters(tiny.stock(models["flux1"]), {"self_attn.q_proj$": (2, 2.0)})
     with_text = loras.save_kohya(of_text, tmp_path / "flux.safetensors")
-    for changed, words in [
-        (job.replace(init_lora=fitting.init_lora), "does not fit this sd15 model"),
-        (job.replace(init_lora="gone.safetensors"), "There is no LoRA at"),
-        (job.replace(model=models["flux1"], init_lora=with_text), r"convert\(text_encoder=False\)"),
+    for changed, expected in [
+        (job.replace(init_lora=fitting.init_lora), ["lora_does_not_fit", "sd15"]),
+        (job.replace(init_lora="gone.safetensors"), ["lora_not_found", "gone.safetensors"]),
+        (
+            job.replace(model=models["flux1"], init_lora=with_text),
+            ["untrainable_text_encoder", "convert(text_encoder=False)"],
+        ),
     ]:
         changed, log = changed.replace(class_prompt="a ball"), Log()
         for call in (nbtrain.check, lambda one, log=log: train(one, log)):
-            with pytest.raises(UserError, match=f"init_lora: .*{words}"):
+            with refused(*expected, "init_lora: "):
                 call(changed)
         assert not log.stages
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from support.helpers import refused
 
 import nbtrain
 from nbtrain.core.families.catalog import ARCHITECTURES
@@ -60,5 +61,5 @@ def test_kohya_targets_are_kohyas(model, settings, count):
 
 
 def test_flux_has_no_convolutions():
-    with pytest.raises(nbtrain.UserError, match="Leave conv_rank out"):
+    with refused("no_convolutions", "conv_rank"):
         nbtrain.plan(job_for("flux1", conv_rank=4), "T4")

@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from support import loras, tiny
-from support.helpers import Log, command, pixel_gap, python, train
+from support.helpers import Log, command, pixel_gap, python, refused, train
 
 import nbtrain
 from nbtrain import Lora, UserError
@@ -130,7 +130,7 @@ def test_stacking_and_merging_equal_diffusers(models, made):
     assert pixel_gap(ours(first, strength=0.7, loras={second.path: -0.5}), theirs(pipe)) <= 1
     merged = first.merge([(second, -0.5)], strength=0.7)
     assert pixel_gap(ours(merged), theirs(pipe)) <= 1 < pixel_gap(ours(first), theirs(pipe))
-    assert "Merged from: 0.safetensors at 0.7, 1.safetensors at -0.5" in merged.describe()
+    assert "0.safetensors at 0.7, 1.safetensors at -0.5" in merged.describe()
 
 
 @pytest.mark.parametrize("method", ["lora", "full"])
@@ -190,7 +190,7 @@ def test_a_full_size_file_names_its_preset_and_needs_no_torch(tmp_path):
     assert all(part in repr(Lora("x.safetensors")) for part in ("pony.safetensors", "<b>zwx, hat"))
     assert "zwx" not in said
     assert "<b>" not in Lora("x.safetensors")._repr_html_()
-    with pytest.raises(UserError, match=r'is a LoRA for sdxl, and does not fit this model\. Use model = "sdxl"'):
+    with refused("lora_of_other_family", 'model = "sdxl"'):
         Lora("x.safetensors", "sd15")
 
 
@@ -199,23 +199,23 @@ PAIR = {f"{KEY}.lora_down.weight": (4, 96), f"{KEY}.lora_up.weight": (96, 4)}
 
 
 @pytest.mark.parametrize(
-    ("shapes", "words"),
+    ("shapes", "expected"),
     [
-        ({f"{KEY}.hada_w1_a": (96, 4)}, "is a LoHa"),
-        ({f"{KEY}.lokr_w1": (8, 8)}, "is a LoKr"),
-        ({"model.diffusion_model.out.2.weight": (4, 4)}, "is not a LoRA"),
-        ({}, "is not a LoRA"),
-        (PAIR | {f"{KEY}.diff_b": (96,)}, "ways that a LoRA does not"),
-        (PAIR | {f"{KEY}.lora_up.weight": (96, 3)}, "lacks a down and an up"),
-        (PAIR | {f"{KEY}.alpha": (2,)}, "is damaged"),
-        (PAIR | {f"{KEY}.dora_scale": (1, 96)}, "scales its layers' columns"),
-        (PAIR | {f"{KEY}.lora_up.weight": (95, 4)}, r"is \[96, 96\], and not \[95, 96\]"),
-        ({key.replace("mid_block", "side"): shape for key, shape in PAIR.items()}, "has no layer"),
+        ({f"{KEY}.hada_w1_a": (96, 4)}, ["unsupported_adapter", "LoHa"]),
+        ({f"{KEY}.lokr_w1": (8, 8)}, ["unsupported_adapter", "LoKr"]),
+        ({"model.diffusion_model.out.2.weight": (4, 4)}, ["not_a_lora"]),
+        ({}, ["not_a_lora"]),
+        (PAIR | {f"{KEY}.diff_b": (96,)}, ["more_than_a_lora"]),
+        (PAIR | {f"{KEY}.lora_up.weight": (96, 3)}, ["damaged_lora"]),
+        (PAIR | {f"{KEY}.alpha": (2,)}, ["damaged_lora"]),
+        (PAIR | {f"{KEY}.dora_scale": (1, 96)}, ["dora_scales_columns"]),
+        (PAIR | {f"{KEY}.lora_up.weight": (95, 4)}, ["lora_does_not_fit", "[96, 96]", "[95, 96]"]),
+        ({key.replace("mid_block", "side"): shape for key, shape in PAIR.items()}, ["lora_does_not_fit", "unet_side_"]),
     ],
 )
-def test_what_is_no_lora_for_the_model_is_refused_with_the_cause(shapes, words):
+def test_what_is_no_lora_for_the_model_is_refused_with_the_cause(shapes, expected):
     save_file({key: torch.ones(shape) for key, shape in shapes.items()}, "x.safetensors")
-    with pytest.raises(UserError, match=words):
+    with refused(*expected):
         Lora("x.safetensors", "practice")
 
 
@@ -227,17 +227,18 @@ def test_mistakes_in_use():
     save_file({key: torch.full(shape, np.nan) for key, shape in PAIR.items()}, "nan.safetensors")
     lora = Lora("x.safetensors")
     assert lora.model == "practice"
-    for words, mistake in {
-        "is a DoRA": lambda: lora.merge("d.safetensors"),
-        "not all finite": lambda: lora.merge("nan.safetensors"),
-        "no LoRA at": lambda: lora.sample("a", loras="gone.safetensors"),
-        "with a strength": lambda: lora.sample("a", loras=[0.5]),
-        "rank: should be": lambda: lora.resize(0),
-        "Choose one of": lambda: lora.convert("onnx"),
-        "is a folder": lambda: nbtrain.Lora("."),
+    for code, mistake in {
+        "dora_cannot_combine": lambda: lora.merge("d.safetensors"),
+        "lora_not_finite": lambda: lora.merge("nan.safetensors"),
+        "lora_not_found": lambda: lora.sample("a", loras="gone.safetensors"),
+        "invalid_loras": lambda: lora.sample("a", loras=[0.5]),
+        "unknown_layout": lambda: lora.convert("onnx"),
+        "lora_is_a_folder": lambda: nbtrain.Lora("."),
     }.items():
-        with pytest.raises(UserError, match=words):
+        with refused(code):
             mistake()
+    with pytest.raises(UserError, match="rank: "):
+        lora.resize(0)
 
 
 def test_the_commands(made, models, capsys):

@@ -8,10 +8,9 @@ import torch
 from safetensors.torch import save
 from support import tiny
 from support.checkpoints import described, header_only, single_file
-from support.helpers import Log, identical, tensors, train, write_files
+from support.helpers import Log, identical, refused, tensors, train, write_files
 
 import nbtrain
-from nbtrain import UserError
 from nbtrain.core.families import catalog
 from nbtrain.worker.families import open_family
 
@@ -79,25 +78,31 @@ class Trap:
 
 
 @pytest.mark.parametrize(
-    ("content", "message"),
+    ("content", "expected"),
     [
-        (lambda: b"<!DOCTYPE html><title>Sign in</title>", "login page"),
-        (lambda: b'{"error": "Unauthorized"}', "login page"),
-        (lambda: b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
-        (lambda: b"", "empty"),
-        (lambda: pickle.dumps(Trap()), "pickled"),
-        (lambda: Path(header_only("sd15")).read_bytes()[:-100], "incomplete"),
-        (lambda: Path(header_only("sd15")).read_bytes()[:40], "incomplete"),
-        (lambda: Path(header_only("sd15", channels=9)).read_bytes(), "inpainting"),
-        (lambda: save({"lora_unet_x.alpha": torch.zeros(1)}), "is a LoRA"),
-        (lambda: Path(header_only("sd15", vae=[])).read_bytes(), "has no VAE. Set vae"),
-        (lambda: Path(header_only("sdxl", ["edm_mean", "edm_std"])).read_bytes(), "EDM model.*edm_mean"),
-        (lambda: Path(header_only("sdxl", ["edm_vpred.sigma_max"])).read_bytes(), "CosXL.*edm_vpred"),
+        (lambda: b"<!DOCTYPE html><title>Sign in</title>", ["web_page"]),
+        (lambda: b'{"error": "Unauthorized"}', ["web_page"]),
+        (lambda: b"version https://git-lfs.github.com/spec/v1\n", ["lfs_pointer"]),
+        (lambda: b"", ["empty_file"]),
+        (lambda: pickle.dumps(Trap()), ["pickled_file"]),
+        (lambda: Path(header_only("sd15")).read_bytes()[:-100], ["file_is_cut_off"]),
+        (lambda: Path(header_only("sd15")).read_bytes()[:40], ["damaged_header"]),
+        (lambda: Path(header_only("sd15", channels=9)).read_bytes(), ["inpainting_model"]),
+        (lambda: save({"lora_unet_x.alpha": torch.zeros(1)}), ["model_is_a_lora"]),
+        (lambda: Path(header_only("sd15", vae=[])).read_bytes(), ["model_has_no_vae", "vae = "]),
+        (
+            lambda: Path(header_only("sdxl", ["edm_mean", "edm_std"])).read_bytes(),
+            ["other_schedule", "EDM", "edm_mean"],
+        ),
+        (
+            lambda: Path(header_only("sdxl", ["edm_vpred.sigma_max"])).read_bytes(),
+            ["other_schedule", "CosXL", "edm_vpred"],
+        ),
     ],
 )
-def test_a_file_that_is_no_model_is_named_for_what_it_is(job, content, message):
+def test_a_file_that_is_no_model_is_named_for_what_it_is(job, content, expected):
     write_files(".", {"model.safetensors": content()})
-    with pytest.raises(UserError, match=message):
+    with refused(*expected):
         train(job, model="model.safetensors", device="cpu")
     assert not any(Path(name).exists() for name in ("run", "cache", "sprung"))
 
@@ -115,16 +120,16 @@ def test_pickled_weights_in_a_folder_load_only_as_tensors(job, models):
 
 
 @pytest.mark.parametrize(
-    ("gone", "message"),
+    ("gone", "code"),
     [
-        ("tokenizer/tokenizer.json", "no tokenizer"),
-        ("vae/diffusion_pytorch_model.safetensors", "no weights"),
-        ("model_index.json", "not a diffusers model"),
+        ("tokenizer/tokenizer.json", "no_tokenizer"),
+        ("vae/diffusion_pytorch_model.safetensors", "no_weights"),
+        ("model_index.json", "not_a_diffusers_model"),
     ],
 )
-def test_an_incomplete_folder_is_refused_before_any_work(job, models, gone, message):
+def test_an_incomplete_folder_is_refused_before_any_work(job, models, gone, code):
     (shutil.copytree(models["sd15"], Path("part")) / gone).unlink()
-    with pytest.raises(UserError, match=message):
+    with refused(code):
         train(job, model="part")
     assert not Path("run").exists()
 
@@ -183,16 +188,16 @@ def test_a_single_file_on_the_hub(job, hub, models, tmp_path, form):
 
 def test_missing_gated_and_offline_each_get_their_own_next_step(job, hub, models):
     hub.publish("maker/gated", models["sd15"], gated=True)
-    for settings, message in (
-        ({"model": "maker/nothing"}, "was not found.*spelling"),
-        ({"model": "maker/gated"}, "gated. Accept its licence"),
-        ({"model": "maker/gated", "revision": "v9"}, "no such revision"),
-        ({"model": "ftp://models.example/12345"}, "not an https link"),
+    for settings, code in (
+        ({"model": "maker/nothing"}, "not_found"),
+        ({"model": "maker/gated"}, "gated_repo"),
+        ({"model": "maker/gated", "revision": "v9"}, "no_such_revision"),
+        ({"model": "ftp://models.example/12345"}, "not_https"),
     ):
-        with pytest.raises(UserError, match=message):
+        with refused(code):
             train(job, **settings)
     hub.drop = "."
-    with pytest.raises(UserError, match="not in the cache, and the Hub cannot be reached"):
+    with refused("unreachable"):
         train(job, model="maker/far")
     assert not Path("run").exists()
 
@@ -205,19 +210,17 @@ def edited(folder, changes):
 
 
 @pytest.mark.parametrize(
-    ("changes", "message"),
+    ("changes", "value"),
     [
-        ({"scheduler/scheduler_config.json": {"_class_name": "EDMEulerScheduler"}}, "EDM model.*EDMEulerScheduler"),
+        ({"scheduler/scheduler_config.json": {"_class_name": "EDMEulerScheduler"}}, "EDMEulerScheduler"),
         ({"model_index.json": {"scheduler": ["diffusers", "EDMDPMSolverMultistepScheduler"]}}, "Playground v2.5"),
         ({"scheduler/scheduler_config.json": {"_class_name": "FlowMatchEulerDiscreteScheduler"}}, "flow matching"),
-        ({"vae/config.json": {"latents_mean": [-1.6, 1.9, -1.4, 2.5]}}, "VAE with latents_mean"),
+        ({"vae/config.json": {"latents_mean": [-1.6, 1.9, -1.4, 2.5]}}, "latents_mean"),
     ],
 )
-def test_another_noise_schedule_is_refused_by_name_before_its_weights_come(
-    job, hub, models, changes, message, tmp_path
-):
+def test_another_noise_schedule_is_refused_by_name_before_its_weights_come(job, hub, models, changes, value, tmp_path):
     hub.publish(name := f"maker/{tmp_path.name}", edited(models["sdxl"], changes))
-    with pytest.raises(UserError, match=f"^{name} .*{message}"):
+    with refused("other_schedule", name, value):
         train(job, model=name, prediction_type="epsilon")
     assert all(file.endswith(".json") for file in hub.downloads)
 

@@ -3,7 +3,7 @@
 import pytest
 from huggingface_hub import constants
 from support.checkpoints import described
-from support.helpers import train
+from support.helpers import refused, train
 from support.hub_server import NARROW_TOKEN, READ_TOKEN, WRITE_TOKEN
 
 from nbtrain import UserError
@@ -45,11 +45,11 @@ def test_a_lasting_rate_limit_is_called_that(job, hub, waits, has_configs):
     if has_configs:
         described(job, job.model)
     hub.limited = ["/api/models"] * 99
-    with pytest.raises(UserError, match=r"limiting the rate of requests.*429.*few minutes"):
+    with refused("rate_limited", "429", "minutes"):
         train(job)
     assert waits == [2, 4, 8, 16]
     hub.limit_headers = {"Retry-After": "3000"}
-    with pytest.raises(UserError, match="Try again in 50 min"):
+    with refused("rate_limited", "50 min"):
         train(job)
     assert len(waits) == 4
 
@@ -80,9 +80,9 @@ def test_downloads_and_uploads_go_on_without_a_xet_that_fails(job, hub, monkeypa
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", False)
     hub.offers_xet = True
     run = train(job)
-    assert "Trying again without it" in capsys.readouterr().err
+    assert "Xet" in capsys.readouterr().err
     run.push("me/ball")
-    assert "Trying again without it" in capsys.readouterr().err
+    assert "Xet" in capsys.readouterr().err
     assert (len(hub.repos["me/ball"].commits), constants.HF_HUB_DISABLE_XET) == (1, False)
 
 
@@ -94,8 +94,11 @@ def test_a_second_failure_is_one_message(job, monkeypatch):
     run, tries = train(job), []
     monkeypatch.setattr("huggingface_hub.hf_hub_download", fail)
     monkeypatch.setattr("huggingface_hub.HfApi.create_commit", fail)
-    for attempt in (lambda: download(job), lambda: run.push("me/ball")):
-        with pytest.raises(UserError, match=r"CAS service error.*try again"):
+    for code, attempt in (
+        ("download_failed", lambda: download(job)),
+        ("hub_request_failed", lambda: run.push("me/ball")),
+    ):
+        with refused(code, "CAS service error"):
             attempt()
     assert len(tries) == 4
 
@@ -135,16 +138,16 @@ def test_kaggles_internet_switch_is_named(job, hub, move_to):
     move_to("kaggle").set(is_offline=True)
     hub.drop = "."
     for attempt in (lambda: download(job), lambda: check_write_access("me/ball")):
-        with pytest.raises(UserError, match="turn on Internet"):
+        with pytest.raises(UserError, match=r"Kaggle.*Internet"):
             attempt()
 
 
 @pytest.mark.parametrize(
     ("kind", "name", "refusal"),
     [
-        ("model", "me/other", "only to the model me/other"),
-        ("dataset", "me/ball", "only to the dataset"),
-        ("org", "processes", "only to the org"),
+        ("model", "me/other", "model me/other"),
+        ("dataset", "me/ball", "dataset me/ball"),
+        ("org", "processes", "org processes"),
         ("model", "Me/Ball", None),
         ("user", "me", None),
     ],
@@ -156,7 +159,7 @@ def test_a_fine_grained_token_has_to_cover_the_repo(hub, monkeypatch, kind, name
         {"entity": {"type": kind, "name": name}, "permissions": ["repo.write"]},
     ]
     if refusal:
-        with pytest.raises(UserError, match=refusal):
+        with refused("cannot_write", refusal):
             check_write_access("ball")
     else:
-        assert "can be pushed" in check_write_access("me/ball")
+        assert "me/ball" in check_write_access("me/ball")

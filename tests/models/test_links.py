@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import save
 from support.checkpoints import described, header_only, single_file
-from support.helpers import Log, identical, train
+from support.helpers import Log, identical, refused, train
 from support.site_server import TOKEN
 
 import nbtrain
@@ -89,7 +89,7 @@ def test_a_token_goes_to_its_own_host_only(site, hub, monkeypatch):
     assert {headers.get("Authorization") for headers in site.sent(site.storage)} == {None}
 
     monkeypatch.setenv("CIVITAI_ENDPOINT", hub.url)
-    with pytest.raises(UserError, match=r"wants a login.*TOKEN_FOR_127_0_0_1"):
+    with refused("needs_token", "TOKEN_FOR_127_0_0_1"):
         fetched(f"{site.url}/mix.safetensors")
     monkeypatch.setenv("TOKEN_FOR_127_0_0_1", TOKEN)
     assert fetched(f"{site.url}/mix.safetensors") == LARGE
@@ -100,9 +100,9 @@ def test_a_token_goes_to_its_own_host_only(site, hub, monkeypatch):
 def test_a_secret_that_is_added_after_a_refusal_is_used(site, move_to):
     site.publish(1, {"mix.safetensors": (LARGE, FP16)})
     site.needs_token, account = True, move_to("colab")
-    for secrets, message in (({}, "secret called CIVITAI_TOKEN"), ({"CIVITAI_TOKEN": "expired"}, "refused CIVITAI")):
+    for secrets, code in (({}, "needs_token"), ({"CIVITAI_TOKEN": "expired"}, "token_refused")):
         account.set(secrets=secrets)
-        with pytest.raises(UserError, match=message):
+        with refused(code, "CIVITAI_TOKEN"):
             fetched("https://civitai.com/models/7")
     account.set(secrets={"CIVITAI_TOKEN": TOKEN})
     assert fetched("https://civitai.com/models/7") == LARGE
@@ -112,7 +112,7 @@ def test_a_secret_that_is_added_after_a_refusal_is_used(site, move_to):
 def test_a_broken_download_goes_on_where_it_stopped(site, takes_ranges):
     site.files["a.safetensors"], site.takes_ranges, url = LARGE, takes_ranges, f"{site.storage}/a.safetensors"
     site.cuts, site.refusals = [None, 2**20, *[0] * 5], [429, 503]
-    with pytest.raises(UserError, match="Run the job again to go on"):
+    with refused("download_interrupted"):
         fetched(url)
     site.cuts = [2**21]
     assert fetched(url) == LARGE
@@ -121,7 +121,7 @@ def test_a_broken_download_goes_on_where_it_stopped(site, takes_ranges):
 
 def test_parts_of_two_versions_are_never_joined(site):
     site.files["a.safetensors"], site.cuts, url = LARGE, [None, 2**20, *[0] * 5], f"{site.storage}/a.safetensors"
-    with pytest.raises(UserError, match="stopped at"):
+    with refused("download_interrupted"):
         fetched(url)
     site.files["a.safetensors"] = save({"weight": torch.ones(2**20)})
     assert fetched(url) == site.files["a.safetensors"]
@@ -136,7 +136,7 @@ def test_a_file_that_is_not_the_published_one_is_deleted(site, where):
         {"Repr-Digest": f"sha-256=:{base64.b64encode(right.digest()).decode()}:"} if where == "header" else {}
     )
     site.files["a.safetensors"] = LARGE[:-1] + b"?"
-    with pytest.raises(UserError, match="does not match its published SHA-256"):
+    with refused("wrong_hash"):
         fetched(url)
     assert sum(map(os.path.getsize, filter(Path.is_file, Path("cache").rglob("*")))) == 0
     site.files["a.safetensors"] = LARGE
@@ -149,24 +149,24 @@ def test_what_cannot_be_trained_is_named_from_its_first_bytes(site, job):
     site.publish(3, {})
     site.publish(4, {"cos.safetensors": (Path(header_only("sdxl", ["edm_mean"])).read_bytes(), FP16)})
     site.files |= {"page": b"\n<!DOCTYPE html><html>", "cut": LARGE[:5000]}
-    for link, message in (
-        ("https://civitai.com/api/download/models/1", "only as a.ckpt"),
-        ("https://civitai.com/api/download/models/2", "is a LoRA on Civitai"),
-        ("https://civitai.com/api/download/models/3", "may be archived"),
-        ("https://civitai.com/api/download/models/4", "cos.safetensors is an EDM model"),
-        ("https://civitai.com/models/8", "was not found"),
-        ("https://civitai.com/images/5", "not a model's page"),
-        (f"{site.storage}/page?signature=secret", "page is a web page"),
-        (f"{site.storage}/cut", "incomplete"),
-        (f"{site.storage}/cut#sha256=abc", "64 hexadecimal"),
-        ("http://models.example/a.safetensors", "not an https link"),
-        ("https://", "not a link that can be followed"),
+    for link, *expected in (
+        ("https://civitai.com/api/download/models/1", "pickled_file", "a.ckpt"),
+        ("https://civitai.com/api/download/models/2", "not_a_base_model", "LoRA"),
+        ("https://civitai.com/api/download/models/3", "no_file_on_civitai"),
+        ("https://civitai.com/api/download/models/4", "other_schedule", "cos.safetensors"),
+        ("https://civitai.com/models/8", "not_found"),
+        ("https://civitai.com/images/5", "not_a_model_page"),
+        (f"{site.storage}/page?signature=secret", "web_page"),
+        (f"{site.storage}/cut", "file_is_cut_off"),
+        (f"{site.storage}/cut#sha256=abc", "invalid_hash"),
+        ("http://models.example/a.safetensors", "not_https"),
+        ("https://", "invalid_link"),
     ):
-        with pytest.raises(UserError, match=message):
+        with refused(*expected):
             described(job, link)
     assert not list(Path("cache").rglob("*.partial"))
     site.close()
-    with pytest.raises(UserError, match="cannot be reached"):
+    with refused("unreachable"):
         described(job, f"{site.storage}/other")
     with pytest.raises(UserError, match="CIVITAI_TOKEN"):
         Job(model=f"https://civitai.com/api/download/models/1?token={TOKEN}", images="a", output="b")

@@ -6,9 +6,7 @@ import pytest
 import torch
 from safetensors.torch import save, save_file
 from support.checkpoints import described, single_file
-from support.helpers import Log, identical, pixel_gap, tensors, train, write_files
-
-from nbtrain import UserError
+from support.helpers import Log, identical, pixel_gap, refused, tensors, train, write_files
 
 pytestmark = pytest.mark.usefixtures("inline")
 WEIGHTS = "diffusion_pytorch_model.safetensors"
@@ -57,7 +55,7 @@ def test_it_goes_into_samples_merges_and_the_card_and_cannot_change_in_a_run(job
     assert b"from_pretrained('maker/for-the-card', subfolder='vae')" in hub.repos["me/ball"].files["README.md"]
     hub.publish("maker/for-the-card", models["sd15"])
     assert train(job, model=models["sd15"], vae="maker/for-the-card", steps=2).resumed_from == 1
-    with pytest.raises(UserError, match="vae: 'maker/for-the-card' -> None"):
+    with refused("setting_changed", "'maker/for-the-card' -> None", setting="vae"):
         train(job, model=models["sd15"], steps=3)
 
 
@@ -65,13 +63,13 @@ def test_what_is_no_fitting_vae_is_refused_at_once(job, models, other):
     config = other / "vae/config.json"
     config.write_text(config.read_text().replace('"scaling_factor": 0.5', '"scaling_factor": 0.13025'))
     write_files(".", {"lora.safetensors": save({"a": torch.zeros(1)}), "anime.vae.pt": b"PK" + bytes(99)})
-    for model, vae, message in (
-        (models["sd15"], other, "for another kind of model"),
-        ("sd15", models["sd15"] / "vae" / WEIGHTS, "for another kind of model"),
-        ("sd15", "lora.safetensors", "holds no whole VAE"),
-        ("sd15", "anime.vae.pt", "pickled"),
-        ("sd15", "gone.safetensors", "does not exist"),
-        ("flux1", other, "only with its own VAE"),
+    for model, vae, code in (
+        (models["sd15"], other, "vae_does_not_fit"),
+        ("sd15", models["sd15"] / "vae" / WEIGHTS, "vae_does_not_fit"),
+        ("sd15", "lora.safetensors", "not_a_vae"),
+        ("sd15", "anime.vae.pt", "pickled_file"),
+        ("sd15", "gone.safetensors", "vae_not_found"),
+        ("flux1", other, "vae_is_fixed"),
     ):
-        with pytest.raises(UserError, match=message):
+        with refused(code):
             described(job, model, vae=vae)

@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.helpers import Log, command, python, train
+from support.helpers import Log, command, python, refused, train
 
 import nbtrain
-from nbtrain import Job, UserError, events
+from nbtrain import Job, events
 from nbtrain.core import hosts
 from nbtrain.kernel import warm_worker
 from nbtrain.models.describe import describe
@@ -238,7 +238,7 @@ def test_precision_goes_by_compute_capability(gpu, precision):
 def test_a_job_that_cannot_fit_is_told_so_with_the_nearest_that_does(job, fake_card, hub, capsys):
     fake_card(T4_CARD)
     job = job.replace(model="sdxl", method="full")
-    with pytest.raises(UserError, match=r'does not fit on the Tesla T4.*optimizer = "adafactor"'):
+    with refused("does_not_fit", "Tesla T4", 'optimizer = "adafactor"'):
         train(job)
     assert hub.downloads == []
     job.save("job.toml")
@@ -288,7 +288,7 @@ def test_the_card_is_read_without_cuda_and_an_idle_worker_counts_as_free(fake_ca
     fake_card(("NVIDIA L4", 3072, 8.9), T4_CARD)
     assert (plan(None).hardware.free_gib, plan(None).setup.precision) == (3, "bf16")
     assert plan(None, processes=2, batch_size=2).setup.precision == "fp16"
-    with pytest.raises(UserError, match="processes is 3"):
+    with refused("too_many_processes", "3"):
         plan(None, processes=3)
     monkeypatch.setattr(warm_worker, "held_gib", lambda: 5.0)
     assert plan(None).hardware.free_gib == 8

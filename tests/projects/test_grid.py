@@ -8,11 +8,10 @@ import numpy as np
 import pytest
 from PIL import Image
 from support.drive import contents
-from support.helpers import Log, encoded, noise_png, write_files
+from support.helpers import Log, encoded, noise_png, refused, write_files
 from support.uploading import upload, zipped
 
 import nbtrain
-from nbtrain import UserError
 from nbtrain.data.images import decode
 from nbtrain.projects.pages import PAGE, Pages
 from nbtrain.projects.project import Project
@@ -46,7 +45,7 @@ def test_a_file_goes_to_the_tile_of_its_name_and_the_report_says_where(project, 
 def test_a_caption_that_two_folders_could_own_is_refused(project):
     upload(project, {"x/1.png": noise_png(3), "y/1.png": noise_png(4)})
     before = contents(PHOTOS)
-    with pytest.raises(UserError, match="x/1 or y/1"):
+    with refused("ambiguous_upload", "x/1", "y/1"):
         upload(project, {"1.txt": "sks dog"})
     assert contents(PHOTOS) == before
 
@@ -150,7 +149,7 @@ def test_a_mask_is_painted_dropped_and_reset_and_the_users_files_stay(project, i
     project.update(steps=1, class_prompt="none", preview_every=0, mirror=True)
     assert nbtrain.train(project.begin(), Log()).finished
 
-    with pytest.raises(UserError, match="Nothing of the photo"):
+    with refused("empty_mask"):
         open_large().paint(as_canvas(Image.new("L", (768, 768))))
     open_large().drop()
     assert (open_large().view()["cover"], checked(project)["a.png"].mask) == ("", None)

@@ -52,7 +52,7 @@ def project():
 def test_a_correction_replaces_what_differs_and_other_sets_are_added(project, packing, mark):
     upload(project, PACKINGS[packing](files_of(FIRST), ""))
     corrected = [(1, 11), (2, 15), (3, 16), (5, 14), (6, 17)]
-    assert "is now in earlier-pictures" in upload(project, PACKINGS[packing](files_of(corrected), mark))
+    assert "earlier-pictures" in upload(project, PACKINGS[packing](files_of(corrected), mark))
     assert trained_on(project) == corrected
     earlier = {file.read_bytes() for file in Path("edits/earlier-pictures").rglob("*.png")}
     assert earlier == set(map(noise_png, (12, 13, 4)))

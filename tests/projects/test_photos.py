@@ -7,11 +7,10 @@ from pathlib import Path
 
 import pytest
 from support.drive import contents
-from support.helpers import Log, noise_png, write_files
+from support.helpers import Log, noise_png, refused, write_files
 from support.uploading import upload, zipped
 
 import nbtrain
-from nbtrain import UserError
 from nbtrain.data.images import decode
 from nbtrain.projects.pages import Pages
 from nbtrain.projects.project import Project
@@ -94,13 +93,12 @@ def test_files_of_one_name_in_two_concepts_are_told_apart(project):
 def test_a_broken_upload_says_so_and_adds_nothing(project):
     before, batch = contents(PHOTOS), Batch([("c.png", 9)])
     batch.add(0, b"123")
-    for attempt, words in (
-        (lambda: batch.add(6, b"789"), "was lost on the way"),
-        (batch.files, "did not arrive whole"),
-        (lambda: upload(project, {"c.png": noise_png(3), "s.zip": b"PK cut off"}), r"^s\.zip is damaged"),
-    ):
-        with pytest.raises(UserError, match=words):
+    for attempt, code in ((lambda: batch.add(6, b"789"), "upload_piece_lost"), (batch.files, "upload_incomplete")):
+        with refused(code):
             attempt()
+    with refused("damaged_zip") as caught:
+        upload(project, {"c.png": noise_png(3), "s.zip": b"PK cut off"})
+    assert str(caught.value).startswith("s.zip ")
     assert contents(PHOTOS) == before
 
 
@@ -126,7 +124,7 @@ def test_a_fault_shows_on_its_own_tile_and_removing_it_deletes_nothing(project):
     project.look()
     pages.show()
     assert [tile["file"] for tile in pages.view()["tiles"]] == ["a.png", "b.png", "d.png"]
-    assert "is a duplicate of a.png" in pages.view()["tiles"][2]["warnings"]
+    assert any("a.png" in warning for warning in pages.view()["tiles"][2]["warnings"])
 
 
 def test_pages_search_and_replace_decode_nothing_again(project, monkeypatch):

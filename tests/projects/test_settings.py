@@ -3,10 +3,10 @@
 from pathlib import Path
 
 import pytest
-from support.helpers import noise_png, write_files
+from support.helpers import noise_png, refused, write_files
 
 import nbtrain
-from nbtrain import Job, UserError
+from nbtrain import Job
 from nbtrain.projects.project import Project
 
 
@@ -35,7 +35,7 @@ def test_a_cell_wins_when_it_changes_and_not_when_it_runs_again(project):
     edit_by_hand("rank = 2", "rank = 3")
     job = cell(steps=30, rank=2, name="zwx").job()
     assert (job.steps, job.rank, job.prompt, project.job()) == (30, 3, "a photo of zwx dog", job)
-    with pytest.raises(UserError, match=r'stpes: no such setting\. Did you mean "steps"'):
+    with refused("invalid_setting", '"steps"', setting="stpes"):
         cell(stpes=5)
     assert project.job() == job
 
@@ -63,7 +63,7 @@ def test_a_loaded_job_shows_its_own_kind_and_keeps_its_own_defaults(project, pro
 
 def test_a_hand_edit_with_a_mistake_is_reported_and_never_lost(project):
     edit_by_hand("model =", "steps = [\nmodel =")
-    with pytest.raises(UserError, match="not valid TOML"):
+    with refused("unreadable_job_file", "TOML"):
         cell(model="practice").job()
     assert "steps = [" in Path("my corgi/job.toml").read_text()
     project.update(steps=7)

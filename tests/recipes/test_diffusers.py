@@ -5,10 +5,10 @@ import tomllib
 from pathlib import Path
 
 import pytest
-from support.helpers import Log, command, noise_png, write_files
+from support.helpers import Log, command, noise_png, refused, write_files
 
 import nbtrain
-from nbtrain import Job, UserError
+from nbtrain import Job
 from nbtrain.recipes.importing import import_recipe, without_secrets
 
 TOKEN = "hf_" + "aB3x" * 9
@@ -189,25 +189,25 @@ def test_an_earlier_job_file_is_kept(capsys):
 
 
 @pytest.mark.parametrize(
-    ("source", "words"),
+    ("source", "expected"),
     [
-        ("", "holds no settings"),
-        ("train.sh", "There is no file train.sh"),
-        ("Dear diary,\nI trained a model.", "holds no settings"),
-        ('{"learning_rate": ', "not valid JSON"),
-        ('model = "sd15"\noutput = "run"', "job file of nbtrain's already"),
-        ("train_dreambooth_lora_sd3.py --rank=4", "whose recipes nbtrain does not read"),
-        ("train_controlnet.py --learning_rate=1e-5", "whose recipes nbtrain does not read"),
-        ("python gen_img.py --seed 1 --network_module networks.lora", "holds no settings"),
-        ("train_dreambooth_flux.py --seed=1", "Use its LoRA recipe"),
-        ("train_dreambooth.py --learning_rate=fast", "learning_rate is 'fast'"),
-        ("train_dreambooth.py --train_batch_size=0", "batch_size"),
-        ("x" * 5_000_000, "over the limit"),
+        ("", ["not_a_recipe"]),
+        ("train.sh", ["recipe_not_found", "train.sh"]),
+        ("Dear diary,\nI trained a model.", ["not_a_recipe"]),
+        ('{"learning_rate": ', ["invalid_json"]),
+        ('model = "sd15"\noutput = "run"', ["already_a_job"]),
+        ("train_dreambooth_lora_sd3.py --rank=4", ["unsupported_recipe"]),
+        ("train_controlnet.py --learning_rate=1e-5", ["unsupported_recipe"]),
+        ("python gen_img.py --seed 1 --network_module networks.lora", ["not_a_recipe"]),
+        ("train_dreambooth_flux.py --seed=1", ["too_large_to_train_whole"]),
+        ("train_dreambooth.py --learning_rate=fast", ["not_a_number", "learning_rate", "'fast'"]),
+        ("train_dreambooth.py --train_batch_size=0", ["recipe_makes_no_job", "batch_size"]),
+        ("x" * 5_000_000, ["over_the_limit"]),
     ],
-    ids=lambda value: value[:20],
+    ids=lambda value: value[:20] if isinstance(value, str) else value[0],
 )
-def test_what_is_no_recipe_is_refused(source, words):
-    with pytest.raises(UserError, match=words):
+def test_what_is_no_recipe_is_refused(source, expected):
+    with refused(*expected):
         Job.from_recipe(source)
 
 
@@ -252,7 +252,7 @@ def test_instruct_pix2pix():
     assert (job.caption_dropout, job.source_dropout, job.lr_schedule, job.flip) == (0.1, 0.1, "constant", True)
     bare = nbtrain.Job.from_recipe("python train_instruct_pix2pix.py --train_data_dir=pairs")
     assert (bare.sources, bare.source_dropout, bare.epochs) == ("auto", 0, 100)
-    with pytest.raises(nbtrain.UserError, match="does not read"):
+    with refused("unsupported_recipe"):
         nbtrain.Job.from_recipe("python train_instruct_pix2pix_sdxl.py --train_data_dir=pairs")
 
 

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 from support import loras, tiny
-from support.helpers import Log, noise_png, train, write_files
+from support.helpers import Log, noise_png, refused, train, write_files
 
 import nbtrain
-from nbtrain import Job, UserError
+from nbtrain import Job
 from nbtrain.recipes.importing import import_recipe
 
 CONFIG = r"""
@@ -144,12 +144,12 @@ def test_a_config_with_its_data_set_trains(folders, inline, tmp_path):
 
 
 def test_files_that_are_not_here_are_named():
-    assert "D:\\new\\data.toml is not here" in import_recipe(CONFIG).report()
-    with pytest.raises(UserError, match=r"takes its settings from my\.toml"):
+    assert any("D:\\new\\data.toml" in line for line in import_recipe(CONFIG).to_check)
+    with refused("config_file_not_found", "my.toml"):
         Job.from_recipe("train_network.py --config_file my.toml --seed=1")
     imported = import_recipe(r'train_network.py --train_data_dir="C:\my pics\img" --output_dir="C:\out\" --seed 3')
     assert (Path(imported.job.images).name, imported.job.seed) == ("img", 3)
-    assert r"C:\my pics\img is not on this machine" in imported.report()
+    assert any(r"C:\my pics\img" in line for line in imported.to_check)
 
 
 def test_the_guis_file(folders):
@@ -167,7 +167,7 @@ def test_the_guis_file(folders):
 
 @pytest.mark.parametrize("text", ['{\n"network_dim": 8,}', '{\n// mine\n"network_dim": 8}', '\n// mine\n{"seed": 1}'])
 def test_json_with_a_comment_or_a_last_comma_is_refused_with_its_line(text):
-    with pytest.raises(UserError, match=r"line 2 .*no comments, and no comma"):
+    with refused("invalid_json", "line 2 "):
         import_recipe(text)
 
 
@@ -190,7 +190,7 @@ def test_a_loras_metadata(tmp_path):
         "prompt": "sks ball", "class_prompt": "ball", "shuffle_tags": True, "resolution": 64, "init_lora": None,
     }  # fmt: skip
     assert values(imported.job, expected) == expected and "trained on mine.safetensors" in imported.report()
-    with pytest.raises(UserError, match="give it as init_lora"):
+    with refused("no_training_metadata", "init_lora"):
         Job.from_recipe(loras.save_kohya(adapters, tmp_path / "b.safetensors"))
 
 

@@ -8,10 +8,21 @@ from pathlib import Path
 import pytest
 from support import histories
 from support.drive import contents
-from support.helpers import Log, command, identical, noise_png, press_stop, refusal, train, undelivered, write_files
+from support.helpers import (
+    Log,
+    command,
+    identical,
+    noise_png,
+    press_stop,
+    refusal,
+    refused,
+    train,
+    undelivered,
+    write_files,
+)
 
 import nbtrain
-from nbtrain import Run, TrainingError, UserError, events
+from nbtrain import Run, TrainingError, events
 from nbtrain.kernel.preflight import Preflight
 from nbtrain.mirroring import mirror
 
@@ -54,7 +65,7 @@ def test_a_stale_machine_follows_the_newer_copy_and_keeps_its_own_as_a_branch(jo
     assert (run.steps, run.weights.read_bytes(), run.previews.paths) == ([2, 4], newer, [])
     [branch] = [Run(path) for path in RUN.glob("set-aside/*")]
     assert (branch.steps, branch.weights.read_bytes(), len(branch.previews)) == ([4, 6], stale, 2)
-    assert f"steps 4 to 6, is now in {branch.path}" in log.text
+    assert all(value in log.text for value in ("4 to 6", str(branch.path)))
     assert (RUN / "log.jsonl").read_text().startswith(log_of_b)
     assert train(job, output=branch.path, steps=7).resumed_from == 6
 
@@ -68,7 +79,7 @@ def test_copies_that_made_the_same_weights_have_not_diverged(job, machine, outag
     train(job)
     machine("A")
     assert train(job, log := Log()).steps == [2, 4]
-    assert ("diverged" in log.text, (RUN / "set-aside").exists(), list(Path("cache-A/runs").iterdir())) == (
+    assert ("set-aside" in log.text, (RUN / "set-aside").exists(), list(Path("cache-A/runs").iterdir())) == (
         False,
         False,
         [],
@@ -97,7 +108,7 @@ def test_old_files_that_arrive_late_displace_nothing(job, machine):
     write_files(RUN, late)
     assert (Run(RUN).steps, Run(RUN).job.seed, Run(RUN).weights.read_bytes()) == ([3, 4], 0, newer)
     assert train(job, log := Log(), steps=5).resumed_from == 4
-    assert "with step 2" in log.text
+    assert any("set-aside" in line and "step 2" in line for line in log.text.splitlines())
 
 
 def test_files_that_arrive_during_the_checks_are_taken_into_account(job, monkeypatch):
@@ -143,7 +154,7 @@ def test_an_emptied_folder_starts_afresh_and_names_what_is_left(job):
     shutil.rmtree(RUN)
     nbtrain.cache_priors(job.replace(class_prompt="a ball", num_class_images=1), Log())
     assert train(job, log := Log(), method="full", seed=1).resumed_from == 0
-    assert "left saved steps in" in log.text
+    assert "orphaned_steps" in log.codes
 
 
 @pytest.mark.parametrize(
@@ -196,13 +207,13 @@ def test_kept_photos_are_never_replaced_and_are_checked(job, machine):
     shutil.rmtree(job.images)
     [copy] = RUN.glob("kept-photos/*/photos/a.png")
     os.truncate(copy, 50)
-    with pytest.raises(UserError, match=r"(?s)a\.png.*Put the pictures back"):
+    with refused("damaged_kept_photos", "a.png"):
         train(job)
     write_files(job.images, originals)
     train(job)
     shutil.rmtree(job.images)
     write_files(job.images, {"new.png": noise_png(9)})
-    with pytest.raises(UserError, match="Its photos are in"):
+    with refused("photo_changed", "kept-photos"):
         train(job, steps=6)
     nbtrain.train(job, Log(), from_step=0)
     assert set(contents(RUN / "kept-photos").values()) == {*originals.values(), noise_png(9)}
@@ -212,7 +223,7 @@ def test_a_run_goes_on_from_any_kept_step_and_only_once(job, capsys):
     first = train(job, steps=6)
     content = first.weights.read_bytes()
     first.sample("a ball", 1, on_event=Log())
-    with pytest.raises(UserError, match=r"among \[0, 2, 4, 6\]"):
+    with refused("no_such_checkpoint", "[0, 2, 4, 6]"):
         nbtrain.train(job, from_step=3)
     job = job.replace(steps=6, learning_rate=1e-3)
     assert nbtrain.train(job, Log(at_step=3), from_step=2).steps == [2, 4]
@@ -235,8 +246,8 @@ def test_after_nan_a_lower_rate_goes_on_from_the_last_sound_step(job):
         model="practice", resolution=32, method="full", optimizer="adamw", learning_rate=1e-5, mirror=False
     )
     train(job, steps=2)
-    with pytest.raises(TrainingError, match=r"NaN.*lower learning_rate.*from step 2"):
+    with refused("diverged", "learning_rate", "from step 2", kind=TrainingError):
         train(job, steps=40, learning_rate=1.0, checkpoint_minutes=1e-9)
     run = train(job, log := Log(), steps=3)
-    assert "goes back to step 2" in log.text
+    assert "step 2" in log.text_of("rolled_back")
     assert identical(run, train(job, steps=3, output="unbroken"))

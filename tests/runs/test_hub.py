@@ -13,7 +13,7 @@ from huggingface_hub import ModelCard
 from PIL import Image
 from safetensors.torch import load
 from support import hub_server, tiny
-from support.helpers import Log, command, pixel_gap, train, write_files
+from support.helpers import Log, command, pixel_gap, refused, train, write_files
 
 from nbtrain import Job, Run, UserError
 from nbtrain.core.families.stable_diffusion import SD15
@@ -86,13 +86,13 @@ def test_a_dry_run_sends_nothing_and_needs_no_token(run, hub, monkeypatch):
     assert preview._repr_html_().count("<img") == 2
     assert "ball.safetensors" in preview.files
     assert hub.repos == {}
-    with pytest.raises(UserError, match="no Hugging Face token"):
+    with refused("no_token"):
         run.push("me/ball")
 
 
 def test_a_dropped_connection_commits_nothing_and_the_push_can_be_repeated(run, hub):
     hub.drop = "/commit/"
-    with pytest.raises(UserError, match="try again"):
+    with refused("hub_request_failed"):
         run.push("me/ball")
     assert hub.repos["me/ball"].commits == []
     hub.drop = None
@@ -137,7 +137,7 @@ def test_the_gallery_is_of_the_subject_and_an_earlier_push_leaves_nothing_behind
     hub.repos["me/ball"].files["images/mine.png"] = b"mine"
     assert len(run.push("me/ball", gallery=moon[:1]).removed) == 7
     assert sorted(name for name in hub.repos["me/ball"].files if "/" in name) == ["images/0.png", "images/mine.png"]
-    with pytest.raises(UserError, match="Choose among the samples"):
+    with refused("not_a_generated_picture"):
         run.push("me/ball", gallery=[Path(run.job.images, "beach.png")])
 
 
@@ -146,7 +146,7 @@ def test_an_existing_repo_is_never_more_public_than_was_asked(run, hub):
         hub_server.Repo(),
         hub_server.Repo(private=True, commits=[{"theirs.txt": b"x"}]),
     )
-    with pytest.raises(UserError, match="exists and is public"):
+    with pytest.raises(UserError, match="public=True"):
         run.push("me/open")
     assert hub.repos["me/open"].commits == []
     run.push("me/shut")

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 from support.drive import contents
-from support.helpers import Log, identical, noise_png, tensors, train, undelivered, write_files
+from support.helpers import Log, identical, noise_png, refused, tensors, train, undelivered, write_files
 
 import nbtrain
-from nbtrain import Run, UserError
+from nbtrain import Run
 from nbtrain.mirroring import transfer
 from nbtrain.runs import checksums, manifest
 from nbtrain.runs.history import History
@@ -58,7 +58,7 @@ def test_a_damaged_export_is_made_again_before_any_use(small, damage):
         assert Run(RUN).to_json()["weights"] is None
         use(log := Log())
         assert weights.read_bytes() == content
-        assert ("is damaged" in log.text) == (damage is not Path.unlink)
+        assert ("damaged_export" in log.codes) == (damage is not Path.unlink)
     damage(weights)
     assert Run(RUN).push("me/x", dry_run=True).files["x.safetensors"] == len(content)
     assert weights.read_bytes() == content
@@ -70,10 +70,10 @@ def test_a_step_with_nothing_intact_leaves_the_run_and_is_trained_again(small):
         flip_a_byte(RUN / file)
     run = Run(RUN)
     assert (run.steps, run.finished, run.compare(count=1, on_event=Log()).width > 0) == ([2], False, True)
-    with pytest.raises(UserError, match=r"no step 4.*\[2\]"):
+    with refused("no_such_step", "step 4", "[2]"):
         run.push("me/x", step=4, dry_run=True)
     assert run.export(on_event=(log := Log())).name == "run-2.safetensors"
-    assert "Step 4 is damaged" in log.text
+    assert "4" in log.text_of("damaged_step")
     assert train(small).weights.read_bytes() == content
 
 
@@ -91,7 +91,7 @@ def test_opening_hashes_little_and_using_hashes_once(small, monkeypatch):
     monkeypatch.setattr(checksums, "LARGE_BYTES", 1000)
     flip_a_byte(RUN / "checkpoints/step-2/weights-000.safetensors")
     assert (Run(RUN).steps, hashed) == ([2, 4], [])
-    with pytest.raises(UserError, match="no step 2"):
+    with refused("no_such_step", "step 2"):
         run.export(2)
     weights = run.weights
     hashed.clear()
@@ -143,10 +143,10 @@ def test_a_mirror_stays_out_of_the_users_class_images_and_checks_its_own(small, 
     assert (identical(resumed, second_attempt), second_attempt.class_images["generated"]) == (True, 0)
 
 
-@pytest.mark.parametrize(("name", "message"), [("samples/a.png", "Rename that folder"), ("previews", "is a file")])
-def test_what_is_in_the_way_of_the_runs_folders_is_refused_first(small, name, message):
+@pytest.mark.parametrize(("name", "code"), [("samples/a.png", "photos_in_run_folder"), ("previews", "file_in_the_way")])
+def test_what_is_in_the_way_of_the_runs_folders_is_refused_first(small, name, code):
     write_files(RUN, {name: noise_png()})
-    with pytest.raises(UserError, match=message):
+    with refused(code):
         train(small, images=RUN / "samples" if "/" in name else small.images)
 
 

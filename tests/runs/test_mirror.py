@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from support.helpers import Log, command, distance, identical, tensors, train, undelivered, wait_for
+from support.helpers import Log, command, distance, identical, refused, tensors, train, undelivered, wait_for
 
 import nbtrain
-from nbtrain import UserError, events
+from nbtrain import events
 from nbtrain.core import hosts
 from nbtrain.mirroring import mirror, transfer
 
@@ -76,8 +76,8 @@ def test_a_dropped_mount_is_shown_and_leaves_no_lookalike(job):
             Path("unmounted").rename("drive")
 
     run = train(job, listen)
-    assert "is failing" in log.text
-    assert "works again" in log.text
+    assert "mirror_failing" in log.codes
+    assert "mirror_restored" in log.codes
     assert run.path == Path("drive/run").absolute()
     assert identical(run, train(job, output="unbroken", mirror=False))
 
@@ -160,7 +160,7 @@ def test_a_project_on_drive_is_mirrored_without_being_asked(job, colab):
 def test_without_drive_the_user_is_warned_and_nothing_poses_as_it(job, colab, capsys):
     colab.declines = True
     assert nbtrain.project("ball") == Path("ball").absolute()
-    assert "is lost when it disconnects" in capsys.readouterr().out
-    with pytest.raises(UserError, match="not mounted"):
+    assert hosts.loss_warning(Path("run")) in capsys.readouterr().out
+    with refused("drive_not_mounted"):
         train(job, output=hosts.DRIVE_MOUNT / "MyDrive/run")
     assert not Path("content").exists()

@@ -7,10 +7,21 @@ import time
 from pathlib import Path
 
 import pytest
-from support.helpers import Log, command, distance, identical, noise_png, pixel_gap, tensors, train, write_files
+from support.helpers import (
+    Log,
+    command,
+    distance,
+    identical,
+    noise_png,
+    pixel_gap,
+    refused,
+    tensors,
+    train,
+    write_files,
+)
 
 import nbtrain
-from nbtrain import Run, UserError, events
+from nbtrain import Run, events
 from nbtrain.runs import lock
 from nbtrain.worker import tensorfiles
 from nbtrain.worker.training import saver
@@ -62,23 +73,23 @@ def test_an_extended_run_follows_the_longer_schedule_and_a_new_rate(job):
 
 
 @pytest.mark.parametrize(
-    ("change", "message"),
+    ("change", "expected"),
     [
-        ({"rank": 2, "seed": 1, "steps": 8}, r"(?s)rank: 4 -> 2.*seed: 0 -> 1"),
-        ({"learning_rate": 1e-5}, "would have no effect"),
-        ({"steps": 2}, "already at step 4"),
-        ({"resolution": 32}, "resolution: 64 -> 32"),
-        ({"prediction_type": "epsilon"}, "model: "),
-        ({"files": {"new.png": noise_png()}}, "new.png: added"),
-        ({"files": {"beach.png": noise_png()}}, "beach.png: the picture changed"),
-        ({"files": {"beach.txt": "sks ball"}}, "beach.png: its caption"),
+        ({"rank": 2, "seed": 1, "steps": 8}, ["setting_changed", "rank: 4 -> 2", "seed: 0 -> 1"]),
+        ({"learning_rate": 1e-5}, ["changes_have_no_effect"]),
+        ({"steps": 2}, ["past_last_step", "step 4"]),
+        ({"resolution": 32}, ["setting_changed", "resolution: 64 -> 32"]),
+        ({"prediction_type": "epsilon"}, ["setting_changed", "model: "]),
+        ({"files": {"new.png": noise_png()}}, ["photo_changed", "new.png: added"]),
+        ({"files": {"beach.png": noise_png()}}, ["photo_changed", "beach.png", "changed"]),
+        ({"files": {"beach.txt": "sks ball"}}, ["caption_changed", "beach.png"]),
     ],
 )
-def test_other_changes_are_listed_and_refused(job, change, message):
+def test_other_changes_are_listed_and_refused(job, change, expected):
     train(job)
     before = {file: file.read_bytes() for file in Path("run").rglob("*") if file.is_file()}
     write_files(job.images, change.get("files", {}))
-    with pytest.raises(UserError, match=message):
+    with refused(*expected):
         train(job, **{name: value for name, value in change.items() if name != "files"})
     assert {file: file.read_bytes() for file in Path("run").rglob("*") if file.is_file()} == before
 
@@ -109,7 +120,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(job, damage):
     write_files("run/checkpoints", strays | {".step-5.0123abcd.partial/weights-000.safetensors": "half"})
     resumed = train(job, log)
     assert resumed.resumed_from == 3
-    assert "step-4 is damaged" in log.text
+    assert "step-4" in log.text_of("damaged_checkpoint")
     assert identical(resumed, train(job, output="unbroken"))
     assert all(Path("run/checkpoints", name).read_text() == "mine" for name in strays)
     assert not list(Path("run/checkpoints").glob(".*"))
@@ -134,7 +145,7 @@ def test_a_full_disk_does_not_end_training(job, monkeypatch):
     monkeypatch.setattr(tensorfiles, "save_file", full_for_a_while)
     monkeypatch.setattr(saver, "RETRY_SECONDS", 0)
     run = train(job, log, checkpoint_every=1)
-    assert log.text.count("could not be saved") == 4
+    assert log.codes.count("save_failed") + log.codes.count("waiting_to_save") == 4
     assert [path.name for path in Path("run/checkpoints").iterdir()] == ["step-4"]
     assert identical(run, train(job, output="unbroken"))
 
@@ -146,7 +157,7 @@ def test_a_run_moves_to_another_machine(job, models, tmp_path, monkeypatch):
     for name in ("run", "photos", "model"):
         Path(name).rename(f"far/my {name}")
     shutil.rmtree("cache")
-    with pytest.raises(UserError, match=r"Run\(run, model="):
+    with refused("base_is_gone", "Run(run, model="):
         Run("far/my run").sample("a ball")
     assert pixel_gap(Run("far/my run", model="far/my model").sample("a ball", 1, on_event=Log())[0], before[0]) == 0
     assert identical(train(job, model="far/my model", images="far/my photos", output="far/my run"), unbroken)
@@ -157,9 +168,9 @@ def test_a_newer_format_and_foreign_folders_are_left_alone(job):
     assert json.loads(record.read_text())["format"] == 3
     record.write_text(json.dumps({"format": 4}))
     for attempt in (lambda: Run("run"), lambda: train(job)):
-        with pytest.raises(UserError, match="newer nbtrain"):
+        with refused("newer_format"):
             attempt()
-    with pytest.raises(UserError, match="not an nbtrain run"):
+    with refused("not_a_run"):
         train(job, output=write_files("other", {"checkpoints/step-1/model.bin": "mine"}))
 
 
@@ -184,7 +195,7 @@ def test_a_lock_blocks_only_while_its_machine_lives(job, monkeypatch):
     other = threading.Thread(target=beat)
     other.start()
     try:
-        with pytest.raises(UserError, match="Another job"):
+        with refused("run_is_busy"):
             train(job)
     finally:
         dead.set()
@@ -201,7 +212,7 @@ def test_a_damaged_cache_entry_is_made_again(job, kind, damage):
     data = file.read_bytes()
     file.write_bytes({"zeroed": data[:-999] + bytes(999), "cut": data[:-1], "swapped": other.read_bytes()}[damage])
     assert identical(first, train(job, log, output="again"))
-    assert (log.text.splitlines()[-1], file.read_bytes()) == ("1 damaged file in the cache will be made again.", data)
+    assert (log.codes[-1], log.text_of("damaged_cache").split()[0], file.read_bytes()) == ("damaged_cache", "1", data)
 
 
 def fail_to_save(monkeypatch, is_full):
@@ -220,20 +231,20 @@ def test_stop_on_a_full_disk_waits_for_room_as_it_says(job, monkeypatch):
     failures, log = iter(range(4)), Log(at_step=1)
     fail_to_save(monkeypatch, lambda: next(failures, None) is not None)
     assert train(job, log).step == 2
-    assert "tried again for half an hour" in log.text
-    assert log.text.endswith("Stopped at step 2 of 4. Run the job again to continue.")
+    assert "waiting_to_save" in log.codes
+    assert (log.codes[-1], "step 2 of 4" in log.text_of("stopped")) == ("stopped", True)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="locks the folder itself")
 def test_two_jobs_with_different_temporary_folders_cannot_share_an_output(job, monkeypatch):
     def start_another():
         monkeypatch.setattr("tempfile.tempdir", str(write_files("elsewhere", {"a": ""}).absolute()))
-        with pytest.raises(UserError, match="Another job is writing"):
+        with refused("run_is_busy"):
             train(job)
-        refused.append(True)
+        refusals.append(True)
 
-    refused = []
-    assert (train(job, Log(1, start_another)).finished, refused) == (True, [True])
+    refusals = []
+    assert (train(job, Log(1, start_another)).finished, refusals) == (True, [True])
 
 
 def test_the_users_pictures_in_the_output_folder_are_listed_and_its_own_are_not(job):

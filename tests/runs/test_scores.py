@@ -81,7 +81,7 @@ def test_scoring_with_dinov2_prefers_a_learned_subject_to_an_unlearned_one(inlin
         text=True,
     )
     assert done.returncode == 0, done.stderr
-    assert "Scoring draws 36 pictures" in done.stderr
+    assert "36 pictures" in done.stderr
     _, unlearned, learned = json.loads(done.stdout)["rows"]
     assert learned["likeness"] > unlearned["likeness"] + 0.3
     run = nbtrain.Run("run")

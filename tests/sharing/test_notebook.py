@@ -17,7 +17,7 @@ from types import SimpleNamespace
 import nbformat
 import pytest
 from nbtrain_widgets import JobForm
-from support.helpers import command, write_files
+from support.helpers import command, refused, write_files
 from support.hub_server import WRITE_TOKEN, Repo
 
 import nbtrain
@@ -194,9 +194,9 @@ def test_the_student_gets_the_teachers_practice_subject(subject, from_github):
 
 
 def test_a_tutorial_that_could_not_run_the_job_is_refused():
-    with pytest.raises(UserError, match='Choose the tutorial "pairs"'):
+    with refused("job_has_pairs", '"pairs"'):
         nbtrain.notebook("sd15_lora", Job(model="sd15", images="./a", output="run", degrade=2))
-    with pytest.raises(UserError, match="does not learn from pairs"):
+    with refused("job_has_no_pairs"):
         nbtrain.notebook("pairs", nbtrain.practice_job("teacher"))
 
 
@@ -213,7 +213,7 @@ def test_a_few_settings_change_the_tutorials_own_and_each_lesson_has_its_project
     character = shared("sdxl_character", "steps = 9")
     assert (character.trigger, character.shuffle_tags, character.steps, character.epochs) == ("zwx", True, 9, None)
     assert len(nbtrain.check(shared("quickstart", "steps = 30")).photos) == 6
-    with pytest.raises(UserError, match='Did you mean "pony"'):
+    with pytest.raises(UserError, match='"pony"'):
         shared("sdxl_lora", 'model = "ponny"')
 
 
@@ -271,7 +271,7 @@ def test_mistakes_are_named_and_no_work_is_overwritten(capsys):
     assert nbtrain.notebook("sd15_lora") == nbtrain.notebook("sdxl_lora", output=path) == path
     path.write_text(edited := path.read_text().replace("SDXL draws", "I think SDXL draws"))
     assert nbtrain.notebook("sd15_lora").name == "sd15_lora-2.ipynb"
-    with pytest.raises(UserError, match="would be lost"):
+    with refused("would_overwrite_work"):
         nbtrain.notebook("sd15_lora", output=path)
     assert path.read_text() == edited
 

@@ -4,6 +4,7 @@ import pickle
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -73,6 +74,13 @@ class Log(list):
     @property
     def text(self):
         return "\n".join(event.text for event in self.of(events.Notice | events.Recovered))
+
+    @property
+    def codes(self):
+        return [event.code for event in self.of(events.Notice | events.Recovered)]
+
+    def text_of(self, code):
+        return "\n".join(event.text for event in self.of(events.Notice | events.Recovered) if event.code == code)
 
     @property
     def stages(self):
@@ -185,6 +193,28 @@ def refusal(function, *arguments, **options):
     with pytest.raises(nbtrain.UserError) as caught:
         function(*arguments, **options)
     return list(caught.value.findings)
+
+
+@contextmanager
+def refused(code, *values, setting=None, file=None, kind=nbtrain.UserError):
+    """Expect an error that has `code`, or a finding that has it, and whose message holds all the `values`.
+
+    With `setting` or `file`, it has to be a finding about that.
+    """
+    with pytest.raises(kind) as caught:
+        yield caught
+    error = caught.value
+    findings = getattr(error, "findings", ())
+    if setting:
+        findings = [finding for finding in findings if finding.setting == setting]
+    if file:
+        findings = [finding for finding in findings if finding.file == file]
+    found = codes(findings)
+    if not setting and not file:
+        found.append(error.code)
+    assert code in found, f"{code} is not among {found}: {error}"
+    for value in values:
+        assert value in str(error), f"{value!r} is not in: {error}"
 
 
 def undelivered(job, log=None, **changes):

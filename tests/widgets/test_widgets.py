@@ -15,7 +15,7 @@ from nbtrain_widgets import CheckpointPanel, Dashboard, DownloadPanel, JobForm, 
 from nbtrain_widgets.job_form.job_file import as_python
 from support import hub_server
 from support.forms import ask, everything_in, fill, page, upload
-from support.helpers import Log, noise_png, press_stop, python, train, write_files
+from support.helpers import Log, noise_png, press_stop, python, refused, train, write_files
 
 import nbtrain
 from nbtrain import Job, UserError, events
@@ -293,7 +293,7 @@ def test_panels_follow_the_run_and_show_only_what_still_holds(job, inline, hub, 
     monkeypatch.setattr(hosts, "_shell", lambda: shell)
     run = train(job, Log(at_step=2), checkpoint_every=2)
     sample, download, push = SamplePanel(run), DownloadPanel(run), PushPanel(run)
-    with pytest.raises(UserError, match="unfinished, at step 3 of 4"):
+    with refused("run_is_unfinished", "step 3 of 4"):
         run.require_finished()
     sample.numbers["strength"].value, sample.numbers["count"].value = 0.5, 1
     sample.draw.click()

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from support.helpers import Log, identical, learned, train
+from support.helpers import Log, identical, learned, refused, train
 
 import nbtrain
-from nbtrain import Job, UserError, events
+from nbtrain import Job, events
 from nbtrain.mirroring import transfer
 from nbtrain.practice import judge, world
 from nbtrain.runs import checkpoints
@@ -124,15 +124,15 @@ def test_a_failure_inside_a_step_saves_no_half_updated_weights(job, monkeypatch)
 
 
 @pytest.mark.parametrize(
-    ("settings", "words"),
+    ("settings", "value"),
     [
-        ({"method": "lora"}, 'is for method = "full"'),
-        ({"micro_batch": 2}, "one picture"),
-        ({"processes": 2}, "one card"),
+        ({"method": "lora"}, 'method = "full"'),
+        ({"micro_batch": 2}, "micro_batch"),
+        ({"processes": 2}, "processes"),
     ],
 )
-def test_what_it_cannot_do_is_refused(job, settings, words):
-    with pytest.raises(UserError, match=words):
+def test_what_it_cannot_do_is_refused(job, settings, value):
+    with refused("invalid_setting", value, setting="optimizer"):
         job.replace(**settings)
 
 

@@ -6,10 +6,10 @@ import pytest
 import torch
 from nbtrain_widgets import JobForm
 from support import tiny
-from support.helpers import Log, distance, identical, pixel_gap, train, write_files
+from support.helpers import Log, distance, identical, pixel_gap, refused, train, write_files
 
 import nbtrain
-from nbtrain import Job, UserError
+from nbtrain import Job
 from nbtrain.data import text_load
 from nbtrain.data.photos import Photo
 from nbtrain.models.describe import describe
@@ -106,7 +106,7 @@ def test_samples_read_to_the_end_and_warn_of_what_they_cannot(job):
     first, second = (run.sample(words(90, last), 1, on_event=log)[0] for last in ("ball", "box"))
     assert (pixel_gap(first, second) > 0, log.text) == (True, "")
     run.sample(words(226, "kite"), 1, negative_prompt="(blue:1.3)", on_event=log)
-    assert all(text in log.text for text in ('after 225 tokens; the model will not see "kite"', '"(blue:1.3)"'))
+    assert all(text in log.text for text in ("225 tokens", '"kite"', '"(blue:1.3)"'))
 
 
 def test_clip_skip_is_an_earlier_layer_through_the_last_norm(job, models):
@@ -121,7 +121,7 @@ def test_clip_skip_is_an_earlier_layer_through_the_last_norm(job, models):
 
     stock = tiny.stock_picture(pipe, None, 0, job, prompt_embeds=states("a ball"), negative_prompt_embeds=states(""))
     assert pixel_gap(run.sample("a ball", 1, base=True, on_event=Log())[0], stock) <= 1
-    with pytest.raises(UserError, match="Leave clip_skip out"):
+    with refused("no_clip_layers", "clip_skip"):
         nbtrain.plan(job.replace(model="flux1", train_text_encoder=False))
 
 
@@ -131,7 +131,7 @@ def test_epochs_count_the_photos_with_their_repeats(job):
     assert (train(job, epochs=2).resumed_from, train(job, steps=7).step) == (5, 7)
     for length in ({"epochs": 1}, {"steps": 3}) * 2:
         assert JobForm("project", model="practice", **length).job.given().keys() & {"steps", "epochs"} == length.keys()
-    with pytest.raises(UserError, match="Give only one"):
+    with refused("invalid_setting", "epochs", setting="steps"):
         Job(model="sd15", images="a", output="b", steps=5, epochs=1)
 
 

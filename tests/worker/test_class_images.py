@@ -1,13 +1,14 @@
 import itertools
+import re
 import shutil
 from pathlib import Path
 
 import pytest
 from PIL import Image
-from support.helpers import Log, identical, noise_png, press_stop, train, write_files
+from support.helpers import Log, identical, noise_png, press_stop, refused, train, write_files
 
 import nbtrain
-from nbtrain import UserError, events
+from nbtrain import events
 from nbtrain.data.images.decode import is_blank
 from nbtrain.worker.inference.generator import ImageGenerator
 
@@ -90,7 +91,7 @@ def test_the_users_own_folder_is_used_and_never_written_to(job, wanted, expected
     log = Log()
     assert made(job, class_images="own", num_class_images=wanted) == expected
     train(job, log, class_images="own", num_class_images=wanted)
-    assert f"6 class images found, {expected[1]} used, {expected[0]} to generate" in log.text
+    assert re.search(rf"own: 6 \D+{expected[1]} \D+{expected[0]} ", log.text)  # found, used, to generate
     assert {file: file.read_bytes() for file in own.iterdir()} == before
     assert made(job, class_images="own", num_class_images=8, generate_class_images=False) == (0, 6)
 
@@ -107,7 +108,7 @@ def test_blank_pictures_are_replaced(job, monkeypatch):
 
 def test_the_safety_checker_is_on_by_default_and_can_be_switched_off(job, models):
     job = job.replace(model=models.with_checker(-2))
-    with pytest.raises(UserError, match=r"safety checker.*safety_checker = false"):
+    with refused("faulty_class_images", "safety_checker = false"):
         made(job)
     assert cached() == []
     assert made(job, safety_checker=False) == (3, 0)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 from PIL import Image
-from support.helpers import COLOURS, encoded, quadrants, write_files
+from support.helpers import COLOURS, encoded, quadrants, refused, write_files
 
 import nbtrain
 from nbtrain.data.photos import Companion
@@ -88,5 +88,5 @@ def test_pictures_with_and_without_companions_can_share_a_step(example):
 
 def test_a_companion_that_changed_is_refused(example):
     _, photo, batches = example
-    with pytest.raises(nbtrain.UserError, match="changed or vanished"):
+    with refused("photo_changed"):
         batches.latents_of.__self__.fill([(replace(photo, mask=replace(photo.mask, digest="other")), False)])

@@ -5,13 +5,14 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support.helpers import Log, identical, train
+from support.helpers import Log, identical, refused, train
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import nbtrain
 from nbtrain import Run, TrainingError, events
 from nbtrain.models.describe import describe
 from nbtrain.planning import hardware
+from nbtrain.planning.hardware import PAGING
 from nbtrain.settings.job import ModelJob
 from nbtrain.worker import devices, meter
 from nbtrain.worker.patches import attention
@@ -149,7 +150,7 @@ def test_paging_is_tried_before_any_work_and_dropped_alone_if_it_fails(card, job
     # These adapters are too small to page, so only the start-up check can meet the fault.
     run = train(job, log := Log(), optimizer="paged_adamw8bit", steps=1)
     [recovery] = log.of(events.Recovered)
-    assert "Paged optimizer state does not work here" in recovery.text
+    assert (recovery.code, PAGING in recovery.text) == ("feature", True)
     assert (run.record.plan["optimizer"], Log.of(log[: log.index(recovery)], events.Started)) == ("adamw8bit", [])
 
 
@@ -163,7 +164,7 @@ def test_sampling_keeps_to_the_memory_limit_on_a_card(card, job):
 def test_sampling_keeps_to_the_memory_limit_on_a_cpu_unless_it_is_lifted(inline, job):
     run = train(job, steps=1, memory_limit=0.03)
     assert len(run.sample("a ball", 8, on_event=Log())) == 8
-    with pytest.raises(TrainingError, match=r'memory_limit of 0\.03 GiB.*memory_limit="auto"'):
+    with refused("memory", "0.03 GiB", 'memory_limit="auto"', kind=TrainingError):
         run.sample("a ball", 1, size=512, steps=1, on_event=Log())
     assert Run(run.path, memory_limit="auto").sample("a ball", 1, size=512, steps=1, on_event=Log())
 

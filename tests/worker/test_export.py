@@ -9,10 +9,9 @@ import pytest
 import torch
 from safetensors import safe_open
 from support import tiny
-from support.helpers import Log, identical, pixel_gap, tensors, train
+from support.helpers import Log, identical, pixel_gap, refused, tensors, train
 
 import nbtrain
-from nbtrain import UserError
 from nbtrain.loras.layouts import in_kohyas
 from nbtrain.loras.matrices import Matrices
 from nbtrain.models.describe import describe
@@ -187,7 +186,7 @@ def test_a_half_precision_model_with_a_checker_samples_with_default_arguments(jo
 def test_an_export_that_cannot_be_read_back_is_not_reported(job, monkeypatch):
     write = lora_adapter.write_tensors
     monkeypatch.setattr(lora_adapter, "write_tensors", lambda tensors, file, metadata: file.write_bytes(b""))
-    with pytest.raises(UserError, match="empty or incomplete"):
+    with refused("empty_file"):
         train(job)
     assert nbtrain.Run(job.output).to_json()["weights"] is None
     monkeypatch.setattr(lora_adapter, "write_tensors", write)

@@ -7,9 +7,9 @@ import peft
 import pytest
 import torch
 from support import tiny
-from support.helpers import Log, distance, train
+from support.helpers import Log, distance, refused, train
 
-from nbtrain import Job, UserError, events, plan
+from nbtrain import Job, events, plan
 from nbtrain.loras.shapes import shapes_for
 from nbtrain.models.base import LoraShape
 from nbtrain.models.describe import describe
@@ -141,7 +141,7 @@ def test_a_job_goes_on_without_compiling_where_that_fails(job, models, monkeypat
     monkeypatch.setenv("CXX", "no-such-compiler")
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
     run = train(job, log := Log(), model=models["sd15"], compile=True, steps=1)
-    assert "torch.compile does not work here" in log.text
+    assert "torch.compile" in log.text_of("feature")
     assert (run.finished, run.record.plan["compile"]) == (True, False)
 
 
@@ -167,7 +167,7 @@ def test_the_teacher_is_the_base_so_class_images_start_without_loss(inline, job,
     assert taught[0] == pytest.approx(alone[0], rel=1e-5)
     assert taught[1] > alone[1] * (1 + 1e-4)
     assert Job(model="sd15", images="a", output="b", prior_teacher=True).num_class_images == 16
-    with pytest.raises(UserError, match="prior_teacher needs"):
+    with refused("invalid_setting", 'method = "lora"', setting="prior_teacher"):
         job.replace(method="full", prior_teacher=True)
 
 

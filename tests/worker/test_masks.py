@@ -8,7 +8,7 @@ import pytest
 from nbtrain_widgets import JobForm
 from PIL import Image
 from support.forms import ask
-from support.helpers import Log, encoded, identical, train, write_files
+from support.helpers import Log, encoded, identical, refused, train, write_files
 
 import nbtrain
 from nbtrain import UserError
@@ -50,7 +50,7 @@ def test_every_form_of_a_mask_trains_alike_and_the_background_can_count(job):
     assert not identical(runs[0], plain)
     assert identical(train(job, masks="off"), plain)
     assert identical(train(job, mask_background=1, output="even"), plain)
-    with pytest.raises(UserError, match="its mask changed"):
+    with refused("photo_changed", "its mask", file="a.png"):
         train(job, steps=3)
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 from PIL import Image
 from support import tiny
-from support.helpers import Log, command, identical, noise_png, pixel_gap, train, write_files
+from support.helpers import Log, command, identical, noise_png, pixel_gap, refused, train, write_files
 
 import nbtrain
 from nbtrain import Job, UserError, events
@@ -86,7 +86,7 @@ def test_a_base_that_has_the_channels_takes_a_lora(paired, source, layout):
     assert (run.job.method, run.job.guidance, run.job.source_dropout) == ("lora", 7.5, 0.05)
     assert pixel_gap(drawn(run, source), stock_picture(tiny.stock(first.weights, run.weights), run.job, source)) <= 1
     assert pixel_gap(drawn(run, source), drawn(run, source, base=True)) > 2
-    with pytest.raises(UserError, match="image-to-image model, which learns from pairs"):
+    with refused("invalid_setting", "sources", "degrade", setting="model"):
         nbtrain.check(paired(sources=None, **base))
 
 
@@ -127,7 +127,7 @@ def test_a_run_resumes_exactly_but_not_with_another_source(paired, family):
     assert train(job, Log(at_step=1)).step == 2
     kept = Path("data/before/0.png").read_bytes()
     write_files("data", {"before/0.png": noise_png(99, (48, 32))})
-    with pytest.raises(UserError, match=r"0\.png: its source changed"):
+    with refused("photo_changed", "0.png: its source"):
         train(job)
     write_files("data", {"before/0.png": kept})
     assert identical(train(job), train(job, output="unbroken"))
@@ -194,7 +194,7 @@ def test_the_result_has_the_sources_shape(paired, job, source, capsys):
     assert (size(source.resize((6, 4))), size("source.png"), size(source, size=64)) == ((24, 16), (40, 24), (80, 56))
     assert {size(source.convert(mode), size="32x32") for mode in ("RGBA", "L", "P", "CMYK")} == {(32, 32)}
     code, result, said = command(capsys, "sample", "run", "--source", "source.png", "--count", 1)
-    assert "size=64 draws it larger" in said
+    assert "size=64" in said
     assert (code, Image.open(result["images"][0]).size) == (0, (40, 24))
     for mistake, words in (
         (None, "--source"),
@@ -205,9 +205,9 @@ def test_the_result_has_the_sources_shape(paired, job, source, capsys):
         with pytest.raises(UserError, match=words):
             size(mistake)
     plain = train(job, steps=1, output="plain")
-    with pytest.raises(UserError, match="takes no source"):
+    with refused("takes_no_source"):
         drawn(plain, source)
-    with pytest.raises(UserError, match="each kind on its own"):
+    with refused("different_objectives"):
         nbtrain.compare([run, plain])
 
 
@@ -221,7 +221,7 @@ def test_neither_side_of_a_pair_is_published_and_the_cards_code_runs(paired, fam
     files = hub.repos["me/edit"].files
     assert not any(str(Path.cwd()).encode() in content for content in files.values())
     assert run.weights.is_dir() or not any("thumbnail" in key for key in read_header(run.weights).metadata)
-    with pytest.raises(UserError, match="never published"):
+    with refused("pair_in_gallery"):
         run.push("me/edit", gallery=run.previews, dry_run=True)
     assert "images/0.png" in run.push("me/edit", gallery=sample, dry_run=True).files
     assert "source.png" not in str(pictures.notes(sample.paths[0]))

@@ -57,7 +57,7 @@ def test_training_and_sampling_fall_back_to_stock(inline, job, monkeypatch, chan
     logs = (Log(), Log())
     run = train(job, logs[0])
     [sample] = run.sample("a ball", 1, on_event=logs[1])
-    assert [log.text.count(f"stock layers are used in place of {name}") for log in logs] == [1, 1]
+    assert [log.text_of("stock_layers").count(f" {name}") for log in logs] == [1, 1]
     monkeypatch.setenv("NBTRAIN_CACHE", "other-cache")
     monkeypatch.setattr(StableDiffusion, "patches", [one for one in StableDiffusion.patches if one.name != name])
     unpatched = train(job, output="unpatched")

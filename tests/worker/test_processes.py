@@ -9,7 +9,7 @@ import time
 
 import psutil
 import pytest
-from support.helpers import InlineWorker, Log, distance, identical, train
+from support.helpers import InlineWorker, Log, distance, identical, refused, train
 
 import nbtrain
 from nbtrain import events
@@ -80,7 +80,7 @@ def test_two_processes_stop_together_and_continue_bit_for_bit(job):
 def test_a_step_with_one_image_uses_one_process(job, alone):
     log = Log()
     assert alone(job, log, processes=2, steps=1).processes == 1
-    assert "only that many of the 2 processes" in log.text
+    assert "2 processes" in log.text_of("fewer_processes")
 
 
 @pytest.mark.slow
@@ -118,5 +118,5 @@ def test_one_killed_process_of_two_is_reported_as_ram(job):
         time.sleep(1)
         survivor.resume()
 
-    with pytest.raises(nbtrain.TrainingError, match=r"while training.*RAM"):
+    with refused("killed", events.Stage.TRAINING.activity, "RAM", kind=nbtrain.TrainingError):
         train(job, Log(2, kill_one), processes=2, batch_size=2, steps=10_000)

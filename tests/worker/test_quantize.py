@@ -2,10 +2,9 @@
 
 import pytest
 import torch
-from support.helpers import Log, pixel_gap, tensors, train
+from support.helpers import Log, pixel_gap, refused, tensors, train
 
 import nbtrain
-from nbtrain import UserError
 from nbtrain.kernel import local
 from nbtrain.worker.families import storage
 
@@ -62,7 +61,7 @@ def test_class_images_previews_and_samples_all_use_it(inline, job, models, setti
     small = train(job, quantize="nf4")
     assert small.class_images["generated"] == 3
     assert settings or pixel_gap(small.previews[0], small.sample(job.prompt, 1, on_event=Log())[0]) <= 1
-    with pytest.raises(UserError, match="quantize: 'nf4' -> 'none'"):
+    with refused("setting_changed", "'nf4' -> 'none'", setting="quantize"):
         train(job, steps=8, quantize="none")
 
 
@@ -74,8 +73,8 @@ def test_the_planner_knows_its_size(inline, job):
 
 
 def test_it_needs_a_lora_and_bitsandbytes(job, monkeypatch):
-    with pytest.raises(UserError, match="quantize needs method"):
+    with refused("invalid_setting", 'method = "lora"', setting="quantize"):
         job.replace(quantize="nf4", method="full")
     monkeypatch.setattr(local, "_is_installed", lambda package: False)
-    with pytest.raises(UserError, match="needs bitsandbytes"):
+    with refused("needs_bitsandbytes"):
         train(job, quantize="nf4")

@@ -159,7 +159,7 @@ class TestClipping:
     def test_it_is_met_before_any_work(self, clipped, class_prompt):
         run = train(clipped, log := Log(), precision="fp16", class_prompt=class_prompt)
         [move] = log.of(events.Recovered)
-        assert "overflows in fp16, so it keeps its sums in fp32" in move.text
+        assert (move.code, run.record.plan["mixed_fp16"], run.record.plan["overflowed"]) == ("overflow", True, False)
         assert not [event for event in log[: log.index(move)] if isinstance(event, events.Step | events.ClassImages)]
         assert distance(train(clipped, output="full", class_prompt=class_prompt), run) < 0.3
 
@@ -188,7 +188,7 @@ def test_a_model_that_no_fp16_gets_right_ends_in_fp32(job, tmp_path):
     run = train(job, log := Log())
     later = Log()
     assert len(moves(log)) == 2
-    assert "off fp32's, so it computes in fp32" in moves(log)[1]
+    assert (log.of(events.Recovered)[1].code, run.record.plan["overflowed"]) == ("imprecise", True)
     assert identical(run, train(job, output="safe", precision="fp32"))
     assert (train(job, later, steps=3).step, moves(later)) == (3, [])
 
@@ -206,7 +206,7 @@ def test_a_loss_scale_that_sinks_is_noticed(job, name, monkeypatch):
 
     run = train(job, log, precision="fp16", steps=3)
     assert (run.step, run.record.plan["mixed_fp16"]) == (3, name != "sd15")
-    assert log.text.count("so low a loss scale") == (name == "sd15")
+    assert log.codes.count("low_loss_scale") == (name == "sd15")
 
 
 @pytest.mark.parametrize("name", ["flux1"])
@@ -216,7 +216,7 @@ def test_without_room_for_the_comparison_the_job_goes_on(job, monkeypatch):
 
     monkeypatch.setattr(agreement, "in_fp32", full)
     assert train(job, log := Log(), precision="fp16").finished
-    assert "no room to compare" in log.text
+    assert "precision_not_compared" in log.codes
 
 
 def test_the_plans_time_follows_the_mode():

@@ -68,7 +68,8 @@ def test_a_whole_job_with_a_resume_samples_and_a_recovery(card, job, models, nam
             card.capacity = 0.98 * log.of(events.Step)[-1].peak_gib * 2**30
 
     recovered = train(job, take_a_little_of_what_a_step_needs, output="squeezed", preview_every=0)
-    assert "Memory ran out while training" in squeezed.of(events.Recovered)[0].text
+    recovery = squeezed.of(events.Recovered)[0]
+    assert (recovery.code, events.Stage.TRAINING.activity in recovery.text) == ("memory", True)
     again = [1] * (job.optimizer == "adafactor")  # half-updated weights are not saved
     assert [step.step for step in squeezed.of(events.Step)] == [*again, 1, 2, 3]
     assert distance(whole, recovered) < 0.3

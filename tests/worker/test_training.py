@@ -9,7 +9,19 @@ import pytest
 import torch
 from PIL import Image
 from support import tiny
-from support.helpers import COLOURS, Log, distance, encoded, identical, learned, pixel_gap, tensors, train, write_files
+from support.helpers import (
+    COLOURS,
+    Log,
+    distance,
+    encoded,
+    identical,
+    learned,
+    pixel_gap,
+    refused,
+    tensors,
+    train,
+    write_files,
+)
 
 import nbtrain
 from nbtrain import TrainingError, events
@@ -269,7 +281,7 @@ def test_one_bad_loss_is_passed_over(job, monkeypatch):
 
 def test_repeated_bad_losses_stop_the_run_and_export_nothing(job, monkeypatch):
     poison(monkeypatch, range(3, 1000))
-    with pytest.raises(TrainingError, match=r"(?s)NaN.*step 3.*lower learning_rate"):
+    with refused("diverged", "step 3", "learning_rate", kind=TrainingError):
         train(job, steps=20, checkpoint_every=1)
     run = nbtrain.Run(job.output)
     assert (run.steps, run.record.status, list(run.path.glob("*.safetensors"))) == ([1, 2], "failed", [])
@@ -280,7 +292,7 @@ def test_a_vae_that_overflows_in_fp16_runs_in_fp32(job, models, tmp_path):
     run = train(
         job, log, model=tiny.overflow_vae(models["sd15"], tmp_path / "hot"), precision="fp16", steps=1, preview_every=1
     )
-    assert "runs in fp32" in log.text
+    assert "vae_in_fp32" in log.codes
     assert learned(run).isfinite().all()
     assert "fault" not in run.previews[0].info
     assert (
@@ -308,4 +320,4 @@ def test_a_failed_preview_only_warns(job, monkeypatch):
     monkeypatch.setattr(StableDiffusion, "decode", decode)
     log = Log()
     assert train(job, log, preview_every=2).finished
-    assert log.text.count("Training goes on") == 2
+    assert log.codes.count("preview_failed") == 2

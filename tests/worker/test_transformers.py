@@ -14,10 +14,10 @@ from nbtrain_widgets import SamplePanel
 from PIL import Image
 from safetensors.torch import save_file
 from support import tiny, tiny_flux
-from support.helpers import Log, distance, encoded, identical, pixel_gap, tensors, train, write_files
+from support.helpers import Log, distance, encoded, identical, pixel_gap, refused, tensors, train, write_files
 
 import nbtrain
-from nbtrain import Job, UserError, events
+from nbtrain import Job, events
 from nbtrain.core.families.catalog import FAMILIES
 from nbtrain.models.describe import describe
 from nbtrain.planning import hardware
@@ -199,26 +199,26 @@ def test_a_hub_model_gets_its_familys_defaults_and_a_card_with_its_licence(job, 
 
 
 def test_what_these_families_cannot_do_is_refused_first(job, name):
-    for settings, words in (
-        ({"method": "full"}, 'method = "lora"'),
-        ({"train_text_encoder": True}, "Leave train_text_encoder out"),
-        ({"resolution": 72}, "multiple of 16"),
-        ({"prediction_type": "epsilon"}, "Leave prediction_type out"),
+    for settings, *expected in (
+        ({"method": "full"}, "too_large_to_train_whole", 'method = "lora"'),
+        ({"train_text_encoder": True}, "untrainable_text_encoder", "train_text_encoder"),
+        ({"resolution": 72}, "size_not_a_multiple", "16"),
+        ({"prediction_type": "epsilon"}, "fixed_prediction_type", "prediction_type"),
     ):
-        with pytest.raises(UserError, match=words):
+        with refused(*expected):
             train(job, **settings)
     config = tiny_flux.scaled(job.model, Path("small"), "vae", {}) / "transformer/config.json"
     config.write_text(config.read_text().replace("{", '{"quantization_config": {"load_in_4bit": true},', 1))
-    with pytest.raises(UserError, match="already quantised"):
+    with refused("already_quantized"):
         train(job, model="./small")
     assert not Path(job.output).exists()
     run = train(job, steps=1)
-    with pytest.raises(UserError, match="multiple of 16"):
+    with refused("size_not_a_multiple", "16"):
         run.sample("a ball", size=(64, 40))
-    with pytest.raises(UserError, match="Choose one of lora"):
+    with refused("unknown_layout", "lora"):
         run.export(layout="folder")
     if name == "flux1":
-        with pytest.raises(UserError, match="no negative prompt"):
+        with refused("takes_no_negative_prompt"):
             run.sample("a ball", negative_prompt="a box")
 
 
@@ -279,7 +279,7 @@ def test_a_lora_is_sampled_on_turbo_and_training_on_turbo_warns(job, name, hub):
     run = train(job, learning_rate=0.05)
     turbo = FAMILIES[name].turbo
     if not turbo:
-        with pytest.raises(UserError, match="Leave turbo out"):
+        with refused("no_turbo_model"):
             run.sample(PROMPT, turbo=True)
         return
     folder = tiny_flux.scaled(job.model, Path("sibling"), "transformer", {".weight": 1.1})
@@ -294,7 +294,7 @@ def test_a_lora_is_sampled_on_turbo_and_training_on_turbo_warns(job, name, hub):
     panel.turbo.value = True
     assert [panel.numbers[key].value for key in ("steps", "guidance")] == list(turbo.defaults.values())
     train(job, log := Log(), model=turbo.repo, output="on-turbo")
-    assert "is distilled to draw in a few steps. Training wears that away" in log.text
+    assert "turbo=True" in log.text_of("base_model")
 
 
 def test_a_single_file_is_refused_by_its_name(job, name):
@@ -303,5 +303,5 @@ def test_a_single_file_is_refused_by_its_name(job, name):
         {f"model.diffusion_model.{layer}.weight": torch.zeros(1) for layer in spec.original_layers(spec.configs)},
         "one.safetensors",
     )
-    with pytest.raises(UserError, match=f"single file.*{name}"):
+    with refused("unsupported_single_file", name):
         train(job, model="./one.safetensors")

@@ -92,4 +92,6 @@ def turbo_of(family: str) -> str:
     if turbo := FAMILIES[family].turbo:
         return turbo.repo
     others = ", ".join(name for name, spec in FAMILIES.items() if spec.turbo)
-    raise UserError(f"Only {others} have a Turbo model to draw on, and this is {family}. Leave turbo out.")
+    raise UserError(
+        f"Only {others} have a Turbo model to draw on, and this is {family}. Leave turbo out.", code="no_turbo_model"
+    )

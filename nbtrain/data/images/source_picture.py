@@ -33,11 +33,16 @@ def read_source(source: Picture) -> decode.Decoded:
             name = clean_location(source)
             data = Path(name).read_bytes()
         else:
-            raise UserError(f"source is a {type(source).__name__}. Give one picture: a PIL image, or a file's path.")
+            raise UserError(
+                f"source is a {type(source).__name__}. Give one picture: a PIL image, or a file's path.",
+                code="source_is_no_picture",
+            )
         return decode.decode(data, _KEPT_SIDE // 2)
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or error
-        raise UserError(f"{name} cannot be read ({reason}). Give a picture's file as source.") from None
+        raise UserError(
+            f"{name} cannot be read ({reason}). Give a picture's file as source.", code="unreadable_source"
+        ) from None
     except decode.PhotoError as error:
         raise UserError(f"{name}: {error}.") from None
 

@@ -175,7 +175,9 @@ class Zip:
         try:
             self.archive = zipfile.ZipFile(path)
         except (zipfile.BadZipFile, OSError, ValueError, NotImplementedError) as error:
-            raise UserError(f"{path} is damaged or cut off ({summary(error)}). Upload it again.") from None
+            raise UserError(
+                f"{path} is damaged or cut off ({summary(error)}). Upload it again.", code="damaged_zip"
+            ) from None
         named = {_member_name(member): member for member in self.archive.infolist()}
         self.members: dict[str, zipfile.ZipInfo] = {}
         self.left_out = Findings()

@@ -76,7 +76,7 @@ class RunSampler(Sampler):
         """The base model, downloaded if needed, and checked against the run's record."""
         model = self.job.model
         if os.path.isabs(model) and not os.path.exists(model):
-            raise UserError(f"This run's base model is no longer at {model}. {Remedy.NAME_MODEL}")
+            raise UserError(f"This run's base model is no longer at {model}. {Remedy.NAME_MODEL}", code="base_is_gone")
         base = fetch(describe(self.job), self.job)
         if base.family != self.record.base.family:
             raise UserError(

@@ -117,7 +117,10 @@ class Sampler:
             for side in (order.width, order.height):
                 require_side(side, self.base, "size")
             if order.negative_prompt and not self.base.takes_negative_prompt:
-                raise UserError("This model's guidance is distilled, so it takes no negative prompt. Leave it out.")
+                raise UserError(
+                    "This model's guidance is distilled, so it takes no negative prompt. Leave it out.",
+                    code="takes_no_negative_prompt",
+                )
         paths: list[str] = []
 
         def make_request(setup: Setup, job: Job, base: Base, loras: Stack) -> Sample:
@@ -151,19 +154,23 @@ class Sampler:
                 warm_worker.run(make_request(setup, job, base, loras), listener)
             except Fp16OverflowError as error:
                 mode, remedy = after_overflow(setup)
-                listener(events.Recovered(f"{error}, so {remedy}."))
+                listener(events.Recovered(f"{error}, so {remedy}.", code=error.code))
                 self.failed_modes.add(mode)
                 attempt(replace(machine, broken=machine.broken | {mode}), **leaner)
 
         try:
             attempt(machine)
         except OutOfMemoryError:
-            listener(events.Recovered("Memory ran out while sampling; going on one picture at a time, in tiles."))
+            listener(
+                events.Recovered(
+                    "Memory ran out while sampling; going on one picture at a time, in tiles.", code="memory"
+                )
+            )
             machine = replace(machine, broken=machine.broken | self.failed_modes)
             try:
                 attempt(machine, sample_batch=1, decode_tile=max(32, side // 32 * 8))
             except OutOfMemoryError as error:
-                raise OutOfMemoryError(_too_large(job, side), error.details) from None
+                raise OutOfMemoryError(_too_large(job, side), error.details, code=error.code) from None
 
     def duration(self, pictures: int) -> str:
         """Return roughly how long that many pictures take on this machine, in words."""
@@ -237,7 +244,9 @@ def _choose_setup(job: Job, base: Base, machine: Hardware, listener: events.List
 def _for_source(base: Base, order: SampleOrder) -> Base:
     can_take_source = base.reads_source or base.has_source_channels or base.spec.source_as == "tokens"
     if order.source and not can_take_source:
-        raise UserError("This model did not learn from pairs, so it takes no source. Leave source out.")
+        raise UserError(
+            "This model did not learn from pairs, so it takes no source. Leave source out.", code="takes_no_source"
+        )
     if base.has_source_channels and not order.source:
         raise UserError(f"This model edits pictures. {Remedy.GIVE_SOURCE}")
     return replace(base, reads_source=bool(order.source))

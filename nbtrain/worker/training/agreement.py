@@ -44,13 +44,16 @@ def require_agreement(model: TrainingModel, batches: Batches, photo: Photo) -> N
         if not is_out_of_memory(error):
             raise
         gap = 0.0
-        context.notify("There is no room to compare fp16's gradient with fp32's, so only overflows are watched for.")
+        context.notify(
+            "There is no room to compare fp16's gradient with fp32's, so only overflows are watched for.",
+            code="precision_not_compared",
+        )
     context.release_memory()
     gap = torch.tensor(context.processes.gather([gap])).max().item()
     if gap <= MAX_GRADIENT_ERROR:
         return
     if gap < torch.inf:
-        raise Fp16OverflowError(f"The gradient in fp16 is {gap:.0%} off fp32's")
+        raise Fp16OverflowError(f"The gradient in fp16 is {gap:.0%} off fp32's", code="imprecise")
     raise Fp16OverflowError
 
 

@@ -81,7 +81,9 @@ def _generate(context: Context, texts: TextCache, prompt: str, folder: Path, mis
                 fix = 'Check prediction_type, or try precision = "fp32"'
                 if fault == FLAGGED:
                     fix = "Reword class_prompt, or set safety_checker = false"
-                raise UserError(f'{ATTEMPTS} class images in a row for "{prompt}" were {fault}. {fix}.')
+                raise UserError(
+                    f'{ATTEMPTS} class images in a row for "{prompt}" were {fault}. {fix}.', code="faulty_class_images"
+                )
             save_png(result.image, prior_file(folder, index))
 
 

@@ -143,7 +143,8 @@ class Loop:
             self.has_warned_of_scale = True
             self.context.notify(
                 "The gradients keep overflowing in fp16, and at so low a loss scale small ones are lost. Lower"
-                ' learning_rate, or set precision = "fp32".'
+                ' learning_rate, or set precision = "fp32".',
+                code="low_loss_scale",
             )
 
     def _is_scale_low(self) -> bool:

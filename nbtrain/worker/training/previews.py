@@ -57,7 +57,11 @@ class Previews:
         except Stopped:
             pass  # the loop sees the request too, and saves
         except Exception as error:
-            context.emit(events.Notice(f"The preview at step {step} failed ({summary(error)}). Training goes on."))
+            context.emit(
+                events.Notice(
+                    f"The preview at step {step} failed ({summary(error)}). Training goes on.", code="preview_failed"
+                )
+            )
             if is_out_of_memory(error):
                 # Try the next preview with half the tile size, in multiples of 8.
                 tile = self.generator.tile or context.setup.resolution

@@ -32,10 +32,12 @@ class Saver:
         """Return whether `checkpoint_minutes` have passed since the last attempt to save."""
         return time.monotonic() - self.last_try >= 60 * self.context.job.checkpoint_minutes
 
-    def save(self, consequence: str | None = "Training goes on, and the next save will try again.") -> bool:
+    def save(
+        self, consequence: str | None = "Training goes on, and the next save will try again.", code: str = "save_failed"
+    ) -> bool:
         """Save a checkpoint, and return whether that worked.
 
-        After a failure, the user gets a notice that ends with `consequence`, unless that is None.
+        After a failure, the user gets a notice with `code` that ends with `consequence`, unless that is None.
         """
         context = self.context
         step = self.trainer.step
@@ -59,12 +61,13 @@ class Saver:
         if problem is None:
             self.saved_step = step
         elif consequence:
-            context.emit(events.Notice(f"Step {step} could not be saved ({problem}). {consequence}"))
+            context.emit(events.Notice(f"Step {step} could not be saved ({problem}). {consequence}", code))
         return problem is None
 
     def save_or_wait(self) -> None:
         """Save the last checkpoint, and keep retrying if that fails. A stop request does not end the wait."""
-        if self.save("Free some disk space: the save is tried again for half an hour, or until stop is pressed twice."):
+        advice = "Free some disk space: the save is tried again for half an hour, or until stop is pressed twice."
+        if self.save(advice, code="waiting_to_save"):
             return
         deadline = time.monotonic() + LAST_SAVE_TIMEOUT_SECONDS
         while not any(self.context.processes.gather([time.monotonic() > deadline])):

@@ -53,7 +53,7 @@ def train(request: Train, channel: Channel) -> None:
             )
         else:
             then = "it starts from step 0, since no checkpoint is sound"
-        raise TrainingError(f"{problem} {fix}, and run the job again: {then}.")
+        raise TrainingError(f"{problem} {fix}, and run the job again: {then}.", code="diverged")
 
 
 def make_class_images(request: MakeClassImages, channel: Channel) -> None:

@@ -84,6 +84,6 @@ def _start(name: str, context: Context, folder: Path) -> Any:
         message = f"The tracker {name} did not start ({summary(error)}), so training goes on without it."
         if key := credentials.TRACKER_KEYS.get(name):
             message += f" To log in, it needs your key. {credentials.how_to_give(key)}"
-        context.notify(message)
+        context.notify(message, code="tracker_not_started")
         return None
     return tracker
