@@ -111,7 +111,7 @@ def clean_location(value: str | os.PathLike[str]) -> str:
         with suppress(ValueError):  # not a URL after all
             text = url2pathname(urlparse(text).path)
     if "\0" in text:
-        raise UserError("a path cannot hold a null character")
+        raise UserError("a path cannot hold a null character; type it again")
     if os.name != "nt":
         # A terminal escapes the spaces of a dragged path; any other backslash is a separator.
         text = text.replace("\\ ", " ").replace("\\", "/")

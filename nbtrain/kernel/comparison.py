@@ -139,10 +139,10 @@ def _open_rows(runs: Any) -> list[ComparedRun]:
         for run in _open_runs(run_or_folder):
             if not run.step and is_single:  # an attempt that never got going
                 continue
-            if not run.step or step not in (None, *run.steps):
-                raise UserError(
-                    f"{run.path} has no such saved step. It has {run.steps or 'none'}.", code="no_such_step"
-                )
+            if not run.step:
+                raise UserError(f"{run.path} has no saved step. Train it first.", code="no_such_step")
+            if step not in (None, *run.steps):
+                raise UserError(f"{run.path} has no step {step}. Choose one of {run.steps}.", code="no_such_step")
             if step is None:
                 chosen.append((run, run.step))
             else:

@@ -157,7 +157,9 @@ def _checked(loaders: Sequence[tuple[Path, Loader]], listener: events.Listener) 
             f"Job {number} ({item.output.name}): {item.error}".replace("\n", "\n  ")
             for number, item in enumerate(queue, 1)
         ]
-        raise UserError(listing("Nothing was trained, since no job can be:", problems), code="no_job_can_train")
+        raise UserError(
+            listing("Nothing was trained, because every job has a mistake:", problems), code="no_job_can_train"
+        )
     return queue
 
 

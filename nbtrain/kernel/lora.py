@@ -245,7 +245,9 @@ class Lora:
             adapters = {name: adapter for name, adapter in adapters.items() if part_of(name) == denoiser}
             suffix = "no-text-encoder"
         if not adapters:
-            raise UserError(f"{self.path.name} adapts only text encoders, so nothing would be left.")
+            raise UserError(
+                f"{self.path.name} adapts only text encoders, so nothing would be left without them. Keep them."
+            )
         return self._write(adapters, output, suffix, new_layout, self.metadata)
 
     def to_json(self) -> dict[str, Any]:

@@ -201,7 +201,7 @@ def _deferred_interrupts() -> Iterator[list[bool]]:
 
     def note(*_: object) -> None:
         if seen:
-            raise KeyboardInterrupt
+            raise StoppedByUser
         seen.append(True)
         stop_pressed.set()
 

@@ -144,8 +144,8 @@ class Supervisor:
         except UserError as error:
             self._update(status="failed")
             if feature == "fp16":
-                raise UserError(f"{failure.message}. In fp32: {error}") from None
-            raise UserError(f"{failure.message}. Reinstall it, for without it: {error}") from None
+                raise UserError(f"{failure.message}. It cannot run in fp32 either: {error}") from None
+            raise UserError(f"{failure.message}. Reinstall it, since the job cannot run without it: {error}") from None
 
     def _error(self, failure: events.Failed) -> Exception:
         doing = self.stage.activity

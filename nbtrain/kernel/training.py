@@ -150,7 +150,7 @@ def _train(preflight: Preflight, launch: Launch, record: Record) -> Run:
     writer = _prepare_run(preflight, launch, record)
     if record.segment.start:
         listener(replay.progress_until(writer.copies, record, record.segment.start))
-    preflight.say(launch.report.summary())
+    preflight.say(launch.report.summary(), code="training_set")
 
     supervisor = Supervisor(launch, listener, writer)
     try:
@@ -158,7 +158,9 @@ def _train(preflight: Preflight, launch: Launch, record: Record) -> Run:
     except KeyboardInterrupt:
         if writer.mirror:
             writer.mirror.stop()
-        raise
+        notice = _after_stopping(supervisor.step, open_history(preflight.output).step, launch.job.steps)
+        listener(events.Finished(stopped=True))
+        raise StoppedByUser(notice.text) from None
     except Exception:
         if writer.mirror and not _finish(writer.mirror, listener):
             preflight.say(str(_not_delivered(writer.mirror)))

@@ -102,6 +102,10 @@ class _Fit:
     def name(self) -> str:
         return name_of(self.attempt.output)
 
+    @property
+    def changes_length(self) -> bool:
+        return self.resolved is not None and self.resolved.job.steps != self.attempt.record.job["steps"]
+
 
 def outlook(job: Job, attempts: list[Attempt], resolver: Resolver, chosen: Path | None = None) -> Outlook:
     """Say which attempt the job trains. Raises `UserError` for a wrong setting.
@@ -117,7 +121,7 @@ def outlook(job: Job, attempts: list[Attempt], resolver: Resolver, chosen: Path 
     choices[new] = f"a new attempt, {name_of(new)}"
 
     if possible and chosen != new:
-        best = min(possible, key=lambda fit: (fit.attempt.output != chosen, bool(fit.adjustments)))
+        best = min(possible, key=lambda fit: (fit.attempt.output != chosen, bool(fit.adjustments), fit.changes_length))
         assert best.resolved
         return Outlook(best.resolved, _about_continuing(best, job), choices)
 

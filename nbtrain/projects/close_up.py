@@ -29,13 +29,13 @@ class CloseUp:
         self.name = name
         item = next((item for item in (*data.items, *data.excluded_items) if item.name == name), None)
         if item is None:
-            raise UserError(f"{name} is no longer among the photos.")
+            raise UserError(f"{name} is no longer among the photos. Close this view, and choose another.")
         self.photo = item.scanned.picture.photo  # None if its mask or its source cannot be used
         try:
             self.content = data.reader.source(item.scanned.concept.images).read(item.scanned.entry.file)
             self.image = decode.decode(self.content, _SIDE).image
         except (OSError, decode.PhotoError) as error:
-            raise UserError(f"{name}: {error}.") from None
+            raise UserError(f"{name}: {error}. Replace the file, or remove the photo.") from None
 
     def view(self) -> dict[str, Any]:
         """Return all that the large view shows, as plain values. `cover` is opaque where the photo does not count."""
@@ -87,7 +87,9 @@ class CloseUp:
     def _folder(self) -> Path:
         folder = painted_masks.folder_of(self.data.job)
         if folder is None:
-            raise UserError("Painted masks are kept beside the project's attempts. Empty the setting output first.")
+            raise UserError(
+                "The mask cannot be saved, since output is outside the project. Clear output, and paint again."
+            )
         return folder
 
 

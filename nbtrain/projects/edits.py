@@ -35,7 +35,7 @@ def follow_the_pictures(draft: Draft, photos: list[ScannedPhoto]) -> None:
             draft.parked[then.digest] = Parked(captions.get(file, ""), file in excluded)
             if file in now and file in captions and then.digest not in digests:
                 draft.displaced[file] = captions[file]
-            if file in now and file in excluded:
+            if file in now and file in excluded and then.digest not in digests:
                 draft.readmitted = [*draft.readmitted, file]
             captions.pop(file, None)
             excluded = [name for name in excluded if name != file]

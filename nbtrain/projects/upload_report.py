@@ -22,9 +22,18 @@ def describe(stored: Stored, photos: Path) -> list[str]:
     said = [f"Added {added}." if added else "Nothing was added."]
     if known := len(stored.files) - len(stored.added):
         said.append(f"{counted(known, 'file')} had been here already.")
-    if stored.renamed:
-        lines = [f"{name} as {os.path.relpath(path, photos)}" for name, path in stored.renamed.items()]
-        said.append(f"Stored {_some_of(lines)}, since other pictures have such names.")
+    newly_renamed = []
+    already_renamed = []
+    for name, path in stored.renamed.items():
+        line = f"{name} as {os.path.relpath(path, photos)}"
+        if path in stored.added:
+            newly_renamed.append(line)
+        else:
+            already_renamed.append(line)
+    if already_renamed:
+        said.append(f"The project has {_some_of(already_renamed)}.")
+    if newly_renamed:
+        said.append(f"Stored {_some_of(newly_renamed)}, since other pictures have such names.")
     if stored.attached:
         lines = [f"{name} to {os.path.relpath(path, photos)}" for name, path in stored.attached.items()]
         said.append(f"Gave {_some_of(lines)}.")

@@ -19,7 +19,7 @@ _COMMA_IN_A_NUMBER = re.compile(r"\d,\d{3}|\b0,\d")  # 1,000 or 0,5
 def add(project: Project, setting: str, typed: str) -> None:
     """Queue one variation for each value in `typed`. If one of them is wrong, none is queued."""
     if _COMMA_IN_A_NUMBER.search(typed):
-        raise UserError(f"Is {typed.strip()} one number, or several? Write 0.5 or 1000, with a space after a comma.")
+        raise UserError(f"{typed.strip()} could be one number or several. Write one as 0.5, and several as 100, 200.")
     values = [value.strip() for value in typed.replace(";", ",").split(",") if value.strip()]
     if not values:
         raise UserError(f"Type the values of {setting} to try, with commas between them.")

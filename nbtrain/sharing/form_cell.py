@@ -117,9 +117,14 @@ def lesson_of(job: Job, tutorial: Tutorial, has_practice_model: bool) -> Lesson:
     if is_private_place(job.images or ""):
         expected.append("images")
     reasons = {name: why for name, why in sorted(left_out.items()) if name not in expected}
-    if tutorial.is_practice and tutorial.has_subject:
-        return Lesson(kept, reasons, _toy_of(job))
-    return Lesson(kept, reasons)
+    if not (tutorial.is_practice and tutorial.has_subject):
+        return Lesson(kept, reasons)
+    toy = _toy_in_photos(job)
+    if toy is not None:
+        return Lesson(kept, reasons, toy)
+    if "images" not in kept and os.path.exists(job.images or ""):
+        reasons["images"] = "they are your own; students get a practice toy under your prompt, until they upload theirs"
+    return Lesson(kept, reasons, _toy_in_prompt(job))
 
 
 def form_call(lesson: Lesson, tutorial: Tutorial) -> str:
@@ -184,8 +189,8 @@ def _subject_for_own_photos(job: Job, tutorial: Tutorial) -> dict[str, Any]:
     return _tutorials_subject(tutorial, own) | own
 
 
-def _toy_of(job: Job) -> int:
-    """Return the practice subject that the job's photos show, or else the first that its prompt could be about."""
+def _toy_in_photos(job: Job) -> int | None:
+    """Return the practice subject that the job's photos show, or None if they are other photos."""
     photo = Path(job.images or "", f"{PHOTO_SCENES[0]}.png")
     with tempfile.TemporaryDirectory() as scratch, suppress(OSError):
         content = photo.read_bytes()
@@ -193,6 +198,11 @@ def _toy_of(job: Job) -> int:
             drawn = practice_job(Path(scratch, str(toy)), toy).images
             if Path(drawn or "", photo.name).read_bytes() == content:
                 return toy
+    return None
+
+
+def _toy_in_prompt(job: Job) -> int:
+    """Return the first practice subject that the job's prompt could be about, or else the usual one."""
     for toy, subject in enumerate(SUBJECTS):
         if has_word(job.prompt or "", subject.shape):
             return toy

@@ -29,7 +29,8 @@ def encode_pixels(context: Context, vae: Any, pixels: Tensor, name: str) -> Tens
         return {"mean": mean, "deviation": deviation}
     if vae.dtype == torch.float32:
         raise UserError(
-            f"The model's VAE gives values that are not finite, even in fp32. {name} is fine; use another model."
+            f"The model's VAE gives values that are not finite, even in fp32. {name} is not at fault. Download the"
+            " model again, or use another."
         )
     context.notify("This model's VAE overflows in half precision, so it runs in fp32.", code="vae_in_fp32")
     return encode_pixels(context, vae.float(), pixels, name)

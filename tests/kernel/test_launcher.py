@@ -12,6 +12,7 @@ from support.helpers import Log, command, identical, python, refused, train, wai
 
 import nbtrain
 from nbtrain import TrainingError, events
+from nbtrain.core.errors import StoppedByUser
 from nbtrain.kernel import warm_worker
 
 posix_only = pytest.mark.skipif(os.name == "nt", reason="sends POSIX signals")
@@ -90,8 +91,10 @@ def test_the_stop_button_saves_and_a_second_press_ends_at_once(job):
     assert stopped.step >= 2
     assert stopped.to_json()["weights"]
     assert not stopped.finished
-    with pytest.raises(KeyboardInterrupt):
-        train(job, Log(stopped.step + 1, lambda: [press(), press()]), steps=10_000)
+    log = Log(stopped.step + 1, lambda: [press(), press()])
+    with pytest.raises(StoppedByUser, match=f"step {stopped.step} "):
+        train(job, log, steps=10_000)
+    assert log[-1] == events.Finished(stopped=True)
     assert workers() == []
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 

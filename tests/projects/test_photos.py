@@ -295,3 +295,17 @@ def test_a_setting_that_a_full_fine_tune_ignores_is_shown_as_unused_and_starts_n
     assert project.unused_settings().keys() == {"rank", "dora", "recipe"}
     project.update(steps=2)
     assert nbtrain.train(project.begin(), Log()).resumed_from == 1
+
+
+def test_a_look_at_another_folder_leaves_no_warning_and_keeps_a_removal(project):
+    project.exclude("b.png")
+    other = write_files("other", {"a.png": (PHOTOS / "b.png").read_bytes()}).absolute()
+    for images in (other, None):
+        project.update(images=images)
+        project.look()
+    assert (project.job().excluded, project.settings.draft.readmitted) == (("b.png",), [])
+
+
+def test_a_renamed_picture_that_is_uploaded_again_is_not_called_stored(project):
+    first, second = (upload(project, {"a.png": noise_png(7)}) for _ in range(2))
+    assert ("a-2.png" in first, "a-2.png" in second, "Stored" in second) == (True, True, False)

@@ -17,7 +17,7 @@ from types import SimpleNamespace
 import nbformat
 import pytest
 from nbtrain_widgets import JobForm
-from support.helpers import command, refused, write_files
+from support.helpers import command, noise_png, refused, write_files
 from support.hub_server import WRITE_TOKEN, Repo
 
 import nbtrain
@@ -193,6 +193,12 @@ def test_the_student_gets_the_teachers_practice_subject(subject, from_github):
     assert Path(students.images, "room.png").read_bytes() == Path(job.images, "room.png").read_bytes()
 
 
+def test_a_teacher_is_told_when_a_toy_stands_in_for_their_own_photos(from_github):
+    toys = nbtrain.practice_job("teacher")
+    own = toys.replace(images=write_files("dogs", {"1.png": noise_png()}), captions={})
+    assert ["images" in write_notebook("quickstart", job).left_out for job in (toys, own)] == [False, True]
+
+
 def test_a_tutorial_that_could_not_run_the_job_is_refused():
     with refused("job_has_pairs", '"pairs"'):
         nbtrain.notebook("sd15_lora", Job(model="sd15", images="./a", output="run", degrade=2))
@@ -207,8 +213,8 @@ def test_a_few_settings_change_the_tutorials_own_and_each_lesson_has_its_project
         return students_job(nbtrain.notebook(name, "job.toml", output))
 
     first, second = shared("sdxl_lora", "rank = 64", "week 3"), shared("sdxl_lora", "steps = 9", "week 4")
-    assert (first.rank, Path(first.output).parent.name, first.recipe) == (64, "week 3", "fast")
-    assert (second.rank, second.steps, second.prompt) == (4, 9, "a photo of sks")
+    assert (first.rank, Path(first.output).parent.name, first.recipe) == (64, "week 3", "classic")
+    assert (second.rank, second.steps, second.prompt) == (16, 9, "a photo of sks")
     assert shared("sd15_full_dreambooth", 'prompt = "zwx cat"').method == "full"
     character = shared("sdxl_character", "steps = 9")
     assert (character.trigger, character.shuffle_tags, character.steps, character.epochs) == ("zwx", True, 9, None)

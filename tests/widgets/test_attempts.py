@@ -133,3 +133,13 @@ def test_the_form_says_when_it_overrules_the_cell_and_can_obey_it(form):
     assert all(words in again.mistakes.overruled.value for words in ("steps = 1", "400"))
     again.mistakes.obey.click()
     assert (again.job.steps, again.mistakes.overruled.value) == (1, "")
+
+
+def test_of_two_attempts_that_could_go_on_the_one_with_the_same_length_does(form):
+    form.update(steps=3)
+    stopped = nbtrain.train(form.ready_job(), Log(at_step=1))
+    form.outlook.control.value = list(dict(form.outlook.control.options).values())[-1]
+    form.update(steps=1)
+    assert train(form).path != stopped.path
+    form.update(steps=3)
+    assert form.ready_job().output == str(stopped.path)

@@ -28,7 +28,9 @@ def test_an_untick_outlasts_the_panel_and_a_readme_is_replaced_only_when_told(jo
             expect(ticks).to_have_count(2)
 
         preview_in_a_new_panel()
+        expect(panel).to_contain_text("images/1.png")
         ticks.first.uncheck()
+        expect(panel).not_to_contain_text("images/1.png")
         preview_in_a_new_panel()
         expect(ticks.first).not_to_be_checked()
         photograph(page, "push-refused", panel)

@@ -1,5 +1,6 @@
 """The widgets, driven through their controls. These run on ipywidgets 7 and 8."""
 
+import ast
 import json
 import re
 import shutil
@@ -12,6 +13,7 @@ import ipywidgets
 import pytest
 from IPython.core.events import EventManager, available_events
 from nbtrain_widgets import CheckpointPanel, Dashboard, DownloadPanel, JobForm, PushPanel, SamplePanel, dashboard, parts
+from nbtrain_widgets.job_form import answers
 from nbtrain_widgets.job_form.job_file import as_python
 from support import hub_server
 from support.forms import ask, everything_in, fill, page, upload
@@ -424,3 +426,12 @@ def test_an_unused_setting_is_marked_at_its_field(form):
     assert (form.project.problems(), form.fields["rank"].error.layout.display) == ({}, None)
     fill(form, method="lora")
     assert form.fields["rank"].error.layout.display == "none"
+
+
+def test_every_question_has_its_own_wording():
+    asked = set()
+    for file in Path(nbtrain.__file__).parent.rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Call) and ast.unparse(node.func).endswith("findings.ask"):
+                asked.add(ast.literal_eval(node.args[3]))
+    assert asked == answers._WORDINGS.keys()

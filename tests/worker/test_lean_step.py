@@ -154,7 +154,7 @@ def test_compiling_is_left_off_on_a_t4():
 def test_compiled_blocks_learn_the_same(inline, job, models):
     job = job.replace(model=models["flux2-klein"], learning_rate=1e-4, gradient_checkpointing=0.5)
     compiled = train(job, log := Log(), compile=True, output="compiled")
-    assert (compiled.record.plan["compile"], log.text) == (True, "")
+    assert (compiled.record.plan["compile"], log.codes) == (True, ["training_set"])
     assert 0 < distance(train(job), compiled) < 0.01
 
 

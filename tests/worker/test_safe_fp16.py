@@ -125,8 +125,9 @@ def test_an_ordinary_model_stays_in_its_first_mode_and_reads_text_in_fp32(job, n
     job = job.replace(model=tiny_flux.scaled(job.model, tmp_path / "hot", part, factors))
     log = Log()
     half = train(job, log, precision="fp16", preview_every=2)
-    assert (half.record.plan["precision"], half.record.plan["text_precision"], log.text) == ("fp16", "fp32", "")
-    assert half.record.plan["mixed_fp16"] == (name in ("flux1", "z-image", "anima"))
+    assert (half.record.plan["precision"], half.record.plan["text_precision"]) == ("fp16", "fp32")
+    assert log.codes == ["training_set"]
+    assert half.record.plan["mixed_fp16"] == (name != "flux2-klein")
     assert distance(train(job, output="full"), half) < 0.3
 
 
@@ -138,7 +139,7 @@ def test_a_hot_model_learns_what_fp32_learns_and_resumes_exactly(hot, name):
     later = Log()
     run = train(job, log)
     assert (run.record.plan["precision"], run.record.plan["mixed_fp16"]) == ("fp16", True)
-    assert len(moves(log)) == (name in ("flux2-klein", "krea2"))
+    assert len(moves(log)) == (name == "flux2-klein")
     assert distance(train(job, output="full", precision="fp32"), run) < 0.3
     train(job, Log(at_step=1), output="broken")
     assert identical(run, train(job, later, output="broken"))

@@ -225,6 +225,7 @@ class PushPanel(Panel):
         self.gallery.children = tiles
 
     def _remember_tick(self, file: Path, change: dict[str, Any]) -> None:
+        self.result.value = parts.text('The gallery has changed. "Show what would go" lists the files again.')
         try:
             choice = GalleryChoice.load(self.run.path)
             choice.set_ticked(file, change["new"])

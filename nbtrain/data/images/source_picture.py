@@ -44,7 +44,7 @@ def read_source(source: Picture) -> decode.Decoded:
             f"{name} cannot be read ({reason}). Give a picture's file as source.", code="unreadable_source"
         ) from None
     except decode.PhotoError as error:
-        raise UserError(f"{name}: {error}.") from None
+        raise UserError(f"{name}: {error}. Give another picture as the source.") from None
 
 
 def result_size(source: Size, side: int, multiple: int, most_scale: float | None) -> Size:

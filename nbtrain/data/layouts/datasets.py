@@ -193,14 +193,17 @@ def _load(datasets: Any, location: str, split: str, parquet_files: list[Path], l
     except NbtrainError:
         raise
     except Exception as error:
-        raise UserError(f"The data set {location} cannot be read: {summary(error.__cause__ or error)}") from None
+        reason = summary(error.__cause__ or error)
+        raise UserError(f"The data set {location} cannot be read ({reason}). Copy or download it again.") from None
 
 
 def _load_from_hub(datasets: Any, name: str) -> Any:
     try:
         return hub_calls.read(name, lambda token: datasets.load_dataset(name, token=token), "data set")
     except datasets.exceptions.DatasetNotFoundError as error:
-        raise UserError(f"{name} is not a folder here, and the Hub says: {summary(error)}") from None
+        raise UserError(
+            f"{name} is not a folder here, and the Hub says: {summary(error)} Check the path or the id."
+        ) from None
 
 
 def _files_in_split(files: list[Path], split: str, location: str) -> list[Path]:

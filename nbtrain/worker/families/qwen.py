@@ -14,7 +14,10 @@ def up_to_layer(family: Family, encoder: Any, last: int) -> Any:
     """Keep only the encoder's first `last` layers, and return it."""
     if len(encoder.layers) < last:
         base = family.base
-        raise UserError(f"The text encoder in {base.folder} has too few layers for {base.spec.title}. Use its own.")
+        raise UserError(
+            f"The text encoder in {base.folder} has {len(encoder.layers)} layers, and {base.spec.title} needs {last}."
+            " Use the text encoder that the model was published with."
+        )
     if len(encoder.layers) > last:
         encoder.layers = encoder.layers[:last]
         encoder.norm = nn.Identity()

@@ -37,6 +37,10 @@ _WORDINGS = {
         "Do several lines make one caption?", {"join": "Yes, join them", "separate": "No, each is its own"}
     ),
     "caption_column": _Wording("Which column holds the captions?", {"off": "None of them"}),
+    "add_trigger": _Wording(
+        "No caption has the trigger word. Add it, or change Name?", {True: "Put it before each caption"}
+    ),
+    "class_images": _Wording("Does this folder hold class images? If so, click it."),
 }
 _BOX = {"border": f"1px solid {parts.AMBER}", "padding": "6px 10px", "margin": "4px 2px"}
 

@@ -31,6 +31,7 @@ function button(text, action) {
 class Kernel {
   constructor(box) {
     this.box = box;
+    this.wires = box.lastElementChild; // the box is emptied when its view closes
     this.view = Math.random().toString(36).slice(2); // a widget can be shown twice
     this.waiting = [];
     this.count = 0;
@@ -42,7 +43,7 @@ class Kernel {
     // Says why nothing happens, or what went wrong. The view gives it a place.
     this.note = element("div", { className: "warning", role: "status" });
     this.readChannels();
-    new MutationObserver(() => this.readChannels()).observe(box.lastElementChild, { childList: true, subtree: true });
+    new MutationObserver(() => this.readChannels()).observe(this.wires, { childList: true, subtree: true });
   }
 
   onChange(listener) {
@@ -84,7 +85,7 @@ class Kernel {
     }
     if (!requests.length || requests.at(-1).number <= this.lastSent) return;
     this.lastSent = requests.at(-1).number;
-    const inboxes = this.box.lastElementChild.querySelectorAll("textarea");
+    const inboxes = this.wires.querySelectorAll("textarea");
     const inbox = inboxes[this.messages++ % inboxes.length];
     inbox.value = JSON.stringify({ view: this.view, requests });
     inbox.dispatchEvent(new Event("input", { bubbles: true }));
@@ -92,7 +93,7 @@ class Kernel {
 
   readChannels() {
     const changed = [];
-    for (const { dataset } of this.box.lastElementChild.querySelectorAll("[data-channel]")) {
+    for (const { dataset } of this.wires.querySelectorAll("[data-channel]")) {
       if (this.texts[dataset.channel] === dataset.json) continue;
       this.texts[dataset.channel] = dataset.json;
       this.values[dataset.channel] = JSON.parse(dataset.json);
