@@ -17,7 +17,7 @@ from nbtrain.core.files import digest
 from nbtrain.settings import defaults, methods
 
 RELEASES = sorted(Path(__file__).with_name("released").glob("*.tar.xz"))
-NEVER_DOCUMENTED = {"nbtrain.Job.for_family", "nbtrain.Job.follows_photos", "nbtrain.Job.for_photos"}
+NEVER_DOCUMENTED = {f"nbtrain.Job.{name}" for name in ("for_family", "follows_photos", "for_photos", "has_pairs")}
 
 
 @pytest.fixture(params=RELEASES, ids=lambda file: file.name.partition(".")[0])

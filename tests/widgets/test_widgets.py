@@ -371,6 +371,11 @@ def test_the_recipe_switch_names_what_overrules_it_and_clears_that():
     assert (form.project.resolved.job.steps, form.project.resolved.job.ema) == (190, True)
     assert form.switch.reset.layout.display == "none"
     assert "190 steps" in page(form.memory)
+    form.switch.undo.click()
+    assert (form.job.steps, form.job.ema, form.switch.undo.layout.display) == (77, False, "none")
+    form.switch.reset.click()
+    form.update(steps=88)
+    assert form.switch.undo.layout.display == "none"
 
 
 def test_the_switch_gives_the_planned_time_of_both_recipes(job):
