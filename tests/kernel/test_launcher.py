@@ -131,7 +131,7 @@ def test_the_sampling_worker_stays_warm_until_it_is_idle_or_training_starts(job,
     job.replace(steps=1).save("job.toml")
     code, result, progress = command(capsys, "train", "job.toml")
     assert (code, result["step"], result["resumed_from"], result["processes"]) == (0, 1, 0, 1)
-    assert "Training" in progress
+    assert "Training:" in progress
     first, second, run = Log(), Log(), nbtrain.Run("run")
     run.sample("a ball", 1, on_event=first)
     run.sample("a box", 1, base=True, on_event=second)

@@ -110,7 +110,7 @@ def test_real_workers_go_on_after_one_diverges_and_end_on_a_signal(job):
         job.replace(output=name, **own).save(f"{name}.toml")
     line = [sys.executable, "-m", "nbtrain", "train", "a.toml", "b.toml", "c.toml", "--json"]
     with subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
-        for words in ("Job 2 of 3: b", "Training"):
+        for words in ("Job 2 of 3: b", "loss "):
             assert any(words in said for said in process.stderr)
         process.send_signal(signal.SIGINT)
         output, _ = process.communicate()
