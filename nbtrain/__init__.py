@@ -3,9 +3,9 @@
 from importlib import metadata as _metadata
 
 from nbtrain import events
-from nbtrain.api import cache_priors, caption, check, compare, demo, notebook, plan, train, train_all
+from nbtrain.api import cache_priors, caption, check, compare, demo, flush_drive, notebook, plan, train, train_all
 from nbtrain.core.errors import NbtrainError, TrainingError, UserError
-from nbtrain.core.hosts import flush_drive, project
+from nbtrain.core.hosts import project
 from nbtrain.core.practice import practice_model
 from nbtrain.kernel.diagnosis.doctor import doctor
 from nbtrain.kernel.lora import Lora

@@ -10,14 +10,14 @@ from typing import Any
 
 from PIL import Image
 
-from nbtrain.core import pictures
+from nbtrain.core import hosts, pictures
 from nbtrain.core.bars import say
 from nbtrain.core.errors import UserError
 from nbtrain.core.pictures import Pictures
 from nbtrain.data.layouts.own_files import MADE_FOR
 from nbtrain.data.report import Report
 from nbtrain.events import Listener
-from nbtrain.kernel import captioning, comparison, job_queue, local, masking, training
+from nbtrain.kernel import captioning, comparison, job_queue, local, masking, training, warm_worker
 from nbtrain.kernel.process import saving_on_sigterm
 from nbtrain.kernel.progress import ProgressBar, or_progress_bar, photo_counter
 from nbtrain.kernel.run import Run
@@ -168,6 +168,18 @@ def demo(output: str | os.PathLike[str] = "nbtrain-demo", on_event: Listener | N
     ]
     sheet = pictures.save_new(pictures.labelled_rows(rows), run.path.parent / "sheet.png", {MADE_FOR: "demo"})
     return run, sheet
+
+
+def flush_drive(remount: bool = False) -> None:
+    """Wait until Google Drive has uploaded everything.
+
+    Call this before you end a Colab runtime. Elsewhere it does nothing. Colab can only flush Drive by unmounting it, so
+    pass `remount=True` to mount it again and keep working. Raises `UserError` if Drive does not confirm the upload.
+    """
+    if not hosts.has_mounted_drive():
+        return
+    warm_worker.release()  # the model that it keeps for sampling may be mapped from files on Drive
+    hosts.flush_and_unmount_drive(remount)
 
 
 def _identifying_path(job: JobOrFile) -> Path:

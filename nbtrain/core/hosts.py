@@ -176,14 +176,13 @@ def project(name: str, drive: bool = True) -> Path:
     return folder
 
 
-def flush_drive(remount: bool = False) -> None:
-    """Wait until Google Drive has uploaded everything.
+def has_mounted_drive() -> bool:
+    """Return whether this is Colab, with Google Drive mounted."""
+    return on_colab() and os.path.ismount(DRIVE_MOUNT)
 
-    Call this before you end a Colab runtime. Elsewhere it does nothing. Colab can only flush Drive by unmounting it, so
-    pass `remount=True` to mount it again and keep working. Raises `UserError` if Drive does not confirm the upload.
-    """
-    if not (on_colab() and os.path.ismount(DRIVE_MOUNT)):
-        return
+
+def flush_and_unmount_drive(remount: bool) -> None:
+    """Wait for Drive's upload, which unmounts it. Raise `UserError` if Drive does not confirm the upload."""
     from google.colab import drive
 
     print("Waiting until Google Drive has uploaded everything. Keep this runtime open...", flush=True)

@@ -14,7 +14,7 @@ from support.helpers import Log, refused, train
 import nbtrain
 from nbtrain import Job, UserError, events
 from nbtrain.core import hosts
-from nbtrain.kernel import process
+from nbtrain.kernel import process, warm_worker
 from nbtrain.planning import hardware
 
 SPLIT = """GPU 0: NVIDIA L4 (UUID: GPU-0)
@@ -136,6 +136,19 @@ def test_a_flush_that_fails_is_an_error(move_to, monkeypatch):
     monkeypatch.setattr(os.path, "ismount", lambda path: True)
     with pytest.raises(UserError):
         nbtrain.flush_drive(remount=True)
+
+
+def test_no_worker_holds_a_file_while_drive_is_unmounted(job, inline, move_to, monkeypatch):
+    train(job, steps=1).sample("a ball", 1, on_event=Log())
+    nbtrain.flush_drive()
+    assert warm_worker._current, "without Drive, the model stays loaded"
+
+    move_to("colab")
+    workers = []
+    monkeypatch.setattr("google.colab.drive.flush_and_unmount", lambda: workers.append(warm_worker._current))
+    monkeypatch.setattr(os.path, "ismount", lambda path: True)
+    nbtrain.flush_drive()
+    assert workers == [None]
 
 
 def test_wandb_gets_the_numbers_and_no_path(job, monkeypatch, tmp_path):
