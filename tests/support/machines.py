@@ -78,6 +78,8 @@ class Machine:
         self.visits += 1
         disk = self.folder / f"disk-{self.visits}"
         (disk / "root").mkdir(parents=True)
+        # A run's lock is named after its path, which is the same on the machine of a test that runs beside this one.
+        (disk / "tmp").mkdir()
         places = {"root": disk / "root", "uploads": self.uploads, "lasting": self.lasting}
         script = (_NEW_ROOT + _FOLDERS[self.host]).format(
             **{name: shlex.quote(str(one)) for name, one in places.items()}
@@ -90,7 +92,7 @@ class Machine:
             "language": "python",
             "env": MARKS[self.host]
             | {"STAND_IN_ACCOUNT": str(self.account.file), "PYTHONPATH": str(STAND_INS), "HF_TOKEN": ""}
-            | {"HF_HOME": str(disk / "hub"), "NBTRAIN_CACHE": str(disk / "cache")},
+            | {"HF_HOME": str(disk / "hub"), "NBTRAIN_CACHE": str(disk / "cache"), "TMPDIR": str(disk / "tmp")},
         }
 
     def _python(self, disk):
