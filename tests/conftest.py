@@ -1,3 +1,4 @@
+import functools
 import gc
 import importlib
 import json
@@ -72,10 +73,19 @@ def isolated(request, tmp_path, monkeypatch):
     nbtrain.release()
 
 
+@pytest.fixture(scope="session")
+def remembered_patch_faults():
+    """`Patch.fault`, checking each patch once for a device and dtype. It takes a tenth of a short job."""
+    from nbtrain.worker.patches.patch import Patch
+
+    return functools.cache(Patch.fault)
+
+
 @pytest.fixture
-def inline(monkeypatch):
+def inline(monkeypatch, remembered_patch_faults):
     """Run the worker's functions in this process, which saves its imports."""
     monkeypatch.setattr(process, "Worker", helpers.InlineWorker)
+    monkeypatch.setattr("nbtrain.worker.patches.patch.Patch.fault", remembered_patch_faults)
     importlib.import_module("nbtrain.worker.families.sdxl")
     _spare_the_collector()
 

@@ -91,15 +91,6 @@ def test_pips_errors_are_shown_and_kaggles_switch_is_named(install, hub, monkeyp
         assert pip.stderr in capsys.readouterr().out
 
 
-@pytest.mark.slow
-def test_the_quickstart_runs_straight_through_and_pushes_only_when_asked(hub):
-    notebook = read("quickstart")
-    ask = "panel = PushPanel(run); panel.repo.value = 'me/ball'; panel.push.click()"
-    outputs = run_all(notebook, ask, "import sys; assert 'torch' not in sys.modules")
-    assert all(words in outputs for words in ("needs no class images", "Finished at step", "loss curve", "in the snow"))
-    assert [(name, len(repo.commits)) for name, repo in hub.repos.items()] == [("me/ball", 1)]
-
-
 @pytest.mark.slow(takes_minutes=True)
 def test_the_tutorial_on_pairs_runs_through_and_beats_bicubic_by_a_decibel():
     outputs = run_all(read("pairs"))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from importlib import metadata
 
 from packaging.requirements import Requirement
@@ -47,18 +48,13 @@ def installed(package: str) -> str | None:
 
 def clashes() -> list[str]:
     """Return a line for each pair of packages that do not go together, with the command that fixes it."""
+    versions = {package: installed(package) for package in ("nbtrain", *_ESSENTIAL)}
     lines = []
     for owner in ("nbtrain", "diffusers", "transformers", "accelerate"):
-        if not installed(owner):
+        if not versions[owner]:
             continue
-        for text in metadata.requires(owner) or []:
-            requirement = Requirement(text)
-            name = requirement.name.lower().replace("_", "-")
-            if name not in _ESSENTIAL:
-                continue
-            if requirement.marker and not requirement.marker.evaluate({"extra": ""}):
-                continue
-            version = installed(name)
+        for name, requirement in _essential_requirements(owner, versions[owner]):
+            version = versions[name]
             if version is not None and requirement.specifier.contains(version, prereleases=True):
                 continue
             wanted = f"{name}{requirement.specifier}"
@@ -74,3 +70,18 @@ def require_supported() -> None:
     lines = clashes()
     if lines:
         raise UserError(listing("Some installed packages do not go together:", lines), code="incompatible_packages")
+
+
+@functools.cache
+def _essential_requirements(owner: str, version: str) -> list[tuple[str, Requirement]]:
+    """Return what a package requires of the essential ones, by their names. `version` only keys the cache."""
+    found = []
+    for text in metadata.requires(owner) or []:
+        requirement = Requirement(text)
+        name = requirement.name.lower().replace("_", "-")
+        if name not in _ESSENTIAL:
+            continue
+        if requirement.marker and not requirement.marker.evaluate({"extra": ""}):
+            continue
+        found.append((name, requirement))
+    return found

@@ -22,7 +22,7 @@ from nbtrain.resolving import pair_settings
 from nbtrain.resolving.earlier_run import EarlierRun
 from nbtrain.resolving.photo_checks import check_photos
 from nbtrain.resolving.resolved import Resolved
-from nbtrain.resolving.setting_checks import check_settings
+from nbtrain.resolving.setting_checks import ask_about_triggers, check_settings
 from nbtrain.runs.output_check import check_output
 from nbtrain.settings.defaults import Facts, choose_defaults
 from nbtrain.settings.job import POLICIES, Job
@@ -93,7 +93,10 @@ class Resolver:
         if not any(item.scanned.entry.repeats > 1 or item.scanned.entry.name for item in data.items):
             kept.pop("kohya_folders", None)  # it makes no difference here
 
-        check_settings(given_job, complete_job, base, earlier.begun is not None, findings)
+        check_settings(given_job, complete_job, base, findings)
+        # Until that question is answered, the prompt may be an instruction, which has no trigger.
+        if not any(finding.code == "pairs_in_doubt" for finding in data.findings):
+            ask_about_triggers(complete_job, earlier.begun is not None, findings)
         pinned = earlier.pinned(complete_job)
         complete_job = complete_job.model_copy(update=edits)
         # A run that is under way goes on with the photos that it began with.

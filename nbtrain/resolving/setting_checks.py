@@ -12,7 +12,7 @@ from nbtrain.settings.rates import rate_warnings
 _MOST_ANSWERS = 5
 
 
-def check_settings(given_job: Job, job: Job, base: Base, has_begun: bool, findings: Findings) -> None:
+def check_settings(given_job: Job, job: Job, base: Base, findings: Findings) -> None:
     """Add findings about the settings. `given_job` is as the user gave it, and `job` has its defaults too."""
     for note in base.notes:
         findings.warn("base_model", "", note, "model")
@@ -21,12 +21,15 @@ def check_settings(given_job: Job, job: Job, base: Base, has_begun: bool, findin
     for name in unused_settings(job.method):
         if name in given_job.model_fields_set and getattr(given_job, name) not in (None, False, "classic"):
             findings.warn("unused_setting", "", f"{name} is not used, since the whole model is trained.", name)
+
+
+def ask_about_triggers(job: Job, has_begun: bool, findings: Findings) -> None:
+    """Add a question for each prompt in which several words could be the trigger."""
+    if not job.objective.has_subject:
+        return
     # A run that is under way was trained without an answer. It needs one only where its captions depend on that.
-    if job.objective.has_subject and (not has_begun or job.add_trigger or job.tag_dropout):
-        _ask_about_triggers(job, findings)
-
-
-def _ask_about_triggers(job: Job, findings: Findings) -> None:
+    if has_begun and not job.add_trigger and not job.tag_dropout:
+        return
     doubts = {}
     for concept in job.all_concepts:
         candidates = trigger_candidates(concept)

@@ -75,6 +75,14 @@ def test_the_usual_layouts(layout):
         assert set(pairs_of(unsaid()).values()) == {None}
 
 
+def test_the_question_about_pairs_comes_before_the_one_about_the_trigger():
+    laid_out("before/{}.png", "after/{}.png")
+    job = unsaid(prompt="make it red")
+    assert codes(refusal(nbtrain.check, job)) == ["pairs_in_doubt"]
+    assert codes(refusal(nbtrain.check, job.replace(sources="off"))) == ["trigger_in_doubt"]
+    assert pairs_of(job.replace(sources="auto")) == expected("before/{}.png", "after/{}.png")
+
+
 def test_numbered_sides_are_pairs_once_their_numbers_are_explained():
     laid_out(*(sides := ("1_before/{}.png", "2_after/{}.png")))
     assert codes(refusal(nbtrain.check, job_for())) == ["kohya_folders_in_doubt"]

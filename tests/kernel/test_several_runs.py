@@ -155,18 +155,3 @@ def test_a_project_or_one_of_its_runs_stands_for_all_attempts(job, inline):
         "prompt": "a photo of zwx ball",
         "photos and captions": "set 2",
     }
-
-
-@pytest.mark.slow
-def test_the_run_that_has_learned_the_subject_scores_best(tmp_path, outside_environment):
-    job = nbtrain.practice_job(tmp_path).replace(class_prompt=None, preview_every=0, steps=100)
-    job.replace(output="idle", learning_rate=1e-5, steps=2).save("idle.toml")
-    job.replace(output="taught").save("taught.toml")
-    for line in (["train", "idle.toml", "taught.toml"], ["compare", "idle", "taught"]):
-        done = subprocess.run(
-            [sys.executable, "-m", "nbtrain", *line, "--json"], capture_output=True, text=True, env=outside_environment
-        )
-        assert done.returncode == 0, done.stderr
-    data = json.loads(done.stdout)
-    idle, taught = (one["scores"] for one in data["runs"])
-    assert Path(data["best"]).name == "taught" and taught["likeness"] > idle["likeness"] + 0.3

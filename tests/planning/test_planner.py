@@ -183,7 +183,7 @@ def test_an_unknown_architecture_is_traced_once(job, models, inline):
     base = describe(job)
     assert profile.find(job, base, "fp16") is None
     planned = nbtrain.plan(job, "T4")
-    assert planned.peak_gib == pytest.approx(trace_step(job, base, planned.setup), rel=0.05)
+    assert planned.peak_gib == pytest.approx(trace_step(planned.job, base, planned.setup), rel=0.05)
     assert profile.find(job, base, "fp16")
 
 

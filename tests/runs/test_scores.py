@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -74,18 +75,24 @@ def test_scoring_with_dinov2_prefers_a_learned_subject_to_an_unlearned_one(inlin
     )
     train(job, steps=2)
     train(job)
-    done = subprocess.run(
-        [sys.executable, "-m", "nbtrain", "score", "run", "--json"],
-        env=outside_environment,
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr
+    train(job, output="idle", learning_rate=1e-5, steps=2)
+
+    def with_the_real_hub(*arguments):
+        line = [sys.executable, "-m", "nbtrain", *arguments, "--json"]
+        done = subprocess.run(line, env=outside_environment, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done
+
+    done = with_the_real_hub("score", "run")
     assert "36 pictures" in done.stderr
     _, unlearned, learned = json.loads(done.stdout)["rows"]
     assert learned["likeness"] > unlearned["likeness"] + 0.3
     run = nbtrain.Run("run")
     assert run.export(run.best) == run.export(160)
+
+    comparison = json.loads(with_the_real_hub("compare", "idle", "run").stdout)
+    idle, taught = (one["scores"] for one in comparison["runs"])
+    assert Path(comparison["best"]).name == "run" and taught["likeness"] > idle["likeness"] + 0.3
 
 
 def test_scores_that_read_the_same_are_not_explained_apart():

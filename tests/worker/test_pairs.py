@@ -133,7 +133,7 @@ def test_a_run_resumes_exactly_but_not_with_another_source(paired, family):
     assert identical(train(job), train(job, output="unbroken"))
 
 
-@pytest.mark.parametrize(("images", "sources"), [("data/after", "auto"), ("data/after", "before"), ("data", None)])
+@pytest.mark.parametrize(("images", "sources"), [("data/after", "auto"), ("data/after", "before"), ("data", "auto")])
 @pytest.mark.slow
 def test_a_mirrored_run_keeps_both_sides(paired, images, sources):
     job = paired(images=images, sources=sources, mirror=True, steps=3)

@@ -9,6 +9,13 @@ from support.helpers import Log, identical, pixel_gap, train
 from nbtrain.worker.devices import DTYPES, HOST
 from nbtrain.worker.families.sd import StableDiffusion
 from nbtrain.worker.patches import attention
+from nbtrain.worker.patches.patch import Patch
+
+
+@pytest.fixture
+def remembered_patch_faults():
+    """These tests change diffusers, so every job has to check the patches again."""
+    return Patch.fault
 
 
 def gate_with_the_halves_swapped(monkeypatch):
