@@ -38,7 +38,7 @@ def open_history(run: Path, thorough: bool = False) -> History:
 def working_folder(history: History, record: Record) -> Path:
     """Return the working copy to train in: the one that the run has on this machine, or the path for a new one."""
     for copy in history.copies[1:]:
-        if any(stored.id == record.id for stored in copy.records()):
+        if any(stored.id == record.id for stored in copy.records):
             return copy.folder
     return cache_folder() / "runs" / f"{record.id[:20]}{record.segment.id}"
 
@@ -97,7 +97,7 @@ def _all_working_copies() -> list[WorkingCopy]:
 
 def _records_in(folder: Path) -> list[Record]:
     try:
-        records = RunCopy.read(folder).records()
+        records = RunCopy.read(folder).records
     except UserError:  # of a newer format
         return []
     # A branch has an id of its own, though its checkpoints name the run that it was part of.

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import replace
 from pathlib import Path
 
 from nbtrain.core.errors import UserError
 from nbtrain.runs.checkpoints import Checkpoint
 from nbtrain.runs.checksums import Checksum, FileCheck, QuickCheck
-from nbtrain.runs.copies import RunCopy
+from nbtrain.runs.copies import RunCopy, read_copies, records_newest_first
 from nbtrain.runs.manifest import Entry, Kind
 from nbtrain.runs.record import Record
 from nbtrain.settings.methods import METHODS
@@ -28,14 +27,14 @@ class History:
 
     def __init__(self, folders: list[Path], thorough: bool = False, record: Record | None = None) -> None:
         self.folders = folders
-        self.copies = [RunCopy.read(folder) for folder in folders]
+        self.copies = read_copies(folders)
         self.check: FileCheck = Checksum.matches if thorough else QuickCheck()
         self.records = _latest_record_of_each_segment(self.copies)
         """Newest first."""
         self.all_checkpoints: list[Checkpoint] = []
         self.all_entries: list[Entry] = []
         for copy in self.copies:
-            self.all_checkpoints += [self._with_segment(checkpoint, copy) for checkpoint in copy.checkpoints]
+            self.all_checkpoints += copy.checkpoints
             self.all_entries += copy.entries
         self.record = record or self._choose_current_record()
         """The current record. None if no folder holds a run."""
@@ -55,10 +54,6 @@ class History:
         if segment.id == record.segment.id:
             return record
         settings = segment.settings
-        if not settings:
-            # Older formats stored no settings with a segment, so take them from its own record.
-            own_record = next((one for one in self.records if one.segment.id == segment.id), record)
-            settings = own_record.adjustable_settings
         changed = [name for name, value in settings.items() if record.job.get(name) != value]
         return record.model_copy(update={"job": record.job | settings, "given": sorted({*record.given, *changed})})
 
@@ -173,23 +168,9 @@ class History:
                     return record
         return next(iter(self.records), None)
 
-    def _with_segment(self, checkpoint: Checkpoint, copy: RunCopy) -> Checkpoint:
-        """Return the checkpoint with a segment's id. One of format 1 has none until a record adopts it."""
-        if checkpoint.segment_id:
-            return checkpoint
-        for record in [copy.record, *self.records]:
-            if record and checkpoint.fingerprint in (record.segments[0].adopted or []):
-                return replace(checkpoint, segment_id=record.segments[0].id)
-        return checkpoint
-
 
 def _latest_record_of_each_segment(copies: list[RunCopy]) -> list[Record]:
-    records = [record for copy in copies for record in copy.records()]
-    # Records of format 1 have no start time. On a tie, the sort keeps the run's own folder first.
-    records.sort(key=lambda record: (-record.segment.began, -record.revision))
     latest: dict[str, Record] = {}
-    for record in records:
-        segment = latest.setdefault(record.segment.id, record).segment
-        if segment.is_format_1:
-            segment.adopt(record.segment.adopted or [])
+    for record in records_newest_first(copies):
+        latest.setdefault(record.segment.id, record)
     return list(latest.values())

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import re
 import uuid
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -48,10 +47,6 @@ class Segment(BaseModel):
     def is_format_1(self) -> bool:
         """Whether it stands for all that a run did in format 1, which had no segments."""
         return self.adopted is not None
-
-    def adopt(self, fingerprints: Iterable[str]) -> None:
-        """Claim these checkpoints of format 1 as this segment's."""
-        self.adopted = sorted({*(self.adopted or []), *fingerprints})
 
 
 class BaseRecord(BaseModel):
