@@ -144,21 +144,10 @@ def test_the_prediction_matches_what_a_real_step_allocates(job, inline, settings
     ("preset", "section"),
     [
         ("practice", "attention half"),
-        # Each kind of section once, since all would take half an hour. The promised jobs are traced above.
-        *(
-            pytest.param(preset, section, marks=pytest.mark.slow)
-            for preset, section in {
-                "practice": "full fp32",
-                "sd15": "full half",
-                "sd21": "all dora half",
-                "sdxl": "attention_ff fp32",
-                "flux2-klein": "attention dora fp32",
-                "flux1": "all mixed",
-                "z-image": "attention mixed",
-                "anima": "all dora mixed",
-                "krea2": "attention_ff fp32",
-            }.items()
-        ),
+        # The other presets' profiles are held against traces of the promised jobs, above.
+        pytest.param("practice", "full fp32", marks=pytest.mark.slow),
+        pytest.param("sd21", "all dora half", marks=pytest.mark.slow),
+        pytest.param("z-image", "attention mixed", marks=pytest.mark.slow),
     ],
 )
 def test_the_shipped_profiles_are_those_of_todays_step(preset, section):
@@ -168,6 +157,13 @@ def test_the_shipped_profiles_are_those_of_todays_step(preset, section):
     traced = fitter.common() | {section: fitter.training(*kinds[section])}
     assert traced == {name: shipped[name] for name in traced}
     assert shipped.keys() == {"architecture", *traced, *kinds}
+
+
+@pytest.mark.parametrize("preset", ["sd15", "sdxl", "flux2-klein", "flux1", "anima", "krea2"])
+def test_each_shipped_profile_has_a_section_for_every_kind_of_job(preset):
+    job = ModelJob(model=preset)
+    base = describe(job)
+    assert profile.find(job, base, "fp16").keys() >= variants(job, base).keys()
 
 
 @pytest.mark.slow
