@@ -180,7 +180,7 @@ def test_an_unknown_architecture_is_traced_once(job, models, inline):
     assert profile.find(job, base, "fp16") is None
     planned = nbtrain.plan(job, "T4")
     assert planned.peak_gib == pytest.approx(trace_step(planned.job, base, planned.setup), rel=0.05)
-    assert profile.find(job, base, "fp16")
+    assert profile.find(planned.job, base, "fp16")
 
 
 def test_planning_imports_no_torch_and_downloads_nothing():

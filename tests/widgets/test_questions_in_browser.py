@@ -21,11 +21,11 @@ def test_each_question_is_answered_with_a_click():
     with opened("form.ipynb") as page:
         form, answers = page.locator(".nbtrain-form"), page.locator(".nbtrain-answers")
         run_all(page)
-        expect(answers.get_by_role("button")).to_have_count(7)
+        expect(answers.get_by_role("button")).to_have_count(4)
         expect(form.locator(".nbtrain-photos")).to_contain_text("4 photos")
         wait_until_idle(page)
         photograph(page, "questions", page.locator(".jp-WindowedPanel-viewport"))
-        for label, left in (("Bruno", 4), ("only names", 2), ("just photos", 0)):
+        for label, left in (("only names", 2), ("just photos", 3), ("Bruno", 0)):
             answers.get_by_role("button", name=label).click()
             expect(answers.get_by_role("button")).to_have_count(left)
         expect(page.locator(".nbtrain-name input")).to_have_value("Bruno")
