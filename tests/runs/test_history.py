@@ -1,5 +1,6 @@
 """A run has one history, whatever its copies say, and it can always go on."""
 
+import json
 import os
 import shutil
 from contextlib import contextmanager
@@ -68,6 +69,21 @@ def test_a_stale_machine_follows_the_newer_copy_and_keeps_its_own_as_a_branch(jo
     assert all(value in log.text for value in ("4 to 6", str(branch.path)))
     assert (RUN / "log.jsonl").read_text().startswith(log_of_b)
     assert train(job, output=branch.path, steps=7).resumed_from == 6
+
+
+def test_a_mirror_leaves_alone_a_run_that_another_machine_has_taken_over(job, monkeypatch):
+    monkeypatch.setattr(mirror.Mirror, "request_sync", lambda self: None)  # so that only the final copy is made
+    taken_over = {}
+
+    def take_over():
+        record = json.loads((RUN / "run.json").read_text())
+        record["lineage"][-1] |= {"id": "another", "began": record["lineage"][-1]["began"] + 1}
+        (RUN / "run.json").write_text(json.dumps(record))
+        taken_over.update(record)
+
+    assert undelivered(job, Log(at_step=1, action=take_over)).finished
+    assert json.loads((RUN / "run.json").read_text()) == taken_over
+    assert not list(RUN.glob("*.safetensors"))
 
 
 def test_copies_that_made_the_same_weights_have_not_diverged(job, machine, outage):

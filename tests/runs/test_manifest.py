@@ -77,6 +77,13 @@ def test_a_step_with_nothing_intact_leaves_the_run_and_is_trained_again(small):
     assert train(small).weights.read_bytes() == content
 
 
+def test_an_export_is_known_from_the_record_while_its_entry_has_not_arrived(small):
+    weights = train(small).weights
+    for folder in ("manifest", "checkpoints"):
+        shutil.rmtree(RUN / folder)
+    assert Run(RUN).weights == weights
+
+
 def test_a_changed_number_in_a_checkpoints_state_is_damage(small):
     train(small, Log(at_step=2))
     state = RUN / "checkpoints/step-3/state.json"
