@@ -89,6 +89,11 @@ def text_table(rows: Sequence[Sequence[str]]) -> str:
     return "\n".join("   ".join(map(str.rjust, row, widths)) for row in rows)
 
 
+def safe_name(text: str, separator: str = "-") -> str:
+    """Return text for a file's name, with `separator` in place of all but letters, digits, "_" and "-"."""
+    return re.sub(r"[^\w-]+", separator, text)  # the " & " in "cats & dogs"
+
+
 def fold(name: str) -> str:
     """Normalise a file name for comparing: ignore its case, its Unicode form and the kind of slash."""
     return unicodedata.normalize("NFC", name.replace("\\", "/")).casefold()

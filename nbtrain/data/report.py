@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import os
-import re
 import textwrap
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,7 +13,7 @@ from PIL import Image
 from nbtrain.core import pictures
 from nbtrain.core.errors import listing
 from nbtrain.core.findings import Finding, Level, at_level, summarise
-from nbtrain.core.text import as_html, counted
+from nbtrain.core.text import as_html, counted, safe_name
 from nbtrain.data import pairing
 from nbtrain.data.layouts.own_files import MADE_FOR
 from nbtrain.data.photos import Photo
@@ -22,7 +21,6 @@ from nbtrain.data.sources import PhotoReader
 
 SHOWN = 48
 _CAPTIONS_IN_A_SUMMARY = 3
-_UNSAFE_IN_A_NAME = re.compile(r"[^\w-]+")  # " (" and ")" in "dog (1)"
 
 
 @dataclass
@@ -83,7 +81,7 @@ class Report:
         """
         files = []
         for index, photo in enumerate(self.photos):
-            name = f"{index:04}-" + _UNSAFE_IN_A_NAME.sub("_", Path(photo.file).stem)[:40]
+            name = f"{index:04}-" + safe_name(Path(photo.file).stem, "_")[:40]
             if sources:
                 image = self.source_crop(photo)
                 name += "-source"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from pathlib import Path
 from typing import Any, Self, get_args
 
@@ -11,7 +10,7 @@ from nbtrain.core.bars import say
 from nbtrain.core.errors import UserError
 from nbtrain.core.pictures import Pictures
 from nbtrain.core.secrets import refuse_tokens, without_tokens
-from nbtrain.core.text import as_html, clean_location, tidy
+from nbtrain.core.text import as_html, clean_location, safe_name, tidy
 from nbtrain.data.images.source_picture import Picture
 from nbtrain.events import Listener
 from nbtrain.kernel.progress import or_progress_bar
@@ -28,7 +27,6 @@ from nbtrain.models.describe import describe, with_defaults_for
 from nbtrain.settings.job import Job, ModelJob
 
 Place = str | os.PathLike[str]
-_UNSAFE_IN_A_NAME = re.compile(r"[^\w-]+")  # the " & " in "cats & dogs"
 
 
 class Lora:
@@ -172,7 +170,7 @@ class Lora:
         else:
             weights = self.path
             stack = ((self.path, order.strength), *further)
-            name = _UNSAFE_IN_A_NAME.sub("-", self.path.stem)[:40]
+            name = safe_name(self.path.stem)[:40]
             used = f"{self.path.name} at {order.strength:g}"
         if order.further_loras:
             used += f", {order.further_loras}"

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from nbtrain.core.errors import UserError
 from nbtrain.core.families.catalog import FAMILIES, family_of_file, transformer_of_file
+from nbtrain.core.families.spec import Configs, FamilySpec
 from nbtrain.core.families.stable_diffusion import ZERO_TERMINAL_SNR
 from nbtrain.models.base import Base
 from nbtrain.models.header import Header
@@ -49,8 +50,7 @@ def describe_file(header: Header, label: str, job: Job, config_model: Base | Non
     configs = (config_model or spec).configs
     if in_channels != configs["unet"].get("in_channels", 4):
         configs = configs | {"unet": configs["unet"] | {"in_channels": in_channels}}
-    if not spec.has_known_inputs(configs):
-        raise UserError(f"{label} is an inpainting or image-to-image model. {SUPPORTED}", code="inpainting_model")
+    require_known_inputs(spec, configs, label)
     if not job.vae and not all(name in header.shapes for name in _VAE_ENDS):
         raise UserError(
             f'{label} has no VAE. Set vae to the one that its maker names, or to vae = "{spec.repo}".',
@@ -74,6 +74,12 @@ def describe_file(header: Header, label: str, job: Job, config_model: Base | Non
         )
         return replace(base, notes=(note,))
     return base
+
+
+def require_known_inputs(spec: FamilySpec, configs: Configs, label: str) -> None:
+    """Raise `UserError` if the model takes further inputs, as one for inpainting does."""
+    if not spec.has_known_inputs(configs):
+        raise UserError(f"{label} is an inpainting or image-to-image model. {SUPPORTED}", code="inpainting_model")
 
 
 def predicts_v_by_yaml(path: Path) -> bool:

@@ -11,7 +11,13 @@ from nbtrain.core.families.catalog import FAMILIES, HUB_PRESETS, PRESETS, famili
 from nbtrain.core.practice import has_practice_model, practice_model
 from nbtrain.models import downloads, links
 from nbtrain.models.base import Base, HubLocation
-from nbtrain.models.checkpoint_files import OTHER_SCHEDULE, SUPPORTED, describe_file, predicts_v_by_yaml
+from nbtrain.models.checkpoint_files import (
+    OTHER_SCHEDULE,
+    SUPPORTED,
+    describe_file,
+    predicts_v_by_yaml,
+    require_known_inputs,
+)
 from nbtrain.models.configs import read_config
 from nbtrain.models.header import read_header
 from nbtrain.models.vae import describe_vae
@@ -181,8 +187,7 @@ def describe_folder(folder: Path, label: str) -> Base:
             f'{label} is already quantised. Give the original model, with quantize = "nf4" if need be.',
             code="already_quantized",
         )
-    if not spec.has_known_inputs(configs):
-        raise UserError(f"{label} is an inpainting or image-to-image model. {SUPPORTED}", code="inpainting_model")
+    require_known_inputs(spec, configs, label)
     configs["pipeline"] = index
     obstacle = spec.obstacle(configs)
     if obstacle:

@@ -15,6 +15,7 @@ from nbtrain.core.families.catalog import FAMILIES
 from nbtrain.core.families.spec import Terms
 from nbtrain.core.files import LONGEST_NAME, digest, read_json, write_json
 from nbtrain.core.run_folder import FORM, RECORD
+from nbtrain.core.text import safe_name
 from nbtrain.data.captions.triggers import trigger_words
 from nbtrain.migrations import run_records
 from nbtrain.models.base import Base, HubLocation, LoraShape
@@ -26,7 +27,6 @@ from nbtrain.settings.policy import Resume
 FORMAT = 3
 _ADJUSTABLE = (*POLICIES.where(lambda policy: policy.resume is Resume.ADJUSTABLE), "steps", "optimizer")
 _ATTEMPT_FOLDER = re.compile(r"run(?:-(\d+))?")  # run, run-2
-_UNSAFE_IN_A_NAME = re.compile(r"[^\w-]+")  # the " & " in "cats & dogs"
 
 
 class Segment(BaseModel):
@@ -288,7 +288,7 @@ def run_name(output: Path) -> str:
 def weights_name(record: Record, step: int, layout: Layout) -> str:
     """Return the name of an export. It includes the step, so a longer run never overwrites an earlier result."""
     name = record.name or Path(record.job["output"]).name
-    name = _UNSAFE_IN_A_NAME.sub("-", name).strip("-") or "run"
+    name = safe_name(name).strip("-") or "run"
     room = LONGEST_NAME - len(f"-{step}-99.diffusers.safetensors")
     name = name.encode()[:room].decode(errors="ignore")
     names = {

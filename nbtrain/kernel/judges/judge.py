@@ -10,7 +10,7 @@ from typing import Protocol
 from PIL import Image
 
 from nbtrain.core.pictures import Pictures
-from nbtrain.events import Listener
+from nbtrain.events import Listener, Notice
 from nbtrain.kernel.sampling.run_sampler import RunSampler
 from nbtrain.runs.record import Record
 from nbtrain.scoring.closeness import Closeness
@@ -88,6 +88,11 @@ class Judge(Protocol):
         self, candidates: list[Candidate], prompts: Prompts, count: int, seed: int, score: bool, listener: Listener
     ) -> Judgement:
         """Generate the same pictures with each candidate, and score them by one measure if `score` is set."""
+
+
+def scoring_notice(sampler: RunSampler, pictures: int) -> Notice:
+    """Return the notice that says how long scoring will take, before it starts."""
+    return Notice(f"Scoring draws {pictures} pictures, which takes {sampler.duration(pictures)}.")
 
 
 def tile_side(resolution: int) -> int:

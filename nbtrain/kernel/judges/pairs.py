@@ -11,7 +11,15 @@ from nbtrain import events
 from nbtrain.core import pictures
 from nbtrain.core.text import counted
 from nbtrain.events import Stage
-from nbtrain.kernel.judges.judge import SCORED_PICTURES, Candidate, JudgedRun, Judgement, Prompts, tile_side
+from nbtrain.kernel.judges.judge import (
+    SCORED_PICTURES,
+    Candidate,
+    JudgedRun,
+    Judgement,
+    Prompts,
+    scoring_notice,
+    tile_side,
+)
 from nbtrain.kernel.judges.references import references
 from nbtrain.kernel.progress import with_progress, without_progress
 from nbtrain.kernel.sampling.run_sampler import RunSampler
@@ -35,7 +43,7 @@ class PairsJudge:
         """Score each step's weights on up to `count` pairs. The row of step 0 rates the sources as they are."""
         pairs = HeldOutPairs(sampler, max(1, count))
         total = len(pairs.sources) * len(weights)
-        listener(events.Notice(f"Scoring draws {total} pictures, which takes {sampler.duration(total)}."))
+        listener(scoring_notice(sampler, total))
         rows = [pairs.rate(0, pairs.sources)]
         for step, path in with_progress(weights.items(), Stage.SCORING, listener):
             rows.append(pairs.rate(step, pairs.results(sampler, path, 0, listener)))

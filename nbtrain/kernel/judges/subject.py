@@ -17,7 +17,15 @@ from nbtrain.core.files import digest
 from nbtrain.core.remedies import Remedy
 from nbtrain.data.captions.subject_prompts import subject_prompt
 from nbtrain.events import Stage
-from nbtrain.kernel.judges.judge import SCORED_PICTURES, Candidate, JudgedRun, Judgement, Prompts, tile_side
+from nbtrain.kernel.judges.judge import (
+    SCORED_PICTURES,
+    Candidate,
+    JudgedRun,
+    Judgement,
+    Prompts,
+    scoring_notice,
+    tile_side,
+)
 from nbtrain.kernel.judges.references import references
 from nbtrain.kernel.progress import with_progress, without_progress
 from nbtrain.kernel.sampling.run_sampler import RunSampler
@@ -46,7 +54,7 @@ class SubjectJudge:
         dino = fetch_dino()
         steps = [0, *weights]
         total = sum(order.count for order in orders) * len(steps)
-        listener(events.Notice(f"Scoring draws {total} pictures, which takes {sampler.duration(total)}."))
+        listener(scoring_notice(sampler, total))
         samples = {}
         for step in with_progress(steps, Stage.SCORING, listener):
             if step == 0:  # the photos need to be embedded only once
