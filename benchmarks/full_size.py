@@ -31,16 +31,18 @@ def random_model(preset: str, home: Path) -> Path:
     tokenizer = build_tokenizer()
     tokenizer.chat_template = "{{ messages[0].content }}"
     torch.manual_seed(0)
+    device = "cuda" if torch.cuda.is_available() else "cpu"  # a CPU takes minutes to draw billions of numbers
     with publishing(folder, durable=False) as aside:
         for part in base.spec.weighted_parts:
             module = open_family(base).empty(part, dtype)
             weights = {}
             for name, empty in module.named_parameters():
-                weight = torch.full(empty.shape, float(name.endswith("weight")), dtype=dtype)  # norms have a gain of 1
+                gain = float(name.endswith("weight"))  # for norms
+                weight = torch.full(empty.shape, gain, dtype=dtype, device=device)
                 if empty.ndim > 1:
                     bound = empty[0].numel() ** -0.5
                     weight.uniform_(-bound, bound)
-                weights[name] = weight
+                weights[name] = weight.cpu()
             module.load_state_dict(weights, assign=True, strict=False)
             if hasattr(module, "register_to_config"):  # a family may have changed it for its own use
                 module.register_to_config(**base.configs[part])

@@ -4,6 +4,7 @@ import gc
 
 import pytest
 import torch
+from support.card_jobs import each_job
 from support.helpers import Log, distance, identical, pixel_gap, train
 
 import nbtrain
@@ -12,23 +13,6 @@ from nbtrain.worker import meter
 from nbtrain.worker.families import flow
 from nbtrain.worker.families.sd import StableDiffusion
 
-FULL = {"method": "full", "ema": True}
-JOBS = [
-    ("sd15", {"train_text_encoder": True, "prior_teacher": True, "min_snr_gamma": 5}),
-    ("sd15", FULL | {"offload_optimizer": True, "offload_ema": True}),
-    ("sd21", {"quantize": "nf4", "optimizer": "adamw8bit", "rank": 128}),
-    ("sd21", FULL | {"optimizer": "adamw", "offload_optimizer": True}),
-    ("sdxl", {"dora": True, "optimizer": "prodigy", "learning_rate": 1, "noise_offset": 0.1}),
-    ("sdxl", FULL | {"train_text_encoder": True, "optimizer": "paged_adamw8bit"}),
-    ("sdxl", {"recipe": "fast", "num_class_images": 0, "train_text_encoder": True}),
-    ("flux1", {"quantize": "nf4"}),
-    ("flux2-klein", {"ema": True, "prior_teacher": True}),
-    ("z-image", {"recipe": "fast", "num_class_images": 0}),
-    ("anima", {"dora": True}),
-    ("krea2", {"quantize": "nf4"}),
-    ("sd15", {"method": "full", "optimizer": "adafactor"}),
-]
-
 
 @pytest.fixture
 def job(job):
@@ -36,9 +20,7 @@ def job(job):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("name", "settings"), JOBS, ids=lambda value: value if isinstance(value, str) else "-".join(value)
-)
+@each_job
 def test_a_whole_job_with_a_resume_samples_and_a_recovery(card, job, models, name, settings):
     job = job.replace(model=models[name], batch_size=2, preview_every=3, **settings)
     log = Log()
