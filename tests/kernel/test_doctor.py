@@ -160,7 +160,9 @@ def by_name(checkup):
 
 
 @pytest.mark.slow(takes_minutes=True)
-def test_the_full_doctor_runs_what_a_cpu_can_and_says_what_it_left_out(capsys, hub, tmp_path):
+def test_the_full_doctor_runs_what_a_cpu_can_and_says_what_it_left_out(capsys, hub, tmp_path, inline, monkeypatch):
+    # The demo's own test proves the longer, classic job.
+    monkeypatch.setattr(device_checks, "practice_job", lambda folder: nbtrain.practice_job(folder, recipe="fast"))
     Path("nbtrain-doctor.md").write_text("an earlier report")
     code, result, _ = command(capsys, "doctor", "--full")
     statuses = {check["name"]: check["status"] for check in result["checks"]}
