@@ -15,6 +15,7 @@ from nbtrain import commands
 from nbtrain.commands import FAILED, MISTAKE, STOPPED, Result
 from nbtrain.core import hosts
 from nbtrain.core.full_disk import explaining_full_disk
+from nbtrain.settings.samplers import SAMPLERS
 from nbtrain.sharing.tutorials import TUTORIALS
 
 _Subcommands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
@@ -189,6 +190,10 @@ def _add_sample(subcommands: _Subcommands) -> None:
     )
     parser.add_argument("--steps", type=int, help="the number of denoising steps (default: the job's sample_steps)")
     parser.add_argument("--guidance", type=float, help="how closely to follow the prompt (default: the job's)")
+    parser.add_argument("--sampler", help=f"one of {', '.join(SAMPLERS)} (default: the job's)")
+    parser.add_argument("--image", metavar="PICTURE", help="a picture to redraw, for picture to picture")
+    parser.add_argument("--hires", type=float, metavar="FACTOR", help="enlarge by this factor in a second pass")
+    parser.add_argument("--denoise", type=float, help="how much --image and --hires redraw, up to 1 (default: 0.5)")
     parser.add_argument("--step", type=int, help=_STEP_HELP)
     parser.add_argument("--strength", type=float, default=1.0, help="scale the LoRA's effect (default: %(default)s)")
     parser.add_argument(

@@ -181,7 +181,17 @@ def sample(options: argparse.Namespace) -> Result:
     """Generate images from a run or a LoRA file, and list their paths."""
     if options.prompt is None and not options.source:
         raise nbtrain.UserError("Say what to draw with --prompt, or for a run with pairs, give a --source.")
-    names = ("base", "strength", "negative_prompt", "size", "steps", "guidance", "source", "source_guidance")
+    names: tuple[str, ...] = (
+        "base",
+        "strength",
+        "negative_prompt",
+        "size",
+        "steps",
+        "guidance",
+        "source",
+        "source_guidance",
+    )
+    names += ("sampler", "image", "hires", "denoise")
     settings = {name: getattr(options, name) for name in names}
     settings["loras"] = [_split_strength(argument) for argument in options.lora or []]
 

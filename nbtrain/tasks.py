@@ -25,6 +25,8 @@ from nbtrain.runs.record import Record
 from nbtrain.settings.job import Concept, Job
 from nbtrain.settings.limits import MOST_CAPTION_CHARACTERS
 from nbtrain.settings.methods import Layout
+from nbtrain.settings.preview_prompts import PreviewPrompt
+from nbtrain.settings.samplers import SamplerName
 from nbtrain.settings.validation import explain
 
 Side = Annotated[int, Field(ge=16, le=4096, multiple_of=8)]
@@ -76,8 +78,30 @@ class SampleOrder(BaseModel):
     source: Image.Image | None = Field(default=None, exclude=True)
     """The picture to start from, already scaled to `width` and `height`."""
     source_guidance: float | None = Field(default=None, ge=1)
+    sampler: SamplerName
+    image: Image.Image | None = Field(default=None, exclude=True)
+    """For picture to picture, the picture to add noise to, already scaled to `width` and `height`."""
+    hires: float | None = Field(default=None, gt=1, le=4)
+    """The factor by which a second pass enlarges the pictures."""
+    denoise: float | None = Field(default=None, gt=0, le=1)
+    """The share of the steps that picture to picture and a second pass take."""
+    size_multiple: int = Field(default=8, exclude=True)
+    base_identity: str | None = None
+    """Which base model draws the pictures, to record in the PNG files."""
+    is_typed: bool = Field(default=True, exclude=True)
+    """False if the prompt is a caption, in which brackets are no weights."""
     remark: str = Field(default="", exclude=True)
     """A notice for the user if nbtrain chose the size."""
+
+    @property
+    def final_size(self) -> tuple[int, int]:
+        """Return the pictures' width and height after any second pass."""
+        if not self.hires:
+            return self.width, self.height
+        multiple = self.size_multiple
+        return round(self.width * self.hires / multiple) * multiple, round(
+            self.height * self.hires / multiple
+        ) * multiple
 
     @classmethod
     def checked(cls, **settings: Any) -> Self:
@@ -140,15 +164,17 @@ class JobRequest(ModelRequest):
         return self.photos
 
     @property
-    def preview_prompts(self) -> list[str]:
+    def preview_prompts(self) -> list[PreviewPrompt]:
         """Return the prompts of the previews. With pairs, each goes with one of `validation_photos`, in turn."""
         if not self.job.preview_every:
             return []
         if self.job.preview_prompts:
-            return list(self.job.preview_prompts)
+            return [PreviewPrompt.parse(line) for line in self.job.preview_prompts]
         if self.job.objective.has_right_answers:
-            return [pair.caption for pair in self.validation_photos[:2]]
-        return subject_prompts(self.job) or [self.photos[0].caption]
+            texts = [pair.caption for pair in self.validation_photos[:2]]
+        else:
+            texts = subject_prompts(self.job) or [self.photos[0].caption]
+        return [PreviewPrompt(text, is_typed=False) for text in texts]
 
 
 @dataclass(frozen=True)

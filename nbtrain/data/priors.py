@@ -19,8 +19,8 @@ def prior_folder(base: Base, job: Job, prompt: str, resolution: int) -> Path:
     is_long = job.caption_tokens > 75 and len(prompt.encode()) > 75
     if job.clip_skip or is_long:
         key.append((job.clip_skip, job.caption_tokens))
-    if job.sampler == "euler" and base.prediction_type != "flow":
-        key.append("euler")
+    if job.sampler != "dpm++" and base.prediction_type != "flow":
+        key.append(job.sampler)
     return cache_folder() / "class-images" / digest(*key)
 
 

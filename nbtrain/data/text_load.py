@@ -14,6 +14,8 @@ from nbtrain.settings.job import Job
 MAX_VARIANTS = 32
 CACHE_FOR_VARIANTS = 2 * GIB
 """The bytes of cache, in half precision, that the shuffled variants of captions may take."""
+CACHE_FOR_A_ROUND = 8 * GIB
+"""Captions that take more bytes than this in half precision are encoded in rounds of this size."""
 _CLIP_CHUNK_TOKENS = 75
 _TEMPLATE_TOKENS = 8  # that a language model reads around a caption
 
@@ -26,6 +28,11 @@ class TextLoad:
     """The number of encoded texts in the cache."""
     chunks: int = 1
     """The number of chunks that the longest text is encoded in."""
+
+    def round_size(self, base: Base) -> int | None:
+        """Return how many texts are encoded in one round, or None if all fit in the cache at once."""
+        size = CACHE_FOR_A_ROUND // max(1, 2 * self.chunks * base.spec.text_numbers(base.configs))
+        return size if self.count > size else None
 
     def chunks_in_a_pass(self, base: Base) -> int:
         """Return the length, in chunks, that the texts of one batch may reach."""

@@ -12,11 +12,10 @@ from nbtrain.models.base import Base
 from nbtrain.models.fetch import caption_tokenizer
 from nbtrain.settings.job import Job
 
-# What image UIs interpret in a prompt: "(red:1.3)", "((red))", "<lora:x:1>", "BREAK" or "[a|b]"
-_UI_SYNTAX = re.compile(
-    r"\([^()]{1,200}: ?-?\d*\.?\d+ ?\)|\(\([^()]{1,200}\)\)|<(lora|lyco|hypernet):[^<>]{1,200}>|\bBREAK\b"
-    r"|\[[^\[\]|:]{0,100}[|:][^\[\]]{1,100}\]|\bembedding:\S+"
-)
+# Weights in a prompt: "(red:1.3)", "((red))" or "BREAK"
+_WEIGHTS = re.compile(r"\([^()]{1,200}: ?-?\d*\.?\d+ ?\)|\(\([^()]{1,200}\)\)|\bBREAK\b")
+# What else image UIs interpret: "<lora:x:1>", "[a|b]", "[a:b:0.5]" or "embedding:x"
+_UI_SYNTAX = re.compile(r"<(lora|lyco|hypernet):[^<>]{1,200}>|\[[^\[\]()|:]{0,100}[|:][^\[\]]{1,100}\]|\bembedding:\S+")
 _MAX_TAGS = 500
 _MAX_TAG_LENGTH = 300
 # How CLIP splits a text before it looks up tokens: "dog's!" is "dog", "'s" and "!"
@@ -70,6 +69,8 @@ def prompt_warnings(prompts: Iterable[str | None], base: Base, job: Job) -> list
         if warning:
             found.append(f"{warning}.")
         syntax = _UI_SYNTAX.search(prompt)
+        if not base.spec.reads_in_chunks:  # only CLIP's families read weights
+            syntax = syntax or _WEIGHTS.search(prompt)
         if syntax:
             found.append(
                 f'The prompt holds "{syntax[0][:60]}", which is an image UI\'s syntax. Here it is read as plain'

@@ -123,6 +123,10 @@ class Lora:
         on_event: Listener | None = None,
         source: Picture | None = None,
         source_guidance: float | None = None,
+        sampler: str | None = None,
+        image: Picture | None = None,
+        hires: float | None = None,
+        denoise: float | None = None,
     ) -> Pictures:
         """Generate pictures with the LoRA, and save them with their settings.
 
@@ -142,6 +146,11 @@ class Lora:
             source: The picture to start from, on a model that edits. The result has its shape, unless `size` gives
                 both sides.
             source_guidance: How closely to follow `source`.
+            sampler: A sampler's usual name, such as "Euler a" or "DPM++ 2M Karras". By default, the model's usual one.
+            image: A picture to redraw, for picture to picture. The result has its shape, unless `size` gives both
+                sides.
+            hires: Enlarge each picture by this factor, such as 1.5, and redraw it in a second pass.
+            denoise: How much `image` and `hires` redraw, from 0 to 1. By default, 0.5.
 
         Returns:
             The pictures, which a notebook shows as a grid. Their files are in `paths`.
@@ -161,6 +170,10 @@ class Lora:
             further=further,
             source=source,
             source_guidance=source_guidance,
+            sampler=sampler,
+            image=image,
+            hires=hires,
+            denoise=denoise,
         )
         if base:
             weights = None

@@ -31,6 +31,7 @@ from nbtrain.runs import data_set, resuming
 from nbtrain.runs.output_check import check_output
 from nbtrain.runs.record import Record, parse_record
 from nbtrain.settings.job import Job
+from nbtrain.settings.preview_prompts import OPTIONS, split_options
 
 
 @dataclass
@@ -226,7 +227,13 @@ class Preflight:
             findings = data.findings_with_tokenizer(base)
         if findings:
             self.say(listing("About the photos:", summarise(findings), most=12))
-        for line in prompt_warnings([*job.preview_prompts, job.preview_negative_prompt], base, job):
+        prompts = [job.preview_negative_prompt]
+        for line in job.preview_prompts:
+            text, options = split_options(line)
+            prompts += [text, options.get("n")]
+            for name in sorted(options.keys() - OPTIONS.keys()):
+                self.say(f"--{name} is no option of a preview prompt here, so it is ignored.", "unknown_preview_option")
+        for line in prompt_warnings(prompts, base, job):
             self.say(line)
 
     def _say_about_setup(self, launch: Launch) -> None:

@@ -193,11 +193,16 @@ class Run:
         turbo: bool = False,
         source: Picture | None = None,
         source_guidance: float | None = None,
+        sampler: str | None = None,
+        image: Picture | None = None,
+        hires: float | None = None,
+        denoise: float | None = None,
     ) -> Pictures:
         """Generate pictures with the run's weights, and save them with their settings in its `samples` folder.
 
         Args:
-            prompt: What to generate. For a run that learned from pairs, None stands for its own instruction.
+            prompt: What to generate. Stable Diffusion models read A1111's weights and BREAK in it.
+                For a run that learned from pairs, None stands for its own instruction.
             count: The number of pictures.
             seed: The seed of the first picture. Picture n has the seed `seed + n`.
             base: Use the base model without the run's weights, for comparison.
@@ -213,22 +218,27 @@ class Run:
             source: The picture to start from, for a run that learned from pairs. The result has its shape, unless
                 `size` gives both sides.
             source_guidance: How closely to follow `source`. By default, the job's.
+            sampler: A sampler's usual name, such as "Euler a" or "DPM++ 2M Karras". By default, the job's.
+            image: A picture to redraw, for picture to picture. The result has its shape, unless `size` gives both
+                sides.
+            hires: Enlarge each picture by this factor, such as 1.5, and redraw it in a second pass.
+            denoise: How much `image` and `hires` redraw, from 0 to 1. By default, 0.5.
 
         Returns:
             The pictures, which a notebook shows as a grid. Their files are in `paths`.
         """
         listener = or_progress_bar(on_event)
         further = as_stack(loras)
-        sampler = self._sampler
+        model = self._sampler
         if turbo:
             turbo_model = turbo_of(self.record.base.family)
-            sampler = RunSampler(self.path, self.record, turbo_model, self._device, self._memory_limit)
+            model = RunSampler(self.path, self.record, turbo_model, self._device, self._memory_limit)
         if prompt is None and self.job.objective.takes_source:
             prompt = self.job.instruction
         if isinstance(prompt, str):
             trigger = next(iter(self.record.trigger_words), None)
             prompt = with_trigger(tidy(prompt), trigger)
-        order = sampler.order(
+        order = model.order(
             prompt,
             count,
             seed,
@@ -240,6 +250,10 @@ class Run:
             further=further,
             source=source,
             source_guidance=source_guidance,
+            sampler=sampler,
+            image=image,
+            hires=hires,
+            denoise=denoise,
         )
         if strength != 1 and (self.job.dora or not self.job.training_method.has_frozen_base):
             raise UserError(f"strength scales a plain LoRA, not a DoRA or a full model. {Remedy.FULL_STRENGTH}")
@@ -251,13 +265,13 @@ class Run:
         if turbo:
             extras += ", on Turbo"
         if base:
-            paths = sampler.sample(order, None, further, listener, folder, "base")
+            paths = model.sample(order, None, further, listener, folder, "base")
             return Pictures(paths, f"{order.prompt} (base model{extras})")
 
         weights = self._exported(step, None, listener)
         order = order.model_copy(update={"step": weights.step})
         name = f"step-{weights.step}"
-        paths = sampler.sample(order, weights.path, further, listener, folder, name, weights.segment_id)
+        paths = model.sample(order, weights.path, further, listener, folder, name, weights.segment_id)
         if order.strength != 1:
             extras = f", strength {order.strength:g}{extras}"
         heading = f"{order.prompt} (step {weights.step}{extras}) {self.unfinished_note()}"

@@ -13,4 +13,5 @@ def upgraded(stored: dict[str, Any]) -> dict[str, Any]:
         stored = run_format_1.upgraded(stored)
     if stored["format"] == 2:
         stored = run_format_2.upgraded(stored)
-    return stored
+    # A run from before this setting kept every checkpoint, and continuing it must not delete any.
+    return stored | {"job": {"keep_checkpoints": "all"} | stored["job"]}

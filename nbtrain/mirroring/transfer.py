@@ -11,7 +11,7 @@ from typing import Any
 
 from nbtrain.core.files import GIB, files_under, is_partial, remove
 from nbtrain.core.run_folder import CHECKPOINTS, LOG, RECORD, SET_ASIDE
-from nbtrain.runs import checkpoints, log, manifest, safe_files
+from nbtrain.runs import checkpoints, log, manifest, retention, safe_files
 from nbtrain.runs.checkpoints import Checkpoint
 from nbtrain.runs.history import History, Snapshot
 from nbtrain.runs.manifest import Entry
@@ -62,7 +62,7 @@ def copy_checkpoints(history: History, working_copy: Path, job: Job, say: Say) -
                 copied_step = checkpoint.step
         if not exact:
             break
-    checkpoints.prune(_checkpoints_in_output(history), job)
+    retention.prune(_checkpoints_in_output(history), history, job)
     return copied_step
 
 

@@ -23,6 +23,8 @@ from nbtrain.models.header import read_header
 from nbtrain.models.vae import describe_vae
 from nbtrain.settings.defaults import Facts, choose_defaults
 from nbtrain.settings.job import Job
+from nbtrain.settings.preview_prompts import PreviewOptions, PreviewPrompt
+from nbtrain.settings.samplers import FLOW_SAMPLER
 from nbtrain.settings.validation import did_you_mean
 
 _CONFIG_FILES = {"scheduler": "scheduler_config.json"}
@@ -113,16 +115,26 @@ def _require_suitable(job: Job, base: Base) -> None:
         raise UserError(f"clip_skip is {job.clip_skip}, and this model's text encoder has {layers} layers. Lower it.")
     if job.preview_negative_prompt and not base.takes_negative_prompt:
         raise UserError("This model's guidance is distilled, so it takes no preview_negative_prompt. Leave it out.")
+    for line in job.preview_prompts:
+        _require_usable_options(PreviewPrompt.parse(line).options, base)
     if base.spec.fixed_prediction and job.prediction_type != "auto":
         raise UserError(
             f"{base.family} always predicts its {base.spec.fixed_prediction}. Leave prediction_type out.",
             code="fixed_prediction_type",
         )
     is_flow = base.prediction_type == "flow"
-    if is_flow and job.sampler != "euler" and "sampler" in job.model_fields_set:
+    if is_flow and job.sampler != FLOW_SAMPLER and "sampler" in job.model_fields_set:
         raise UserError(f"{base.family} is sampled with Euler only. Leave sampler out.")
     if not is_flow and job.timestep_shift != "scheduler" and "timestep_shift" in job.model_fields_set:
         raise UserError(f"timestep_shift is for the flow models, and {base.family} is none. Leave it out.")
+
+
+def _require_usable_options(options: PreviewOptions, base: Base) -> None:
+    if options.negative_prompt and not base.takes_negative_prompt:
+        message = "This model's guidance is distilled, so it takes no negative prompt. Take --n out of preview_prompts."
+        raise UserError.about("preview_prompts", message, "takes_no_negative_prompt")
+    for side in filter(None, [options.width, options.height]):
+        require_side(side, base, "preview_prompts")
 
 
 def describe_named(name: str, job: Job) -> Base:

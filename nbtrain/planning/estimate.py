@@ -20,7 +20,9 @@ from nbtrain.planning.disks import Need
 from nbtrain.planning.hardware import Hardware
 from nbtrain.planning.profile import Formula, Profile, evaluate, variant, width
 from nbtrain.planning.setup import ATTENTION_SLICE, OFFLOAD_CHUNK, Setup
+from nbtrain.runs import retention
 from nbtrain.settings.job import Job
+from nbtrain.settings.preview_prompts import PreviewPrompt
 
 _BYTES = {"fp32": 4, "fp16": 2, "bf16": 2, "mixed": 4}
 _STATE_BYTES = {
@@ -80,6 +82,8 @@ class Estimate:
             self.predictions += 1
         self.images = math.ceil(job.images_per_step / setup.processes)
         """The pictures in one update, for each process."""
+        self.preview_area = _preview_area(job, setup.resolution)
+        """The area of the largest preview, as a multiple of a training picture's."""
         self.blocks: int = self.training["checkpointing"][-1]["blocks"]
         self.shares = [row["blocks"] / self.blocks for row in self.training["checkpointing"]]
         """The shares of checkpointed blocks that were traced, in rising order."""
@@ -213,12 +217,13 @@ class Estimate:
     def previews(self, setup: Setup) -> float:
         """Return the peak while a preview is generated between training steps."""
         held = self.resident(setup)
+        area = self.preview_area
         if self.method.has_frozen_base:
             held += self.trainable * self.width  # a LoRA samples with a cast copy of its weights
-            denoising = self._denoising(1, self.width)
+            denoising = self._denoising(1, self.width, area)
         else:
-            denoising = self._denoising(1, 4)  # autocast keeps much of a full fine-tune's pass in fp32
-        return held + max(denoising, self._finishing(setup, setup.preview_tile))
+            denoising = self._denoising(1, 4, area)  # autocast keeps much of a full fine-tune's pass in fp32
+        return held + max(denoising, self._finishing(setup, setup.preview_tile, area))
 
     def ram(self, setup: Setup) -> float:
         """Return the peak of host RAM, over all processes."""
@@ -279,17 +284,16 @@ class Estimate:
         return self.job.num_class_images * setup.resolution**2 * 1.8
 
     def text_cache(self, setup: Setup) -> float:
-        """Return the size of all encoded captions in the cache."""
+        """Return the size of the encoded captions that are in the cache at one time."""
         bytes_each = _BYTES[setup.text_precision]
         if self.base.spec.has_large_text_encoder:
             bytes_each = 2
-        return self.texts.count * self.texts.chunks * self.base.spec.text_numbers(self.base.configs) * bytes_each
+        count = self.texts.round_size(self.base) or self.texts.count
+        return count * self.texts.chunks * self.base.spec.text_numbers(self.base.configs) * bytes_each
 
     def disk_needs(self, setup: Setup) -> dict[Need, float]:
         """Return the most disk space that each of the job's needs takes."""
-        scheduled = 0
-        if self.job.kept_every:
-            scheduled = self.job.steps // self.job.kept_every
+        scheduled = retention.most_kept(self.job)
         mirrored = self.mirrored(setup)
         if self.has_large_mirror(setup):
             in_mirror = mirrored + max(self.export(), mirrored)  # beside the next one, or the export
@@ -351,7 +355,10 @@ class Estimate:
         """Return the time to encode all captions, one at a time."""
         tokens = self.texts.chunks * self.base.spec.chunk_tokens(self.base.configs)
         each = 2 * self.text * tokens / self.flop_rate(setup, hardware) + _TEXT_LAUNCH_SECONDS
-        return float(self.texts.count * each / setup.processes)
+        count = self.texts.count
+        if self.texts.round_size(self.base):  # each draw's caption is then encoded anew
+            count = self.job.steps * self.job.batch_size * self.job.gradient_accumulation
+        return float(count * each / setup.processes)
 
     def recomputed_share(self, setup: Setup) -> float:
         """Return the share of the forward pass's FLOPs that gradient checkpointing computes again."""
@@ -425,21 +432,21 @@ class Estimate:
         along: float = (blocks - below["blocks"]) / (above["blocks"] - below["blocks"])
         return measure(below) * (1 - along) + measure(above) * along
 
-    def _denoising(self, pictures: int, bytes_each: int) -> float:
+    def _denoising(self, pictures: int, bytes_each: int, area: float = 1) -> float:
         share = max(bytes_each / 4, self.base.spec.least_activation_share)
         return (
-            self._stage_peak("denoise", self.predictions * pictures, self.attended) * share
+            self._stage_peak("denoise", self.predictions * pictures, self.attended * area) * share
             + self.expanding
             + self.slicing
         )
 
-    def _finishing(self, setup: Setup, tile: int) -> float:
+    def _finishing(self, setup: Setup, tile: int, area: float = 1) -> float:
         """Return the peak of decoding a picture, or of screening it with the safety checker."""
-        return max(self._vae_peak("decode", setup, tile), self.checker * self.width * 1.1)
+        return max(self._vae_peak("decode", setup, tile, area), self.checker * self.width * 1.1)
 
-    def _vae_peak(self, stage: str, setup: Setup, tile: int) -> float:
+    def _vae_peak(self, stage: str, setup: Setup, tile: int, area: float = 1) -> float:
         """Return the VAE's peak, weights included, in "encode" or "decode". A `tile` of 0 is the whole picture."""
-        pixels: float = self.pixels
+        pixels = self.pixels * area
         if tile:
             pixels = min(pixels, (tile / self.base.pixels_per_latent) ** 2)
         numbers = self.vae + self._stage_peak(stage, 1, pixels) / 4  # it was traced in fp32
@@ -451,3 +458,12 @@ class Estimate:
     def _at(self, formula: Formula, images: int) -> float:
         """Evaluate one of the denoiser's formulas for this job, with this many images in the pass."""
         return evaluate(formula, images, self.attended, self.rank, self.texts.chunks_in_a_pass(self.base))
+
+
+def _preview_area(job: Job, side: int) -> float:
+    """Return the area of the largest preview, as a multiple of a square of that side."""
+    areas = []
+    for line in job.preview_prompts:
+        options = PreviewPrompt.parse(line).options
+        areas.append((options.width or side) * (options.height or side) / side**2)
+    return max(areas, default=1.0)

@@ -16,6 +16,7 @@ from nbtrain.data.captions.triggers import has_word
 from nbtrain.runs import replay
 from nbtrain.runs.record import Record
 from nbtrain.settings.job import Job
+from nbtrain.settings.preview_prompts import split_options
 
 MAX_PICTURES = 8
 Gallery = dict[Path, str]
@@ -26,7 +27,8 @@ _THUMBNAIL_SIDE = 256
 def typed_prompts(job: Job) -> set[str]:
     """Return the prompts that the user wrote in the job. Any other prompt of a preview came from a caption."""
     prompts = {concept.prompt for concept in job.all_concepts if concept.prompt}
-    return {*prompts, *subject_prompts(job), *job.preview_prompts}
+    without_options = [split_options(line)[0] for line in job.preview_prompts]
+    return {*prompts, *subject_prompts(job), *job.preview_prompts, *without_options}
 
 
 def default_gallery(run: Path, record: Record, step: int) -> Gallery:
@@ -100,6 +102,16 @@ def require_typed_prompts(gallery: Gallery, typed: set[str]) -> None:
             raise _caption_error(file)
 
 
+def require_own_base(gallery: Gallery, record: Record) -> None:
+    """Raise `UserError` if the gallery has a picture that was drawn on another base model than the run's."""
+    for file in gallery:
+        if not _is_on_own_base(pictures.notes(file), record):
+            raise UserError(
+                f"{file} was drawn on another base model than this run's, so it would mislead. Leave it out.",
+                code="drawn_on_another_base",
+            )
+
+
 def publishable_previews(run: Path, record: Record) -> list[Path]:
     """Return the run's previews that show no pair and no fault, and whose prompt the user typed."""
     typed = typed_prompts(Job(**record.job))
@@ -144,7 +156,7 @@ def _plain_pictures(folder: Path, record: Record, step: int) -> Gallery:
         if not record.includes_output(*pictures.origin(file)):
             continue
         notes = pictures.notes(file)
-        if "prompt" in notes and _is_plain(notes):
+        if "prompt" in notes and _is_plain(notes) and _is_on_own_base(notes, record):
             gallery[file] = notes["prompt"]
     return gallery
 
@@ -152,6 +164,10 @@ def _plain_pictures(folder: Path, record: Record, step: int) -> Gallery:
 def _is_plain(notes: dict[str, str]) -> bool:
     """Return whether a picture has no fault and was generated from the run's weights alone, at full strength."""
     # A picture that was made from a source image looks too much like it to be published by default.
-    if notes.keys() & {"fault", "further_loras", "source", pictures.PAIR}:
+    if notes.keys() & {"fault", "further_loras", "source", "image", pictures.PAIR}:
         return False
     return notes.get("strength", "1") in ("1", "1.0")
+
+
+def _is_on_own_base(notes: dict[str, str], record: Record) -> bool:
+    return notes.get("base_identity", record.base.identity) == record.base.identity

@@ -11,7 +11,7 @@ from nbtrain.core.errors import UserError, listing, summary
 from nbtrain.core.full_disk import explaining_full_disk
 from nbtrain.core.remedies import Remedy
 from nbtrain.models.hub_calls import with_retries
-from nbtrain.publishing.gallery import Gallery, default_gallery, require_typed_prompts, typed_prompts
+from nbtrain.publishing.gallery import Gallery, default_gallery, require_own_base, require_typed_prompts, typed_prompts
 from nbtrain.publishing.gallery_choice import GalleryChoice
 from nbtrain.publishing.hub_access import client, explaining_hub_errors
 from nbtrain.publishing.hub_ownership import COMMIT_TITLE, Changes, Files, RemoteRepo
@@ -84,6 +84,7 @@ def push_step(
         choice.choose(weights, gallery)
     selection = choice.selection(weights)
     require_typed_prompts(selection.gallery, typed_prompts(Job(**record.job)) | typed_prompts(current_job))
+    require_own_base(selection.gallery, record)
     warnings = []
     if dry_run or gallery is not None:
         try:

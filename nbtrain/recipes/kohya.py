@@ -11,6 +11,7 @@ from nbtrain.core.text import clean_location
 from nbtrain.recipes import common, kohya_data
 from nbtrain.recipes.documents import read_text
 from nbtrain.recipes.translation import Translation, is_nothing
+from nbtrain.settings.preview_prompts import OPTIONS, split_options
 
 _DEFAULT_RATE = 2e-6
 _DEFAULT_STEPS = 1600
@@ -22,8 +23,6 @@ _UNSAFE_IN_NAME = re.compile(r"[/\\]|^\.+")
 _ARGUMENT = re.compile(r"""(?<!\w)(\w++)=["']?(\([^()]*+\)|[^\s"']*?)(?=,?\w+=|[\s"']|$)""")
 # AdamW in any form, such as "pagedadamw8bit".
 _ADAMW = re.compile(r"(paged)?adamw(8bit|32bit)?")
-# The negative prompt in a line such as "sks dog --n blurry --w 512".
-_NEGATIVE_PROMPT = re.compile(r" --n (.+?)(?= --|$)")
 
 
 def translate(recipe: Translation, script: str, processes: int) -> None:
@@ -248,10 +247,16 @@ def _previews(recipe: Translation, family: str) -> None:
         text = read_text(file)
     lines = [line for line in map(str.strip, text.splitlines()) if line and not line.startswith("#")]
     if lines:
-        recipe.put("preview_prompts", [line.partition(" --")[0] for line in lines], "sample_prompts")
-        negative = _NEGATIVE_PROMPT.search(lines[0])
-        if negative and family != "flux1":
-            recipe.put("preview_negative_prompt", negative[1], "sample_prompts")
+        recipe.put("preview_prompts", [_with_known_options(line, family) for line in lines], "sample_prompts")
+
+
+def _with_known_options(line: str, family: str) -> str:
+    """Return a sample prompt with those of its options that mean the same here."""
+    text, options = split_options(line)
+    known = set(OPTIONS)
+    if family == "flux1":  # its guidance is distilled
+        known.remove("n")
+    return " ".join([text, *(f"--{name} {value}" for name, value in options.items() if name in known)])
 
 
 def _length(recipe: Translation, processes: int, has_class_images: bool) -> None:

@@ -1,4 +1,4 @@
-"""Write, read and prune checkpoint folders, without torch.
+"""Write and read checkpoint folders, without torch.
 
 A checkpoint is a folder such as checkpoints/step-100, with tensor files and a state.json that lists their checksums.
 """
@@ -18,15 +18,13 @@ from nbtrain.core.run_folder import CHECKPOINTS
 from nbtrain.migrations import run_files_format_1
 from nbtrain.models.header import read_header
 from nbtrain.runs import safe_files
-from nbtrain.runs.checksums import Checksum, FileCheck, QuickCheck, checksums_under
+from nbtrain.runs.checksums import Checksum, FileCheck, checksums_under
 from nbtrain.runs.safe_files import Say
-from nbtrain.settings.job import Job
 
 STATE = "state.json"
 _FOLDER_NAME = re.compile(r"step-([1-9]\d*)")  # step-100
 _TENSOR_FILE = re.compile(r"(weights|ema|optimizer)-\d+\.safetensors")  # weights-000.safetensors
 _EMPTY_FILE = Checksum(0, None)
-_LATEST_KEPT = 2
 
 
 @dataclass(frozen=True)
@@ -147,27 +145,6 @@ def publish(run: Path, step: int, write: Callable[[Path], dict[str, object]], sa
         safe_files.free_path(run, folder, scratch, say)
         scratch.replace(folder)
     return folder
-
-
-def prune(oldest_first: list[Checkpoint], job: Job) -> None:
-    """Delete all of one folder's checkpoints but the two latest intact ones, and those that the job keeps.
-
-    While the loss has blown up, the last checkpoint from before that stays too, since the run may have to go back.
-    """
-    if not oldest_first:
-        return
-    calm_steps = [one.step for one in oldest_first if one.step <= oldest_first[-1].calm_step]
-    fallback_step = max(calm_steps, default=0)
-    check = QuickCheck()
-    intact = 0
-    for checkpoint in reversed(oldest_first):
-        if intact < _LATEST_KEPT:
-            if checkpoint.is_intact(check):
-                intact += 1
-            continue
-        is_kept_by_job = job.kept_every and checkpoint.step % job.kept_every == 0
-        if not is_kept_by_job and checkpoint.step != fallback_step:
-            checkpoint.discard()
 
 
 def _seal(state: dict[str, Any]) -> str:

@@ -14,15 +14,6 @@ from nbtrain.runs.record import Record
 
 def progress_until(folders: list[Path], record: Record, step: int) -> events.Earlier:
     """Return one event with the losses and previews of the record's history up to `step`, from all these copies."""
-    losses: dict[str, dict[int, float]] = {"Step": {}, "Validation": {}}
-    for folder in folders:
-        with suppress(OSError), (folder / LOG).open("rb") as lines:
-            for line in lines:
-                with suppress(ValueError, KeyError, TypeError, RecursionError):  # a damaged line, or another event
-                    event = json.loads(line)
-                    if event["step"] <= step and record.includes_output(event.get("leg", ""), event["step"]):
-                        losses[event["event"]][event["step"]] = float(event["loss"])
-
     files_by_name = {}
     for folder in reversed(folders):  # the run's own folder comes last, and wins
         for file in previews(folder, record):
@@ -33,9 +24,23 @@ def progress_until(folders: list[Path], record: Record, step: int) -> events.Ear
         if preview_step <= step:
             shown.append((preview_step, str(file)))
 
-    training = sorted(losses["Step"].items())
-    validation = sorted(losses["Validation"].items())
+    logged = losses(folders, record)
+    training = sorted(item for item in logged["Step"].items() if item[0] <= step)
+    validation = sorted(item for item in logged["Validation"].items() if item[0] <= step)
     return events.Earlier(step, record.job["steps"], training, validation, sorted(shown))
+
+
+def losses(folders: list[Path], record: Record) -> dict[str, dict[int, float]]:
+    """Return the logged losses of the record's history, by their event ("Step" or "Validation") and their step."""
+    found: dict[str, dict[int, float]] = {"Step": {}, "Validation": {}}
+    for folder in folders:
+        with suppress(OSError), (folder / LOG).open("rb") as lines:
+            for line in lines:
+                with suppress(ValueError, KeyError, TypeError, RecursionError):  # a damaged line, or another event
+                    event = json.loads(line)
+                    if event["step"] >= 0 and record.includes_output(event.get("leg", ""), event["step"]):
+                        found[event["event"]][event["step"]] = float(event["loss"])
+    return found
 
 
 def previews(run: Path, record: Record) -> list[Path]:

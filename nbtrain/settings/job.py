@@ -53,6 +53,7 @@ from nbtrain.settings.objectives.pairs import names_sources
 from nbtrain.settings.objectives.spec import ObjectiveSpec
 from nbtrain.settings.places import anchor
 from nbtrain.settings.policy import Group, PathKind, Policies, Policy, Resume
+from nbtrain.settings.samplers import SamplerName
 from nbtrain.settings.validation import as_user_error
 
 NO_TRIGGER = "off"
@@ -317,12 +318,10 @@ class Job(_Settings):
     preview_every: Annotated[Natural, Policy(Group.SAVING, Resume.FREE)] = 100
     """Steps between previews. 0 turns them off."""
     preview_prompts: Annotated[tuple[str, ...], OneOrMore, Policy(Group.SAVING, Resume.FREE)] = ()
-    """Default: the prompt."""
+    """Each may end in kohya's `--n`, `--w`, `--h`, `--s`, `--l` and `--d`. Default: the prompt."""
     preview_negative_prompt: Annotated[OptionalText, Policy(Group.SAVING, Resume.FREE)] = None
     """What previews steer away from."""
-    sampler: Annotated[Literal["dpm++", "euler"], Choice, Policy(Group.SAVING, Resume.LISTED)] = Field(
-        default_factory=default("sampler")
-    )
+    sampler: Annotated[SamplerName, Policy(Group.SAVING, Resume.LISTED)] = Field(default_factory=default("sampler"))
     """For class images, previews and samples. Default: `dpm++`; `euler` for NoobAI v-pred and the transformers."""
     sample_steps: Annotated[SampleSteps, Policy(Group.SAVING, Resume.LISTED)] = Field(
         default_factory=default("sample_steps")
@@ -334,6 +333,10 @@ class Job(_Settings):
         default_factory=default("checkpoint_every")
     )
     """Steps between checkpoints; 0 saves by time alone. Default: 100 for LoRA, 0 for full."""
+    keep_checkpoints: Annotated[Literal["all"] | Count, Choice, Policy(Group.SAVING, Resume.LISTED)] = Field(
+        default_factory=default("keep_checkpoints")
+    )
+    """The most to keep, evenly spread, beside the best and the last two; or `all`. Default: 10 for LoRA, 3 for full."""
     checkpoint_minutes: Annotated[Positive, Policy(Group.SAVING, Resume.FREE)] = Field(
         default_factory=default("checkpoint_minutes")
     )

@@ -48,7 +48,7 @@ LORA = Method(
     optimizer="adamw",
     defaults={
         **from_source(DIFFUSERS_DREAMBOOTH, learning_rate=1e-4, steps=500, num_class_images=100),
-        **from_source(NO_EFFECT_ON_WEIGHTS, checkpoint_every=100, checkpoint_minutes=4.0),
+        **from_source(NO_EFFECT_ON_WEIGHTS, checkpoint_every=100, keep_checkpoints=10, checkpoint_minutes=4.0),
     },
     practice_rate=3e-3,
     sane_rates=(1e-5, 5e-3),
@@ -62,7 +62,7 @@ FULL = Method(
     optimizer="adamw8bit",
     defaults={
         **from_source(DIFFUSERS_DREAMBOOTH, learning_rate=5e-6, steps=400, num_class_images=200),
-        **from_source(NO_EFFECT_ON_WEIGHTS, checkpoint_every=0, checkpoint_minutes=15.0),
+        **from_source(NO_EFFECT_ON_WEIGHTS, checkpoint_every=0, keep_checkpoints=3, checkpoint_minutes=15.0),
     },
     practice_rate=2e-4,
     sane_rates=(1e-7, 5e-5),

@@ -19,7 +19,8 @@ from torch.nn import functional
 
 from nbtrain import events
 from nbtrain.core.errors import UserError
-from nbtrain.core.files import cache_folder, digest, publishing
+from nbtrain.core.files import cache_folder, digest, publishing, remove
+from nbtrain.core.prompt_weights import Text
 from nbtrain.core.text import counted
 from nbtrain.data.photos import Photo
 from nbtrain.data.sources import PhotoReader
@@ -94,23 +95,32 @@ def _checksum(key: str, tensors: Mapping[str, Tensor]) -> str:
 
 
 class TextCache:
-    """The text encoders' output for each caption."""
+    """The text encoders' output for each caption. All jobs share it, unless it is given an `owner`."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, owner: str | None = None) -> None:
         base = context.family.base
         self.is_large = base.spec.has_large_text_encoder and base.is_full_size
         kept = _KEPT_IN_RAM
         if self.is_large:
             kept = _LARGE_TEXTS_KEPT_IN_RAM
         self.context = context
-        self.store = _Store(context, "text", context.setup.text_precision, context.family.text_rules, kept=kept)
+        settings: list[object] = [context.setup.text_precision, context.family.text_rules]
+        if owner:
+            settings.append(owner)
+        self.store = _Store(context, "text", *settings, kept=kept)
 
-    def read(self, caption: str) -> Tensors:
+    def keep_only(self, captions: Iterable[Text]) -> None:
+        """Delete the embeddings of all other captions."""
+        wanted = {self.store.file(digest(caption)) for caption in captions}
+        for file in set(self.store.folder.glob("*/*.safetensors")) - wanted:
+            remove(file)
+
+    def read(self, caption: Text) -> Tensors:
         """Return the embeddings of a caption that `fill` has stored."""
         return self.store.read(digest(caption))
 
     @torch.no_grad()
-    def fill(self, captions: Iterable[str], encoders: Callable[[], AbstractContextManager[Any]] | None = None) -> None:
+    def fill(self, captions: Iterable[Text], encoders: Callable[[], AbstractContextManager[Any]] | None = None) -> None:
         """Encode and store the captions that are not in the cache yet.
 
         The text encoders are loaded only if a caption is missing, and are freed afterwards. A caller that already has
@@ -131,7 +141,7 @@ class TextCache:
         dtype = DTYPES[context.setup.text_precision]
         return nullcontext({part: context.load(part, dtype) for part in context.family.base.spec.text_encoders})
 
-    def _encode(self, encoders: Mapping[str, Any], caption: str) -> Tensors:
+    def _encode(self, encoders: Mapping[str, Any], caption: Text) -> Tensors:
         text = self.context.family.encode_text(encoders, self.context.tokens(caption))
         if not all(value.isfinite().all() for value in text.values()):
             raise UserError(

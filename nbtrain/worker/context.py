@@ -12,6 +12,8 @@ import torch
 from torch import nn
 
 from nbtrain import events
+from nbtrain.core.prompt_weights import Text, read_weights
+from nbtrain.data.captions.subject_prompts import as_in_a1111
 from nbtrain.events import Stage
 from nbtrain.planning.setup import Setup
 from nbtrain.settings.job import Job
@@ -122,9 +124,16 @@ class Context:
         with meter.limited(self.device, self.setup.memory_limit), attention:
             yield
 
-    def tokens(self, caption: str) -> Tensors:
-        """Tokenize one caption, and move its tokens to the device."""
-        return {part: ids.to(self.device) for part, ids in self.family.tokenize([caption]).items()}
+    def tokens(self, text: Text) -> Tensors:
+        """Tokenize one caption or prompt, and move its tokens to the device."""
+        tokens = self.family.tokenize([text]) if isinstance(text, str) else self.family.tokenize_weighted(text)
+        return {part: ids.to(self.device) for part, ids in tokens.items()}
+
+    def read_prompt(self, prompt: str) -> Text:
+        """Return a prompt that the user typed, with its weights if the family reads them."""
+        if not self.family.base.spec.reads_in_chunks:
+            return prompt
+        return read_weights(as_in_a1111(prompt, self.job))
 
     def share_with_progress(self, stage: Stage, items: Sequence[Item], units: int = 0) -> Iterator[Item]:
         """Yield this process's share of the items, and report progress out of `units`.

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from nbtrain.core.prompt_weights import keeping_plain
 from nbtrain.core.text import with_trigger
 from nbtrain.data.captions import caption_marks
-from nbtrain.data.captions.triggers import has_word, trigger_in
+from nbtrain.data.captions.triggers import has_word, trigger_in, trigger_words
 from nbtrain.settings.job import Concept, Job
 
 
@@ -27,3 +28,10 @@ def subject_prompts(job: Job) -> list[str]:
     """Return the subject prompt of each of the job's concepts that has one."""
     prompts = [subject_prompt(job, concept) for concept in job.all_concepts]
     return [prompt for prompt in prompts if prompt]
+
+
+def as_in_a1111(prompt: str, job: Job) -> str:
+    """Return a typed prompt in A1111's syntax. Brackets in the job's own prompts and triggers stay plain text."""
+    trained = [*subject_prompts(job), *trigger_words(job)]
+    trained += [concept.class_prompt for concept in job.all_concepts if concept.class_prompt]
+    return keeping_plain(prompt, set(trained))

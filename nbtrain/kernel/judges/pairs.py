@@ -114,6 +114,7 @@ class HeldOutPairs:
         if isinstance(prompts, str):
             prompts = [prompts]
         given = list(prompts or ())
+        self.are_prompts_typed = bool(given)
         if given:
             self.prompts = [given[index % len(given)] for index in range(len(self.pairs))]
 
@@ -125,6 +126,7 @@ class HeldOutPairs:
         with tempfile.TemporaryDirectory() as scratch:
             for index, (source, prompt) in enumerate(zip(self.sources, self.prompts, strict=True)):
                 order = sampler.order(prompt, 1, seed + index, size=source.size, source=source)
+                order = order.model_copy(update={"is_typed": self.are_prompts_typed})
                 [path] = sampler.sample(order, weights, (), without_progress(listener), Path(scratch), "pair")
                 results.append(pictures.load(Path(path)))
         return results

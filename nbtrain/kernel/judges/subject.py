@@ -34,6 +34,7 @@ from nbtrain.scoring.likeness import Looks
 from nbtrain.scoring.metrics import Drawn, rate, rate_each
 from nbtrain.scoring.scores import Row, Scores
 from nbtrain.settings.job import Job
+from nbtrain.settings.preview_prompts import split_options
 from nbtrain.tasks import Embed, SampleOrder
 
 PLACES = ("on the beach", "in the snow", "in the forest", "at night", "on the moon", "in the desert")
@@ -174,7 +175,8 @@ def prompts_to_compare(job: Job, prompts: Prompts) -> list[str]:
         for text in (subject_prompt(job, concept), concept.class_prompt):
             if text and text not in own_prompts:
                 own_prompts.append(text)
-    chosen = list(prompts or job.preview_prompts or own_prompts)
+    previews = [split_options(line)[0] for line in job.preview_prompts]
+    chosen = list(prompts or previews or own_prompts)
     if not chosen:
         raise UserError(f"This job has captions but no prompt. {Remedy.GIVE_PROMPTS}")
     return chosen

@@ -65,6 +65,13 @@ class RunSampler(Sampler):
         super().__init__(job, record.resolution, failed_modes(record))
 
     @property
+    def base_identity(self) -> str:
+        """The hash by which the base model is known."""
+        if self.job.training_method.has_frozen_base:
+            return super().base_identity
+        return self.record.base.identity  # a full fine-tune samples without its base, which may be gone
+
+    @property
     def size_multiple(self) -> int:
         """The number that the sides of a picture must be a multiple of."""
         if self.job.training_method.has_frozen_base:

@@ -28,10 +28,13 @@ from nbtrain.planning.hardware import Hardware
 from nbtrain.planning.search import after_overflow, starting_setup
 from nbtrain.planning.setup import Setup
 from nbtrain.settings.job import Job
+from nbtrain.settings.samplers import FLOW_SAMPLER
 from nbtrain.tasks import Embed, Sample, SampleOrder, Side
 
 MakeRequest = Callable[[Setup, Job, Base, Stack], Sample | Embed]
 """Builds a request for the worker, given the model to sample with and its LoRAs."""
+USUAL_DENOISE = 0.5
+_LONGEST_SIDE = 4096
 _RAM_TO_SPARE_GIB = 1.5
 _SIDE: TypeAdapter[int] = TypeAdapter(Side)
 _BETWEEN_SIDES = re.compile(r"[xX×*,]")  # 512x768
@@ -49,6 +52,11 @@ class Sampler:
     def base(self) -> Base:
         """The base model, downloaded if needed."""
         return fetch(describe(self.job), self.job)
+
+    @property
+    def base_identity(self) -> str:
+        """The hash by which the base model is known."""
+        return self.base.identity
 
     @property
     def size_multiple(self) -> int:
@@ -69,6 +77,10 @@ class Sampler:
         further: Stack = (),
         source: Picture | None = None,
         source_guidance: float | None = None,
+        sampler: str | None = None,
+        image: Picture | None = None,
+        hires: float | None = None,
+        denoise: float | None = None,
     ) -> SampleOrder:
         """Validate the arguments of `Run.sample`, and return them with the job's values for those that are None."""
         refuse_tokens({"size": size})
@@ -77,6 +89,9 @@ class Sampler:
             steps = self.job.sample_steps
         if guidance is None:
             guidance = self.job.guidance
+        starts_from_a_picture = image is not None or hires is not None
+        if denoise is None and starts_from_a_picture:
+            denoise = USUAL_DENOISE
         order = SampleOrder.checked(
             prompt=prompt,
             count=count,
@@ -89,12 +104,27 @@ class Sampler:
             guidance=guidance,
             further_loras=named(further) if further else None,
             source_guidance=source_guidance,
+            sampler=sampler or self.job.sampler,
+            hires=hires,
+            denoise=denoise,
             step=0,
         )
+        if denoise is not None and not starts_from_a_picture:
+            raise UserError("denoise is for image or hires. Give one of them, or leave it out.", code="denoise_alone")
         if source is not None:
+            if starts_from_a_picture:
+                raise UserError("An edit of a source takes neither image nor hires.", code="source_and_image")
             return self._with_source(order, source, size)
         if self.job.objective.takes_source:
             raise UserError(f"This run learned from pairs. {Remedy.GIVE_SOURCE}")
+        if image is not None:
+            fitted, _ = self._fitted(order, image, size)
+            order = SampleOrder.checked(
+                **dict(order) | {"width": fitted.width, "height": fitted.height, "image": fitted}
+            )
+        if starts_from_a_picture:
+            order = order.model_copy(update={"size_multiple": self.size_multiple})
+            _require_usable_second_pass(order)
         return order
 
     def sample(
@@ -121,6 +151,9 @@ class Sampler:
                     "This model's guidance is distilled, so it takes no negative prompt. Leave it out.",
                     code="takes_no_negative_prompt",
                 )
+            if self.base.prediction_type == "flow" and order.sampler != FLOW_SAMPLER:
+                raise UserError(f"{self.base.family} is sampled with Euler only. Leave sampler out.", code="euler_only")
+        order = order.model_copy(update={"base_identity": self.base_identity})
         paths: list[str] = []
 
         def make_request(setup: Setup, job: Job, base: Base, loras: Stack) -> Sample:
@@ -143,7 +176,7 @@ class Sampler:
         further: Stack = (),
     ) -> None:
         """Send a request that generates pictures. Retry in another precision on overflow, or leaner on low memory."""
-        side = max(orders[0].width, orders[0].height)
+        side = max(orders[0].final_size)
         job, base, loras = self._model_for(orders, side, weights, further, listener)
         machine = local.this_machine(job, base, self.failed_modes)
         local.require_gpu(job, base, machine)
@@ -182,27 +215,29 @@ class Sampler:
         return f"roughly {max(1, round(seconds / 60))} min"
 
     def _with_source(self, order: SampleOrder, source: Picture, size: Any) -> SampleOrder:
-        """Return the order with its source picture. The result has that one's shape, unless `size` gives both sides."""
-        picture = read_source(source)
-        note = ""
-        if size and len(_split_size(size)) == 2:
-            sides = (order.width, order.height)
-            fitted = buckets.crop(picture.image, sides)
-        elif size:
-            sides = result_size(picture.size, order.width, self.size_multiple, None)
-            fitted = picture.image.resize(sides, Image.Resampling.LANCZOS)
-        else:
-            sides = result_size(picture.size, order.width, self.size_multiple, self.job.degrade)
-            fitted = picture.image.resize(sides, Image.Resampling.LANCZOS)
-            note = size_remark(picture.size, sides, self.job.degrade)
+        """Return the order with its source picture."""
+        fitted, note = self._fitted(order, source, size)
         changes = {
-            "width": sides[0],
-            "height": sides[1],
+            "width": fitted.width,
+            "height": fitted.height,
             "source": fitted,
             "source_guidance": order.source_guidance or self.job.source_guidance,
             "remark": note,
         }
         return SampleOrder.checked(**dict(order) | changes)
+
+    def _fitted(self, order: SampleOrder, given: Picture, size: Any) -> tuple[Image.Image, str]:
+        """Return a picture at the size of the result, and any notice. It keeps its shape, unless `size` has one."""
+        picture = read_source(given)
+        if size and len(_split_size(size)) == 2:
+            return buckets.crop(picture.image, (order.width, order.height)), ""
+        if size:
+            sides = result_size(picture.size, order.width, self.size_multiple, None)
+            note = ""
+        else:
+            sides = result_size(picture.size, order.width, self.size_multiple, self.job.degrade)
+            note = size_remark(picture.size, sides, self.job.degrade)
+        return picture.image.resize(sides, Image.Resampling.LANCZOS), note
 
     def _model_for(
         self, orders: list[SampleOrder], side: int, weights: Path | None, further: Stack, listener: events.Listener
@@ -227,6 +262,21 @@ class Sampler:
         for warning in warnings:
             listener(events.Notice(warning))
         return job, base, loras
+
+
+def _require_usable_second_pass(order: SampleOrder) -> None:
+    """Raise `UserError` unless picture to picture, or a second pass, has a step to take and a size within the limit."""
+    assert order.denoise
+    if int(order.steps * order.denoise) == 0:
+        raise UserError(
+            f"A denoise of {order.denoise:g} leaves none of the {order.steps} steps to take. Raise one of them.",
+            code="no_steps_left",
+        )
+    if max(order.final_size) > _LONGEST_SIDE:
+        raise UserError(
+            f"hires would make a side of {max(order.final_size)} px, and the limit is {_LONGEST_SIDE}. Lower it.",
+            code="over_the_limit",
+        )
 
 
 def _choose_setup(job: Job, base: Base, machine: Hardware, listener: events.Listener) -> Setup:

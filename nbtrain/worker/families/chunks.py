@@ -9,28 +9,63 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nbtrain.core.prompt_weights import Phrase, WeightedPrompt
 from nbtrain.worker.families.values import Tensors
 
 ORDER = "order"
 """The key, among a batch's tokens, of the chunk indices that make up each row's hidden states."""
+_MOST_CORRECTION = 2
 
 
 def tokenize(tokenizers: Mapping[str, Any], caption: str, length: int, most_chunks: int) -> Tensors:
     """Return one row of tokens for each encoder, with as many chunks as the caption needs."""
-    room = length - 2
-    options = {"add_special_tokens": False, "truncation": True, "max_length": room * most_chunks}
-    ids = {part: tokenizer(caption, **options).input_ids for part, tokenizer in tokenizers.items()}
-    longest = max(1, *map(len, ids.values()))
+    plain = WeightedPrompt(((Phrase(caption, 1.0),),))
+    tokens = tokenize_weighted(tokenizers, plain, length, most_chunks)
+    return {part: tokens[part] for part in tokenizers}
 
-    rows = {}
-    for part, tokenizer in tokenizers.items():
-        row = []
-        for start in range(0, longest, room):
-            chunk = ids[part][start : start + room]
-            padding = [tokenizer.pad_token_id] * (room - len(chunk))
-            row += [tokenizer.bos_token_id, *chunk, tokenizer.eos_token_id, *padding]
-        rows[part] = torch.tensor([row])
-    return rows
+
+def tokenize_weighted(tokenizers: Mapping[str, Any], prompt: WeightedPrompt, length: int, most_chunks: int) -> Tensors:
+    """Return one row of tokens and one of their weights for each encoder. Each section may have `most_chunks`."""
+    room = length - 2
+    ids: dict[str, list[int]] = {part: [] for part in tokenizers}
+    weights: dict[str, list[float]] = {part: [] for part in tokenizers}
+    for phrases in prompt.sections:
+        read = {part: _read(tokenizer, phrases, room * most_chunks) for part, tokenizer in tokenizers.items()}
+        longest = max(1, *map(len, read.values()))
+        for part, tokenizer in tokenizers.items():
+            for start in range(0, longest, room):
+                chunk = read[part][start : start + room]
+                padding = room - len(chunk)
+                ids[part] += [tokenizer.bos_token_id, *(token for token, _ in chunk), tokenizer.eos_token_id]
+                ids[part] += [tokenizer.pad_token_id] * padding
+                weights[part] += [1.0, *(weight for _, weight in chunk), 1.0]
+                weights[part] += [1.0] * padding
+    tokens = {part: torch.tensor([row]) for part, row in ids.items()}
+    return tokens | {_weights_key(part): torch.tensor([row]) for part, row in weights.items()}
+
+
+def emphasised(states: Tensor, tokens: Tensors, part: str) -> Tensor:
+    """Apply any weights to an encoder's hidden states as A1111 does: multiply, and then restore each chunk's mean."""
+    if _weights_key(part) not in tokens:
+        return states
+    weighted = states.float() * tokens[_weights_key(part)].view(*states.shape[:2], 1)
+    correction = states.float().mean((1, 2), keepdim=True) / weighted.mean((1, 2), keepdim=True)
+    # Where the mean is all but zero, restoring it would multiply the chunk by any number at all.
+    is_sound = (correction > 1 / _MOST_CORRECTION) & (correction < _MOST_CORRECTION)
+    return (weighted * torch.where(is_sound, correction, 1.0)).to(states.dtype)
+
+
+def _read(tokenizer: Any, phrases: tuple[Phrase, ...], most: int) -> list[tuple[int, float]]:
+    """Return up to `most` tokens of the phrases, each with its weight."""
+    tokens = []
+    for phrase in phrases:
+        ids = tokenizer(phrase.text, add_special_tokens=False, truncation=True, max_length=most).input_ids
+        tokens += [(token, phrase.weight) for token in ids]
+    return tokens[:most]
+
+
+def _weights_key(part: str) -> str:
+    return f"{part} weights"
 
 
 def joined_tokens(rows: list[Tensors], length: int) -> Tensors:

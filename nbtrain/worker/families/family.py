@@ -11,6 +11,7 @@ import torch
 from accelerate import init_empty_weights
 from torch import Tensor, nn
 
+from nbtrain.core.prompt_weights import WeightedPrompt
 from nbtrain.models.base import Base
 from nbtrain.worker import meter
 from nbtrain.worker.families import loading, streaming
@@ -18,6 +19,7 @@ from nbtrain.worker.families.values import (
     Conditioning,
     Noised,
     SamplingSettings,
+    Start,
     Storage,
     Tensors,
     TextRules,
@@ -69,9 +71,9 @@ class Family(ABC):
 
     @abstractmethod
     def sample(
-        self, denoiser: nn.Module, noise: Tensor, conditioning: Conditioning, sampler: SamplingSettings
+        self, denoiser: nn.Module, start: Start, conditioning: Conditioning, sampler: SamplingSettings
     ) -> Tensor:
-        """Denoise `noise` into latents."""
+        """Denoise `start` into latents."""
 
     @abstractmethod
     def blocks(self, denoiser: Any) -> list[nn.Module]:
@@ -139,6 +141,10 @@ class Family(ABC):
                 captions, padding="max_length", max_length=length, truncation=True, return_tensors="pt"
             ).input_ids
         return tokens
+
+    def tokenize_weighted(self, prompt: WeightedPrompt) -> Tensors:
+        """Return the tokens of one prompt with their weights. Only a family that reads in chunks can."""
+        raise NotImplementedError
 
     def join_texts(self, texts: list[Tensors]) -> Tensors:
         """Join single captions' conditioning into one batch, or their tokens if the text encoder is trained."""

@@ -16,7 +16,7 @@ from torch.nn import functional
 from nbtrain.core.families.flow import FlowSpec
 from nbtrain.models.base import Base
 from nbtrain.worker.families.family import Family
-from nbtrain.worker.families.values import Conditioning, Noised, SamplingSettings, Tensors
+from nbtrain.worker.families.values import Conditioning, Noised, SamplingSettings, Start, Tensors
 
 
 class FlowTransformer(Family):
@@ -81,7 +81,7 @@ class FlowTransformer(Family):
         return self.shift(noise)
 
     def sample(
-        self, denoiser: nn.Module, noise: Tensor, conditioning: Conditioning, sampler: SamplingSettings
+        self, denoiser: nn.Module, start: Start, conditioning: Conditioning, sampler: SamplingSettings
     ) -> Tensor:
         """Sample with Euler steps and classifier-free guidance."""
         sampler = replace(sampler, guidance=sampler.guidance + self.spec.guidance_offset)
@@ -90,17 +90,22 @@ class FlowTransformer(Family):
             scale = sampler.guidance if sampler.is_guided(step) else 1.0
             return self.guided_prediction(denoiser, latents, timestep, conditioning, scale)
 
-        return self.integrate(noise, sampler, self.sampling_shift(noise, sampler.steps), velocity)
+        return self.integrate(start, sampler, self.sampling_shift(start.noise, sampler.steps), velocity)
 
     def integrate(
-        self, noise: Tensor, sampler: SamplingSettings, shift: float, velocity: Callable[[int, Tensor, Tensor], Tensor]
+        self, start: Start, sampler: SamplingSettings, shift: float, velocity: Callable[[int, Tensor, Tensor], Tensor]
     ) -> Tensor:
         """Follow the flow from noise to latents. `velocity` is called with the step, the latents and the timestep."""
         scheduler = FlowMatchEulerDiscreteScheduler.from_config(self.base.configs["scheduler"])
-        scheduler.set_timesteps(sigmas=np.linspace(1, 1 / sampler.steps, sampler.steps), mu=shift, device=noise.device)
-        scheduler.set_begin_index(0)
-        latents = noise
-        for step, timestep in enumerate(scheduler.timesteps):
+        sigmas = np.linspace(1, 1 / sampler.steps, sampler.steps)
+        scheduler.set_timesteps(sigmas=sigmas, mu=shift, device=start.noise.device)
+        # Picture to picture skips the steps with the most noise.
+        skipped = int(sampler.steps - sampler.steps * (sampler.denoise or 1))
+        scheduler.set_begin_index(skipped)
+        latents = start.noise
+        if start.latents is not None:
+            latents = torch.lerp(start.latents, start.noise, scheduler.sigmas[skipped])
+        for step, timestep in enumerate(scheduler.timesteps[skipped:]):
             latents = scheduler.step(velocity(step, latents, timestep / 1000), timestep, latents).prev_sample
         return latents
 

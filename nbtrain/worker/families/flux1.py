@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import CLIPTextModel, T5EncoderModel
 
 from nbtrain.worker.families.flow import FlowTransformer, from_patches, patch_places, to_patches
-from nbtrain.worker.families.values import Conditioning, SamplingSettings, Tensors
+from nbtrain.worker.families.values import Conditioning, SamplingSettings, Start, Tensors
 
 
 class Flux1(FlowTransformer):
@@ -42,7 +42,7 @@ class Flux1(FlowTransformer):
         return self._velocity(denoiser, latents, timesteps, conditioning.text, guidance=1.0)
 
     def sample(
-        self, denoiser: nn.Module, noise: Tensor, conditioning: Conditioning, sampler: SamplingSettings
+        self, denoiser: nn.Module, start: Start, conditioning: Conditioning, sampler: SamplingSettings
     ) -> Tensor:
         """Sample with Euler steps. The model takes the guidance scale itself, so each step is one pass."""
 
@@ -52,7 +52,7 @@ class Flux1(FlowTransformer):
                 denoiser, latents, timestep.expand(len(latents)), conditioning.text, sampler.guidance
             ).float()
 
-        return self.integrate(noise, sampler, self.shift(noise), velocity)
+        return self.integrate(start, sampler, self.shift(start.noise), velocity)
 
     def _velocity(self, denoiser: Any, latents: Tensor, timesteps: Tensor, text: Tensors, guidance: float) -> Tensor:
         tokens = denoiser(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
@@ -20,7 +21,7 @@ from nbtrain.worker.families.flow import (
     patch_places,
     to_patches,
 )
-from nbtrain.worker.families.values import Conditioning, SamplingSettings, Tensors
+from nbtrain.worker.families.values import Conditioning, SamplingSettings, Start, Tensors
 
 READ_LAYERS = (9, 18, 27)
 _SOURCE_FRAME = 10
@@ -89,12 +90,12 @@ class Klein(FlowTransformer):
         return from_patches(tokens[:, : patch_count(latents)], latents)
 
     def sample(
-        self, denoiser: nn.Module, noise: Tensor, conditioning: Conditioning, sampler: SamplingSettings
+        self, denoiser: nn.Module, start: Start, conditioning: Conditioning, sampler: SamplingSettings
     ) -> Tensor:
         """Sample from noise that is laid out by patch, so that a seed gives the same image as in diffusers."""
-        count, _, height, width = noise.shape
-        noise = functional.pixel_shuffle(noise.reshape(count, -1, height // 2, width // 2), 2)
-        return super().sample(denoiser, noise, conditioning, sampler)
+        count, _, height, width = start.noise.shape
+        noise = functional.pixel_shuffle(start.noise.reshape(count, -1, height // 2, width // 2), 2)
+        return super().sample(denoiser, replace(start, noise=noise), conditioning, sampler)
 
     def sampling_shift(self, noise: Tensor, steps: int) -> float:
         """Return the shift that the model's makers fitted for this image size and step count."""

@@ -3,27 +3,25 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import itertools
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+import diffusers
 import torch
-from diffusers import (
-    AutoencoderKL,
-    DDIMScheduler,
-    DPMSolverMultistepScheduler,
-    EulerDiscreteScheduler,
-    UNet2DConditionModel,
-)
+from diffusers import AutoencoderKL, DDIMScheduler, UNet2DConditionModel
 from torch import Tensor, nn
 from torch.nn import functional
 from transformers import CLIPTextModel
 
 from nbtrain.core.errors import UserError
+from nbtrain.core.prompt_weights import WeightedPrompt
 from nbtrain.models.base import Base
+from nbtrain.settings.samplers import SAMPLERS
 from nbtrain.worker.families import chunks
 from nbtrain.worker.families.family import Family
-from nbtrain.worker.families.values import Conditioning, Noised, SamplingSettings, Tensors
+from nbtrain.worker.families.values import Conditioning, Noised, SamplingSettings, Start, Tensors
 from nbtrain.worker.patches.gating import GATES_IN_PLACE
 from nbtrain.worker.patches.upsampling import FOLDED_UPSAMPLERS
 
@@ -81,6 +79,10 @@ class StableDiffusion(Family):
         most = self.text_rules.most_chunks
         return self.join_texts([chunks.tokenize(self.tokenizers, one, self.chunk_length, most) for one in captions])
 
+    def tokenize_weighted(self, prompt: WeightedPrompt) -> Tensors:
+        """Return the token ids of one prompt for each text encoder, with their weights."""
+        return chunks.tokenize_weighted(self.tokenizers, prompt, self.chunk_length, self.text_rules.most_chunks)
+
     def join_texts(self, texts: list[Tensors]) -> Tensors:
         """Join captions of different lengths into one batch, as hidden states or as tokens."""
         if "states" in texts[0]:
@@ -96,6 +98,7 @@ class StableDiffusion(Family):
         if skip > 1:
             last_norm = getattr(encoder, "text_model", encoder).final_layer_norm
             states = last_norm(output.hidden_states[-skip])
+        states = chunks.emphasised(states, tokens, "text_encoder")
         return {"states": chunks.side_by_side(states, tokens)}
 
     def encode_images(self, vae: Any, pixels: Tensor) -> tuple[Tensor, Tensor]:
@@ -142,31 +145,27 @@ class StableDiffusion(Family):
         return prediction
 
     def sample(
-        self, denoiser: nn.Module, noise: Tensor, conditioning: Conditioning, sampler: SamplingSettings
+        self, denoiser: nn.Module, start: Start, conditioning: Conditioning, sampler: SamplingSettings
     ) -> Tensor:
-        """Sample with DPM-Solver++ or Euler, and classifier-free guidance."""
-        scheduler = self._scheduler(sampler, noise.device)
-        latents = noise * scheduler.init_noise_sigma
-        for step, timestep in enumerate(scheduler.timesteps):
-            scale = sampler.guidance if sampler.is_guided(step) else 1.0
+        """Sample with one of diffusers' schedulers, and classifier-free guidance."""
+        spec = SAMPLERS[sampler.sampler]
+        scheduler = getattr(diffusers, spec.scheduler).from_config(self.base.configs["scheduler"], **spec.options)
+        scheduler.set_timesteps(sampler.steps, device=start.noise.device)
+        options = {}
+        if "generator" in inspect.signature(scheduler.step).parameters:
+            options["generator"] = start.generators
+
+        latents, timesteps = _beginning(scheduler, start, sampler)
+        for index, timestep in enumerate(timesteps):
+            # Heun's method predicts twice in each step.
+            scale = sampler.guidance if sampler.is_guided(index // scheduler.order) else 1.0
             scaled = scheduler.scale_model_input(latents, timestep)
             if conditioning.source is None or scale == 1:
                 prediction = self.guided_prediction(denoiser, scaled, timestep, conditioning, scale)
             else:
                 prediction = self._guided_by_both(denoiser, scaled, timestep, conditioning, sampler)
-            latents = scheduler.step(prediction, timestep, latents).prev_sample
+            latents = scheduler.step(prediction, timestep, latents, **options).prev_sample
         return latents
-
-    def _scheduler(self, sampler: SamplingSettings, device: torch.device) -> Any:
-        config = self.base.configs["scheduler"]
-        if sampler.sampler == "euler":
-            scheduler = EulerDiscreteScheduler.from_config(config)
-        else:
-            scheduler = DPMSolverMultistepScheduler.from_config(
-                config, algorithm_type="dpmsolver++", solver_type="midpoint", solver_order=2
-            )
-        scheduler.set_timesteps(sampler.steps, device=device)
-        return scheduler
 
     def _guided_by_both(
         self,
@@ -189,3 +188,15 @@ class StableDiffusion(Family):
             for resnet, attention in itertools.zip_longest(level.resnets, getattr(level, "attentions", [])):
                 found += [resnet, *getattr(attention, "transformer_blocks", [])]
         return found
+
+
+def _beginning(scheduler: Any, start: Start, sampler: SamplingSettings) -> tuple[Tensor, Tensor]:
+    """Return the first latents and the timesteps. Picture to picture skips the steps with the most noise."""
+    if start.latents is None:
+        return start.noise * scheduler.init_noise_sigma, scheduler.timesteps
+    assert sampler.denoise
+    skipped = (sampler.steps - int(sampler.steps * sampler.denoise)) * scheduler.order
+    if hasattr(scheduler, "set_begin_index"):
+        scheduler.set_begin_index(skipped)
+    timesteps = scheduler.timesteps[skipped:]
+    return scheduler.add_noise(start.latents, start.noise, timesteps[:1]), timesteps

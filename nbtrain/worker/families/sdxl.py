@@ -26,7 +26,9 @@ class StableDiffusionXL(StableDiffusion):
             for part in self.base.spec.text_encoders
         )
         layer = -max(2, self.text_rules.clip_skip or 2)
-        states = torch.cat([first.hidden_states[layer], second.hidden_states[layer]], dim=-1)
+        of_first = chunks.emphasised(first.hidden_states[layer], tokens, "text_encoder")
+        of_second = chunks.emphasised(second.hidden_states[layer], tokens, "text_encoder_2")
+        states = torch.cat([of_first, of_second], dim=-1)
         of_first_chunk = second.text_embeds.unflatten(0, (len(tokens["text_encoder_2"]), -1))[:, 0]
         return {"states": chunks.side_by_side(states, tokens), "pooled": of_first_chunk}
 

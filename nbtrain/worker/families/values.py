@@ -104,6 +104,17 @@ class Noised:
 
 
 @dataclass(frozen=True)
+class Start:
+    """What sampling starts from, with one row for each picture."""
+
+    noise: Tensor
+    generators: list[torch.Generator]
+    """They made the noise, and make any more that the sampler adds."""
+    latents: Tensor | None = None
+    """For picture to picture, the picture that the noise is added to."""
+
+
+@dataclass(frozen=True)
 class SamplingSettings:
     """The size of generated images, and the settings of the sampler."""
 
@@ -115,7 +126,9 @@ class SamplingSettings:
     """The share of the steps, from the first, that use guidance. The others cost half as much."""
     source_guidance: float | None = None
     sampler: str = "dpm++"
-    """The job's setting of that name. The flow models have only Euler."""
+    """A key of `SAMPLERS`. The flow models have only Euler."""
+    denoise: float | None = None
+    """For picture to picture, the share of the steps, the last ones, that are taken."""
 
     def is_guided(self, step: int) -> bool:
         """Return whether the step with this index uses classifier-free guidance."""

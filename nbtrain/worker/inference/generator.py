@@ -12,13 +12,14 @@ from PIL import Image, ImageDraw
 from torch import Tensor, nn
 
 from nbtrain.core.errors import Fp16OverflowError
+from nbtrain.core.prompt_weights import Text
 from nbtrain.tasks import Stopped
 from nbtrain.worker import meter
 from nbtrain.worker.context import Context
 from nbtrain.worker.devices import DTYPES, HOST, moved_to
 from nbtrain.worker.encoding import encode_pixels, to_pixels
 from nbtrain.worker.families import loading
-from nbtrain.worker.families.values import Conditioning, SamplingSettings, Tensors
+from nbtrain.worker.families.values import Conditioning, SamplingSettings, Start, Tensors
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class Generated:
     image: Image.Image
     fault: str | None = None
     """Why `image` is only a placeholder."""
+    hidden: Image.Image | None = None
+    """The picture that the safety checker hid, which is only ever measured."""
 
     def notes(self, prompt: str, seed: int, sampler: SamplingSettings) -> dict[str, object]:
         """Return the metadata for the image's PNG file."""
@@ -46,7 +49,7 @@ class ImageGenerator:
         self.context = context
         self.tile = tile
 
-    def negative(self, text_of: Callable[[str], Tensors], prompt: str | None = None) -> Tensors | None:
+    def negative(self, text_of: Callable[[Text], Tensors], prompt: Text | None = None) -> Tensors | None:
         """Return the negative prompt's conditioning, or None for a model with distilled guidance."""
         family = self.context.family
         if not family.base.takes_negative_prompt:
@@ -64,14 +67,16 @@ class ImageGenerator:
         seeds: Sequence[int],
         sampler: SamplingSettings,
         source: Tensor | None = None,
+        picture: Tensors | None = None,
     ) -> list[Generated]:
-        """Generate one image for each seed. `source` is the latents of one image to start from."""
+        """Generate one image for each seed.
+
+        `source` is the latents of an image for a model that edits. `picture` is an encoded image to add noise to.
+        """
         family = self.context.family
         device = self.context.device
         dtype = self.context.dtype
-        shape = family.base.latent_shape(sampler.width, sampler.height)
         sides = (sampler.height, sampler.width)
-        noise = torch.stack([torch.randn(shape, generator=torch.Generator().manual_seed(seed)) for seed in seeds])
 
         def for_each_seed(one: Tensors) -> Tensors:
             return {name: value.to(device, dtype).expand(len(seeds), *value.shape[1:]) for name, value in one.items()}
@@ -84,7 +89,7 @@ class ImageGenerator:
         if negative:
             conditioning = replace(conditioning, negative=for_each_seed(negative))
         with denoiser.register_forward_pre_hook(self._raise_if_stopped):
-            latents = family.sample(denoiser, noise.to(device), conditioning, sampler)
+            latents = family.sample(denoiser, self._start(seeds, sampler, picture), conditioning, sampler)
         if self.context.may_overflow and not latents.isfinite().all():
             raise Fp16OverflowError
         with torch.autocast(device.type, enabled=False):  # the VAE has a precision of its own
@@ -95,14 +100,27 @@ class ImageGenerator:
             if image and not fault:
                 results.append(Generated(image))
             else:
-                results.append(_placeholder((sampler.width, sampler.height), fault))
+                results.append(Generated(_placeholder((sampler.width, sampler.height), fault), fault, image))
         return results
 
     @torch.no_grad()
-    def encode(self, source: Image.Image) -> Tensor:
-        """Return the mean latents of a source image."""
+    def encode(self, source: Image.Image) -> Tensors:
+        """Return the `mean` and the `deviation` of an image's latents."""
         with moved_to(self.context.family.set_tile(self._encoder, self.tile), self.context.device) as vae:
-            return encode_pixels(self.context, vae, to_pixels(source), "The source")["mean"]
+            return encode_pixels(self.context, vae, to_pixels(source), "The source")
+
+    def _start(self, seeds: Sequence[int], sampler: SamplingSettings, picture: Tensors | None) -> Start:
+        """Draw each seed's random numbers on the CPU, in the order in which diffusers' pipelines draw them."""
+        shape = self.context.family.base.latent_shape(sampler.width, sampler.height)
+        generators = [torch.Generator().manual_seed(seed) for seed in seeds]
+
+        def draw() -> Tensor:
+            return torch.stack([torch.randn(shape, generator=one) for one in generators]).to(self.context.device)
+
+        latents = None
+        if picture:
+            latents = picture["mean"] + picture["deviation"] * draw()
+        return Start(draw(), generators, latents)
 
     def _raise_if_stopped(self, *_: object) -> None:
         # Several processes have to stop at the same point, so they finish their pictures first.
@@ -172,10 +190,10 @@ class ImageGenerator:
         return faults
 
 
-def _placeholder(size: tuple[int, int], fault: str | None) -> Generated:
+def _placeholder(size: tuple[int, int], fault: str | None) -> Image.Image:
     image = Image.new("RGB", size, (200, 200, 200))
     text = (fault or "").replace(" ", "\n")
     ImageDraw.Draw(image).multiline_text(
         (size[0] / 2, size[1] / 2), text, "black", anchor="mm", font_size=max(8, size[0] // 16)
     )
-    return Generated(image, fault)
+    return image

@@ -9,15 +9,17 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from PIL import Image
 from torch import nn
 
 from nbtrain import events
 from nbtrain.core.files import GIB, digest
+from nbtrain.core.prompt_weights import Text
 from nbtrain.events import Stage
 from nbtrain.loras.shapes import part_of
 from nbtrain.loras.stacks import Stack
 from nbtrain.planning.search import CUDA_CONTEXT_GIB
-from nbtrain.settings.job import POLICIES, Job
+from nbtrain.settings.job import POLICIES
 from nbtrain.tasks import Channel, Embed, Sample, SampleOrder
 from nbtrain.worker import meter, startup_check
 from nbtrain.worker.cache import TextCache
@@ -84,18 +86,35 @@ class SamplingPipeline:
     def generate(self, order: SampleOrder) -> list[Generated]:
         """Generate the order's images, with consecutive seeds."""
         context = self.context
-        text = self._text(order.prompt)
-        negative = self.generator.negative(self._text, order.negative_prompt)
+        generator = self.generator
+        prompts: list[Text] = [order.prompt, order.negative_prompt or ""]
+        if order.is_typed:
+            prompts = [context.read_prompt(order.prompt), context.read_prompt(order.negative_prompt or "")]
+        text = self._text(prompts[0])
+        negative = generator.negative(self._text, prompts[1])
+        generate = functools.partial(generator.generate, self.denoiser, text, negative)
+        sampler = sampler_of(order)
         source = None
         if order.source:
-            source = self.generator.encode(order.source)
-        sampler = sampler_of(order, context.job)
+            source = generator.encode(order.source)["mean"]
+        picture = None
+        if order.image:
+            picture = generator.encode(order.image)
+
+        def second_pass(first: Generated, seed: int) -> Generated:
+            if first.fault or not order.hires:
+                return first
+            width, height = order.final_size
+            enlarged = generator.encode(first.image.resize((width, height), Image.Resampling.LANCZOS))
+            larger = replace(sampler, width=width, height=height, denoise=order.denoise)
+            return generate([seed], larger, picture=enlarged)[0]
+
         seeds = range(order.seed, order.seed + order.count)
         size = context.setup.sample_batch
         groups = [seeds[start : start + size] for start in range(0, order.count, size)]
-        results = []
+        results: list[Generated] = []
         for group in context.share_with_progress(Stage.SAMPLING, groups, units=order.count):
-            results += self.generator.generate(self.denoiser, text, negative, group, sampler, source)
+            results += map(second_pass, generate(group, sampler, source, picture), group)
         return results
 
     def held_gib(self) -> float:
@@ -106,7 +125,7 @@ class SamplingPipeline:
         return torch.cuda.memory_reserved() / GIB + CUDA_CONTEXT_GIB
 
     @torch.no_grad()
-    def _text(self, prompt: str) -> Tensors:
+    def _text(self, prompt: Text) -> Tensors:
         context = self.context
         is_adapted = any(part in self.adapted for part in context.family.base.spec.text_encoders)
         if context.family.base.spec.has_large_text_encoder and not is_adapted:
@@ -162,13 +181,14 @@ def opened(request: Sample | Embed, channel: Channel) -> Iterator[SamplingPipeli
         yield pipeline
 
 
-def sampler_of(order: SampleOrder, job: Job) -> SamplingSettings:
-    """Return the sampling settings of an order."""
+def sampler_of(order: SampleOrder) -> SamplingSettings:
+    """Return the sampling settings of an order's first pass."""
     return SamplingSettings(
         order.width,
         order.height,
         order.steps,
         order.guidance,
         source_guidance=order.source_guidance,
-        sampler=job.sampler,
+        sampler=order.sampler,
+        denoise=order.denoise if order.image else None,
     )

@@ -21,11 +21,13 @@ def sample(request: Sample, channel: Channel) -> None:
     settings = order.model_dump(exclude={"count", "seed"}, exclude_none=True)
     if order.source:
         settings["source"] = content_digest(order.source.tobytes())
+    if order.image:
+        settings["image"] = content_digest(order.image.tobytes())
     if order.further_loras:
         settings["further_loras"] = without_folders(order.further_loras)
     for seed, result in enumerate(results, order.seed):
         file = request.folder / f"{request.name}-{digest(settings)[:6]}-seed-{seed}.png"
-        notes = result.notes(order.prompt, seed, sampler_of(order, request.job)) | settings
+        notes = result.notes(order.prompt, seed, sampler_of(order)) | settings
         if order.step:
             notes["leg"] = request.segment_id
         paths.append(str(save_new(result.image, file, notes)))

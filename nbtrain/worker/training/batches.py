@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from nbtrain.core.prompt_weights import Text
 from nbtrain.data.images.buckets import crop_corner
 from nbtrain.data.photos import Photo
 from nbtrain.worker import meter
@@ -40,7 +41,7 @@ class Batches:
     """Turn draws into a `Batch`. Random numbers come from the CPU, so that every device sees the same ones."""
 
     context: Context
-    text_of: Callable[[str], Tensors]
+    text_of: Callable[[Text], Tensors]
     latents_of: Callable[[Photo, bool], Tensors]
 
     def __call__(self, draws: list[Draw]) -> Batch:

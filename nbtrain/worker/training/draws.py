@@ -82,6 +82,12 @@ class Draws:
                 draws.append(self._class_draw(photo, index // job.prior_every, job.prior_weight / count))
         return draws
 
+    def extreme_captions(self) -> tuple[str, str]:
+        """Return the shortest and the longest caption of any picture."""
+        photos = [photo for pool in self.pools.values() for photo in pool]
+        captions = sorted((caption for photo in photos for caption in photo.captions), key=len)
+        return captions[0], captions[-1]
+
     def _class_draw(self, photo: Photo, index: int, weight: float) -> Draw:
         """Return a class image's draw.
 

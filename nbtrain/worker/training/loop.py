@@ -42,14 +42,18 @@ class Loop:
         self.save_due = False
         self.has_warned_of_scale = False
 
-    def run(self) -> None:
-        """Run the remaining steps. If the user stops them, save a checkpoint and raise `Stopped`."""
+    def run(self, round_end: float = math.inf) -> None:
+        """Run the remaining steps, or those that draw before number `round_end`, and save a checkpoint.
+
+        Raises `Stopped` if the user stops them.
+        """
         trainer = self.trainer
         job = self.context.job
         if self.context.may_overflow:
             self._try_fp16()
         self._try_hardest_step()
-        while trainer.step < job.steps and not self.stop:
+        is_round_over = False
+        while trainer.step < job.steps and not self.stop and not is_round_over:
             began = time.perf_counter()
             rate = job.learning_rate * rate_factor(job, trainer.step)
             loss = self._find_gradients()
@@ -59,13 +63,14 @@ class Loop:
             self.context.emit(events.Step(step, job.steps, loss, rate, seconds, meter.peak_gib(self.context.device)))
 
             is_last = step == job.steps
-            if is_last or self.stop:
+            is_round_over = step + trainer.skipped_steps >= round_end
+            if is_last or is_round_over or self.stop:
                 self.saver.save_or_wait()
             elif self.save_due or (job.checkpoint_every and step % job.checkpoint_every == 0):
                 self.saver.save()
             if job.preview_every and (is_last or step % job.preview_every == 0) and not self.stop:
                 self.previews.show(step)
-        if trainer.step < job.steps:
+        if self.stop and trainer.step < job.steps:
             raise Stopped
 
     def _find_gradients(self) -> float:
@@ -157,15 +162,15 @@ class Loop:
         photos = [photo for pool in self.draws.pools.values() for photo in pool]
         job = self.context.job
         setup = self.context.setup
-        captions = sorted((caption for photo in photos for caption in photo.captions), key=len)
-        texts = [self.batches.text_of(caption) for caption in (captions[0], captions[-1])]
+        shortest, longest = self.draws.extreme_captions()
+        texts = [self.batches.text_of(shortest), self.batches.text_of(longest)]
         same_size = len({photo.bucket for photo in photos}) == 1
         same_text_shape = all(texts[0][name].shape == value.shape for name, value in texts[1].items())
         same_prior = len({bool(photo.class_prompt) for photo in self.draws.pools[None]}) == 1
         if same_size and same_text_shape and same_prior:
             return  # all steps are alike, so the first one is the test
         largest = max(photos, key=lambda photo: math.prod(photo.bucket))
-        draw = Draw(largest, captions[-1], flipped=False, weight=0.0, seed=0)
+        draw = Draw(largest, longest, flipped=False, weight=0.0, seed=0)
         count = math.ceil(job.images_per_step / self.context.processes.size)
         # A full pass alone, then the largest pass that can find gradients already there.
         attempts = [[min(setup.micro_batch, count)]]

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from contextlib import ExitStack
+from dataclasses import replace
 
 from nbtrain import events
 from nbtrain.core import pictures
 from nbtrain.core.errors import summary
+from nbtrain.core.prompt_weights import Text
 from nbtrain.core.run_folder import PREVIEWS
 from nbtrain.data.sources import PhotoReader
 from nbtrain.events import Stage
 from nbtrain.publishing.gallery import typed_prompts
+from nbtrain.settings.preview_prompts import PreviewPrompt
 from nbtrain.tasks import Stopped, Train
+from nbtrain.worker.context import Context
 from nbtrain.worker.failures import is_out_of_memory
 from nbtrain.worker.families.values import Tensors
 from nbtrain.worker.inference.generator import ImageGenerator
@@ -31,7 +35,7 @@ class Previews:
         self.photos = request.validation_photos
         self.folder = request.folder
         self.context = trainer.context
-        self.segment_id = request.record.segment.id
+        self.record = request.record
         self.generator = ImageGenerator(self.context, self.context.setup.preview_tile)
         # These are read at the start, since the photos' folder may be gone by the first preview.
         reader = PhotoReader(self.context.job, self.context.setup.resolution)
@@ -69,26 +73,45 @@ class Previews:
         else:
             context.emit(events.Preview(step, paths))
 
-    def _generate(self, step: int, index: int, prompt: str) -> str:
+    def _generate(self, step: int, index: int, prompt: PreviewPrompt) -> str:
         context = self.context
         model = self.trainer.model
-        seed = context.job.seed + index
+        options = prompt.options
+        seed = context.job.seed + index if options.seed is None else options.seed
+        changes = options.model_dump(include={"width", "height", "steps", "guidance"}, exclude_none=True)
         photo = self.photos[index % len(self.photos)]
         objective = objective_of(photo)
         sampler, source = objective.preview_inputs(
-            photo, context.job, context.sampler, lambda: self.batches.latents_of(photo, False)
+            photo, context.job, replace(context.sampler, **changes), lambda: self.batches.latents_of(photo, False)
         )
+        positive_text, negative_text = texts_of(prompt, context)
         with model.predicting():
-            text = self._text(prompt)
-            negative = self.generator.negative(self._text, context.job.preview_negative_prompt)
+            text = self._text(positive_text)
+            negative = self.generator.negative(self._text, negative_text)
             [result] = self.generator.generate(model.denoiser, text, negative, [seed], sampler, source)
+
         image, layout_notes = objective.present(result.image, self._references[photo])
-        notes = result.notes(prompt, seed, sampler) | {"step": step, "leg": self.segment_id} | layout_notes
-        if prompt not in typed_prompts(context.job):
+        notes = result.notes(prompt.text, seed, sampler) | layout_notes
+        notes |= {"step": step, "leg": self.record.segment.id, "base_identity": self.record.base.identity}
+        if negative_text:
+            notes["negative_prompt"] = _negative_prompt(prompt, context)
+        if prompt.text not in typed_prompts(context.job):
             del notes["prompt"]  # it is a caption, and people pass these files on
         return str(pictures.save_new(image, self.folder / PREVIEWS / f"step-{step}-{index}.png", notes))
 
-    def _text(self, prompt: str) -> Tensors:
+    def _text(self, prompt: Text) -> Tensors:
         if not self.context.job.train_text_encoder:
             return self.batches.text_of(prompt)
         return self.trainer.model.encode_text(self.context.tokens(prompt))
+
+
+def texts_of(prompt: PreviewPrompt, context: Context) -> tuple[Text, Text]:
+    """Return what the text encoder reads for a preview: its prompt, and its negative prompt, which may be empty."""
+    negative = context.read_prompt(_negative_prompt(prompt, context))
+    if prompt.is_typed:
+        return context.read_prompt(prompt.text), negative
+    return prompt.text, negative
+
+
+def _negative_prompt(prompt: PreviewPrompt, context: Context) -> str:
+    return prompt.options.negative_prompt or context.job.preview_negative_prompt or ""

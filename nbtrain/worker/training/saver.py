@@ -8,7 +8,7 @@ from contextlib import suppress
 from nbtrain import events
 from nbtrain.core.errors import UserError, summary
 from nbtrain.events import Stage
-from nbtrain.runs import checkpoints
+from nbtrain.runs import checkpoints, retention
 from nbtrain.runs.history import History
 from nbtrain.tasks import Train
 from nbtrain.worker.training.trainer import Trainer
@@ -50,7 +50,8 @@ class Saver:
                 saved = checkpoints.publish(
                     self.folder, step, lambda folder: self.trainer.write(folder, state) | origin, context.notify
                 )
-                checkpoints.prune(History([self.folder], record=self.record).checkpoints_in(self.folder), context.job)
+                history = History([self.folder], record=self.record)
+                retention.prune(history.checkpoints_in(self.folder), history, context.job)
                 context.emit(events.Saved(step, str(saved)))
             except OSError as error:
                 problem = summary(error)

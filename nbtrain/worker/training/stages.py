@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -9,8 +10,9 @@ from pathlib import Path
 
 from nbtrain import events
 from nbtrain.core.errors import DivergedError, TrainingError, UserError
+from nbtrain.core.prompt_weights import Text
 from nbtrain.data.photos import Photo
-from nbtrain.data.text_load import variants_each
+from nbtrain.data.text_load import text_load, variants_each
 from nbtrain.events import Stage
 from nbtrain.runs.checkpoints import Checkpoint
 from nbtrain.tasks import Channel, JobRequest, MakeClassImages, Stopped, Train
@@ -27,8 +29,9 @@ from nbtrain.worker.training.divergence import last_usable_step
 from nbtrain.worker.training.draws import Draws
 from nbtrain.worker.training.loop import Loop
 from nbtrain.worker.training.model import TrainingModel
-from nbtrain.worker.training.previews import Previews
+from nbtrain.worker.training.previews import Previews, texts_of
 from nbtrain.worker.training.saver import Saver
+from nbtrain.worker.training.text_rounds import TextRounds
 from nbtrain.worker.training.tracking import tracked
 from nbtrain.worker.training.trainer import Trainer
 
@@ -76,7 +79,7 @@ def _opened(request: JobRequest, channel: Channel) -> Iterator[Context]:
 
 
 def _class_images(
-    context: Context, request: JobRequest, texts: TextCache, captions: list[str]
+    context: Context, request: JobRequest, texts: TextCache, captions: list[Text]
 ) -> dict[str, list[Photo]]:
     """Return each class prompt's images. `captions` are encoded with the prompts, so that the encoders load once."""
     negative = []
@@ -94,24 +97,27 @@ def _variants(context: Context, request: JobRequest) -> CaptionVariants:
     return CaptionVariants(job, variants_each(job, context.family.base, len(request.photos)))
 
 
-def _cached_captions(context: Context, request: JobRequest) -> list[str]:
-    """Return every text that the loop and its previews read from the cache."""
-    if context.job.train_text_encoder:
-        return []
+def _captions(context: Context, request: JobRequest) -> list[Text]:
+    """Return every caption that a photo or one of the user's class images can be trained with."""
     variants = _variants(context, request)
-    negative = context.job.preview_negative_prompt
-    captions = [text for photo in request.photos for text in variants.all_of(photo)]
+    captions: list[Text] = [text for photo in request.photos for text in variants.all_of(photo)]
     for images in request.own_class_images.values():
         for image in images:
             captions += image.captions
-    captions += request.preview_prompts
-    if negative and request.preview_prompts:
-        captions.append(negative)
-    previews_use_guidance = request.preview_prompts and context.family.base.takes_negative_prompt
     drops_inputs = any(objective_of(photo).input_dropout(context.job) for photo in request.photos)
-    if context.job.caption_dropout or drops_inputs or previews_use_guidance:
+    if context.job.caption_dropout or drops_inputs:
         captions.append("")
     return captions
+
+
+def _preview_texts(context: Context, request: JobRequest) -> list[Text]:
+    texts = []
+    for prompt in request.preview_prompts:
+        positive, negative = texts_of(prompt, context)
+        texts.append(positive)
+        if context.family.base.takes_negative_prompt:
+            texts.append(negative)
+    return texts
 
 
 def _train_and_export(context: Context, request: Train) -> None:
@@ -143,12 +149,22 @@ def _newest_checkpoint(context: Context, request: Train) -> Checkpoint | None:
     return context.processes.from_main(lambda: request.history().checkpoint())
 
 
-def _prepare_data(context: Context, request: Train) -> tuple[Batches, Draws]:
-    """Fill the caches of text, class images and latents, and return what reads from them."""
+def _prepare_data(context: Context, request: Train) -> tuple[Batches, Draws, TextRounds | None]:
+    """Fill the caches of text, class images and latents, and return what reads from them.
+
+    Captions that are too many for the cache are left to the rounds.
+    """
     job = context.job
+    base = context.family.base
     texts = TextCache(context)
     latents = LatentCache(context)
-    class_images = _class_images(context, request, texts, _cached_captions(context, request))
+    round_size = text_load(job, base, [photo.captions for photo in request.photos]).round_size(base)
+    to_encode = []
+    if not job.train_text_encoder:
+        to_encode += _preview_texts(context, request)
+        if not round_size:
+            to_encode += _captions(context, request)
+    class_images = _class_images(context, request, texts, to_encode)
     context.release_memory()
     views = []
     for photo in request.photos:
@@ -160,17 +176,44 @@ def _prepare_data(context: Context, request: Train) -> tuple[Batches, Draws]:
     latents.fill(views)
     context.release_memory()
 
-    def text_of(caption: str) -> Tensors:
-        if job.train_text_encoder:
-            return context.family.tokenize([caption])
-        return texts.read(caption)
-
     draws = Draws(job, request.trained_photos, class_images, _variants(context, request))
-    return Batches(context, text_of, latents.read), draws
+    rounds = None
+    if round_size:
+        rounds = TextRounds(context, request, draws, round_size)
+
+    def text_of(text: Text) -> Tensors:
+        if job.train_text_encoder:
+            assert isinstance(text, str)
+            return context.family.tokenize([text])
+        if rounds and text in rounds.texts:
+            return rounds.cache.read(text)
+        return texts.read(text)
+
+    return Batches(context, text_of, latents.read), draws, rounds
 
 
 def _train(context: Context, request: Train, checkpoint: Checkpoint | None) -> None:
-    batches, draws = _prepare_data(context, request)
+    batches, draws, rounds = _prepare_data(context, request)
+    if not rounds:
+        _train_round(context, request, checkpoint, batches, draws, math.inf)
+        return
+    # The text encoder and the model do not fit together, so each round loads the model from the last one's checkpoint.
+    step = skipped = 0
+    while step < context.job.steps:
+        if checkpoint:
+            skipped = checkpoint.state["passed_over"]
+            step = checkpoint.step
+        round_end = rounds.encode_from(step + skipped, context.job.steps - step)
+        step = _train_round(context, request, checkpoint, batches, draws, round_end)
+        context.release_memory()
+        checkpoint = _newest_checkpoint(context, request)
+    rounds.discard()
+
+
+def _train_round(
+    context: Context, request: Train, checkpoint: Checkpoint | None, batches: Batches, draws: Draws, round_end: float
+) -> int:
+    """Load the model, train it until the job or the round ends, and return the step that it has reached."""
     context.emit(events.Progress(Stage.LOADING))
     model = TrainingModel(context, context.load)
     if context.job.init_lora and not checkpoint:
@@ -181,7 +224,8 @@ def _train(context: Context, request: Train, checkpoint: Checkpoint | None) -> N
     context.emit(events.Started(trainer.step, context.processes.size, not checkpoint or checkpoint.is_exact))
     context.emit(events.Progress(Stage.TRAINING, trainer.step, context.job.steps))
     meter.peak_gib(context.device)  # resets the peak, so that loading does not count toward the first step
-    Loop(trainer, draws, batches, Saver(trainer, request), Previews(trainer, batches, request)).run()
+    Loop(trainer, draws, batches, Saver(trainer, request), Previews(trainer, batches, request)).run(round_end)
+    return trainer.step
 
 
 def _export(context: Context, request: Train) -> None:
@@ -202,7 +246,9 @@ def _export(context: Context, request: Train) -> None:
 def _roll_back(context: Context, request: Train, unusable_step: int | None) -> int:
     """Find the last usable step after divergence, report it to the kernel, and return it."""
     context.release_memory()
-    batches, _ = _prepare_data(context, request)
+    batches, _, rounds = _prepare_data(context, request)
+    if rounds:
+        rounds.encode_from(0, 1)
     context.emit(events.Progress(Stage.TRAINING))
     at_most = context.job.steps
     if unusable_step is not None:

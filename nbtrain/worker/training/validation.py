@@ -17,11 +17,15 @@ DRAWS = 8
 def validation_loss(model: TrainingModel, batches: Batches, photos: list[Photo]) -> float:
     """Return the mean loss over photos that are spread through the set, at evenly spaced noise levels."""
     total = torch.zeros((), device=model.context.device)
-    stride = max(1, len(photos) // DRAWS)
-    for index in range(DRAWS):
-        photo = photos[index * stride % len(photos)]
+    for index, photo in enumerate(spread_through(photos)):
         seed = seed_for("validation", index)
         level = (index + 0.5) / DRAWS
         total += model(batches([Draw(photo, photo.caption, flipped=False, weight=1 / DRAWS, seed=seed, level=level)]))
     model.adapters.switch_off()
     return total.item()
+
+
+def spread_through(photos: list[Photo]) -> list[Photo]:
+    """Return the photos that the loss is computed on. Those of a small set come more than once."""
+    stride = max(1, len(photos) // DRAWS)
+    return [photos[index * stride % len(photos)] for index in range(DRAWS)]
