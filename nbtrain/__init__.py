@@ -3,7 +3,20 @@
 from importlib import metadata as _metadata
 
 from nbtrain import events
-from nbtrain.api import cache_priors, caption, check, compare, demo, flush_drive, notebook, plan, train, train_all
+from nbtrain.api import (
+    audit,
+    cache_priors,
+    caption,
+    check,
+    clean,
+    compare,
+    demo,
+    flush_drive,
+    notebook,
+    plan,
+    train,
+    train_all,
+)
 from nbtrain.core.errors import NbtrainError, TrainingError, UserError
 from nbtrain.core.hosts import project
 from nbtrain.core.practice import practice_model
@@ -30,9 +43,11 @@ __all__ = [
     "Run",
     "TrainingError",
     "UserError",
+    "audit",
     "cache_priors",
     "caption",
     "check",
+    "clean",
     "compare",
     "demo",
     "doctor",

@@ -10,6 +10,7 @@ from typing import Any
 
 from PIL import Image
 
+from nbtrain.auditing.audit import Audit
 from nbtrain.core import hosts, pictures
 from nbtrain.core.bars import say
 from nbtrain.core.errors import UserError
@@ -17,7 +18,7 @@ from nbtrain.core.pictures import Pictures
 from nbtrain.data.layouts.own_files import MADE_FOR
 from nbtrain.data.report import Report
 from nbtrain.events import Listener
-from nbtrain.kernel import captioning, comparison, job_queue, local, masking, training, warm_worker
+from nbtrain.kernel import auditing, captioning, cleaning, comparison, job_queue, local, masking, training, warm_worker
 from nbtrain.kernel.process import saving_on_sigterm
 from nbtrain.kernel.progress import ProgressBar, or_progress_bar, photo_counter
 from nbtrain.kernel.run import Run
@@ -106,6 +107,18 @@ def check(job: JobOrFile) -> Report:
     return resolved.report()
 
 
+def audit(job: JobOrFile, on_event: Listener | None = None) -> Audit:
+    """Look for photos that would spoil the result, and return a finding for each, with what to do.
+
+    It finds blur, bad exposure, heavy compression, near-duplicates, an odd one out, a subject that is too small, and a
+    set with only one background or pose. It downloads the image model DINOv2, and changes no file.
+    """
+    listener = or_progress_bar(on_event)
+    resolved = Resolver(photo_counter(listener)).resolve(_as_job(job))
+    resolved.require_usable()
+    return auditing.audit(resolved, listener)
+
+
 def caption(job: JobOrFile, on_event: Listener | None = None) -> captioning.Captions:
     """Caption each photo that has no caption of its own with the job's `caption_model`, and return the captions.
 
@@ -124,6 +137,19 @@ def plan(job: JobOrFile, gpu: str | float | None = None) -> Plan:
     listener = ProgressBar()
     resolved = Resolver(photo_counter(listener)).resolve(_as_job(job), for_a_plan=True)
     return local.plan_for_card(resolved, gpu, listener)
+
+
+def clean(run: Run | str | os.PathLike[str] | None = None, dry_run: bool = False) -> cleaning.DiskUse:
+    """Free the disk space of what can be made again, and return a table of what the run and the caches took.
+
+    That is the cache's encoded captions, encoded photos and class images, and the exports of a run's earlier steps.
+    Checkpoints, the last and the best step's exports, samples and your own files are never deleted. `run` may also be
+    a project's folder. With `dry_run`, nothing is deleted.
+    """
+    runs = []
+    if run is not None:
+        runs = comparison.open_runs(run)
+    return cleaning.clean(runs, dry_run)
 
 
 def notebook(name: str, job: JobOrFile | None = None, output: str | os.PathLike[str] | None = None) -> Path:

@@ -88,6 +88,7 @@ def _parser() -> argparse.ArgumentParser:
     subcommands = parser.add_subparsers(required=True, metavar="COMMAND")
     _add_demo(subcommands)
     _add_check(subcommands)
+    _add_audit(subcommands)
     _add_caption(subcommands)
     _add_plan(subcommands)
     _add_train(subcommands)
@@ -98,6 +99,7 @@ def _parser() -> argparse.ArgumentParser:
     _add_lora(subcommands)
     _add_export(subcommands)
     _add_push(subcommands)
+    _add_clean(subcommands)
     _add_notebook(subcommands)
     _add_doctor(subcommands)
     return parser
@@ -144,6 +146,11 @@ def _add_check(subcommands: _Subcommands) -> None:
     parser = _add_command(subcommands, "check", commands.check, purpose)
     _add_job_arguments(parser)
     parser.add_argument("--save", metavar="DIR", help="write the cropped photos and a contact sheet to this folder")
+
+
+def _add_audit(subcommands: _Subcommands) -> None:
+    purpose = "find blurry, dark, repeated or unrelated photos, and say what to do about each"
+    _add_job_arguments(_add_command(subcommands, "audit", commands.audit, purpose))
 
 
 def _add_caption(subcommands: _Subcommands) -> None:
@@ -208,9 +215,15 @@ def _add_sample(subcommands: _Subcommands) -> None:
 
 
 def _add_score(subcommands: _Subcommands) -> None:
-    purpose = "score the kept checkpoints, show their samples side by side, and recommend one"
+    purpose = "score the kept checkpoints, show their samples, and say how the run went and what to do next"
     parser = _add_command(subcommands, "score", commands.score, purpose)
     _add_run_arguments(parser)
+    parser.add_argument(
+        "--count", type=int, help="score every kept step on this many images (default: a fifth of the training's time)"
+    )
+    parser.add_argument(
+        "--strengths", type=float, nargs="+", metavar="S", help="save a grid of the steps by these LoRA strengths"
+    )
 
 
 def _add_compare(subcommands: _Subcommands) -> None:
@@ -260,6 +273,22 @@ def _add_export(subcommands: _Subcommands) -> None:
         "(default: lora, or folder for a full fine-tune)",
     )
     parser.add_argument("--step", type=int, help=_STEP_HELP)
+    parser.add_argument("--civitai", action="store_true", help="write a folder and a zip to upload to Civitai")
+    kit = parser.add_argument_group("with --civitai", "These words are remembered for the next export.")
+    kit.add_argument("--title", help="the LoRA's title, which also names its file (default: the run's name)")
+    kit.add_argument("--author", help="your name, as others should see it")
+    kit.add_argument("--description", help="your own words, which come before the trigger word and the settings")
+    kit.add_argument("--licence", "--license", help="the LoRA's licence (default: the base model's)")
+    parser.add_argument("--gallery", nargs="*", metavar="PICTURE", help="with --civitai, the samples to take")
+
+
+def _add_clean(subcommands: _Subcommands) -> None:
+    purpose = "show what a run and the caches take on the disk, and free what can be made again"
+    parser = _add_command(subcommands, "clean", commands.clean, purpose)
+    parser.add_argument(
+        "run", metavar="RUN", nargs="?", help="a run's or a project's folder (default: only the caches)"
+    )
+    parser.add_argument("--dry-run", action="store_true", help="show the sizes, and delete nothing")
 
 
 def _add_push(subcommands: _Subcommands) -> None:

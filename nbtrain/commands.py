@@ -18,6 +18,7 @@ from nbtrain.core.findings import Level, at_level, summarise
 from nbtrain.core.text import clean_location, decode_text
 from nbtrain.data.layouts.own_files import MADE_FOR
 from nbtrain.data.photos import Photo
+from nbtrain.kernel.judges.strengths import require_strengths
 from nbtrain.recipes.documents import MOST_BYTES
 from nbtrain.recipes.importing import import_recipe
 from nbtrain.settings import jobfile
@@ -29,6 +30,10 @@ FAILED = 1
 MISTAKE = 2
 STOPPED = 130
 
+_SAMPLE_SETTINGS = (
+    *("base", "strength", "negative_prompt", "size", "steps", "guidance", "sampler"),
+    *("source", "source_guidance", "image", "hires", "denoise"),
+)
 # A LoRA file and its strength, such as "style.safetensors:0.5".
 _FILE_WITH_STRENGTH = re.compile(r"(?P<file>.+):(?P<strength>-?\d*\.?\d+)")
 # An argument of `import` that is this long is a recipe's text, and cannot be a path.
@@ -165,6 +170,12 @@ def _describe_photo(photo: Photo, is_held_out: bool) -> dict[str, Any]:
     }
 
 
+def audit(options: argparse.Namespace) -> Result:
+    """Audit a job's photos, and list the findings."""
+    result = nbtrain.audit(_load_job(options))
+    return Result(repr(result), result.to_json())
+
+
 def caption(options: argparse.Namespace) -> Result:
     """Caption the photos that have no caption, and list the captions."""
     captions = nbtrain.caption(_load_job(options))
@@ -181,18 +192,7 @@ def sample(options: argparse.Namespace) -> Result:
     """Generate images from a run or a LoRA file, and list their paths."""
     if options.prompt is None and not options.source:
         raise nbtrain.UserError("Say what to draw with --prompt, or for a run with pairs, give a --source.")
-    names: tuple[str, ...] = (
-        "base",
-        "strength",
-        "negative_prompt",
-        "size",
-        "steps",
-        "guidance",
-        "source",
-        "source_guidance",
-    )
-    names += ("sampler", "image", "hires", "denoise")
-    settings = {name: getattr(options, name) for name in names}
+    settings = {name: getattr(options, name) for name in _SAMPLE_SETTINGS}
     settings["loras"] = [_split_strength(argument) for argument in options.lora or []]
 
     is_lora_file = os.path.isfile(clean_location(options.run)) or options.run.endswith(".safetensors")
@@ -232,16 +232,37 @@ def lora(options: argparse.Namespace) -> Result:
 
 
 def export(options: argparse.Namespace) -> Result:
-    """Write a run's weights at one step, and report their path."""
+    """Write a run's weights at one step, or its kit for Civitai, and report where they are."""
+    about_the_kit = {name: getattr(options, name) for name in ("title", "author", "description", "licence", "gallery")}
+    if options.civitai:
+        if options.layout not in (None, "lora"):
+            raise nbtrain.UserError("--civitai exports the LoRA itself. Leave --layout out.")
+        kit = _open_run(options).export_civitai(options.step, **about_the_kit)
+        return Result(repr(kit), kit.to_json())
+    for name, value in about_the_kit.items():
+        if value is not None:
+            raise nbtrain.UserError(f"--{name} is for the Civitai kit. Add --civitai, or leave it out.")
     path = str(_open_run(options).export(options.step, options.layout))
     return Result(path, {"weights": path})
+
+
+def clean(options: argparse.Namespace) -> Result:
+    """Free what can be made again, and report what a run and the caches took."""
+    use = nbtrain.clean(options.run, options.dry_run)
+    return Result(repr(use), use.to_json())
 
 
 def score(options: argparse.Namespace) -> Result:
     """Score a run's checkpoints, and save a grid of their samples."""
     run = _open_run(options)
-    scores = run.score()
-    grid = pictures.save_new(run.compare(), run.path / "samples" / "compare.png", {MADE_FOR: "compare"})
+    if options.strengths:
+        require_strengths(run.job, options.strengths)
+    scores = run.score(options.count)
+    sheet = scores.sheet
+    if options.strengths:
+        sheet = run.compare(count=1, strengths=options.strengths)
+    assert sheet
+    grid = pictures.save_new(sheet, run.path / "samples" / "compare.png", {MADE_FOR: "compare"})
     return Result(f"{scores!r}\nLook at {grid}", scores.to_json() | {"grid": str(grid)})
 
 

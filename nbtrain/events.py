@@ -18,6 +18,7 @@ class Stage(StrEnum):
     CHECKING_PHOTOS = "checking photos"
     CAPTIONING = "writing captions"
     MASKING = "finding the subject"
+    AUDITING = "auditing the photos"
     PROFILING = "measuring this architecture"
     DOWNLOADING = "downloading the model"
     CHECKING_INSTALLATION = "checking the installation"

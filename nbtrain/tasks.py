@@ -248,6 +248,15 @@ class FindMasks(_Request):
     dino: Path
 
 
+@dataclass(frozen=True)
+class MeasurePhotos(_Request):
+    """Put the audit's measures of each photo into the cache."""
+
+    job: Job
+    photos: list[Photo]
+    dino: Path
+
+
 class FitProfile(ModelRequest):
     """Trace an architecture that ships with no profile, in the setup's precision."""
 
@@ -279,6 +288,7 @@ Request = (
     | Embed
     | WriteCaptions
     | FindMasks
+    | MeasurePhotos
     | FitProfile
     | CheckInstallation
     | TimeStep

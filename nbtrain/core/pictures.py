@@ -96,6 +96,11 @@ def is_whole(path: Path) -> bool:
     return _load_if_intact(path) is not None
 
 
+def is_own(path: Path) -> bool:
+    """Return whether `save_png` wrote the file, and its pixels have not changed since."""
+    return _PIXELS in notes(path)
+
+
 def pixel_hash(path: Path) -> str:
     """Return a hash of a file's pixels, or "" if it is missing, damaged or edited."""
     image = _load_if_intact(path)

@@ -21,7 +21,7 @@ from nbtrain.kernel.run import Run
 from nbtrain.projects.attempts import attempts_beside, names_of
 from nbtrain.runs.differences import differences, in_words
 from nbtrain.scoring.closeness import Closeness
-from nbtrain.scoring.scores import Row, are_close
+from nbtrain.scoring.rows import Row, are_close, with_error
 
 
 @dataclass
@@ -136,7 +136,7 @@ def _open_rows(runs: Any) -> list[ComparedRun]:
         if _is_run_and_step(item):
             run_or_folder = item[0]
             step = item[1]
-        for run in _open_runs(run_or_folder):
+        for run in open_runs(run_or_folder):
             if not run.step and is_single:  # an attempt that never got going
                 continue
             if not run.step:
@@ -157,7 +157,7 @@ def _open_rows(runs: Any) -> list[ComparedRun]:
     return [ComparedRun(run, step, name, own) for (run, step), name, own in zip(chosen, names, settings, strict=True)]
 
 
-def _open_runs(item: Any) -> list[Run]:
+def open_runs(item: Any) -> list[Run]:
     """Return the run that `item` is or names, or all the runs in a project's folder or any other."""
     if isinstance(item, Run):
         return [item]
@@ -185,9 +185,9 @@ def _verdict(rows: list[ComparedRun]) -> str:
     best_name, top = max(named_scores, key=lambda pair: pair[1].score)
     close = []
     for name, scores in named_scores:
-        if scores is not top and (are_close(scores, top) or scores.score == top.score):
+        if scores is not top and are_close(scores, top):
             close.append(name)
-    verdict = f"{best_name} scores best: {top.score:.2f} ± {top.error:.2f}."
+    verdict = f"{best_name} scores best: {with_error(top)}."
     if close:
         verdict += f" Too close to tell apart from it: {', '.join(close)}."
     return verdict

@@ -6,6 +6,7 @@ import html
 import os
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,10 @@ from nbtrain.core.text import clean_location, tidy, with_trigger
 from nbtrain.data.images.source_picture import Picture
 from nbtrain.events import Listener, Notice
 from nbtrain.kernel import exports
+from nbtrain.kernel.civitai_export import export_kit
 from nbtrain.kernel.judges.catalog import judge_of
+from nbtrain.kernel.judges.judge import step_labels
+from nbtrain.kernel.judges.strengths import steps_by_strengths
 from nbtrain.kernel.progress import or_progress_bar
 from nbtrain.kernel.sampling.run_sampler import RunSampler
 from nbtrain.loras.stacks import as_stack
@@ -28,13 +32,18 @@ from nbtrain.mirroring.working_copies import open_history
 from nbtrain.projects.attempts import attempts_beside
 from nbtrain.publishing import hub, hub_access
 from nbtrain.publishing.gallery import chosen_gallery
+from nbtrain.publishing.kit import Kit
+from nbtrain.publishing.listing import Listing
 from nbtrain.resolving.moves import job_at
 from nbtrain.runs import replay
 from nbtrain.runs.history import History
 from nbtrain.runs.manifest import Entry
 from nbtrain.scoring.scores import Best, Scores, stored_scores
+from nbtrain.scoring.verdicts import training_of
 from nbtrain.settings.job import Job
 from nbtrain.settings.methods import Layout
+
+_MOST_SCORED = 1000
 
 
 class Run:
@@ -128,8 +137,11 @@ class Run:
         return Pictures(replay.previews(self.path, self._history().require_record()), "Previews, in order of steps")
 
     @property
-    def best(self) -> Best:
-        """The step that scores best, as an int with a `reason`. The run is scored first if it has not been."""
+    def best(self) -> Best | None:
+        """The step that scores best, as an int with a `reason`, or None if no step beats the base model.
+
+        The run is scored first if it has not been.
+        """
         scores = stored_scores(self._history()) or self.score()
         return scores.best
 
@@ -152,26 +164,77 @@ class Run:
             )
         return self._exported(step, layout, or_progress_bar(on_event)).path
 
-    def score(self, count: int = 12, on_event: Listener | None = None) -> Scores:
-        """Score every kept step, and save the table as scores.json.
+    def export_civitai(
+        self,
+        step: int | None = None,
+        *,
+        title: str | None = None,
+        author: str | None = None,
+        description: str | None = None,
+        licence: str | None = None,
+        gallery: Iterable[str | os.PathLike[str]] | None = None,
+        on_event: Listener | None = None,
+    ) -> Kit:
+        """Write a folder and a zip for Civitai, with the LoRA, samples that link to it, and a description.
+
+        Nothing is uploaded. The title, the author, the description and the licence are remembered for the next export.
+
+        Args:
+            step: One of `steps`. By default, the latest.
+            title: The LoRA's title, which also names its file. At first, the run's name.
+            author: Your name, as others should see it.
+            description: Your own words, which come before the trigger word and the settings.
+            licence: The LoRA's licence. At first, the base model's.
+            gallery: Files of that step's samples or previews. By default, those that a push would take. If there are
+                none, four samples are drawn.
+            on_event: A function that receives progress events. By default, a progress bar is shown.
+
+        Returns:
+            The kit, with its `folder` and its `zip`, which are in the run's `civitai` folder.
+        """
+        if not self.job.training_method.has_frozen_base:
+            raise UserError(
+                'The kit for Civitai is for a LoRA. Export this full model with layout="single_file".',
+                code="not_a_lora",
+            )
+        listener = or_progress_bar(on_event)
+        listing = Listing.load(self.path, self.record)
+        listing = listing.changed(title=title, author=author, description=description, licence=licence)
+        shown = None
+        if gallery is not None:
+            shown = chosen_gallery(gallery)
+        weights = self._exported(step, "lora", listener)
+
+        def draw(prompt: str) -> None:
+            self._require_own_base()
+            self.sample(prompt, step=weights.step, on_event=listener)
+
+        return export_kit(self._history(), weights, listing, shown, self._sampler, draw, listener)
+
+    def score(self, count: int | None = None, on_event: Listener | None = None) -> Scores:
+        """Score the kept steps, come to a verdict, and save both as scores.json.
 
         Samples of the subject are compared with the photos by DINOv2. A run that learned from pairs is scored by how
         close its results come to the true pictures.
 
         Args:
-            count: The number of subject pictures to generate for each step, along with half as many of its class.
-                For pairs, the most held-out pairs to use.
+            count: The number of subject pictures to generate for every kept step, along with half as many of its
+                class. For pairs, the most held-out pairs to use. By default, as many pictures and steps are scored as
+                fit in a fifth of the training's time.
             on_event: A function that receives progress events. By default, a progress bar is shown.
 
         Returns:
-            A table with a row for each step. Its `best` is the step to keep.
+            A table with a row for each scored step. It has a `verdict`, its `evidence`, the `advice` on what to do
+            next, and any `best` step.
         """
+        if count is not None and (not isinstance(count, int) or not 1 <= count <= _MOST_SCORED):
+            raise UserError(f"count is {count!r}. Give a whole number from 1 to {_MOST_SCORED}, or leave it out.")
         listener = or_progress_bar(on_event)
         history = self._history(thorough=True)
         exports.chosen_step(history, None)  # raises if nothing is saved
         self._require_own_base()
-        weights = {step: self.export(step, on_event=listener) for step in history.steps}
-        scores = judge_of(self.job).score(self._sampler, weights, count, listener)
+        scores = judge_of(self.job).score(self, history.steps, count, listener)
+        scores = replace(scores, training=training_of(history.require_record()))
         scores.save(history, lambda text: listener(Notice(text)))
         return scores
 
@@ -283,6 +346,8 @@ class Run:
         count: int = 2,
         seed: int = 0,
         on_event: Listener | None = None,
+        *,
+        strengths: Sequence[float] | None = None,
     ) -> Image.Image:
         """Return a grid with a row for the base model and for each kept step, with the same seeds in every row.
 
@@ -294,6 +359,7 @@ class Run:
             count: The number of pictures for each prompt in a row.
             seed: The seed of the first picture for each prompt.
             on_event: A function that receives progress events. By default, a progress bar is shown.
+            strengths: LoRA strengths, such as [0.6, 0.8, 1]. The grid then has columns for each of them.
 
         Returns:
             The grid, as one PIL image.
@@ -301,10 +367,9 @@ class Run:
         listener = or_progress_bar(on_event)
         history = self._history(thorough=True)
         self._require_own_base()
-        labels = {step: f"Step {step}" for step in history.steps}
-        scores = stored_scores(history)
-        if scores:
-            labels[int(scores.best)] += ": recommended"
+        labels = step_labels(history.steps, stored_scores(history))
+        if strengths is not None:
+            return steps_by_strengths(self, labels, prompts, strengths, count, seed, listener)
         return judge_of(self.job).compare_steps(self, labels, prompts, count, seed, listener)
 
     def push(

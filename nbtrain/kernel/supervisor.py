@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from nbtrain import events
 from nbtrain.core import hosts
+from nbtrain.core.cache_lock import using_cache
 from nbtrain.core.errors import TrainingError, UserError
 from nbtrain.events import Stage
 from nbtrain.kernel import local, process
@@ -90,7 +91,7 @@ class Supervisor:
         request: Train | MakeClassImages = MakeClassImages(*common)
         if writer:
             request = Train(*common, writer.record, writer.folder, writer.copies)
-        with process.Worker(setup.device, setup.processes) as worker:
+        with using_cache(), process.Worker(setup.device, setup.processes) as worker:
             return worker.run(request, self.handle, self._forward_mirror_events)
 
     def _recover(self, failure: events.Failed) -> bool:

@@ -171,6 +171,17 @@ def copy_without(source: Path, target: Path, keys: Collection[str]) -> None:
             file.write(json.dumps(table, separators=(",", ":"), ensure_ascii=False).encode().ljust(length))
 
 
+def copy_with_metadata(source: Path, target: Path, metadata: dict[str, str]) -> None:
+    """Copy a file with other metadata. Its tensors' bytes stay as they are."""
+    with source.open("rb") as old, target.open("wb") as new:
+        table = json.loads(old.read(int.from_bytes(old.read(8), "little")))
+        table["__metadata__"] = dict(sorted(metadata.items()))
+        header = json.dumps(table, separators=(",", ":")).encode()
+        header += b" " * (-len(header) % 8)  # so that the tensors are aligned
+        new.write(len(header).to_bytes(8, "little") + header)
+        shutil.copyfileobj(old, new)
+
+
 def sort_metadata(file: Path) -> None:
     """Sort a file's metadata by key, in place.
 

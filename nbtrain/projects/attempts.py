@@ -140,6 +140,11 @@ def output_for_variation(job: Job, attempts: list[Attempt], resolver: Resolver, 
     return _new_output(Path(job.output), attempts, taken)
 
 
+def unused_output(output: Path) -> Path:
+    """Return the folder for a new attempt beside the run in `output`."""
+    return _new_output(output, read_attempts(output), taken=[output])
+
+
 def _fit(job: Job, attempt: Attempt, resolver: Resolver) -> _Fit:
     try:
         resolved = resolver.resolve(_at(job, attempt.output), EarlierRun(attempt.record, attempt.step))

@@ -7,9 +7,10 @@ import math
 import re
 import unicodedata
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from nbtrain.auditing.measures import Measures
 from nbtrain.core.errors import UserError
 from nbtrain.core.findings import Level, at_level, summarise
 from nbtrain.core.text import counted
@@ -19,12 +20,13 @@ from nbtrain.data.photos import Photo
 from nbtrain.data.reading import SMALL_SUBJECT
 from nbtrain.data.training_set import Item, TrainingSet
 from nbtrain.projects.close_up import CloseUp
+from nbtrain.projects.grid_audit import GridAudit
 from nbtrain.projects.project import Project
 
 PAGE = 12
 _MOST_OTHERS = 6
 _WORTH_A_LOOK = (Level.ERROR, Level.WARNING)
-FILTERS = {"all": "All photos", "warnings": "With warnings", "removed": "Removed"}
+FILTERS = {"all": "All photos", "warnings": "With warnings", "audit": "Doubted by the audit", "removed": "Removed"}
 
 
 @dataclass
@@ -37,6 +39,7 @@ class Pages:
     filter: str = "all"
     message: str = ""
     is_error: bool = False
+    audit: GridAudit = field(default_factory=GridAudit)
     _undo: Callable[[], object] | None = None
     _matches: list[str] | None = None
     """The names of the photos to show. They outlast an edit, so that a tile does not vanish under the cursor."""
@@ -118,6 +121,15 @@ class Pages:
             message += f' In {len(others)}, "{old}" stays where it may mean something else. Search finds them.'
         self.say(message, undo=project.undo_since(before))
 
+    def show_audit(self, measures: dict[str, Measures]) -> None:
+        """Put the audit's findings on the tiles, and show only the photos that have any."""
+        self.audit.add(measures)
+        shown = self.project.shown
+        assert shown
+        audit = self.audit.of(shown.data)
+        self.say(audit.summary())
+        self.show(search="", filter="audit" if any(finding.file for finding in audit.findings) else "all")
+
     def close_up(self, file: str) -> CloseUp:
         """Return one photo, to look at and to paint its mask."""
         shown = self.project.shown
@@ -179,15 +191,21 @@ class Pages:
         if not data.pending:  # these depend on all photos
             held_out = pairing.held_out(data.job, data.photos)
             view["offers"] = _offers(data)
+            if self.audit.lacks_any(data):
+                view["offers"]["audit"] = "Audit the photos"
         if self.is_narrowed:
             view["matches"] = f"{len(self._matching(data))} found"
 
         duplicates = {one.file: one.message for one in data.findings if one.code == "duplicate"}
         removed = {item.name for item in data.excluded_items}
-        tiles = [
-            self._tile(item, item.name in removed, duplicates.get(item.name), held_out)
-            for item in self._on_this_page(data)
-        ]
+        doubts = self.audit.by_file(data)
+        tiles = []
+        for item in self._on_this_page(data):
+            # The audit knows which of two duplicates is the worse.
+            remarks = doubts.get(item.name, [])
+            if item.name in duplicates and not self.audit.has_seen(item):
+                remarks = [duplicates[item.name]]
+            tiles.append(self._tile(item, item.name in removed, remarks, held_out))
         return view | {
             "heading": _heading(data),
             "pending": data.pending,
@@ -213,10 +231,13 @@ class Pages:
         items = list(data.items)
         if self.filter == "removed":
             items = list(data.excluded_items)
+        elif self.filter == "audit":
+            doubts = self.audit.by_file(data)
+            items = [one for one in items if one.name in doubts]
         elif self.filter == "warnings":
             draft = self.project.settings.draft
             warned_of = {one.file for one in data.findings if one.code == "duplicate"}
-            warned_of |= {*draft.displaced, *draft.readmitted}
+            warned_of |= {*draft.displaced, *draft.readmitted, *self.audit.by_file(data)}
             items = [one for one in items if one.name in warned_of or at_level(one.findings, *_WORTH_A_LOOK)]
         words = _plain(self.search).split()
         if words:
@@ -235,15 +256,14 @@ class Pages:
             and finding.level is not Level.ERROR
             and finding.code not in ("duplicate", "excluded")
         ]
-        lines = summarise(others)
+        lines = [*self.audit.by_file(data).get("", []), *summarise(others)]
         if len(lines) > _MOST_OTHERS:
             return [*lines[:_MOST_OTHERS], f"and {len(lines) - _MOST_OTHERS} more"]
         return lines
 
-    def _tile(self, item: Item, is_removed: bool, duplicate: str | None, held_out: list[Photo]) -> dict[str, Any]:
+    def _tile(self, item: Item, is_removed: bool, remarks: list[str], held_out: list[Photo]) -> dict[str, Any]:
         warnings = [finding.message for finding in at_level(item.findings, Level.WARNING)]
-        if duplicate:
-            warnings.append(duplicate)
+        warnings += [remark for remark in remarks if remark not in warnings]
         if displaced := self.project.settings.draft.displaced.get(item.name):
             warnings.append(f'its file has changed, so your caption no longer applies: "{displaced}"')
         if item.name in self.project.settings.draft.readmitted:

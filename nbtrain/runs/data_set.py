@@ -11,7 +11,7 @@ import math
 import zipfile
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +47,8 @@ class References:
     pairs: list[Pair]
     are_held_out: bool
     """False if the pairs were trained on."""
+    subject_files: list[str] = field(default_factory=list)
+    """The names of the photos in `subject`."""
 
 
 def name_of(data: TrainingSet) -> str:
@@ -92,10 +94,15 @@ def references_of(data: TrainingSet) -> References:
         pairs = [Pair(reader.source_crop(photo), reader.crop(photo), photo.caption) for photo in shown]
         return References([], pairs, bool(pairing.held_out(data.job, data.photos)))
     photos = [item.photo for item in data.items if item.photo and item.scanned.concept_number == 1]
-    stride = max(1, math.ceil(len(photos) / _MOST_PICTURES))
+    photos = photos[:: _stride(len(photos))]
     # Samples show a whole scene, so the photos are not cropped to their subject either.
-    subject = [_shrunk(reader.crop(replace(photo, box=None))) for photo in photos[::stride]]
-    return References(subject, pairs=[], are_held_out=False)
+    subject = [_shrunk(reader.crop(replace(photo, box=None))) for photo in photos]
+    return References(subject, pairs=[], are_held_out=False, subject_files=[photo.file for photo in photos])
+
+
+def _stride(photos: int) -> int:
+    """Return n, where every n-th of that many photos is stored."""
+    return max(1, math.ceil(photos / _MOST_PICTURES))
 
 
 def _read(file: Path) -> References:
@@ -110,7 +117,8 @@ def _read(file: Path) -> References:
             Pair(picture("source", number), picture("truth", number), caption)
             for number, caption in enumerate(index["pair_captions"])
         ]
-    return References(subject, pairs, index["pairs_are_held_out"])
+    files = [photo["file"] for photo in index["photos"] if photo["concept"] == 1]
+    return References(subject, pairs, index["pairs_are_held_out"], files[:: _stride(len(files))][: len(subject)])
 
 
 def _index(data: TrainingSet) -> dict[str, Any]:

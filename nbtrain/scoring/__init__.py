@@ -1,1 +1,1 @@
-"""Score a run's steps from their pictures' embeddings, and recommend one."""
+"""Score a run's steps from their pictures' embeddings, and come to a verdict."""

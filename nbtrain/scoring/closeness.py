@@ -23,12 +23,15 @@ class Closeness:
     psnr: float
     score: float
     """The mean gain in PSNR over the source."""
-    error: float
-    """The standard error of `score`."""
+    error: float | None
+    """The standard error of `score`. One pair gives none."""
 
     def cells(self) -> list[str]:
         """Return the row's text under each of `columns`."""
-        return [f"{self.psnr:.2f}", f"{self.score:+.2f} ± {self.error:.2f}"]
+        gain = f"{self.score:+.2f}"
+        if self.error is not None:
+            gain += f" ± {self.error:.2f}"
+        return [f"{self.psnr:.2f}", gain]
 
 
 def psnr(picture: Image.Image, truth: Image.Image) -> float:
@@ -44,7 +47,7 @@ def rate(
     result_psnrs = np.array([psnr(result, truth) for result, truth in zip(results, truths, strict=True)])
     source_psnrs = np.array([psnr(source, truth) for source, truth in zip(sources, truths, strict=True)])
     gains = result_psnrs - source_psnrs
-    error = 0.0
+    error = None
     if len(gains) > 1:
-        error = gains.std(ddof=1) / len(gains) ** 0.5
-    return Closeness(step, float(result_psnrs.mean()), float(gains.mean()), float(error))
+        error = float(gains.std(ddof=1) / len(gains) ** 0.5)
+    return Closeness(step, float(result_psnrs.mean()), float(gains.mean()), error)

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
+from PIL import Image
 
 from nbtrain.scoring import likeness
 from nbtrain.scoring.likeness import Likeness, Looks
-from nbtrain.scoring.scores import Row, Scores
+from nbtrain.scoring.rows import Row
+from nbtrain.scoring.scores import Scores
 
 COPY_COSINE = 0.95
 """A picture whose DINOv2 cosine to a photo is above this counts as a copy of it."""
 _MIN_DINO_LIKENESS = 0.5
+_MOST_LEAST_LEARNED = 3
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,8 @@ class Drawn:
     subject: Looks
     of_class: Looks
     places: int
+    shown: list[Image.Image] = field(default_factory=list)
+    """Some of the pictures themselves, for people to look at."""
 
 
 def rate(photos: Looks, drawn: dict[int, Drawn]) -> Scores:
@@ -50,6 +55,14 @@ def rate_each(photos: Looks, steps: list[tuple[int, Drawn, Drawn]]) -> tuple[lis
     name = max(measures, key=best_likeness)
     rows = [_score_step(step, samples, base, photos, measures[name]) for step, samples, base in steps]
     return rows, name
+
+
+def least_learned(photos: Looks, base: Drawn, trained: Drawn) -> list[int]:
+    """Return the indices of the few photos toward which the samples have moved least, the least first."""
+    before = (base.subject.embeddings @ photos.embeddings.T).mean(axis=0)
+    after = (trained.subject.embeddings @ photos.embeddings.T).mean(axis=0)
+    count = min(_MOST_LEAST_LEARNED, len(before) // 3)
+    return [int(index) for index in np.argsort(after - before)[:count]]
 
 
 def _score_step(step: int, samples: Drawn, base: Drawn, photos: Looks, measure: Likeness) -> Row:

@@ -134,7 +134,8 @@ elif missing := [extra for extra in EXTRAS if not installed(extra.partition(">")
 '''
 _IMPORTS = """
 import nbtrain
-from nbtrain_widgets import CheckpointPanel, Dashboard, DownloadPanel, JobForm, PushPanel, SamplePanel"""
+from nbtrain_widgets import Dashboard, JobForm
+from nbtrain_widgets import CheckpointPanel, CivitaiPanel, DownloadPanel, PushPanel, SamplePanel, StoragePanel"""
 
 
 def searching(extras: list[str]) -> str:

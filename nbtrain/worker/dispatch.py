@@ -12,6 +12,7 @@ from nbtrain.worker.inference.embedding import embed_step
 from nbtrain.worker.inference.sampling import sample
 from nbtrain.worker.preparing.captions import write_captions
 from nbtrain.worker.preparing.masks import find_masks
+from nbtrain.worker.preparing.measuring import measure_photos
 from nbtrain.worker.profiling.fit import fit_profile
 from nbtrain.worker.training.stages import make_class_images, train
 
@@ -33,6 +34,8 @@ def dispatch(request: tasks.Request, channel: tasks.Channel) -> None:
             write_captions(request, channel)
         case tasks.FindMasks():
             find_masks(request, channel)
+        case tasks.MeasurePhotos():
+            measure_photos(request, channel)
         case tasks.FitProfile():
             fit_profile(request, channel)
         case tasks.CheckInstallation():

@@ -70,7 +70,7 @@ def test_variations_are_queued_with_a_button_and_have_one_name_everywhere(form):
 
 
 def test_panels_follow_the_attempt_that_last_trained_and_survive_a_deleted_one(form, two_attempts, monkeypatch):
-    monkeypatch.setattr("nbtrain_widgets.panel.DOUBLE_CLICK_SECONDS", 0)
+    monkeypatch.setattr("nbtrain_widgets.panels.panel.DOUBLE_CLICK_SECONDS", 0)
     first, second = two_attempts
     panels = [kind(second) for kind in (SamplePanel, CheckpointPanel, DownloadPanel, PushPanel)]
     download = panels[2]

@@ -43,6 +43,12 @@ def row(*children: Any) -> Any:
     return widgets.Box(children, layout={"flex_flow": "row wrap", "align_items": "center"})
 
 
+def labelled(label: str, control: Any, width: str = "70px") -> Any:
+    """Return a box with a control of that width after its label."""
+    control.layout.width = width
+    return widgets.HBox([widgets.Label(label), control], layout={"margin": "0 12px 0 0"})
+
+
 def button(label: str, action: Callable[[], object], status: Any = None, primary: bool = False) -> Any:
     """Return a button that calls `action`.
 

@@ -10,11 +10,12 @@ from typing import Protocol
 from PIL import Image
 
 from nbtrain.core.pictures import Pictures
-from nbtrain.events import Listener, Notice
+from nbtrain.events import Listener
 from nbtrain.kernel.sampling.run_sampler import RunSampler
 from nbtrain.runs.record import Record
 from nbtrain.scoring.closeness import Closeness
-from nbtrain.scoring.scores import Row, Scores
+from nbtrain.scoring.rows import Row
+from nbtrain.scoring.scores import Scores
 from nbtrain.settings.job import Job
 
 Prompts = str | Sequence[str] | None
@@ -42,6 +43,7 @@ class JudgedRun(Protocol):
         base: bool,
         step: int,
         on_event: Listener,
+        strength: float = 1.0,
         size: int | None = None,
         steps: int | None = None,
         guidance: float | None = None,
@@ -76,8 +78,8 @@ class Judge(Protocol):
     def needs_base(self, job: Job) -> bool:
         """Return whether judging this job's run needs its base model."""
 
-    def score(self, sampler: RunSampler, weights: dict[int, Path], count: int, listener: Listener) -> Scores:
-        """Score the weights of each step, on about `count` pictures."""
+    def score(self, run: JudgedRun, steps: list[int], count: int | None, listener: Listener) -> Scores:
+        """Score each of the steps on about `count` pictures. Without a count, score what the `Budget` allows."""
 
     def compare_steps(
         self, run: JudgedRun, labels: dict[int, str], prompts: Prompts, count: int, seed: int, listener: Listener
@@ -90,9 +92,12 @@ class Judge(Protocol):
         """Generate the same pictures with each candidate, and score them by one measure if `score` is set."""
 
 
-def scoring_notice(sampler: RunSampler, pictures: int) -> Notice:
-    """Return the notice that says how long scoring will take, before it starts."""
-    return Notice(f"Scoring draws {pictures} pictures, which takes {sampler.duration(pictures)}.")
+def step_labels(steps: list[int], scores: Scores | None) -> dict[int, str]:
+    """Return the heading of each step's row in a grid. The one that `scores` recommends says so."""
+    labels = {step: f"Step {step}" for step in steps}
+    if scores and scores.best:
+        labels[int(scores.best)] += ": recommended"
+    return labels
 
 
 def tile_side(resolution: int) -> int:

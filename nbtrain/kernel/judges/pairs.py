@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 from PIL import Image
@@ -11,13 +12,14 @@ from nbtrain import events
 from nbtrain.core import pictures
 from nbtrain.core.text import counted
 from nbtrain.events import Stage
+from nbtrain.kernel.judges.budget import Budget, spread
 from nbtrain.kernel.judges.judge import (
     SCORED_PICTURES,
     Candidate,
     JudgedRun,
     Judgement,
     Prompts,
-    scoring_notice,
+    step_labels,
     tile_side,
 )
 from nbtrain.kernel.judges.references import references
@@ -39,15 +41,24 @@ class PairsJudge:
         """Return False for a whole model, since it is compared with its sources and not with its base."""
         return job.training_method.has_frozen_base
 
-    def score(self, sampler: RunSampler, weights: dict[int, Path], count: int, listener: events.Listener) -> Scores:
-        """Score each step's weights on up to `count` pairs. The row of step 0 rates the sources as they are."""
-        pairs = HeldOutPairs(sampler, max(1, count))
-        total = len(pairs.sources) * len(weights)
-        listener(scoring_notice(sampler, total))
-        rows = [pairs.rate(0, pairs.sources)]
-        for step, path in with_progress(weights.items(), Stage.SCORING, listener):
-            rows.append(pairs.rate(step, pairs.results(sampler, path, 0, listener)))
-        return PairScores(rows, pairs.measure)
+    def score(self, run: JudgedRun, steps: list[int], count: int | None, listener: events.Listener) -> Scores:
+        """Score steps on up to `count` pairs. The row of step 0 rates the sources as they are."""
+        sampler = run._sampler
+        pairs = HeldOutPairs(sampler, count or SCORED_PICTURES)
+        budget = Budget.of(sampler, steps[-1], sampler.job.sample_steps)
+        scored = steps
+        if count is None:
+            scored = spread(steps, budget.rows_of(len(pairs.sources)))
+        listener(budget.notice(len(pairs.sources) * len(scored), scored, steps))
+
+        results = {}
+        for step in with_progress(scored, Stage.SCORING, listener):
+            weights = run.export(step, on_event=without_progress(listener))
+            results[step] = pairs.results(sampler, weights, 0, listener)
+        rows = [pairs.rate(step, images) for step, images in ({0: pairs.sources} | results).items()]
+        scores = PairScores(rows, pairs.measure)
+        labelled = [(label, results[step]) for step, label in step_labels(scored, scores).items()]
+        return replace(scores, sheet=pairs.sheet(labelled, _FEWEST_SHOWN))
 
     def compare_steps(
         self, run: JudgedRun, labels: dict[int, str], prompts: Prompts, count: int, seed: int, listener: events.Listener

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import tempfile
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -17,13 +18,14 @@ from nbtrain.core.files import digest
 from nbtrain.core.remedies import Remedy
 from nbtrain.data.captions.subject_prompts import subject_prompt
 from nbtrain.events import Stage
+from nbtrain.kernel.judges.budget import Budget, spread
 from nbtrain.kernel.judges.judge import (
     SCORED_PICTURES,
     Candidate,
     JudgedRun,
     Judgement,
     Prompts,
-    scoring_notice,
+    step_labels,
     tile_side,
 )
 from nbtrain.kernel.judges.references import references
@@ -31,13 +33,17 @@ from nbtrain.kernel.progress import with_progress, without_progress
 from nbtrain.kernel.sampling.run_sampler import RunSampler
 from nbtrain.models.helpers import fetch_dino
 from nbtrain.scoring.likeness import Looks
-from nbtrain.scoring.metrics import Drawn, rate, rate_each
-from nbtrain.scoring.scores import Row, Scores
+from nbtrain.scoring.metrics import Drawn, least_learned, rate, rate_each
+from nbtrain.scoring.rows import Row
+from nbtrain.scoring.scores import Scores
 from nbtrain.settings.job import Job
 from nbtrain.settings.preview_prompts import split_options
 from nbtrain.tasks import Embed, SampleOrder
 
 PLACES = ("on the beach", "in the snow", "in the forest", "at night", "on the moon", "in the desert")
+_QUICK_SAMPLE_STEPS = 12
+_STEPS_WORTH_SCORING = 4
+_SCORED_TILE = 128
 
 
 class SubjectJudge:
@@ -47,22 +53,32 @@ class SubjectJudge:
         """Return True, since the base model's samples are the zero of every score."""
         return True
 
-    def score(self, sampler: RunSampler, weights: dict[int, Path], count: int, listener: events.Listener) -> Scores:
-        """Score the base model, as step 0, and each step's weights on the same prompts and seeds."""
-        concept = sampler.job.all_concepts[0]
-        orders = orders_for(subject_prompt(sampler.job, concept), concept.class_prompt, sampler, count)
-        photos = references(sampler.run, sampler.record).subject
+    def score(self, run: JudgedRun, steps: list[int], count: int | None, listener: events.Listener) -> Scores:
+        """Score the base model, as step 0, and the steps' weights on the same prompts and seeds."""
+        sampler = run._sampler
+        scored, orders = _what_to_score(sampler, steps, count, listener)
+        stored = references(sampler.run, sampler.record)
         dino = fetch_dino()
-        steps = [0, *weights]
-        total = sum(order.count for order in orders) * len(steps)
-        listener(scoring_notice(sampler, total))
         samples = {}
-        for step in with_progress(steps, Stage.SCORING, listener):
+        for step in with_progress([0, *scored], Stage.SCORING, listener):
             if step == 0:  # the photos need to be embedded only once
-                samples[step], photo_embeddings = embed(sampler, None, orders, photos, dino, listener)
+                samples[step], photos = embed(sampler, None, orders, stored.subject, dino, listener)
             else:
-                samples[step], _ = embed(sampler, weights[step], orders, [], dino, listener)
-        return rate(photo_embeddings, samples)
+                weights = run.export(step, on_event=without_progress(listener))
+                samples[step], _ = embed(sampler, weights, orders, [], dino, listener)
+
+        scores = rate(photos, samples)
+        least = []
+        if scores.best:
+            least = least_learned(photos, samples[0], samples[scores.best])
+        labels = {0: "Base model"} | step_labels(scored, scores)
+        rows = [(label, samples[step].shown) for step, label in labels.items()]
+        return replace(
+            scores,
+            least_learned=[stored.subject_files[index] for index in least],
+            least_learned_photos=[stored.subject[index] for index in least],
+            sheet=pictures.labelled_rows(rows, _SCORED_TILE, [order.prompt for order in orders]),
+        )
 
     def compare_steps(
         self, run: JudgedRun, labels: dict[int, str], prompts: Prompts, count: int, seed: int, listener: events.Listener
@@ -134,6 +150,34 @@ class SubjectJudge:
         return Judgement(scores, note, make_grid)
 
 
+def _what_to_score(
+    sampler: RunSampler, steps: list[int], count: int | None, listener: events.Listener
+) -> tuple[list[int], list[SampleOrder]]:
+    """Return the steps to score and the pictures to draw for each, and say how long that will take."""
+    concept = sampler.job.all_concepts[0]
+    subject = subject_prompt(sampler.job, concept)
+    sample_steps = sampler.job.sample_steps
+    if count is None:
+        sample_steps = min(sample_steps, _QUICK_SAMPLE_STEPS)
+    budget = Budget.of(sampler, steps[-1], sample_steps)
+
+    scored = steps
+    orders = orders_for(subject, concept.class_prompt, sampler, count or SCORED_PICTURES, sample_steps)
+    if count is None:
+        # One row is the base model's. Fewer pictures come before too few steps, and the class goes last of all.
+        if budget.rows_of(_total(orders)) - 1 < min(len(steps), _STEPS_WORTH_SCORING):
+            orders = orders_for(subject, concept.class_prompt, sampler, len(PLACES), sample_steps)
+        if budget.rows_of(_total(orders)) < 2:
+            orders = orders[: len(PLACES)]
+        scored = spread(steps, budget.rows_of(_total(orders)) - 1)
+    listener(budget.notice(_total(orders) * (1 + len(scored)), scored, steps))
+    return scored, orders
+
+
+def _total(orders: list[SampleOrder]) -> int:
+    return sum(order.count for order in orders)
+
+
 def embed(
     sampler: RunSampler,
     weights: Path | None,
@@ -149,13 +193,17 @@ def embed(
         sampler.generate(make_request, orders, weights, without_progress(listener))
         with np.load(file) as arrays:
             looks = Looks(arrays["embeddings"], arrays["thumbnails"] / np.float32(255))
+            firsts = [_total(orders[:number]) for number in range(len(orders))]
+            shown = [Image.fromarray(pixels) for pixels in arrays["shown"][firsts]]
     # The file has the subject's pictures, then those of its class, then the photos.
-    subject_end = sum(order.count for order in orders[: len(PLACES)])
-    class_end = sum(order.count for order in orders)
-    return Drawn(looks[:subject_end], looks[subject_end:class_end], len(PLACES)), looks[class_end:]
+    subject_end = _total(orders[: len(PLACES)])
+    class_end = _total(orders)
+    return Drawn(looks[:subject_end], looks[subject_end:class_end], len(PLACES), shown), looks[class_end:]
 
 
-def orders_for(subject: str | None, class_prompt: str | None, sampler: RunSampler, count: int) -> list[SampleOrder]:
+def orders_for(
+    subject: str | None, class_prompt: str | None, sampler: RunSampler, count: int, steps: int | None = None
+) -> list[SampleOrder]:
     """Return orders for the subject in each of `PLACES`, and then for its class, with the sampler's settings."""
     per_place = max(1, count // len(PLACES))
     if not subject:
@@ -163,7 +211,10 @@ def orders_for(subject: str | None, class_prompt: str | None, sampler: RunSample
     wanted = [(f"{subject} {place}", per_place) for place in PLACES]
     if class_prompt:
         wanted.append((class_prompt, per_place * len(PLACES) // 2))
-    return [sampler.order(prompt, amount, seed=1000 * number) for number, (prompt, amount) in enumerate(wanted, 1)]
+    return [
+        sampler.order(prompt, amount, seed=1000 * number, steps=steps)
+        for number, (prompt, amount) in enumerate(wanted, 1)
+    ]
 
 
 def prompts_to_compare(job: Job, prompts: Prompts) -> list[str]:

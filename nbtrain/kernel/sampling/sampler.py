@@ -25,6 +25,7 @@ from nbtrain.models.base import Base
 from nbtrain.models.describe import describe, require_side
 from nbtrain.models.fetch import fetch
 from nbtrain.planning.hardware import Hardware
+from nbtrain.planning.plan import Plan
 from nbtrain.planning.search import after_overflow, starting_setup
 from nbtrain.planning.setup import Setup
 from nbtrain.settings.job import Job
@@ -205,14 +206,13 @@ class Sampler:
             except OutOfMemoryError as error:
                 raise OutOfMemoryError(_too_large(job, side), error.details, code=error.code) from None
 
-    def duration(self, pictures: int) -> str:
-        """Return roughly how long that many pictures take on this machine, in words."""
+    def plan(self, **changes: Any) -> Plan | None:
+        """Return the job's plan on this machine, with these changes. A small model on a CPU has none."""
         machine = local.this_machine(self.job, self.base, self.failed_modes)
         if not local.needs_plan(self.job, self.base, machine):
-            return "a moment"
-        plan = local.make_plan(self.job.replace(resolution=self.resolution), self.base, machine, lambda event: None)
-        seconds = pictures * plan.estimate.picture_seconds(plan.setup, machine)
-        return f"roughly {max(1, round(seconds / 60))} min"
+            return None
+        job = self.job.replace(resolution=self.resolution, **changes)
+        return local.make_plan(job, self.base, machine, lambda event: None)
 
     def _with_source(self, order: SampleOrder, source: Picture, size: Any) -> SampleOrder:
         """Return the order with its source picture."""

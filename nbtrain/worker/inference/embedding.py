@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 
 from nbtrain import events
 from nbtrain.tasks import Channel, Embed
@@ -18,19 +17,22 @@ from nbtrain.worker.devices import moved_to
 from nbtrain.worker.inference.pipeline import opened
 
 _THUMBNAIL = (32, 32)
+_SHOWN = (256, 256)
 
 
 def embed_step(request: Embed, channel: Channel) -> None:
     """Answer an `Embed` request, by saving the embeddings and thumbnails of its samples and photos."""
-    # Nobody sees these images, so the safety checker is off. A placeholder would spoil the scores.
-    with opened(replace(request, job=request.job.replace(safety_checker=False)), channel) as pipeline:
+    with opened(request, channel) as pipeline:
         pipeline.use(request.loras)
-        images = []
-        for order in request.orders:
-            images += [result.image for result in pipeline.generate(order)]
-        images += request.photos
-    thumbnails = np.stack([np.asarray(image.resize(_THUMBNAIL, Image.Resampling.BOX)) for image in images])
-    np.savez(request.file, embeddings=embed(images, request.dino, pipeline.context.device), thumbnails=thumbnails)
+        results = [result for order in request.orders for result in pipeline.generate(order)]
+    # The placeholder of a picture that the safety checker hid would spoil the scores.
+    images = [result.hidden or result.image for result in results] + request.photos
+    np.savez(
+        request.file,
+        embeddings=embed(images, request.dino, pipeline.context.device),
+        thumbnails=np.stack([np.asarray(image.resize(_THUMBNAIL, Image.Resampling.BOX)) for image in images]),
+        shown=np.stack([np.asarray(ImageOps.contain(result.image, _SHOWN)) for result in results]),
+    )
     channel.emit(events.Sampled([], pipeline.held_gib()))
 
 

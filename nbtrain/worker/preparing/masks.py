@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -30,40 +32,72 @@ _REACH = 0.4  # of the side of a square as large as the subject's core
 _RIVAL = 0.6  # a region with this share of the best one's attention is kept too
 
 
+@dataclass(frozen=True)
+class Seen:
+    """What DINOv2 makes of one photo, on the host."""
+
+    embedding: Tensor
+    """The class token."""
+    patches: Tensor
+    """A vector of length 1 for each patch, row by row."""
+    attention: Tensor
+    """The class token's attention to each patch."""
+    shape: tuple[int, int]
+    """The rows and columns of patches."""
+
+
 def find_masks(request: FindMasks, channel: Channel) -> None:
     """Answer a `FindMasks` request, by saving each photo's mask in the cache."""
-    from transformers import Dinov2Model
-
     channel.emit(events.Progress(Stage.LOADING))
     side = request.setup.resolution
-    device = Processes(request.setup).device
-    model = Dinov2Model.from_pretrained(request.dino, attn_implementation="eager").to(device)
+    model = load_dino(request.dino, Processes(request.setup).device)
     reader = PhotoReader(request.job, side)
     for photo in with_progress(request.photos, Stage.MASKING, channel):
         save_png(subject_mask(model, reader.decoded(photo).image, side), auto_mask_file(photo.digest))
 
 
-@torch.no_grad()
+def load_dino(folder: Path, device: torch.device) -> Any:
+    """Load DINOv2 in the form that can return its attention."""
+    from transformers import Dinov2Model
+
+    return Dinov2Model.from_pretrained(folder, attn_implementation="eager").to(device)
+
+
 def subject_mask(model: Any, image: Image.Image, side: int) -> Image.Image:
     """Return a soft mask of the subject. The model sees the photo scaled to the area of a square of `side`."""
+    kept = subject_patches(look_at(model, image, side))
+    rows, columns = kept.shape
+    mask = (
+        Image.fromarray(kept.numpy()).convert("L").resize((columns * _PATCH, rows * _PATCH), Image.Resampling.BICUBIC)
+    )
+    return mask.filter(ImageFilter.GaussianBlur(_PATCH / 4))
+
+
+@torch.no_grad()
+def look_at(model: Any, image: Image.Image, side: int) -> Seen:
+    """Run DINOv2 on the whole photo, scaled to the area of a square of `side`."""
     scale = side / (image.width * image.height) ** 0.5
     columns, rows = (min(128, max(2, round(length * scale / _PATCH))) for length in image.size)
-    seen = image.resize((columns * _PATCH, rows * _PATCH), Image.Resampling.BICUBIC)
-    pixels = torch.from_numpy(((np.array(seen) / 255 - _MEAN) / _DEVIATION).astype(np.float32)).permute(2, 0, 1)
+    scaled = image.resize((columns * _PATCH, rows * _PATCH), Image.Resampling.BICUBIC)
+    pixels = torch.from_numpy(((np.array(scaled) / 255 - _MEAN) / _DEVIATION).astype(np.float32)).permute(2, 0, 1)
     output = model(pixels[None].to(model.device), output_attentions=True)
-    patches = functional.normalize(output.last_hidden_state[0, 1:].cpu(), dim=1)
-    interest = _spread(output.attentions[-1][0, :, 0, 1:].mean(0).cpu(), patches)
-    core = _subject(patches, interest > _threshold(interest), _FIRST_ROUNDS, (rows, columns))
-    core = _main_regions(core, interest.view(rows, columns))
+    tokens = output.last_hidden_state[0].cpu()
+    attention = output.attentions[-1][0, :, 0, 1:].mean(0).cpu()
+    return Seen(tokens[0], functional.normalize(tokens[1:], dim=1), attention, (rows, columns))
+
+
+def subject_patches(seen: Seen) -> Tensor:
+    """Return a grid that is true for the subject's patches. If no subject is found, the whole photo counts."""
+    interest = _spread(seen.attention, seen.patches)
+    core = _subject(seen.patches, interest > _threshold(interest), _FIRST_ROUNDS, seen.shape)
+    core = _main_regions(core, interest.view(seen.shape))
     # More rounds take in the rest of a body, but also what it stands on, so they reach only so far.
     reach = round(_REACH * core.sum().item() ** 0.5)
     near = functional.max_pool2d(core[None].float(), 2 * reach + 1, 1, reach)[0].bool()
-    whole = core | (near & _subject(patches, core.flatten(), _LATER_ROUNDS, (rows, columns)))
-    if not whole.any():  # no subject was found, so the whole photo counts
-        return Image.new("L", seen.size, 255)
-    kept = _without_holes(_main_regions(whole, interest.view(rows, columns)))
-    mask = Image.fromarray(kept.numpy()).convert("L").resize(seen.size, Image.Resampling.BICUBIC)
-    return mask.filter(ImageFilter.GaussianBlur(_PATCH / 4))
+    whole = core | (near & _subject(seen.patches, core.flatten(), _LATER_ROUNDS, seen.shape))
+    if not whole.any():
+        return ~whole
+    return _without_holes(_main_regions(whole, interest.view(seen.shape)))
 
 
 def _spread(attention: Tensor, patches: Tensor) -> Tensor:

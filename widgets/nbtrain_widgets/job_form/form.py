@@ -83,7 +83,7 @@ class JobForm(widgets.VBox):
         self.add_class("nbtrain-form")
         self._refresh()
         _forms[self.folder] = self
-        hosts.after_each_cell(_refresh_all)
+        hosts.after_each_cell(refresh_forms)
 
     @property
     def draft(self) -> Draft:
@@ -339,7 +339,8 @@ def _is_said(key: str, value: object) -> bool:
     return not isinstance(value, _Unsaid)
 
 
-def _refresh_all(*_: object) -> None:
+def refresh_forms(*_: object) -> None:
+    """Have every form show what is on the disk now."""
     for form in list(_forms.values()):
         with suppress(NbtrainError, OSError):  # its next use says what is wrong
             form._refresh()

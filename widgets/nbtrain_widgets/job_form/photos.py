@@ -11,10 +11,11 @@ import nbtrain
 from nbtrain import NbtrainError, UserError, events
 from nbtrain.core.secrets import refuse_tokens
 from nbtrain.core.text import counted
-from nbtrain.kernel import masking
+from nbtrain.kernel import auditing, masking
 from nbtrain.projects.close_up import CloseUp
 from nbtrain.projects.pages import FILTERS, Pages
 from nbtrain.projects.project import Project
+from nbtrain.resolving.resolved import Resolved
 from nbtrain_widgets.bridge import Bridge
 from nbtrain_widgets.receiver import Files, Receiver
 
@@ -46,6 +47,7 @@ class PhotoManager(Bridge):
             "reset_mask": functools.partial(self._change_mask, change=CloseUp.reset),
             "drop_mask": functools.partial(self._change_mask, change=CloseUp.drop),
             "caption": functools.partial(self._run_model, self._caption),
+            "audit": functools.partial(self._run_model, self._audit),
             "mask": functools.partial(self._run_model, self._mask),
         }
         for action in ("show", "edit", "remove", "restore", "replace", "undo", "crop"):
@@ -113,13 +115,20 @@ class PhotoManager(Bridge):
         written = nbtrain.caption(self.project.job(), listener)
         self.pages.say(f"A model wrote {counted(len(written), 'caption')}. Read them, and mend what is wrong.")
 
+    def _audit(self, listener: events.Listener) -> None:
+        self.pages.show_audit(auditing.measured(self._resolved(), listener))
+
     def _mask(self, listener: events.Listener) -> None:
-        resolved = self.project.resolved
-        if not resolved:
-            raise UserError("Mend the setting that is marked in red first.")
+        resolved = self._resolved()
         photos = [replace(photo, has_auto_mask=True) for photo in resolved.data.photos]
         masking.find_missing(resolved.job, photos, listener)
         self.pages.change("What is tinted counts for less in training. Click a photo to mend its mask.", masks="auto")
+
+    def _resolved(self) -> Resolved:
+        resolved = self.project.resolved
+        if not resolved:
+            raise UserError("Mend the setting that is marked in red first.")
+        return resolved
 
     def _store(self, files: Files) -> None:
         try:

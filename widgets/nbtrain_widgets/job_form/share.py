@@ -7,7 +7,8 @@ import ipywidgets as widgets
 from nbtrain.projects.project import Project
 from nbtrain.sharing import tutorials
 from nbtrain.sharing.notebook import write_notebook
-from nbtrain_widgets import parts, saving
+from nbtrain_widgets import parts
+from nbtrain_widgets.panels import saving
 
 _ABOUT = (
     "A tutorial whose form starts with these settings, and which installs nbtrain by itself. Your photos, captions,"

@@ -1,4 +1,4 @@
-// Mends two things about the ipywidgets controls in the box around this view.
+// Mends three things about the ipywidgets controls in the box around this view.
 
 // The kernel takes messages in order, so it answers a ping once it has done a button's work.
 function markBusyButtons(box, kernel) {
@@ -18,7 +18,18 @@ function removeNullTooltips(box) {
   remove();
 }
 
+// Enter in a marked text box clicks the panel's main button.
+function submitOnEnter(box) {
+  box.addEventListener("keydown", (event) => {
+    const isPlainEnter = event.key === "Enter" && !event.shiftKey && !event.ctrlKey && !event.isComposing;
+    if (!isPlainEnter || !event.target.closest(".nbtrain-submits")) return;
+    // After the box's own message, which has its text.
+    setTimeout(() => box.querySelector("button.mod-primary").click(), 100);
+  });
+}
+
 function start(root, kernel) {
   markBusyButtons(kernel.box.parentElement, kernel);
   removeNullTooltips(kernel.box.parentElement);
+  submitOnEnter(kernel.box.parentElement);
 }

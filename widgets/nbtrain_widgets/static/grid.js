@@ -17,6 +17,7 @@ function searchTools(kernel) {
   const filter = element("select", { ariaLabel: "Show" }, ...options);
   const matches = element("span", { className: "quiet", role: "status" });
   let timer;
+  let shownFilter = page.filter;
 
   function narrow() {
     clearTimeout(timer);
@@ -39,6 +40,12 @@ function searchTools(kernel) {
   const node = line(search, filter, matches, element("span", { className: "gap" }), line(old, replacement, replace));
 
   function show(page) {
+    // The audit chooses a filter by itself, and clears the search.
+    if (page.filter !== shownFilter && page.filter !== filter.value) {
+      filter.value = page.filter;
+      search.value = page.search;
+    }
+    shownFilter = page.filter;
     matches.textContent = page.matches;
     node.hidden = !page.heading;
   }
@@ -106,7 +113,7 @@ function start(root, kernel) {
   const undo = button("Undo", () => kernel.do("undo"));
   const nothing = element("div", { className: "quiet", textContent: "No photo matches." });
   const offers = new Map();
-  for (const action of ["caption", "mask", "crop"]) {
+  for (const action of ["audit", "caption", "mask", "crop"]) {
     offers.set(action, button("", () => kernel.do(action, {}, { isSlow: true })));
   }
   const large = closeUp(kernel);

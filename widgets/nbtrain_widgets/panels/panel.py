@@ -106,6 +106,20 @@ class Panel(widgets.VBox):
         self.note.value = parts.text(self.run.unfinished_note(), parts.AMBER)
         parts.show(self.note, self.note.value)
 
+    def choose_step_everywhere(self, step: int) -> None:
+        """Have all panels that show this run use that step."""
+        for panel in list(_panels.values()):
+            if panel is not self and panel.run.path == self.run.path:
+                panel.refresh()
+                panel.step.value = step
+
+    def show_trained(self, run: Run) -> None:
+        """Have this panel, and all others on its run, show the run that a button has just trained."""
+        for panel in [panel for panel in _panels.values() if panel.run.path == self.run.path]:
+            panel.attempts = run.attempts
+            panel._go_to(run)
+        _refresh_all()
+
     def follow_attempt(self, earlier: Run) -> None:
         """Renew what was filled in from the `earlier` run."""
 
@@ -154,6 +168,8 @@ class Panel(widgets.VBox):
 
     def listen(self, event: events.Event) -> None:
         """Show the progress of an action in the status line."""
+        if isinstance(event, events.Step):
+            event = events.Progress(events.Stage.TRAINING, event.step, event.total)
         if isinstance(event, events.Progress):
             count = f": {event.done} of {event.total}" if event.total else "..."
             self.status.value = parts.text("\n".join([*self.remarks, event.stage.capitalize() + count]), parts.GREY)
