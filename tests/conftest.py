@@ -7,6 +7,7 @@ import shutil
 import sys
 import tempfile
 from contextlib import nullcontext
+from pathlib import Path
 
 import pytest
 from support import hub_server
@@ -200,3 +201,17 @@ def plug_in(inline, fake_card, monkeypatch, tmp_path_factory):
 @pytest.fixture
 def card(plug_in):
     return plug_in("cuda")
+
+
+@pytest.fixture(scope="session")
+def dino_folder():
+    """The real DINOv2. This process cannot reach the Hub, so another one downloads it."""
+    environment = {name: value for name, value in (os.environ | OUTSIDE).items() if value is not None}
+    code = "from nbtrain.models.helpers import fetch_dino; print(fetch_dino())"
+    return Path(helpers.python(code, env=environment).strip())
+
+
+@pytest.fixture
+def dino(hub, dino_folder):
+    """Serve the real DINOv2 from the tests' Hub."""
+    hub.publish("facebook/dinov2-small", dino_folder)

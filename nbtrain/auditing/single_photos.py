@@ -6,11 +6,11 @@ from nbtrain.auditing.measures import Measures
 from nbtrain.core.findings import Findings
 from nbtrain.data.reading import SMALL_SUBJECT
 
-LEAST_SHARPNESS = 1.35
-LEAST_HIGHLIGHTS = 95
+LEAST_SHARPNESS = 1.55
+LEAST_HIGHLIGHTS = 105
 MOST_BLOWN_SHARE = 0.25
-MOST_BLOCKINESS = 1.8
-LEAST_SUBJECT_SHARE = 0.07
+MOST_BLOCKINESS = 1.4
+LEAST_SUBJECT_SHARE = 0.1
 
 
 def check_quality(name: str, measures: Measures, findings: Findings) -> None:

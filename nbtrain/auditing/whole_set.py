@@ -12,13 +12,15 @@ from nbtrain.auditing.measures import Measures
 from nbtrain.core.findings import Findings
 
 # All of these are cosines. They were chosen on real photos; docs/measurements.md says how.
-SAME_CONTENT = 0.96
-SAME_LAYOUT = 0.85
-SIMILAR_CONTENT = 0.8
+SAME_CONTENT = 0.965
+SAME_LAYOUT = 0.99
+SIMILAR_CONTENT = 0.9
+SIMILAR_LAYOUT = 0.8
+SIMILAR_POSE = 0.8
 LEAST_COHESION = 0.5
 ODD_SHARE_OF_COHESION = 0.45
 SAME_BACKGROUND = 0.85
-SAME_POSE = 0.85
+SAME_POSE = 0.7
 _FEWEST_FOR_A_MAJORITY = 4
 _MOST_COMPARED = 500  # photos that stand for a large set
 
@@ -39,14 +41,20 @@ def check_repeats(photos: Sequence[Audited], findings: Findings) -> None:
     best_first = sorted(photos, key=_rank)
     embeddings = _stacked(best_first, "embedding")
     layouts = _stacked(best_first, "layout")
+    poses = _stacked(best_first, "pose")
     is_kept = np.zeros(len(best_first), bool)
     repeats = defaultdict(list)
     for index, photo in enumerate(best_first):
         content = embeddings[:index] @ embeddings[index]
         layout = layouts[:index] @ layouts[index]
-        is_alike = (content > SAME_CONTENT) | ((content > SIMILAR_CONTENT) & (layout > SAME_LAYOUT))
-        originals = np.flatnonzero(is_alike & is_kept[:index])
-        if len(originals):
+        is_copy = (content > SAME_CONTENT) | (layout > SAME_LAYOUT)
+        is_similar = (content > SIMILAR_CONTENT) & (layout > SIMILAR_LAYOUT)
+        originals = []
+        for other in np.flatnonzero((is_copy | is_similar) & is_kept[:index]):
+            # Drawings on one plain ground are all similar, and only their poses tell them apart.
+            if is_copy[other] or poses[other] @ poses[index] > SIMILAR_POSE:
+                originals.append(other)
+        if originals:
             repeats[best_first[originals[0]].name].append(photo.name)
         else:
             is_kept[index] = True
@@ -73,7 +81,8 @@ def check_strangers(photos: Sequence[Audited], findings: Findings) -> None:
     cohesion = _pair_cosines(core).mean()
     if cohesion < LEAST_COHESION:
         return
-    to_core = _stacked(photos, "embedding") @ core.mean(axis=0)
+    # A subject looks different from another side, so it need only be like a few of the core.
+    to_core = np.quantile(_stacked(photos, "embedding") @ core.T, 0.9, axis=1)
     for photo, cosine in zip(photos, to_core, strict=True):
         if cosine < ODD_SHARE_OF_COHESION * cohesion:
             message = "seems to show something else than most of the photos. If it is not your subject, remove it"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from pathlib import Path, PureWindowsPath
 from typing import Self
 
@@ -103,5 +104,5 @@ def base_name(record: Record) -> str:
     return PureWindowsPath(record.base.repo or record.job["model"]).name
 
 
-def _as_lines(values: dict[str, object]) -> str:
+def _as_lines(values: Mapping[str, object]) -> str:
     return "\n".join(f"- {name}: {value}" for name, value in values.items() if value)

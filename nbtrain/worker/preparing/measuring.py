@@ -41,18 +41,27 @@ def measure(model: Any, image: Image.Image, side: int) -> Measures:
     seen = look_at(model, small, _SEEN_SIDE)
     inside = subject_patches(seen)
     patches = seen.patches.view(*inside.shape, -1)
-    subject = np.asarray(Image.fromarray(inside.numpy()).resize(small.size, Image.Resampling.NEAREST))
     return Measures(
         embedding=_unit(seen.embedding),
         layout=pixels.layout(small),
         background=_unit(patches[~inside].sum(0)),
         pose=_pose(patches, inside),
         subject_share=float(inside.float().mean()),
-        sharpness=pixels.sharpness(small, subject),
+        sharpness=pixels.sharpness(small, _in_pixels(inside, small)),
         highlights=pixels.highlights(small),
-        blown_share=pixels.blown_share(small, subject),
+        blown_share=pixels.blown_share(small, _in_pixels(_without_outline(inside), small)),
         blockiness=pixels.blockiness(image),
     )
+
+
+def _in_pixels(grid: Tensor, image: Image.Image) -> np.ndarray:
+    return np.asarray(Image.fromarray(grid.numpy()).resize(image.size, Image.Resampling.NEAREST))
+
+
+def _without_outline(inside: Tensor) -> Tensor:
+    """Return the subject without its outer patches, which are partly backdrop. A thin subject keeps them."""
+    near_backdrop = functional.max_pool2d((~inside)[None].float(), 3, 1, 1)[0].bool()
+    return inside if near_backdrop.all() else ~near_backdrop
 
 
 def _pose(patches: Tensor, inside: Tensor) -> np.ndarray:

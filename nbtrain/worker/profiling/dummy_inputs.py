@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import torch
 
+from nbtrain.core.prompt_weights import Text
 from nbtrain.data.photos import Companion, Photo
 from nbtrain.worker.context import Context
 from nbtrain.worker.families.values import Tensors
@@ -27,11 +28,13 @@ def batch(context: Context, count: int, text_shapes: dict[str, torch.Size], chun
     base = context.family.base
     size = (context.setup.resolution, context.setup.resolution)
 
-    def text_of(caption: str) -> Tensors:
+    def text_of(caption: Text) -> Tensors:
         if context.job.train_text_encoder:
-            return {part: ids.repeat(1, int(caption)) for part, ids in tokens(context, 1).items()}
+            return {part: ids.repeat(1, int(str(caption))) for part, ids in tokens(context, 1).items()}
         text = {name: torch.randn(1, *shape) for name, shape in text_shapes.items()}
-        return text | {name: torch.cat([text[name]] * int(caption), 1) for name in text.keys() & {"states", "mask"}}
+        return text | {
+            name: torch.cat([text[name]] * int(str(caption)), 1) for name in text.keys() & {"states", "mask"}
+        }
 
     def latents_of(photo: Photo, flipped: bool) -> Tensors:
         names = ["mean", "deviation"]
