@@ -215,3 +215,5 @@ def dino_folder():
 def dino(hub, dino_folder):
     """Serve the real DINOv2 from the tests' Hub."""
     hub.publish("facebook/dinov2-small", dino_folder)
+    yield
+    shutil.rmtree(Path(os.environ["HF_HOME"], "hub/models--facebook--dinov2-small"), ignore_errors=True)

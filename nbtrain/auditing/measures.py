@@ -17,14 +17,16 @@ _LEAST_SIDE = 512
 
 @dataclass(frozen=True)
 class Measures:
-    """One photo's measures. They take about 10 kB, and the vectors have a length of 1."""
+    """One photo's measures. They take about 15 kB, and the vectors have a length of 1."""
 
     embedding: np.ndarray
     """DINOv2's class token, as in scoring."""
     layout: np.ndarray
     """A tiny grey thumbnail without its mean, which is the same for a lighter or a softer copy."""
+    subject: np.ndarray
+    """The mean of DINOv2's patches inside the subject."""
     background: np.ndarray
-    """The mean of DINOv2's patches outside the subject."""
+    """The mean of those outside it."""
     pose: np.ndarray
     """Which of DINOv2's patches lie where in the subject."""
     subject_share: float

@@ -54,7 +54,7 @@ def blown_share(image: Image.Image, subject: np.ndarray) -> float:
 
 
 def blockiness(image: Image.Image) -> float:
-    """Return the mean step at the borders of JPEG's blocks over that elsewhere. It needs the file's own pixels."""
+    """Return the usual step at the borders of JPEG's blocks over that elsewhere. It needs the file's own pixels."""
     pixels = np.asarray(image.convert("L"), np.int16)
     if min(image.size) < 4 * _BLOCK:
         return 1.0
@@ -62,7 +62,7 @@ def blockiness(image: Image.Image) -> float:
     for lines in (pixels, pixels.T):
         steps = np.abs(np.diff(lines, axis=0)).mean(axis=1)
         # A photo that was turned or cropped has its blocks at another offset.
-        by_offset = [steps[offset::_BLOCK].mean() for offset in range(_BLOCK)]
+        by_offset = [np.median(steps[offset::_BLOCK]) for offset in range(_BLOCK)]
         # Half a grey level is added to both, since smaller steps cannot be seen.
         ratios.append((max(by_offset) + 0.5) / (np.median(by_offset) + 0.5))
     return float(min(ratios))

@@ -8,9 +8,9 @@ from nbtrain.data.reading import SMALL_SUBJECT
 
 LEAST_SHARPNESS = 1.55
 LEAST_HIGHLIGHTS = 105
-MOST_BLOWN_SHARE = 0.25
+MOST_BLOWN_SHARE = 0.17
 MOST_BLOCKINESS = 1.4
-LEAST_SUBJECT_SHARE = 0.1
+LEAST_SUBJECT_SHARE = 0.095
 
 
 def check_quality(name: str, measures: Measures, findings: Findings) -> None:

@@ -16,9 +16,10 @@ SAME_CONTENT = 0.965
 SAME_LAYOUT = 0.99
 SIMILAR_CONTENT = 0.9
 SIMILAR_LAYOUT = 0.8
-SIMILAR_POSE = 0.8
+SIMILAR_POSE = 0.84
 LEAST_COHESION = 0.5
 ODD_SHARE_OF_COHESION = 0.45
+SAME_SUBJECT = 0.6
 SAME_BACKGROUND = 0.85
 SAME_POSE = 0.7
 _FEWEST_FOR_A_MAJORITY = 4
@@ -81,10 +82,12 @@ def check_strangers(photos: Sequence[Audited], findings: Findings) -> None:
     cohesion = _pair_cosines(core).mean()
     if cohesion < LEAST_COHESION:
         return
-    # A subject looks different from another side, so it need only be like a few of the core.
-    to_core = np.quantile(_stacked(photos, "embedding") @ core.T, 0.9, axis=1)
-    for photo, cosine in zip(photos, to_core, strict=True):
-        if cosine < ODD_SHARE_OF_COHESION * cohesion:
+    core_subjects = _stacked(_spread(photos), "subject")[nearest[centre]]
+    as_a_whole = _likeness(_stacked(photos, "embedding"), core)
+    by_subject = _likeness(_stacked(photos, "subject"), core_subjects)
+    for photo, whole, subject in zip(photos, as_a_whole, by_subject, strict=True):
+        # A striking place can make a photo of the right subject look strange as a whole.
+        if whole < ODD_SHARE_OF_COHESION * cohesion and subject < SAME_SUBJECT:
             message = "seems to show something else than most of the photos. If it is not your subject, remove it"
             findings.warn("odd_one_out", photo.name, message)
 
@@ -100,6 +103,11 @@ def check_variety(photos: Sequence[Audited], findings: Findings) -> None:
     if _nearly_all_above(_stacked(sample, "pose"), SAME_POSE):
         message = "All photos show the same pose, and the LoRA will draw only that. Add some from other angles."
         findings.warn("same_pose", "", message)
+
+
+def _likeness(vectors: np.ndarray, core: np.ndarray) -> np.ndarray:
+    """Return each vector's cosine to the nearest few of the core. A subject looks different from another side."""
+    return np.quantile(vectors @ core.T, 0.9, axis=1)
 
 
 def _rank(photo: Audited) -> tuple[int, float, int]:

@@ -29,7 +29,8 @@ def unit(*parts):
 
 def measures(number, subject=1, **changes):
     own = 100 + number
-    vectors = (unit((subject, 1), (own, 0.6)), unit((own, 1)), unit((own, 1)), unit((own, 1)))
+    shared = unit((subject, 1), (own, 0.6))
+    vectors = (shared, unit((own, 1)), shared, unit((own, 1)), unit((own, 1)))
     return replace(Measures(*vectors, 0.4, 2.5, 240, 0, 1.1), **changes)
 
 

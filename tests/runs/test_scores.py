@@ -21,7 +21,7 @@ from nbtrain.scoring.scores import PairScores, Scores
 from nbtrain.scoring.verdicts import Training
 from nbtrain.settings.job import ModelJob
 
-PLACES = np.random.default_rng(0).random((6, 1, 1, 3)).repeat(8, 1).repeat(8, 2)
+PLACES = np.random.default_rng(0).random((6, 1, 1, 3)).repeat(16, 1).repeat(16, 2)
 
 
 def looks(subject, places=range(6), variety=0.5):
@@ -109,7 +109,9 @@ def test_the_photo_that_the_samples_do_not_approach_is_the_least_learned():
 @pytest.mark.parametrize("recipe", ["classic", "fast"])
 @pytest.mark.parametrize("model", ["sd15", "sdxl", "flux2-klein", "z-image", "anima"])
 def test_scoring_is_planned_to_take_a_fifth_of_the_training_at_most(model, recipe, monkeypatch):
-    job = ModelJob(model=model, recipe=recipe, prompt="a photo of sks dog", class_prompt="a photo of dog")
+    job = ModelJob(
+        model=model, recipe=recipe, images="photos", prompt="a photo of sks dog", class_prompt="a photo of dog"
+    )
     monkeypatch.setattr(local, "this_machine", lambda *arguments: hardware.T4)
     sampler = Sampler(job, describe(job).resolution)
     sampler.base = describe(job)

@@ -10,8 +10,9 @@ from pathlib import Path
 
 import nbformat
 import pytest
+from PIL import Image
 from playwright.sync_api import expect
-from support import browser
+from support import browser, scenes
 from support.captioners import tagger
 from support.helpers import write_files
 from support.hub_server import READ_TOKEN, WRITE_TOKEN
@@ -191,3 +192,55 @@ def test_a_full_size_notebook_waits_for_photos_and_then_runs_with_a_small_privat
     if name == "sdxl_character":
         tags = run.record.tags
         assert (tags["zwx"], tags["my own tag"], tags["solo"]) == (6, 1, 5)
+
+
+def test_from_a_folder_with_bad_photos_to_the_civitai_folder(visit, dino, monkeypatch):
+    settings = FEW_STEPS | {"model": "practice", "prompt": "a photo of sks cat"}
+    machine = Machine("colab", Path.cwd(), monkeypatch)
+    photos = write_files("mine", scenes.good_and_bad())
+    with visit(committed("sd15_lora", settings), machine, "lab") as page:
+        assert run_all(page) == ["Add your photos in the form above, then run all cells again."]
+        form = page.locator(".nbtrain-form")
+        form.locator("input[type=file]").first.set_input_files(sorted(photos.iterdir()))
+        form.get_by_role("button", name="Audit the photos").click()
+        expect(form).to_contain_text(f"the audit doubts {len(scenes.BAD)}")
+        expect(form.locator(".tile")).to_have_count(len(scenes.BAD))
+        expect(form.get_by_label("Show", exact=True)).to_have_value("audit")
+        expect(form.locator(".tile", has_text="0 copy.png")).to_contain_text("0.png")
+        browser.photograph(page, "audit", form)
+        for name in scenes.BAD:
+            form.get_by_role("button", name=f"Remove {name}").click()
+        expect(form).to_contain_text("No photo matches")
+        assert run_all(page) == []
+
+        judge = page.locator(".nbtrain-checkpointpanel")
+        judge.get_by_role("button", name="Score and recommend").click()
+        expect(judge).to_contain_text("Verdict: learned nothing")
+        expect(judge.get_by_role("button", name="Train on to step 400")).to_be_visible()
+        browser.photograph(page, "verdict", judge)
+
+        sampler = page.locator(".nbtrain-samplepanel")
+        sampler.get_by_role("button", name="Sampler, second pass").click()
+        sampler.locator("select").filter(has_text="Euler a").select_option(label="Euler a")
+        prompt = sampler.locator("input[type=text]").first
+        prompt.fill("sks cat, (smiling:1.2)")
+        prompt.press("Enter")
+        expect(sampler.locator("img")).to_have_count(4)
+        browser.photograph(page, "sampling", sampler)
+
+        publisher = page.locator(".nbtrain-civitaipanel")
+        publisher.locator("input[type=text]").first.fill("My cat")
+        publisher.get_by_role("button", name="Export for Civitai").click()
+        expect(publisher).to_contain_text("My_cat-3.safetensors")
+        browser.photograph(page, "civitai", publisher)
+        storage = page.locator(".nbtrain-storagepanel")
+        storage.get_by_role("button", name="Show disk use").click()
+        expect(storage).to_contain_text("can be freed")
+        browser.photograph(page, "storage", storage)
+
+    run = nbtrain.Run(machine.projects / "my-subject/run")
+    assert sorted(run.record.photos) == scenes.GOOD
+    assert len(list(run.path.parent.glob("photos/*"))) == len(scenes.GOOD) + len(scenes.BAD)
+    texts = [Image.open(file).info["parameters"] for file in run.path.glob("civitai/My_cat-3/*.png")]
+    assert sum("(smiling:1.2) <lora:My_cat-3:1>" in text and "Sampler: Euler a" in text for text in texts) == 4
+    assert any(line.startswith("download My_cat-3.zip") for line in machine.account.requests)

@@ -39,7 +39,7 @@ def test_rounds_train_the_same_weights_with_few_captions_in_the_cache(job, inlin
 
     assert not train(job, watch).finished
     assert identical(train(job, watch), whole)
-    assert len(log.of(events.Started)) >= 4
+    assert len(log.of(events.Started)) == 3
     assert (max(counts) <= 32, cached_texts(), log.codes.count("preview_failed")) == (True, 2, 0)
 
 

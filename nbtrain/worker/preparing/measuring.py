@@ -44,6 +44,7 @@ def measure(model: Any, image: Image.Image, side: int) -> Measures:
     return Measures(
         embedding=_unit(seen.embedding),
         layout=pixels.layout(small),
+        subject=_unit(patches[inside].sum(0)),
         background=_unit(patches[~inside].sum(0)),
         pose=_pose(patches, inside),
         subject_share=float(inside.float().mean()),
