@@ -59,6 +59,8 @@ _LONGEST_SIGNATURE_LINE = 100
 
 # A name in the manual is promised to later releases. These classes also have members that only nbtrain itself uses.
 _PUBLIC_MEMBERS = {
+    "CheckpointPanel": set(),
+    "CivitaiPanel": set(),
     "Job": {"load", "from_recipe", "save", "given", "replace", "without", "instruction"},
     "JobForm": {"job", "ready_job", "queued_jobs", "update", "load"},
     "Plan": {"minutes", "fits", "settings", "reasons", "nearest", "nearest_job", "advice", "summary", "to_json"},

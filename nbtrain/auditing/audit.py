@@ -37,8 +37,8 @@ class Audit:
         total = counted(len(self.data.photos), "photo")
         flagged = len({finding.file for finding in self.findings if finding.file})
         if flagged:
-            return f"Of {total}, the audit doubts {flagged}. Nothing has been removed."
-        return f"Of {total}, the audit doubts none."
+            return f"The audit flags {flagged} of {total}. Nothing has been removed."
+        return f"The audit has looked at {total}, and flags none."
 
     def to_json(self) -> dict[str, Any]:
         """Return what `nbtrain audit --json` prints."""

@@ -16,6 +16,7 @@ SAME_CONTENT = 0.965
 SAME_LAYOUT = 0.99
 SIMILAR_CONTENT = 0.9
 SIMILAR_LAYOUT = 0.8
+RELATED_LAYOUT = 0.5
 SIMILAR_POSE = 0.84
 LEAST_COHESION = 0.5
 ODD_SHARE_OF_COHESION = 0.45
@@ -48,7 +49,7 @@ def check_repeats(photos: Sequence[Audited], findings: Findings) -> None:
     for index, photo in enumerate(best_first):
         content = embeddings[:index] @ embeddings[index]
         layout = layouts[:index] @ layouts[index]
-        is_copy = (content > SAME_CONTENT) | (layout > SAME_LAYOUT)
+        is_copy = ((content > SAME_CONTENT) & (layout > RELATED_LAYOUT)) | (layout > SAME_LAYOUT)
         is_similar = (content > SIMILAR_CONTENT) & (layout > SIMILAR_LAYOUT)
         originals = []
         for other in np.flatnonzero((is_copy | is_similar) & is_kept[:index]):

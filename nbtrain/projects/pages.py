@@ -26,7 +26,7 @@ from nbtrain.projects.project import Project
 PAGE = 12
 _MOST_OTHERS = 6
 _WORTH_A_LOOK = (Level.ERROR, Level.WARNING)
-FILTERS = {"all": "All photos", "warnings": "With warnings", "audit": "Doubted by the audit", "removed": "Removed"}
+FILTERS = {"all": "All photos", "warnings": "With warnings", "audit": "Flagged by the audit", "removed": "Removed"}
 
 
 @dataclass

@@ -17,6 +17,7 @@ from nbtrain.settings.samplers import SAMPLERS
 
 _FILE_HASH_DIGITS = 10
 _TENSOR_HASH_DIGITS = 12
+_ENDS_A_VALUE = str.maketrans(',:"\n', "____")  # quoting would not do, since Civitai reads quotes as a list
 
 
 @dataclass(frozen=True)
@@ -65,24 +66,17 @@ def parameters(notes: dict[str, str], record: Record, resources: Resources) -> s
         "Seed": notes["seed"],
         "Size": f"{notes['width']}x{notes['height']}",
         "Model hash": resources.model_file_hash,
-        "Model": resources.model_name,
+        "Model": resources.model_name.translate(_ENDS_A_VALUE),
         "Clip skip": job.clip_skip,
         "Denoising strength": notes.get("denoise"),
         "Hires upscale": notes.get("hires"),
         "Hires upscaler": "Lanczos" if "hires" in notes else None,
         "RNG": "CPU",
-        "Lora hashes": f"{resources.lora_name}: {resources.lora_tensor_hash}",
+        "Lora hashes": f'"{resources.lora_name}: {resources.lora_tensor_hash}"',
     }
     hashes = {f"lora:{resources.lora_name}": resources.lora_file_hash}
     if resources.model_file_hash:
         hashes["model"] = resources.model_file_hash
-    fields = [f"{name}: {_quoted(str(value))}" for name, value in settings.items() if value is not None]
+    fields = [f"{name}: {value}" for name, value in settings.items() if value is not None]
     lines.append(", ".join([*fields, f"Hashes: {json.dumps(hashes)}"]))
     return "\n".join(lines)
-
-
-def _quoted(value: str) -> str:
-    """Put a value in quotes if it holds a sign that ends one, as A1111 does."""
-    if set(value) & set(',:"\n'):
-        return json.dumps(value, ensure_ascii=False)
-    return value

@@ -88,10 +88,12 @@ def of_subject(rows: Sequence[Row], training: Training) -> Conclusion:
         top = max(rows[1:], key=lambda row: row.score)
         evidence = f"No step beats the base model: the highest score is {with_error(top)}, against {with_error(base)}."
         return Conclusion("learned_nothing", evidence, _after_learning_nothing(last.step, training))
-    likeness = f"a likeness of {last.likeness:.2f}, where the base model has 0 and your photos have 1"
+    likeness = f"{last.likeness:.2f}, where the base model has 0 and your photos have 1"
     if last.likeness < ENOUGH_LIKENESS:
-        return Conclusion("undertrained", f"The last step has only {likeness}.", _train_on(last.step, training))
-    return Conclusion("good", f"The last step follows the prompt, with {likeness}.", _use_it(best.step))
+        evidence = f"The last step's likeness is only {likeness}."
+        return Conclusion("undertrained", evidence, _train_on(last.step, training))
+    evidence = f"The last step follows the prompt, and its likeness is {likeness}."
+    return Conclusion("good", evidence, _use_it(best.step))
 
 
 def of_pairs(rows: Sequence[Closeness], training: Training) -> Conclusion:

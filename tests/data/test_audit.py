@@ -109,12 +109,12 @@ def test_the_grid_shows_the_findings_and_follows_a_removal():
     assert "audit" in grid.pages.view()["offers"]
     grid._run_model(grid._audit)
 
-    def doubted():
+    def flagged():
         return {tile["file"]: len(tile["warnings"]) for tile in grid.pages.view()["tiles"]}
 
-    assert (doubted(), "audit" in grid.pages.view()["offers"]) == ({"1.png": 1, "2.png": 1}, False)
+    assert (flagged(), "audit" in grid.pages.view()["offers"]) == ({"1.png": 1, "2.png": 1}, False)
     grid.act("remove", file="0.png")
-    assert doubted() == {"2.png": 1}
+    assert flagged() == {"2.png": 1}
 
 
 @pytest.mark.slow

@@ -67,7 +67,7 @@ def test_a_single_file_base_is_named_with_its_hash(job):
     run = train(job, model=Path(file).absolute(), config_from=nbtrain.practice_model())
     text = Image.open(export(run).folder / "sample-1.png").info["parameters"]
     of_model = hashlib.sha256(Path(file).read_bytes()).hexdigest()[:10]
-    assert f'Model hash: {of_model}, Model: "my, base"' in text
+    assert f"Model hash: {of_model}, Model: my_ base," in text
     assert json.loads(text.partition("Hashes: ")[2])["model"] == of_model
 
 

@@ -27,26 +27,34 @@ def face(seed):
     for height in (215, 240, 265):
         pen.line((20, height, 140, 240), "black", 3)
         pen.line((340, height, 220, 240), "black", 3)
-    head = head.rotate(25 * (seed % 5 - 2), Image.Resampling.BICUBIC)
-    scene.paste(head, (rng.randint(0, 150), rng.randint(0, 150)), head)
+    for _ in range(6):  # so that no two backgrounds are alike
+        left, top = rng.randint(-50, 450), rng.randint(-50, 450)
+        box = (left, top, left + rng.randint(40, 220), top + rng.randint(40, 220))
+        ImageDraw.Draw(scene).ellipse(box, tuple(rng.choices(range(30, 230), k=3)))
+    scene = scene.filter(ImageFilter.GaussianBlur(8))
+    side = (280, 440, 340, 400, 310)[seed % 5]
+    head = head.rotate(40 * (seed % 5 - 2), Image.Resampling.BICUBIC).resize((side, side), Image.Resampling.LANCZOS)
+    scene.paste(head, (rng.randint(0, SIDE - side), rng.randint(0, SIDE - side)), head)
     return scene
 
 
-def bars():
-    """Something else altogether."""
-    chart = Image.new("RGB", (SIDE, SIDE), (200, 210, 220))
-    pen = ImageDraw.Draw(chart)
-    for index, height in enumerate((120, 300, 220, 400, 340, 180)):
-        pen.rectangle((50 + 72 * index, 470 - height, 100 + 72 * index, 470), (30, 60, 150), "black", 3)
-    pen.line((30, 30, 30, 470, 490, 470), "black", 4)
-    return chart
+def wall():
+    """Something else altogether: rough bricks."""
+    rng = np.random.default_rng(0)
+    bricks = Image.new("RGB", (SIDE, SIDE), (190, 185, 175))
+    for row, top in enumerate(range(0, SIDE, 27)):
+        for left in range(-35 * (row % 2), SIDE, 70):
+            colour = tuple(int(value) for value in np.array([150, 70, 50]) * rng.uniform(0.6, 1.3))
+            ImageDraw.Draw(bricks).rectangle((left, top, left + 64, top + 21), colour)
+    grain = rng.normal(0, 14, (SIDE, SIDE, 1))
+    return Image.fromarray((np.asarray(bricks) + grain).clip(0, 255).astype(np.uint8))
 
 
-GOOD = ["0.png", "1.png", "2.png", "3.png", "4.png"]
+GOOD = ["0.png", "1.png", "2.png", "4.png", "5.png"]
 BAD = {
     "blurred.png": "blurry",
     "gloomy.png": "too_dark",
-    "chart.png": "odd_one_out",
+    "wall.png": "odd_one_out",
     "0 copy.png": "near_duplicate",
     "blocky.jpg": "compressed",
 }
@@ -54,10 +62,10 @@ BAD = {
 
 def good_and_bad():
     """The files of `GOOD` and `BAD`."""
-    return {name: encoded(face(seed)) for seed, name in enumerate(GOOD)} | {
-        "blurred.png": encoded(face(5).filter(ImageFilter.GaussianBlur(5))),
+    return {name: encoded(face(int(name[0]))) for name in GOOD} | {
+        "blurred.png": encoded(face(7).filter(ImageFilter.GaussianBlur(5))),
         "gloomy.png": encoded(ImageEnhance.Brightness(face(6)).enhance(0.2)),
-        "chart.png": encoded(bars()),
+        "wall.png": encoded(wall()),
         "0 copy.png": encoded(face(0).resize((300, 300)).resize((400, 400))),
         "blocky.jpg": encoded(face(8), "JPEG", quality=8),
     }

@@ -203,7 +203,7 @@ def test_from_a_folder_with_bad_photos_to_the_civitai_folder(visit, dino, monkey
         form = page.locator(".nbtrain-form")
         form.locator("input[type=file]").first.set_input_files(sorted(photos.iterdir()))
         form.get_by_role("button", name="Audit the photos").click()
-        expect(form).to_contain_text(f"the audit doubts {len(scenes.BAD)}")
+        expect(form).to_contain_text(f"The audit flags {len(scenes.BAD)}")
         expect(form.locator(".tile")).to_have_count(len(scenes.BAD))
         expect(form.get_by_label("Show", exact=True)).to_have_value("audit")
         expect(form.locator(".tile", has_text="0 copy.png")).to_contain_text("0.png")
