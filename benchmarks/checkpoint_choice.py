@@ -53,7 +53,8 @@ def main() -> None:
             )
             run = nbtrain.train(job.replace(**too_long), quiet)
             toy = world.SUBJECTS[subject]
-            scores = run.score(on_event=quiet)
+            scores = run.score(on_event=quiet, thorough=True)
+            best = int(scores.best or run.step)
             shown, quality = zip((0, 0), *(truth(run, toy, step) for step in run.steps), strict=True)
             by_step = dict(zip([0, *run.steps], quality, strict=True))
             agreement = [
@@ -61,8 +62,7 @@ def main() -> None:
                 for name in ("similarity", "likeness")
             ]
             print(
-                f"{toy}: recommended step {scores.best.step} {by_step[scores.best]:.2f}, last {quality[-1]:.2f}, best"
-                f" {max(quality):.2f}"
+                f"{toy}: recommended step {best} {by_step[best]:.2f}, last {quality[-1]:.2f}, best {max(quality):.2f}"
             )
             print(
                 f"  correlation with the subject showing: DINOv2 {agreement[0]:.2f}; as scored ({scores.measure})"

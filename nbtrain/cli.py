@@ -219,7 +219,7 @@ def _add_score(subcommands: _Subcommands) -> None:
     parser = _add_command(subcommands, "score", commands.score, purpose)
     _add_run_arguments(parser)
     parser.add_argument(
-        "--count", type=int, help="score every kept step on this many images (default: a fifth of the training's time)"
+        "--thorough", action="store_true", help="score every kept step, even if that takes over a fifth of the training"
     )
     parser.add_argument(
         "--strengths", type=float, nargs="+", metavar="S", help="save a grid of the steps by these LoRA strengths"

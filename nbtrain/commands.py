@@ -257,7 +257,7 @@ def score(options: argparse.Namespace) -> Result:
     run = _open_run(options)
     if options.strengths:
         require_strengths(run.job, options.strengths)
-    scores = run.score(options.count)
+    scores = run.score(thorough=options.thorough)
     sheet = scores.sheet
     if options.strengths:
         sheet = run.compare(count=1, strengths=options.strengths)

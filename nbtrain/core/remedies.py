@@ -18,6 +18,7 @@ class Remedy(Enum):
     GIVE_SOURCE = 'Give the picture to start from: source="before.png", or --source before.png.'
     GIVE_PROMPTS = 'Say what to draw: prompts=["a photo of ..."].'
     COMPARE_INSTEAD = "Use run.compare()."
+    SCORE_ALL = "To rate all, pass thorough=True (--thorough)."
     FULL_STRENGTH = "Leave it out."
     NAME_MODEL = "Say where it is, with nbtrain.Run(run, model=...) or --model."
     LIFT_MEMORY_LIMIT = 'To lift it, use nbtrain.Run(run, memory_limit="auto"), or --memory-limit auto.'

@@ -211,29 +211,30 @@ class Run:
 
         return export_kit(self._history(), weights, listing, shown, self._sampler, draw, listener)
 
-    def score(self, count: int | None = None, on_event: Listener | None = None) -> Scores:
+    def score(self, count: int = 12, on_event: Listener | None = None, *, thorough: bool = False) -> Scores:
         """Score the kept steps, come to a verdict, and save both as scores.json.
 
         Samples of the subject are compared with the photos by DINOv2. A run that learned from pairs is scored by how
         close its results come to the true pictures.
 
         Args:
-            count: The number of subject pictures to generate for every kept step, along with half as many of its
-                class. For pairs, the most held-out pairs to use. By default, as many pictures and steps are scored as
-                fit in a fifth of the training's time.
+            count: The most subject pictures to generate for each step, along with half as many of its class. For
+                pairs, the most held-out pairs to use.
             on_event: A function that receives progress events. By default, a progress bar is shown.
+            thorough: Score every kept step on `count` pictures, however long that takes. Otherwise as many steps and
+                pictures are scored as fit in a fifth of the training's time.
 
         Returns:
             A table with a row for each scored step. It has a `verdict`, its `evidence`, the `advice` on what to do
             next, and any `best` step.
         """
-        if count is not None and (not isinstance(count, int) or not 1 <= count <= _MOST_SCORED):
+        if not isinstance(count, int) or not 1 <= count <= _MOST_SCORED:
             raise UserError(f"count is {count!r}. Give a whole number from 1 to {_MOST_SCORED}, or leave it out.")
         listener = or_progress_bar(on_event)
         history = self._history(thorough=True)
         exports.chosen_step(history, None)  # raises if nothing is saved
         self._require_own_base()
-        scores = judge_of(self.job).score(self, history.steps, count, listener)
+        scores = judge_of(self.job).score(self, history.steps, count, thorough, listener)
         scores = replace(scores, training=training_of(history.require_record()))
         scores.save(history, lambda text: listener(Notice(text)))
         return scores

@@ -15,7 +15,7 @@ from nbtrain.settings.defaults import Facts, choose_defaults
 
 Verdict = Literal["learned_nothing", "undertrained", "good", "overtrained"]
 
-# These limits were chosen on practice runs. docs/measurements.md says how often they are right.
+# docs/measurements.md says how often these limits give the right verdict.
 ENOUGH_LIKENESS = 0.5
 LEAST_FOLLOWING = 0.75
 MOST_COPYING = 0.3

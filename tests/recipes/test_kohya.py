@@ -157,7 +157,7 @@ def test_the_guis_file(folders):
     expected = {
         "rank": 32, "alpha": 16, "conv_rank": None, "learning_rate": 2e-4, "train_text_encoder": False, "epochs": 6,
         "warmup_steps": 1, "clip_skip": 2, "min_snr_gamma": None, "flip": True,
-        "preview_prompts": ("sks dog", "sks dog, snow"), "preview_negative_prompt": "blurry",
+        "preview_prompts": ("sks dog --n blurry --w 512", "sks dog, snow"),
     }  # fmt: skip
     assert values(imported.job, expected) == expected and not imported.to_json()["dropped"]
     locon = Job.from_recipe(json.dumps(GUI | {"LoRA_type": "Kohya LoCon", "conv_dim": 8, "max_train_steps": "50"}))

@@ -81,7 +81,7 @@ def test_the_panel_sends_what_it_shows_and_an_untick_outlasts_it(run, hub):
     first, second = sample(run, 2)
     panel = panel_of(run.path)
     panel.preview.click()
-    panel.ticks[first].value = False
+    panel.gallery.ticks[first].value = False
     Run(run.path).push("me/other")
     assert sent(hub, "me/other") == read([second])
 
@@ -92,9 +92,9 @@ def test_the_panel_sends_what_it_shows_and_an_untick_outlasts_it(run, hub):
 
     restarted = panel_of(run.path)
     restarted.preview.click()
-    assert [file for file, tick in restarted.ticks.items() if tick.value] == [second]
-    assert list(restarted.ticks) == [first, second, third]
-    restarted.ticks[first].value = True
+    assert [file for file, tick in restarted.gallery.ticks.items() if tick.value] == [second]
+    assert list(restarted.gallery.ticks) == [first, second, third]
+    restarted.gallery.ticks[first].value = True
     restarted.push.click()
     assert sent(hub) == read([first, second])
 

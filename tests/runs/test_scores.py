@@ -116,12 +116,12 @@ def test_scoring_is_planned_to_take_a_fifth_of_the_training_at_most(model, recip
     sampler = Sampler(job, describe(job).resolution)
     sampler.base = describe(job)
     steps = list(range(100, job.steps + 1, 100))
-    scored, orders = subject._what_to_score(sampler, steps, None, log := Log())
+    scored, orders = subject._what_to_score(sampler, steps, 12, False, log := Log())
     pictures = sum(order.count for order in orders) * (1 + len(scored))
     seconds = pictures * budget.Budget.of(sampler, job.steps, orders[0].steps).picture_seconds
-    assert seconds <= 60 * sampler.plan().minutes / 5
+    assert seconds <= max(30, 60 * sampler.plan().minutes / 5)
     assert (scored[-1], f"{pictures} pictures" in log.text_of("scoring_time")) == (job.steps, True)
-    assert subject._what_to_score(sampler, steps, 12, Log())[0] == steps
+    assert subject._what_to_score(sampler, steps, 12, True, Log())[0] == steps
 
 
 def cells(grid, rows):

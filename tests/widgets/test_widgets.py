@@ -310,7 +310,7 @@ def test_panels_follow_the_run_and_show_only_what_still_holds(job, inline, hub, 
     assert (push.step.value, download.step.value, "unfinished" in page(push)) == (4, 2, False)
     push.repo.value = "me/ball"
     push.preview.click()
-    next(iter(push.ticks.values())).value = False
+    next(iter(push.gallery.ticks.values())).value = False
     push.push.click()
     push.push.click()
     [files] = hub.repos["me/ball"].commits

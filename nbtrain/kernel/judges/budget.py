@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import Self
 
+from nbtrain.core.remedies import Remedy
 from nbtrain.events import Notice
 from nbtrain.kernel.sampling.run_sampler import RunSampler
 
@@ -41,7 +42,7 @@ class Budget:
         minutes = max(1, round(pictures * self.picture_seconds / 60))
         text = f"Scoring draws {pictures} pictures, which takes roughly {minutes} min."
         if scored != kept:
-            text += f" To stay short, it rates {len(scored)} of the {len(kept)} kept steps. Give a count to rate all."
+            text += f" To stay short, it rates {len(scored)} of the {len(kept)} kept steps. {Remedy.SCORE_ALL}"
         return Notice(text, code="scoring_time")
 
 

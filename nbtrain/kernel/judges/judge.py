@@ -78,8 +78,8 @@ class Judge(Protocol):
     def needs_base(self, job: Job) -> bool:
         """Return whether judging this job's run needs its base model."""
 
-    def score(self, run: JudgedRun, steps: list[int], count: int | None, listener: Listener) -> Scores:
-        """Score each of the steps on about `count` pictures. Without a count, score what the `Budget` allows."""
+    def score(self, run: JudgedRun, steps: list[int], count: int, thorough: bool, listener: Listener) -> Scores:
+        """Score the steps on about `count` pictures each. Unless `thorough`, score only what the `Budget` allows."""
 
     def compare_steps(
         self, run: JudgedRun, labels: dict[int, str], prompts: Prompts, count: int, seed: int, listener: Listener

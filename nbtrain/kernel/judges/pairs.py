@@ -41,13 +41,13 @@ class PairsJudge:
         """Return False for a whole model, since it is compared with its sources and not with its base."""
         return job.training_method.has_frozen_base
 
-    def score(self, run: JudgedRun, steps: list[int], count: int | None, listener: events.Listener) -> Scores:
+    def score(self, run: JudgedRun, steps: list[int], count: int, thorough: bool, listener: events.Listener) -> Scores:
         """Score steps on up to `count` pairs. The row of step 0 rates the sources as they are."""
         sampler = run._sampler
-        pairs = HeldOutPairs(sampler, count or SCORED_PICTURES)
+        pairs = HeldOutPairs(sampler, count)
         budget = Budget.of(sampler, steps[-1], sampler.job.sample_steps)
         scored = steps
-        if count is None:
+        if not thorough:
             scored = spread(steps, budget.rows_of(len(pairs.sources)))
         listener(budget.notice(len(pairs.sources) * len(scored), scored, steps))
 

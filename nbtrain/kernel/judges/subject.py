@@ -53,10 +53,10 @@ class SubjectJudge:
         """Return True, since the base model's samples are the zero of every score."""
         return True
 
-    def score(self, run: JudgedRun, steps: list[int], count: int | None, listener: events.Listener) -> Scores:
+    def score(self, run: JudgedRun, steps: list[int], count: int, thorough: bool, listener: events.Listener) -> Scores:
         """Score the base model, as step 0, and the steps' weights on the same prompts and seeds."""
         sampler = run._sampler
-        scored, orders = _what_to_score(sampler, steps, count, listener)
+        scored, orders = _what_to_score(sampler, steps, count, thorough, listener)
         stored = references(sampler.run, sampler.record)
         dino = fetch_dino()
         samples = {}
@@ -151,19 +151,19 @@ class SubjectJudge:
 
 
 def _what_to_score(
-    sampler: RunSampler, steps: list[int], count: int | None, listener: events.Listener
+    sampler: RunSampler, steps: list[int], count: int, thorough: bool, listener: events.Listener
 ) -> tuple[list[int], list[SampleOrder]]:
     """Return the steps to score and the pictures to draw for each, and say how long that will take."""
     concept = sampler.job.all_concepts[0]
     subject = subject_prompt(sampler.job, concept)
     sample_steps = sampler.job.sample_steps
-    if count is None:
+    if not thorough:
         sample_steps = min(sample_steps, _QUICK_SAMPLE_STEPS)
     budget = Budget.of(sampler, steps[-1], sample_steps)
 
     scored = steps
-    orders = orders_for(subject, concept.class_prompt, sampler, count or SCORED_PICTURES, sample_steps)
-    if count is None:
+    orders = orders_for(subject, concept.class_prompt, sampler, count, sample_steps)
+    if not thorough:
         # One row is the base model's. Fewer pictures come before too few steps, and the class goes last of all.
         if budget.rows_of(_total(orders)) - 1 < min(len(steps), _STEPS_WORTH_SCORING):
             orders = orders_for(subject, concept.class_prompt, sampler, len(PLACES), sample_steps)

@@ -131,6 +131,8 @@ class PhotoManager(Bridge):
         return resolved
 
     def _store(self, files: Files) -> None:
+        if self.pages.filter == "audit":  # which would hide the new photos
+            self.pages.show(filter="all")
         try:
             self.pages.say(self.project.receive(files, seconds=0))
         except (NbtrainError, OSError) as error:

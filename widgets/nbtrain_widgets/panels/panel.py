@@ -27,6 +27,7 @@ _REMEDIES = {
     Remedy.GIVE_SOURCE: 'Click "Upload a source" first.',
     Remedy.GIVE_PROMPTS: "Type what to draw into the box for prompts.",
     Remedy.COMPARE_INSTEAD: 'Type some prompts, and click "Compare steps".',
+    Remedy.SCORE_ALL: 'To see all, click "Compare steps".',
     Remedy.FULL_STRENGTH: "Set strength to 1.",
     Remedy.NAME_MODEL: "Put it back, or open this panel on nbtrain.Run(folder, model=...) with its new place.",
     Remedy.LIFT_MEMORY_LIMIT: 'To lift it, open this panel on nbtrain.Run(folder, memory_limit="auto").',

@@ -20,12 +20,13 @@ function removeNullTooltips(box) {
 
 // Enter in a marked text box clicks the panel's main button.
 function submitOnEnter(box) {
-  box.addEventListener("keydown", (event) => {
+  function onKey(event) {
     const isPlainEnter = event.key === "Enter" && !event.shiftKey && !event.ctrlKey && !event.isComposing;
     if (!isPlainEnter || !event.target.closest(".nbtrain-submits")) return;
     // After the box's own message, which has its text.
     setTimeout(() => box.querySelector("button.mod-primary").click(), 100);
-  });
+  }
+  box.addEventListener("keydown", onKey, { capture: true }); // the text box lets no key bubble up
 }
 
 function start(root, kernel) {
