@@ -103,6 +103,8 @@ def of_pairs(rows: Sequence[Closeness], training: Training) -> Conclusion:
     best = recommended(rows)
     if top.error is None and top.score > 0:
         evidence = f"Step {top.step} gains {top.score:.2f} dB over the source, but one pair gives no error bar."
+        if last.step < training.planned_steps:  # so weak a sign is no reason to stop early
+            return Conclusion("undertrained", evidence, _train_on(last.step, training))
         advice = "Try the run on pictures of your own. To get a recommendation, train with held_out = 4 or more."
         return Conclusion("good", evidence, NextStep("use_it", advice))
     if not best:

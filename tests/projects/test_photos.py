@@ -216,7 +216,7 @@ def test_pairs_are_uploaded_side_by_side_and_the_form_settles_their_method():
     pages.remove("after/5.png")
     pages.edit("after/0.png", "make it blue")
     view = pages.view()
-    assert (project.problems(), view["heading"].split(",")[0], view["offers"]) == ({}, "5 pairs", {})
+    assert (project.problems(), view["heading"].split(",")[0], list(view["offers"])) == ({}, "5 pairs", ["audit"])
     assert [tile["note"] for tile in view["tiles"]].count("Held out, for previews and scores") == 1
     assert project.resolved.job.method == "full"
     assert nbtrain.check(project.job()).photos == project.resolved.data.photos

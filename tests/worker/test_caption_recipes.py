@@ -105,8 +105,9 @@ def test_samples_read_to_the_end_and_warn_of_what_they_cannot(job):
     log = Log()
     first, second = (run.sample(words(90, last), 1, on_event=log)[0] for last in ("ball", "box"))
     assert (pixel_gap(first, second) > 0, log.text) == (True, "")
-    run.sample(words(226, "kite"), 1, negative_prompt="(blue:1.3)", on_event=log)
-    assert all(text in log.text for text in ("225 tokens", '"kite"', '"(blue:1.3)"'))
+    run.sample(words(226, "kite"), 1, negative_prompt="(blue:1.3) <lora:x:1>", on_event=log)
+    assert all(text in log.text for text in ("225 tokens", '"kite"', '"<lora:x:1>"'))
+    assert "blue" not in log.text
 
 
 def test_clip_skip_is_an_earlier_layer_through_the_last_norm(job, models):

@@ -86,7 +86,7 @@ def test_the_grid_shows_the_mask_and_offers_a_crop_to_a_small_subject(job):
     assert masked["picture"] != plain["picture"]
     assert masked["warnings"] == ["its subject fills only 0% of the frame; crop_to_subject = true crops closer"]
     ask(form.grid, "crop")
-    assert (form.grid.pages.view()["offers"].keys(), form.job.crop_to_subject) == ({"caption"}, True)
+    assert (form.grid.pages.view()["offers"].keys(), form.job.crop_to_subject) == ({"audit", "caption"}, True)
     report = nbtrain.check(form.job)
     is_red = np.asarray(report.crop(report.photos[0]))[..., 0] > 127
     mask = np.asarray(report.reader.mask(report.photos[0])) > 127

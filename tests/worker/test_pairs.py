@@ -179,7 +179,7 @@ def test_previews_scores_and_comparisons_show_source_result_and_truth(paired):
         run.sample(None, count=1, step=step, source=source, size=source.size, on_event=Log())[0] for step in run.steps
     ]
     assert [row.psnr for row in scores.rows] == pytest.approx([psnr(one, truth) for one in (source, *results)])
-    assert (run.steps, nbtrain.Run("run").best) == ([1, 2, 3], max(scores.rows[1:], key=lambda row: row.psnr).step)
+    assert (run.steps, nbtrain.Run("run").best, scores.verdict) == ([1, 2, 3], None, "undertrained")
     assert run.compare(on_event=Log()).height > 5 * 128
     comparison = nbtrain.compare([(run, 1), (run, 3)], on_event=Log())
     assert "on 2 held-out pairs" in comparison.verdict and comparison.to_json()["runs"][0]["scores"]["psnr"] > 0
