@@ -65,8 +65,8 @@ def findings_of(data: TrainingSet, measures: Mapping[str, Measures]) -> list[Fin
     for item in data.items:
         if item.photo and item.photo.digest in measures:
             by_concept[item.scanned.concept_number][item.name] = item.photo
-    # `check` has already measured the subject of a photo with a mask.
-    findings = [finding for finding in data.findings if finding.code == SMALL_SUBJECT]
+    # `check` has already measured each photo's size, and the subject of one with a mask.
+    findings = [finding for finding in data.findings if finding.code in (SMALL_SUBJECT, "low_resolution")]
     for number, photos in by_concept.items():
         findings += _of_concept(data.job, data.job.all_concepts[number - 1], photos, measures)
     return sorted(findings, key=lambda finding: finding.file)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from nbtrain.auditing.measures import Measures
 from nbtrain.core.findings import Findings
 from nbtrain.data.reading import SMALL_SUBJECT
@@ -11,10 +13,14 @@ LEAST_HIGHLIGHTS = 105
 MOST_BLOWN_SHARE = 0.17
 MOST_BLOCKINESS = 1.4
 LEAST_SUBJECT_SHARE = 0.095
+_LEAST_LAYOUT = 0.5  # it has a length of 1 unless the thumbnail is flat
 
 
 def check_quality(name: str, measures: Measures, findings: Findings) -> None:
-    """Add a finding for bad exposure, blur and heavy compression."""
+    """Add a finding for a blank picture, bad exposure, blur and heavy compression."""
+    if np.linalg.norm(measures.layout) < _LEAST_LAYOUT:
+        findings.warn("blank", name, "is one flat colour, so there is nothing to learn from it. Remove it")
+        return
     if measures.highlights < LEAST_HIGHLIGHTS:
         findings.warn("too_dark", name, "is too dark, and the LoRA would learn the gloom. Brighten it, or remove it")
     elif measures.sharpness < LEAST_SHARPNESS:  # a dark photo has too few grey levels to tell

@@ -111,9 +111,12 @@ def _likeness(vectors: np.ndarray, core: np.ndarray) -> np.ndarray:
     return np.quantile(vectors @ core.T, 0.9, axis=1)
 
 
-def _rank(photo: Audited) -> tuple[int, float, int]:
-    """Return a key by which better photos come first: with fewer faults, then sharper, then larger."""
-    return photo.faults, -round(photo.measures.sharpness, 1), -photo.pixels
+def _rank(photo: Audited) -> tuple[int, float, int, int]:
+    """Return a key by which better photos come first: with fewer faults, then sharper, then larger.
+
+    Of equal ones, the longer name is usually the copy's.
+    """
+    return photo.faults, -round(photo.measures.sharpness, 1), -photo.pixels, len(photo.name)
 
 
 def _nearly_all_above(vectors: np.ndarray, limit: float) -> bool:

@@ -10,6 +10,9 @@ _FACTOR = 1.1  # of one pair of round brackets; square ones divide by it
 _BREAK = "BREAK"
 # What has a meaning: an escaped sign, a weight with its closing bracket as in ":1.3)", a bracket, or BREAK.
 _SIGN = re.compile(r"(\\[()\[\]\\]|: ?[-+]?(?:\d{1,3}\.?\d{0,6}|\.\d{1,6}) ?\)|[()\[\]]|\bBREAK\b)")
+# Such as ":1,4)" or ":1.2.3)".
+_MALFORMED_WEIGHT = re.compile(r": ?\d{1,3}(,\d{1,6}|\.\d{1,6}\.\d{1,6}) ?\)")
+_HIGHEST_USUAL_WEIGHT = 2
 _ESCAPES = str.maketrans({sign: f"\\{sign}" for sign in "()[]\\"})
 
 
@@ -66,6 +69,23 @@ def read_weights(prompt: str) -> Text:
     while opened["["]:
         close("[", 1 / _FACTOR)
     return _in_sections(texts, weights)
+
+
+def doubt_about(prompt: str) -> str:
+    """Return words about a likely slip in a prompt's weights, which follow "The prompt", or an empty string."""
+    signs = _SIGN.split(prompt)[1::2]
+    closed = sum(sign == ")" or sign.startswith(":") for sign in signs)
+    if signs.count("(") > closed or signs.count("[") > signs.count("]"):
+        return "has a bracket that is never closed, so its weight reaches to the end"
+    malformed = _MALFORMED_WEIGHT.search(prompt)
+    if malformed:
+        return f'has "{malformed[0]}", which is no weight. Write one as in (red:1.4)'
+    read = read_weights(prompt)
+    if isinstance(read, WeightedPrompt):
+        weights = [abs(phrase.weight) for phrases in read.sections for phrase in phrases]
+        if max(weights, default=0) > _HIGHEST_USUAL_WEIGHT:
+            return f"has a weight of {max(weights):g}, and more than {_HIGHEST_USUAL_WEIGHT} usually ruins the picture"
+    return ""
 
 
 def escaped(text: str) -> str:

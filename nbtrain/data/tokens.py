@@ -7,10 +7,13 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable
 
+from nbtrain.core.prompt_weights import doubt_about
+from nbtrain.data.captions.subject_prompts import as_in_a1111
 from nbtrain.data.photos import Photo
 from nbtrain.models.base import Base
 from nbtrain.models.fetch import caption_tokenizer
 from nbtrain.settings.job import Job
+from nbtrain.settings.preview_prompts import split_options
 
 # Weights in a prompt: "(red:1.3)", "((red))" or "BREAK"
 _WEIGHTS = re.compile(r"\([^()]{1,200}: ?-?\d*\.?\d+ ?\)|\(\([^()]{1,200}\)\)|\bBREAK\b")
@@ -68,6 +71,13 @@ def prompt_warnings(prompts: Iterable[str | None], base: Base, job: Job) -> list
         warning = cut_off_warning(prompt)
         if warning:
             found.append(f"{warning}.")
+        doubt = base.spec.reads_in_chunks and doubt_about(as_in_a1111(prompt, job))
+        if doubt:
+            found.append(f"The prompt {doubt}.")
+        if split_options(prompt)[1]:
+            found.append(
+                "Options such as --n work only in preview_prompts. In this prompt they are read as plain words."
+            )
         syntax = _UI_SYNTAX.search(prompt)
         if not base.spec.reads_in_chunks:  # only CLIP's families read weights
             syntax = syntax or _WEIGHTS.search(prompt)

@@ -42,13 +42,26 @@ def export_kit(
     galleries.require_own_base(selection.gallery, record)
     require_own_pictures(selection.gallery, weights, record)
 
+    if gallery is not None:
+        _remember(gallery, run, record, weights.step)
+
     model_file = None
     if selection.gallery:
         model_file = _model_file(record, sampler, listener)
-    else:
+    elif gallery is None and not selection.left_out:
         listener(Notice("The folder has no pictures. Draw some samples, and export again.", code="no_pictures"))
     writer = KitWriter(run, record, weights, listing, selection.gallery, current_job.tags_in_file, model_file)
-    return writer.write(selection.left_out)
+    return writer.write(selection.left_out, lambda text: listener(Notice(text, code="kit_was_changed")))
+
+
+def _remember(gallery: Gallery, run: Path, record: Record, step: int) -> None:
+    """Untick the pictures that the user has left out of `gallery`, so that they stay out, and tick those in it."""
+    choice = GalleryChoice.load(run)
+    for file in galleries.default_gallery(run, record, step):
+        choice.set_ticked(file, False)
+    for file in gallery:
+        choice.set_ticked(file, True)
+    choice.save()
 
 
 def _default_selection(

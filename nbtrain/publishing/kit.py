@@ -25,6 +25,7 @@ from nbtrain.publishing.listing import Listing, base_name
 from nbtrain.publishing.parameters import Resources, parameters
 from nbtrain.runs.manifest import Entry
 from nbtrain.runs.record import Record
+from nbtrain.runs.safe_files import Say
 
 FOLDER = "civitai"
 DESCRIPTION = "description.txt"
@@ -90,7 +91,7 @@ class KitWriter:
     model_file: Path | None
     """The base model, if it is a single file."""
 
-    def write(self, left_out: Gallery) -> Kit:
+    def write(self, left_out: Gallery, say: Say) -> Kit:
         """Write the kit in place of an earlier one of that name. If the user has changed that, it gets a new name."""
         title = _NOT_IN_A_NAME.sub("_", self.listing.title)[:_LONGEST_NAME].strip("_.-") or "lora"
         name = f"{title}-{self.weights.step}"
@@ -98,6 +99,8 @@ class KitWriter:
         archives = numbered(self.run / FOLDER / f"{name}.zip")
         archive = next(path for path in archives if self._is_ours(path) and self._is_ours(path.with_suffix("")))
         folder = archive.with_suffix("")
+        if folder.name != name:
+            say(f"{folder.with_name(name)} or its zip has been changed since it was written, so it stays as it is.")
         with scratch_beside(folder) as new_folder, scratch_beside(archive) as new_archive:
             new_folder.mkdir()
             self._fill(new_folder, name)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -15,6 +16,8 @@ from nbtrain.runs.record import Record
 from nbtrain.settings.job import Job
 from nbtrain.settings.samplers import SAMPLERS
 
+# Such as "<lora:style:0.8>".
+_LORA_TAG = re.compile(r"<(lora|lyco|hypernet):[^<>]{1,200}>")
 _FILE_HASH_DIGITS = 10
 _TENSOR_HASH_DIGITS = 12
 _ENDS_A_VALUE = str.maketrans(',:"\n', "____")  # quoting would not do, since Civitai reads quotes as a list
@@ -50,7 +53,8 @@ def parameters(notes: dict[str, str], record: Record, resources: Resources) -> s
     job = Job(**record.job)
 
     def as_typed(prompt: str) -> str:
-        line = " ".join(prompt.split())
+        # A tag that the user typed was read as plain words, and Civitai would take it for a LoRA that was used.
+        line = " ".join(_LORA_TAG.sub("", prompt).split())
         if FAMILIES[record.base.family].reads_in_chunks:
             return as_in_a1111(line, job)
         return line

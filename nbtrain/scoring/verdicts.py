@@ -88,7 +88,7 @@ def of_subject(rows: Sequence[Row], training: Training) -> Conclusion:
         top = max(rows[1:], key=lambda row: row.score)
         evidence = f"No step beats the base model: the highest score is {with_error(top)}, against {with_error(base)}."
         return Conclusion("learned_nothing", evidence, _after_learning_nothing(last.step, training))
-    likeness = f"{last.likeness:.2f}, where the base model has 0 and your photos have 1"
+    likeness = f"{last.likeness:.2f}, against {base.likeness:.2f} for the base model and 1 for your photos"
     if last.likeness < ENOUGH_LIKENESS:
         evidence = f"The last step's likeness is only {likeness}."
         return Conclusion("undertrained", evidence, _train_on(last.step, training))

@@ -407,6 +407,12 @@ class Job(_Settings):
         cannot be read or does not describe a valid job.
         """
         file = Path(clean_location(path)).absolute()
+        if file.is_dir():
+            raise UserError(
+                f"{file} is a folder, and not a job file. For a folder of photos, write a job file that names it as"
+                " images, with a model, a prompt and an output.",
+                code="job_file_is_a_folder",
+            )
         stored = read_settings(file)
         try:
             settings = {name: value for name, value in merged(stored, changes).items() if value is not None}

@@ -68,6 +68,7 @@ def test_blocks_are_seen_after_a_crop_and_a_turn():
     ("changes", "code"),
     [
         ({"sharpness": 1.1}, "blurry"),
+        ({"layout": np.zeros(384, np.float32), "sharpness": 0}, "blank"),
         ({"highlights": 50}, "too_dark"),
         ({"blown_share": 0.6}, "too_bright"),
         ({"blockiness": 3}, "compressed"),

@@ -123,3 +123,12 @@ def test_mistakes_are_refused_before_anything_is_written(job, capsys):
     assert not list(run.path.glob("civitai*"))
     with refused("not_a_lora"):
         export(train(job, method="full", output="full", steps=1))
+
+
+def test_a_picture_that_was_left_out_stays_out(job):
+    run = train(job)
+    kept, _ = run.sample("sks ball <lora:other:1>", 2, on_event=Log()).paths
+    export(run, gallery=[kept])
+    kit = export(run)
+    assert list(kit.gallery) == list(run.push("me/ball", dry_run=True, on_event=Log()).gallery) == [kept]
+    assert Image.open(kit.folder / "sample-1.png").info["parameters"].count("<lora:") == 1

@@ -10,6 +10,8 @@ from support.helpers import Log, command, pixel_gap, quadrants, refused, train
 import nbtrain
 from nbtrain.core import pictures
 from nbtrain.core.prompt_weights import Phrase, WeightedPrompt, escaped, read_weights
+from nbtrain.data.tokens import prompt_warnings
+from nbtrain.models.describe import describe
 from nbtrain.settings.samplers import SAMPLERS
 
 pytestmark = pytest.mark.usefixtures("inline")
@@ -155,3 +157,17 @@ def test_a_wrong_preview_option_is_refused_and_a_large_one_is_planned_for(job):
     job = job.replace(model="sd15", preview_every=100)
     large = job.replace(preview_prompts=["a ball --w 1024 --h 1024"])
     assert nbtrain.plan(large, "T4").stages["previews"] > nbtrain.plan(job, "T4").stages["previews"] + 1
+
+
+@pytest.mark.parametrize(
+    ("prompt", "count"),
+    [
+        ("(sks:1,4) ball", 1),
+        ("(sks:1.4 ball", 1),
+        ("(sks:100)", 1),
+        ("a ball --n blurry", 1),
+        ("(a:1.4) [b] :) \\(", 0),
+    ],
+)
+def test_a_likely_slip_in_a_prompt_gets_a_warning(job, prompt, count):
+    assert len(prompt_warnings([prompt], describe(job), job)) == count

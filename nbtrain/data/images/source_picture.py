@@ -20,31 +20,34 @@ _KEPT_SIDE = 2048
 _MIN_SIDE = 16
 
 
-def read_source(source: Picture) -> decode.Decoded:
-    """Decode a PIL image, bytes or a file as a photo is decoded: upright, opaque and in sRGB."""
-    name = "source"
+def read_source(source: Picture, argument: str = "source") -> decode.Decoded:
+    """Decode a PIL image, bytes or a file as a photo is decoded: upright, opaque and in sRGB.
+
+    `argument` is what an error calls it.
+    """
+    name = argument
     try:
         if isinstance(source, Image.Image):
             data = _as_file(source)
         elif isinstance(source, bytes):
             data = source
         elif isinstance(source, str | os.PathLike):
-            refuse_tokens({"source": source})
+            refuse_tokens({argument: source})
             name = clean_location(source)
             data = Path(name).read_bytes()
         else:
             raise UserError(
-                f"source is a {type(source).__name__}. Give one picture: a PIL image, or a file's path.",
+                f"{argument} is a {type(source).__name__}. Give one picture: a PIL image, or a file's path.",
                 code="source_is_no_picture",
             )
         return decode.decode(data, _KEPT_SIDE // 2)
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or error
         raise UserError(
-            f"{name} cannot be read ({reason}). Give a picture's file as source.", code="unreadable_source"
+            f"{name} cannot be read ({reason}). Give a picture's file as {argument}.", code="unreadable_source"
         ) from None
     except decode.PhotoError as error:
-        raise UserError(f"{name}: {error}. Give another picture as the source.") from None
+        raise UserError(f"{name}: {error}. Give another picture as the {argument}.") from None
 
 
 def result_size(source: Size, side: int, multiple: int, most_scale: float | None) -> Size:

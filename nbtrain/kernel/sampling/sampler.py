@@ -17,6 +17,7 @@ from nbtrain.core.errors import Fp16OverflowError, OutOfMemoryError, UserError
 from nbtrain.core.remedies import Remedy
 from nbtrain.core.secrets import refuse_tokens
 from nbtrain.data.images import buckets
+from nbtrain.data.images.decode import Decoded
 from nbtrain.data.images.source_picture import Picture, read_source, result_size, size_remark
 from nbtrain.data.tokens import prompt_warnings
 from nbtrain.kernel import local, warm_worker
@@ -119,7 +120,7 @@ class Sampler:
         if self.job.objective.takes_source:
             raise UserError(f"This run learned from pairs. {Remedy.GIVE_SOURCE}")
         if image is not None:
-            fitted, _ = self._fitted(order, image, size)
+            fitted, _ = self._fitted(order, read_source(image, "image"), size)
             order = SampleOrder.checked(
                 **dict(order) | {"width": fitted.width, "height": fitted.height, "image": fitted}
             )
@@ -216,7 +217,7 @@ class Sampler:
 
     def _with_source(self, order: SampleOrder, source: Picture, size: Any) -> SampleOrder:
         """Return the order with its source picture."""
-        fitted, note = self._fitted(order, source, size)
+        fitted, note = self._fitted(order, read_source(source), size)
         changes = {
             "width": fitted.width,
             "height": fitted.height,
@@ -226,9 +227,8 @@ class Sampler:
         }
         return SampleOrder.checked(**dict(order) | changes)
 
-    def _fitted(self, order: SampleOrder, given: Picture, size: Any) -> tuple[Image.Image, str]:
+    def _fitted(self, order: SampleOrder, picture: Decoded, size: Any) -> tuple[Image.Image, str]:
         """Return a picture at the size of the result, and any notice. It keeps its shape, unless `size` has one."""
-        picture = read_source(given)
         if size and len(_split_size(size)) == 2:
             return buckets.crop(picture.image, (order.width, order.height)), ""
         if size:
