@@ -208,7 +208,9 @@ def _add_sample(subcommands: _Subcommands) -> None:
     )
     parser.add_argument("--base", action="store_true", help="use the model as it was before training")
     parser.add_argument("--turbo", action="store_true", help="use the family's distilled model, which needs few steps")
-    parser.add_argument("--source", metavar="PICTURE", help="the picture to edit or restore, for a run with pairs")
+    parser.add_argument(
+        "--source", action="append", metavar="PICTURE", help="the picture to edit or restore; repeat it for several"
+    )
     parser.add_argument(
         "--source-guidance", type=float, help="how closely to follow --source, for SD1.x (default: the job's)"
     )

@@ -165,6 +165,7 @@ def _describe_photo(photo: Photo, is_held_out: bool) -> dict[str, Any]:
         "written_by": photo.written_by,
         "mask": mask,
         "source": source,
+        "references": [reference.picture.file for reference in photo.references],
         "saved_source": None,
         "held_out": is_held_out,
     }

@@ -77,6 +77,8 @@ class SampleOrder(BaseModel):
     """The names and strengths of other LoRAs that are applied, to record in the PNG files."""
     source: Image.Image | None = Field(default=None, exclude=True)
     """The picture to start from, already scaled to `width` and `height`."""
+    references: tuple[Image.Image, ...] = Field(default=(), exclude=True)
+    """The further sources, each already scaled to the size at which the model sees it."""
     source_guidance: float | None = Field(default=None, ge=1)
     sampler: SamplerName
     image: Image.Image | None = Field(default=None, exclude=True)
@@ -92,6 +94,13 @@ class SampleOrder(BaseModel):
     """False if the prompt is a caption, in which brackets are no weights."""
     remark: str = Field(default="", exclude=True)
     """A notice for the user if nbtrain chose the size."""
+
+    @property
+    def sources(self) -> list[Image.Image]:
+        """Return all sources, in order."""
+        if self.source is None:
+            return []
+        return [self.source, *self.references]
 
     @property
     def final_size(self) -> tuple[int, int]:

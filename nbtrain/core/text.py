@@ -28,7 +28,7 @@ _DRIVE_LETTER = re.compile(r"[A-Za-z]:[/\\]")
 # "owner/name", or "owner/name/model.safetensors".
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(/.+\.safetensors)?", re.ASCII)
 # A file in a folder, such as "models/mine.safetensors", which has the shape of a Hub id too.
-_FILE_IN_FOLDER = re.compile(r"[^/]+/[^/]+\.(safetensors|ckpt|zip|parquet|png|jpe?g)", re.IGNORECASE)
+_FILE_IN_FOLDER = re.compile(r"[^/]+/[^/]+\.(safetensors|gguf|ckpt|zip|parquet|png|jpe?g)", re.IGNORECASE)
 
 
 def decode_text(data: bytes, name: str) -> str:

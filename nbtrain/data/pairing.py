@@ -32,6 +32,12 @@ def with_sources(reader: PhotoReader, entries: list[Entry], findings: Findings) 
         entries = _add_sources_from(reader, job.source_folder, entries, findings)
     if not any(entry.before for entry in entries):
         raise UserError.about("images", _why_no_pairs(job, entries), "no_pairs")
+    for index, place in enumerate(job.further_sources):
+        if os.path.isabs(place) and job.images and isinstance(reader.source(job.images), FileSource):
+            entries = _add_references_from(reader, place, index, entries, findings)
+        if not any(entry.references[index] for entry in entries):
+            message = f"sources names {place}, where no picture has the name of one in {job.images}. Check the name."
+            raise UserError.about("sources", message, "no_pairs")
     return entries
 
 
@@ -46,8 +52,8 @@ def shown_pairs(job: Job, photos: list[Photo]) -> list[Photo]:
     return held_out(job, photos) or heapq.nsmallest(_PAIRS_SHOWN, photos, key=lambda photo: photo.digest)
 
 
-def _add_sources_from(reader: PhotoReader, place: str, entries: list[Entry], findings: Findings) -> list[Entry]:
-    """Match the entries to the pictures in `place`. An entry without captions takes those of its source."""
+def _matching(reader: PhotoReader, place: str, entries: list[Entry], findings: Findings) -> dict[str, Entry]:
+    """Return, by each entry's file, the picture in `place` that has its name."""
     source = reader.source(place)
     if not isinstance(source, FileSource):
         raise UserError(f"sources is {place}, a data set. Give the data set as images, and its column as sources.")
@@ -57,12 +63,31 @@ def _add_sources_from(reader: PhotoReader, place: str, entries: list[Entry], fin
     source_of = pair_names.match([entry.file for entry in entries], list(sources))
     for stray in sorted(sources.keys() - source_of.values()):
         warn_of_stray_source(stray, findings)
+    return {file: sources[name] for file, name in source_of.items()}
 
+
+def _add_references_from(
+    reader: PhotoReader, place: str, index: int, entries: list[Entry], findings: Findings
+) -> list[Entry]:
+    """Give each entry its picture in `place` as the further source with that `index`."""
+    source_of = _matching(reader, place, entries, findings)
+    changed = []
+    for entry in entries:
+        references = list(entry.references)
+        if entry.file in source_of:
+            references[index] = (place, source_of[entry.file].file)
+        changed.append(replace(entry, references=tuple(references)))
+    return changed
+
+
+def _add_sources_from(reader: PhotoReader, place: str, entries: list[Entry], findings: Findings) -> list[Entry]:
+    """Match the entries to the pictures in `place`. An entry without captions takes those of its source."""
+    source_of = _matching(reader, place, entries, findings)
     paired = []
     for entry in entries:
-        name = source_of.get(entry.file)
-        if name:
-            paired.append(replace(entry, before=(place, name), captions=entry.captions or sources[name].captions))
+        source = source_of.get(entry.file)
+        if source:
+            paired.append(replace(entry, before=(place, source.file), captions=entry.captions or source.captions))
         else:
             paired.append(entry)
     return paired
@@ -77,7 +102,7 @@ def _why_no_pairs(job: Job, entries: list[Entry]) -> str:
     if not word:
         return (
             f"There are no pairs in {images}. Both sides need one name, as in {_LAYOUTS}. Or set sources to the folder"
-            " of the before pictures."
+            " of the before pictures, or to a list of folders if each picture has several."
         )
     known_words = {part for entry in entries for part in _WORD_BREAK.split(entry.file)}
     if images.parent.is_dir():

@@ -30,6 +30,8 @@ class Entry:
     is_class_image: bool = False
     before: tuple[str, str] | None = None
     """For a pair, the location and the name of its source picture. The location is empty if it is the entry's own."""
+    references: tuple[tuple[str, str] | None, ...] = ()
+    """The same for each further source. None stands for one that is missing."""
 
     @property
     def caption(self) -> str:
@@ -49,6 +51,14 @@ class Companion:
     source: str
     file: str
     digest: str
+
+
+@dataclass(frozen=True, slots=True)
+class Reference:
+    """A further source of a pair. It keeps a shape of its own, and is seen at the size `bucket`."""
+
+    picture: Companion
+    bucket: Size
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,6 +94,28 @@ class Photo:
     """How its source is made from it."""
     marked_captions: tuple[str, ...] = ()
     """`captions` with kohya's ||| and ;;;, if they have any, which tell how their tags may be shuffled."""
+    references: tuple[Reference, ...] = ()
+    """The pair's further sources."""
+    has_uneven_source: bool = False
+    """Whether its first source has another shape, and so is cropped to its centre."""
+
+    @property
+    def shapes(self) -> tuple[Size, ...]:
+        """Return the sizes of the picture and of its further sources. Only photos with the same share a pass."""
+        return self.bucket, *(reference.bucket for reference in self.references)
+
+    @property
+    def source_pictures(self) -> list[Companion]:
+        """Return the files of all its sources, in order."""
+        if self.source_picture is None:
+            return []
+        return [self.source_picture, *(reference.picture for reference in self.references)]
+
+    @property
+    def pixels_key(self) -> list[object]:
+        """Return all that decides the pixels of its sources, wherever their files are."""
+        digests = [picture.digest for picture in self.source_pictures]
+        return [self.digest, self.shapes, self.box, self.degradation, digests]
 
     @property
     def is_paired(self) -> bool:

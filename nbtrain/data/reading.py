@@ -13,7 +13,7 @@ from nbtrain.data import masks
 from nbtrain.data.images import buckets, decode, painted_masks
 from nbtrain.data.images.degrading import Degradation
 from nbtrain.data.layouts.names import stem
-from nbtrain.data.photos import Companion, Entry, Photo
+from nbtrain.data.photos import Companion, Entry, Photo, Reference
 from nbtrain.data.sources import PhotoReader, content_digest
 
 SMALL_SUBJECT = "small_subject"
@@ -46,11 +46,7 @@ def read_picture(reader: PhotoReader, location: str, entry: Entry) -> tuple[Phot
     """Decode one picture without its mask or source, and choose its bucket. Raises `PhotoError`."""
     data = _read_bytes(reader, location, entry.file)
     decoded = decode.decode(data, reader.resolution)
-    if reader.job.buckets:
-        bucket = buckets.nearest_bucket(decoded.size, reader.resolution, reader.size_multiple)
-    else:
-        bucket = (reader.resolution, reader.resolution)
-    return Photo(location, entry.file, "", content_digest(data), decoded.size, bucket), decoded
+    return Photo(location, entry.file, "", content_digest(data), decoded.size, _bucket(reader, decoded.size)), decoded
 
 
 def read_photo(reader: PhotoReader, location: str, entry: Entry) -> LoadedPhoto:
@@ -103,6 +99,17 @@ def source_place(location: str, entry: Entry) -> tuple[str, str] | None:
     return source_location or location, name
 
 
+def reference_places(location: str, entry: Entry) -> list[tuple[str, str] | None]:
+    """Return the location and the name of each further source of a pair, or None where it is missing."""
+    return [place and (place[0] or location, place[1]) for place in entry.references]
+
+
+def _bucket(reader: PhotoReader, size: buckets.Size) -> buckets.Size:
+    if reader.job.buckets:
+        return buckets.nearest_bucket(size, reader.resolution, reader.size_multiple)
+    return reader.resolution, reader.resolution
+
+
 def _read_bytes(reader: PhotoReader, location: str, file: str) -> bytes:
     try:
         return reader.source(location).read(file)
@@ -110,29 +117,27 @@ def _read_bytes(reader: PhotoReader, location: str, file: str) -> bytes:
         raise decode.PhotoError(f"cannot be read ({error.strerror or error}). Copy it again, or remove it") from None
 
 
-def _read_companion(
-    reader: PhotoReader, place: tuple[str, str], photo: Photo, role: str
-) -> tuple[Companion, decode.Decoded]:
-    """Decode a photo's mask or source, as `role` calls it. Raises `PhotoError` unless it has the photo's shape."""
+def _read_companion(reader: PhotoReader, place: tuple[str, str], role: str) -> tuple[Companion, decode.Decoded]:
+    """Decode a photo's mask or source, as `role` calls it. Raises `PhotoError`."""
     location, name = place
     try:
         data = _read_bytes(reader, location, name)
         decoded = decode.decode(data, reader.resolution)
     except decode.PhotoError as error:
         raise decode.PhotoError(f"its {role} {name}: {error}") from None
-
-    tolerance = _ASPECT_RATIO_TOLERANCE
-    fix = "Make it again"
-    if role == "source":
-        tolerance = max(tolerance, 1 / min(decoded.size))  # a tiny source's sides are rounded to whole pixels
-        fix = "Crop both alike"
-    width, height = decoded.size
-    photo_width, photo_height = photo.size
-    if abs(width * photo_height / (height * photo_width) - 1) > tolerance:
-        raise decode.PhotoError(
-            f"its {role} {name} is {width}x{height}, and not of its shape, {photo_width}x{photo_height}. {fix}"
-        )
     return Companion(location, name, content_digest(data)), decoded
+
+
+def _other_shape(name: str, size: buckets.Size, photo: Photo, role: str) -> str | None:
+    """Return the words that say that a photo's mask or source is not of its shape, or None if it is."""
+    tolerance = _ASPECT_RATIO_TOLERANCE
+    if role == "source":
+        tolerance = max(tolerance, 1 / min(size))  # a tiny source's sides are rounded to whole pixels
+    width, height = size
+    photo_width, photo_height = photo.size
+    if abs(width * photo_height / (height * photo_width) - 1) <= tolerance:
+        return None
+    return f"its {role} {name} is {width}x{height}, and not of its shape, {photo_width}x{photo_height}"
 
 
 def _add_source(reader: PhotoReader, entry: Entry, loaded: LoadedPhoto) -> None:
@@ -142,12 +147,29 @@ def _add_source(reader: PhotoReader, entry: Entry, loaded: LoadedPhoto) -> None:
     if job.degrade:
         loaded.photo = replace(photo, degradation=Degradation.drawn(job, photo.digest))
     elif place:
-        source, _ = _read_companion(reader, place, photo, "source")
-        loaded.photo = replace(photo, source_picture=source)
+        source, decoded = _read_companion(reader, place, "source")
+        other_shape = _other_shape(source.file, decoded.size, photo, "source")
+        # One of several sources may be a thing to put into the picture, and not the picture before an edit.
+        if other_shape and not job.further_sources:
+            raise decode.PhotoError(f"{other_shape}. Crop both alike")
+        if other_shape:
+            loaded.warn("uneven_source", f"{other_shape}, so it is cropped; only the later sources keep their shapes")
+        references = _read_references(reader, entry, photo)
+        loaded.photo = replace(photo, source_picture=source, references=references, has_uneven_source=bool(other_shape))
         if source.digest == photo.digest:
             loaded.warn("same_as_source", "is the same file as its source, so it teaches no change")
     elif job.objective.takes_source:
         raise decode.PhotoError("has no source of its name. Add one, or remove this picture")
+
+
+def _read_references(reader: PhotoReader, entry: Entry, photo: Photo) -> tuple[Reference, ...]:
+    references = []
+    for setting, place in zip(reader.job.further_sources, reference_places(photo.source, entry), strict=True):
+        if place is None:
+            raise decode.PhotoError(f"has no source of its name in {setting}. Add one, or remove this picture")
+        picture, decoded = _read_companion(reader, place, "source")
+        references.append(Reference(picture, _bucket(reader, decoded.size)))
+    return tuple(references)
 
 
 def _add_mask(reader: PhotoReader, entry: Entry, loaded: LoadedPhoto, decoded: decode.Decoded) -> None:
@@ -177,7 +199,10 @@ def _add_mask(reader: PhotoReader, entry: Entry, loaded: LoadedPhoto, decoded: d
 
 
 def _add_mask_file(reader: PhotoReader, loaded: LoadedPhoto, place: tuple[str, str], role: str) -> None:
-    companion, decoded = _read_companion(reader, place, loaded.photo, role)
+    companion, decoded = _read_companion(reader, place, role)
+    other_shape = _other_shape(companion.file, decoded.size, loaded.photo, role)
+    if other_shape:
+        raise decode.PhotoError(f"{other_shape}. Make it again")
     loaded.photo = replace(loaded.photo, mask=companion)
     loaded.mask = masks.weights(decoded)
 

@@ -157,7 +157,7 @@ class Report:
         if photo in self.held_out:
             notes.append("held out")
         if photo.source_picture:
-            notes.append(f"from {photo.source_picture.file}")
+            notes.append("from " + " and ".join(source.file for source in photo.source_pictures))
         if not notes:
             return ""
         return f" ({', '.join(notes)})"

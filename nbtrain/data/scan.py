@@ -299,6 +299,7 @@ def _picture_key(reader: PhotoReader, concept: Concept, entry: Entry) -> object:
     """Return a cache key that holds every file and setting that decoding this photo depends on."""
     job = reader.job
     companions = [reading.mask_place(reader, concept.images, entry), reading.source_place(concept.images, entry)]
+    companions += reading.reference_places(concept.images, entry)
     files = [(concept.images, entry.file), *filter(None, companions)]
     return (
         *((file, _stamp(*file)) for file in files),
@@ -310,6 +311,7 @@ def _picture_key(reader: PhotoReader, concept: Concept, entry: Entry) -> object:
         job.masks,
         job.crop_to_subject,
         job.objective.takes_source,
+        tuple(job.further_sources),
         _degradation_settings(job),
     )
 

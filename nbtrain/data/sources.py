@@ -9,7 +9,7 @@ import os
 import zipfile
 from pathlib import Path
 
-from PIL import Image
+from PIL import Image, ImageOps
 
 from nbtrain.core import pictures
 from nbtrain.core.errors import UserError
@@ -65,7 +65,7 @@ def _why_missing(location: str, job: Job) -> str:
     hint = did_you_mean(path.relative_to(parent).parts[0], existing_names)
     if location == job.mask_folder:
         return f'masks is {path}, which does not exist.{hint} Give a folder, "auto", "alpha" or "off".'
-    if location == job.source_folder:
+    if location in (job.source_folder, *job.further_sources):
         return f"sources is {path}, which does not exist.{hint} Give the folder of the before pictures."
     return f"There are no photos at {path}: it does not exist.{hint} Give a folder, a zip or a data set."
 
@@ -116,19 +116,28 @@ class PhotoReader:
         """Return a pair's source as the model is given it: the same part as `crop`, at the same size."""
         if photo.degradation:
             return photo.degradation.applied(self.crop(photo)).resize(photo.bucket, Image.Resampling.LANCZOS)
-        return buckets.same_crop(self.decoded(photo, photo.source_picture).image, photo.size, photo.bucket, photo.box)
+        source = self.decoded(photo, photo.source_picture).image
+        if photo.has_uneven_source:
+            return buckets.crop(source, photo.bucket)
+        return buckets.same_crop(source, photo.size, photo.bucket, photo.box)
+
+    def all_sources(self, photo: Photo) -> list[Image.Image]:
+        """Return all of a pair's sources as the model is given them."""
+        further = [buckets.crop(self.decoded(photo, one.picture).image, one.bucket) for one in photo.references]
+        return [self.source_crop(photo), *further]
 
     def mask(self, photo: Photo) -> Image.Image:
         """Return a photo's mask as loss weights, cropped as the photo is."""
         return buckets.crop(masks.weights(self.decoded(photo, photo.mask)), photo.bucket, photo.box)
 
     def shown(self, photo: Photo) -> Image.Image:
-        """Return a photo's crop for people to look at: tinted outside its mask, and beside its source."""
+        """Return a photo's crop for people to look at: tinted outside its mask, and beside its sources."""
         crop = self.crop(photo)
         if photo.mask:
             crop = masks.shown_over(crop, self.mask(photo))
         if photo.is_paired:
-            return pictures.side_by_side([self.source_crop(photo), crop])
+            sources = [ImageOps.pad(source, crop.size, color="white") for source in self.all_sources(photo)]
+            return pictures.side_by_side([*sources, crop])
         return crop
 
     def decoded(self, photo: Photo, companion: Companion | None = None) -> decode.Decoded:

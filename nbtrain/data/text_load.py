@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from nbtrain.core.files import GIB
@@ -61,8 +61,11 @@ def text_load(job: Job, base: Base, captions: Sequence[Sequence[str]] | None) ->
     if job.train_text_encoder:  # texts are then encoded in every step, and none is cached
         return TextLoad(0, chunks)
     variants = variants_each(job, base, len(captions))
+    encoded: Collection[Sequence[str]] = distinct
+    if base.encoder_sees_sources:  # each pair's captions are encoded with its own sources
+        encoded = list(captions) * (1 + job.flip)
     count = 0
-    for of_photo in distinct:
+    for of_photo in encoded:
         count += len(of_photo)
         if variants:
             count += max(variants, len(of_photo))
@@ -73,6 +76,8 @@ def _chunks_of_longest(job: Job, base: Base, texts: set[str]) -> int:
     if base.spec.text_piece:
         chunk_tokens = base.spec.text_piece
         template_tokens = _TEMPLATE_TOKENS
+        if base.encoder_sees_sources:
+            template_tokens += _TEMPLATE_TOKENS * (1 + base.references)
     elif base.spec.reads_in_chunks:
         chunk_tokens = _CLIP_CHUNK_TOKENS
         template_tokens = 0

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from contextlib import suppress
+from dataclasses import replace
 
 from nbtrain import events
 from nbtrain.core.errors import UserError
@@ -12,12 +13,15 @@ from nbtrain.core.remedies import Remedy
 from nbtrain.core.run_folder import CHECKPOINTS
 from nbtrain.kernel import warm_worker
 from nbtrain.kernel.sampling.run_sampler import RunSampler
+from nbtrain.models.base import Base
+from nbtrain.models.fetch import fetch
 from nbtrain.planning.setup import Setup
 from nbtrain.runs import manifest
 from nbtrain.runs.checkpoints import Checkpoint
 from nbtrain.runs.history import History
 from nbtrain.runs.manifest import Entry
 from nbtrain.runs.record import Record
+from nbtrain.settings.job import Job
 from nbtrain.settings.methods import Layout
 from nbtrain.tasks import Export
 
@@ -88,7 +92,25 @@ def _export_checkpoint(
     sampler.require_own_base()
     setup = Setup(record.resolution, precision=record.plan["precision"])
     job = sampler.job.replace(**record.adjustable_settings)
-    request = Export(setup, job, sampler.base, sampler.run, record, checkpoint, layout)
+    base = sampler.base
+    if layout == "folder" and base.spec.streamed_parts:
+        base = _with_makers_parts(base, job, listener)
+    request = Export(setup, job, base, sampler.run, record, checkpoint, layout)
     if layout != "lora":
         warm_worker.release()  # a whole model needs the RAM
     warm_worker.run(request, listener)
+
+
+def _with_makers_parts(base: Base, job: Job, listener: events.Listener) -> Base:
+    """Return a transformer whose other parts are all in its diffusers folder, to be copied from there."""
+    if job.vae or job.text_encoder:
+        raise UserError(
+            'This run has a vae or a text_encoder of its own, which a folder would lack. Use layout="single_file".',
+            code="folder_needs_own_parts",
+        )
+    denoiser = base.spec.denoiser
+    whole = replace(base, parts={part: file for part, file in base.parts.items() if part == denoiser})
+    if whole.parts == base.parts:
+        return base
+    listener(events.Notice("A diffusers folder needs the maker's own text encoder, which is downloaded for it."))
+    return fetch(whole, job)

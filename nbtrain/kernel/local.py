@@ -17,7 +17,7 @@ from nbtrain.kernel.process import run_alone
 from nbtrain.models.base import Base
 from nbtrain.planning import disks, hardware, profile
 from nbtrain.planning.hardware import Hardware
-from nbtrain.planning.plan import Plan
+from nbtrain.planning.plan import Plan, best_plan
 from nbtrain.planning.search import SetupSearch, emulates, starting_setup
 from nbtrain.planning.setup import Setup
 from nbtrain.resolving.resolved import Resolved
@@ -26,7 +26,14 @@ from nbtrain.settings.fast_recipe import USUAL_PHOTOS
 from nbtrain.settings.job import POLICIES, Job
 from nbtrain.tasks import FitProfile
 
-_SETUP_THAT_SETS_THE_PACE = ("resolution", "precision", "processes", "micro_batch", "gradient_checkpointing")
+_SETUP_THAT_SETS_THE_PACE = (
+    "resolution",
+    "precision",
+    "processes",
+    "micro_batch",
+    "gradient_checkpointing",
+    "quantize",
+)
 
 
 def this_machine(job: Job, base: Base, failed_modes: Set[str] = frozenset()) -> Hardware:
@@ -141,7 +148,7 @@ def make_plan(
     assert found
     if emulates(machine, mode):
         notes += ('This card only emulates bf16, which is slow. Use precision = "auto".',)
-    plan = Plan(SetupSearch(job, base, machine, found, mixed_shapes, texts or TextLoad()), notes)
+    plan = best_plan(SetupSearch(job, base, machine, found, mixed_shapes, texts or TextLoad()), notes)
     plan.timed_seconds = _timed_seconds(plan)
     return plan
 

@@ -11,7 +11,7 @@ from nbtrain.core.errors import UserError
 from nbtrain.core.pictures import Pictures
 from nbtrain.core.secrets import refuse_tokens, without_tokens
 from nbtrain.core.text import as_html, clean_location, safe_name, tidy
-from nbtrain.data.images.source_picture import Picture
+from nbtrain.data.images.source_picture import Picture, Sources
 from nbtrain.events import Listener
 from nbtrain.kernel.progress import or_progress_bar
 from nbtrain.kernel.sampling.sampler import Sampler
@@ -121,7 +121,7 @@ class Lora:
         loras: Any = None,
         output: Place = "samples",
         on_event: Listener | None = None,
-        source: Picture | None = None,
+        source: Sources | None = None,
         source_guidance: float | None = None,
         sampler: str | None = None,
         image: Picture | None = None,

@@ -15,9 +15,11 @@ from nbtrain.data.report import Report
 from nbtrain.data.tokens import common_tags, prompt_warnings
 from nbtrain.kernel import local, masking, versions, warm_worker
 from nbtrain.kernel.progress import photo_counter
+from nbtrain.loras.fitting import open_lora
 from nbtrain.mirroring.working_copies import open_history
 from nbtrain.models.base import Base
 from nbtrain.models.fetch import fetch
+from nbtrain.models.other_parts import with_checked_small_files
 from nbtrain.planning import hardware
 from nbtrain.planning.plan import Plan
 from nbtrain.planning.search import starting_setup
@@ -147,7 +149,11 @@ class Preflight:
             self._resolver.look_again()
             self.resolved = self._resolve(self.step)
             self.resolved.require_usable()
+        if self.job.quantize != "none":
+            self.resolved = replace(self.resolved, base=with_checked_small_files(self.resolved.base, self.say))
         plan = self._plan(machine)
+        setup = plan.setup if plan else starting_setup(self.job, self.resolved.base, machine)
+        self.resolved = self.resolved.with_quantize(setup.quantize)
         self.say_about_settings()
         if plan:
             for note in plan.notes:
@@ -155,6 +161,8 @@ class Preflight:
         if self.resolved.base.is_remote:
             self.listener(events.Progress(events.Stage.DOWNLOADING))
         base = fetch(self.resolved.base, self.resolved.pinned)
+        if base.training_adapter and base.training_adapter.path:
+            open_lora(base.training_adapter.path, base)  # raises if it does not fit
         launch = Launch(self.resolved, base, machine, plan)
         self._say_about_photos(base)
         self._say_about_setup(launch)
@@ -267,7 +275,7 @@ class Preflight:
 
     def _require_same_run(self, old: Record) -> None:
         base = self.resolved.base
-        if base.is_remote and base.revision == old.base.revision and changes.names_same_base(old, self.job):
+        if (base.hub or base.link) and base.revision == old.base.revision and changes.names_same_base(old, self.job):
             base = replace(base, identity=old.base.identity)
         else:
             base = fetch(base, self.resolved.pinned)

@@ -13,12 +13,12 @@ from typing import Any
 from PIL import Image
 
 from nbtrain.core.errors import UserError
-from nbtrain.core.families.catalog import FAMILIES, turbo_of
+from nbtrain.core.families.catalog import turbo_of
 from nbtrain.core.pictures import Pictures
 from nbtrain.core.remedies import Remedy
 from nbtrain.core.run_folder import FORM, SAMPLES
 from nbtrain.core.text import clean_location, tidy, with_trigger
-from nbtrain.data.images.source_picture import Picture
+from nbtrain.data.images.source_picture import Picture, Sources
 from nbtrain.events import Listener, Notice
 from nbtrain.kernel import exports
 from nbtrain.kernel.civitai_export import export_kit
@@ -121,10 +121,7 @@ class Run:
     @property
     def layouts(self) -> tuple[Layout, ...]:
         """The layouts that `export` can write for this run."""
-        method = self.job.training_method
-        if FAMILIES[self.record.base.family].exports_whole_model:
-            return method.layouts
-        return (method.usual_layout,)
+        return self.job.training_method.layouts
 
     @property
     def weights(self) -> Path:
@@ -255,7 +252,7 @@ class Run:
         on_event: Listener | None = None,
         loras: Any = None,
         turbo: bool = False,
-        source: Picture | None = None,
+        source: Sources | None = None,
         source_guidance: float | None = None,
         sampler: str | None = None,
         image: Picture | None = None,

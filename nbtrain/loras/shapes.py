@@ -29,7 +29,8 @@ def shapes_for(job: Job, base: Base, layers: Layers | None = None) -> dict[str, 
 
     shapes = {name: shape for name, shape in base.adapters.items() if name in layers}
     for name in targeted(base, layers, job.targets, with_convolutions=bool(job.conv_rank)):
-        if part_of(name) in new_parts:
+        is_idle = spec.source_layers and spec.source_layers in name and not base.reads_source
+        if part_of(name) in new_parts and not is_idle:
             shapes[name] = _shape_from_settings(job, layers[name])
     return shapes
 

@@ -13,5 +13,6 @@ def upgraded(stored: dict[str, Any]) -> dict[str, Any]:
         stored = run_format_1.upgraded(stored)
     if stored["format"] == 2:
         stored = run_format_2.upgraded(stored)
-    # A run from before this setting kept every checkpoint, and continuing it must not delete any.
-    return stored | {"job": {"keep_checkpoints": "all"} | stored["job"]}
+    # What a run did before these settings were there. Continuing it must not delete a checkpoint, or add an adapter.
+    what_it_did = {"keep_checkpoints": "all", "training_adapter": "off"}
+    return stored | {"job": what_it_did | stored["job"]}

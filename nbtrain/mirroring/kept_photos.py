@@ -116,7 +116,7 @@ def _local_places(job: Job) -> dict[int, Path]:
 def _unused_files(report: Report) -> set[str]:
     unused = {file for file, _ in report.skipped}
     for photo in report.photos:
-        unused -= {picture.file for picture in (photo, photo.mask, photo.source_picture) if picture}
+        unused -= {picture.file for picture in (photo, photo.mask, *photo.source_pictures) if picture}
     for class_images in report.own_class_images.values():
         unused -= {photo.file for photo in class_images}
     return unused

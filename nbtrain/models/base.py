@@ -7,6 +7,8 @@ from pathlib import Path
 from urllib.parse import quote
 
 from nbtrain.core.families.catalog import FAMILIES
+from nbtrain.core.families.flow import FlowSpec
+from nbtrain.core.families.small_files import Packing
 from nbtrain.core.families.spec import Config, FamilySpec, Layers, Terms
 
 
@@ -36,11 +38,14 @@ class Link:
 
 
 @dataclass(frozen=True)
-class Vae:
-    """A VAE that replaces the model's own. `source` is None for a local one."""
+class PartFile:
+    """Weights that stand in for a part of a model: one file, or a folder of shards."""
 
     source: HubLocation | Link | None
-    file: Path | None = None
+    """None for a local one."""
+    path: Path | None = None
+    size: int = 0
+    packing: Packing = field(default_factory=Packing)
 
     @property
     def pinned(self) -> str | None:
@@ -74,19 +79,43 @@ class Base:
     has_safety_checker: bool = False
     hub: HubLocation | None = None
     folder: Path | None = None
-    """A diffusers folder. Beside `single_file`, it supplies only the tokenizers."""
+    """A diffusers folder. Beside `single_file`, it supplies the tokenizers and any parts that the file lacks."""
     single_file: Path | None = None
     identity: str = ""
     """The Hub commit, or a fingerprint of the files."""
     notes: tuple[str, ...] = ()
     link: Link | None = None
-    vae: Vae | None = None
+    parts: dict[str, PartFile] = field(default_factory=dict)
+    """Weights that take the place of the model's own, by part."""
+    small_files: dict[str, PartFile] = field(default_factory=dict)
+    """A preset's quantised files, which `with_files_for` adds to `parts`."""
+    packings: dict[str, Packing] = field(default_factory=dict)
+    """How the model's own files keep each part, where that is not in 16 bits."""
+    file_size: int = 0
+    """The bytes of a transformer's single file."""
+    lender: HubLocation | None = None
+    """The repo that gives a transformer's single file its configs, its tokenizers and its other parts."""
+    is_distilled: bool = False
+    training_adapter: PartFile | None = None
+    """A frozen LoRA that is applied while another is trained."""
     terms: Terms = field(default_factory=dict)
     """The model's own licence, where it states one."""
     adapters: dict[str, LoraShape] = field(default_factory=dict)
     """The adapters of an existing LoRA, by layer name. They replace those that the job's settings would give."""
     reads_source: bool = False
     """Whether the model is given a source image with every picture, as in a job with pairs."""
+    references: int = 0
+    """The number of further sources, after the first."""
+
+    @property
+    def vae(self) -> PartFile | None:
+        """Return the VAE that replaces the model's own, if there is one."""
+        return self.parts.get("vae")
+
+    @property
+    def encoder_sees_sources(self) -> bool:
+        """Return whether each caption is encoded together with its pair's sources."""
+        return self.reads_source and self.spec.encoder_sees_sources
 
     @property
     def has_source_channels(self) -> bool:
@@ -117,8 +146,8 @@ class Base:
 
     @property
     def is_remote(self) -> bool:
-        """Return whether the model comes from the Hub or from a link."""
-        return bool(self.hub or self.link)
+        """Return whether the model or any part of it comes from the Hub or from a link."""
+        return bool(self.hub or self.link or self.lender or any(file.source for file in self.parts.values()))
 
     @property
     def revision(self) -> str | None:
@@ -129,11 +158,50 @@ class Base:
             return self.link.version
         return None
 
-    def file_of(self, part: str) -> Path | None:
-        """Return the single file that holds a part's weights, or None if they are in `folder`."""
-        if self.vae and part == "vae":
-            return self.vae.file
-        return self.single_file
+    def with_files_for(self, quantize: str) -> Base:
+        """Return the model with the files that suit this value of `quantize`: a preset's small ones, unless "none"."""
+        if quantize == "none":
+            return replace(self, small_files={})
+        return replace(self, parts=self.small_files | self.parts, small_files={})
+
+    def is_in_single_file(self, part: str) -> bool:
+        """Return whether the model is a single file that holds this part, whether or not it is downloaded."""
+        spec = self.spec
+        if not (self.single_file or self.link or (self.hub and self.hub.file)):
+            return False
+        if isinstance(spec, FlowSpec):
+            return part == spec.denoiser or part in spec.parts_in_file
+        return True
+
+    @property
+    def parts_in_folder(self) -> list[str]:
+        """Return the parts whose weights come from the diffusers folder."""
+        return [part for part in self.spec.weighted_parts if not (part in self.parts or self.is_in_single_file(part))]
+
+    def path_of(self, part: str) -> Path:
+        """Return the file or the folder that holds a part's weights, once the model is fetched."""
+        if part in self.parts:
+            path = self.parts[part].path
+        elif self.is_in_single_file(part):
+            path = self.single_file
+        else:
+            assert self.folder
+            path = self.folder / part
+        assert path
+        return path
+
+    def packing_of(self, part: str) -> Packing:
+        """Return how a part's file keeps its matrices."""
+        if part in self.parts:
+            return self.parts[part].packing
+        return self.packings.get(part, Packing())
+
+    def tokenizer_folder(self, name: str) -> Path:
+        """Return the folder of the tokenizer of that name, which some models keep with their text encoder."""
+        assert self.folder
+        if name in self.spec.optional_folders and not (self.folder / name).is_dir():
+            return self.folder / "text_encoder"
+        return self.folder / name
 
     def with_scheduler(self, **changes: object) -> Base:
         """Return a copy with some values of the scheduler's config changed."""
@@ -162,7 +230,7 @@ class Base:
     @property
     def size_multiple(self) -> int:
         """Return the number of pixels that an image's width and height must be a multiple of."""
-        return max(8, self.pixels_per_latent * self.spec.patch)
+        return self.spec.size_multiple(self.configs)
 
     def token_length(self, encoder: str) -> int:
         """Return the number of tokens that a text encoder reads at once."""

@@ -1,4 +1,4 @@
-"""Describe a single-file checkpoint from its safetensors header."""
+"""Describe a single-file checkpoint from its header."""
 
 from __future__ import annotations
 
@@ -7,11 +7,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from nbtrain.core.errors import UserError
-from nbtrain.core.families.catalog import FAMILIES, family_of_file, transformer_of_file
+from nbtrain.core.families.catalog import FAMILIES, family_of_file
 from nbtrain.core.families.spec import Configs, FamilySpec
 from nbtrain.core.families.stable_diffusion import ZERO_TERMINAL_SNR
-from nbtrain.models.base import Base
+from nbtrain.models import transformer_files
+from nbtrain.models.base import Base, HubLocation
 from nbtrain.models.header import Header
+from nbtrain.models.other_parts import small_files_of
+from nbtrain.models.packing import packing_of
 from nbtrain.settings.job import Job
 
 SUPPORTED = (
@@ -19,6 +22,7 @@ SUPPORTED = (
 )
 OTHER_SCHEDULE = "nbtrain would train it wrongly. Choose an epsilon or v-prediction model, such as the preset {}."
 _FIRST_LAYER = "model.diffusion_model.input_blocks.0.0.weight"
+_SCALES = ("weight_scale", "scale_weight", ".absmax")
 _VAE_ENDS = ("first_stage_model.encoder.conv_in.weight", "first_stage_model.decoder.conv_out.weight")
 # The line of an A1111 config that marks v-prediction: parameterization: "v"
 _V_IN_YAML = re.compile(rb"(?m)^\s*parameterization:\s*[\"']?v\b")
@@ -34,10 +38,24 @@ def describe_file(header: Header, label: str, job: Job, config_model: Base | Non
     first_layer = header.shapes.get(_FIRST_LAYER)
     # Only without a UNet, since a merge can leave a few of its LoRA's tensors in a whole checkpoint.
     if first_layer is None:
-        _refuse_other_kinds(names, label)
+        _refuse_a_lora(names, label)
+        transformer = transformer_files.recognise(header, config_model)
+        if transformer:
+            return _describe_transformer(transformer, header, label, config_model)
+    if config_model and "unet" not in config_model.configs and first_layer:
+        raise UserError(
+            f"{label} is a Stable Diffusion checkpoint, and config_from is {config_model.family}. Correct it."
+        )
     spec = FAMILIES.get(job.family) or family_of_file(names)
     if spec is None or first_layer is None or len(first_layer) != 4:
-        raise UserError(f"{label} is not a whole checkpoint with a UNet, a VAE and its text encoders. {SUPPORTED}")
+        raise UserError(
+            f"{label} is not a whole checkpoint of Stable Diffusion, nor a transformer that nbtrain knows. {SUPPORTED}",
+            code="unknown_model_file",
+        )
+    if packing_of(header, label).is_quantised and any(name.endswith(_SCALES) for name in names):
+        raise UserError(
+            f"{label} is a quantised checkpoint of {spec.title}. Use its fp16 file.", code="already_quantized"
+        )
     edm_marks = [name for name in names if name.startswith("edm_") or ".edm_" in name]
     if edm_marks:
         raise UserError(
@@ -88,25 +106,34 @@ def predicts_v_by_yaml(path: Path) -> bool:
     return config.is_file() and _V_IN_YAML.search(config.read_bytes()) is not None
 
 
-def _refuse_other_kinds(names: list[str], label: str) -> None:
-    """Raise `UserError` if the tensors' names are those of a LoRA or of a transformer."""
+def _refuse_a_lora(names: list[str], label: str) -> None:
     if any("lora_" in name for name in names):
         raise UserError(
             f"{label} is a LoRA, not a base model. Give its base as model, and this file as init_lora.",
             code="model_is_a_lora",
         )
-    if any("double_blocks." in name for name in names):
+
+
+def _describe_transformer(base: Base, header: Header, label: str, config_model: Base | None) -> Base:
+    """Return the model around a transformer's file. Its other parts are those of `config_model`, or of the preset."""
+    spec = base.spec
+    packing = packing_of(header, label)
+    if config_model and config_model.spec.implementation != spec.implementation:
         raise UserError(
-            f"{label} is a FLUX single file. Give a preset (flux1, flux2-klein) or a diffusers folder.",
-            code="unsupported_single_file",
+            f"{label} is {spec.title}, and config_from is {config_model.spec.title}. Leave config_from out.",
+            code="config_of_other_family",
         )
-    transformer = transformer_of_file(names)
-    if transformer:
-        raise UserError(
-            f"{label} is a single file of {transformer.title}, which nbtrain trains from diffusers folders. Give the"
-            f" preset {transformer.name}, or such a folder.",
-            code="unsupported_single_file",
-        )
+    transformer_files.require_transformer(header, label, base)
+    base = replace(base, packings={spec.denoiser: packing}, file_size=header.size)
+    if config_model:
+        packings = config_model.packings | base.packings
+        return replace(base, lender=config_model.hub, folder=config_model.folder, packings=packings)
+
+    lender = spec.repo
+    if spec.turbo and spec.names_turbo(label):  # its scheduler is not the base's
+        lender = spec.turbo.repo
+    small_files = {part: file for part, file in small_files_of(spec.name).items() if part != spec.denoiser}
+    return replace(base, lender=HubLocation(lender), small_files=small_files)
 
 
 def _stated_prediction(header: Header) -> str | None:

@@ -6,9 +6,11 @@ import re
 from typing import Any
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
+from nbtrain.core import credentials
 from nbtrain.core.errors import UserError
 from nbtrain.models import web
 from nbtrain.models.base import Link
+from nbtrain.models.header import SUFFIXES
 
 # Civitai's domains, such as "www.civitai.com".
 _HOSTS = re.compile(r"(www\.)?civitai\.(com|green|red)")
@@ -16,7 +18,13 @@ _HOSTS = re.compile(r"(www\.)?civitai\.(com|green|red)")
 _VERSION = re.compile(r"/(?:api/download/models|(?:api/v1/)?model-versions)/(\d+)/?")
 # A path that names a model, such as "/models/123/a-name".
 _MODEL = re.compile(r"/(?:api/v1/)?models/(\d+)(?:/.*)?")
-_FILE_TYPES = {"model": ("Model", "Pruned Model"), "vae": ("VAE",)}
+_MODEL_FILES = ("Model", "Pruned Model", "Diffusion Model", "UNet")
+_FILE_TYPES = {
+    "model": _MODEL_FILES,
+    "vae": ("VAE",),
+    "text_encoder": ("Text Encoder",),
+    "training_adapter": ("Model",),
+}
 
 
 def is_civitai(url: str) -> bool:
@@ -33,7 +41,7 @@ def means_newest(url: str) -> bool:
 def resolve(url: str, version: str | None, setting: str) -> Link:
     """Return the file that a Civitai link stands for.
 
-    `version` overrides the link's own. `setting` is the job's setting that holds the link: "model" or "vae".
+    `version` overrides the link's own. `setting` is the job's setting that holds the link.
     """
     query = dict(parse_qsl(urlsplit(url).query))
     try:
@@ -42,6 +50,10 @@ def resolve(url: str, version: str | None, setting: str) -> Link:
             raise UserError(f"A Civitai version is a number, not {version!r}. Check the link and `revision`.")
         info = _get_json(f"model-versions/{version}")
         file = _choose_file(info, query, setting)
+        # Whoever has bought access downloads with their token. Without one, Civitai would only ask for a login.
+        paid = info.get("paidAccess")
+        if paid and not credentials.secret(web.CIVITAI_TOKEN, fresh=True):
+            raise web.early_access(str(file["name"]), paid.get("endsAt"))
         download_url = _download_url(file)
         page = f"https://civitai.com/models/{int(info['modelId'])}?modelVersionId={version}"
         hashes = file.get("hashes") or {}
@@ -80,6 +92,9 @@ def _choose_file(info: Any, query: dict[str, str], setting: str) -> Any:
             code="not_a_base_model",
         )
 
+    if info.get("usageControl", "Download") != "Download":
+        raise UserError(web.DOWNLOADS_DISABLED.format(title), code="downloads_disabled")
+
     types = _FILE_TYPES[setting]
     if kind == "VAE":  # a VAE with a page of its own is that page's "Model"
         types += _FILE_TYPES["model"]
@@ -89,7 +104,7 @@ def _choose_file(info: Any, query: dict[str, str], setting: str) -> Any:
             f"{title} has no {setting} file on Civitai; it may be archived. Choose another version.",
             code="no_file_on_civitai",
         )
-    safe = [file for file in files if file["name"].lower().endswith(".safetensors")]
+    safe = [file for file in files if file["name"].lower().endswith(SUFFIXES)]
     if not safe:
         raise UserError(
             f"{title} comes only as {files[0]['name']}, and opening that can run code. Choose a version with a"

@@ -8,7 +8,10 @@ from pathlib import Path
 
 from nbtrain.core.errors import UserError
 from nbtrain.core.families.catalog import FAMILIES, HUB_PRESETS, PRESETS, families_of_pipeline, preset_of
+from nbtrain.core.families.small_files import NF4, Packing
+from nbtrain.core.families.spec import Configs, FamilySpec
 from nbtrain.core.practice import has_practice_model, practice_model
+from nbtrain.core.text import counted
 from nbtrain.models import downloads, links
 from nbtrain.models.base import Base, HubLocation
 from nbtrain.models.checkpoint_files import (
@@ -19,8 +22,8 @@ from nbtrain.models.checkpoint_files import (
     require_known_inputs,
 )
 from nbtrain.models.configs import read_config
-from nbtrain.models.header import read_header
-from nbtrain.models.vae import describe_vae
+from nbtrain.models.header import SUFFIXES, read_header
+from nbtrain.models.other_parts import given_parts, small_files_of
 from nbtrain.settings.defaults import Facts, choose_defaults
 from nbtrain.settings.job import Job
 from nbtrain.settings.preview_prompts import PreviewOptions, PreviewPrompt
@@ -28,42 +31,44 @@ from nbtrain.settings.samplers import FLOW_SAMPLER
 from nbtrain.settings.validation import did_you_mean
 
 _CONFIG_FILES = {"scheduler": "scheduler_config.json"}
-_DISTILLED = (
-    "This model is distilled to draw in a few steps. Training wears that away, and its pictures turn blurry. Train on"
-    ' model = "{}", and draw on the distilled one with run.sample(prompt, turbo=True).'
-)
 
 
 def describe(job: Job, downloaded: Path | None = None, known: Base | None = None) -> Base:
     """Return the job's base model, without its weights. Raise `UserError` if it does not suit the job.
 
     The job's paths must be absolute. A preset or a local model needs no network. `downloaded` is the local copy of a
-    remote model, which is then described in its place. `known` is an earlier result for the same model and VAE, which
+    remote model, which is then described in its place. `known` is an earlier result for the same model and parts, which
     is then only checked against the job.
     """
     if known:
         _require_suitable(job, known)
-        return replace(known, reads_source=job.objective.takes_source)
+        return _with_sources_of(job, known)
 
     base = describe_named(str(downloaded or job.model), job)
     preset = preset_of(job.model)
     if preset:
         base = base.with_scheduler(**preset.scheduler)
     _require_suitable(job, base)
-    base = replace(base, reads_source=job.objective.takes_source)
+    base = _with_sources_of(job, base)
     if job.prediction_type != "auto":
         base = base.with_scheduler(prediction_type=job.prediction_type)
         base = replace(base, notes=())  # the only note so far is about a guessed prediction type
-    if base.spec.names_turbo(job.model) or base.configs.get("pipeline", {}).get("is_distilled"):
-        base = replace(base, notes=(*base.notes, _DISTILLED.format(base.family)))
-    if job.vae and not downloaded:
-        base = replace(base, vae=describe_vae(job.vae, base))
-    return base
+    file_name = base.link.name if base.link else job.model
+    is_distilled = base.spec.names_turbo(file_name) or base.spec.is_distilled(base.configs)
+    base = replace(base, is_distilled=is_distilled)
+    if downloaded:
+        return base
+    return replace(base, parts=given_parts(job, base))
+
+
+def _with_sources_of(job: Job, base: Base) -> Base:
+    return replace(base, reads_source=job.objective.takes_source, references=len(job.further_sources))
 
 
 def facts_of(base: Base) -> Facts:
     """Return what the defaults need to know about a base model."""
-    return Facts(base.spec, has_zero_terminal_snr=bool(base.configs["scheduler"].get("rescale_betas_zero_snr")))
+    has_zero_terminal_snr = bool(base.configs["scheduler"].get("rescale_betas_zero_snr"))
+    return Facts(base.spec, has_zero_terminal_snr, base.is_distilled)
 
 
 def with_defaults_for(job: Job, base: Base) -> Job:
@@ -83,6 +88,17 @@ def require_side(side: int, base: Base, name: str) -> None:
         )
 
 
+def require_source_count(count: int, base: Base) -> None:
+    """Raise `UserError` if the model cannot be given that many sources for one picture."""
+    if count <= base.spec.most_sources:
+        return
+    message = f"{base.family} takes at most {counted(base.spec.most_sources, 'source')} for a picture, not {count}."
+    able = [spec.name for spec in FAMILIES.values() if spec.most_sources >= count]
+    if able:
+        message += f" Give fewer, or use {' or '.join(able)}."
+    raise UserError.about("sources", message, "too_many_sources")
+
+
 def _require_suitable(job: Job, base: Base) -> None:
     """Raise `UserError` for the first of the job's settings that the model cannot honour."""
     require_side(job.resolution or base.size_multiple, base, "resolution")
@@ -92,6 +108,7 @@ def _require_suitable(job: Job, base: Base) -> None:
             f"{base.family} cannot be given a source, so it cannot learn from pairs. Use {able}.",
             code="cannot_learn_from_pairs",
         )
+    require_source_count(1 + len(job.further_sources), base)
     if job.objective.takes_source and job.source_dropout and base.spec.source_as == "tokens":
         raise UserError(
             f"{base.family} has no guidance by the source, so it needs no source_dropout. Leave it out.",
@@ -143,7 +160,8 @@ def describe_named(name: str, job: Job) -> Base:
     preset = HUB_PRESETS.get(name)
     if preset:
         spec = preset.spec
-        return Base(spec.name, spec.configs, spec.has_safety_checker, HubLocation(preset.repo, revision, preset.file))
+        location = HubLocation(preset.repo, revision, preset.file)
+        return Base(spec.name, spec.configs, spec.has_safety_checker, location, small_files=small_files_of(name))
     if name == "practice" and not has_practice_model():
         raise UserError(
             "This nbtrain came inside a notebook, without the practice model. Run the first cells of a shared"
@@ -164,7 +182,7 @@ def describe_named(name: str, job: Job) -> Base:
         return replace(base, single_file=path)
     raise UserError(
         f"The model {path} does not exist.{did_you_mean(path.name, PRESETS)} "
-        f"Give a preset ({', '.join(PRESETS)}), a Hub id, a link, a diffusers folder or a .safetensors file."
+        f"Give a preset ({', '.join(PRESETS)}), a Hub id, a link, a diffusers folder or a single file."
     )
 
 
@@ -187,18 +205,16 @@ def describe_folder(folder: Path, label: str) -> Base:
     candidates = families_of_pipeline(pipeline)
     configs = {}
     for candidate in candidates:
-        for part in candidate.configs:
-            if part not in configs:
+        for part, usual_config in candidate.configs.items():
+            if part in candidate.optional_folders and not (folder / part).is_dir():
+                configs[part] = usual_config
+            elif part not in configs:
                 configs[part] = read_config(folder / part / _CONFIG_FILES.get(part, "config.json"))
 
     spec = next((spec for spec in candidates if spec.recognises(configs)), None)
     if spec is None:
         raise UserError(f"{label} holds a {pipeline}. {SUPPORTED}")
-    if any(config.get("quantization_config") for config in configs.values()):
-        raise UserError(
-            f'{label} is already quantised. Give the original model, with quantize = "nf4" if need be.',
-            code="already_quantized",
-        )
+    packings = _take_packings(configs, spec, label)
     require_known_inputs(spec, configs, label)
     configs["pipeline"] = index
     obstacle = spec.obstacle(configs)
@@ -207,7 +223,25 @@ def describe_folder(folder: Path, label: str) -> Base:
     # The index lists each component as [library, class], and an absent one as [null, null].
     checker = index.get("safety_checker")
     has_checker = bool(checker and checker[0] is not None)
-    return Base(spec.name, configs, has_checker, folder=folder)
+    return Base(spec.name, configs, has_checker, folder=folder, packings=packings)
+
+
+def _take_packings(configs: Configs, spec: FamilySpec, label: str) -> dict[str, Packing]:
+    """Take the marks of quantisation out of the configs. Raise `UserError` for any but a transformer's NF4."""
+    packings = {}
+    for part, config in configs.items():
+        marks = config.pop("quantization_config", None)
+        if not marks:
+            continue
+        is_4_bit = marks.get("load_in_4bit") or marks.get("_load_in_4bit")
+        if not (is_4_bit and marks.get("bnb_4bit_quant_type") == "nf4" and part in spec.streamed_parts):
+            raise UserError(
+                f"The {part} of {label} is quantised, and of such folders nbtrain reads only a transformer's in"
+                " bitsandbytes' NF4. Give the original model.",
+                code="already_quantized",
+            )
+        packings[part] = NF4
+    return packings
 
 
 def config_model_of(job: Job) -> Base | None:
@@ -215,8 +249,8 @@ def config_model_of(job: Job) -> Base | None:
     if not job.config_from:
         return None
     model = describe_named(job.config_from, job.replace(model=job.config_from, config_from=None, revision=None))
-    if model.single_file or model.link or "unet" not in model.configs:
-        raise UserError("config_from has to be a Stable Diffusion model in diffusers' layout: a folder or a Hub id.")
+    if model.single_file or model.link:
+        raise UserError("config_from has to be a model in diffusers' layout: a folder or a Hub id.")
     return model
 
 
@@ -236,6 +270,6 @@ def _describe_on_hub(hub: HubLocation, job: Job) -> Base:
 def _is_enough_to_describe(names: list[str]) -> bool:
     """Return whether these of a repo's files are all that describing it needs."""
     if not downloads.index_among(names):
-        return any(name.endswith(".safetensors") for name in names)
+        return any(name.endswith(SUFFIXES) for name in names)
     folders = {name.rpartition("/")[0] for name in names}
-    return any(folders.issuperset(spec.configs) for spec in FAMILIES.values())
+    return any(folders.issuperset(spec.configs.keys() - set(spec.optional_folders)) for spec in FAMILIES.values())

@@ -17,7 +17,7 @@ from nbtrain.core.errors import UserError
 from nbtrain.core.files import files_under
 from nbtrain.models import hub_calls
 from nbtrain.models.base import HubLocation
-from nbtrain.models.header import Header, read_header
+from nbtrain.models.header import SUFFIXES, Header, header_bytes, parse_header, read_header
 
 INDEXES = ("model_index.json", "modular_model_index.json")
 """The names of a pipeline's index file. A diffusers folder has one of them."""
@@ -165,14 +165,17 @@ def _cached_snapshot(hub: HubLocation) -> Path | None:
     return snapshot if os.path.isdir(snapshot) else None
 
 
-def download_parts(hub: HubLocation, parts: list[str], weighted: Collection[str] = ()) -> Path:
+def download_parts(
+    hub: HubLocation, parts: list[str], weighted: Collection[str] = (), optional: Collection[str] = ()
+) -> Path:
     """Download components of a diffusers repo, all from one commit, and return the model's folder.
 
-    Of the `parts` that are not in `weighted`, only configs and other small files are downloaded.
+    Of the `parts` that are not in `weighted`, only configs and other small files are downloaded. The repo may
+    lack those in `optional`.
     """
 
     def is_enough(names: list[str]) -> bool:
-        has_parts = all(names_in(part, names) for part in parts)
+        has_parts = all(names_in(part, names) for part in parts if part not in optional)
         return has_parts and all(has_all_weights(names_in(part, names)) for part in weighted)
 
     names = list_files(hub, is_enough)
@@ -185,31 +188,45 @@ def download_parts(hub: HubLocation, parts: list[str], weighted: Collection[str]
 
 
 def header(hub: HubLocation) -> Header:
-    """Return the header of the safetensors file that `hub` names, without downloading its tensors."""
-    from huggingface_hub import HfApi
-    from huggingface_hub.errors import SafetensorsParsingError
-
+    """Return the header of the file that `hub` names, without downloading its tensors."""
     assert hub.file
-    name = hub.file
-    cached = cached_file(hub, name)
+    cached = cached_file(hub, hub.file)
     if cached:
         return read_header(cached)
-    try:
-        found = hub_calls.read(
-            hub.repo,
-            lambda token: HfApi().parse_safetensors_file_metadata(hub.repo, name, revision=hub.revision, token=token),
-        )
-    except SafetensorsParsingError:
-        raise UserError(f"{hub.repo}/{name} is not a safetensors file. Choose another file.") from None
-    return Header({key: tensor.shape for key, tensor in found.tensors.items()}, found.metadata or {})
+    position = 0
+
+    def read(count: int) -> bytes:
+        nonlocal position
+        if count == 0:
+            return b""
+        data = hub_calls.read(hub.repo, lambda token: _read_range(hub, position, count, token))
+        position += len(data)
+        return data
+
+    return parse_header(header_bytes(read), f"{hub.repo}/{hub.file}", None)
+
+
+def _read_range(hub: HubLocation, start: int, count: int, token: hub_calls.Token) -> bytes:
+    from huggingface_hub import get_session, hf_hub_url
+    from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
+
+    url = hf_hub_url(hub.repo, str(hub.file), revision=hub.revision)
+    headers = build_hf_headers(token=token) | {"Range": f"bytes={start}-{start + count - 1}"}
+    response = get_session().get(url, headers=headers, timeout=60)
+    if response.status_code == 416:  # the file ends before `start`
+        return b""
+    hf_raise_for_status(response)
+    if response.status_code == 200:  # a mirror may send the whole file
+        return bytes(response.content[start : start + count])
+    return bytes(response.content)
 
 
 def only_file(hub: HubLocation, names: list[str], expected: str, advice_if_none: str) -> HubLocation:
-    """Return the location of a repo's only safetensors file.
+    """Return the location of a repo's only safetensors or GGUF file.
 
     If it has none or several, raise a `UserError` that says it is not `expected`, such as "a diffusers model".
     """
-    files = [name for name in names if name.endswith(".safetensors")]
+    files = [name for name in names if name.endswith(SUFFIXES)]
     if not files:
         raise UserError(f"{hub.repo} is not {expected}. {advice_if_none}")
     if len(files) > 1:

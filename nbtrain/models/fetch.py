@@ -15,7 +15,7 @@ from nbtrain.models.base import Base
 from nbtrain.models.configs import CARD, read_terms
 from nbtrain.models.describe import config_model_of, describe, describe_named
 from nbtrain.models.header import fingerprint
-from nbtrain.models.vae import fetch_vae
+from nbtrain.models.part_files import fetch_part, fingerprints_at
 from nbtrain.settings.job import Job
 
 # By part, a way to do without its weights.
@@ -23,41 +23,61 @@ _ALTERNATIVES = {"vae": ", or set vae", "safety_checker": ", or set safety_check
 
 
 def fetch(base: Base, job: Job) -> Base:
-    """Download whatever is missing of the model, and return it with its local paths, identity and licence."""
-    vae = fetch_vae(base.vae) if base.vae else None
-    if base.single_file or base.link or (base.hub and base.hub.file):
+    """Download whatever is missing of the model, and return it with its local paths, identity and licence.
+
+    Of a preset, the files that suit the job's `quantize` are taken.
+    """
+    base = base.with_files_for(job.quantize)
+    # The maker's repo comes first, since it may be gated.
+    if base.is_in_single_file(base.spec.denoiser):
         fetched = _fetch_single_file(base, job)
     else:
         fetched = _fetch_folder(base, job)
     identity = fetched.identity
-    if vae and vae.file:
-        identity = digest(identity, fingerprint(vae.file))
-    return replace(fetched, vae=vae, identity=identity, terms=_licence_terms(fetched, job), adapters=base.adapters)
+    parts = {part: fetch_part(file) for part, file in sorted(base.parts.items())}
+    for file in parts.values():
+        assert file.path
+        identity = digest(identity, *fingerprints_at(file.path))
+    training_adapter = None
+    if base.training_adapter:
+        training_adapter = fetch_part(base.training_adapter)
+    return replace(
+        fetched,
+        parts=parts,
+        small_files={},
+        training_adapter=training_adapter,
+        is_distilled=base.is_distilled,
+        identity=identity,
+        terms=_licence_terms(fetched, job),
+        adapters=base.adapters,
+    )
 
 
 def caption_tokenizer(base: Base) -> Path | None:
     """Return the folder of the tokenizer that decides where captions are cut off, or None if it is not downloaded."""
     name = base.spec.caption_limit[0]
     if base.folder:
-        return base.folder / name
-    if base.hub:
-        config = downloads.cached_file(base.hub, f"{name}/tokenizer_config.json")
-        if config:
-            return config.parent
+        return base.tokenizer_folder(name)
+    hub = base.lender or base.hub
+    if hub:
+        for folder in (name, "text_encoder"):
+            config = downloads.cached_file(hub, f"{folder}/tokenizer_config.json")
+            if config:
+                return config.parent
     return None
 
 
 def _fetch_folder(base: Base, job: Job) -> Base:
-    weighted = [part for part in base.spec.weighted_parts if part != "vae" or not job.vae]
+    weighted = base.parts_in_folder
     # A full model's export carries the checker along, even if this job does not run it.
     needs_checker = base.has_safety_checker and (job.safety_checker or not job.training_method.has_frozen_base)
     if base.hub:
-        parts = [*base.spec.weighted_parts, *base.spec.tokenizers, "scheduler"]
+        parts = _all_folders(base)
         with_weights = list(weighted)
         if needs_checker:
             parts += ["safety_checker", "feature_extractor"]
             with_weights.append("safety_checker")
-        folder = downloads.download_parts(base.hub, parts, with_weights)
+        folder = downloads.download_parts(base.hub, parts, with_weights, base.spec.optional_folders)
         base = replace(describe(job, folder), hub=replace(base.hub, revision=folder.name))
     assert base.folder
 
@@ -65,25 +85,22 @@ def _fetch_folder(base: Base, job: Job) -> Base:
     weights = [_weight_fingerprints(base.folder / part) for part in weighted]
     if needs_checker and base.has_safety_checker:
         _weight_fingerprints(base.folder / "safety_checker")
-    tokenizers = _tokenizer_fingerprints(base, base.folder)
+    tokenizers = _tokenizer_fingerprints(base)
     if base.hub:
         return replace(base, identity=base.folder.name)  # the commit
     return replace(base, identity=digest(weights, tokenizers, _identifying_configs(base)))
 
 
 def _fetch_single_file(base: Base, job: Job) -> Base:
-    # A single file holds no tokenizer, so one is borrowed before the long download.
-    config_model = config_model_of(job) or describe_named(base.family, job.replace(revision=None))
-    folder = config_model.folder
-    try:
-        if config_model.hub:
-            folder = downloads.download_parts(config_model.hub, base.spec.tokenizers)
-    except UserError as error:
-        raise UserError(
-            f"A single file has no tokenizer, and borrowing one failed: {error} "
-            f"Or set config_from to any {base.family} diffusers folder."
-        ) from None
-    assert folder
+    # What the file lacks is borrowed before the long download.
+    borrowed_parts = base.parts_in_folder
+    lender = base.lender
+    if lender:
+        folder = downloads.download_parts(lender, _all_folders(base), borrowed_parts, base.spec.optional_folders)
+        lender = replace(lender, revision=folder.name)
+        job = job.replace(config_from=folder)  # a preset's configs have only what a plan needs
+    else:
+        folder = base.folder or _borrow_tokenizers(base, job)
 
     if base.link:
         base = replace(describe(job, links.download(base.link)), link=base.link)
@@ -91,15 +108,39 @@ def _fetch_single_file(base: Base, job: Job) -> Base:
         file = downloads.download(base.hub, base.hub.file)
         commit = downloads.snapshot_of(file, base.hub.file).name
         base = replace(describe(job, file), hub=replace(base.hub, revision=commit))
+    elif lender:
+        base = describe(job, base.single_file)
+    base = replace(base, folder=folder, lender=lender)
     assert base.single_file
-    identity = digest(fingerprint(base.single_file), _tokenizer_fingerprints(base, folder), _identifying_configs(base))
-    return replace(base, folder=folder, identity=identity)
+    identity = digest(fingerprint(base.single_file), _tokenizer_fingerprints(base), _identifying_configs(base))
+    for part in borrowed_parts:
+        identity = digest(identity, _weight_fingerprints(folder / part))
+    return replace(base, identity=identity)
+
+
+def _borrow_tokenizers(base: Base, job: Job) -> Path:
+    """Return a diffusers folder with the tokenizers for a checkpoint of Stable Diffusion."""
+    config_model = config_model_of(job) or describe_named(base.family, job.replace(revision=None))
+    if config_model.folder:
+        return config_model.folder
+    assert config_model.hub
+    try:
+        return downloads.download_parts(config_model.hub, base.spec.tokenizers)
+    except UserError as error:
+        raise UserError(
+            f"A single file has no tokenizer, and borrowing one failed: {error} "
+            f"Or set config_from to any {base.family} diffusers folder."
+        ) from None
+
+
+def _all_folders(base: Base) -> list[str]:
+    return [*base.spec.weighted_parts, *base.spec.tokenizers, "scheduler"]
 
 
 def _licence_terms(base: Base, job: Job) -> Terms:
     if job.model == "practice":
         return {"license": "apache-2.0"}
-    if base.hub and base.hub.repo == base.spec.repo:
+    if base.hub and base.hub.repo in base.spec.own_repos:
         return base.spec.terms
     if base.hub:
         with suppress(UserError):  # the Hub is out of reach
@@ -125,17 +166,16 @@ def _weight_fingerprints(folder: Path) -> list[str]:
     return [fingerprint(folder / name) for name in names]
 
 
-def _tokenizer_fingerprints(base: Base, folder: Path) -> list[str]:
+def _tokenizer_fingerprints(base: Base) -> list[str]:
     fingerprints = []
-    for part in base.spec.tokenizers:
-        file = folder / part / "tokenizer.json"
+    for name in base.spec.tokenizers:
+        folder = base.tokenizer_folder(name)
+        file = folder / "tokenizer.json"
         if not file.is_file():
-            file = folder / part / "vocab.json"
+            file = folder / "vocab.json"
         # transformers would load an empty folder silently, and read every caption as unknown tokens.
         if not file.is_file():
-            raise UserError(
-                f"The model has no tokenizer in {folder / part}. Download it again, whole.", code="no_tokenizer"
-            )
+            raise UserError(f"The model has no tokenizer in {folder}. Download it again, whole.", code="no_tokenizer")
         fingerprints.append(fingerprint(file))
     return fingerprints
 

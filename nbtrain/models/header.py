@@ -1,6 +1,6 @@
-"""Read, check and edit the header of a safetensors file, without loading a tensor.
+"""Read, check and edit the header of a safetensors file, without loading a tensor. A GGUF file's is read too.
 
-A file is 8 bytes that give the header's length, the header as JSON, and then the tensors' bytes.
+A safetensors file is 8 bytes that give the header's length, the header as JSON, and then the tensors' bytes.
 
 The header is parsed here because `safetensors.safe_open` does not give the tensors' offsets, which `fingerprint` and
 the readers of single tensors need. It also takes only a whole file on disk, while a link is described from the first
@@ -15,6 +15,7 @@ import json
 import math
 import re
 import shutil
+import struct
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -24,7 +25,9 @@ from pydantic import Field, TypeAdapter
 
 from nbtrain.core.errors import UserError
 from nbtrain.core.files import file_digest
+from nbtrain.models import gguf_header
 
+SUFFIXES = (".safetensors", ".gguf")
 _MAX_HEADER_BYTES = 100 * 2**20
 _MAX_FULLY_HASHED_BYTES = 64 * 2**20
 # The bits in a dtype's name: 16 in "F16", and 8 in "F8_E4M3".
@@ -71,6 +74,8 @@ def read_header(path: Path) -> Header:
 def header_bytes(read: Callable[[int], bytes]) -> bytes:
     """Read the start of a file or a download: its whole header, or else enough to tell what it is."""
     start = read(512)
+    if start.startswith(gguf_header.MAGIC):
+        return start + read(gguf_header.MOST_BYTES)
     header_end = 8 + (_header_length(start) or 0)
     return start + read(max(0, header_end - len(start)))
 
@@ -80,6 +85,49 @@ def parse_header(start: bytes, label: str, size: int | None) -> Header:
 
     `label` names the file in errors. `size` is the length of the whole file, if that is known.
     """
+    if start.startswith(gguf_header.MAGIC):
+        header = _parse_gguf(start, label)
+    else:
+        header = _parse_safetensors(start, label)
+    if size is not None and size < header.size:
+        raise UserError(
+            f"{label} is incomplete: the download was cut off at {size:,} of {header.size:,} bytes. Download it again.",
+            code="file_is_cut_off",
+        )
+    return header
+
+
+def joined(headers: list[Header]) -> Header:
+    """Return the shapes, dtypes and size of a model that is sharded over several files."""
+    shapes: dict[str, list[int]] = {}
+    dtypes: dict[str, str] = {}
+    for header in headers:
+        shapes |= header.shapes
+        dtypes |= header.dtypes
+    return Header(shapes, headers[0].metadata, dtypes, size=sum(header.size for header in headers))
+
+
+def _damaged(label: str) -> UserError:
+    return UserError(
+        f"{label} is incomplete or damaged: its header cannot be read. Download it again.", code="damaged_header"
+    )
+
+
+def _parse_gguf(start: bytes, label: str) -> Header:
+    try:
+        metadata, tensors = gguf_header.parse(start)
+    except (ValueError, KeyError, struct.error, RecursionError):
+        raise _damaged(label) from None
+    return Header(
+        shapes={tensor.name: tensor.shape for tensor in tensors},
+        metadata=metadata,
+        dtypes={tensor.name: tensor.kind for tensor in tensors},
+        starts={tensor.name: tensor.start for tensor in tensors},
+        size=max((tensor.start + tensor.size for tensor in tensors), default=0),
+    )
+
+
+def _parse_safetensors(start: bytes, label: str) -> Header:
     length = _header_length(start)
     if length is None:
         code, reason = _why_not_safetensors(start)
@@ -90,17 +138,10 @@ def parse_header(start: bytes, label: str, size: int | None) -> Header:
         metadata = {str(key): str(value) for key, value in stored_metadata.items()}
         entries = _ENTRIES.validate_python(stored)
     except (ValueError, TypeError, AttributeError, RecursionError):
-        raise UserError(
-            f"{label} is incomplete or damaged: its header cannot be read. Download it again.", code="damaged_header"
-        ) from None
+        raise _damaged(label) from None
 
     data_start = 8 + length
     expected = data_start + max((entry.data_offsets[1] for entry in entries.values()), default=0)
-    if size is not None and size < expected:
-        raise UserError(
-            f"{label} is incomplete: the download was cut off at {size:,} of {expected:,} bytes. Download it again.",
-            code="file_is_cut_off",
-        )
     return Header(
         shapes={name: entry.shape for name, entry in entries.items()},
         metadata=metadata,
@@ -116,7 +157,7 @@ def fingerprint(path: Path) -> str:
     Of a large file, only the start of each tensor is read, or evenly spaced blocks if it is not a safetensors file.
     """
     size = path.stat().st_size
-    if path.suffix == ".safetensors":
+    if path.suffix in SUFFIXES:
         # Also for a small file, since reading the header checks that the file is complete.
         starts = sorted(read_header(path).starts.values())
     else:

@@ -1,4 +1,4 @@
-"""Describe a safetensors file behind a link from its first bytes, download it resumably, and verify it."""
+"""Describe a model's file behind a link from its first bytes, download it resumably, and verify it."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _BASE64_SHA256 = re.compile(r"sha-256=:?([A-Za-z0-9+/]{43}=)")
 
 
 def look_up(url: str, version: str | None, setting: str) -> tuple[Link, Header]:
-    """Return the file that a link stands for, and its header. `setting` is "model" or "vae".
+    """Return the file that a link stands for, and its header. `setting` is the one that holds the link.
 
     The answer is cached, so a file that has been downloaded needs no network. A link that means "the newest version"
     still asks the site, if that can be reached.

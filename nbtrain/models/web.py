@@ -15,6 +15,7 @@ from nbtrain.core.errors import UserError
 from nbtrain.models.retries import RetryBudget, when_to_retry
 
 CIVITAI_TOKEN = "CIVITAI_TOKEN"
+DOWNLOADS_DISABLED = "The creator of {} has turned its downloads off on Civitai. Choose another model or version."
 TIMEOUT_SECONDS = 30.0
 _MAX_REDIRECTS = 10
 _LOOPBACK_HOSTS = ("127.0.0.1", "localhost", "::1")
@@ -107,6 +108,8 @@ def get(url: str, headers: dict[str, str] | None = None) -> Any:
             status = 401
         if status in (200, 206, 416):
             return response
+        if status in (401, 403) and name == CIVITAI_TOKEN:
+            _raise_if_withheld(response, url)
         response.close()
 
         if status in (401, 403):
@@ -119,6 +122,30 @@ def get(url: str, headers: dict[str, str] | None = None) -> Any:
             continue
         code, message = _explanation(url, status, response.headers, has_token=bool(token))
         raise UserError(message, code=code)
+
+
+def early_access(label: str, deadline: object) -> UserError:
+    """Return the error for a file that Civitai gives only to those who have paid for it."""
+    wait = ""
+    if deadline:
+        wait = f"wait until {str(deadline)[:10]}, "
+    return UserError(
+        f"{label} is in Early Access on Civitai, so only those who have bought it can download it. Choose an earlier"
+        f" version, {wait}or buy access on its page and give that account's token as {CIVITAI_TOKEN}.",
+        code="early_access",
+    )
+
+
+def _raise_if_withheld(response: Any, url: str) -> None:
+    """Raise `UserError` if Civitai's refusal is about the file, so that no other token would help."""
+    try:
+        answer = dict(response.json())
+    except (ValueError, TypeError, OSError):
+        return
+    if answer.get("error") == "Early Access":
+        raise early_access(shown(url), answer.get("deadline"))
+    if "disabled downloads" in str(answer.get("message")):
+        raise UserError(DOWNLOADS_DISABLED.format(shown(url)), code="downloads_disabled")
 
 
 def _follow_redirects(url: str, headers: dict[str, str], token: str | None) -> Any:

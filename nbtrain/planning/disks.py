@@ -12,7 +12,7 @@ from nbtrain.core.files import GIB, cache_folder, files_under, nearest_existing
 from nbtrain.core.run_folder import CHECKPOINTS
 from nbtrain.mirroring.mirror import is_mirrored
 from nbtrain.models import downloads, links
-from nbtrain.models.base import Base
+from nbtrain.models.base import Base, HubLocation, Link
 from nbtrain.settings.job import Job
 
 
@@ -69,11 +69,14 @@ def _places(job: Job, base: Base) -> list[_Place]:
         places.append(_Place(Need.RUN, output, output / CHECKPOINTS))
     if is_mirrored(job) or hosts.keeps_only_output():
         places.append(_Place(Need.KEPT_CLASS_IMAGES, output))
-    if base.hub:
-        blobs = downloads.cache_home() / f"models--{base.hub.repo.replace('/', '--')}" / "blobs"
+    files = [*base.parts.values(), *base.small_files.values()]
+    sources = [base.hub, base.link, base.lender, *(file.source for file in files)]
+    for repo in sorted({source.repo for source in sources if isinstance(source, HubLocation)}):
+        blobs = downloads.cache_home() / f"models--{repo.replace('/', '--')}" / "blobs"
         places.append(_Place(Need.DOWNLOAD, downloads.cache_home(), blobs))
-    if base.link:
-        places.append(_Place(Need.DOWNLOAD, links.home(), links.file_of(base.link).parent))
+    for source in sources:
+        if isinstance(source, Link):
+            places.append(_Place(Need.DOWNLOAD, links.home(), links.file_of(source).parent))
     return places
 
 
@@ -84,4 +87,4 @@ def _disk(places: list[_Place]) -> Disk:
         if place.taken:
             taken += sum(file.stat().st_size for file in files_under(place.taken))
     free = shutil.disk_usage(nearest_existing(folder)).free
-    return Disk(folder, (free + taken) / GIB, tuple(place.need for place in places))
+    return Disk(folder, (free + taken) / GIB, tuple(dict.fromkeys(place.need for place in places)))

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from nbtrain.core.families.small_files import IN_FP32
 from nbtrain.core.files import GIB
 from nbtrain.data.text_load import TextLoad
 from nbtrain.events import Stage
@@ -77,7 +78,7 @@ class Estimate:
         if base.takes_negative_prompt:
             self.predictions += 1
         if base.reads_source and base.spec.source_as == "tokens":
-            self.attended *= 2
+            self.attended *= 2 + base.references
         if base.reads_source and base.spec.source_as == "channels":
             self.predictions += 1
         self.images = math.ceil(job.images_per_step / setup.processes)
@@ -101,12 +102,19 @@ class Estimate:
             self.text_trainable = evaluate(self.training["text"]["trainable"], r=job.rank)
         self.trainable = evaluate(self.training["trainable"], r=job.rank) + self.text_trainable
         self.rank = float(job.rank)
-        if base.adapters or (job.conv_rank and self.method.has_frozen_base):
+        has_source_layers = base.reads_source and base.spec.source_layers
+        if base.adapters or has_source_layers or (job.conv_rank and self.method.has_frozen_base):
             self._count_adapters()
 
         # Bytes of weights
-        stored = profile["stored"][base.spec.denoiser][f"{width(setup.mode)} {setup.quantize}"]
-        self.drawing: float = stored["bytes"] + profile["streamlining"] * self.width
+        forms = profile["stored"][base.spec.denoiser]
+        in_nf4 = forms[f"{width(setup.mode)} nf4"]
+        frozen: float = forms[f"{width(setup.mode)} none"]["bytes"]
+        if setup.quantize == "nf4":
+            frozen = in_nf4["bytes"]
+        elif setup.quantize == "stored":
+            frozen -= 2 * self.denoiser * self._saved_share(base.spec.denoiser)
+        self.drawing: float = frozen + profile["streamlining"] * self.width
         """The weights that class images and samples are generated with."""
         self.weights = 4 * self.trainable
         """The weights on the device during training."""
@@ -115,13 +123,16 @@ class Estimate:
             further_frozen = self.training["streamlining"]
             if job.train_text_encoder:
                 further_frozen += self.text
-            self.weights += stored["bytes"] + further_frozen * self.width
+            self.weights += frozen + further_frozen * self.width
+        if base.training_adapter:
+            # Its matrices in bf16, and a copy in the compute dtype that the backward pass keeps.
+            self.weights += base.training_adapter.size * (1 + self.width / 2)
 
         # Working memory that the traces do not have
         self.expanding = 0.0
-        """NF4 expands one layer at a time."""
+        """A quantised base is expanded one layer at a time."""
         if setup.quantize != "none":
-            self.expanding = stored["expanding"]
+            self.expanding = in_nf4["expanding"]
         self.slicing = 0
         """Sliced attention holds one slice of scores at a time."""
         if setup.sliced_attention and base.is_full_size:
@@ -147,12 +158,20 @@ class Estimate:
 
     def text_encoding(self, setup: Setup) -> float:
         """Return the peak while captions are encoded."""
-        storage = "disk" if setup.text_from_disk else "none"
-        form = f"{width(setup.text_precision)} {storage}"
-        weights = sum(self.profile["stored"][part][form]["bytes"] for part in self.base.spec.text_encoders)
+        weights = 0.0
+        for part in self.base.spec.text_encoders:
+            forms = self.profile["stored"][part]
+            on_device = forms[f"{width(setup.text_precision)} disk"]["bytes"]
+            if not setup.text_from_disk:
+                matrices = forms[f"{width(setup.text_precision)} none"]["bytes"] - on_device
+                on_device += matrices * (1 - self._saved_share(part))
+            weights += on_device
         work = self.profile["text_work"]
         if self.base.spec.reads_in_chunks:  # other encoders are traced on a whole text
             work *= self.texts.chunks
+        if self.base.encoder_sees_sources:
+            source_tokens = (1 + self.base.references) * self.pixels / 4
+            work *= 1 + source_tokens / self.base.token_length("text_encoder")
         return float(weights + work)
 
     def step(self, setup: Setup) -> float:
@@ -242,11 +261,31 @@ class Estimate:
 
     def download(self) -> float:
         """Return the size of the base model's download, or 0 for a model on this machine."""
-        if self.base.link:
-            return self.base.link.size
-        if self.base.hub is None:
-            return 0.0
-        return 2 * (self.denoiser + self.vae + self.text + self.checker)
+        base = self.base
+        files = [*base.parts.values(), base.training_adapter]
+        size = float(sum(file.size for file in files if file and file.source))
+        if base.link:
+            size += base.link.size
+        elif base.hub and base.hub.file:
+            size += base.file_size or 2 * (self.denoiser + self.vae + self.text)
+        if base.lender or (base.hub and not base.hub.file):
+            for part in base.parts_in_folder:
+                size += self._published_bytes(part)
+            size += 2 * self.checker
+        return size
+
+    def _published_bytes(self, part: str) -> float:
+        """Return the size of a part in its makers' repo: two bytes a weight, but four for the VAE of a transformer."""
+        parameters: float = self.profile["parameters"][part]
+        is_fp32 = part == "vae" and self.base.spec.has_large_text_encoder
+        maker = self.base.lender or self.base.hub
+        if part == self.base.spec.denoiser and maker and maker.repo in IN_FP32:
+            is_fp32 = True
+        return parameters * (4 if is_fp32 else 2) * (1 - self._saved_share(part))
+
+    def _saved_share(self, part: str) -> float:
+        """Return the share of a part's 16-bit matrices that its file saves by quantising them."""
+        return 1 - self.base.packing_of(part).bits / 16
 
     def checkpoint(self, setup: Setup) -> float:
         """Return the size of one checkpoint: the weights, any moving average, and the optimizer's whole state."""
@@ -341,6 +380,8 @@ class Estimate:
         """Return the time to generate one picture, with guidance in this share of its sampling steps."""
         denoise = self._at(self.profile["denoise"]["flops"], 1)
         decode = evaluate(self.profile["decode"]["flops"], 1, self.pixels)
+        if not self.base.spec.is_guided(self.job.guidance):
+            guided_share = 0.0
         predictions = self.job.sample_steps * (1 + (self.predictions - 1) * guided_share)
         return (predictions * denoise + decode) / self.flop_rate(setup, hardware) / _INFERENCE_SPEED
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nbtrain.core.files import GIB
 from nbtrain.core.text import as_html
+from nbtrain.models.base import Base, HubLocation, Link
 from nbtrain.planning.disks import Need
 
 if TYPE_CHECKING:
@@ -58,9 +60,43 @@ def reasons(plan: Plan) -> dict[str, str]:
     if setup.updates_in_backward:
         why["optimizer"] = _WHY["adafactor"]
         why["micro_batch"] = "adafactor learns from one picture at a time"
-    if setup.quantize != "none":
+    packing = plan.estimate.base.packing_of(plan.estimate.base.spec.denoiser)
+    if setup.quantize == "nf4":
         why["quantize"] = _QUANTISED
+        if plan.job.quantize == "auto" and plan.planner.base.packing_of("transformer").name != "NF4":
+            why["quantize"] = f"to fit; it {_QUANTISED}"
+    elif setup.quantize == "stored":
+        why["quantize"] = f"the frozen base stays in {packing.name}, as its file has it"
     return why
+
+
+def files(base: Base) -> dict[str, str]:
+    """Return, by part, the file or repo that a transformer's weights come from. Other models have one source."""
+    if not base.spec.streamed_parts:
+        return {}
+    places = {}
+    for part in base.spec.weighted_parts:
+        if part in base.parts:
+            place = _place(base.parts[part].source, base.parts[part].path)
+        elif base.is_in_single_file(part):
+            place = _place(base.hub or base.link, base.single_file)
+        else:
+            place = _place(base.lender or base.hub, base.folder)
+        if base.packing_of(part).is_quantised:
+            place += f" ({base.packing_of(part).name})"
+        places[part] = place
+    maker = base.lender or base.hub
+    if maker and base.spec.is_gated and maker.repo in base.spec.own_repos:
+        places["licence"] = f"{maker.repo} is gated: accept its licence at https://huggingface.co/{maker.repo}"
+    return places
+
+
+def _place(source: HubLocation | Link | None, path: Path | None) -> str:
+    if isinstance(source, HubLocation):
+        return "/".join(filter(None, [source.repo, source.file]))
+    if source:
+        return source.name
+    return str(path)
 
 
 def duration(plan: Plan) -> tuple[str, str]:
@@ -101,8 +137,10 @@ def summary(plan: Plan) -> str:
         parts.append(f"mixed {setup.precision}")
     else:
         parts.append(setup.precision)
-    if setup.quantize != "none":
+    if setup.quantize == "nf4":
         parts.append("NF4 base")
+    elif setup.quantize == "stored":
+        parts.append(f"{plan.estimate.base.packing_of(plan.estimate.base.spec.denoiser).name} base")
     parts.append(setup.optimizer)
     for name in ("gradient_checkpointing", "micro_batch", *_ONLY_TO_FIT):
         if value := plan.settings[name]:
@@ -142,6 +180,7 @@ def _rows(plan: Plan) -> list[tuple[str, str, str]]:
         *((stage, f"{peak:.2f} GiB", f"of {plan.budget_gib:.2f}") for stage, peak in plan.stages.items()),
         ("host RAM", f"{plan.ram_gib:.1f} GiB", f"of {plan.hardware.ram_gib:.1f}"),
         ("disk", f"{plan.disk_gib:.1f} GiB", download),
+        *((part, "", place) for part, place in plan.files.items()),
         ("time", *duration(plan)),
         ("a disconnect loses", f"{plan.minutes_at_risk:g} min", "at most, if the output folder outlives the machine"),
     ]

@@ -15,7 +15,7 @@ from nbtrain.mirroring.mirror import is_mirrored, mirror_minutes
 from nbtrain.models.base import Base
 from nbtrain.models.describe import describe
 from nbtrain.planning import explanation, profile
-from nbtrain.planning.search import SetupSearch, starting_setup
+from nbtrain.planning.search import SetupSearch, quantize_choices, starting_setup
 from nbtrain.settings.job import POLICIES, Job
 
 SWITCHES = POLICIES.where(lambda policy: policy.switch)
@@ -52,6 +52,8 @@ class Plan:
         """The disk space for the download, the caches and the run."""
         self.download_gib = self.estimate.download() / GIB
         """The size of the base model's download."""
+        self.files = explanation.files(self.estimate.base)
+        """Where each part of a transformer comes from, in words."""
         self.text_cache_gib = self.estimate.text_cache(self.setup) / GIB
         """The disk space for the encoded captions."""
         self.timed_seconds: float | None = None
@@ -86,11 +88,17 @@ class Plan:
     @property
     def shortage(self) -> str | None:
         """Return, in words, the first resource that the job lacks and by how much, or None if it fits."""
+        return self._memory_shortage() or self._disk_shortage()
+
+    def _memory_shortage(self) -> str | None:
         stage, peak = max(self.stages.items(), key=lambda item: item[1])
         if peak > self.budget_gib and (self.hardware.device == "cuda" or self.setup.memory_limit):
             return f"{stage} needs {peak:.3g} GiB, and there is room for {max(0, self.budget_gib):.3g}"
         if self.ram_gib > self.hardware.ram_gib:
             return f"it needs {self.ram_gib:.3g} GiB of RAM, and {self.hardware.ram_gib:.3g} are free"
+        return None
+
+    def _disk_shortage(self) -> str | None:
         sizes = self.estimate.disk_needs(self.setup)
         for disk in self.hardware.disks:
             needs = {need: sizes[need] / GIB for need in disk.needs if sizes[need]}
@@ -207,6 +215,7 @@ class Plan:
             "budget_gib",
             "disk_gib",
             "download_gib",
+            "files",
             "text_cache_gib",
             "minutes",
             "duration",
@@ -224,14 +233,23 @@ class Plan:
         return explanation.as_table(self)
 
     def _fits_with(self, changes: dict[str, Any]) -> bool:
-        if changes.get("quantize") == "nf4" and "bitsandbytes" in self.hardware.broken:
-            return False
         job = self.job.replace(**changes)
         base = self.planner.base
         if "model" in changes:
             base = describe(job)
         found = profile.find(job, base, starting_setup(job, base, self.hardware).mode)
-        return found is not None and Plan(replace(self.planner, job=job, base=base, profile=found, ceilings={})).fits
+        if found is None:
+            return False
+        return best_plan(replace(self.planner, job=job, base=base, profile=found, ceilings={}, quantize=None)).fits
+
+
+def best_plan(planner: SetupSearch, notes: tuple[str, ...] = ()) -> Plan:
+    """Return the plan that quantises the model least and still fits in memory, or else the leanest one."""
+    for quantize in quantize_choices(planner.job, planner.base, planner.hardware):
+        plan = Plan(replace(planner, quantize=quantize), notes)
+        if plan._memory_shortage() is None:
+            break
+    return plan
 
 
 def _ways_to_shrink(job: Job, resolution: int, base: Base) -> Iterator[dict[str, Any]]:
@@ -262,9 +280,9 @@ def _ways_to_shrink(job: Job, resolution: int, base: Base) -> Iterator[dict[str,
         savings.append({"rank": 16})
     yield from filter(None, savings)
 
-    can_quantise = job.quantize == "none" and not base.is_widened
+    can_quantise = job.quantize in ("none", "stored") and not base.is_widened
     if can_quantise and method.has_frozen_base:
-        yield {"quantize": "nf4"}
+        yield {"quantize": "auto"}
 
     together: dict[str, Any] = {}
     for saving in savings:
@@ -277,8 +295,9 @@ def _ways_to_shrink(job: Job, resolution: int, base: Base) -> Iterator[dict[str,
     for size in sizes:
         yield together | size
         if can_quantise:
-            yield together | size | {"quantize": "nf4"}
-    if base.is_full_size and job.model != "sd15" and not (job.init_lora or job.objective.takes_source):
+            yield together | size | {"quantize": "auto"}
+    is_tied_to_model = job.init_lora or job.text_encoder or job.objective.takes_source
+    if base.is_full_size and job.model != "sd15" and not is_tied_to_model:
         yield together | {"model": "sd15", "resolution": 512}
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from nbtrain.core.errors import UserError
+from nbtrain.core.families.small_files import NF4
 from nbtrain.core.files import GIB
 from nbtrain.data.text_load import TextLoad
 from nbtrain.events import Stage
@@ -48,13 +49,39 @@ def after_overflow(setup: Setup) -> tuple[str, str]:
     return PLAIN_FP16, "it keeps its sums in fp32, and multiplies in fp16"
 
 
-def starting_setup(job: Job, base: Base, hardware: Hardware) -> Setup:
-    """Return the setup that the search starts from: every choice that does not depend on the amount of memory."""
+def quantize_choices(job: Job, base: Base, hardware: Hardware) -> list[str]:
+    """Return the values that `quantize` may take, with the one that changes the model least first."""
+    if job.quantize != "auto":
+        return [job.quantize]
+    if not job.training_method.has_frozen_base or base.is_widened:
+        return ["none"]
+    denoiser = base.spec.denoiser
+    packing = base.with_files_for("stored").packing_of(denoiser)
+    has_nf4 = "bitsandbytes" not in hardware.broken
+    if not packing.is_quantised or (packing.name == "fp8" and hardware.device == "mps"):  # an Apple GPU has no fp8
+        choices = ["none"]
+    elif packing.name == NF4.name and denoiser in base.small_files:
+        choices = ["none"]  # a preset's 4 bits are only for a card that needs them
+    elif packing.name == NF4.name and has_nf4:
+        return ["nf4"]
+    else:
+        choices = ["stored"]
+    if has_nf4 and packing.bits >= NF4.bits:
+        choices.append("nf4")
+    return choices
+
+
+def starting_setup(job: Job, base: Base, hardware: Hardware, quantize: str | None = None) -> Setup:
+    """Return the setup that the search starts from: every choice that does not depend on the amount of memory.
+
+    `quantize` is one of `quantize_choices`, by default the first.
+    """
     spec = base.spec
     broken = hardware.broken
-    if job.quantize != "none" and "bitsandbytes" in broken:
+    quantize = quantize or quantize_choices(job, base, hardware)[0]
+    if quantize == "nf4" and "bitsandbytes" in broken:
         raise UserError(
-            'quantize needs bitsandbytes, which does not work here. Install it, or set quantize = "none".',
+            "NF4 needs bitsandbytes, which does not work here. Install it, or leave quantize out.",
             code="needs_bitsandbytes",
         )
     processes = 1 if job.processes == "auto" else job.processes
@@ -121,7 +148,7 @@ def starting_setup(job: Job, base: Base, hardware: Hardware) -> Setup:
         mixed_fp16=mixed,
         vae_precision=vae_precision,
         text_precision=text_precision,
-        quantize=job.quantize,
+        quantize=quantize,
         attention=attention,
         sliced_attention=hardware.device == "mps" or emulates(hardware, precision),
         compile=job.compile and can_compile(hardware) and not mixed,
@@ -148,10 +175,13 @@ class SetupSearch:
     texts: TextLoad = field(default_factory=TextLoad)
     ceilings: Mapping[Stage, float] = field(default_factory=dict)
     """Lower budgets, in bytes, for stages that have already run out of memory."""
+    quantize: str | None = None
+    """Which of `quantize_choices` is searched. By default, the first."""
 
     def __post_init__(self) -> None:
-        self.first = starting_setup(self.job, self.base, self.hardware)
-        self.estimate = Estimate(self.job, self.base, self.profile, self.first, self.mixed_shapes, self.texts)
+        self.first = starting_setup(self.job, self.base, self.hardware, self.quantize)
+        base = self.base.with_files_for(self.first.quantize)
+        self.estimate = Estimate(self.job, base, self.profile, self.first, self.mixed_shapes, self.texts)
         limit = self.first.memory_limit or math.inf
         free = self.hardware.free_gib
         if self.hardware.device == "cuda":

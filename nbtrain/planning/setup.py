@@ -66,4 +66,4 @@ class Setup:
     @property
     def needs_bitsandbytes(self) -> bool:
         """Return whether the setup uses an 8-bit optimizer or a quantised base."""
-        return "8bit" in self.optimizer or self.quantize != "none"
+        return "8bit" in self.optimizer or self.quantize == "nf4"

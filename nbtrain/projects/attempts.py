@@ -214,7 +214,7 @@ def _described(attempt: Attempt, resolved: Resolved) -> Record:
     base = resolved.base
     if changes.names_same_base(old, job) and old.job["revision"] == job.revision:
         base = replace(base, identity=old.base.identity)
-    elif not (base.is_remote or (base.vae and base.vae.source)):
+    elif not base.is_remote:
         base = fetch(base, job)  # a local model may only have moved
     marks = changes.photo_fingerprints(resolved.data.photos, resolved.data.class_images)
     # Captions are slow to copy, and are part of the marks.

@@ -8,6 +8,7 @@ from pathlib import Path
 from nbtrain.core.findings import Findings
 from nbtrain.mirroring.kept_photos import with_kept_photos
 from nbtrain.projects.attempts import Attempt
+from nbtrain.settings.field_types import as_list
 from nbtrain.settings.job import Job
 
 
@@ -38,8 +39,9 @@ def copied_places(attempts: list[Attempt]) -> list[str]:
         if attempt.record.kept_photos:
             job = attempt.record.job
             for owner in (job, *job.get("concepts", ())):
-                places += [owner.get(name) for name in ("images", "class_images", "masks", "sources")]
-    return [place for place in places if place and os.path.isabs(place)]
+                for name in ("images", "class_images", "masks", "sources"):
+                    places += as_list(owner.get(name))
+    return [place for place in places if os.path.isabs(place)]
 
 
 def _copies_for(job: Job, kept: dict[int, str], trained_places: list[str]) -> dict[int, str]:

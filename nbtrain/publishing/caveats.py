@@ -13,13 +13,15 @@ def caveats(record: Record, layout: Layout) -> list[str]:
     spec = FAMILIES[record.base.family]
     warnings = []
     if layout == "lora":
-        if record.job["dora"] and spec.exports_whole_model:
+        if record.job["dora"] and spec.reads_in_chunks:
             warnings.append(
                 "A1111 gets a DoRA wrong, since it divides by the lengths of columns and not of rows. ComfyUI is close,"
                 ' but not exact. For either, merge it into its base: run.export(layout="single_file").'
             )
         elif record.job["dora"]:
-            warnings.append("ComfyUI applies a DoRA closely, but not exactly.")
+            warnings.append(
+                'ComfyUI applies a DoRA closely, but not exactly. run.export(layout="single_file") is exact.'
+            )
         warnings += kohya_caveats(record.adapters)
 
     # No UI has the practice model to put a LoRA on.

@@ -24,6 +24,9 @@ def usage_snippet(record: Record, repo_id: str, weight_name: str | None, prompt:
     elif job.model == "practice":
         imports.insert(0, "import nbtrain")
         source = "nbtrain.practice_model()"
+    elif base.file and spec.streamed_parts:
+        # diffusers reads few of a transformer's files, and a LoRA works on the model that they were made from.
+        source = repr(base.lender.repo if base.lender else spec.repo)
     elif base.file:
         pipeline = spec.pipeline
         if job.objective.takes_source and spec.source_pipeline:
@@ -35,12 +38,12 @@ def usage_snippet(record: Record, repo_id: str, weight_name: str | None, prompt:
     else:
         source = repr(base.repo or "path/to/the/base/model")
     if spec.is_modular:
-        return _modular_snippet(source, _load_lora(job, repo_id, weight_name or ""), prompt, job.guidance)
+        return _modular_snippet(record, source, _load_lora(job, repo_id, weight_name or ""), prompt)
 
     classes = [pipeline]
     load_arguments = [source]
     lines = []
-    if job.vae and weight_name:
+    if job.vae and weight_name and not spec.streamed_parts:
         classes.insert(0, "AutoencoderKL")
         load_arguments.append("vae=vae")
         lines.append(_load_vae(base))
@@ -50,7 +53,7 @@ def usage_snippet(record: Record, repo_id: str, weight_name: str | None, prompt:
     lines.append(f"pipe = {pipeline}.{loader}({', '.join(load_arguments)})")
 
     if weight_name:
-        if base.file or job.prediction_type != "auto":
+        if not spec.fixed_prediction and (base.file or job.prediction_type != "auto"):
             lines.append(_set_scheduler(base))
         lines.append(_load_lora(job, repo_id, weight_name))
     lines.append("if torch.cuda.is_available():")
@@ -59,10 +62,10 @@ def usage_snippet(record: Record, repo_id: str, weight_name: str | None, prompt:
     else:
         lines.append('    pipe.to("cuda", torch.float16)')
 
-    call_arguments = [f"prompt={_literal(prompt)}", f"guidance_scale={job.guidance}"]
+    call_arguments = [f"prompt={_literal(prompt)}", f"{spec.guidance_argument}={job.guidance}"]
     if job.objective.takes_source:
         imports.append("from diffusers.utils import load_image")
-        lines.append(f'source = load_image("source.png").resize(({record.resolution}, {record.resolution}))')
+        lines.append(_load_sources(record))
         call_arguments.append("image=source")
         if spec.source_as == "channels":
             call_arguments.append(f"image_guidance_scale={job.source_guidance}")
@@ -70,19 +73,45 @@ def usage_snippet(record: Record, repo_id: str, weight_name: str | None, prompt:
     return "\n".join(["# Needs diffusers>=0.43 and peft>=0.22", *imports, "", *lines])
 
 
-def _modular_snippet(source: str, load_lora: str, prompt: str, guidance: float) -> str:
+def _load_sources(record: Record) -> str:
+    size = (record.resolution, record.resolution)
+    count = 1 + len(Job(**record.job).further_sources)
+    if count == 1:
+        return f'source = load_image("source.png").resize({size})'
+    names = [f"source-{number}.png" for number in range(1, count + 1)]
+    return f"source = [load_image(name).resize({size}) for name in {names}]"
+
+
+def _modular_snippet(record: Record, source: str, load_lora: str, prompt: str) -> str:
+    job = Job(**record.job)
+    guidance = job.guidance
+    arguments = f"prompt={_literal(prompt)}"
+    sources = []
+    if job.objective.takes_source:
+        sources = ["from diffusers.utils import load_image", _load_sources(record)]
+        arguments += ", image=source"
+    classes = "ClassifierFreeGuidance, ModularPipeline"
+    loading = [f"pipe = ModularPipeline.from_pretrained({source})"]
+    if blocks := FAMILIES[record.base.family].upsampling_blocks:
+        classes = f"ClassifierFreeGuidance, {blocks}"
+        loading = [
+            f"blocks = {blocks}()",
+            'blocks.sub_blocks.pop("prompt_upsampler")  # it would reword the prompt, and its trigger with it',
+            f"pipe = blocks.init_pipeline({source})",
+        ]
     lines = [
         "# Needs diffusers>=0.43, peft>=0.22 and torchvision",
         "import torch",
-        "from diffusers import ClassifierFreeGuidance, ModularPipeline",
+        f"from diffusers import {classes}",
         "",
-        f"pipe = ModularPipeline.from_pretrained({source})",
+        *loading,
         "pipe.load_components(dtype=torch.bfloat16)",
         f"pipe.update_components(guider=ClassifierFreeGuidance(guidance_scale={guidance}))",
         load_lora,
         "if torch.cuda.is_available():",
         '    pipe.to("cuda")',
-        f"image = pipe(prompt={_literal(prompt)}).images[0]",
+        *sources,
+        f"image = pipe({arguments}).images[0]",
     ]
     return "\n".join(lines)
 

@@ -17,6 +17,7 @@ from nbtrain.mirroring.kept_photos import kept_copy
 from nbtrain.models.base import Base
 from nbtrain.runs.record import BaseRecord, Record, Segment, run_name
 from nbtrain.settings.conflicts import unused_settings
+from nbtrain.settings.field_types import as_list
 from nbtrain.settings.job import POLICIES, Job
 from nbtrain.settings.policy import Resume
 
@@ -99,7 +100,9 @@ def accept_changes(old: Record, new: Record, job: Job, step: int) -> list[str]:
 
 
 def names_same_base(old: Record, job: Job) -> bool:
-    """Return whether the job names the same model and VAE as the record."""
+    """Return whether the job names the same model, VAE and text encoder as the record."""
+    if as_list(old.job.get("text_encoder")) != job.text_encoders:
+        return False
     return (old.job["model"], old.job.get("vae")) == (job.model, job.vae)
 
 
@@ -136,7 +139,7 @@ def _fingerprint(photo: Photo) -> str:
     elif photo.mask:
         fingerprint += f" {photo.mask.digest[:12]}"
     if photo.source_picture:
-        fingerprint += f"{_FROM}{photo.source_picture.digest[:12]}"
+        fingerprint += _FROM + " ".join(source.digest[:12] for source in photo.source_pictures)
     return fingerprint
 
 
@@ -172,7 +175,10 @@ def _refused(old: Record, new: Record) -> Findings:
     if old.resolution != new.resolution:
         lines["resolution"] = f"resolution: {old.resolution} -> {new.resolution}"
     has_other_vae = before["model"] == now["model"] and before.get("vae") != now["vae"]
-    if has_other_vae and old.base.identity != new.base.identity:
+    has_other_encoder = before["model"] == now["model"] and before.get("text_encoder") != now["text_encoder"]
+    if has_other_encoder and old.base.identity != new.base.identity:
+        lines["text_encoder"] = f"text_encoder: {before.get('text_encoder')!r} -> {now['text_encoder']!r}"
+    elif has_other_vae and old.base.identity != new.base.identity:
         lines["vae"] = f"vae: {before.get('vae')!r} -> {now['vae']!r}"
     elif (old.base.identity, old.base.prediction_type) != (new.base.identity, new.base.prediction_type):
         what = f"the {before['model']} ({old.base.prediction_type})"

@@ -10,12 +10,14 @@ from typing import Any, Self
 
 from nbtrain.core.errors import UserError
 from nbtrain.mirroring.working_copies import open_history
+from nbtrain.models.base import Base
 from nbtrain.runs.record import Record
 from nbtrain.settings.job import POLICIES, Job
 from nbtrain.settings.policy import Resume
 
 _KEPT_RULES = (Resume.FIXED, Resume.ADJUSTABLE, Resume.LISTED)
 _KEPT = (*POLICIES.where(lambda policy: policy.resume in _KEPT_RULES), "resolution", "kohya_folders")
+_SETTLED = ("quantize", "training_adapter")
 
 
 @dataclass(frozen=True)
@@ -44,8 +46,20 @@ class EarlierRun:
         if not self.begun:
             return {}
         began_with = self.begun.job | {"resolution": self.begun.resolution}
-        ever_given = {*given, *self.begun.given}
+        ever_given = {*given, *self.begun.given, *_SETTLED}
         return {name: began_with[name] for name in _KEPT if name in began_with and name not in ever_given}
+
+    def settled(self, job: Job) -> Job:
+        """Return the job with the run's own choice for each setting about its base model that is left on `auto`."""
+        if not self.begun:
+            return job
+        return job.with_values({name: self.begun.job[name] for name in _SETTLED if getattr(job, name) == "auto"})
+
+    def with_its_files(self, base: Base, job: Job) -> Base:
+        """Return the job's model with the files that the run began with, whatever its preset names today."""
+        if self.begun and self.begun.job["model"] == job.model:
+            return self.begun.base.pin(base)
+        return base
 
     def pinned(self, job: Job) -> Job:
         """Return the job with the commit, or the version, of the model and the VAE that the run began with."""

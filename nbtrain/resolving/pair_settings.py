@@ -16,21 +16,24 @@ from nbtrain.data.layouts.trees import Tree
 from nbtrain.data.sources import open_source
 from nbtrain.models.base import Base
 from nbtrain.runs.record import Record
-from nbtrain.settings.job import Job
+from nbtrain.settings.field_types import as_list
+from nbtrain.settings.job import Job, source_word
 
 
 def with_found_sources(job: Job, begun: Record | None, findings: Findings) -> Job:
     """Return the job with the folder that its `sources` stands for. `begun` is the run that it continues."""
     if job.degrade or job.sources == "off" or not os.path.isabs(job.images or ""):
         return job
+    if job.further_sources:
+        return job.replace(sources=_with_found_folders(job, begun))
     earlier = ""
     if begun:
-        earlier = str(begun.job.get("sources") or "")
-    if not job.sources:
+        earlier = next(iter(as_list(begun.job.get("sources"))), "")
+    if not job.first_source:
         if begun and "sources" not in begun.given:  # a run stays what it began as
             return job.replace(sources=earlier or "off")
         return job
-    if os.path.isabs(job.sources) or _holds_sources(job):
+    if os.path.isabs(job.first_source) or _holds_sources(job):
         return job
     beside = _sources_beside(Path(job.images or ""), job.source_word)
     if beside:
@@ -53,7 +56,7 @@ def with_method_for(job: Job, base: Base, findings: Findings) -> Job:
     if not base.is_widened or not job.training_method.has_frozen_base:
         return job
     reason = f"{job.model} gets new input channels for the source, which a LoRA cannot hold"
-    fix = "or choose a base that edits already: an InstructPix2Pix model, or flux2-klein"
+    fix = "or choose a base that edits already: an InstructPix2Pix model, flux2-klein or qwen-image-2.1"
     if "method" in job.model_fields_set:
         raise UserError.about("method", f'method: {reason}. Use method = "full", {fix}.')
     try:
@@ -63,6 +66,22 @@ def with_method_for(job: Job, base: Base, findings: Findings) -> Job:
         raise UserError.about("method", message) from None
     findings.note("trained_whole", "", f"{reason}, so the whole model is trained.", "method")
     return full_job
+
+
+def _with_found_folders(job: Job, begun: Record | None) -> list[str]:
+    """Return several sources, with each word that names a folder beside `images` as that folder."""
+    images = Path(job.images or "")
+    earlier_folders = {}
+    if begun:  # on a fresh machine they are gone, and the run has a copy of each
+        places = filter(os.path.isabs, as_list(begun.job.get("sources")))
+        earlier_folders = {Path(place).name.lower(): place for place in places}
+    found = []
+    for source in as_list(job.sources):
+        word = source_word(source)
+        if word and not (images / source).is_dir():
+            source = str(_sources_beside(images, word) or earlier_folders.get(word, source))
+        found.append(source)
+    return found
 
 
 def _holds_sources(job: Job) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from nbtrain.core.default_sources import Default
@@ -56,6 +56,11 @@ class Resolved:
             shapes |= {photo.bucket for photo in class_images}
             shapes.add((self.resolution, self.resolution))
         return len(shapes) > 1
+
+    def with_quantize(self, quantize: str) -> Resolved:
+        """Return a copy in which `quantize` has the value that the planner chose, which the run then keeps."""
+        chosen = {"quantize": quantize}
+        return replace(self, job=self.job.model_copy(update=chosen), pinned=self.pinned.model_copy(update=chosen))
 
     def require_usable(self) -> None:
         """Raise `UserError` if the job cannot train as it is."""

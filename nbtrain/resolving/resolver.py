@@ -14,10 +14,12 @@ from nbtrain.core.errors import UserError
 from nbtrain.core.findings import Findings
 from nbtrain.data.scan import OnProgress, Scan, Scanner
 from nbtrain.data.training_set import TrainingSet, training_set
+from nbtrain.loras.fitting import open_lora
 from nbtrain.loras.starting import from_init_lora
 from nbtrain.mirroring import kept_photos
 from nbtrain.models.base import Base
 from nbtrain.models.describe import describe, facts_of
+from nbtrain.models.distilled import with_training_adapter
 from nbtrain.resolving import pair_settings
 from nbtrain.resolving.earlier_run import EarlierRun
 from nbtrain.resolving.photo_checks import check_photos
@@ -126,8 +128,12 @@ class Resolver:
         job = pair_settings.with_found_sources(job, earlier.begun, about_places)
         with _errors_about("images"):
             job = kept_photos.with_kept_photos(job, earlier.record, about_places, self._verified_copies)
+        with suppress(UserError):  # it may clash with a changed setting, which `train` refuses in its own words
+            job = earlier.settled(job)
         with _errors_about("model"):
             base = self._describe(earlier.pinned(job))
+        with _errors_about("training_adapter"):
+            base = earlier.with_its_files(_with_training_adapter(base, job), job)
         job = pair_settings.with_method_for(job, base, about_settings)
         with _errors_about("init_lora"):
             return _with_init_lora(_Located(job, base, about_settings, about_places), earlier, for_a_plan)
@@ -137,7 +143,7 @@ class Resolver:
         if key in self._remote_bases:
             return describe(job, known=self._remote_bases[key])
         base = describe(job)
-        if base.is_remote or job.vae:
+        if base.hub or base.link or base.parts:
             self._remote_bases[key] = base
         return base
 
@@ -145,6 +151,14 @@ class Resolver:
         if for_a_plan and not all(os.path.isabs(place) for place in job.places_of_pictures):
             return Scan.of_nothing(job, base)
         return self.scanner.scan(job, base)
+
+
+def _with_training_adapter(base: Base, job: Job) -> Base:
+    """Return the model with its training adapter, if it has one. One that is on this machine has to fit it."""
+    base = with_training_adapter(base, job)
+    if base.training_adapter and base.training_adapter.path:
+        open_lora(base.training_adapter.path, base)
+    return base
 
 
 def _with_init_lora(located: _Located, earlier: EarlierRun, for_a_plan: bool) -> _Located:

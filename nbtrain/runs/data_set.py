@@ -36,6 +36,8 @@ class Pair:
     source: Image.Image
     truth: Image.Image
     caption: str
+    references: tuple[Image.Image, ...] = ()
+    """Its further sources."""
 
 
 @dataclass(frozen=True)
@@ -66,10 +68,13 @@ def store(data: TrainingSet, run: Path) -> None:
     for number, pair in enumerate(references.pairs):
         pictures[f"source/{number}.png"] = pair.source
         pictures[f"truth/{number}.png"] = pair.truth
+        for place, reference in enumerate(pair.references):
+            pictures[f"reference-{place}/{number}.png"] = reference
     index = _index(data) | {
         "subject_pictures": len(references.subject),
         "pair_captions": [pair.caption for pair in references.pairs],
         "pairs_are_held_out": references.are_held_out,
+        "references": len(data.job.further_sources),
     }
     with publishing(run / MANIFEST / name) as file, zipfile.ZipFile(file, "w") as archive:
         archive.writestr(zipfile.ZipInfo(_INDEX), json.dumps(index), zipfile.ZIP_DEFLATED)
@@ -91,7 +96,10 @@ def references_of(data: TrainingSet) -> References:
     reader = data.reader
     if data.job.objective.has_right_answers:
         shown = pairing.shown_pairs(data.job, data.photos)[:_MOST_PICTURES]
-        pairs = [Pair(reader.source_crop(photo), reader.crop(photo), photo.caption) for photo in shown]
+        pairs = []
+        for photo in shown:
+            source, *references = reader.all_sources(photo)
+            pairs.append(Pair(source, reader.crop(photo), photo.caption, tuple(references)))
         return References([], pairs, bool(pairing.held_out(data.job, data.photos)))
     photos = [item.photo for item in data.items if item.photo and item.scanned.concept_number == 1]
     photos = photos[:: _stride(len(photos))]
@@ -113,10 +121,10 @@ def _read(file: Path) -> References:
 
         index = json.loads(archive.read(_INDEX))
         subject = [picture("subject", number) for number in range(index["subject_pictures"])]
-        pairs = [
-            Pair(picture("source", number), picture("truth", number), caption)
-            for number, caption in enumerate(index["pair_captions"])
-        ]
+        pairs = []
+        for number, caption in enumerate(index["pair_captions"]):
+            references = tuple(picture(f"reference-{place}", number) for place in range(index.get("references", 0)))
+            pairs.append(Pair(picture("source", number), picture("truth", number), caption, references))
     files = [photo["file"] for photo in index["photos"] if photo["concept"] == 1]
     return References(subject, pairs, index["pairs_are_held_out"], files[:: _stride(len(files))][: len(subject)])
 
@@ -147,7 +155,7 @@ def _describe_photo(photo: Photo) -> dict[str, Any]:
         "class_prompt": photo.class_prompt,
         "size": photo.bucket,
         "mask": mask,
-        "source": photo.source_picture and photo.source_picture.digest,
+        "source": " ".join(source.digest for source in photo.source_pictures) or None,
         "degradation": photo.degradation and repr(photo.degradation),
     }
 

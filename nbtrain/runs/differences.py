@@ -10,6 +10,7 @@ from typing import Any
 from nbtrain.core.text import short_names
 from nbtrain.runs.record import Record
 from nbtrain.settings.conflicts import unused_settings
+from nbtrain.settings.field_types import as_list
 from nbtrain.settings.job import POLICIES, Job
 from nbtrain.settings.policy import Group, Resume
 
@@ -53,8 +54,10 @@ def _comparable_settings(record: Record, records: list[Record]) -> dict[str, Any
     for name in unused_settings(record.job["method"]):
         settings[name] = None
     for name, value in settings.items():
-        if POLICIES[name].path and os.path.isabs(value or ""):
-            others = [Path(other.job.get(name) or "none") for other in records]
+        if POLICIES[name].path and isinstance(value, list):
+            settings[name] = " | ".join(Path(place).name for place in value)
+        elif POLICIES[name].path and os.path.isabs(value or ""):
+            others = [Path(place) for other in records for place in as_list(other.job.get(name) or "none")]
             settings[name] = short_names([Path(value), *others])[0]
 
     # The prompts are part of the photos' hash. Where they may be all that differs, they are named as themselves.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import uuid
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -12,13 +13,14 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from nbtrain.core.errors import UserError
 from nbtrain.core.families.catalog import FAMILIES
+from nbtrain.core.families.small_files import Packing
 from nbtrain.core.families.spec import Terms
 from nbtrain.core.files import LONGEST_NAME, digest, read_json, write_json
 from nbtrain.core.run_folder import FORM, RECORD
 from nbtrain.core.text import safe_name
 from nbtrain.data.captions.triggers import trigger_words
 from nbtrain.migrations import run_records
-from nbtrain.models.base import Base, HubLocation, LoraShape
+from nbtrain.models.base import Base, HubLocation, LoraShape, PartFile
 from nbtrain.runs import manifest, safe_files
 from nbtrain.settings.job import POLICIES, Job
 from nbtrain.settings.methods import METHODS, Layout
@@ -26,6 +28,7 @@ from nbtrain.settings.policy import Resume
 
 FORMAT = 3
 _ADJUSTABLE = (*POLICIES.where(lambda policy: policy.resume is Resume.ADJUSTABLE), "steps", "optimizer")
+_TRAINING_ADAPTER = "training_adapter"
 _ATTEMPT_FOLDER = re.compile(r"run(?:-(\d+))?")  # run, run-2
 
 
@@ -49,6 +52,18 @@ class Segment(BaseModel):
         return self.adopted is not None
 
 
+class HubFile(BaseModel):
+    """A file or a folder on the Hub that a run took one of its model's parts from."""
+
+    location: HubLocation
+    size: int
+    packing: Packing
+
+    def as_part(self) -> PartFile:
+        """Return it as a part that has yet to be fetched."""
+        return PartFile(self.location, size=self.size, packing=self.packing)
+
+
 class BaseRecord(BaseModel):
     """What a run records of its base model, so that it can find and recognize the model again."""
 
@@ -70,6 +85,28 @@ class BaseRecord(BaseModel):
     """A link to the version of it that the run began with."""
     ends_in_pure_noise: bool = False
     """Its schedule has zero terminal SNR."""
+    files: dict[str, HubFile] = {}
+    """The parts that came from another repo than the model's own, and any `training_adapter`."""
+    lender: HubLocation | None = None
+    """The repo that a transformer's single file took its other parts from."""
+
+    def pin(self, base: Base) -> Base:
+        """Return the same model as it is described today, with the very files that the run began with."""
+        recorded = {part: file.as_part() for part, file in self.files.items()}
+
+        def pinned(part: str, file: PartFile) -> PartFile:
+            earlier = self.files.get(part)
+            if earlier and replace(earlier.location, revision=None) == file.source:
+                return recorded[part]
+            return file
+
+        if self.lender and replace(self.lender, revision=None) == base.lender:
+            base = replace(base, lender=self.lender)
+        if base.training_adapter:
+            base = replace(base, training_adapter=recorded.get(_TRAINING_ADAPTER, base.training_adapter))
+        parts = {part: pinned(part, file) for part, file in base.parts.items()}
+        small_files = {part: file for part, file in recorded.items() if part in base.spec.streamed_parts}
+        return replace(base, parts=parts, small_files=small_files)
 
     @classmethod
     def of(cls, base: Base) -> Self:
@@ -90,6 +127,10 @@ class BaseRecord(BaseModel):
             record.file = base.link.name
         elif base.single_file:
             record.file = base.single_file.name
+        record.lender = base.lender
+        for part, file in {**base.parts, _TRAINING_ADAPTER: base.training_adapter}.items():
+            if file and isinstance(file.source, HubLocation):
+                record.files[part] = HubFile(location=file.source, size=file.size, packing=file.packing)
         if base.link:
             record.page = base.link.page
         if base.vae:

@@ -52,7 +52,7 @@ def conflicts(job: Mapping[str, Any], given: set[str]) -> Iterator[Conflict]:
 def _of_a_full_fine_tune(job: Mapping[str, Any]) -> Iterator[Conflict]:
     if job["init_lora"]:
         yield "init_lora", 'init_lora needs method = "lora". To go on from a full model, give its folder as model'
-    if job["quantize"] != "none":
+    if job["quantize"] not in ("auto", "none"):
         yield "quantize", 'quantize needs method = "lora": quantised weights cannot be trained'
     if job["prior_teacher"]:
         yield "prior_teacher", 'prior_teacher needs method = "lora": a full fine-tune keeps no frozen base'

@@ -53,6 +53,7 @@ class Facts:
 
     family: FamilySpec | None = None
     has_zero_terminal_snr: bool = False
+    is_distilled: bool = False
     photos: int = 0
     photos_in_epoch: int = 0
     """The number of photos, counting their repeats."""
@@ -76,7 +77,7 @@ def choose_defaults(settings: Mapping[str, Any], facts: Facts) -> Defaults:
     if is_fast:
         chosen |= fast_recipe.defaults(practice, facts.photos, chosen["rank"])
     if facts.family:
-        chosen |= facts.family.defaults_for(model)
+        chosen |= facts.family.defaults_for(facts.is_distilled)
     if facts.has_zero_terminal_snr:
         chosen |= FOR_ZERO_TERMINAL_SNR
     chosen |= objective_for(settings).defaults(settings, facts.family, practice)
@@ -93,7 +94,7 @@ def facts_from_name(model: str) -> Facts:
     preset = preset_of(model)
     if preset is None:
         return Facts()
-    return Facts(preset.spec, has_zero_terminal_snr=preset.scheduler.get("rescale_betas_zero_snr", False))
+    return Facts(preset.spec, preset.scheduler.get("rescale_betas_zero_snr", False), preset.spec.names_turbo(model))
 
 
 def default(name: str) -> Callable[[dict[str, Any]], Any]:

@@ -24,6 +24,25 @@ def _location(value: Any) -> Any:
     return value
 
 
+def _locations(value: Any) -> Any:
+    """Accept one place, or several in a list or between bars. A list of one is that place."""
+    if isinstance(value, str) and "|" in value:
+        value = value.split("|")
+    if not isinstance(value, list | tuple):
+        return _location(value)
+    places = [place for place in map(_location, value) if place is not None]
+    if len(places) > 1:
+        return places
+    return places[0] if places else None
+
+
+def as_list(places: Any) -> list[Any]:
+    """Return the value of a setting that takes one place or several as a list."""
+    if isinstance(places, list | tuple):
+        return list(places)
+    return [places] if places else []
+
+
 def _text(value: Any) -> Any:
     if isinstance(value, str):
         return tidy(value) or None
@@ -92,6 +111,7 @@ def _digits_as_int(value: Any) -> Any:
 
 Location = Annotated[str, BeforeValidator(_location)]
 OptionalLocation = Annotated[str | None, BeforeValidator(_location)]
+Locations = Annotated[str | tuple[str, ...] | None, BeforeValidator(_locations)]
 OptionalText = Annotated[str | None, BeforeValidator(_text)]
 Trigger = Annotated[str | None, BeforeValidator(as_trigger)]
 Auto = Literal["auto"]
@@ -117,4 +137,5 @@ Schedule = Literal["constant", "constant_with_warmup", "linear", "cosine", "cosi
 Targets = Literal["attention", "attention_ff", "kohya", "all"]
 Tracker = Literal["tensorboard", "wandb", "trackio", "mlflow", "comet_ml"]
 Precision = Literal["fp16", "bf16", "fp32"]
+Quantize = Literal["auto", "none", "stored", "nf4"]
 Optimizer = Literal["adamw", "adamw8bit", "paged_adamw8bit", "prodigy", "muon", "adafactor"]

@@ -26,6 +26,7 @@ from nbtrain.settings.field_types import (
     Count,
     Layer,
     Location,
+    Locations,
     Natural,
     Numeric,
     OneOrMore,
@@ -35,6 +36,7 @@ from nbtrain.settings.field_types import (
     Positive,
     Precision,
     Quality,
+    Quantize,
     Rank,
     Rate,
     SampleSteps,
@@ -45,6 +47,7 @@ from nbtrain.settings.field_types import (
     Targets,
     Tracker,
     Trigger,
+    as_list,
     as_trigger,
 )
 from nbtrain.settings.methods import METHODS, Method
@@ -61,6 +64,8 @@ _MODEL = PathKind("base-model", takes_hub_id=True, takes_preset=True)
 _PHOTOS = PathKind("photos", takes_hub_id=True, holds_pictures=True)
 _CLASS_IMAGES = PathKind("class-images", holds_pictures=True)
 _VAE = PathKind("vae", takes_hub_id=True)
+_TEXT_ENCODER = PathKind("text-encoder", takes_hub_id=True)
+_TRAINING_ADAPTER = PathKind("training-adapter.safetensors", takes_hub_id=True, words=("auto", "off"))
 _MASKS = PathKind("masks", holds_pictures=True, words=("auto", "alpha", "off", "masklabel", "-masklabel"))
 _SOURCES = PathKind("sources", holds_pictures=True, words=("auto", "off"), takes_name=True)
 _CAPTION_MODEL = PathKind("caption-model", takes_hub_id=True, words=("auto", "wd"))
@@ -117,10 +122,10 @@ class Job(_Settings):
     """The prompt without the trigger word: "a photo of dog". Turns prior preservation on."""
 
     # Pairs
-    sources: Annotated[
-        OptionalLocation, Policy(Group.PAIRS, Resume.BY_EFFECT, path=_SOURCES, photos=True, pace=True)
-    ] = None
-    """The before pictures of `images`: a folder or zip, a column, the ending of their names, `auto` or `off`."""
+    sources: Annotated[Locations, Policy(Group.PAIRS, Resume.BY_EFFECT, path=_SOURCES, photos=True, pace=True)] = None
+    """The before pictures of `images`: a folder or zip, a column, the ending of their names, `auto` or `off`.
+
+    A list of them, or `person | jacket`, gives each picture several sources."""
     degrade: Annotated[Scale | None, Policy(Group.PAIRS, Resume.FIXED, photos=True, pace=True)] = None
     """In place of `sources`: make them by shrinking each picture this many times. 4 teaches 4x super-resolution."""
     degrade_blur: Annotated[Amount, Field(le=64), Policy(Group.PAIRS, Resume.FIXED, photos=True)] = 0.0
@@ -225,7 +230,7 @@ class Job(_Settings):
 
     # What is trained
     rank: Annotated[Rank, Policy(Group.TRAINING, Resume.FIXED)] = Field(default_factory=default("rank"))
-    """The LoRA's rank. Default: 4 for SD1.x and 2.x, 16 for SDXL and FLUX.1, and 32 for the other transformers."""
+    """The LoRA's rank. Default: 4 for SD1.x and 2.x, 16 for SDXL, FLUX.1 and Qwen-Image, and else 32."""
     alpha: Annotated[Positive, Policy(Group.TRAINING, Resume.FIXED)] = Field(default_factory=default("alpha"))
     """The LoRA is scaled by alpha / rank. Default: the rank."""
     targets: Annotated[Targets, Choice, Policy(Group.TRAINING, Resume.FIXED)] = Field(
@@ -233,7 +238,7 @@ class Job(_Settings):
     )
     """The layers to adapt: `attention` (q, k, v, out), `attention_ff` (feed-forward too), `kohya`'s usual, or `all`.
 
-    Default: `attention`; `attention_ff` for SDXL."""
+    Default: `attention`; `attention_ff` for SDXL and FLUX.3."""
     conv_rank: Annotated[Rank | None, Policy(Group.TRAINING, Resume.FIXED)] = None
     """Also adapt a UNet's 3x3 convolutions, at this rank: a LoCon."""
     conv_alpha: Annotated[Positive | None, Policy(Group.TRAINING, Resume.FIXED)] = None
@@ -288,7 +293,9 @@ class Job(_Settings):
     timestep_shift: Annotated[Literal["scheduler"] | Positive, Choice, Policy(Group.TRAINING, Resume.ADJUSTABLE)] = (
         Field(default_factory=default("timestep_shift"))
     )
-    """For the transformers: how far training leans toward high noise. Default: the `scheduler`'s; 2 for Z-Image."""
+    """For the transformers: how far training leans toward high noise. Default: the `scheduler`'s; 2 for Z-Image.
+
+    For Qwen-Image it is 1."""
     min_snr_gamma: Annotated[Positive | None, Policy(Group.TRAINING, Resume.ADJUSTABLE)] = None
     """Turns min-SNR loss weighting on; 5 is usual."""
     noise_offset: Annotated[Share, Numeric, Policy(Group.TRAINING, Resume.ADJUSTABLE)] = 0.0
@@ -308,9 +315,13 @@ class Job(_Settings):
     clip_skip: Annotated[Layer | None, Policy(Group.MODEL, Resume.FIXED, text=True)] = None
     """CLIP's layer, counted from the last as in A1111: 2 for most SD1 anime models. SDXL never takes the last."""
     config_from: Annotated[OptionalLocation, Policy(Group.MODEL, Resume.BY_EFFECT, path=_MODEL)] = None
-    """A diffusers folder or Hub id that lends a single file its configs and tokenizers."""
+    """A diffusers folder or Hub id that lends a single file its configs, its tokenizers and any parts it lacks."""
     vae: Annotated[OptionalLocation, Policy(Group.MODEL, Resume.BY_EFFECT, path=_VAE)] = None
     """A VAE in place of the model's own, or for a file without one: a file, a folder, a Hub id or a link."""
+    text_encoder: Annotated[Locations, Policy(Group.MODEL, Resume.BY_EFFECT, path=_TEXT_ENCODER)] = None
+    """A transformer's text encoder, in place of the preset's: a file, a folder or a Hub id. FLUX.1 takes two."""
+    training_adapter: Annotated[Location, Policy(Group.MODEL, Resume.FIXED, path=_TRAINING_ADAPTER)] = "auto"
+    """A frozen LoRA under which a Turbo model trains: `auto` for the published one, a file, or `off` to do without."""
     safety_checker: Annotated[bool, Policy(Group.SAVING, Resume.LISTED)] = True
     """Screen generated pictures with the base model's safety checker, if it has one."""
 
@@ -326,9 +337,9 @@ class Job(_Settings):
     sample_steps: Annotated[SampleSteps, Policy(Group.SAVING, Resume.LISTED)] = Field(
         default_factory=default("sample_steps")
     )
-    """The sampler's steps. Default: 20; 28 for NoobAI v-pred and the transformers."""
+    """The sampler's steps. Default: 20; 28 for NoobAI v-pred and most transformers; 8 for a Turbo."""
     guidance: Annotated[Amount, Policy(Group.SAVING, Resume.LISTED)] = Field(default_factory=default("guidance"))
-    """Its guidance scale, counted as in the model's own pipeline. Default: 7.5 for SD1.x and 2.x; else 3.5 to 5."""
+    """Its guidance scale, counted as in the model's own pipeline. Default: 7.5 for SD1.x and 2.x; else 1 to 5."""
     checkpoint_every: Annotated[Natural, Policy(Group.SAVING, Resume.FREE)] = Field(
         default_factory=default("checkpoint_every")
     )
@@ -359,8 +370,8 @@ class Job(_Settings):
     """GiB of tensors that one process may hold. `auto` is what the card has free."""
     precision: Annotated[Auto | Precision, Choice, Policy(Group.HARDWARE, Resume.FREE, switch=True)] = "auto"
     """`auto` is bf16 from compute capability 8, fp16 on older cards, and fp32 elsewhere."""
-    quantize: Annotated[Literal["none", "nf4"], Choice, Policy(Group.HARDWARE, Resume.FIXED)] = "none"
-    """`nf4` keeps a LoRA's frozen base in 4 bits. It changes the result a little, so the planner only proposes it."""
+    quantize: Annotated[Quantize, Choice, Policy(Group.HARDWARE, Resume.FIXED)] = "auto"
+    """A LoRA's frozen base: `none` (16 bits), `stored` (as its file has it) or `nf4`. `auto` is `nf4` only to fit."""
     attention: Annotated[
         Literal["auto", "sdpa", "xformers"], Choice, Policy(Group.HARDWARE, Resume.FREE, per_machine=True)
     ] = "auto"
@@ -533,18 +544,32 @@ class Job(_Settings):
         return names_sources(self.sources)
 
     @property
+    def first_source(self) -> str | None:
+        """Return the first of `sources`, which gives the picture that is edited."""
+        return next(iter(as_list(self.sources)), None)
+
+    @property
+    def further_sources(self) -> list[str]:
+        """Return the rest of `sources`, which give the pictures that an edit refers to."""
+        return as_list(self.sources)[1:]
+
+    @property
     def source_folder(self) -> str | None:
-        """Return the absolute path of the pairs' sources, or None unless they have a folder or zip of their own."""
-        if self.sources and os.path.isabs(self.sources) and self.sources != self.images:
-            return self.sources
+        """Return the absolute path of the first sources, or None unless they have a folder or zip of their own."""
+        first = self.first_source
+        if first and os.path.isabs(first) and first != self.images:
+            return first
         return None
 
     @property
     def source_word(self) -> str | None:
-        """Return the column, subfolder or name ending that marks the sources among the pictures, or None."""
-        if not self.sources or self.sources in _SOURCES.words or os.path.isabs(self.sources):
-            return None
-        return self.sources.lower().strip("-_. ")
+        """Return the column, subfolder or name ending that marks the first sources among the pictures, or None."""
+        return source_word(self.first_source)
+
+    @property
+    def text_encoders(self) -> list[str]:
+        """Return the places that `text_encoder` names."""
+        return as_list(self.text_encoder)
 
     @property
     def instruction(self) -> str | None:
@@ -581,6 +606,7 @@ class Job(_Settings):
         for concept in self.all_concepts:
             places += [concept.images, concept.class_images]
         places += [self.mask_folder, self.source_folder]
+        places += [place for place in self.further_sources if os.path.isabs(place)]
         return [place for place in dict.fromkeys(places) if place]
 
     def in_steps(self, photos_in_epoch: int) -> Self:
@@ -620,6 +646,13 @@ class ModelJob(Job):
 
 POLICIES = Policies(Job)
 """Each setting's policy. A concept's field has the policy of the job's field of the same name."""
+
+
+def source_word(source: str | None) -> str | None:
+    """Return the column, subfolder or name ending that one of `sources` stands for, or None if it is no such word."""
+    if not source or source in _SOURCES.words or os.path.isabs(source):
+        return None
+    return source.lower().strip("-_. ")
 
 
 def read_settings(file: Path) -> dict[str, Any]:

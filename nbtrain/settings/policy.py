@@ -96,8 +96,13 @@ class Policies(dict[str, Policy]):
         """Return `settings` with each path, its concepts' too, replaced by `change(name, kind, path)`."""
         changed = dict(settings)
         for name, policy in self.items():
-            if policy.path and settings.get(name):
-                changed[name] = change(name, policy.path, settings[name])
+            value = settings.get(name)
+            if not policy.path or not value:
+                continue
+            if isinstance(value, list | tuple):
+                changed[name] = [change(name, policy.path, path) for path in value]
+            else:
+                changed[name] = change(name, policy.path, value)
         if "concepts" in settings:
             changed["concepts"] = [self.with_paths(concept, change) for concept in settings["concepts"]]
         return changed

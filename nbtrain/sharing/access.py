@@ -6,6 +6,7 @@ import re
 from typing import Any
 
 from nbtrain.models import hub_calls
+from nbtrain.settings.field_types import as_list
 from nbtrain.settings.job import POLICIES
 
 PRIVATE = "is private, or does not exist"
@@ -24,9 +25,9 @@ def restricted_repos(settings: dict[str, Any]) -> dict[str, str]:
         assert kind
         repo_type = "dataset" if kind.holds_pictures else "model"
         for part in [settings, *settings.get("concepts", [])]:
-            found = _HUB_ID.fullmatch(part.get(name) or "")
-            if found and (reason := _restriction(found[1], repo_type)):
-                restricted[found[1]] = reason
+            for found in map(_HUB_ID.fullmatch, as_list(part.get(name))):
+                if found and (reason := _restriction(found[1], repo_type)):
+                    restricted[found[1]] = reason
     return restricted
 
 

@@ -20,6 +20,7 @@ from nbtrain.models.describe import describe
 from nbtrain.practice.demo import PHOTO_SCENES, practice_job, practice_settings
 from nbtrain.practice.world import SUBJECTS
 from nbtrain.projects.draft import UNSET, Draft
+from nbtrain.settings.field_types import as_list
 from nbtrain.settings.job import POLICIES, Job, merged, read_settings
 from nbtrain.settings.policy import Group
 from nbtrain.settings.private import is_private_place, without_private
@@ -110,6 +111,8 @@ def lesson_of(job: Job, tutorial: Tutorial, has_practice_model: bool) -> Lesson:
     kept = {"model": tutorial.model} | {name: value for name, value in given.items() if name not in left_out}
     if "sources" in left_out:
         kept["sources"] = "auto"
+        if job.further_sources:  # the others' folders will have the same names
+            kept["sources"] = [Path(place).stem for place in as_list(job.sources)]
     if job.objective.has_subject and not kept.keys() & {"prompt", "images", "concepts"}:
         kept |= _subject_for_own_photos(job, tutorial)
     # Everyone has their own output and photos, so leaving those out needs no remark.
@@ -225,7 +228,7 @@ def _require_a_suitable_tutorial(job: Job, tutorial: Tutorial) -> None:
 def _require_a_model(job: Job) -> None:
     """Refuse now what every student would be refused, as far as that needs no network."""
     if job.model in HUB_PRESETS:
-        describe(job.replace(vae=None))
+        describe(job.replace(vae=None, text_encoder=None))
     elif os.path.isabs(job.model) and not os.path.exists(job.model) and did_you_mean(Path(job.model).name, PRESETS):
         describe(job)
 
@@ -236,7 +239,7 @@ def _private_places(settings: dict[str, Any]) -> list[str]:
     return [
         name
         for name, place in places.items()
-        if is_private_place(place) or (name in pictures and not _is_on_hub(place))
+        if any(map(is_private_place, as_list(place))) or (name in pictures and not _is_on_hub(place))
     ]
 
 

@@ -20,7 +20,6 @@ from torch.nn import functional
 from nbtrain import events
 from nbtrain.core.errors import UserError
 from nbtrain.core.files import cache_folder, digest, publishing, remove
-from nbtrain.core.prompt_weights import Text
 from nbtrain.core.text import counted
 from nbtrain.data.photos import Photo
 from nbtrain.data.sources import PhotoReader
@@ -32,6 +31,7 @@ from nbtrain.worker.devices import DTYPES
 from nbtrain.worker.encoding import encode_pixels, to_pixels
 from nbtrain.worker.families.values import Tensors
 from nbtrain.worker.objectives.catalog import objective_of
+from nbtrain.worker.sourced_text import EncoderInput
 from nbtrain.worker.tensorfiles import TensorFiles, write_tensors
 
 _KEPT_IN_RAM = 256
@@ -109,18 +109,20 @@ class TextCache:
             settings.append(owner)
         self.store = _Store(context, "text", *settings, kept=kept)
 
-    def keep_only(self, captions: Iterable[Text]) -> None:
+    def keep_only(self, captions: Iterable[EncoderInput]) -> None:
         """Delete the embeddings of all other captions."""
         wanted = {self.store.file(digest(caption)) for caption in captions}
         for file in set(self.store.folder.glob("*/*.safetensors")) - wanted:
             remove(file)
 
-    def read(self, caption: Text) -> Tensors:
+    def read(self, caption: EncoderInput) -> Tensors:
         """Return the embeddings of a caption that `fill` has stored."""
         return self.store.read(digest(caption))
 
     @torch.no_grad()
-    def fill(self, captions: Iterable[Text], encoders: Callable[[], AbstractContextManager[Any]] | None = None) -> None:
+    def fill(
+        self, captions: Iterable[EncoderInput], encoders: Callable[[], AbstractContextManager[Any]] | None = None
+    ) -> None:
         """Encode and store the captions that are not in the cache yet.
 
         The text encoders are loaded only if a caption is missing, and are freed afterwards. A caller that already has
@@ -141,7 +143,7 @@ class TextCache:
         dtype = DTYPES[context.setup.text_precision]
         return nullcontext({part: context.load(part, dtype) for part in context.family.base.spec.text_encoders})
 
-    def _encode(self, encoders: Mapping[str, Any], caption: Text) -> Tensors:
+    def _encode(self, encoders: Mapping[str, Any], caption: EncoderInput) -> Tensors:
         text = self.context.family.encode_text(encoders, self.context.tokens(caption))
         if not all(value.isfinite().all() for value in text.values()):
             raise UserError(
@@ -202,4 +204,6 @@ def _key(photo: Photo, flipped: bool) -> str:
         parts.append(companion.digest if companion else None)
     if photo.degradation:
         parts.append(photo.degradation)
+    for reference in photo.references:
+        parts.append((reference.picture.digest, reference.bucket))
     return digest(*parts)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -9,11 +10,15 @@ from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
 import torch
+from PIL import Image, ImageOps
 from torch import nn
 
 from nbtrain import events
+from nbtrain.core.files import digest
 from nbtrain.core.prompt_weights import Text, read_weights
 from nbtrain.data.captions.subject_prompts import as_in_a1111
+from nbtrain.data.photos import Photo
+from nbtrain.data.sources import PhotoReader
 from nbtrain.events import Stage
 from nbtrain.planning.setup import Setup
 from nbtrain.settings.job import Job
@@ -28,6 +33,7 @@ from nbtrain.worker.families.values import SamplingSettings, Storage, Tensors
 from nbtrain.worker.fp16.clipping import expose_clipping
 from nbtrain.worker.patches.attention import SLICING, sliced_attention
 from nbtrain.worker.processes import Processes
+from nbtrain.worker.sourced_text import EncoderInput, SourcedText
 
 Item = TypeVar("Item")
 
@@ -87,11 +93,16 @@ class Context:
 
     def storage(self, part: str) -> Storage:
         """Return the form in which a part's frozen weights are kept."""
-        is_denoiser = part == self.family.base.spec.denoiser
-        if is_denoiser and self.setup.quantize == "nf4":
+        base = self.family.base
+        is_quantised = part in base.spec.streamed_parts and base.packing_of(part).is_quantised
+        if part != base.spec.denoiser:
+            if self.setup.text_from_disk:
+                return "disk"
+            return "stored" if is_quantised else "plain"
+        if self.setup.quantize == "nf4":
             return "nf4"
-        if not is_denoiser and self.setup.text_from_disk:
-            return "disk"
+        if self.setup.quantize == "stored" and is_quantised:
+            return "stored"
         return "plain"
 
     def is_mixed(self, part: str) -> bool:
@@ -124,10 +135,32 @@ class Context:
         with meter.limited(self.device, self.setup.memory_limit), attention:
             yield
 
-    def tokens(self, text: Text) -> Tensors:
+    def tokens(self, text: EncoderInput) -> Tensors:
         """Tokenize one caption or prompt, and move its tokens to the device."""
-        tokens = self.family.tokenize([text]) if isinstance(text, str) else self.family.tokenize_weighted(text)
+        if isinstance(text, str):
+            tokens = self.family.tokenize([text])
+        elif isinstance(text, SourcedText):
+            tokens = self.family.tokenize_with_sources(text.caption, text.read_sources())
+        else:
+            tokens = self.family.tokenize_weighted(text)
         return {part: ids.to(self.device) for part, ids in tokens.items()}
+
+    def encoder_input(self, caption: Text, photo: Photo, flipped: bool = False) -> EncoderInput:
+        """Return what the text encoder is given for a photo: its caption, and for some families its sources too."""
+        if not self.family.base.encoder_sees_sources:
+            return caption
+
+        def read_sources() -> list[Image.Image]:
+            sources = self._reader.all_sources(photo)
+            if flipped:
+                return [ImageOps.mirror(source) for source in sources]
+            return sources
+
+        return SourcedText(str(caption), digest(photo.pixels_key, flipped), read_sources)
+
+    @functools.cached_property
+    def _reader(self) -> PhotoReader:
+        return PhotoReader(self.job, self.setup.resolution)
 
     def read_prompt(self, prompt: str) -> Text:
         """Return a prompt that the user typed, with its weights if the family reads them."""

@@ -28,6 +28,7 @@ _DTYPES = {
     "F8_E5M2": torch.float8_e5m2,
     "I64": torch.int64,
     "I32": torch.int32,
+    "I8": torch.int8,
     "U8": torch.uint8,
 }
 
@@ -42,11 +43,17 @@ def read_tensor(file: Path, header: Header, name: str) -> Tensor:
     dtype = _DTYPES[header.dtypes[name]]
     shape = header.shapes[name]
     with meter.uncounted():
-        data = torch.empty(math.prod(shape) * dtype.itemsize, dtype=torch.uint8)
-        with file.open("rb") as stream:
-            stream.seek(header.starts[name])
-            stream.readinto(data.numpy().data)
+        data = read_bytes(file, header.starts[name], math.prod(shape) * dtype.itemsize)
         return meter.on_host(data.view(dtype).view(shape))
+
+
+def read_bytes(file: Path, start: int, count: int) -> Tensor:
+    """Read some of a file's bytes into a tensor."""
+    data = torch.empty(count, dtype=torch.uint8)
+    with file.open("rb") as stream:
+        stream.seek(start)
+        stream.readinto(data.numpy().data)
+    return data
 
 
 class TensorFiles(Mapping[str, Tensor]):
@@ -54,8 +61,10 @@ class TensorFiles(Mapping[str, Tensor]):
 
     def __init__(self, files: Iterable[Path]) -> None:
         self.locations: dict[str, tuple[Path, Header]] = {}
+        self.headers: list[Header] = []
         for file in files:
             header = read_header(file)
+            self.headers.append(header)
             for name in header.shapes:
                 self.locations[name] = (file, header)
 

@@ -16,6 +16,8 @@ JOBS = [
     ("z-image", {"recipe": "fast", "num_class_images": 0}),
     ("anima", {"dora": True}),
     ("krea2", {"quantize": "nf4"}),
+    ("qwen-image-2.1", {"quantize": "nf4", "dora": True}),
+    ("flux3-klein", {}),
     ("sd15", {"method": "full", "optimizer": "adafactor"}),
 ]
 

@@ -1,11 +1,14 @@
 """Tiny random models of each family, saved by stock diffusers."""
 
 import functools
+import json
 from pathlib import Path
+
+from PIL import Image
 
 from support import tiny_flux, tiny_qwen
 
-TRANSFORMERS = ["flux2-klein", "flux1", *tiny_qwen.PIPELINES]
+TRANSFORMERS = ["flux2-klein", "flux1", "z-image", "anima", "krea2", "qwen-image-2.1", "flux3-klein"]
 
 
 class Models:
@@ -136,7 +139,10 @@ def stock(folder, lora=None):
     """Load a model with diffusers' own pipeline, set to the sampler that nbtrain uses."""
     import diffusers
 
-    if Path(folder, "modular_model_index.json").exists():  # only Anima is saved as a modular pipeline
+    index = json.loads(next(Path(folder).glob("*model_index.json")).read_text())
+    if index["_class_name"].startswith(("QwenImage21", "Flux3")):
+        pipe = tiny_qwen.stock_seeing(folder, index)
+    elif index["_class_name"].startswith("Anima"):
         pipe = tiny_qwen.stock_anima(folder)
     else:
         pipe = diffusers.DiffusionPipeline.from_pretrained(folder)
@@ -159,8 +165,14 @@ def stock_picture(pipe, prompt, seed, job, **options):
         "guidance_scale": job.guidance,
         "generator": generator,
     } | options
-    if isinstance(pipe, diffusers.ModularPipeline):
+    if isinstance(pipe, diffusers.Flux3DistilledModularPipeline):
+        del options["guidance_scale"]
+    elif isinstance(pipe, diffusers.ModularPipeline):
         pipe.update_components(guider=diffusers.ClassifierFreeGuidance(options.pop("guidance_scale")))
+    if isinstance(pipe, diffusers.QwenImage21Pipeline):
+        options |= {"true_cfg_scale": options.pop("guidance_scale"), "output_resolution": options["height"]}
+        picture = pipe(prompt=prompt, **{"negative_prompt": ""} | options).images[0]
+        return Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture).convert("RGB")
     return pipe(prompt=prompt, **options).images[0]
 
 

@@ -35,6 +35,8 @@ HOT = {
     "z-image": {"w3.weight": 1e3, "w2.weight": 1e4, "to_v.weight": 1e6},
     "anima": {"ff.net.2.weight": 1e7, "to_v.weight": 1e6},
     "krea2": {"ff.up.weight": 1e6, "to_v.weight": 1e6},
+    "qwen-image-2.1": {"img_mlp.proj.weight": 1e7, "to_v.weight": 1e6},
+    "flux3-klein": {"ff.linear_out.weight": 1e7, "to_v.weight": 1e6},
 }
 
 
@@ -63,7 +65,7 @@ class Watch(TorchDispatchMode):
 def loaded(job, mode, **setup):
     """With adapters that are not zero, so that both of their matrices get a gradient, and a batch of two."""
     base = describe(job)
-    setup = Setup(64, quantize=job.quantize, **setup).in_mode(mode)
+    setup = Setup(64, quantize=job.quantize.replace("auto", "none"), **setup).in_mode(mode)
     context = Context(job, setup, open_family(base, job), Processes(setup), Channel(Log()))
     model = TrainingModel(context, context.load)
     shapes = FakeJob(job, base, setup).text_shapes

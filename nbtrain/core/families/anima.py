@@ -91,6 +91,14 @@ ANIMA = AnimaSpec(
         "scheduler": SCHEDULER,
     },
     stacks=_stacks,
+    other_names={
+        r"^time_embed\.norm": "t_embedding_norm",
+        r"^transformer_blocks": "blocks",
+        r"attn1": "self_attn",
+        r"attn2": "cross_attn",
+        r"norm_([qk])": r"\1_norm",
+    },
+    parts_in_file={"text_conditioner": "llm_adapter."},
     targets=block_targets(
         "transformer_blocks",
         attention=r"attn[12]\.(to_[qkv]|to_out\.0)",

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass, field
 
 from nbtrain.core.errors import UserError
 from nbtrain.core.families.anima import ANIMA
-from nbtrain.core.families.flux import FLUX1, KLEIN
+from nbtrain.core.families.flux import FLUX1, KLEIN, KLEIN_9B
+from nbtrain.core.families.flux3 import FLUX3
 from nbtrain.core.families.krea2 import KREA2
+from nbtrain.core.families.qwen_image import QWEN_IMAGE
 from nbtrain.core.families.spec import Config, FamilySpec
 from nbtrain.core.families.stable_diffusion import SD15, SD21, SDXL, ZERO_TERMINAL_SNR
 from nbtrain.core.families.z_image import Z_IMAGE
@@ -25,7 +26,11 @@ class Preset:
     """Scheduler settings that overrule those in the model's files."""
 
 
-FAMILIES: dict[str, FamilySpec] = {spec.name: spec for spec in (SD15, SD21, SDXL, KLEIN, FLUX1, Z_IMAGE, ANIMA, KREA2)}
+_SPECS = (SD15, SD21, SDXL, QWEN_IMAGE, Z_IMAGE, KREA2, FLUX3, KLEIN, KLEIN_9B, FLUX1, ANIMA)
+FAMILIES: dict[str, FamilySpec] = {spec.name: spec for spec in _SPECS}
+TURBO_PRESETS = {
+    f"{spec.name}-turbo": Preset(spec, spec.turbo.repo) for spec in _SPECS if spec.turbo and spec.turbo.training_adapter
+}
 DERIVATIVES = {
     "illustrious": Preset(SDXL, "OnomaAIResearch/Illustrious-xl-early-release-v0", "Illustrious-XL-v0.1.safetensors"),
     "pony": Preset(SDXL, "hollowstrawberry/67AB2F"),
@@ -37,12 +42,10 @@ DERIVATIVES = {
         {"prediction_type": "v_prediction", **ZERO_TERMINAL_SNR},
     ),
 }
-HUB_PRESETS = {name: Preset(spec, spec.repo) for name, spec in FAMILIES.items()} | DERIVATIVES
+HUB_PRESETS = {name: Preset(spec, spec.repo) for name, spec in FAMILIES.items()} | TURBO_PRESETS | DERIVATIVES
 PRESETS = ("practice", *HUB_PRESETS)
 ARCHITECTURES = ("practice", *FAMILIES)
 """The presets that differ in shape."""
-# What surrounds a layer's name in a single file, as in "model.diffusion_model.LAYER.weight".
-_AROUND_LAYER_NAME = re.compile(r"^(net|(model\.)?diffusion_model)\.|\.weight$")
 
 
 def preset_of(model: str) -> Preset | None:
@@ -57,7 +60,9 @@ def preset_of(model: str) -> Preset | None:
 
 def families_of_pipeline(pipeline: str) -> list[FamilySpec]:
     """Return the families whose models use the diffusers pipeline class of this name."""
-    return [spec for spec in FAMILIES.values() if pipeline in (spec.pipeline, spec.source_pipeline)]
+    return [
+        spec for spec in FAMILIES.values() if pipeline in (spec.pipeline, spec.source_pipeline, *spec.other_pipelines)
+    ]
 
 
 def family_of_file(tensor_names: list[str]) -> FamilySpec | None:
@@ -72,23 +77,10 @@ def family_of_file(tensor_names: list[str]) -> FamilySpec | None:
     return None
 
 
-def transformer_of_file(tensor_names: list[str]) -> FamilySpec | None:
-    """Return the family of a file that holds a transformer, or None. Over half of its layers have to be there.
-
-    This covers only the families that nbtrain cannot load from single files.
-    """
-    in_file = {_AROUND_LAYER_NAME.sub("", name) for name in tensor_names}
-    for spec in FAMILIES.values():
-        if spec.text_prefixes:
-            continue
-        layers = spec.original_layers(spec.configs)
-        if len(in_file & layers.keys()) > len(layers) / 2:
-            return spec
-    return None
-
-
 def turbo_of(family: str) -> str:
-    """Return the Hub id of a family's Turbo model. Raises `UserError` if it has none."""
+    """Return the preset or the Hub id of a family's Turbo model. Raises `UserError` if it has none."""
+    if f"{family}-turbo" in TURBO_PRESETS:
+        return f"{family}-turbo"
     if turbo := FAMILIES[family].turbo:
         return turbo.repo
     others = ", ".join(name for name, spec in FAMILIES.items() if spec.turbo)

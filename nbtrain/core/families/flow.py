@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 from nbtrain.core.default_sources import DIFFUSERS_PIPELINE, from_source
 from nbtrain.core.families.parts import clip_layers
+from nbtrain.core.families.renaming import Rules
 from nbtrain.core.families.spec import Config, Configs, FamilySpec, Layers, LoraKeys
 
 Stacks = dict[str, Layers]
@@ -30,8 +31,6 @@ class FlowSpec(FamilySpec):
     fixed_prediction: str | None = "flow"
     trains_whole: bool = False
     trains_text_encoders: bool = False
-    exports_whole_model: bool = False
-    takes_other_vae: bool = False
     streamed_parts: tuple[str, ...] = ("transformer", "text_encoder")
     has_large_text_encoder: bool = True
     denoiser_overflows_in_fp16: bool = True
@@ -44,7 +43,17 @@ class FlowSpec(FamilySpec):
     has_distilled_guidance: bool = False
     guidance_offset: float = 0.0
     """What its pipeline adds to `guidance` to get the usual scale, at which 1 is none."""
+    draws_uniformly: bool = False
+    """Whether training timesteps are uniform before they are shifted. Otherwise they are logit-normal."""
     stacks: Callable[[Config], Stacks]
+    other_names: Rules = field(default_factory=dict)
+    """The original names of the transformer's weights that are not in `stacks`, such as its norms'."""
+    fused_in_files: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """Layers that some files fuse, though the original code does not. All are the last words of original names."""
+    flat_in_files: tuple[str, ...] = ()
+    """The ends of the original names of tables that the original code keeps as one row."""
+    parts_in_file: dict[str, str] = field(default_factory=dict)
+    """Other parts that the transformer's single file holds, each with its prefix."""
 
     def layers(self, configs: Configs) -> dict[str, Layers]:
         """Return the adaptable layers of the transformer, and of any CLIP text encoder."""
@@ -72,7 +81,15 @@ class FlowSpec(FamilySpec):
 
     def takes_negative_prompt(self, configs: Configs) -> bool:
         """Return False if the family or this model has distilled guidance."""
-        return not (self.has_distilled_guidance or configs.get("pipeline", {}).get("is_distilled"))
+        return not (self.has_distilled_guidance or self.is_distilled(configs))
+
+    def is_guided(self, guidance: float) -> bool:
+        """Return whether `guidance`, counted as in the model's own pipeline, asks for any."""
+        return guidance + self.guidance_offset > 1
+
+    def config_for_file(self, config: Config, names: Collection[str]) -> Config:
+        """Return the transformer's config for a file whose tensors have these `names`, without their prefix."""
+        return config
 
 
 def block_targets(blocks: str, **added: str) -> dict[str, str]:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from nbtrain.core.default_sources import DIFFUSERS_PIPELINE, MUSUBI, from_source
 from nbtrain.core.families.flow import DEFAULTS, SCHEDULER, Stacks, block_targets, repeated
-from nbtrain.core.families.parts import QWEN3_4B, TEXT_SHAPES
+from nbtrain.core.families.parts import QWEN3_VL_4B, TEXT_SHAPES
 from nbtrain.core.families.qwen_vae import QWEN_VAE, QwenVaeSpec
 from nbtrain.core.families.spec import Config, Configs, Turbo
 
@@ -38,10 +38,6 @@ class Krea2Spec(QwenVaeSpec):
     def text_width(self, configs: Configs) -> int:
         """Return the width of a text token, over all the encoder layers that are read."""
         return int(configs["transformer"]["num_text_layers"] * configs["transformer"]["text_hidden_dim"])
-
-    def shapes(self, configs: Configs) -> list[list[Any]]:
-        """Return the values that decide tensor shapes. The text encoder keeps its own under `text_config`."""
-        return super().shapes(configs | {"text_encoder": configs["text_encoder"].get("text_config", {})})
 
 
 def _stacks(config: Config) -> Stacks:
@@ -87,7 +83,12 @@ KREA2 = Krea2Spec(
     implementation="krea2:Krea2",
     pipeline="Krea2Pipeline",
     repo="krea/Krea-2-Raw",
-    turbo=Turbo("krea/Krea-2-Turbo", {"sample_steps": 8, "guidance": 0.0}),
+    is_gated=True,
+    turbo=Turbo(
+        "krea/Krea-2-Turbo",
+        {"sample_steps": 8, "guidance": 0.0},
+        training_adapter="ostris/krea2_turbo_training_adapter/krea2_turbo_training_adapter_v1.safetensors",
+    ),
     terms={
         "license": "other",
         "license_name": "krea-2-community-license",
@@ -96,10 +97,22 @@ KREA2 = Krea2Spec(
     configs={
         "transformer": _TRANSFORMER,
         "vae": QWEN_VAE,
-        "text_encoder": {"text_config": QWEN3_4B | {"max_position_embeddings": 262144}},
+        "text_encoder": QWEN3_VL_4B,
         "scheduler": SCHEDULER | {"shift": 1.0, "use_dynamic_shifting": True, "max_image_seq_len": 6400},
     },
     stacks=_stacks,
+    other_names={
+        r"^txt_in\.norm\.weight": "txtmlp.0.scale",
+        r"^final_layer\.norm\.weight": "last.norm.scale",
+        r"^final_layer\.scale_shift_table": "last.modulation.lin",
+        r"^text_fusion": "txtfusion",
+        r"^transformer_blocks": "blocks",
+        r"norm_([qk])\.weight": r"qknorm.\1norm.scale",
+        r"norm1\.weight": "prenorm.scale",
+        r"norm2\.weight": "postnorm.scale",
+        r"scale_shift_table": "mod.lin",
+    },
+    flat_in_files=(".mod.lin",),
     targets=block_targets(
         "transformer_blocks",
         attention=r"attn\.(to_[qkv]|to_out\.0)",

@@ -29,6 +29,12 @@ QWEN3_4B: Config = {
     "head_dim": 128,
     "max_position_embeddings": 40960,
 }
+QWEN3_8B = QWEN3_4B | {"hidden_size": 4096, "intermediate_size": 12288}
+QWEN3_VL_4B: Config = {"text_config": QWEN3_4B | {"max_position_embeddings": 262144}}
+QWEN3_VL_8B: Config = {
+    "text_config": QWEN3_8B | {"max_position_embeddings": 262144},
+    "vision_config": {"depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "out_hidden_size": 4096},
+}
 
 
 def clip_config(width: int, layers: int, activation: str) -> Config:
@@ -77,3 +83,4 @@ FLUX1_VAE = vae_config(1024) | {
     "use_quant_conv": False,
     "use_post_quant_conv": False,
 }
+FLUX2_VAE = vae_config(1024) | {"latent_channels": 32}

@@ -8,6 +8,7 @@ from pathlib import PurePath
 from typing import Any, ClassVar, Literal
 
 from nbtrain.core.default_sources import MODEL_CARD, Default, from_source
+from nbtrain.core.families.renaming import ldm_vae_name
 
 Config = dict[str, Any]
 Configs = dict[str, Config]
@@ -27,6 +28,10 @@ class Turbo:
 
     repo: str
     defaults: Config
+    file_name: str = "turbo"
+    """What its makers' files and repos have in their names. Its weights look just like the base's."""
+    training_adapter: str | None = None
+    """The Hub file of a LoRA that undoes the distillation, so that another LoRA can be trained on top of it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +49,10 @@ class FamilySpec(ABC):
     implementation: str
     """The worker's class, as module:name inside `worker.families`."""
     pipeline: str
+    other_pipelines: tuple[str, ...] = ()
     repo: str
+    is_gated: bool = False
+    """Whether `repo` opens only to those who have accepted its licence."""
     configs: Configs
     """The configs of the family's preset."""
     denoiser: str
@@ -58,6 +66,8 @@ class FamilySpec(ABC):
     """The sequence length of each text encoder whose config does not fix one."""
     other_tokenizers: dict[str, str] = field(default_factory=dict)
     """The tokenizer of each text encoder whose tokenizer is not named after it."""
+    optional_folders: tuple[str, ...] = ()
+    """Folders that a model may lack. It then has the preset's scheduler, or its tokenizer beside its text encoder."""
     text_piece: int = 0
     """If not 0, a caption is padded to a multiple of this many tokens, not to a fixed length, and has a `mask`."""
     caption_limit: tuple[str, int] = ("tokenizer", 75)
@@ -72,11 +82,14 @@ class FamilySpec(ABC):
     # What can be done with it
     trains_whole: bool = True
     trains_text_encoders: bool = True
-    exports_whole_model: bool = True
-    takes_other_vae: bool = True
     has_safety_checker: bool = False
     source_as: Literal["channels", "tokens"] | None = None
     """How its denoiser is given the source of a pair, if it can be."""
+    most_sources: int = 1
+    encoder_sees_sources: bool = False
+    """Whether the text encoder is shown a pair's sources, so that each pair's caption is encoded by itself."""
+    source_layers: str | None = None
+    """What the paths of the layers that run only on a source begin with."""
     source_pipeline: str | None = None
     """The diffusers pipeline of a model that has input channels for a source."""
 
@@ -109,6 +122,10 @@ class FamilySpec(ABC):
     """How image UIs recognise a LoRA of this family."""
     text_prefixes: dict[str, str] = field(default_factory=dict)
     """Where a single file keeps each text encoder, if the family comes in single files."""
+    guidance_argument: str = "guidance_scale"
+    """What its pipeline in diffusers calls `guidance`."""
+    upsampling_blocks: str | None = None
+    """The blocks of its modular pipeline, if they begin by having a language model rewrite the prompt."""
     pipeline_defaults: Config = field(default_factory=dict)
     """What model_index.json holds besides the components, for a model that came without one."""
     implementation_link: str
@@ -137,20 +154,40 @@ class FamilySpec(ABC):
         ]
 
     @property
+    def own_repos(self) -> list[str]:
+        """Return the makers' repos of the preset and of its Turbo model, which share one licence."""
+        if self.turbo:
+            return [self.repo, self.turbo.repo]
+        return [self.repo]
+
+    @property
     def is_modular(self) -> bool:
         """Return whether diffusers has this family only as a modular pipeline."""
         return "Modular" in self.pipeline
 
-    def defaults_for(self, model: str) -> dict[str, Default]:
-        """Return the family's defaults, with the Turbo model's sampling settings if `model` names that."""
-        if self.turbo and self.names_turbo(model):
+    def defaults_for(self, is_distilled: bool) -> dict[str, Default]:
+        """Return the family's defaults, with the Turbo model's sampling settings for a distilled model."""
+        if self.turbo and is_distilled:
             return self.defaults | from_source(MODEL_CARD, **self.turbo.defaults)
         return self.defaults
 
     def names_turbo(self, model: str) -> bool:
         """Return whether the name of `model` marks it as the Turbo model. Its configs do not always say so."""
+        if self.turbo is None:
+            return False
         name = PurePath(model).name.lower()
-        return self.turbo is not None and ("turbo" in name or name == PurePath(self.turbo.repo).name.lower())
+        if "deturbo" in name.replace("-", "").replace("_", ""):  # a Turbo whose distillation has been trained away
+            return False
+        return "turbo" in name or self.turbo.file_name in name or name == PurePath(self.turbo.repo).name.lower()
+
+    def is_distilled(self, configs: Configs) -> bool:
+        """Return whether the configs say that the model was distilled to sample in a few steps."""
+        pipeline = configs.get("pipeline", {})
+        return bool(pipeline.get("is_distilled") or pipeline.get("sample_sigmas"))
+
+    def is_guided(self, guidance: float) -> bool:
+        """Return whether sampling at this `guidance` runs the denoiser on the negative prompt too."""
+        return guidance > 1
 
     def is_full_size(self, configs: Configs) -> bool:
         """Return whether this is a real model, and not a small one for practice or tests."""
@@ -200,6 +237,18 @@ class FamilySpec(ABC):
         """Return the factor by which the VAE shrinks each side of a picture."""
         return 1 << (len(configs["vae"]["block_out_channels"]) - 1)
 
+    def size_multiple(self, configs: Configs) -> int:
+        """Return the number of pixels that a picture's width and height must be a multiple of."""
+        return max(8, self.pixels_per_latent(configs) * self.patch)
+
+    def decoder_width(self, configs: Configs) -> int:
+        """Return the number of channels that the VAE's decoder begins with."""
+        return int(configs["vae"]["block_out_channels"][-1])
+
+    def original_vae_name(self, name: str, configs: Configs) -> str:
+        """Return the name that one of the VAE's weights has in the original code."""
+        return ldm_vae_name(name, len(configs["vae"]["block_out_channels"]))
+
     def latent_channels(self, configs: Configs) -> int:
         """Return the number of channels in a latent."""
         return int(configs["vae"].get("latent_channels", 4))
@@ -241,5 +290,6 @@ class FamilySpec(ABC):
         """Return the config values that decide tensor shapes, so that two architectures can be compared."""
         shapes = []
         for part in self.weighted_parts:
-            shapes.append([configs[part].get(key, default) for key, default in self.shape_settings.items()])
+            config = configs[part].get("text_config", configs[part])  # where a model that also sees keeps them
+            shapes.append([config.get(key, default) for key, default in self.shape_settings.items()])
         return shapes

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping
 from typing import Any
 
+from nbtrain.core.families.renaming import Rules, renamed
 from nbtrain.core.families.spec import Config, Layers
 
-Rules = Mapping[str, str | Callable[[re.Match[str]], str]]
-"""Regular expressions and their replacements, as `re.sub` takes them, to apply in order."""
 _RESNET = {
     "norm1": "in_layers.0",
     "conv1": "in_layers.2",
@@ -146,10 +144,3 @@ def unet_name(name: str, config: Config) -> str:
         r"^conv_out": "out.2",
     }
     return renamed(name, rules)
-
-
-def renamed(name: str, rules: Rules) -> str:
-    """Return `name` after applying each of the `rules` in turn."""
-    for pattern, replacement in rules.items():
-        name = re.sub(pattern, replacement, name)
-    return name

@@ -70,7 +70,11 @@ Z_IMAGE = ZImageSpec(
     implementation="z_image:ZImage",
     pipeline="ZImagePipeline",
     repo="Tongyi-MAI/Z-Image",
-    turbo=Turbo("Tongyi-MAI/Z-Image-Turbo", {"sample_steps": 8, "guidance": 0.0}),
+    turbo=Turbo(
+        "Tongyi-MAI/Z-Image-Turbo",
+        {"sample_steps": 8, "guidance": 0.0},
+        training_adapter="ostris/zimage_turbo_training_adapter/zimage_turbo_training_adapter_v2.safetensors",
+    ),
     terms={"license": "apache-2.0"},
     configs={
         "transformer": {
@@ -88,6 +92,7 @@ Z_IMAGE = ZImageSpec(
         "scheduler": SCHEDULER | {"shift": 6.0},
     },
     stacks=_stacks,
+    other_names={r"attention\.norm_([qk])": r"attention.\1_norm"},
     targets=block_targets(
         r"(layers|\w+_refiner)",
         attention=r"attention\.(to_[qkv]|to_out\.0)",

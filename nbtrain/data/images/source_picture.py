@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import math
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from PIL import Image
@@ -16,6 +17,7 @@ from nbtrain.data.images import decode
 from nbtrain.data.images.buckets import Size
 
 Picture = Image.Image | bytes | str | os.PathLike[str]
+Sources = Picture | Sequence[Picture]
 _KEPT_SIDE = 2048
 _MIN_SIDE = 16
 

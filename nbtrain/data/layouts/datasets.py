@@ -21,7 +21,8 @@ from nbtrain.data.layouts.pair_tables import INSTRUCTION_COLUMNS, SOURCE_COLUMNS
 from nbtrain.data.layouts.roles import SPLITS, no_such_split
 from nbtrain.data.photos import Entry
 from nbtrain.models import hub_calls
-from nbtrain.settings.job import Concept, Job
+from nbtrain.settings.field_types import as_list
+from nbtrain.settings.job import Concept, Job, source_word
 
 SAVED_MARKS = ("dataset_dict.json", "dataset_info.json")
 """The files that mark a folder as one that `save_to_disk` wrote."""
@@ -55,19 +56,18 @@ class DatasetSource:
                 picture_columns.append(name)
             elif "string" in repr(feature) and not is_among(name, FILE_COLUMNS):
                 text_columns.append(name)
-        self.source_column = None
+        self.source_columns: list[str] = []
         if job.has_source_files:
-            self.source_column = _source_column(job, picture_columns, location)
-            picture_columns.remove(self.source_column)
+            for source in as_list(job.sources):
+                self.source_columns.append(_source_column(job, source, picture_columns, location))
+                picture_columns.remove(self.source_columns[-1])
         self.image_column = _image_column(job, features, picture_columns, location)
         self.text_columns = [name for name in text_columns if name != self.image_column]
         for name in picture_columns:
             if name != self.image_column:
                 self.left_out.skip("other_column", f"column {name}", "not the image_column, nor the sources")
 
-        used_columns = [self.image_column]
-        if self.source_column:
-            used_columns.append(self.source_column)
+        used_columns = [self.image_column, *self.source_columns]
         for name in used_columns:
             # Left undecoded, the pictures go through the same decoder as any other photo.
             if isinstance(features[name], datasets.Image):
@@ -92,10 +92,8 @@ class DatasetSource:
             cells = self._cells(column)
         for index, cell in enumerate(cells):
             captions = tuple(text for text in from_cell(cell, trigger, is_tags) if text)
-            before = None
-            if self.source_column:
-                before = ("", f"row {index} of {self.source_column}")
-            yield Entry(f"row {index}", captions, before=before)
+            sources = [("", f"row {index} of {column}") for column in self.source_columns]
+            yield Entry(f"row {index}", captions, before=next(iter(sources), None), references=tuple(sources[1:]))
 
     def read(self, file: str) -> bytes:
         """Return the bytes of a picture, which its cell holds or points to. Raises `OSError`."""
@@ -234,11 +232,11 @@ def _choose_split(loaded: Any, location: str, split: str, left_out: Findings) ->
     return next(iter(splits.values()))
 
 
-def _source_column(job: Job, picture_columns: list[str], location: str) -> str:
-    """Return the column that holds the sources of the pairs. Raises `UserError` if there is none."""
-    given = job.source_word
-    if job.source_folder:  # a column's name is taken for a path if a folder here has that name too
-        given = Path(job.source_folder).name
+def _source_column(job: Job, source: str, picture_columns: list[str], location: str) -> str:
+    """Return the column that one of the job's `sources` stands for. Raises `UserError` if there is none."""
+    given = source_word(source)
+    if os.path.isabs(source) and source != job.images:  # a column's name is taken for a path if a folder here has it
+        given = Path(source).name
     fix = "It has one column of pictures; degrade makes them"
     if len(picture_columns) > 1:
         candidates = picture_columns

@@ -12,6 +12,7 @@ from nbtrain.data.captions.triggers import trigger_in
 from nbtrain.data.layouts import kohya_folders, pair_names
 from nbtrain.data.layouts.caption_files import read_captions
 from nbtrain.data.layouts.column_choice import ColumnChoice
+from nbtrain.data.layouts.further_sources import FurtherSources
 from nbtrain.data.layouts.names import stem
 from nbtrain.data.layouts.outside_tables import ask_about_table_outside
 from nbtrain.data.layouts.pair_tables import ListedPair, listed_pairs
@@ -39,10 +40,12 @@ class FileSource:
         # The job's other folders hold class images or sources, which get fewer checks.
         holds_photos = any(concept.images == own.images for own in job.all_concepts)
         findings += self.tree.left_out
-        roles, table_pairs = self._sort_files(concept, holds_photos, findings)
+        further = FurtherSources(job)
+        roles, table_pairs = self._sort_files(concept, holds_photos, further, findings)
+        further.match(roles.photos)
         if holds_photos and not job.sources and not job.degrade:
             self._ask_about_pairs(roles, findings)
-        sources = self._match_sources(roles, table_pairs, findings)
+        sources = self._match_sources(roles, table_pairs, further.files, findings)
         if job.objective.takes_source:
             # A pair's caption may be named after either side, or after what both names share.
             for photo in roles.photos:
@@ -80,7 +83,8 @@ class FileSource:
             if photo in sources:
                 before = ("", sources[photo])
             mask = roles.masks.get(photo)
-            yield Entry(photo, captions.get(photo, ()), repeats=repeats, name=words, mask=mask, before=before)
+            own_captions = captions.get(photo, ())
+            yield Entry(photo, own_captions, repeats, words, mask, before=before, references=further.of(photo))
 
         class_folders = kohya_folders.numbered_folders(roles.class_images, self.own_name)
         for picture in roles.class_images:
@@ -90,22 +94,30 @@ class FileSource:
             yield Entry(picture, captions.get(picture, ()), name=words, is_class_image=True)
 
     def _sort_files(
-        self, concept: Concept, holds_photos: bool, findings: Findings
+        self, concept: Concept, holds_photos: bool, further: FurtherSources, findings: Findings
     ) -> tuple[Roles, dict[str, ListedPair]]:
         """Return the role of each file, and the pairs that tables list, by their target."""
         job = self.job
-        holds_sources = job.has_source_files and not job.source_folder and concept.images == job.images
-        if not holds_sources:
+        holds_first_sources = job.has_source_files and not job.source_folder
+        if concept.images != job.images or not (holds_first_sources or any(further.words)):
             return sort_files(self.tree, job, findings, None, holds_photos), {}
 
         table_pairs: dict[str, ListedPair] = {}
 
         def find_sources(roles: Roles) -> list[str]:
+            further.find(self.tree, roles)
+            if not holds_first_sources:
+                return sorted(further.files)
+            return list(dict.fromkeys([*find_first_sources(roles), *sorted(further.files)]))
+
+        def find_first_sources(roles: Roles) -> list[str]:
             for table, pairs in listed_pairs(self.tree, roles.texts, roles.photos, job).items():
                 roles.texts.remove(table)
                 table_pairs.update(pairs)
             if not table_pairs:
-                return pair_names.sources_among(roles.photos, job.source_word)
+                further_files = further.files
+                others = [name for name in roles.photos if name not in further_files]
+                return pair_names.sources_among(others, job.source_word)
             listed_sources: set[str | None] = set()
             for pair in table_pairs.values():
                 listed_sources.add(pair.source)
@@ -144,15 +156,18 @@ class FileSource:
                     return pair.source, target
         return pair_names.plain_pair(roles.photos)
 
-    def _match_sources(self, roles: Roles, table_pairs: dict[str, ListedPair], findings: Findings) -> dict[str, str]:
-        """Return each photo's source, and warn of the sources that are left over."""
+    def _match_sources(
+        self, roles: Roles, table_pairs: dict[str, ListedPair], further_files: set[str], findings: Findings
+    ) -> dict[str, str]:
+        """Return each photo's first source, and warn of those that are left over."""
+        candidates = [name for name in roles.sources if name not in further_files]
         sources = {target: pair.source for target, pair in table_pairs.items() if pair.source}
-        if not sources and roles.sources:
-            sources = pair_names.match(roles.photos, roles.sources, self.job.source_word)
+        if not sources and candidates:
+            sources = pair_names.match(roles.photos, candidates, self.job.source_word)
         target_of_unused: dict[str, str] = {}
         for target, pair in table_pairs.items():
             target_of_unused |= dict.fromkeys(pair.unused, target)
-        for source in set(roles.sources) - set(sources.values()):
+        for source in set(candidates) - set(sources.values()):
             if source in target_of_unused:
                 message = (
                     f"is not used, since a later row gives {target_of_unused[source]} another source. For both pairs,"

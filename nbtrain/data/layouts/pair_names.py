@@ -58,6 +58,9 @@ def match(pictures: list[str], sources: list[str], word: str | None = None) -> d
     if word:
         markers = re.compile(f"{re.escape(word)}|{_ANY_MARKER}")  # the same, or a word such as "day"
     found: dict[str, str] = {}
+    if word and not word.isalpha():  # the number in "ref2" would be taken for a part of the picture's name
+        bare_names = {_without_marker(source, word): source for source in sources}
+        found = {picture: bare_names[name] for picture, name in match(pictures, list(bare_names)).items()}
     for by_words in (False, True):
         picture_keys = _keys(pictures, sources, markers, by_words)
         source_keys = _keys(sources, pictures, markers, by_words)
@@ -76,6 +79,12 @@ def sources_among(names: list[str], word: str | None = None) -> list[str]:
         markers = [re.escape(word)]
     sources, _ = _best_layout(names, markers, word)
     return sources
+
+
+def marked(names: list[str], word: str) -> list[str]:
+    """Return the files that lie in a folder called `word`, or else those that have it as a word of their name."""
+    in_folder = [name for name in names if word in _folders(name)]
+    return in_folder or [name for name in names if _without_marker(name, word) != name]
 
 
 def plain_pair(names: list[str]) -> tuple[str, str] | None:
@@ -129,6 +138,13 @@ def bare_stem(name: str) -> str:
     if bare == own:
         bare = _MARKER_AT_START.sub("", own)
     return posixpath.join(folder, bare)
+
+
+def _without_marker(name: str, word: str) -> str:
+    """Return a file's name without the user's marker, as "a.png" for "a_ref2.png"."""
+    folder, own = posixpath.split(name)
+    whole_word = rf"(^|[-_. ]){re.escape(word)}(?![^\W_])"
+    return posixpath.join(folder, re.sub(whole_word, "", own, flags=re.IGNORECASE).lstrip("-_ "))
 
 
 def _has_marker(text: str, marker: str) -> bool:

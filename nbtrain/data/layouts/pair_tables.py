@@ -57,18 +57,24 @@ def side_column(columns: Iterable[str], given: str | None, usual: tuple[str, ...
     return None
 
 
-def listed_pairs(tree: Tree, texts: list[str], pictures: list[str], job: Job) -> dict[str, dict[str, ListedPair]]:
-    """Return the pairs in each table that has a column of sources, by table and then by target picture."""
+def listed_pairs(
+    tree: Tree, texts: list[str], pictures: list[str], job: Job, word: str | None = None
+) -> dict[str, dict[str, ListedPair]]:
+    """Return the pairs in each table that has a column of sources, by table and then by target picture.
+
+    `word` names that column, in place of the job's first source.
+    """
+    word = word or job.source_word
     picture_stems = {stem(picture) for picture in pictures}
     found = {}
     for table in texts:
         if not table.lower().endswith(TABLE_SUFFIXES) or stem(table) in picture_stems:
             continue
         try:
-            rows = _rows_if_about_pairs(tree, table, job.source_word)
+            rows = _rows_if_about_pairs(tree, table, word)
         except (OSError, TableError, UserError):
             continue  # it is then read as a table of captions, which reports what is wrong
-        pairs = _pairs_in(rows, posixpath.dirname(table), pictures, job)
+        pairs = _pairs_in(rows, posixpath.dirname(table), pictures, job, word)
         if any(pair.source for pair in pairs.values()):
             found[table] = pairs
     return found
@@ -90,10 +96,12 @@ def _rows_if_about_pairs(tree: Tree, table: str, source_word: str | None) -> lis
     return read_rows(text, lambda cells: side_column(cells, source_word, SOURCE_COLUMNS))
 
 
-def _pairs_in(rows: list[Row], table_folder: str, pictures: list[str], job: Job) -> dict[str, ListedPair]:
+def _pairs_in(
+    rows: list[Row], table_folder: str, pictures: list[str], job: Job, word: str | None
+) -> dict[str, ListedPair]:
     """Return the pairs by their target. Of several rows for one target, the last counts."""
     columns = columns_of(rows)
-    source_column = side_column(columns, job.source_word, SOURCE_COLUMNS)
+    source_column = side_column(columns, word, SOURCE_COLUMNS)
     other_columns = [column for column in columns if column != source_column]
     target_column = side_column(other_columns, job.image_column, TARGET_COLUMNS)
     if not source_column or not target_column:

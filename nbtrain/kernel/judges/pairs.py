@@ -135,8 +135,9 @@ class HeldOutPairs:
         """Return the picture that these weights make of each source."""
         results = []
         with tempfile.TemporaryDirectory() as scratch:
-            for index, (source, prompt) in enumerate(zip(self.sources, self.prompts, strict=True)):
-                order = sampler.order(prompt, 1, seed + index, size=source.size, source=source)
+            for index, (pair, prompt) in enumerate(zip(self.pairs, self.prompts, strict=True)):
+                sources = [pair.source, *pair.references]
+                order = sampler.order(prompt, 1, seed + index, size=pair.source.size, source=sources)
                 order = order.model_copy(update={"is_typed": self.are_prompts_typed})
                 [path] = sampler.sample(order, weights, (), without_progress(listener), Path(scratch), "pair")
                 results.append(pictures.load(Path(path)))

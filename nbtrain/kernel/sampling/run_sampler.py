@@ -14,7 +14,6 @@ from nbtrain.kernel.local import failed_modes
 from nbtrain.kernel.sampling.sampler import Sampler
 from nbtrain.models.base import Base
 from nbtrain.models.describe import describe
-from nbtrain.models.fetch import fetch
 from nbtrain.resolving.moves import job_at
 from nbtrain.runs.record import Record
 from nbtrain.settings.job import POLICIES, Job, ModelJob
@@ -45,6 +44,10 @@ class RunSampler(Sampler):
         if model:
             base_model = ModelJob(model=model).anchored().model
             revision = None
+        quantize = trained.quantize
+        is_on_turbo = bool(model) and spec.names_turbo(base_model) and not spec.names_turbo(trained.model)
+        if is_on_turbo:
+            quantize = "auto"  # its files may be of another kind
         prediction_type = record.base.prediction_type
         if spec.fixed_prediction:
             prediction_type = "auto"
@@ -57,10 +60,11 @@ class RunSampler(Sampler):
             model=base_model,
             revision=revision,
             prediction_type=prediction_type,
+            quantize=quantize,
             init_lora=None,
             vae=record.base.pinned_vae or trained.vae,
         )
-        if model and spec.turbo and spec.names_turbo(job.model) and not spec.names_turbo(trained.model):
+        if spec.turbo and is_on_turbo:
             job = job.replace(**spec.turbo.defaults)
         super().__init__(job, record.resolution, failed_modes(record))
 
@@ -84,8 +88,12 @@ class RunSampler(Sampler):
         model = self.job.model
         if os.path.isabs(model) and not os.path.exists(model):
             raise UserError(f"This run's base model is no longer at {model}. {Remedy.NAME_MODEL}", code="base_is_gone")
-        base = fetch(describe(self.job), self.job)
-        if base.family != self.record.base.family:
+        base = describe(self.job)
+        if model == self.record.job["model"] or not self.is_model_given:
+            base = self.record.base.pin(base)
+        base = self._fetched(base)
+        # The weights' identity outranks the name of their family, which a later release may have divided.
+        if base.family != self.record.base.family and base.identity != self.record.base.identity:
             raise UserError(
                 f"This run was trained on the {self.record.base.family} family, and {model} is {base.family}."
                 " Give its own base."

@@ -13,21 +13,24 @@ from PIL import Image
 from pydantic import TypeAdapter, ValidationError
 
 from nbtrain import events
+from nbtrain.core.bars import say
 from nbtrain.core.errors import Fp16OverflowError, OutOfMemoryError, UserError
 from nbtrain.core.remedies import Remedy
 from nbtrain.core.secrets import refuse_tokens
+from nbtrain.core.text import counted
 from nbtrain.data.images import buckets
 from nbtrain.data.images.decode import Decoded
-from nbtrain.data.images.source_picture import Picture, read_source, result_size, size_remark
+from nbtrain.data.images.source_picture import Picture, Sources, read_source, result_size, size_remark
 from nbtrain.data.tokens import prompt_warnings
 from nbtrain.kernel import local, warm_worker
 from nbtrain.loras.stacks import Stack, named, open_stack, shapes_of
 from nbtrain.models.base import Base
-from nbtrain.models.describe import describe, require_side
+from nbtrain.models.describe import describe, require_side, require_source_count
 from nbtrain.models.fetch import fetch
+from nbtrain.models.other_parts import with_checked_small_files
 from nbtrain.planning.hardware import Hardware
 from nbtrain.planning.plan import Plan
-from nbtrain.planning.search import after_overflow, starting_setup
+from nbtrain.planning.search import after_overflow, quantize_choices, starting_setup
 from nbtrain.planning.setup import Setup
 from nbtrain.settings.job import Job
 from nbtrain.settings.samplers import FLOW_SAMPLER
@@ -53,7 +56,28 @@ class Sampler:
     @functools.cached_property
     def base(self) -> Base:
         """The base model, downloaded if needed."""
-        return fetch(describe(self.job), self.job)
+        return self._fetched(describe(self.job))
+
+    def _fetched(self, base: Base) -> Base:
+        """Settle `quantize` if it is `auto`, and return the model with the files that suit it."""
+        if self.job.quantize != "none":
+            base = with_checked_small_files(base, lambda text, code: say(text))
+        if self.job.quantize == "auto":
+            self.job = self.job.replace(quantize=self._least_quantised(base))
+        return fetch(base, self.job)
+
+    def _least_quantised(self, base: Base) -> str:
+        """Return the first choice of `quantize` with which sampling fits."""
+        job = self.job.replace(resolution=self.resolution)
+        machine = local.this_machine(job, base, self.failed_modes)
+        choices = quantize_choices(job, base, machine)
+        if len(choices) == 1 or not local.needs_plan(job, base, machine):
+            return choices[0]
+        for quantize in choices[:-1]:
+            plan = local.make_plan(job.replace(quantize=quantize), base, machine, lambda event: None)
+            if plan.estimate.sampling(plan.setup) <= plan.planner.budget:
+                return quantize
+        return choices[-1]
 
     @property
     def base_identity(self) -> str:
@@ -77,7 +101,7 @@ class Sampler:
         steps: int | None = None,
         guidance: float | None = None,
         further: Stack = (),
-        source: Picture | None = None,
+        source: Sources | None = None,
         source_guidance: float | None = None,
         sampler: str | None = None,
         image: Picture | None = None,
@@ -215,13 +239,27 @@ class Sampler:
         job = self.job.replace(resolution=self.resolution, **changes)
         return local.make_plan(job, self.base, machine, lambda event: None)
 
-    def _with_source(self, order: SampleOrder, source: Picture, size: Any) -> SampleOrder:
-        """Return the order with its source picture."""
-        fitted, note = self._fitted(order, read_source(source), size)
+    def _with_source(self, order: SampleOrder, source: Sources, size: Any) -> SampleOrder:
+        """Return the order with its source pictures. The first gives the result its shape."""
+        pictures: list[Any] = list(source) if isinstance(source, list | tuple) else [source]
+        trained_with = 1 + len(self.job.further_sources)
+        if not pictures or (trained_with > 1 and len(pictures) != trained_with):
+            raise UserError(
+                f"This run learned from {counted(trained_with, 'source')} for each picture, and {len(pictures)} are"
+                " given. Give a list of that many, in the order of the job's sources.",
+                code="other_number_of_sources",
+            )
+        first, *others = map(read_source, pictures)
+        fitted, note = self._fitted(order, first, size)
+        references = []
+        for other in others:  # at the size at which training saw them
+            bucket = buckets.nearest_bucket(other.size, self.resolution, self.size_multiple)
+            references.append(buckets.crop(other.image, bucket))
         changes = {
             "width": fitted.width,
             "height": fitted.height,
             "source": fitted,
+            "references": references,
             "source_guidance": order.source_guidance or self.job.source_guidance,
             "remark": note,
         }
@@ -243,13 +281,13 @@ class Sampler:
         self, orders: list[SampleOrder], side: int, weights: Path | None, further: Stack, listener: events.Listener
     ) -> tuple[Job, Base, Stack]:
         """Return the job, the model and the LoRAs to sample with, and pass on warnings about them and the prompts."""
-        job = self.job.replace(resolution=side)
         loras = further
-        if weights and not job.training_method.has_frozen_base:
-            job = job.replace(model=weights, vae=None)  # the export holds the VAE
+        if weights and not self.job.training_method.has_frozen_base:
+            job = self.job.replace(resolution=side, model=weights, vae=None)  # the export holds the VAE
             base = fetch(describe(job), job)
         else:
             base = self.base
+            job = self.job.replace(resolution=side)
             if weights:
                 loras = ((weights, orders[0].strength), *further)
         base = _for_source(base, orders[0])
@@ -299,7 +337,8 @@ def _for_source(base: Base, order: SampleOrder) -> Base:
         )
     if base.has_source_channels and not order.source:
         raise UserError(f"This model edits pictures. {Remedy.GIVE_SOURCE}")
-    return replace(base, reads_source=bool(order.source))
+    require_source_count(len(order.sources), base)
+    return replace(base, reads_source=bool(order.source), references=len(order.references))
 
 
 def _too_large(job: Job, side: int) -> str:

@@ -65,6 +65,9 @@ class PairsSpec:
     def conflicts(self, settings: Settings) -> Iterator[tuple[str, str]]:
         """Yield the settings that leave the sources in doubt, or that would need pictures without one."""
         has_sources = names_sources(settings["sources"])
+        several = settings["sources"]
+        if isinstance(several, tuple) and (len(set(several)) < len(several) or {"auto", "off"} & set(several)):
+            yield "sources", "Several sources each need a name of their own: a folder, a column or an ending"
         if has_sources and settings["degrade"]:
             yield "sources", "sources and degrade both say where the before pictures come from. Give only one"
         if settings["degrade"] == 1 and not degradations(settings):

@@ -165,7 +165,12 @@ class LoraLayer(nn.Module):
             self.lora_A = _Weight(rank, base.in_features, device=device)
             self.lora_B = _Weight(base.out_features, rank, device=device)
             lengths = (base.out_features,)
+        self.length_correction: Tensor | None = None
+        """For a DoRA on a base that nbtrain has quantised: each row's true length over its quantised one."""
         if self.is_dora:
+            true_lengths = getattr(base, "true_lengths", None)
+            if true_lengths is not None:
+                self.length_correction = meter.to_device(true_lengths, device) / self._row_lengths()
             self.lora_magnitude_vector = _Weight(*lengths, device=device)
             self.lora_magnitude_vector.weight.data.copy_(self._row_lengths().view(lengths))
 
@@ -203,11 +208,17 @@ class LoraLayer(nn.Module):
 
     @torch.no_grad()
     def _row_lengths(self) -> Tensor:
-        """Return the norm of each output row of the weight, with the adapter added if it is switched on."""
+        """Return the norm of each output row of the weight, with the adapter added if it is switched on.
+
+        Rounding changes a row's norm by a percent or so. That is taken out, since the file is used on the true weights.
+        """
         weight = self.base_layer.weight.flatten(1)
         if self.matrices:
             weight = torch.addmm(weight, self.matrices[1].flatten(1), self.matrices[0].flatten(1))
-        return torch.linalg.vector_norm(weight, dim=1, dtype=torch.float32)
+        lengths = torch.linalg.vector_norm(weight, dim=1, dtype=torch.float32)
+        if self.length_correction is None:
+            return lengths
+        return lengths * self.length_correction
 
     def _rescaled(self, output: Tensor, per_channel: tuple[int, ...]) -> Tensor:
         """Apply DoRA's gain for each output channel. A plain LoRA's output is returned unchanged."""

@@ -17,7 +17,7 @@ from nbtrain.settings.methods import Layout
 from nbtrain.tasks import Channel, Export
 from nbtrain.worker import meter
 from nbtrain.worker.context import Context
-from nbtrain.worker.export import metadata, whole_model
+from nbtrain.worker.export import merged_transformer, metadata, whole_model
 from nbtrain.worker.tensorfiles import TensorFiles
 
 
@@ -37,10 +37,11 @@ def export_checkpoint(
     layout = layout or context.job.training_method.usual_layout
     step = checkpoint.step
     weights = TensorFiles(checkpoint.files("ema") or checkpoint.files("weights"))
+    model = merged_transformer if context.family.base.spec.streamed_parts else whole_model
     writers: dict[Layout, Callable[[Path], None]] = {
         "lora": lambda file: context.adapter.write_file(weights, metadata.of_adapter(context, record, step, run), file),
-        "folder": lambda folder: whole_model.write_folder(context, weights, folder),
-        "single_file": lambda file: whole_model.write_single_file(context, weights, file),
+        "folder": lambda folder: model.write_folder(context, weights, folder),
+        "single_file": lambda file: model.write_single_file(context, weights, file),
     }
 
     def write(path: Path) -> None:

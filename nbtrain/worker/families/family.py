@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 import torch
 from accelerate import init_empty_weights
+from PIL import Image
 from torch import Tensor, nn
 
 from nbtrain.core.prompt_weights import WeightedPrompt
@@ -83,16 +84,22 @@ class Family(ABC):
         """Build a part from its config, with untrained weights."""
         return loading.from_config(self.classes[part], self.base.configs[part])
 
+    def build_empty(self, part: str) -> Any:
+        """Build a part with its usual layers, on the meta device."""
+        with init_empty_weights():
+            return self.build(part)
+
     def empty(self, part: str, dtype: torch.dtype, storage: Storage = "plain", mixed: bool = False) -> Any:
         """Build a part on the meta device, with the layers that `load` would give it."""
         return self.with_job_changes(part, self._on_meta(part, dtype, storage, mixed))
 
     def _on_meta(self, part: str, dtype: torch.dtype, storage: Storage, mixed: bool) -> Any:
-        with init_empty_weights():
-            module = self.build(part)
+        module = self.build_empty(part)
         quantised = []
-        if storage == "nf4":  # only the blocks, since the layers around them are few and sensitive
-            quantised = self.blocks(module)
+        if storage in ("nf4", "stored"):
+            quantised = [module]
+            if part == self.base.spec.denoiser:
+                quantised = self.blocks(module)  # the layers around them are few and sensitive
         return streaming.set_up_layers(module, self.base, part, dtype, storage, quantised, mixed)
 
     def load(
@@ -100,12 +107,14 @@ class Family(ABC):
     ) -> Any:
         """Load a part with frozen weights onto `device`, to compute in `dtype`."""
         base = self.base
-        must_stream = base.file_of(part) or storage == "nf4" or part in base.spec.streamed_parts
-        if not must_stream:
+        is_streamed = part in base.spec.streamed_parts
+        if part in base.parts_in_folder and storage != "nf4" and not is_streamed:
             return self.with_job_changes(part, loading.from_folder(self.classes[part], base, part, dtype, device))
+        # Only the file tells which layers are quantised.
+        first_storage = "plain" if storage == "stored" else storage
         with meter.uncounted():
-            module = self.without_unused_layers(part, self._on_meta(part, dtype, storage, mixed))
-            streaming.fill(module, base, part, device)
+            module = self.without_unused_layers(part, self._on_meta(part, dtype, first_storage, mixed))
+            streaming.fill(module, base, part, device, dtype, storage)
         return self.with_job_changes(part, meter.counted(module.to(device)))
 
     def set_tile(self, vae: Any, pixels: int) -> Any:
@@ -127,9 +136,8 @@ class Family(ABC):
     @functools.cached_property
     def tokenizers(self) -> dict[str, Any]:
         """Return the tokenizer of each text encoder, by the encoder's part name."""
-        assert self.base.folder
         names = zip(self.base.spec.text_encoders, self.base.spec.tokenizers, strict=True)
-        return {part: loading.tokenizer(self.classes[part], self.base.folder / name) for part, name in names}
+        return {part: loading.tokenizer(self.classes[part], self.base.tokenizer_folder(name)) for part, name in names}
 
     def tokenize(self, captions: list[str]) -> Tensors:
         """Return the token ids for each text encoder, padded to a fixed length."""
@@ -144,6 +152,10 @@ class Family(ABC):
 
     def tokenize_weighted(self, prompt: WeightedPrompt) -> Tensors:
         """Return the tokens of one prompt with their weights. Only a family that reads in chunks can."""
+        raise NotImplementedError
+
+    def tokenize_with_sources(self, caption: str, sources: list[Image.Image]) -> Tensors:
+        """Return the inputs for one caption together with its pair's sources. Only a family whose encoder sees can."""
         raise NotImplementedError
 
     def join_texts(self, texts: list[Tensors]) -> Tensors:

@@ -18,6 +18,9 @@ from nbtrain.models.base import Base
 from nbtrain.worker.families.family import Family
 from nbtrain.worker.families.values import Conditioning, Noised, SamplingSettings, Start, Tensors
 
+Velocity = Callable[[int, Tensor, Tensor, Tensor], Tensor]
+"""Gives the velocity for a step's index, its latents, its timestep and the timestep that follows."""
+
 
 class FlowTransformer(Family):
     """The base class of flow-matching transformers. A timestep is the share of noise, from 0 to 1."""
@@ -28,7 +31,7 @@ class FlowTransformer(Family):
         self.spec = base.spec
         self._schedule = FlowMatchEulerDiscreteScheduler.from_config(base.configs["scheduler"]).config
 
-    def pad_tokens(self, ids: list[list[int]]) -> Tensors:
+    def pad_tokens(self, ids: list[list[int]], padding: int = 0) -> Tensors:
         """Pad token ids to a multiple of the spec's `text_piece`, and return them with their mask.
 
         The padding goes at the end, where a causal language model's real tokens cannot see it.
@@ -36,7 +39,8 @@ class FlowTransformer(Family):
         piece = self.spec.text_piece or 1
         length = math.ceil(max(1, *map(len, ids)) / piece) * piece
         mask = torch.arange(length) < torch.tensor([[len(row)] for row in ids])
-        return {"text_encoder": torch.tensor([row + [0] * (length - len(row)) for row in ids]), "mask": mask.long()}
+        padded = [row + [padding] * (length - len(row)) for row in ids]
+        return {"text_encoder": torch.tensor(padded), "mask": mask.long()}
 
     def masked(self, states: Tensor, tokens: Tensors) -> Tensors:
         """Return the text conditioning: the hidden states with their padding zeroed, and the mask."""
@@ -58,8 +62,11 @@ class FlowTransformer(Family):
         shift = self.shift(latents)
         if self.timestep_shift:
             shift = math.log(self.timestep_shift)
-        # This turns uniform levels into logit-normal timesteps, shifted toward more noise.
-        shares = torch.sigmoid(math.sqrt(2) * torch.erfinv(2 * levels - 1) + shift)
+        if self.spec.draws_uniformly:
+            logits = torch.logit(levels)
+        else:
+            logits = math.sqrt(2) * torch.erfinv(2 * levels - 1)  # normally distributed
+        shares = torch.sigmoid(logits + shift)
         return Noised(torch.lerp(latents, noise, shares.view(-1, 1, 1, 1)), shares, noise - latents)
 
     def min_snr_weights(self, timesteps: Tensor, gamma: float) -> Tensor:
@@ -74,7 +81,7 @@ class FlowTransformer(Family):
             return math.log(config.shift)
         small = (config.base_image_seq_len, config.base_shift)
         large = (config.max_image_seq_len, config.max_shift)
-        return along_line(patch_count(latents), small, large)
+        return along_line(latents.shape[2] * latents.shape[3] // self.spec.patch**2, small, large)
 
     def sampling_shift(self, noise: Tensor, steps: int) -> float:
         """Return the logarithm of the timestep shift for sampling in this many steps."""
@@ -86,18 +93,19 @@ class FlowTransformer(Family):
         """Sample with Euler steps and classifier-free guidance."""
         sampler = replace(sampler, guidance=sampler.guidance + self.spec.guidance_offset)
 
-        def velocity(step: int, latents: Tensor, timestep: Tensor) -> Tensor:
+        def velocity(step: int, latents: Tensor, timestep: Tensor, following: Tensor) -> Tensor:
             scale = sampler.guidance if sampler.is_guided(step) else 1.0
             return self.guided_prediction(denoiser, latents, timestep, conditioning, scale)
 
         return self.integrate(start, sampler, self.sampling_shift(start.noise, sampler.steps), velocity)
 
-    def integrate(
-        self, start: Start, sampler: SamplingSettings, shift: float, velocity: Callable[[int, Tensor, Tensor], Tensor]
-    ) -> Tensor:
-        """Follow the flow from noise to latents. `velocity` is called with the step, the latents and the timestep."""
+    def integrate(self, start: Start, sampler: SamplingSettings, shift: float, velocity: Velocity) -> Tensor:
+        """Follow the flow from noise to latents."""
         scheduler = FlowMatchEulerDiscreteScheduler.from_config(self.base.configs["scheduler"])
         sigmas = np.linspace(1, 1 / sampler.steps, sampler.steps)
+        own_sigmas = self.base.configs.get("pipeline", {}).get("sample_sigmas") or ()
+        if len(own_sigmas) == sampler.steps:  # a distilled model may bring those that it was made for
+            sigmas = np.array(own_sigmas)
         scheduler.set_timesteps(sigmas=sigmas, mu=shift, device=start.noise.device)
         # Picture to picture skips the steps with the most noise.
         skipped = int(sampler.steps - sampler.steps * (sampler.denoise or 1))
@@ -106,7 +114,8 @@ class FlowTransformer(Family):
         if start.latents is not None:
             latents = torch.lerp(start.latents, start.noise, scheduler.sigmas[skipped])
         for step, timestep in enumerate(scheduler.timesteps[skipped:]):
-            latents = scheduler.step(velocity(step, latents, timestep / 1000), timestep, latents).prev_sample
+            following = scheduler.sigmas[skipped + step + 1].to(latents.device)
+            latents = scheduler.step(velocity(step, latents, timestep / 1000, following), timestep, latents).prev_sample
         return latents
 
     def blocks(self, denoiser: Any) -> list[nn.Module]:

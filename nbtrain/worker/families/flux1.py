@@ -46,7 +46,7 @@ class Flux1(FlowTransformer):
     ) -> Tensor:
         """Sample with Euler steps. The model takes the guidance scale itself, so each step is one pass."""
 
-        def velocity(step: int, latents: Tensor, timestep: Tensor) -> Tensor:
+        def velocity(step: int, latents: Tensor, timestep: Tensor, following: Tensor) -> Tensor:
             latents = latents.to(conditioning.dtype)
             return self._velocity(
                 denoiser, latents, timestep.expand(len(latents)), conditioning.text, sampler.guidance

@@ -30,7 +30,22 @@ _SHIFT_LINES = {10: (8.73809524e-05, 1.89833333), 200: (0.00016927, 0.45666666)}
 _MAX_PATCHES_FOR_INTERPOLATION = 4300
 
 
-class Klein(FlowTransformer):
+class Flux2VaeTransformer(FlowTransformer):
+    """The base class of families with FLUX.2's VAE."""
+
+    def encode_images(self, vae: Any, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        """Encode pixels, and normalise the latents with the VAE's batch norm statistics."""
+        posterior = vae.encode(pixels.to(vae.dtype)).latent_dist
+        mean, std = _statistics(vae, posterior.mean)
+        return (posterior.mean.float() - mean) / std, posterior.std.float() / std
+
+    def decode(self, vae: Any, latents: Tensor) -> Tensor:
+        """Undo the normalisation, and decode."""
+        mean, std = _statistics(vae, latents)
+        return vae.decode((latents * std + mean).to(vae.dtype)).sample
+
+
+class Klein(Flux2VaeTransformer):
     """The FLUX.2 klein family."""
 
     classes: ClassVar[Mapping[str, Any]] = {
@@ -60,25 +75,14 @@ class Klein(FlowTransformer):
         ).hidden_states
         return {"states": torch.cat([states[layer] for layer in READ_LAYERS], dim=-1)}
 
-    def encode_images(self, vae: Any, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        """Encode pixels, and normalise the latents with the VAE's batch norm statistics."""
-        posterior = vae.encode(pixels.to(vae.dtype)).latent_dist
-        mean, std = _statistics(vae, posterior.mean)
-        return (posterior.mean.float() - mean) / std, posterior.std.float() / std
-
-    def decode(self, vae: Any, latents: Tensor) -> Tensor:
-        """Undo the normalisation, and decode."""
-        mean, std = _statistics(vae, latents)
-        return vae.decode((latents * std + mean).to(vae.dtype)).sample
-
     def predict(self, denoiser: nn.Module, latents: Tensor, timesteps: Tensor, conditioning: Conditioning) -> Tensor:
-        """Predict the velocity. A source image's tokens follow the target's, positioned as a later frame."""
+        """Predict the velocity. The sources' tokens follow the target's, each positioned as a later frame."""
         words = torch.arange(conditioning.text["states"].shape[1], device=latents.device, dtype=torch.float32)
         patches = to_patches(latents)
         places = patch_places(latents, 4)
-        if conditioning.source is not None:
-            source_places = functional.pad(patch_places(conditioning.source, 4)[:, 1:], (1, 0), value=_SOURCE_FRAME)
-            patches = torch.cat([patches, to_patches(conditioning.source.to(latents.dtype))], 1)
+        for number, source in enumerate(conditioning.sources, 1):
+            source_places = functional.pad(patch_places(source, 4)[:, 1:], (1, 0), value=number * _SOURCE_FRAME)
+            patches = torch.cat([patches, to_patches(source.to(latents.dtype))], 1)
             places = torch.cat([places, source_places])
         tokens = denoiser(
             hidden_states=patches,
@@ -93,13 +97,18 @@ class Klein(FlowTransformer):
         self, denoiser: nn.Module, start: Start, conditioning: Conditioning, sampler: SamplingSettings
     ) -> Tensor:
         """Sample from noise that is laid out by patch, so that a seed gives the same image as in diffusers."""
-        count, _, height, width = start.noise.shape
-        noise = functional.pixel_shuffle(start.noise.reshape(count, -1, height // 2, width // 2), 2)
-        return super().sample(denoiser, replace(start, noise=noise), conditioning, sampler)
+        return super().sample(denoiser, with_noise_by_patch(start), conditioning, sampler)
 
     def sampling_shift(self, noise: Tensor, steps: int) -> float:
         """Return the shift that the model's makers fitted for this image size and step count."""
         return sampling_shift(patch_count(noise), steps)
+
+
+def with_noise_by_patch(start: Start) -> Start:
+    """Return the start with its noise in the order in which diffusers draws it for FLUX.2 and FLUX.3."""
+    count, _, height, width = start.noise.shape
+    noise = functional.pixel_shuffle(start.noise.reshape(count, -1, height // 2, width // 2), 2)
+    return replace(start, noise=noise)
 
 
 def sampling_shift(patches: int, steps: int) -> float:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 import torch
 from diffusers.models.autoencoders.autoencoder_kl_qwenimage import QwenImageCausalConv3d
@@ -19,6 +20,8 @@ class QwenVaeTransformer(FlowTransformer):
     Without tiling it calls the encoder and decoder directly, because the VAE's own methods would keep every layer's
     input for a next frame.
     """
+
+    decoder_options: ClassVar[Mapping[str, Any]] = {}
 
     def encode_images(self, vae: Any, pixels: Tensor) -> tuple[Tensor, Tensor]:
         """Encode pixels as one frame, and normalise the latents by channel."""
@@ -38,12 +41,14 @@ class QwenVaeTransformer(FlowTransformer):
         is_tiled = vae.use_tiling and max(latents.shape[2:]) * self.base.pixels_per_latent > vae.tile_sample_min_height
         if is_tiled:
             return vae.tiled_decode(frames).sample[:, :, 0]
-        return vae.decoder(vae.post_quant_conv(frames))[:, :, 0]
+        return vae.decoder(vae.post_quant_conv(frames), **self.decoder_options)[:, :, 0]
 
     def set_tile(self, vae: Any, pixels: int) -> Any:
         """Make the VAE work in tiles that overlap by about a quarter, or on whole images for 0, and return it."""
-        stride = pixels * 3 // 32 * 8
-        vae.enable_tiling(pixels, pixels, stride, stride)
+        unit = self.base.pixels_per_latent
+        side = pixels // unit * unit
+        stride = side * 3 // (4 * unit) * unit
+        vae.enable_tiling(side, side, stride, stride)
         vae.use_tiling = pixels > 0
         return vae
 

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from nbtrain.core.errors import UserError
-from nbtrain.core.families.spec import Config
-from nbtrain.core.families.unet import Rules, renamed, unet_name
+from nbtrain.core.families.renaming import Rules, renamed
+from nbtrain.core.families.unet import unet_name
 from nbtrain.models.base import Base
 from nbtrain.models.header import read_header
-from nbtrain.models.vae import PREFIXES
+from nbtrain.models.weight_names import VAE_PREFIXES
 from nbtrain.worker.tensorfiles import read_tensor
 
 # From transformers' names to OpenCLIP's: "encoder.layers.0.mlp.fc1" becomes "transformer.resblocks.0.mlp.c_fc".
@@ -43,8 +43,7 @@ class Place:
 
 def source(base: Base, part: str) -> Callable[[str, torch.Size], Tensor]:
     """Return a function that reads one of a part's weights from its file, given its diffusers name and shape."""
-    file = base.file_of(part)
-    assert file
+    file = base.path_of(part)
     header = read_header(file)
 
     def read(name: str, shape: torch.Size) -> Tensor:
@@ -52,7 +51,7 @@ def source(base: Base, part: str) -> Callable[[str, torch.Size], Tensor]:
         # Some tools keep the text encoders under transformers' own names.
         others = [Place(usual.name.replace("text_model.", "")), Place(usual.name + ".weight")]
         if base.vae and part == "vae":
-            others = _vae_places(name, base.configs[part])
+            others = _vae_places(name, base)
         place = next((one for one in [usual, *others] if one.name in header.shapes), None)
         if place is None:
             raise UserError(f"{file} lacks {usual.name}. Use a whole checkpoint of the {base.family} family.")
@@ -90,7 +89,7 @@ def place_of(base: Base, part: str, name: str) -> Place:
     if part == "unet":
         return Place("model.diffusion_model." + unet_name(name, base.configs[part]))
     if part == "vae":
-        return Place("first_stage_model." + _vae_name(name, base.configs[part]))
+        return Place("first_stage_model." + base.spec.original_vae_name(name, base.configs))
     prefix = base.spec.text_prefixes[part]
     name = name.removeprefix("text_model.")
     if prefix.endswith("transformer."):
@@ -103,24 +102,8 @@ def place_of(base: Base, part: str, name: str) -> Place:
     return Place(prefix + renamed(name, _OPEN_CLIP))
 
 
-def _vae_places(name: str, config: Config) -> list[Place]:
+def _vae_places(name: str, base: Base) -> list[Place]:
     """Return where a separate VAE file may keep a weight: under its original name, or diffusers' new or old one."""
     older = renamed(name, {r"to_q": "query", r"to_k": "key", r"to_v": "value", r"to_out\.0": "proj_attn"})
-    return [Place(prefix + one) for prefix in PREFIXES for one in (_vae_name(name, config), name, older)]
-
-
-def _vae_name(name: str, config: Config) -> str:
-    """Return a VAE weight's original name: "encoder.down_blocks.0.resnets.1" becomes "encoder.down.0.block.1"."""
-    rules: Rules = {
-        r"up_blocks\.(\d+)": lambda match: f"up.{len(config['block_out_channels']) - 1 - int(match[1])}",
-        r"down_blocks": "down",
-        r"mid_block\.resnets\.(\d)": lambda match: f"mid.block_{int(match[1]) + 1}",
-        r"mid_block\.attentions\.0": "mid.attn_1",
-        r"resnets": "block",
-        r"samplers\.0": "sample",
-        r"conv_shortcut": "nin_shortcut",
-        r"(group|conv)_norm": "norm",
-        r"to_out\.0": "proj_out",
-        r"to_([qkv])": r"\1",
-    }
-    return renamed(name, rules)
+    original = base.spec.original_vae_name(name, base.configs)
+    return [Place(prefix + one) for prefix in VAE_PREFIXES for one in (original, name, older)]

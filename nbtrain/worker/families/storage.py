@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,12 +11,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from nbtrain.worker import meter
+from nbtrain.worker.families.packed import CHUNK, EightBit, FourBit, Packed, Weight, plain
 from nbtrain.worker.fp16 import products
 from nbtrain.worker.fp16.products import Scaled
 
-Reader = Callable[[], Tensor]
+Reader = Callable[[], Weight]
 NF4_BLOCK = 64
-_CHUNK = 2**22  # values that are converted at a time, since the work takes several times their size
 
 
 class StoredLinear(nn.Linear):
@@ -39,8 +40,16 @@ class StoredLinear(nn.Linear):
         """Return the weight in the dtype that the layer computes in."""
         raise NotImplementedError
 
+    def factor(self) -> Tensor:
+        """Return the matrix that `rotated` inputs are multiplied by. For most layers that is the weight."""
+        return self.expanded()
+
+    def rotated(self, rows: Tensor) -> Tensor:
+        """Return inputs as `factor` and `scaled` expect them, or turn their gradient back."""
+        return rows
+
     def scaled(self) -> Scaled:
-        """Return the weight in fp16 with its scale, for the mixed mode."""
+        """Return `factor` in fp16 with its scale, for the mixed mode."""
         raise NotImplementedError
 
     def load_weight(self, read: Reader, device: torch.device) -> None:
@@ -68,7 +77,7 @@ class NarrowLinear(StoredLinear):
 
     def load_weight(self, read: Reader, device: torch.device) -> None:
         """Store a 16-bit weight as it is, and a wider one in the dtype `widest`."""
-        weight = read()
+        weight = plain(read(), self.stored.dtype, device)
         dtype = weight.dtype if weight.itemsize == 2 else self.stored.dtype
         self.stored = _frozen(weight.to(device, dtype))
 
@@ -92,7 +101,7 @@ class ScaledLinear(StoredLinear):
 
     def load_weight(self, read: Reader, device: torch.device) -> None:
         """Choose the scale, and convert the weight a few rows at a time."""
-        weight = read()
+        weight = plain(read(), torch.float32, device)
         stored = torch.empty_like(self.stored, device=device)
         self.scale = _weight_scale(weight, device)
         for rows, place in zip(_in_chunks(weight), _in_chunks(stored), strict=True):
@@ -113,6 +122,8 @@ class Nf4Linear(StoredLinear):
         self.in_fp16 = in_fp16
         self.packed = _frozen(like.weight.new_empty(count // 2, 1, dtype=torch.uint8))
         self.block_scales = _frozen(like.weight.new_empty(count // NF4_BLOCK, dtype=torch.float32))
+        self.true_lengths: Tensor | None = None
+        """On the host: the length of each row before it was quantised. A DoRA's magnitudes are counted in these."""
 
     def expanded(self) -> Tensor:
         """Dequantise the weight into the compute dtype."""
@@ -123,16 +134,25 @@ class Nf4Linear(StoredLinear):
         return Scaled(self._unpacked(self.block_scales / self.scale, torch.float16), self.scale)
 
     def load_weight(self, read: Reader, device: torch.device) -> None:
-        """Quantise the weight a chunk at a time."""
+        """Quantise the weight a chunk at a time, unless its file has it in this very form."""
         from bitsandbytes.functional import quantize_4bit
 
-        packed, scales = (torch.empty_like(empty, device=device) for empty in (self.packed, self.block_scales))
         weight = read()
-        places = zip(packed.split(_CHUNK // 2), scales.split(_CHUNK // NF4_BLOCK), strict=True)
-        for values, (some_packed, some_scales) in zip(weight.flatten().split(_CHUNK), places, strict=True):
+        if isinstance(weight, FourBit) and weight.is_nf4 and weight.scales.numel() == len(self.block_scales):
+            self.packed = _frozen(weight.codes.reshape(-1, 1).to(device))
+            self.block_scales = _frozen(weight.scales.flatten().to(device))
+            if self.in_fp16:
+                self.scale = _weight_scale(weight.decoded(torch.bfloat16, device), device)
+            return
+
+        weight = plain(weight, torch.float32, device)
+        packed, scales = (torch.empty_like(empty, device=device) for empty in (self.packed, self.block_scales))
+        places = zip(packed.split(CHUNK // 2), scales.split(CHUNK // NF4_BLOCK), strict=True)
+        for values, (some_packed, some_scales) in zip(weight.flatten().split(CHUNK), places, strict=True):
             quantize_4bit(values.to(device).float(), some_scales, some_packed, NF4_BLOCK, quant_type="nf4")
         self.packed = _frozen(packed)
         self.block_scales = _frozen(scales)
+        self.true_lengths = torch.cat([rows.to(device).float().norm(dim=1) for rows in _in_chunks(weight)]).cpu()
         if self.in_fp16:
             self.scale = _weight_scale(weight, device)
 
@@ -142,6 +162,53 @@ class Nf4Linear(StoredLinear):
         blocks = torch.Size([len(scales), NF4_BLOCK])
         state = QuantState(scales, blocks, blocksize=NF4_BLOCK, quant_type="nf4", dtype=dtype)
         return dequantize_4bit(self.packed, state).view(self.out_features, self.in_features)
+
+
+class PackedLinear(StoredLinear):
+    """A layer that keeps its weight just as a quantised file has it."""
+
+    def __init__(self, like: nn.Linear, dtype: torch.dtype, in_fp16: bool, weight: Packed) -> None:
+        super().__init__(like, dtype)
+        self.in_fp16 = in_fp16
+        self.scale = 1.0
+        # As parameters, its tensors move with the model.
+        for name, tensor in weight.tensors.items():
+            self.register_parameter(name, _frozen(tensor))
+        self._form = weight.map(lambda tensor: torch.empty(0, device="meta"))
+
+    @classmethod
+    def stand_in(cls, like: nn.Linear, dtype: torch.dtype, in_fp16: bool) -> PackedLinear:
+        """Return an empty layer of 8 bits a weight, for a trace, which reads no file."""
+        values = like.weight.new_empty(like.weight.shape, dtype=torch.int8)
+        scales = like.weight.new_empty(like.out_features, 1, dtype=torch.float32)
+        return cls(like, dtype, in_fp16, EightBit(values, scales))
+
+    @property
+    def packed(self) -> Packed:
+        """Return the quantised weight."""
+        return replace(self._form, **{name: getattr(self, name) for name in self._form.tensors})
+
+    def choose_scale(self, device: torch.device) -> None:
+        """Find the power of two that keeps the mixed mode's products in range, before and after any rotation."""
+        packed = self.packed
+        forms = (packed.factor, packed.decoded)
+        self.scale = max(_weight_scale(form(torch.bfloat16), device) for form in forms)
+
+    def expanded(self) -> Tensor:
+        """Decode the weight into the compute dtype."""
+        return self.packed.decoded(self.dtype)
+
+    def factor(self) -> Tensor:
+        """Decode the weight, but for any rotation."""
+        return self.packed.factor(self.dtype)
+
+    def rotated(self, rows: Tensor) -> Tensor:
+        """Rotate inputs as the weight's columns are rotated."""
+        return self.packed.rotated(rows)
+
+    def scaled(self) -> Scaled:
+        """Decode the weight into fp16, divided by its scale."""
+        return Scaled(self.packed.factor(torch.float16, self.scale), self.scale)
 
 
 class DiskLinear(StoredLinear):
@@ -161,13 +228,16 @@ class DiskLinear(StoredLinear):
 
     def expanded(self) -> Tensor:
         """Read the weight, and copy it to the device."""
-        return meter.to_device(self.read(), self.place.device).to(self.dtype)
+        weight = self.read()
+        if isinstance(weight, Packed):
+            return weight.map(lambda tensor: meter.to_device(tensor, self.place.device)).decoded(self.dtype)
+        return meter.to_device(weight, self.place.device).to(self.dtype)
 
     def load_weight(self, read: Reader, device: torch.device) -> None:
         """Remember how to read the weight, without reading it yet."""
         self.read = read
 
-    def keep(self, weight: Tensor) -> None:
+    def keep(self, weight: Weight) -> None:
         """Keep the weight in RAM, so that it is not read from disk again."""
         self.read = lambda: weight
 
@@ -194,11 +264,11 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, layer: StoredLinear) -> Tensor:
         ctx.layer = layer
-        return functional.linear(inputs, layer.expanded(), layer.bias)
+        return functional.linear(layer.rotated(inputs), layer.factor(), layer.bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
-        return gradient @ ctx.layer.expanded(), None
+        return ctx.layer.rotated(gradient @ ctx.layer.factor()), None
 
 
 def _weight_scale(weight: Tensor, device: torch.device) -> float:
@@ -213,7 +283,7 @@ def _weight_scale(weight: Tensor, device: torch.device) -> float:
 
 
 def _in_chunks(matrix: Tensor) -> tuple[Tensor, ...]:
-    return matrix.split(max(1, _CHUNK // matrix.shape[1]))
+    return matrix.split(max(1, CHUNK // matrix.shape[1]))
 
 
 def _frozen(tensor: Tensor) -> nn.Parameter:

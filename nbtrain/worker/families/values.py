@@ -12,8 +12,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 Tensors = dict[str, Tensor]
 """Tokens, text states or cached latents, by name, with the batch first."""
-Storage = Literal["plain", "nf4", "disk"]
-"""How frozen weights are kept. `nf4` is for the denoiser, and `disk` for a large text encoder."""
+Storage = Literal["plain", "stored", "nf4", "disk"]
+"""How frozen weights are kept. `stored` is as their file has them, and `disk` is for a large text encoder."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,15 @@ class Conditioning:
     """The latents of a picture to start from."""
     negative: Tensors | None = None
     """In sampling, the text that guidance steers away from."""
+    references: tuple[Tensor, ...] = ()
+    """The latents of the further sources, each in a shape of its own."""
+
+    @property
+    def sources(self) -> list[Tensor]:
+        """Return the latents of all sources, in order."""
+        if self.source is None:
+            return []
+        return [self.source, *self.references]
 
     @property
     def dtype(self) -> torch.dtype:
@@ -71,7 +80,8 @@ class Conditioning:
         text = {name: value[which] for name, value in self.text.items()}
         if self.source is None:
             return Conditioning(text, self.geometry[which])
-        return Conditioning(text, self.geometry[which], self.source[which])
+        references = tuple(latents[which] for latents in self.references)
+        return Conditioning(text, self.geometry[which], self.source[which], references=references)
 
     def with_text(self, text: Tensors, dtype: torch.dtype) -> Conditioning:
         """Return a copy with other text conditioning, cast to `dtype`."""
@@ -84,7 +94,8 @@ class Conditioning:
         source = None
         if self.source is not None:
             source = torch.cat([self.source, self.source])
-        return Conditioning(text, torch.cat([self.geometry, self.geometry]), source)
+        references = tuple(torch.cat([latents, latents]) for latents in self.references)
+        return Conditioning(text, torch.cat([self.geometry, self.geometry]), source, references=references)
 
     def for_source_guidance(self) -> Conditioning:
         """Return three times the rows: with neither the source nor the text, with the source alone, and with both."""

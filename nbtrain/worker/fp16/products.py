@@ -41,6 +41,9 @@ class Layer(Protocol):
     def scaled(self) -> Scaled:
         """Return the weight in fp16, with its scale."""
 
+    def rotated(self, rows: Tensor) -> Tensor:
+        """Return inputs as that weight expects them, or turn their gradient back. It keeps each row's norm."""
+
 
 def scale_for(size: Tensor, limit: float) -> Tensor:
     """Return the power of two that, as a divisor, brings `size` to between half of `limit` and `limit`."""
@@ -64,7 +67,7 @@ class _Linear(torch.autograd.Function):
     def forward(ctx: Any, inputs: Tensor, layer: Layer, down: Tensor | None, up: Tensor | None) -> Tensor:
         ctx.layer = layer
         rows = _scaled_by_rows(inputs)
-        output = _product(rows, layer.scaled().transposed(), layer.bias)
+        output = _product(Scaled(layer.rotated(rows.values), rows.scale), layer.scaled().transposed(), layer.bias)
         if down is not None and up is not None:
             hidden = _product(rows, _scaled_whole(down.T))
             output.addcmul_(*_factors(_scaled_by_rows(hidden), _scaled_whole(up.T)))
@@ -77,7 +80,7 @@ class _Linear(torch.autograd.Function):
         grad_output = _scaled_by_rows(gradient)
         grad_inputs = None
         if ctx.needs_input_grad[0]:
-            grad_inputs = _product(grad_output, ctx.layer.scaled())
+            grad_inputs = _input_gradient(grad_output, ctx.layer)
         if not saved:
             return grad_inputs, None, None, None
         values, scale, hidden, down, up = saved
@@ -90,6 +93,11 @@ class _Linear(torch.autograd.Function):
             _sum_over_tokens(grad_hidden, Scaled(values, scale)),
             _sum_over_tokens(hidden, grad_output).T,
         )
+
+
+def _input_gradient(grad_output: Scaled, layer: Layer) -> Tensor:
+    values, scale = _factors(grad_output, layer.scaled())
+    return layer.rotated(values) * scale
 
 
 def _scaled_by_rows(matrix: Tensor, limit: float = ROW_LIMIT) -> Scaled:

@@ -66,12 +66,12 @@ class ImageGenerator:
         negative: Tensors | None,
         seeds: Sequence[int],
         sampler: SamplingSettings,
-        source: Tensor | None = None,
+        sources: Sequence[Tensor] = (),
         picture: Tensors | None = None,
     ) -> list[Generated]:
         """Generate one image for each seed.
 
-        `source` is the latents of an image for a model that edits. `picture` is an encoded image to add noise to.
+        `sources` are the latents of images for a model that edits. `picture` is an encoded image to add noise to.
         """
         family = self.context.family
         device = self.context.device
@@ -82,10 +82,10 @@ class ImageGenerator:
             return {name: value.to(device, dtype).expand(len(seeds), *value.shape[1:]) for name, value in one.items()}
 
         geometry = torch.tensor([[*sides, 0.0, 0.0, *sides]] * len(seeds)).to(device)
-        sources = None
-        if source is not None:
-            sources = source.to(device).expand(len(seeds), -1, -1, -1)
-        conditioning = Conditioning(for_each_seed(text), geometry, sources)
+        conditioning = Conditioning(for_each_seed(text), geometry)
+        if sources:
+            first, *others = (source.to(device).expand(len(seeds), -1, -1, -1) for source in sources)
+            conditioning = replace(conditioning, source=first, references=tuple(others))
         if negative:
             conditioning = replace(conditioning, negative=for_each_seed(negative))
         with denoiser.register_forward_pre_hook(self._raise_if_stopped):

@@ -15,6 +15,7 @@ from torch import nn
 from nbtrain import events
 from nbtrain.core.files import GIB, digest
 from nbtrain.core.prompt_weights import Text
+from nbtrain.data.sources import content_digest
 from nbtrain.events import Stage
 from nbtrain.loras.shapes import part_of
 from nbtrain.loras.stacks import Stack
@@ -28,6 +29,7 @@ from nbtrain.worker.devices import DTYPES, HOST, moved_to
 from nbtrain.worker.families.storage import keep_in_ram
 from nbtrain.worker.families.values import SamplingSettings, Tensors
 from nbtrain.worker.inference.generator import Generated, ImageGenerator
+from nbtrain.worker.sourced_text import EncoderInput, SourcedText
 from nbtrain.worker.torch_build import require_usable_card
 
 _loaded: dict[str, SamplingPipeline] = {}
@@ -90,13 +92,12 @@ class SamplingPipeline:
         prompts: list[Text] = [order.prompt, order.negative_prompt or ""]
         if order.is_typed:
             prompts = [context.read_prompt(order.prompt), context.read_prompt(order.negative_prompt or "")]
-        text = self._text(prompts[0])
-        negative = generator.negative(self._text, prompts[1])
+        text_of = functools.partial(self._text, order.sources)
+        text = text_of(prompts[0])
+        negative = generator.negative(text_of, prompts[1])
         generate = functools.partial(generator.generate, self.denoiser, text, negative)
         sampler = sampler_of(order)
-        source = None
-        if order.source:
-            source = generator.encode(order.source)["mean"]
+        sources = [generator.encode(source)["mean"] for source in order.sources]
         picture = None
         if order.image:
             picture = generator.encode(order.image)
@@ -114,7 +115,7 @@ class SamplingPipeline:
         groups = [seeds[start : start + size] for start in range(0, order.count, size)]
         results: list[Generated] = []
         for group in context.share_with_progress(Stage.SAMPLING, groups, units=order.count):
-            results += map(second_pass, generate(group, sampler, source, picture), group)
+            results += map(second_pass, generate(group, sampler, sources, picture), group)
         return results
 
     def held_gib(self) -> float:
@@ -125,8 +126,12 @@ class SamplingPipeline:
         return torch.cuda.memory_reserved() / GIB + CUDA_CONTEXT_GIB
 
     @torch.no_grad()
-    def _text(self, prompt: Text) -> Tensors:
+    def _text(self, sources: list[Image.Image], typed: Text) -> Tensors:
         context = self.context
+        prompt: EncoderInput = typed
+        if context.family.base.encoder_sees_sources:
+            key = digest([(source.size, content_digest(source.tobytes())) for source in sources])
+            prompt = SourcedText(str(typed), key, lambda: sources)
         is_adapted = any(part in self.adapted for part in context.family.base.spec.text_encoders)
         if context.family.base.spec.has_large_text_encoder and not is_adapted:
             texts = TextCache(context)
@@ -162,6 +167,7 @@ def opened(request: Sample | Embed, channel: Channel) -> Iterator[SamplingPipeli
         setup.quantize,
         text_settings,
         base.is_widened,
+        base.encoder_sees_sources,
     )
     if key in _loaded:
         context = replace(_loaded[key].context, job=job, setup=setup, channel=channel)

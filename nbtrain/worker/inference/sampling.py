@@ -21,6 +21,8 @@ def sample(request: Sample, channel: Channel) -> None:
     settings = order.model_dump(exclude={"count", "seed"}, exclude_none=True)
     if order.source:
         settings["source"] = content_digest(order.source.tobytes())
+    if order.references:
+        settings["references"] = " ".join(content_digest(picture.tobytes()) for picture in order.references)
     if order.image:
         settings["image"] = content_digest(order.image.tobytes())
     if order.further_loras:

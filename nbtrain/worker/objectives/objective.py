@@ -35,7 +35,7 @@ class Objective(Protocol):
 
     def preview_inputs(
         self, photo: Photo, job: Job, settings: SamplingSettings, read_cached: Callable[[], Tensors]
-    ) -> tuple[SamplingSettings, Tensor | None]:
+    ) -> tuple[SamplingSettings, list[Tensor]]:
         """Return the settings of the preview that goes with a validation photo, and any latents that it starts from."""
 
     def reference_images(self, photo: Photo, reader: PhotoReader) -> list[Image.Image]:

@@ -23,31 +23,36 @@ class Pairs:
         return photo.is_paired
 
     def input_images(self, photo: Photo, reader: PhotoReader) -> dict[str, Image.Image]:
-        """Return the source, cropped as its target is."""
-        return {"source": reader.source_crop(photo)}
+        """Return the source, cropped as its target is, and any further ones."""
+        return dict(zip(source_names(photo), reader.all_sources(photo), strict=True))
 
     def input_dropout(self, job: Job) -> float:
         """Return the job's `source_dropout`, which teaches the prediction that `source_guidance` steers away from."""
         return job.source_dropout
 
     def batch_inputs(self, cached: Tensors, is_dropped: bool) -> Tensors:
-        """Return the source's latents, or zeros if they are dropped."""
+        """Return the sources' latents, or zeros if they are dropped."""
         factor = not is_dropped
-        return {"source": cached["source"] * factor}
+        return {name: latents * factor for name, latents in cached.items() if name.startswith("source")}
 
     def preview_inputs(
         self, photo: Photo, job: Job, settings: SamplingSettings, read_cached: Callable[[], Tensors]
-    ) -> tuple[SamplingSettings, Tensor | None]:
-        """Return settings for the pair's own size, and its source's latents."""
+    ) -> tuple[SamplingSettings, list[Tensor]]:
+        """Return settings for the pair's own size, and its sources' latents."""
         width, height = photo.bucket
         settings = replace(settings, width=width, height=height, source_guidance=job.source_guidance)
-        return settings, read_cached()["source"]
+        return settings, [read_cached()[name] for name in source_names(photo)]
 
     def reference_images(self, photo: Photo, reader: PhotoReader) -> list[Image.Image]:
-        """Return the source and the true target."""
+        """Return the first source and the true target."""
         return [reader.source_crop(photo), reader.crop(photo)]
 
     def present(self, result: Image.Image, references: list[Image.Image]) -> tuple[Image.Image, dict[str, str]]:
         """Return the source, the result and the true target side by side."""
         source, truth = references
         return pictures.side_by_side([source, result, truth]), {pictures.PAIR: "source, result, truth"}
+
+
+def source_names(photo: Photo) -> list[str]:
+    """Return the names under which a pair's sources are cached and batched."""
+    return ["source", *(f"source {number}" for number in range(2, len(photo.references) + 2))]

@@ -34,9 +34,9 @@ class Subject:
 
     def preview_inputs(
         self, photo: Photo, job: Job, settings: SamplingSettings, read_cached: Callable[[], Tensors]
-    ) -> tuple[SamplingSettings, Tensor | None]:
+    ) -> tuple[SamplingSettings, list[Tensor]]:
         """Return the settings unchanged, since the preview comes from its prompt alone."""
-        return settings, None
+        return settings, []
 
     def reference_images(self, photo: Photo, reader: PhotoReader) -> list[Image.Image]:
         """Return no images, since a prompt has no single right answer."""

@@ -6,10 +6,11 @@ from dataclasses import replace
 
 import torch
 
-from nbtrain.core.prompt_weights import Text
-from nbtrain.data.photos import Companion, Photo
+from nbtrain.data.photos import Companion, Photo, Reference
 from nbtrain.worker.context import Context
 from nbtrain.worker.families.values import Tensors
+from nbtrain.worker.objectives.pairs import source_names
+from nbtrain.worker.sourced_text import EncoderInput, SourcedText
 from nbtrain.worker.training.batches import Batch, Batches
 from nbtrain.worker.training.draws import Draw
 
@@ -28,7 +29,9 @@ def batch(context: Context, count: int, text_shapes: dict[str, torch.Size], chun
     base = context.family.base
     size = (context.setup.resolution, context.setup.resolution)
 
-    def text_of(caption: Text) -> Tensors:
+    def text_of(caption: EncoderInput) -> Tensors:
+        if isinstance(caption, SourcedText):
+            caption = caption.caption
         if context.job.train_text_encoder:
             return {part: ids.repeat(1, int(str(caption))) for part, ids in tokens(context, 1).items()}
         text = {name: torch.randn(1, *shape) for name, shape in text_shapes.items()}
@@ -39,12 +42,13 @@ def batch(context: Context, count: int, text_shapes: dict[str, torch.Size], chun
     def latents_of(photo: Photo, flipped: bool) -> Tensors:
         names = ["mean", "deviation"]
         if base.reads_source:
-            names.append("source")
+            names += source_names(photo)
         return {name: torch.randn(1, *base.latent_shape(*size)) for name in names}
 
     photo = Photo("", "", "", "", size, size)
     if base.reads_source:
-        photo = replace(photo, source_picture=Companion("", "", ""))
+        source = Companion("", "", "")
+        photo = replace(photo, source_picture=source, references=(Reference(source, size),) * base.references)
     draws = []
     for row in range(count):
         caption = str(chunks - row % chunks)  # `text_of` reads it as the number of chunks

@@ -47,6 +47,8 @@ class Fitter:
 
     def __init__(self, job: Job, base: Base) -> None:
         self.job = job
+        # The planner allows for quantised files by itself.
+        base = replace(base, parts={}, small_files={}, packings={})
         self.base = replace(base, adapters={})
         self.fake = FakeJob(job, base, Setup(base.resolution))
         self.parts = {part: self.fake.part(part, torch.float32) for part in base.spec.weighted_parts}
@@ -193,7 +195,7 @@ class Fitter:
     def _timeline(self, *modules: nn.Module) -> Timeline:
         patch = self.base.spec.patch
         joint = None
-        if patch > 1:
+        if self.base.spec.has_large_text_encoder:  # a transformer
             joint = (self.text_shapes["states"][0], patch**2)
         timeline = Timeline(self.batch, self.side_prime, self.latent_side, self.rank, joint)
         for weight in itertools.chain(*(module.parameters() for module in modules)):
@@ -292,7 +294,7 @@ def fit_profile(request: FitProfile, channel: Channel) -> None:
     job = request.job
     mode = request.setup.mode
     file = profile.cached_file(request.base)
-    fitter = Fitter(job, replace(request.base, reads_source=False))
+    fitter = Fitter(job, replace(request.base, reads_source=False, references=0, training_adapter=None))
     known = read_json(file) if file.exists() else fitter.common()
     _write(file, known | {profile.variant(job, mode): fitter.training(job, mode)})
 

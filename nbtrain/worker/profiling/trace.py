@@ -40,6 +40,7 @@ class FakeJob:
     def __init__(self, job: Job, base: Base, setup: Setup, text_shapes: dict[str, torch.Size] | None = None) -> None:
         # Fake CUDA tensors abort in backward on a CPU build of torch, so these are CPU tensors under CUDA's rules.
         setup = replace(setup, device="cpu", processes=1, shard_optimizer=False, compile=False)
+        base = replace(base.with_files_for(setup.quantize), training_adapter=None)  # a trace reads no file
         self.context = Context(job, setup, open_family(base, job), Processes(setup), Channel(lambda event: None))
         self.mode = FakeTensorMode(allow_non_fake_inputs=True)
         self.text_shapes = text_shapes or self._text_shapes()

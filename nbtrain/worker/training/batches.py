@@ -8,13 +8,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from nbtrain.core.prompt_weights import Text
 from nbtrain.data.images.buckets import crop_corner
 from nbtrain.data.photos import Photo
 from nbtrain.worker import meter
 from nbtrain.worker.context import Context
 from nbtrain.worker.families.values import Conditioning, Tensors
 from nbtrain.worker.objectives.catalog import objective_of
+from nbtrain.worker.objectives.pairs import source_names
+from nbtrain.worker.sourced_text import EncoderInput
 from nbtrain.worker.training.draws import Draw
 
 
@@ -41,7 +42,7 @@ class Batches:
     """Turn draws into a `Batch`. Random numbers come from the CPU, so that every device sees the same ones."""
 
     context: Context
-    text_of: Callable[[Text], Tensors]
+    text_of: Callable[[EncoderInput], Tensors]
     latents_of: Callable[[Photo, bool], Tensors]
 
     def __call__(self, draws: list[Draw]) -> Batch:
@@ -50,7 +51,8 @@ class Batches:
         has_mask = any(draw.photo.mask for draw in draws)
         with meter.uncounted():
             columns = _joined([self._row(draw, has_mask) for draw in draws])
-            text = context.family.join_texts([self.text_of(draw.caption) for draw in draws])
+            inputs = [context.encoder_input(draw.caption, draw.photo, draw.flipped) for draw in draws]
+            text = context.family.join_texts([self.text_of(one) for one in inputs])
             if not context.job.train_text_encoder:
                 text = {name: value.to(context.dtype) for name, value in text.items()}
             if context.job.prior_teacher:
@@ -58,7 +60,8 @@ class Batches:
                 if class_rows:
                     columns["teacher_rows"] = torch.tensor(class_rows)
         columns, text = (_to_device(group, context.device) for group in (columns, text))
-        conditioning = Conditioning(text, columns.pop("geometry"), columns.pop("source", None))
+        references = tuple(columns.pop(name) for name in source_names(draws[0].photo)[1:])
+        conditioning = Conditioning(text, columns.pop("geometry"), columns.pop("source", None), references=references)
         return Batch(conditioning=conditioning, **columns)
 
     def _row(self, draw: Draw, has_mask: bool) -> Tensors:

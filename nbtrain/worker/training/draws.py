@@ -82,11 +82,18 @@ class Draws:
                 draws.append(self._class_draw(photo, index // job.prior_every, job.prior_weight / count))
         return draws
 
-    def extreme_captions(self) -> tuple[str, str]:
-        """Return the shortest and the longest caption of any picture."""
+    def extreme_draws(self, keeps_captions: bool) -> tuple[Draw, Draw]:
+        """Return a draw with the shortest caption, and one of the largest picture with the longest.
+
+        With `keeps_captions`, a caption stays with its own picture, since the two are encoded together.
+        """
         photos = [photo for pool in self.pools.values() for photo in pool]
-        captions = sorted((caption for photo in photos for caption in photo.captions), key=len)
-        return captions[0], captions[-1]
+        draws = [Draw(photo, text, flipped=False, weight=0.0, seed=0) for photo in photos for text in photo.captions]
+        draws.sort(key=lambda draw: len(draw.caption))
+        if keeps_captions:
+            return draws[0], draws[-1]
+        largest = max(photos, key=lambda photo: sum(math.prod(shape) for shape in photo.shapes))
+        return draws[0], replace(draws[-1], photo=largest)
 
     def _class_draw(self, photo: Photo, index: int, weight: float) -> Draw:
         """Return a class image's draw.
@@ -133,7 +140,7 @@ def into_passes(draws: list[Draw], micro_batch: int) -> list[list[Draw]]:
     """Split a step's draws into forward passes of at most `micro_batch` draws with the same tensor shapes."""
     by_shape = defaultdict(list)
     for draw in draws:
-        by_shape[draw.photo.bucket, objective_of(draw.photo)].append(draw)
+        by_shape[draw.photo.shapes, objective_of(draw.photo)].append(draw)
     passes = []
     for alike in by_shape.values():
         passes += _in_groups(alike, micro_batch)

@@ -162,20 +162,20 @@ class Loop:
         photos = [photo for pool in self.draws.pools.values() for photo in pool]
         job = self.context.job
         setup = self.context.setup
-        shortest, longest = self.draws.extreme_captions()
-        texts = [self.batches.text_of(shortest), self.batches.text_of(longest)]
-        same_size = len({photo.bucket for photo in photos}) == 1
+        shortest, longest = self.draws.extreme_draws(self.context.family.base.encoder_sees_sources)
+        texts = [
+            self.batches.text_of(self.context.encoder_input(one.caption, one.photo)) for one in (shortest, longest)
+        ]
+        same_size = len({photo.shapes for photo in photos}) == 1
         same_text_shape = all(texts[0][name].shape == value.shape for name, value in texts[1].items())
         same_prior = len({bool(photo.class_prompt) for photo in self.draws.pools[None]}) == 1
         if same_size and same_text_shape and same_prior:
             return  # all steps are alike, so the first one is the test
-        largest = max(photos, key=lambda photo: math.prod(photo.bucket))
-        draw = Draw(largest, longest, flipped=False, weight=0.0, seed=0)
         count = math.ceil(job.images_per_step / self.context.processes.size)
         # A full pass alone, then the largest pass that can find gradients already there.
         attempts = [[min(setup.micro_batch, count)]]
         if count > 1:
             attempts.append([1, min(setup.micro_batch, count - 1)])
         for sizes in attempts:
-            self.trainer.accumulate([[draw] * size for size in sizes], self.batches, trial=True)
+            self.trainer.accumulate([[longest] * size for size in sizes], self.batches, trial=True)
             self.trainer.drop_gradients()

@@ -15,6 +15,7 @@ from nbtrain.worker.adapters.weights import trainable
 from nbtrain.worker.context import Context
 from nbtrain.worker.families.values import Noised, Tensors
 from nbtrain.worker.training.batches import Batch
+from nbtrain.worker.training.training_adapter import TrainingAdapter
 
 
 class TrainingModel(nn.Module):
@@ -42,6 +43,7 @@ class TrainingModel(nn.Module):
             self.weight_dtype = torch.float32
             self.parts = nn.ModuleDict({part: load(part, self.weight_dtype).requires_grad_(True) for part in parts})
         self.adapters = context.adapter.switch(self.parts, context.dtype)
+        self.training_adapter = TrainingAdapter(context, self.parts)
         blocks = family.blocks(self.denoiser)
         if context.setup.compile:
             for block in blocks:
@@ -62,9 +64,9 @@ class TrainingModel(nn.Module):
 
     @contextmanager
     def predicting(self) -> Iterator[None]:
-        """Run the model for inference inside a `with` block: with its adapters on, and without gradients."""
+        """Run the model for inference inside a `with` block: with what it has learned, and without gradients."""
         try:
-            with torch.no_grad(), self.autocast():
+            with torch.no_grad(), self.autocast(), self.training_adapter.taken_out():
                 self.adapters.switch_on()
                 yield
         finally:

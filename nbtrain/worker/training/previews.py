@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -10,6 +11,7 @@ from nbtrain.core import pictures
 from nbtrain.core.errors import summary
 from nbtrain.core.prompt_weights import Text
 from nbtrain.core.run_folder import PREVIEWS
+from nbtrain.data.photos import Photo
 from nbtrain.data.sources import PhotoReader
 from nbtrain.events import Stage
 from nbtrain.publishing.gallery import typed_prompts
@@ -81,14 +83,15 @@ class Previews:
         changes = options.model_dump(include={"width", "height", "steps", "guidance"}, exclude_none=True)
         photo = self.photos[index % len(self.photos)]
         objective = objective_of(photo)
-        sampler, source = objective.preview_inputs(
+        sampler, sources = objective.preview_inputs(
             photo, context.job, replace(context.sampler, **changes), lambda: self.batches.latents_of(photo, False)
         )
         positive_text, negative_text = texts_of(prompt, context)
         with model.predicting():
-            text = self._text(positive_text)
-            negative = self.generator.negative(self._text, negative_text)
-            [result] = self.generator.generate(model.denoiser, text, negative, [seed], sampler, source)
+            text_of = functools.partial(self._text, photo)
+            text = text_of(positive_text)
+            negative = self.generator.negative(text_of, negative_text)
+            [result] = self.generator.generate(model.denoiser, text, negative, [seed], sampler, sources)
 
         image, layout_notes = objective.present(result.image, self._references[photo])
         notes = result.notes(prompt.text, seed, sampler) | layout_notes
@@ -99,9 +102,9 @@ class Previews:
             del notes["prompt"]  # it is a caption, and people pass these files on
         return str(pictures.save_new(image, self.folder / PREVIEWS / f"step-{step}-{index}.png", notes))
 
-    def _text(self, prompt: Text) -> Tensors:
+    def _text(self, photo: Photo, prompt: Text) -> Tensors:
         if not self.context.job.train_text_encoder:
-            return self.batches.text_of(prompt)
+            return self.batches.text_of(self.context.encoder_input(prompt, photo))
         return self.trainer.model.encode_text(self.context.tokens(prompt))
 
 

@@ -10,7 +10,6 @@ from pathlib import Path
 
 from nbtrain import events
 from nbtrain.core.errors import DivergedError, TrainingError, UserError
-from nbtrain.core.prompt_weights import Text
 from nbtrain.data.photos import Photo
 from nbtrain.data.text_load import text_load, variants_each
 from nbtrain.events import Stage
@@ -22,6 +21,7 @@ from nbtrain.worker.context import Context
 from nbtrain.worker.export import checkpoint as export
 from nbtrain.worker.families.values import Tensors
 from nbtrain.worker.objectives.catalog import objective_of
+from nbtrain.worker.sourced_text import EncoderInput
 from nbtrain.worker.training.batches import Batches
 from nbtrain.worker.training.captions import CaptionVariants
 from nbtrain.worker.training.class_images import gather_class_images
@@ -79,7 +79,7 @@ def _opened(request: JobRequest, channel: Channel) -> Iterator[Context]:
 
 
 def _class_images(
-    context: Context, request: JobRequest, texts: TextCache, captions: list[Text]
+    context: Context, request: JobRequest, texts: TextCache, captions: list[EncoderInput]
 ) -> dict[str, list[Photo]]:
     """Return each class prompt's images. `captions` are encoded with the prompts, so that the encoders load once."""
     negative = []
@@ -97,26 +97,39 @@ def _variants(context: Context, request: JobRequest) -> CaptionVariants:
     return CaptionVariants(job, variants_each(job, context.family.base, len(request.photos)))
 
 
-def _captions(context: Context, request: JobRequest) -> list[Text]:
+def _captions(context: Context, request: JobRequest) -> list[EncoderInput]:
     """Return every caption that a photo or one of the user's class images can be trained with."""
     variants = _variants(context, request)
-    captions: list[Text] = [text for photo in request.photos for text in variants.all_of(photo)]
+    drops_inputs = any(objective_of(photo).input_dropout(context.job) for photo in request.photos)
+    captions: list[EncoderInput] = []
+    for photo in request.photos:
+        own = list(variants.all_of(photo))
+        if context.job.caption_dropout or drops_inputs:
+            own.append("")
+        for flipped in _flips(context):
+            captions += [context.encoder_input(text, photo, flipped) for text in own]
     for images in request.own_class_images.values():
         for image in images:
             captions += image.captions
-    drops_inputs = any(objective_of(photo).input_dropout(context.job) for photo in request.photos)
-    if context.job.caption_dropout or drops_inputs:
-        captions.append("")
     return captions
 
 
-def _preview_texts(context: Context, request: JobRequest) -> list[Text]:
+def _flips(context: Context) -> tuple[bool, ...]:
+    """Return whether a photo is flipped, for each way in which it is trained on."""
+    if context.job.flip:
+        return False, True
+    return (False,)
+
+
+def _preview_texts(context: Context, request: JobRequest) -> list[EncoderInput]:
     texts = []
-    for prompt in request.preview_prompts:
+    photos = request.validation_photos
+    for index, prompt in enumerate(request.preview_prompts):
+        photo = photos[index % len(photos)]
         positive, negative = texts_of(prompt, context)
-        texts.append(positive)
+        texts.append(context.encoder_input(positive, photo))
         if context.family.base.takes_negative_prompt:
-            texts.append(negative)
+            texts.append(context.encoder_input(negative, photo))
     return texts
 
 
@@ -166,11 +179,7 @@ def _prepare_data(context: Context, request: Train) -> tuple[Batches, Draws, Tex
             to_encode += _captions(context, request)
     class_images = _class_images(context, request, texts, to_encode)
     context.release_memory()
-    views = []
-    for photo in request.photos:
-        views.append((photo, False))
-        if job.flip:
-            views.append((photo, True))
+    views = [(photo, flipped) for photo in request.photos for flipped in _flips(context)]
     for images in class_images.values():
         views += [(image, False) for image in images]
     latents.fill(views)
@@ -181,7 +190,7 @@ def _prepare_data(context: Context, request: Train) -> tuple[Batches, Draws, Tex
     if round_size:
         rounds = TextRounds(context, request, draws, round_size)
 
-    def text_of(text: Text) -> Tensors:
+    def text_of(text: EncoderInput) -> Tensors:
         if job.train_text_encoder:
             assert isinstance(text, str)
             return context.family.tokenize([text])

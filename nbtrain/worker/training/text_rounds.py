@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from nbtrain.core.prompt_weights import Text
 from nbtrain.tasks import Train
 from nbtrain.worker.cache import TextCache
 from nbtrain.worker.context import Context
+from nbtrain.worker.sourced_text import EncoderInput
 from nbtrain.worker.training.draws import Draws
 from nbtrain.worker.training.loop import MAX_BAD_LOSSES
 from nbtrain.worker.training.validation import spread_through
@@ -19,19 +19,21 @@ class TextRounds:
         self.draws = draws
         self.size = size
         self.cache = TextCache(context, owner=request.record.id)
-        self.texts: set[Text] = set()
+        self.texts: set[EncoderInput] = set()
         """The captions of the present round."""
         # The checks before and between the steps read these in every round.
-        self._always = list(draws.extreme_captions())
+        extremes = draws.extreme_draws(context.family.base.encoder_sees_sources)
+        self._always = [context.encoder_input(draw.caption, draw.photo) for draw in extremes]
         for photos in (request.validation_photos, request.trained_photos, draws.pools[None]):
-            self._always += [photo.caption for photo in spread_through(photos)]
+            self._always += [context.encoder_input(photo.caption, photo) for photo in spread_through(photos)]
 
     def encode_from(self, first: int, steps_left: int) -> int:
         """Encode the captions of the draws from number `first` on. Return the first number after the round."""
         texts = dict.fromkeys(self._always)
 
         def add(number: int) -> None:
-            texts.update(dict.fromkeys(draw.caption for draw in self.draws.step(number)))
+            for draw in self.draws.step(number):
+                texts[self.context.encoder_input(draw.caption, draw.photo, draw.flipped)] = None
 
         end = first
         while end == first or (len(texts) < self.size and end < first + steps_left):

@@ -81,6 +81,8 @@ class Field(Labelled):
     def display_setting(self, given: Any, default: Any) -> None:
         """Show the value that the user has given, or else the default in grey."""
         if not self.choices:
+            if isinstance(given, list | tuple) and not self.is_list:  # several places, in a box of one line
+                given = " | ".join(map(str, given))
             self.control.value = _shown(given)
             self.control.placeholder = _shown(default) or "\u200b"  # ipywidgets' own blank placeholder
             return

@@ -7,6 +7,7 @@ from typing import Any
 
 import ipywidgets as widgets
 
+from nbtrain.settings.field_types import as_list
 from nbtrain_widgets import parts
 from nbtrain_widgets.job_form.fields import Labelled
 
@@ -15,7 +16,8 @@ _QUESTIONS = {
     "sources": (
         "Before pictures",
         "among the photos",
-        "Upload a zip with before/ and after/, or files such as a_before.png and a_after.png. Or give their folder.",
+        "Upload a zip with before/ and after/, or files such as a_before.png and a_after.png. Or give their folder."
+        " For several sources, name each: person | jacket.",
     ),
     "prompt": ("Instruction", "edit the picture", 'What the edit does, such as "make it night". Captions overrule it.'),
     "degrade": ("Times smaller", "4", "nbtrain shrinks each photo by this factor, and the model learns to undo that."),
@@ -36,5 +38,5 @@ class PairQuestions(widgets.VBox):
     def display(self, kind: str, typed: dict[str, Any]) -> None:
         """Show the questions that this kind of job asks, with what was typed."""
         for name, question in self.questions.items():
-            question.display(typed.get(name, ""))
+            question.display(" | ".join(map(str, as_list(typed.get(name)))))
             parts.show(question, name in _ASKED.get(kind, ()))

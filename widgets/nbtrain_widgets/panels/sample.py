@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pathlib import PurePath
 from typing import Any
 
 import ipywidgets as widgets
@@ -9,6 +10,7 @@ import ipywidgets as widgets
 from nbtrain import Run
 from nbtrain.core.families.catalog import FAMILIES
 from nbtrain.kernel.sampling.sampler import USUAL_DENOISE
+from nbtrain.settings.field_types import as_list
 from nbtrain.settings.samplers import FLOW_SAMPLER, SAMPLERS
 from nbtrain_widgets import parts
 from nbtrain_widgets.panels.panel import Panel
@@ -34,6 +36,8 @@ class SamplePanel(Panel):
         self.turbo = widgets.Checkbox(False, description="Turbo", indent=False, layout={"width": "80px"})
         self.turbo.observe(lambda _: self._use_usual_steps(), "value")
         self.source = SourcePicker()
+        self.references = widgets.VBox()
+        """A picker for each further source."""
         self.sampler = widgets.Dropdown()
         self.hires = widgets.BoundedFloatText(1.0, min=1, max=4, step=0.25)
         self.denoise = widgets.BoundedFloatText(USUAL_DENOISE, min=0.05, max=1, step=0.05)
@@ -49,6 +53,7 @@ class SamplePanel(Panel):
                 parts.labelled("Negative prompt", self.negative, "160px"),
             ),
             self.source,
+            self.references,
             parts.row(
                 *(parts.labelled(name, control) for name, control in (self.numbers | {"size": self.size}).items())
             ),
@@ -84,10 +89,26 @@ class SamplePanel(Panel):
         self.sampler.value = self.run.job.sampler
         parts.show(self.more, not self.run.job.objective.takes_source)
         parts.show(self.source, self.run.job.objective.takes_source)
-        has_turbo = FAMILIES[self.run.record.base.family].turbo is not None
+        self._offer_references()
+        spec = FAMILIES[self.run.record.base.family]
+        has_turbo = spec.turbo is not None and not spec.names_turbo(self.run.job.model)
         parts.show(self.turbo, has_turbo)
         if not has_turbo:
             self.turbo.value = False
+
+    def _offer_references(self) -> None:
+        """Show a picker for each of the run's further sources, and keep what was chosen in those that stay."""
+        job = self.run.job
+        pickers = list(self.references.children[: len(job.further_sources)])
+        while len(pickers) < len(job.further_sources):
+            pickers.append(SourcePicker())
+        self.references.children = pickers
+        self.source.name("")
+        if pickers:
+            for number, (picker, place) in enumerate(
+                zip([self.source, *pickers], as_list(job.sources), strict=True), 1
+            ):
+                picker.name(f"Source {number}: {PurePath(place).name}")
 
     def _use_usual_steps(self) -> None:
         turbo = FAMILIES[self.run.record.base.family].turbo
@@ -108,7 +129,7 @@ class SamplePanel(Panel):
             "sampler": self.sampler.value,
         }
         if self.run.job.objective.takes_source:
-            choices["source"] = self.source.chosen()
+            choices["source"] = [picker.chosen() for picker in (self.source, *self.references.children)]
             if self.size.value == self.run.record.resolution:
                 choices["size"] = None  # the source decides
         else:

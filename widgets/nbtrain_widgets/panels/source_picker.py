@@ -28,8 +28,15 @@ class SourcePicker(widgets.VBox):
         self.upload = Bridge(["uploader.js", "source_upload.js"], self.receiver.handlers)
         self.shown = widgets.HTML()
         self._uploads: tempfile.TemporaryDirectory[str] | None = None
-        super().__init__([parts.row(self.upload, self.path), self.shown])
+        self.heading = widgets.HTML()
+        self.name("")
+        super().__init__([self.heading, parts.row(self.upload, self.path), self.shown])
         self.add_class("nbtrain-source")
+
+    def name(self, heading: str) -> None:
+        """Say which of several sources this is. An empty heading is hidden."""
+        self.heading.value = parts.text(heading, small=True)
+        parts.show(self.heading, heading)
 
     def chosen(self) -> str:
         """Return the source's path. Raises `UserError` if there is none yet."""
