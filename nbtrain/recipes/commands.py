@@ -25,6 +25,9 @@ _PYTHON_CALL = re.compile(r"[\w.]+\(")
 # `--rank`, or `--rank=4`.
 _FLAG = re.compile(r"(?s)--?(?P<name>[A-Za-z][\w-]*+)(?:=(?P<value>.*))?")
 _TRAINING_FLAGS = {"learning_rate", "unet_lr", "max_train_steps", "max_train_epochs", "instance_prompt"}
+_CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".toml")
+CONFIG_RUNNERS = ("run.py", "train.py")
+"""The scripts of ai-toolkit, OneTrainer and diffusion-pipe, which take nothing but a config."""
 
 
 @dataclass
@@ -142,9 +145,12 @@ def _training_command(words: list[str], variables: Variables) -> Command | None:
             arguments = words[index + 1 :]
             break
     flags = flags_of(arguments)
-    has_settings = not flags.keys().isdisjoint(OTHER_NAMES) or (script and "config_file" in flags)
+    has_settings = not flags.keys().isdisjoint(OTHER_NAMES) or (script and flags.keys() & {"config_file", "dit"})
     is_training = "train" in script or "tune" in script or flags.keys() & _TRAINING_FLAGS
-    if not (has_settings and is_training):
+    configs = [word.rpartition("=")[2] for word in arguments if word.endswith(_CONFIG_SUFFIXES)]
+    if script in CONFIG_RUNNERS and configs and not has_settings:
+        flags = {"config_file": configs[0]}
+    elif not (has_settings and (is_training or "inversion" in script)):
         return None
     command = Command(script, flags, flags_of(launcher), _stray_unknowns(arguments))
     if variables["PWD"] != ".":

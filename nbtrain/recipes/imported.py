@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,12 +10,18 @@ from typing import Any
 from nbtrain.core.errors import UserError, listing
 from nbtrain.core.files import free_name
 from nbtrain.core.secrets import without_tokens
-from nbtrain.data.captions.triggers import trigger_candidates
+from nbtrain.core.text import looks_like_hub_id
+from nbtrain.data.captions.triggers import telling_words, trigger_candidates, trigger_of
+from nbtrain.recipes.subsets import entries_in
 from nbtrain.recipes.translation import Translation
 from nbtrain.runs.differences import in_words
 from nbtrain.settings.defaults import is_practice
-from nbtrain.settings.job import Job
+from nbtrain.settings.job import Concept, Job
 from nbtrain.settings.rates import rate_warnings
+
+_OF_THE_SUBJECT = ("prompt", "class_prompt", "class_images", "trigger")
+# Settings that say how a project's own photos are read.
+_OF_THE_PHOTOS = ("add_trigger", "sources", "degrade", "kohya_folders", "caption_lines", "caption_column")
 
 
 @dataclass(frozen=True)
@@ -74,6 +81,7 @@ class Imported:
         """Return the import as it applies to the project in `folder`, whose settings are `own`.
 
         The project keeps its output. It also keeps its photos and its model where the recipe has only placeholders.
+        With its photos, it keeps what it says that they show.
         """
         recipe = self.recipe
         kept = ["output"]
@@ -82,10 +90,15 @@ class Imported:
             if own.keys() & {"images", "concepts"}:  # the recipe says nothing of the project's folders
                 recipe.settings.pop("kohya_folders", None)
             kept += ["images", "concepts"]
-            if "prompt" not in recipe.settings:
+            if _has_photos(own, folder):
+                self._give_up_subject(own)
+                kept += [*_OF_THE_SUBJECT, *_OF_THE_PHOTOS]
+            elif "prompt" not in recipe.settings:
                 kept.append("prompt")
         if "model" in recipe.stand_ins and recipe.settings["model"] == "sd15":  # it says nothing, not even a family
             kept.append("model")
+        if "sources" in recipe.settings:  # the recipe's pairs have no class, and need no other sources
+            kept = [name for name in kept if name not in ("class_prompt", "class_images", "degrade")]
         for name in kept:
             if name not in own:
                 continue
@@ -93,6 +106,29 @@ class Imported:
             recipe.to_check = [line for line in recipe.to_check if not line.startswith(f"{name}: ")]
         recipe.folders = [folder]
         return Imported.of(recipe, self.kind)
+
+    def _give_up_subject(self, own: dict[str, Any]) -> None:
+        """Remove what the recipe says of its own subject, and put the project's subject in its previews."""
+        recipe = self.recipe
+        theirs = self.job.all_concepts[0]
+        ours = Concept.model_construct(images="", **{name: own.get(name) for name in _OF_THE_SUBJECT})
+        if "preview_prompts" in recipe.settings:
+            recipe.settings["preview_prompts"] = [_renamed(line, theirs, ours) for line in self.job.preview_prompts]
+
+        for name in _OF_THE_SUBJECT:
+            value = recipe.settings.pop(name, None)
+            if value and value != own.get(name):
+                recipe.drop(f"the recipe's {name}", "the project keeps its photos, and so its Name and Class")
+        recipe.settings.pop("generate_class_images", None)
+        recipe.to_check = [line for line in recipe.to_check if not line.startswith(("captions: ", "prompt: "))]
+        needs_trigger = self.job.embedding_vectors or self.job.add_trigger
+        if needs_trigger and trigger_of(ours):
+            recipe.put("trigger", trigger_of(ours), how="the project's")
+        elif self.job.embedding_vectors:  # an embedding cannot do without a word
+            recipe.put("trigger", theirs.trigger, how="since the project has no Name")
+            recipe.dropped.pop("the recipe's trigger")
+        else:
+            recipe.settings.pop("add_trigger", None)
 
     def save(self, file: Path) -> Path | None:
         """Write the job to `file`. If that held something else, keep a backup and return its path, or else None."""
@@ -108,6 +144,27 @@ class Imported:
         if before == file.read_bytes():
             backup.unlink()
         return backup if backup.exists() else None
+
+
+def _has_photos(own: dict[str, Any], folder: Path) -> bool:
+    """Return whether the project in `folder`, whose settings are `own`, has any photos yet."""
+    images = str(own.get("images", ""))
+    if own.get("concepts") or looks_like_hub_id(images, folder):
+        return True
+    return bool(images and entries_in(folder / images))
+
+
+def _renamed(prompt: str, theirs: Concept, ours: Concept) -> str:
+    """Return a prompt about their subject as one about ours. "sks dog" is replaced whole, and "sks" by itself too."""
+    their_trigger = trigger_of(theirs)
+    our_trigger = trigger_of(ours)
+    if not their_trigger or not our_trigger:
+        return prompt
+    replacements = {their_trigger: our_trigger}
+    if theirs.prompt and ours.prompt:
+        replacements[" ".join(telling_words(theirs.prompt)) or their_trigger] = " ".join(telling_words(ours.prompt))
+    longest_first = "|".join(map(re.escape, reversed(replacements)))
+    return re.sub(rf"(?<!\w)(?:{longest_first})(?!\w)", lambda words: replacements[words[0]], prompt)
 
 
 def _trigger_doubts(job: Job) -> list[str]:

@@ -29,8 +29,10 @@ _COMMAND_IN_STRING = re.compile(r'''(?m)^\w++ *+= *+f?"""\s*+!?((?:accelerate|py
 _COMMENT_LINE = re.compile(r"(?i)#|::|rem\s|```")
 # The mark at the end of a line that goes on: \ in a shell, ^ in a batch file, ` in PowerShell. A comment may follow.
 _CONTINUATION = re.compile(r"(?:[\\^]|(?<!\S)`)(?:\s++#.*)?$")
-# Such a mark whose line break was lost, as in "--seed=1 \ --rank=4".
-_STRAY_CONTINUATION = re.compile(r"\\\s*+(?=--)")
+# Such a mark whose line break was lost, as in "--seed=1 \ --rank=4" or "--seed=1 ^--rank=4".
+_STRAY_CONTINUATION = re.compile(r"[\\^]\s*+(?=--)")
+# A sign that a batch file escapes with a caret, as in "cats^&dogs".
+_CARET_ESCAPE = re.compile(r"\^([&|<>()^])")
 # The comment in "--rank=4  # small".
 _TRAILING_COMMENT = re.compile(r"""\s#[^"']*+$""")
 
@@ -40,7 +42,7 @@ _PIECE = re.compile(
     r"|(?P<space>\s++)"
     r"|(?P<blank><[^<>\s][^<>]{0,200}+>)"  # <your token>
     r"|(?P<end>&&|\|\|?|;|\d?>>?|&)"  # what ends a statement, such as && or 2>
-    r"""|(?P<bare>(?:\\ |\{[^{}\n]{0,200}+\}|[^\s'"&|;<>])++|.)"""  # --rank=4, my\ photos or {photos * 100}
+    r"""|(?P<bare>(?:\\ |\^[&|<>]|\{[^{}\n]{0,200}+\}|[^\s'"&|;<>])++|.)"""  # --rank=4, my\ photos or {photos * 100}
 )
 # A blank in quotes, such as "<your prompt>". Without a space it is a real token, such as "<s0>".
 _QUOTED_BLANK = re.compile(r"""["']<[^<> ]*+ [^<>]++>["']""")
@@ -127,10 +129,10 @@ def _with_hyphens(flag: re.Match[str]) -> str:
 
 
 def _unescaped(text: str, is_quoted: bool) -> str:
-    """Remove a piece's double quotes and the escapes of quotes inside them, or else the escapes of its spaces."""
+    """Remove a piece's double quotes and the escapes of quotes inside them, or else those of its spaces and signs."""
     if is_quoted:
         return text[1:-1].replace('\\"', '"')
-    return text.replace("\\ ", " ")
+    return _CARET_ESCAPE.sub(r"\1", text.replace("\\ ", " "))
 
 
 def _joined(word: str, more: str) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 import re
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,12 +14,15 @@ from nbtrain.core.errors import UserError
 from nbtrain.core.families.catalog import PRESETS
 from nbtrain.core.secrets import holds_token, without_tokens
 from nbtrain.core.text import clean_location, is_windows_path, looks_like_hub_id
+from nbtrain.recipes.names import Names
 from nbtrain.recipes.variables import Unknown
 from nbtrain.settings.job import POLICIES, Job
 from nbtrain.settings.other_names import OTHER_NAMES, SECRET, Fate
 
 DEFAULT = "the source's default"
 _NOTHING: tuple[object, ...] = (None, False, "", [], "none", "no", "false")
+# Options whose names end as a secret's does, but are about a token of a prompt.
+_WORD_OPTIONS = ("placeholder_token", "initializer_token", "num_vectors_per_token")
 # A key in a link's query, such as "token=abc&".
 _TOKEN_IN_QUERY = re.compile(r"(?i)(?<=[?&])(access_token|token|api_?key)=[^&]*&?")
 
@@ -35,6 +39,8 @@ class Translation:
         self.options: dict[str, Any] = {}
         """The source's options that have not been consumed yet."""
         self.folders = folders
+        self.names: Names = OTHER_NAMES
+        """The trainer's table, which `sort_the_rest` goes by."""
         self.said: set[str] = set()
         """The names of all options that the source gave."""
         self.unmentioned: dict[str, None] = {}
@@ -58,7 +64,8 @@ class Translation:
             if isinstance(value, str) and "://" in value and holds_token(value):  # keep the link itself
                 self.drop(f"the token in {name}", "a token never goes into a job; set it as a secret")
                 value = _TOKEN_IN_QUERY.sub("", value).rstrip("?&")
-            if SECRET.search(name) or holds_token([name, value]):
+            is_secret = SECRET.search(name.rpartition(".")[2]) and name not in _WORD_OPTIONS
+            if is_secret or holds_token([name, value]):
                 if not is_nothing(value):
                     self.drop(name, "a token never goes into a job; run `hf auth login`, or set it as a secret")
             elif isinstance(value, Unknown):
@@ -70,6 +77,28 @@ class Translation:
                 self.said.add(name)
                 if not is_nothing(value):
                     self.unmentioned[name] = None
+
+    def add_data_sets(self, data_sets: list[dict[str, Any]], own: Collection[str]) -> list[Translation]:
+        """Add the options of a recipe's data sets, and return a reader for each data set.
+
+        The options in `own` may differ between data sets, and are left to those readers. The others hold for the whole
+        job, so the first data set's count.
+        """
+        if not data_sets:
+            return []
+        first = data_sets[0]
+        for data_set in data_sets:
+            self.add({name: value for name, value in data_set.items() if name in own})
+            for name in sorted(data_set.keys() | first.keys()):
+                if name not in own and data_set.get(name) != first.get(name):
+                    self.drop(f"{name} of the other data sets", "all photos are trained as the first data set's are")
+        self.add(first)
+        self.take(*own)
+        return [Translation(data_set, self.folders) for data_set in data_sets]
+
+    def tables(self, name: str) -> list[dict[str, Any]]:
+        """Consume an option that lists tables, such as data sets, and return those."""
+        return as_tables(self.take(name), name)
 
     def take(self, *names: str) -> Any:
         """Consume all of these options, and return the first value among them that is not empty, or None."""
@@ -90,6 +119,13 @@ class Translation:
         values = [self.take(name) for name in names]
         return any(not is_nothing(value) for value in values)
 
+    def switch(self, name: str, default: bool) -> bool:
+        """Consume an option, and return whether it is on. One that is left out has the trainer's `default`."""
+        value = self.take(name)
+        if value is None:
+            return default
+        return not is_nothing(value)
+
     def number(self, name: str, default: float) -> float:
         """Consume an option, and return it as a number: an int if it is whole. Of a list, the first item counts."""
         value = self.take(name)
@@ -102,10 +138,7 @@ class Translation:
             with suppress(ValueError, TypeError, OverflowError):
                 number = float(value)
         if math.isnan(number) or abs(number) >= 2**63:
-            raise UserError(
-                f"{name} is {str(value)[:60]!r} in the recipe, and has to be a number. Fix it there.",
-                code="not_a_number",
-            )
+            raise not_a_number(name, value)
         if str(value).isdecimal():
             with suppress(ValueError):  # more digits than int() reads
                 return int(value)  # a float would round a large seed
@@ -184,9 +217,9 @@ class Translation:
             ) from None
 
     def sort_the_rest(self) -> None:
-        """Handle all remaining options as `OTHER_NAMES` says. One that is switched off is not reported."""
+        """Handle all remaining options as `names` says. One that is switched off is not reported."""
         for name in list(self.options):
-            meaning = OTHER_NAMES.get(name)
+            meaning = self.names.get(name) or self.names.get(f"*.{name.rpartition('.')[2]}")
             value = self.options[name]
             if is_nothing(value) or (meaning and _as_number(value) in meaning.idle):
                 del self.options[name]
@@ -203,6 +236,24 @@ class Translation:
             else:
                 self.drop(name, "nbtrain has no such setting")
         self.options.clear()
+
+
+def not_a_number(name: str, value: Any) -> UserError:
+    """Return the error for an option that has to be a number."""
+    message = f"{name} is {str(value)[:60]!r} in the recipe, and has to be a number. Fix it there."
+    return UserError(message, code="not_a_number")
+
+
+def as_tables(value: Any, name: str) -> list[dict[str, Any]]:
+    """Return the `value` of the option `name` as a list of tables. Raises `UserError` if it has another shape."""
+    if value is None:
+        return []
+    if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
+        raise UserError(
+            f"{name} has to be a list of tables, as in that trainer's examples. Fix it in the recipe.",
+            code="invalid_recipe_layout",
+        )
+    return value
 
 
 def is_nothing(value: Any) -> bool:

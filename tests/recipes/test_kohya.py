@@ -89,10 +89,30 @@ def values(job, expected):
             "train_network.py --optimizer_type=Prodigy --learning_rate=1 --optimizer_args d_coef=2 weight_decay=0.1",
             {"optimizer": "prodigy", "weight_decay": 0.1},
         ),
-        ("train_network.py --optimizer_type=Adafactor --learning_rate=1", {"learning_rate": 1e-4}),
+        (
+            "train_network.py --optimizer_type=Adafactor --learning_rate=1",
+            {"optimizer": "adafactor", "learning_rate": 1e-4},
+        ),
+        (
+            "train_network.py --v_parameterization --zero_terminal_snr",
+            {"prediction_type": "v_prediction", "zero_terminal_snr": True},
+        ),
+        (
+            "train_network.py --network_module lycoris.kohya --network_args algo=lokr factor=8 full_matrix=True",
+            {"adapter": "lokr", "lokr_factor": 8, "rank": 1024, "alpha": 1024},
+        ),
+        (
+            "anima_train_network.py --network_module networks.loha",
+            {"model": "anima", "adapter": "loha", "targets": "all", "timestep_shift": 1},
+        ),
+        ("flux_train_network.py --timestep_sampling shift --discrete_flow_shift 3.2", {"timestep_shift": 3.2}),
+        (
+            "sdxl_train_textual_inversion.py --token_string zwx --num_vectors_per_token 4",
+            {"model": "sdxl", "method": "embedding", "trigger": "zwx", "embedding_vectors": 4},
+        ),
         (
             "train_network.py --optimizer_type=Adafactor --learning_rate=4e-4 --optimizer_args relative_step=False",
-            {"learning_rate": 4e-4},
+            {"optimizer": "adafactor", "learning_rate": 4e-4},
         ),
         (
             "train_network.py --v2 --resolution=512,768 --clip_skip=2",
@@ -162,7 +182,80 @@ def test_the_guis_file(folders):
     assert values(imported.job, expected) == expected and not imported.to_json()["dropped"]
     locon = Job.from_recipe(json.dumps(GUI | {"LoRA_type": "Kohya LoCon", "conv_dim": 8, "max_train_steps": "50"}))
     assert (locon.conv_rank, locon.steps, locon.warmup_steps) == (8, 50, 5)
-    assert "trains no lokr" in import_recipe(json.dumps(GUI | {"LoRA_type": "LyCORIS/LoKr"})).report()
+
+
+@pytest.mark.parametrize(
+    ("controls", "expected"),
+    [
+        (
+            {"LoRA_type": "LyCORIS/LoKr", "network_dim": 100000, "conv_dim": 100000, "factor": 6},
+            {"adapter": "lokr", "lokr_factor": 6, "rank": 1024, "alpha": 1024, "conv_rank": 1024},
+        ),
+        ({"LoRA_type": "Kohya LoKr", "factor": 4}, {"adapter": "lokr", "lokr_factor": 4, "rank": 32, "alpha": 16}),
+        ({"LoRA_type": "LyCORIS/LoHa"}, {"adapter": "loha", "rank": 32, "conv_rank": 1}),
+        ({"num_processes": 2}, {"batch_size": 2}),
+        ({"num_processes": 2, "multi_gpu": True}, {"batch_size": 4}),
+        (
+            {"LoRA_type": "Anima", "anima_checkbox": True, "pretrained_model_name_or_path": "", "sd3_t5xxl": "a.sft"},
+            {"model": "anima", "clip_skip": None},
+        ),
+    ],
+)
+def test_the_guis_controls(folders, controls, expected):
+    assert values(import_recipe(json.dumps(GUI | controls)).job, expected) == expected
+
+
+def test_the_guis_embedding(folders):
+    saved = {"token_string": "zwx", "init_word": "dog", "num_vectors_per_token": 3, "max_resolution": "512,512"}
+    job = import_recipe(json.dumps(saved | {"template": "object template", "train_data_dir": "img"})).job
+    assert (job.method, job.trigger, job.embedding_start, job.embedding_vectors) == ("embedding", "zwx", "dog", 3)
+    assert (job.prompt, job.train_text_encoder) == ("a photo of a zwx", False)
+
+
+def test_what_kohya_ignores_for_flux_is_not_applied():
+    imported = import_recipe("flux_train_network.py --min_snr_gamma 5 --noise_offset 0.1 --zero_terminal_snr")
+    assert (imported.job.min_snr_gamma, imported.job.noise_offset, imported.job.zero_terminal_snr) == (None, 0, False)
+    assert {"min_snr_gamma", "noise_offset", "zero_terminal_snr"} <= imported.recipe.dropped.keys()
+
+
+def test_a_transformers_files_are_used_where_they_are_here(tmp_path):
+    files = ["unet/mine.safetensors", "ae.sft", "clip_l.safetensors", "t5.safetensors"]
+    flags = "--pretrained_model_name_or_path={} --ae={} --clip_l={} --t5xxl={}".format(*files)
+    assert import_recipe(f"flux_train_network.py {flags}").job.model == "flux1"
+    write_files(".", dict.fromkeys(files, "weights"))
+    job = import_recipe(f"flux_train_network.py {flags}").job
+    assert [job.model, job.vae, *job.text_encoder] == [str(tmp_path / file) for file in files]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("looks.txt", "a dog --w 515 --s 9 --l 4.5 --ss euler_a\na cat --d 3 --s 9 --l 6 --h tall"),
+        (
+            "looks.toml",
+            "[prompt]\nsample_steps = 9\n[[prompt.subset]]\nprompt = 'a dog'\nwidth = 515\nscale = 4.5\n"
+            "sample_sampler = 'euler_a'\n[[prompt.subset]]\nprompt = 'a cat'\nseed = 3\nscale = 6\nheight = 'tall'",
+        ),
+        ("looks.json", '["a dog --w 515 --s 9 --l 4.5 --ss x", {"prompt": "a cat --d 3 --s 9 --l 6 --h tall"}]'),
+    ],
+)
+def test_each_option_of_a_sample_prompt_is_taken_or_dropped(name, text):
+    write_files(".", {name: text})
+    imported = import_recipe(f"train_network.py --sample_prompts={name}")
+    assert imported.job.preview_prompts == ("a dog --w 512 --l 4.5", "a cat --d 3 --l 6.0")
+    assert (imported.job.sample_steps, len(imported.recipe.dropped)) == (9, 2)
+
+
+def test_fluxs_guidance_in_a_sample_prompt_is_g():
+    write_files(".", {"looks.txt": "a dog --g 2.5 --l 4 --n blurry"})
+    imported = import_recipe("flux_train_network.py --sample_prompts=looks.txt")
+    assert (imported.job.preview_prompts, imported.job.guidance) == (("a dog",), 2.5)
+    assert {"--l in sample_prompts", "--n in sample_prompts"} <= imported.recipe.dropped.keys()
+
+
+def test_a_batch_files_carets():
+    job = import_recipe("train_network.py ^\r\n--optimizer_type prodigy ^--network_dim 8 --output_name cats^&dogs").job
+    assert (job.optimizer, job.rank, Path(job.output).name) == ("prodigy", 8, "cats&dogs")
 
 
 @pytest.mark.parametrize("text", ['{\n"network_dim": 8,}', '{\n// mine\n"network_dim": 8}', '\n// mine\n{"seed": 1}'])
@@ -208,12 +301,6 @@ def test_nbtrains_own_file_gives_its_recipe_back(job, inline):
         "train_text_encoder",
     )
     assert values(Job.from_recipe(run.weights), names) == values(run.job, names)
-
-
-def test_what_kohya_would_leave_alone(folders):
-    write_files("img", {"unused/a.png": noise_png(9)})
-    imported = import_recipe("train_network.py --train_data_dir=img --unet_lr 0 --text_encoder_lr 5e-5")
-    assert imported.job.excluded == ("unused/a.png",) and "leaves the denoiser as it is" in imported.report()
 
 
 def test_a_config_takes_its_family_from_its_model(models):

@@ -13,8 +13,9 @@ from nbtrain.recipes.importing import without_secrets
 from nbtrain_widgets import parts
 
 _ABOUT = (
-    "Paste a command for diffusers or kohya, a kohya config, or the path of one or of a LoRA file. It is read, and"
-    " never run. Its settings take the place of the form's; your photos and captions stay."
+    "Paste a command or a config for diffusers, kohya, musubi-tuner, ai-toolkit or OneTrainer, or the path of one or of"
+    " a LoRA file. It is read, and never run. Its settings take the place of the form's; your photos stay, with their"
+    " captions, Name and Class."
 )
 
 

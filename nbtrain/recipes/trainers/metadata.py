@@ -13,13 +13,25 @@ from nbtrain.core.text import looks_like_hub_id
 from nbtrain.data.layouts.kohya_folders import kohya_folder
 from nbtrain.loras.fitting import open_lora
 from nbtrain.loras.starting import settings_of
-from nbtrain.recipes import kohya
+from nbtrain.recipes import refusals
+from nbtrain.recipes.base_models import klein_of
+from nbtrain.recipes.trainers import kohya
 from nbtrain.recipes.translation import Translation, is_nothing
 from nbtrain.settings.other_names import OTHER_NAMES
 
 _RENAMED = {"batch_size_per_device": "train_batch_size", "debiased_estimation": "debiased_estimation_loss"}
 _ALSO_READ = ("v2", "network_module")
-_OF_THE_DATA = ("datasets", "subsets", "num_repeats", "class_tokens", "image_dir", "epoch", "num_epochs")
+_OF_THE_LAYERS = ("adapter", "lokr_factor", "rank", "alpha", "targets", "conv_rank", "conv_alpha", "dora")
+_OF_THE_DATA = (
+    "datasets",
+    "subsets",
+    "num_repeats",
+    "class_tokens",
+    "image_dir",
+    "metadata_file",
+    "epoch",
+    "num_epochs",
+)
 
 
 def translate(metadata: dict[str, Any], file: Path | None, folders: list[Path]) -> Translation:
@@ -42,18 +54,10 @@ def translate(metadata: dict[str, Any], file: Path | None, folders: list[Path]) 
     if layers:
         options["network_train_unet_only"] = not layers["train_text_encoder"]
     version = str(noted.get("base_model_version", ""))
-    family = family or _family_of_version(version)
+    family = family or _family_of_version(version, is_v2=noted.get("v2") == "True")
     base_name = str(noted.get("sd_model_name", ""))
     is_on_the_hub = looks_like_hub_id(base_name) and "://" not in base_name
-    if is_on_the_hub:
-        model = base_name
-    elif family:
-        model = family
-    elif noted.get("v2") == "True":
-        model = "sd21"
-    else:
-        model = "sd15"
-    options["pretrained_model_name_or_path"] = model
+    options["pretrained_model_name_or_path"] = base_name if is_on_the_hub else family
 
     stand_ins: list[dict[str, Any]] = [{"image_dir": "photos", "class_tokens": _prompt(noted, subsets, is_reg=False)}]
     if not is_nothing(noted.get("num_reg_images")):
@@ -62,11 +66,12 @@ def translate(metadata: dict[str, Any], file: Path | None, folders: list[Path]) 
 
     recipe = Translation(options, folders)
     recipe.stand_ins.add("images")
-    kohya.translate(recipe, f"{family or version}_train_network.py", 1)
+    kohya.translate(recipe, "train_network.py", "sd15" if family == "practice" else family)
     if layers:
-        for setting in ("rank", "alpha", "targets", "conv_rank", "conv_alpha", "dora"):
-            recipe.settings.pop(setting, None)
-            if layers[setting]:
+        for setting in _OF_THE_LAYERS:
+            if setting in layers:
+                recipe.settings.pop(setting, None)
+            if layers.get(setting):
                 recipe.put(setting, layers[setting], how="the file's layers")
     if metadata.get("nbtrain_recipe") == "fast":
         recipe.put("recipe", "fast", how="the file's nbtrain_recipe")
@@ -94,11 +99,22 @@ def _options(noted: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
-def _family_of_version(version: str) -> str:
+def _family_of_version(version: str, is_v2: bool) -> str:
+    """Return the family that `ss_base_model_version` names. Raises `UserError` for a model that nbtrain lacks."""
+    if not version:  # files from before SDXL have none
+        return "sd21" if is_v2 else "sd15"
+    letters = _letters(version)
+    if letters.startswith("flux2klein"):
+        return klein_of(version)
     for spec in FAMILIES.values():
-        if version.startswith(spec.lora_metadata["ss_base_model_version"]):
+        if letters.startswith(_letters(spec.lora_metadata["ss_base_model_version"])):
             return spec.name
-    return ""
+    raise refusals.other_model(version)
+
+
+def _letters(version: str) -> str:
+    """Return a version without its punctuation, which differs between trainers."""
+    return "".join(filter(str.isalnum, version.lower()))
 
 
 def _layers(file: Path | None) -> tuple[dict[str, Any], str]:
