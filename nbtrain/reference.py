@@ -83,6 +83,17 @@ _SOURCES_OF_PLAIN_DEFAULTS = {
     "diffusers' EMAModel": ("ema_decay",),
     DIFFUSERS_PAIRS: ("source_guidance",),
 }
+_PRESETS = (
+    "sdxl",
+    "noobai-vpred",
+    "qwen-image-2.1",
+    "flux3-klein",
+    "flux2-klein",
+    "flux1",
+    "z-image",
+    "anima",
+    "krea2",
+)
 _USUAL_JOB = {"model": "sd15"}
 _OTHER_JOBS: dict[str, dict[str, Any]] = {
     "With a class prompt": {"class_prompt": "a dog"},
@@ -90,10 +101,7 @@ _OTHER_JOBS: dict[str, dict[str, Any]] = {
     "A full fine-tune": {"method": "full"},
     "Pairs on SD1.5, which is a full fine-tune": {"method": "full", "sources": "auto"},
     "With Prodigy": {"optimizer": "prodigy"},
-    **{
-        f"`{preset}`": {"model": preset}
-        for preset in ("sdxl", "noobai-vpred", "flux2-klein", "flux1", "z-image", "anima", "krea2")
-    },
+    **{f"`{preset}`": {"model": preset} for preset in _PRESETS},
 }
 # The keys with which pydantic's JSON schema limits a number, and the words for each.
 _BOUNDS = {

@@ -128,9 +128,8 @@ def test_it_is_planned_to_fit_a_t4_in_under_half_the_time(model):
 
 
 def test_a_tight_card_never_takes_muon_away():
-    plans = [
-        nbtrain.plan(dog(model="sdxl", recipe="fast", rank=128, targets="attention"), gpu=size) for size in (6, 8, 10)
-    ]
+    job = dog(model="sdxl", recipe="fast", rank=128, targets="attention", quantize="none")
+    plans = [nbtrain.plan(job, gpu=size) for size in (6, 8, 10)]
     assert {plan.settings["optimizer"] for plan in plans} == {"muon"}
     assert [plan.fits for plan in plans] == [False, True, True]
 

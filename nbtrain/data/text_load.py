@@ -52,13 +52,13 @@ def variants_each(job: Job, base: Base, photos: int) -> int:
 def text_load(job: Job, base: Base, captions: Sequence[Sequence[str]] | None) -> TextLoad:
     """Return the load for these `captions`, given by photo. If they are unknown, variants fill their cache."""
     if captions is None:
-        if job.varies_tags and not job.train_text_encoder:
+        if job.varies_tags and not job.trains_through_text:
             return TextLoad(_variants_in_cache(job, base))
         return TextLoad()
 
     distinct = {tuple(of_photo) for of_photo in captions}
     chunks = _chunks_of_longest(job, base, {text for of_photo in distinct for text in of_photo})
-    if job.train_text_encoder:  # texts are then encoded in every step, and none is cached
+    if job.trains_through_text:  # texts are then encoded in every step, and none is cached
         return TextLoad(0, chunks)
     variants = variants_each(job, base, len(captions))
     encoded: Collection[Sequence[str]] = distinct

@@ -44,7 +44,11 @@ def this_machine(job: Job, base: Base, failed_modes: Set[str] = frozenset()) -> 
             f"processes is {processes}, but Windows can start only one. Leave processes out, or use WSL.",
             code="one_process_on_windows",
         )
-    if job.optimizer == "adafactor" and (hosts.launched_processes() or 1) > 1:
+    if (
+        job.optimizer == "adafactor"
+        and not job.training_method.has_frozen_base
+        and (hosts.launched_processes() or 1) > 1
+    ):
         raise UserError("adafactor trains on one card. Start the job without torchrun, or leave optimizer out.")
     found = hardware.probe(job.device, processes)
     broken = {package for package in ("bitsandbytes", "xformers") if not _is_installed(package)}

@@ -18,6 +18,7 @@ from nbtrain.kernel.sampling.sampler import Sampler
 from nbtrain.loras import origins
 from nbtrain.loras.fitting import open_lora
 from nbtrain.loras.layouts import LoraLayout, kohya_caveats
+from nbtrain.loras.lycoris import TITLES
 from nbtrain.loras.matrices import Adapters, Kept, added_up, resized
 from nbtrain.loras.shapes import part_of
 from nbtrain.loras.stacks import as_stack, named, open_stack
@@ -30,9 +31,9 @@ Place = str | os.PathLike[str]
 
 
 class Lora:
-    """A LoRA, LoCon or DoRA in kohya's, diffusers' or peft's layout.
+    """A LoRA, LoCon, DoRA, LoKr or LoHa in kohya's, diffusers' or peft's layout.
 
-    Only `sample` loads a model. `resize`, `merge` and `convert` leave this file alone, and write a new one.
+    Only `sample` loads a model. `resize`, `merge` and `convert` leave this file alone, and write a new LoRA.
 
     Args:
         path: The .safetensors file, or peft's folder.
@@ -95,7 +96,9 @@ class Lora:
     def describe(self) -> Description:
         """Return a few lines on its family, layout, layers and ranks, and on how it was trained."""
         fitted = self._fitted
-        kind = "DoRA" if fitted.is_dora else "LoRA"
+        kind = " and ".join(title for name, title in TITLES.items() if fitted.names_of(name))
+        if fitted.is_dora:
+            kind = "DoRA"
         lines = [
             f"{self.path} is a {kind} for {self.family}, in the {self.layout} layout.",
             f"It adapts {in_words(fitted.shapes, fitted.base)}.",
@@ -223,6 +226,8 @@ class Lora:
         """
         stack = as_stack([(self, strength)]) + as_stack(others)
         opened = open_stack(stack, self._fitted.base)
+        if len(opened) < len(stack):
+            raise UserError("An embedding cannot be merged into a LoRA. Leave it out.", code="embedding_cannot_merge")
         for lora, _ in opened:
             for note in lora.notes:
                 say(note)

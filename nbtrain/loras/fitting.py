@@ -11,8 +11,11 @@ import numpy as np
 
 from nbtrain.core.errors import UserError
 from nbtrain.core.families.catalog import FAMILIES
+from nbtrain.core.files import GIB
 from nbtrain.core.practice import has_practice_model, practice_model
 from nbtrain.core.text import counted
+from nbtrain.loras import lycoris
+from nbtrain.loras.lycoris import Factors
 from nbtrain.loras.matrices import Adapters, Matrices
 from nbtrain.loras.stored import StoredAdapter, StoredLora, read_stored
 from nbtrain.models.base import Base, LoraShape
@@ -34,6 +37,7 @@ _UNET_PROJECTION = re.compile(r"to_(q|k|v|out)$")
 _OUTPUT_WITHOUT_INDEX = re.compile(r"(attn\d_to_out)$")
 # A layer of T5: "encoder.block.0" or "encoder_block_0".
 _T5_LAYER = re.compile(r"encoder[._]block[._]\d")
+_MOST_EXPANDED_BYTES = 2 * GIB
 
 
 @dataclass(frozen=True)
@@ -96,9 +100,24 @@ class FittedLora:
         """Return whether any adapter has a DoRA's magnitude vector."""
         return any(match.shape.dora for match in self._matches.values())
 
-    def matrices(self, name: str) -> Matrices:
-        """Read one layer's adapter from the file."""
+    def names_of(self, kind: str) -> list[str]:
+        """Return the layers that have an adapter of this kind. LyCORIS can mix kinds in one file."""
+        return [name for name, match in self._matches.items() if match.shape.kind == kind]
+
+    def factors(self, name: str) -> Factors:
+        """Read one layer's LoKr or LoHa from the file."""
+        return lycoris.read_factors(self._matches[name].adapter, self._matches[name].rows)
+
+    def is_fused(self, name: str) -> bool:
+        """Return whether a layer has only some rows of its adapter, or has them in another order."""
         match = self._matches[name]
+        return not np.array_equal(match.rows, np.arange(lycoris.sizes(match.adapter)[0]))
+
+    def matrices(self, name: str) -> Matrices:
+        """Read one layer's adapter from the file, as a LoRA."""
+        match = self._matches[name]
+        if match.shape.kind != "lora":
+            return self.factors(name).as_lora(match.weight_shape)
         adapter = match.adapter
         rank = match.shape.rank
         down = adapter.read("down")
@@ -111,7 +130,15 @@ class FittedLora:
         return Matrices(down.reshape(rank, *match.weight_shape[1:]), up, match.shape.alpha, magnitude)
 
     def adapters(self) -> Adapters:
-        """Read every layer's adapter from the file."""
+        """Read every layer's adapter from the file, as a LoRA."""
+        expanded = [match.weight_shape for match in self._matches.values() if match.shape.kind != "lora"]
+        size = 8 * sum(map(math.prod, expanded))
+        if size > _MOST_EXPANDED_BYTES:
+            raise UserError(
+                f"As a LoRA, {self.stored.path.name} would take {size / GIB:.0f} GiB, over the limit of"
+                f" {_MOST_EXPANDED_BYTES / GIB:.0f}. Use it as it is: it can be sampled and stacked.",
+                code="over_the_limit",
+            )
         return {name: self.matrices(name) for name in self._matches}
 
     def _targets_by_flat_name(self) -> dict[str, _Target]:
@@ -138,16 +165,15 @@ class FittedLora:
 
     def _match(self, adapter: StoredAdapter, target: _Target) -> None:
         """Check an adapter's shapes against its target, and note which of its rows belong to each layer."""
-        rank, *inputs = adapter.shape("down")
-        outputs = adapter.shape("up")[0]
-        if "mid" in adapter.keys:
-            inputs[1:] = adapter.shape("mid")[2:]
         weight_shapes = [self.layers[name] for name in target.layers]
         first_name = target.layers[0]
         first_shape = weight_shapes[0]
+        outputs, inputs = _sizes(adapter)
         outputs_fit = outputs == sum(shape[0] for shape in weight_shapes)
         # A 1x1 convolution and a linear layer are the same thing, and tools store either for either.
-        inputs_fit = inputs[0] == first_shape[1] and math.prod(inputs) == math.prod(first_shape[1:])
+        inputs_fit = math.prod(inputs) == math.prod(first_shape[1:])
+        if adapter.kind == "lora" and inputs[0] != first_shape[1]:
+            inputs_fit = False
         if not (outputs_fit and inputs_fit):
             raise _MismatchError(f"whose {first_name} is {list(first_shape)}, and not {[outputs, *inputs]}")
         is_dora = "magnitude" in adapter.keys
@@ -159,7 +185,10 @@ class FittedLora:
             )
 
         part, _, path = first_name.partition(".")
-        shape = LoraShape(rank, self.stored.alpha(adapter, part, path), is_dora)
+        if adapter.kind == "lora":
+            shape = LoraShape(adapter.shape("down")[0], self.stored.alpha(adapter, part, path), is_dora)
+        else:
+            shape = lycoris.shape_of(adapter)
         rows = np.arange(outputs)
         if target.has_swapped_halves:
             rows = np.roll(rows, outputs // 2)
@@ -218,6 +247,17 @@ def _fit_to_a_preset(stored: StoredLora) -> tuple[str, FittedLora] | None:
         except _MismatchError:
             continue
     return None
+
+
+def _sizes(adapter: StoredAdapter) -> tuple[int, list[int]]:
+    """Return the number of outputs of the layer that an adapter is for, and the sizes of its inputs."""
+    if adapter.kind != "lora":
+        outputs, columns = lycoris.sizes(adapter)
+        return outputs, [columns]
+    inputs = list(adapter.shape("down")[1:])
+    if "mid" in adapter.keys:
+        inputs[1:] = adapter.shape("mid")[2:]
+    return adapter.shape("up")[0], inputs
 
 
 def _scales_rows(adapter: StoredAdapter, outputs: int) -> bool:

@@ -43,7 +43,22 @@ def in_kohyas(adapters: Adapters, base: Base) -> Arrays:
     return arrays
 
 
-def _kohya_layers(adapters: Adapters, base: Base) -> dict[str, tuple[str, ...]]:
+def names_for_uis(names: Collection[str], base: Base) -> dict[str, str]:
+    """Return what each of these layers is called in a file for ComfyUI and A1111, without fusing any."""
+    spec = base.spec
+    if spec.lora_layout == "peft":
+        return {name: name for name in names}
+    if spec.lora_layout == "original":
+        originals = spec.original_layers(base.configs).items()
+        return {f"{spec.denoiser}.{path}": f"diffusion_model.{original}" for original, [path] in originals}
+    stems = {}
+    for stem, [name] in _kohya_layers(names, base).items():
+        part, _, path = stem.partition(".")
+        stems[name] = f"{spec.kohya_prefixes[part]}_{path.replace('.', '_')}"
+    return stems
+
+
+def _kohya_layers(adapters: Collection[str], base: Base) -> dict[str, tuple[str, ...]]:
     """Return each adapted layer as kohya knows it, with the one or more layers that diffusers has for it."""
     spec = base.spec
     if not spec.kohya_has_original_names:

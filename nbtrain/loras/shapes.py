@@ -5,10 +5,12 @@ A layer's name is its part and its path within the part, as in `unet.conv_in`.
 
 from __future__ import annotations
 
+import math
 import re
 
 from nbtrain.core.families.spec import Layers
 from nbtrain.models.base import Base, LoraShape
+from nbtrain.settings.defaults import FULL_MATRIX
 from nbtrain.settings.job import Job
 
 
@@ -20,6 +22,8 @@ def shapes_for(job: Job, base: Base, layers: Layers | None = None) -> dict[str, 
     if layers is None:
         layers = base.layers
     spec = base.spec
+    if not job.training_method.adapts_layers:
+        return {}
     adapted_parts = {part_of(name) for name in base.adapters}
     new_parts = set()
     if not adapted_parts:
@@ -55,12 +59,58 @@ def is_spatial(weight: tuple[int, ...]) -> bool:
     return len(weight) == 4 and weight[2:] != (1, 1)
 
 
+def weight_count(shape: LoraShape, weight: tuple[int, ...]) -> int:
+    """Return the number of trained weights in the adapter of a layer whose weight has this shape."""
+    rows = weight[0]
+    inputs = math.prod(weight[1:])
+    if shape.small:
+        return math.prod(shape.small) + _large_count(shape, rows // shape.small[0], inputs // shape.small[1])
+    count = shape.rank * (rows + inputs)
+    if shape.kind == "loha":
+        return 2 * count
+    if shape.dora:
+        return count + rows
+    return count
+
+
+def product_count(shape: LoraShape, weight: tuple[int, ...]) -> int:
+    """Return the multiplications that a LoKr or a LoHa adds to a layer, for each token."""
+    if not shape.small:
+        return math.prod(weight)
+    rows, columns = shape.small
+    return columns * (weight[0] + _large_count(shape, weight[0] // rows, math.prod(weight[1:]) // columns))
+
+
+def split(side: int, factor: int) -> int:
+    """Return the smaller of the two numbers into which a LoKr splits a side, as LyCORIS does."""
+    if factor > 0 and side % factor == 0:
+        return min(factor, side // factor)
+    most = math.isqrt(side)
+    if factor > 0:
+        most = min(most, factor)
+    return max(divisor for divisor in range(1, most + 1) if side % divisor == 0)
+
+
+def _large_count(shape: LoraShape, rows: int, inputs: int) -> int:
+    if shape.rank >= FULL_MATRIX:
+        return rows * inputs
+    return shape.rank * (rows + inputs)
+
+
 def _shape_from_settings(job: Job, weight: tuple[int, ...]) -> LoraShape:
-    if not is_spatial(weight):
-        return LoraShape(job.rank, job.alpha, job.dora)
     rank = job.rank
     alpha = job.alpha
-    if job.conv_rank:
-        rank = job.conv_rank
-        alpha = job.alpha * job.conv_rank / job.rank  # the same scale as in the other layers
-    return LoraShape(rank, job.conv_alpha or alpha, job.dora)
+    if is_spatial(weight):
+        if job.conv_rank:
+            rank = job.conv_rank
+            alpha = job.alpha * job.conv_rank / job.rank  # the same scale as in the other layers
+        alpha = job.conv_alpha or alpha
+    if job.adapter != "lokr":
+        return LoraShape(rank, alpha, job.dora, job.adapter)
+
+    small = (split(weight[0], job.lokr_factor), split(weight[1], job.lokr_factor))
+    # Two matrices of that rank would be no smaller than one full one, which LyCORIS never scales.
+    if rank >= min(FULL_MATRIX, max(weight[0] // small[0], weight[1] // small[1]) / 2):
+        rank = FULL_MATRIX
+        alpha = FULL_MATRIX
+    return LoraShape(rank, alpha, kind="lokr", small=small)

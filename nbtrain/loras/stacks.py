@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,9 @@ from typing import Any
 from nbtrain.core.errors import UserError
 from nbtrain.core.secrets import refuse_tokens
 from nbtrain.core.text import clean_location, short_names
+from nbtrain.loras.embeddings import Embedding, embedding_beside, is_embedding, read_embedding
 from nbtrain.loras.fitting import FittedLora, open_lora
+from nbtrain.loras.shapes import weight_count
 from nbtrain.models.base import Base, LoraShape
 
 Stack = tuple[tuple[Path, float], ...]
@@ -60,8 +61,12 @@ def named(stack: Stack) -> str:
 
 
 def open_stack(stack: Stack, base: Base) -> list[tuple[FittedLora, float]]:
-    """Open each LoRA of a stack for a model. Raise `UserError` for a DoRA that is not alone at strength 1."""
-    opened = [(open_lora(path, base), strength) for path, strength in stack]
+    """Open each LoRA of a stack for a model. Raise `UserError` for a DoRA that is not alone at strength 1.
+
+    Embeddings are checked too, and left out.
+    """
+    open_embeddings(stack, base)
+    opened = [(open_lora(path, base), strength) for path, strength in stack if not is_embedding(path)]
     for lora, strength in opened:
         if lora.is_dora and (len(opened) > 1 or strength != 1):
             raise UserError(
@@ -72,15 +77,29 @@ def open_stack(stack: Stack, base: Base) -> list[tuple[FittedLora, float]]:
     return opened
 
 
+def open_embeddings(stack: Stack, base: Base) -> list[tuple[Embedding, float]]:
+    """Read the embeddings of a stack, and those that were trained together with its LoRAs."""
+    embeddings = []
+    for path, strength in stack:
+        if is_embedding(path):
+            embeddings.append((read_embedding(path, base), strength))
+        elif is_embedding(embedding_beside(path)):
+            embeddings.append((read_embedding(embedding_beside(path), base), 1.0))  # the strength is the LoRA's
+    return embeddings
+
+
 def shapes_of(opened: list[tuple[FittedLora, float]]) -> dict[str, LoraShape]:
     """Return the adapters' shapes of the one LoRA that a stack adds up to."""
     shapes: dict[str, LoraShape] = {}
     for lora, _ in opened:
         for name, shape in lora.shapes.items():
             rank = shape.rank
+            if shape.kind != "lora":  # as a LoRA of as many weights, which is all that a plan needs
+                rows, *inputs = lora.layers[name]
+                rank = math.ceil(weight_count(shape, lora.layers[name]) / (rows + math.prod(inputs)))
             if name in shapes:
                 rank += shapes[name].rank
-            shapes[name] = replace(shape, rank=rank)
+            shapes[name] = LoraShape(rank, shape.alpha, shape.dora)
     return shapes
 
 

@@ -10,9 +10,10 @@ from typing import Any
 
 from nbtrain.core.errors import UserError
 from nbtrain.core.text import counted
-from nbtrain.loras.fitting import open_lora
-from nbtrain.loras.shapes import is_spatial, part_of, targeted
+from nbtrain.loras.fitting import FittedLora, open_lora
+from nbtrain.loras.shapes import is_spatial, part_of, split, targeted
 from nbtrain.models.base import Base, LoraShape
+from nbtrain.settings.defaults import FULL_MATRIX
 from nbtrain.settings.job import Job
 
 Shapes = dict[str, LoraShape]
@@ -44,6 +45,7 @@ def from_init_lora(job: Job, base: Base, recorded: Shapes | None = None) -> Star
             fitted = open_lora(file, base)
         except UserError as error:
             raise UserError(f"init_lora: {error}", code=error.code) from None
+        _require_trainable(fitted)
         shapes = _with_given_alphas(job, base, fitted.shapes)
         notes = fitted.notes
 
@@ -74,10 +76,24 @@ def from_init_lora(job: Job, base: Base, recorded: Shapes | None = None) -> Star
     return StartingPoint(job.replace(**settings), replace(base, adapters=shapes), [summary, *notes])
 
 
+def _require_trainable(fitted: FittedLora) -> None:
+    """Raise `UserError` for a file that can be sampled, but not trained on as it is."""
+    problem = None
+    if len({shape.kind for shape in fitted.shapes.values()}) > 1:
+        problem = "mixes several kinds of adapter"
+    elif any(map(fitted.is_fused, fitted.names_of("lokr"))):
+        problem = "is a LoKr of fused layers, which nbtrain trains apart"
+    if problem:
+        raise UserError(
+            f"init_lora: {fitted.stored.path} {problem}, so it can be sampled but not trained on. Start a new one.",
+            code="untrainable_adapter",
+        )
+
+
 def _overruled_settings(job: Job, settings: dict[str, Any]) -> str:
     """Return sentences about the settings that the user gave and the file overrules, or "" if there are none."""
     overruled = []
-    for name in ("rank", "conv_rank", "targets", "dora", "train_text_encoder"):
+    for name in ("adapter", "rank", "conv_rank", "targets", "dora", "train_text_encoder"):
         if name in job.model_fields_set and getattr(job, name) != settings[name]:
             overruled.append(name)
     if not overruled:
@@ -110,7 +126,13 @@ def settings_of(shapes: Shapes, base: Base) -> dict[str, Any]:
             layer_counts[targets] = len(selected)
     narrowest = min(layer_counts, key=lambda targets: layer_counts[targets], default="kohya")
 
+    lokr_factor = -1
+    if any(shape.small not in (None, _evenest(layers[name])) for name, shape in shapes.items()):
+        lokr_factor = max(max(shape.small or (1,)) for shape in shapes.values())
+
     return {
+        "adapter": usual.kind,
+        "lokr_factor": lokr_factor,
         "rank": usual.rank,
         "alpha": abs(usual.alpha),
         "conv_rank": conv_rank,
@@ -121,9 +143,14 @@ def settings_of(shapes: Shapes, base: Base) -> dict[str, Any]:
     }
 
 
+def _evenest(weight: tuple[int, ...]) -> tuple[int, int]:
+    """Return the size of a LoKr's small matrix at the factor -1."""
+    return split(weight[0], -1), split(weight[1], -1)
+
+
 def usual_shape(shapes: Iterable[LoraShape]) -> LoraShape:
     """Return the most common shape. A tie goes to the higher rank, and then to the lower alpha."""
-    counts = Counter(shapes)
+    counts = Counter(replace(shape, small=None) for shape in shapes)
     return max(counts, key=lambda shape: (counts[shape], shape.rank, -shape.alpha))
 
 
@@ -140,7 +167,10 @@ def in_words(shapes: Shapes, base: Base) -> str:
     for noun, group in groups.items():
         ranks = _range_text([shape.rank for shape in group])
         alphas = _range_text([shape.alpha for shape in group])
-        phrases.append(f"{counted(len(group), noun)} of rank {ranks} and alpha {alphas}")
+        if all(shape.small and shape.rank == FULL_MATRIX for shape in group):
+            phrases.append(f"{counted(len(group), noun)} with full matrices")
+        else:
+            phrases.append(f"{counted(len(group), noun)} of rank {ranks} and alpha {alphas}")
     return "; ".join(phrases)
 
 
@@ -160,6 +190,8 @@ def _with_given_alphas(job: Job, base: Base, shapes: Shapes) -> Shapes:
     layers = base.layers
     changed = dict(shapes)
     for name, shape in shapes.items():
+        if shape.small and shape.rank == FULL_MATRIX:
+            continue  # it has no alpha
         if is_spatial(layers[name]):
             if changes_conv_alpha and job.conv_alpha:
                 changed[name] = replace(shape, alpha=job.conv_alpha)

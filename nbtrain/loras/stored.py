@@ -15,6 +15,7 @@ import numpy as np
 from nbtrain.core.errors import UserError
 from nbtrain.core.files import digest
 from nbtrain.core.text import decode_text
+from nbtrain.loras import lycoris
 from nbtrain.models.header import Header, fingerprint, read_header
 
 PEFT_WEIGHTS = "adapter_model.safetensors"
@@ -32,10 +33,11 @@ _ROLE_SUFFIXES = {
     "alpha": r"\.alpha",
     # A DoRA's magnitude vector: ".dora_scale", ".lora_magnitude_vector.default.weight"
     "magnitude": r"\.dora_scale|\.lora_magnitude_vector(?:\.\w+){0,2}",
+    **{role: rf"\.{role}" for roles in lycoris.ROLES.values() for role in roles},
 }
 # Any of those endings, in a group that is named after its role.
 _ROLE_SUFFIX = re.compile("(?:" + "|".join(f"(?P<{role}>{end})" for role, end in _ROLE_SUFFIXES.items()) + ")$")
-_OTHER_KINDS = {"hada_": "LoHa", "lokr_": "LoKr", "oft_": "OFT", ".on_input": "(IA)^3", ".a1.weight": "GLoRA"}
+_OTHER_KINDS = {"oft_": "OFT", ".on_input": "(IA)^3", ".a1.weight": "GLoRA"}
 _NUMPY_DTYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2", "I64": "<i8", "I32": "<i4"}
 _MAX_KEY_LENGTH = 400
 
@@ -50,6 +52,11 @@ class StoredAdapter:
     """What its tensors' names have in common, which is the file's name for the layer."""
     keys: dict[str, str]
     """Its tensors' names, by role: "down", "up", "mid", "alpha" or "magnitude"."""
+
+    @property
+    def kind(self) -> str:
+        """Return "lora", "lokr" or "loha"."""
+        return lycoris.kind_of(self.keys)
 
     def shape(self, role: str) -> tuple[int, ...]:
         """Return the shape of the tensor with this role, without reading it."""
@@ -89,7 +96,11 @@ class StoredLora:
     @property
     def is_half(self) -> bool:
         """Return whether the matrices are stored in fp16."""
-        return all(adapter.header.dtypes[adapter.keys["up"]] == "F16" for adapter in self.adapters)
+        for adapter in self.adapters:
+            matrices = [key for role, key in adapter.keys.items() if role not in ("alpha", "magnitude")]
+            if any(adapter.header.dtypes[key] != "F16" for key in matrices):
+                return False
+        return True
 
     def alpha(self, adapter: StoredAdapter, part: str, path: str) -> float:
         """Return the alpha of the adapter for a layer: from its own tensor, or from peft's config, or else its rank."""
@@ -187,10 +198,14 @@ def _adapters_in(file: Path, header: Header) -> list[StoredAdapter]:
     for marker, kind in _OTHER_KINDS.items():
         if any(marker in key for key in unknown):
             raise UserError(
-                f"{file} is a {kind}, which nbtrain does not read. Use a LoRA, a LoCon or a DoRA.",
+                f"{file} is a {kind}, which nbtrain does not read. Use a LoRA, a DoRA, a LoKr or a LoHa.",
                 code="unsupported_adapter",
             )
-    has_matrices = any("down" in keys for keys in keys_by_stem.values())
+    has_matrices = any("down" in keys or lycoris.kind_of(keys) != "lora" for keys in keys_by_stem.values())
+    if not keys_by_stem and len(header.shapes) <= 2 and all(len(shape) == 2 for shape in header.shapes.values()):
+        raise UserError(
+            f"{file} is not a LoRA. If it is an embedding, give it to a sample as one of its loras.", code="not_a_lora"
+        )
     if not has_matrices or len(unknown) > len(header.shapes) / 2:
         raise UserError(f"{file} is not a LoRA. If it is a whole model, give it as model.", code="not_a_lora")
     if unknown:
@@ -214,9 +229,15 @@ def _adapters_in(file: Path, header: Header) -> list[StoredAdapter]:
                 raise UserError(
                     f"{file} keeps {adapter.stem} as {header.dtypes[key]}. Use the LoRA's fp16, bf16 or fp32 version."
                 )
+        if adapter.kind != "lora" and "magnitude" in keys:
+            raise UserError(
+                f"{file} is a {lycoris.TITLES[adapter.kind]} with DoRA's magnitudes, which nbtrain does not read. Merge"
+                " it into its base with the tool that made it, and give that as model.",
+                code="unsupported_adapter",
+            )
         if not _has_valid_shapes(adapter):
             raise UserError(
-                f"{file} is damaged: {adapter.stem} lacks a down and an up matrix that fit. Download it again.",
+                f"{file} is damaged: {adapter.stem} lacks matrices that fit each other. Download it again.",
                 code="damaged_lora",
             )
         adapters.append(adapter)
@@ -229,6 +250,13 @@ def _is_embedding(key: str) -> bool:
 
 
 def _has_valid_shapes(adapter: StoredAdapter) -> bool:
+    if "alpha" in adapter.keys and math.prod(adapter.shape("alpha")) != 1:
+        return False
+    if adapter.kind != "lora":
+        try:
+            return 0 not in lycoris.sizes(adapter)
+        except (KeyError, ValueError):
+            return False
     if "down" not in adapter.keys or "up" not in adapter.keys:
         return False
     down = adapter.shape("down")
@@ -237,8 +265,6 @@ def _has_valid_shapes(adapter: StoredAdapter) -> bool:
         return False
     rank = down[0]
     if up[1:] not in ((rank,), (rank, 1, 1)):
-        return False
-    if "alpha" in adapter.keys and math.prod(adapter.shape("alpha")) != 1:
         return False
     if "mid" in adapter.keys:  # the middle matrix then holds the convolution's kernel
         return down[2:] == (1, 1) and adapter.shape("mid")[:-2] == (rank, rank)

@@ -60,11 +60,14 @@ class PartFile:
 
 @dataclass(frozen=True)
 class LoraShape:
-    """The rank and alpha of one layer's adapter, and whether it is a DoRA."""
+    """The rank and alpha of one layer's adapter, its kind, and whether it is a DoRA."""
 
     rank: int
     alpha: float
     dora: bool = False
+    kind: str = "lora"
+    small: tuple[int, int] | None = None
+    """For a LoKr, the rows and columns of its small matrix."""
 
 
 @dataclass(frozen=True)

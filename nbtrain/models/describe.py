@@ -10,6 +10,7 @@ from nbtrain.core.errors import UserError
 from nbtrain.core.families.catalog import FAMILIES, HUB_PRESETS, PRESETS, families_of_pipeline, preset_of
 from nbtrain.core.families.small_files import NF4, Packing
 from nbtrain.core.families.spec import Configs, FamilySpec
+from nbtrain.core.families.stable_diffusion import ZERO_TERMINAL_SNR
 from nbtrain.core.practice import has_practice_model, practice_model
 from nbtrain.core.text import counted
 from nbtrain.models import downloads, links
@@ -53,12 +54,24 @@ def describe(job: Job, downloaded: Path | None = None, known: Base | None = None
     if job.prediction_type != "auto":
         base = base.with_scheduler(prediction_type=job.prediction_type)
         base = replace(base, notes=())  # the only note so far is about a guessed prediction type
+    if job.zero_terminal_snr:
+        base = _with_zero_terminal_snr(base)
     file_name = base.link.name if base.link else job.model
     is_distilled = base.spec.names_turbo(file_name) or base.spec.is_distilled(base.configs)
     base = replace(base, is_distilled=is_distilled)
     if downloaded:
         return base
     return replace(base, parts=given_parts(job, base))
+
+
+def _with_zero_terminal_snr(base: Base) -> Base:
+    if base.prediction_type != "v_prediction":
+        message = (
+            f"zero_terminal_snr needs a v-prediction model, and this one predicts its {base.prediction_type}. Leave it"
+            " out, or set prediction_type if that is wrong."
+        )
+        raise UserError.about("zero_terminal_snr", message, "needs_v_prediction")
+    return base.with_scheduler(**ZERO_TERMINAL_SNR)
 
 
 def _with_sources_of(job: Job, base: Base) -> Base:
@@ -123,6 +136,11 @@ def _require_suitable(job: Job, base: Base) -> None:
             f"The text encoder of {base.family} is too large to train. Leave train_text_encoder out.",
             code="untrainable_text_encoder",
         )
+    if job.embedding_vectors and not base.spec.reads_in_chunks:
+        message = (
+            f'An embedding is for SD1.x, SD2 and SDXL, and this is {base.family}. Train a LoRA, with method = "lora".'
+        )
+        raise UserError.about("method", message, "takes_no_embedding")
     if job.conv_rank and not base.spec.convolution_targets:
         raise UserError(f"{base.family} has no convolutions to adapt. Leave conv_rank out.", code="no_convolutions")
     if job.clip_skip and not base.spec.reads_in_chunks:

@@ -14,7 +14,7 @@ from nbtrain.core.families.small_files import IN_FP32
 from nbtrain.core.files import GIB
 from nbtrain.data.text_load import TextLoad
 from nbtrain.events import Stage
-from nbtrain.loras.shapes import part_of, shapes_for
+from nbtrain.loras.shapes import part_of, product_count, shapes_for, weight_count
 from nbtrain.mirroring.transfer import LARGE_COPY
 from nbtrain.models.base import Base
 from nbtrain.planning.disks import Need
@@ -41,6 +41,7 @@ _ALLOCATOR_SLACK = 1.3  # what the C allocator keeps beyond the live tensors, on
 _LAUNCH_SECONDS_PER_BLOCK = 0.002
 _TEXT_LAUNCH_SECONDS = 0.03
 _SLOWDOWN = {"mixed": 1.2, "fp32": 2.2}  # on a card, beside half precision
+_BRANCH_MEMORY = 1.2  # the activations with a LoKr or a LoHa, beside those with a LoRA
 _INFERENCE_SPEED = 2  # in FLOPs a second, beside training
 _UPDATE_FLOPS = 2000  # they take as long as the sixty bytes that Adafactor moves for each weight
 _BUS_BYTES_PER_SECOND = 4e9
@@ -103,7 +104,11 @@ class Estimate:
         self.trainable = evaluate(self.training["trainable"], r=job.rank) + self.text_trainable
         self.rank = float(job.rank)
         has_source_layers = base.reads_source and base.spec.source_layers
-        if base.adapters or has_source_layers or (job.conv_rank and self.method.has_frozen_base):
+        self.branch_work = 0.0
+        """What the branches of a LoKr or a LoHa compute in a forward pass, as a share of the denoiser's work."""
+        self.branch_memory = 0.0
+        is_plain_lora = job.adapter == "lora" and not (job.conv_rank or job.embedding_vectors or has_source_layers)
+        if base.adapters or (self.method.has_frozen_base and not is_plain_lora):
             self._count_adapters()
 
         # Bytes of weights
@@ -121,7 +126,7 @@ class Estimate:
         if self.method.has_frozen_base:
             self.drawing += (4 + self.width) * self.trainable  # the adapters, and a cast copy of them
             further_frozen = self.training["streamlining"]
-            if job.train_text_encoder:
+            if job.trains_through_text:
                 further_frozen += self.text
             self.weights += frozen + further_frozen * self.width
         if base.training_adapter:
@@ -418,6 +423,10 @@ class Estimate:
         images = math.ceil((photos + class_images) / setup.processes)
         share = setup.gradient_checkpointing
         flops = images * (self.pass_flops + self.recomputed_flops(share))
+        branches = images * (3 + share) * self.branch_work * self._at(self.profile["denoise"]["flops"], 1)
+        if setup.mixed_fp16:  # they are in fp32
+            branches *= _SLOWDOWN["fp32"] / _SLOWDOWN["mixed"]
+        flops += branches
         if self.job.prior_teacher:
             flops += class_images / setup.processes * self._at(self.profile["denoise"]["flops"], 1)
         launches = math.ceil(images / setup.micro_batch) * self.blocks * (1 + share / 2) * _LAUNCH_SECONDS_PER_BLOCK
@@ -430,11 +439,15 @@ class Estimate:
         """Count the weights of adapters whose ranks differ, and find the single rank that has as many."""
         layers = self.base.layers
         counts: Counter[str] = Counter()
+        products = 0.0
         for name, shape in shapes_for(self.job, self.base).items():
-            rows, *inputs = layers[name]
-            counts[part_of(name)] += shape.rank * (rows + math.prod(inputs))
-            if shape.dora:
-                counts[part_of(name)] += rows
+            counts[part_of(name)] += weight_count(shape, layers[name])
+            if shape.kind != "lora":
+                products += product_count(shape, layers[name])
+            if shape.kind == "loha":  # one layer's whole change, its two factors and their gradients
+                self.branch_memory = max(self.branch_memory, 6 * 4 * math.prod(layers[name]))
+        self.branch_work = products / sum(math.prod(shape) for shape in layers.values())
+        counts["embedding"] = self.job.embedding_vectors * self.base.spec.text_width(self.base.configs)
         in_denoiser = counts[self.base.spec.denoiser]
         self.trainable = counts.total()
         self.text_trainable = self.trainable - in_denoiser
@@ -443,7 +456,9 @@ class Estimate:
     def _find_pass_peak(self, which: str, images: int, share: float) -> float:
         """Return the peak of a "first", "later" or "in_backward" pass, beyond what stays between steps."""
         peak = self._between_rows(share, lambda row: max(self._at(formula, images) for formula in row[which]))
-        if not self.job.train_text_encoder:
+        if self.branch_work:
+            peak = peak * _BRANCH_MEMORY + self.branch_memory
+        if not self.job.trains_through_text:
             return peak
         # The encoder's activations outlast the denoiser's, and meet all of its gradients.
         if which == "first":
@@ -455,7 +470,7 @@ class Estimate:
         cast = 0.0
         if self.method.has_frozen_base and self.width < 4:
             cast = self.text_trainable * self.width
-        kept = evaluate(self.training["text"]["kept"], images, self.pixels, self.job.rank, self.texts.chunks)
+        kept = evaluate(self.training["text"]["kept"], images, self.pixels, self.rank, self.texts.chunks)
         return max(peak, gradients) + cast + kept
 
     def _find_recomputed_flops(self, share: float) -> float:

@@ -172,7 +172,7 @@ def _rows(plan: Plan) -> list[tuple[str, str, str]]:
     if plan.download_gib:
         download = f"including a download of {plan.download_gib:.1f}"
     rank = ""
-    if job.training_method.has_frozen_base:
+    if job.training_method.has_frozen_base and job.training_method.adapts_layers:
         rank = f" at rank {job.rank}"
     rows = [
         ("recipe", "fast" if job.is_fast else "classic", f"{job.steps} steps{rank}"),

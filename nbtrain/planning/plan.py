@@ -276,7 +276,7 @@ def _ways_to_shrink(job: Job, resolution: int, base: Base) -> Iterator[dict[str,
             lighter["optimizer"] = "auto"
         if not base.is_widened:
             savings.append(lighter)
-    elif job.rank > 16 and not job.init_lora:
+    elif job.rank > 16 and not job.init_lora and method.adapts_layers:
         savings.append({"rank": 16})
     yield from filter(None, savings)
 

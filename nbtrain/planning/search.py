@@ -124,7 +124,7 @@ def starting_setup(job: Job, base: Base, hardware: Hardware, quantize: str | Non
 
     if job.micro_batch != "auto":
         micro_batch = job.micro_batch
-    elif optimizer == "adafactor":
+    elif optimizer == "adafactor" and not job.training_method.has_frozen_base:
         micro_batch = 1
     else:
         micro_batch = math.ceil(job.images_per_batch / processes)
@@ -154,6 +154,7 @@ def starting_setup(job: Job, base: Base, hardware: Hardware, quantize: str | Non
         compile=job.compile and can_compile(hardware) and not mixed,
         memory_limit=memory_limit,
         optimizer=optimizer,
+        trains_adapter=job.training_method.has_frozen_base,
         micro_batch=micro_batch,
         gradient_checkpointing=checkpointing,
         offload_optimizer=job.offload_optimizer is True,

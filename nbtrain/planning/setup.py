@@ -34,6 +34,8 @@ class Setup:
     memory_limit: float | None = None
     """GiB; enforced if set."""
     optimizer: str = "adamw"
+    trains_adapter: bool = False
+    """Its few gradients are then always gathered before an update, whatever the optimizer."""
     gradient_checkpointing: float = 0.0
     """The share of blocks, counted from the input."""
     micro_batch: int = 1
@@ -61,7 +63,7 @@ class Setup:
     @property
     def updates_in_backward(self) -> bool:
         """Return whether each weight is updated as its gradient arrives, once for every picture."""
-        return self.optimizer == "adafactor"
+        return self.optimizer == "adafactor" and not self.trains_adapter
 
     @property
     def needs_bitsandbytes(self) -> bool:

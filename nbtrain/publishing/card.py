@@ -17,6 +17,7 @@ from nbtrain.runs.record import Record
 from nbtrain.settings.job import POLICIES, Job
 from nbtrain.settings.private import is_private_place, without_private
 
+_ADAPTER_NAMES = {"lora": "LoRA", "lokr": "LoKr", "loha": "LoHa"}
 _MARKDOWN_ESCAPES = str.maketrans({character: f"\\{character}" for character in "\\`*_[]#|~$!"})
 
 
@@ -40,13 +41,19 @@ def model_card(
     if triggers and not any(has_word(example, trigger) for trigger in triggers):
         example = f"{triggers[0]}, {example}"
 
-    kind = "LoRA for" if weight_name else "fine-tune of"
+    is_lora = job.training_method.adapts_layers
+    if is_lora:
+        kind = f"A {_ADAPTER_NAMES[job.adapter]} for"
+    elif weight_name:
+        kind = "An embedding for"
+    else:
+        kind = "A fine-tune of"
     duration = f"{step} steps"
     if job.is_fast:
         duration += " of its fast recipe"
     sections = [
         f"# {_escape(repo_id.rpartition('/')[2])}",
-        f"A {kind} {_base_in_words(record)}, trained with nbtrain for {duration}.",
+        f"{kind} {_base_in_words(record)}, trained with nbtrain for {duration}.",
         "`job.toml` has the settings.",
     ]
     if unfinished_steps:
@@ -61,7 +68,7 @@ def model_card(
     if job.clip_skip:
         sections.append(f"It was trained with a CLIP skip of {job.clip_skip}, as A1111 and ComfyUI count it.")
     sections += ["## Use it in diffusers", f"```python\n{usage_snippet(record, repo_id, weight_name, example)}\n```"]
-    if weight_name:
+    if is_lora:
         if FAMILIES[record.base.family].lora_layout == "kohya" and not job.dora:
             programs = "ComfyUI or A1111"
             places = "`models/loras` (ComfyUI) or `models/Lora` (A1111)"
@@ -69,8 +76,9 @@ def model_card(
             programs = "ComfyUI"
             places = "`models/loras` (ComfyUI)"
         sections += [f"## Use it in {programs}", f"Put `{weight_name}` in {places}."]
+    if weight_name:
         sections += caveats(record, "lora")
-    header = _front_matter(record, job, gallery, is_lora=bool(weight_name))
+    header = _front_matter(record, job, gallery, is_lora)
     return f"---\n{header}---\n\n" + "\n\n".join(sections) + "\n"
 
 
@@ -89,6 +97,8 @@ def _front_matter(record: Record, job: Job, gallery: dict[str, str], is_lora: bo
     tags = [task, "diffusers", "diffusers-training", "nbtrain"]
     if is_lora:
         tags += ["lora", "template:sd-lora"]
+    if job.embedding_vectors:
+        tags.append("textual_inversion")
     metadata = {
         "base_model": record.base.repo,
         "library_name": "diffusers",

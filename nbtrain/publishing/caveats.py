@@ -5,7 +5,7 @@ from __future__ import annotations
 from nbtrain.core.families.catalog import FAMILIES
 from nbtrain.loras.layouts import kohya_caveats
 from nbtrain.runs.record import Record
-from nbtrain.settings.methods import Layout
+from nbtrain.settings.methods import METHODS, Layout
 
 
 def caveats(record: Record, layout: Layout) -> list[str]:
@@ -23,6 +23,8 @@ def caveats(record: Record, layout: Layout) -> list[str]:
                 'ComfyUI applies a DoRA closely, but not exactly. run.export(layout="single_file") is exact.'
             )
         warnings += kohya_caveats(record.adapters)
+    if record.job.get("embedding_vectors"):
+        warnings.append(_about_embedding(record))
 
     # No UI has the practice model to put a LoRA on.
     is_for_a_ui = layout == "single_file" or (layout == "lora" and record.job["model"] != "practice")
@@ -33,3 +35,11 @@ def caveats(record: Record, layout: Layout) -> list[str]:
             " node, set to v_prediction."
         )
     return warnings
+
+
+def _about_embedding(record: Record) -> str:
+    word = next(iter(record.trigger_words), "its trigger")
+    use = f"ComfyUI and A1111 know an embedding by its file's name, so put it in their embeddings folder as {word}"
+    if METHODS[record.job["method"]].adapts_layers:
+        return f"This needs its embedding, the file that ends in .embedding.safetensors. {use}.safetensors."
+    return f"{use}.safetensors."

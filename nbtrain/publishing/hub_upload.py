@@ -66,7 +66,7 @@ class Upload:
         return files
 
     def _lora_files(self, weight_name: str, scratch: Path) -> Files:
-        """Return the LoRA, and a DoRA's second file, under their names in the repo."""
+        """Return the LoRA, and any second file of a DoRA or an embedding, under their names in the repo."""
         files: Files = dict(zip(self.weights.renamed(weight_name).files, self.weights.paths, strict=True))
         private = private_keys(self.weights.path, self.with_tags, list(self.gallery))
         if private:

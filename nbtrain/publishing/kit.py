@@ -17,6 +17,7 @@ from nbtrain.core import pictures
 from nbtrain.core.errors import UserError, listing
 from nbtrain.core.files import file_digest, files_under, numbered, scratch_beside
 from nbtrain.core.text import as_html
+from nbtrain.loras.embeddings import embedding_beside
 from nbtrain.loras.privacy import THUMBNAIL_KEY
 from nbtrain.models.header import copy_with_metadata, read_header
 from nbtrain.publishing.gallery import Gallery, as_thumbnail
@@ -124,6 +125,8 @@ class KitWriter:
         if self.gallery:
             metadata[THUMBNAIL_KEY] = as_thumbnail(next(iter(self.gallery)))
         copy_with_metadata(source, lora, metadata | self.listing.metadata() | {"ss_output_name": name})
+        if embedding_beside(source) in self.weights.paths:
+            shutil.copyfile(embedding_beside(source), embedding_beside(lora))
 
         resources = Resources.of(lora, base_name(self.record), self.model_file)
         for number, file in enumerate(self.gallery, 1):

@@ -81,7 +81,8 @@ class Listing(BaseModel):
         training = {
             "Steps": step,
             "Pictures": sum(not name.startswith("class image ") for name in record.photos),
-            "Rank and alpha": f"{job.rank} and {job.alpha:g}",
+            "Rank and alpha": f"{job.rank} and {job.alpha:g}" if job.training_method.adapts_layers else None,
+            "Embedding vectors": job.embedding_vectors,
             "Learning rate": f"{job.learning_rate:g}",
             "Trainer": "nbtrain",
         }

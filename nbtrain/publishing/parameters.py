@@ -59,7 +59,10 @@ def parameters(notes: dict[str, str], record: Record, resources: Resources) -> s
             return as_in_a1111(line, job)
         return line
 
-    lines = [f"{as_typed(notes['prompt'])} <lora:{resources.lora_name}:{float(notes.get('strength', 1)):g}>"]
+    is_lora = job.training_method.adapts_layers  # an embedding is called up by its word, and has no tag
+    lines = [as_typed(notes["prompt"])]
+    if is_lora:
+        lines[0] += f" <lora:{resources.lora_name}:{float(notes.get('strength', 1)):g}>"
     if notes.get("negative_prompt"):
         lines.append(f"Negative prompt: {as_typed(notes['negative_prompt'])}")
 
@@ -76,9 +79,12 @@ def parameters(notes: dict[str, str], record: Record, resources: Resources) -> s
         "Hires upscale": notes.get("hires"),
         "Hires upscaler": "Lanczos" if "hires" in notes else None,
         "RNG": "CPU",
-        "Lora hashes": f'"{resources.lora_name}: {resources.lora_tensor_hash}"',
     }
-    hashes = {f"lora:{resources.lora_name}": resources.lora_file_hash}
+    if is_lora:
+        settings["Lora hashes"] = f'"{resources.lora_name}: {resources.lora_tensor_hash}"'
+        hashes = {f"lora:{resources.lora_name}": resources.lora_file_hash}
+    else:
+        hashes = {f"embed:{resources.lora_name}": resources.lora_file_hash}
     if resources.model_file_hash:
         hashes["model"] = resources.model_file_hash
     fields = [f"{name}: {value}" for name, value in settings.items() if value is not None]

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from nbtrain.core.families.catalog import FAMILIES
 from nbtrain.core.families.stable_diffusion import ZERO_TERMINAL_SNR
+from nbtrain.loras.embeddings import SDXL_KEYS, embedding_beside
 from nbtrain.runs.record import BaseRecord, Record, diffusers_twin
 from nbtrain.settings.job import Job
 
@@ -15,6 +16,9 @@ def usage_snippet(record: Record, repo_id: str, weight_name: str | None, prompt:
     job = Job(**record.job)
     base = record.base
     spec = FAMILIES[base.family]
+
+    if weight_name and job.adapter != "lora" and job.training_method.adapts_layers:
+        return _nbtrain_snippet(record, repo_id, weight_name, prompt)
 
     imports = ["import torch"]
     pipeline = "DiffusionPipeline"
@@ -55,7 +59,10 @@ def usage_snippet(record: Record, repo_id: str, weight_name: str | None, prompt:
     if weight_name:
         if not spec.fixed_prediction and (base.file or job.prediction_type != "auto"):
             lines.append(_set_scheduler(base))
-        lines.append(_load_lora(job, repo_id, weight_name))
+        if job.training_method.adapts_layers:
+            lines.append(_load_lora(job, repo_id, weight_name))
+        if job.embedding_vectors:
+            lines += _load_embedding(record, repo_id, weight_name)
     lines.append("if torch.cuda.is_available():")
     if spec.has_large_text_encoder:
         lines.append("    pipe.enable_model_cpu_offload()")
@@ -71,6 +78,43 @@ def usage_snippet(record: Record, repo_id: str, weight_name: str | None, prompt:
             call_arguments.append(f"image_guidance_scale={job.source_guidance}")
     lines.append(f"image = pipe({', '.join(call_arguments)}).images[0]")
     return "\n".join(["# Needs diffusers>=0.43 and peft>=0.22", *imports, "", *lines])
+
+
+def _nbtrain_snippet(record: Record, repo_id: str, weight_name: str, prompt: str) -> str:
+    model = record.base.repo or "path/to/the/base/model"
+    if record.job["model"] == "practice":
+        model = "practice"
+    elif record.base.repo and record.base.file:
+        model = f"{record.base.repo}/{record.base.file}"
+    lines = [
+        "# diffusers does not load this kind of adapter. ComfyUI and nbtrain do.",
+        "import nbtrain",
+        "from huggingface_hub import snapshot_download",
+        "",
+        f"folder = snapshot_download({repo_id!r})",
+        f"adapter = nbtrain.Lora(folder + {'/' + weight_name!r}, model={model!r})",
+        f"[image] = adapter.sample({_literal(prompt)}, count=1)",
+    ]
+    return "\n".join(lines)
+
+
+def _load_embedding(record: Record, repo_id: str, weight_name: str) -> list[str]:
+    if Job(**record.job).training_method.adapts_layers:
+        weight_name = embedding_beside(Path(weight_name)).name
+    word = record.trigger_words[0]
+    lines = [
+        "from huggingface_hub import hf_hub_download",
+        "from safetensors.torch import load_file",
+        f"vectors = load_file(hf_hub_download({repo_id!r}, {weight_name!r}))",
+    ]
+    keys = {"text_encoder": word}
+    if len(FAMILIES[record.base.family].text_encoders) > 1:
+        keys = SDXL_KEYS
+    for part, key in keys.items():
+        tokenizer = part.replace("text_encoder", "tokenizer")
+        arguments = f"vectors[{key!r}], {_literal(word)}, pipe.{tokenizer}, pipe.{part}"
+        lines.append(f"pipe.load_textual_inversion({arguments})")
+    return lines
 
 
 def _load_sources(record: Record) -> str:

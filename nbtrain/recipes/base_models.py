@@ -63,7 +63,7 @@ class Model:
     @property
     def side_multiple(self) -> int:
         """Return the number that a picture's sides have to be multiples of."""
-        return self.spec.pixels_per_latent(self.spec.configs) * self.spec.patch
+        return self.spec.size_multiple(self.spec.configs)
 
     @property
     def takes_negative_prompt(self) -> bool:

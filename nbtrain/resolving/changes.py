@@ -19,6 +19,7 @@ from nbtrain.runs.record import BaseRecord, Record, Segment, run_name
 from nbtrain.settings.conflicts import unused_settings
 from nbtrain.settings.field_types import as_list
 from nbtrain.settings.job import POLICIES, Job
+from nbtrain.settings.methods import METHODS
 from nbtrain.settings.policy import Resume
 
 _FROM = " from "
@@ -144,6 +145,8 @@ def _fingerprint(photo: Photo) -> str:
 
 
 def _how_to_restart(old: Record) -> str:
+    if not METHODS[old.job["method"]].adapts_layers:
+        return "For a new run, choose another output."
     setting = "init_lora" if old.job["method"] == "lora" else "model"
     return (
         f"For a new run, choose another output. To start that from this one's weights, set {setting} to the path that"
@@ -185,6 +188,8 @@ def _refused(old: Record, new: Record) -> Findings:
         if now["vae"]:
             what += ", with the vae,"
         lines["model"] = f"model: {now['model']} is not {what} that the run began with"
+    if before.get("embedding_vectors") and old.triggers and new.triggers not in (None, old.triggers):
+        lines["trigger"] = f"trigger: {old.triggers[0]!r} is the word that the run's embedding is for"
     if old.init_lora != new.init_lora:
         lines["init_lora"] = "init_lora: not the file that the run began with"
     refused = Findings()

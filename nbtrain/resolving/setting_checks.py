@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from nbtrain.core.findings import Findings
-from nbtrain.data.captions.triggers import trigger_candidates
+from nbtrain.data.captions.triggers import trigger_candidates, trigger_words
 from nbtrain.models.base import Base
 from nbtrain.settings.conflicts import unused_settings
 from nbtrain.settings.job import NO_TRIGGER, Job
@@ -19,8 +19,11 @@ def check_settings(given_job: Job, job: Job, base: Base, findings: Findings) -> 
     for warning in rate_warnings(job, base.is_full_size):
         findings.warn("unusual_rate", "", warning, "learning_rate")
     for name in unused_settings(job.method):
-        if name in given_job.model_fields_set and getattr(given_job, name) not in (None, False, "classic"):
-            findings.warn("unused_setting", "", f"{name} is not used, since the whole model is trained.", name)
+        if name in given_job.model_fields_set and getattr(given_job, name) not in (None, False, "classic", "lora"):
+            findings.warn("unused_setting", "", f'{name} is not used, since method is "{job.method}".', name)
+    if job.embedding_vectors and len(trigger_words(job)) != 1:
+        message = 'An embedding is learned for one word. Name it, as in trigger = "sks", and use it in the captions.'
+        findings.error("embedding_needs_trigger", "", message, "trigger")
 
 
 def ask_about_triggers(job: Job, has_begun: bool, findings: Findings) -> None:

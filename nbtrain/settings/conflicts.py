@@ -12,12 +12,12 @@ from nbtrain.settings.objectives.pairs import degradations
 Conflict = tuple[str, str]
 """The setting to change, and a message."""
 
-ONLY_FOR_A_LORA = ("recipe", "rank", "alpha", "targets", "conv_rank", "conv_alpha", "dora")
+ONLY_FOR_A_LORA = ("recipe", "rank", "alpha", "targets", "conv_rank", "conv_alpha", "dora", "adapter", "lokr_factor")
 
 
 def unused_settings(method: str) -> tuple[str, ...]:
     """Return the settings that this method ignores."""
-    if METHODS[method].has_frozen_base:
+    if METHODS[method].has_frozen_base and METHODS[method].adapts_layers:
         return ()
     return ONLY_FOR_A_LORA
 
@@ -37,8 +37,7 @@ def conflicts(job: Mapping[str, Any], given: set[str]) -> Iterator[Conflict]:
             'crop_to_subject needs masks. Set masks = "auto", with mask_background = 1 to only crop',
         )
     if METHODS[job["method"]].has_frozen_base:
-        if job["optimizer"] == "adafactor":
-            yield "optimizer", 'adafactor is for method = "full". Leave optimizer out for a LoRA'
+        yield from _of_an_adapter(job)
     else:
         yield from _of_a_full_fine_tune(job)
     if not job["num_class_images"] and not job["prior_teacher"]:
@@ -49,7 +48,25 @@ def conflicts(job: Mapping[str, Any], given: set[str]) -> Iterator[Conflict]:
     yield from _of_the_optimizer(job)
 
 
+def _of_an_adapter(job: Mapping[str, Any]) -> Iterator[Conflict]:
+    if job["dora"] and job["adapter"] != "lora":
+        yield "dora", 'dora needs adapter = "lora". Leave one of them out'
+    if job["lokr_factor"] == 0:
+        yield "lokr_factor", "lokr_factor is -1, or a number from 1 up. 4 to 16 are usual"
+    if job["embedding_start"] and not job["embedding_vectors"]:
+        yield "embedding_start", "embedding_start needs embedding_vectors, the number of vectors to learn"
+    if METHODS[job["method"]].adapts_layers:
+        return
+    if not job["embedding_vectors"]:
+        yield "embedding_vectors", 'method = "embedding" needs at least one vector. Leave embedding_vectors out'
+    for name in ("class_prompt", "train_text_encoder", "init_lora"):
+        if job[name]:
+            yield name, f'{name} is not for method = "embedding", which changes only the trigger word. Leave it out'
+
+
 def _of_a_full_fine_tune(job: Mapping[str, Any]) -> Iterator[Conflict]:
+    if job["embedding_vectors"]:
+        yield "embedding_vectors", 'embedding_vectors needs method = "embedding" or "lora"'
     if job["init_lora"]:
         yield "init_lora", 'init_lora needs method = "lora". To go on from a full model, give its folder as model'
     if job["quantize"] not in ("auto", "none"):
@@ -63,7 +80,8 @@ def _of_a_full_fine_tune(job: Mapping[str, Any]) -> Iterator[Conflict]:
 def _of_the_optimizer(job: Mapping[str, Any]) -> Iterator[Conflict]:
     is_offloaded = job["offload_optimizer"] is True
     is_one_at_a_time = job["micro_batch"] in ("auto", 1) and job["processes"] in ("auto", 1)
-    if job["optimizer"] == "adafactor" and (is_offloaded or not is_one_at_a_time):
+    is_whole = not METHODS[job["method"]].has_frozen_base
+    if job["optimizer"] == "adafactor" and is_whole and (is_offloaded or not is_one_at_a_time):
         yield (
             "optimizer",
             "adafactor learns from one picture at a time, on one card, and has no state to offload. Leave"

@@ -31,6 +31,7 @@ SHARED: Defaults = {
         prior_every=1,
         stratified_timesteps=False,
         ema=False,
+        embedding_vectors=0,
     ),
     **from_source("A1111's first settings", sampler="dpm++", sample_steps=20),
     **from_source("Stable Diffusion's pipeline in diffusers", guidance=7.5),
@@ -41,6 +42,8 @@ FOR_ZERO_TERMINAL_SNR = from_source("NoobAI v-pred's model card", sampler="euler
 # The practice model is a two-hundredth of the size, and learns at other rates.
 FOR_PRACTICE = from_source(PRACTICE, rank=8, steps=400, num_class_images=64, guidance=3.0, sample_steps=12)
 
+FULL_MATRIX = 1024
+"""The rank at which a LoKr's large matrix is never split in two."""
 USUAL_EPOCHS = 10
 """As in kohya's docs and hollowstrawberry's notebooks."""
 MOST_USUAL_STEPS = 3000
@@ -78,6 +81,8 @@ def choose_defaults(settings: Mapping[str, Any], facts: Facts) -> Defaults:
         chosen |= fast_recipe.defaults(practice, facts.photos, chosen["rank"])
     if facts.family:
         chosen |= facts.family.defaults_for(facts.is_distilled)
+    if settings.get("adapter") == "lokr":
+        chosen |= from_source("ai-toolkit's LoKr", rank=FULL_MATRIX)
     if facts.has_zero_terminal_snr:
         chosen |= FOR_ZERO_TERMINAL_SNR
     chosen |= objective_for(settings).defaults(settings, facts.family, practice)

@@ -137,5 +137,7 @@ Schedule = Literal["constant", "constant_with_warmup", "linear", "cosine", "cosi
 Targets = Literal["attention", "attention_ff", "kohya", "all"]
 Tracker = Literal["tensorboard", "wandb", "trackio", "mlflow", "comet_ml"]
 Precision = Literal["fp16", "bf16", "fp32"]
+MethodName = Literal["lora", "full", "embedding"]
+AdapterName = Literal["lora", "lokr", "loha"]
 Quantize = Literal["auto", "none", "stored", "nf4"]
 Optimizer = Literal["adamw", "adamw8bit", "paged_adamw8bit", "prodigy", "muon", "adafactor"]

@@ -18,6 +18,7 @@ from nbtrain.settings import fast_recipe, jobfile
 from nbtrain.settings.conflicts import conflicts
 from nbtrain.settings.defaults import default, is_practice
 from nbtrain.settings.field_types import (
+    AdapterName,
     Amount,
     AsNumber,
     Auto,
@@ -27,6 +28,7 @@ from nbtrain.settings.field_types import (
     Layer,
     Location,
     Locations,
+    MethodName,
     Natural,
     Numeric,
     OneOrMore,
@@ -114,8 +116,10 @@ class Job(_Settings):
     """The caption for photos that have none, with a rare trigger word: "a photo of sks dog"."""
     output: Annotated[Location, Policy(Group.SAVING, Resume.FREE, path=_RUN)]
     """The run's folder."""
-    method: Annotated[Literal["lora", "full"], Choice, Policy(Group.TRAINING, Resume.FIXED, pace=True)] = "lora"
-    """`lora` trains a small adapter; `full` trains the whole model, as pairs on a plain SD1.x base always do."""
+    method: Annotated[MethodName, Choice, Policy(Group.TRAINING, Resume.FIXED, pace=True)] = "lora"
+    """`lora` trains a small adapter, `embedding` only a new word, and `full` the whole model.
+
+    Pairs on a plain SD1.x base are always trained whole."""
     recipe: Annotated[Literal["classic", "fast"], Choice, Policy(Group.TRAINING, Resume.FIXED, pace=True)] = "classic"
     """Where a LoRA's other defaults come from. `classic` is the published recipe, and `fast` learns sooner."""
     class_prompt: Annotated[OptionalText, Policy(Group.PROMPTS, Resume.FIXED, photos=True, pace=True)] = None
@@ -229,8 +233,14 @@ class Job(_Settings):
     """The data set's split."""
 
     # What is trained
+    adapter: Annotated[AdapterName, Choice, Policy(Group.TRAINING, Resume.FIXED, pace=True)] = "lora"
+    """The kind of adapter that `method = "lora"` trains: `lora`, or LyCORIS' `lokr` or `loha`."""
+    lokr_factor: Annotated[int, Field(ge=-1), Numeric, Policy(Group.TRAINING, Resume.FIXED, pace=True)] = -1
+    """The longest side of a LoKr's small matrix. A lower one gives more weights, and -1 the fewest."""
     rank: Annotated[Rank, Policy(Group.TRAINING, Resume.FIXED)] = Field(default_factory=default("rank"))
-    """The LoRA's rank. Default: 4 for SD1.x and 2.x, 16 for SDXL, FLUX.1 and Qwen-Image, and else 32."""
+    """The LoRA's rank. Default: 4 for SD1.x and 2.x, 16 for SDXL, FLUX.1 and Qwen-Image, and else 32.
+
+    For a LoKr it is 1024, which stands for full matrices."""
     alpha: Annotated[Positive, Policy(Group.TRAINING, Resume.FIXED)] = Field(default_factory=default("alpha"))
     """The LoRA is scaled by alpha / rank. Default: the rank."""
     targets: Annotated[Targets, Choice, Policy(Group.TRAINING, Resume.FIXED)] = Field(
@@ -247,6 +257,12 @@ class Job(_Settings):
     """Train a DoRA: a LoRA that also learns the length of each weight's rows."""
     train_text_encoder: Annotated[bool, Policy(Group.TRAINING, Resume.FIXED)] = False
     """Train the text encoder too."""
+    embedding_vectors: Annotated[Natural, Field(le=75), Policy(Group.TRAINING, Resume.FIXED)] = Field(
+        default_factory=default("embedding_vectors")
+    )
+    """The vectors that are learned for the trigger word. Default: 4 for `embedding`, and none beside a LoRA."""
+    embedding_start: Annotated[OptionalText, Policy(Group.TRAINING, Resume.FIXED)] = None
+    """The word that those vectors start from, such as "dog". Default: the trigger as the model reads it now."""
     init_lora: Annotated[OptionalLocation, Policy(Group.TRAINING, Resume.BY_EFFECT, path=_LORA_FILE)] = None
     """A LoRA to start from, in kohya's, diffusers' or peft's layout. It decides the layers and their ranks."""
     ema: Annotated[bool, Policy(Group.TRAINING, Resume.FIXED)] = Field(default_factory=default("ema"))
@@ -312,6 +328,8 @@ class Job(_Settings):
         Literal["auto", "epsilon", "v_prediction"], Choice, Policy(Group.MODEL, Resume.BY_EFFECT)
     ] = "auto"
     """Overrides what the model is taken to predict."""
+    zero_terminal_snr: Annotated[bool, Policy(Group.MODEL, Resume.FIXED)] = False
+    """End the noise schedule in pure noise, for a v-prediction model whose file does not say so."""
     clip_skip: Annotated[Layer | None, Policy(Group.MODEL, Resume.FIXED, text=True)] = None
     """CLIP's layer, counted from the last as in A1111: 2 for most SD1 anime models. SDXL never takes the last."""
     config_from: Annotated[OptionalLocation, Policy(Group.MODEL, Resume.BY_EFFECT, path=_MODEL)] = None
@@ -496,6 +514,11 @@ class Job(_Settings):
     def training_method(self) -> Method:
         """Return the `Method` that describes the job's `method`."""
         return METHODS[self.method]
+
+    @property
+    def trains_through_text(self) -> bool:
+        """Return whether the text encoders run in every step, since they or an embedding are trained."""
+        return self.train_text_encoder or self.embedding_vectors > 0
 
     @property
     def is_fast(self) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from nbtrain.core.default_sources import DIFFUSERS_DREAMBOOTH, NO_EFFECT_ON_WEIGHTS, Default, from_source
@@ -30,6 +30,8 @@ class Method:
     practice_rate: float
     sane_rates: tuple[float, float]
     """Outside these, a learning rate is more likely a mistake than a choice."""
+    adapts_layers: bool = True
+    """False if the denoiser stays just as it is."""
     lighter: str | None = None
     """The method to propose when this one does not fit."""
 
@@ -68,4 +70,15 @@ FULL = Method(
     sane_rates=(1e-7, 5e-5),
     lighter="lora",
 )
-METHODS = {method.name: method for method in (LORA, FULL)}
+EMBEDDING = replace(
+    LORA,
+    name="embedding",
+    adapts_layers=False,
+    layouts=("lora",),
+    defaults=LORA.defaults
+    | from_source("diffusers' textual inversion example", learning_rate=2e-3, steps=3000)
+    | from_source("kohya's guide to textual inversion", embedding_vectors=4),
+    practice_rate=3e-2,
+    sane_rates=(1e-4, 5e-2),
+)
+METHODS = {method.name: method for method in (LORA, FULL, EMBEDDING)}

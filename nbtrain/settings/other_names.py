@@ -84,6 +84,10 @@ _TRANSLATED = {
     "preview_prompts": "validation_prompt validation_prompts sample_prompts save_sample_prompt",
     "prior_weight": "prior_loss_weight",
     "prompt": "instance_prompt class_tokens",
+    "text_encoder": "clip_l t5xxl qwen3",
+    "lokr_factor": "factor",
+    "embedding_vectors": "num_vectors num_vectors_per_token num_new_tokens_per_abstraction",
+    "embedding_start": "init_word initializer_concept",
     "quantize": "bnb_quantization_config_path",
     "rank": "rank network_dim lora_rank",
     "resolution": "resolution max_resolution",
@@ -97,7 +101,8 @@ _TRANSLATED = {
         learning_rate_te1""",
     "trackers": "report_to log_with",
     "train_text_encoder": "train_text_encoder network_train_unet_only",
-    "vae": "vae pretrained_vae_model_name_or_path pretrained_vae_name_or_path",
+    "zero_terminal_snr": "zero_terminal_snr",
+    "vae": "vae ae pretrained_vae_model_name_or_path pretrained_vae_name_or_path",
     "warmup_steps": "lr_warmup_steps lr_warmup",
     "weight_decay": "adam_weight_decay",
 }
@@ -140,10 +145,10 @@ _DROPPED = {
         image_interpolation_mode resize_interpolation""",
     "nbtrain finds the caption files and tables that lie with the photos": """caption_extension caption_extention
         in_json metadata_file""",
-    "the base model brings its own parts and text length": """clip_l t5xxl ae tokenizer_name tokenizer_max_length
+    "the base model brings its own parts and text length": """tokenizer_name tokenizer_max_length
         max_sequence_length t5xxl_max_token_length apply_t5_attn_mask text_encoder_use_attention_mask
         no_token_padding""",
-    "the base model's own noise schedule is used": """zero_terminal_snr min_timestep max_timestep=1000 weighting_scheme
+    "the base model's own noise schedule is used": """min_timestep max_timestep=1000 weighting_scheme
         timestep_sampling discrete_flow_shift model_prediction_type guidance_scale sigmoid_scale=1 logit_mean
         logit_std=1 mode_scale=1.29 timestep_bias_strategy do_edm_style_training""",
     "nbtrain adds plain or offset noise only": """multires_noise_iterations multires_noise_discount adaptive_noise_scale
@@ -161,8 +166,8 @@ _DROPPED = {
     "all text encoders train at one rate, for the whole run": """learning_rate_te2 text_encoder_lr2
         stop_text_encoder_training train_text_encoder_frac=1 adam_weight_decay_text_encoder""",
     "nbtrain always trains the denoiser": "network_train_text_encoder_only train_transformer_frac=1",
-    "nbtrain learns no new tokens; the trigger stays a plain word": """train_text_encoder_ti train_text_encoder_ti_frac
-        enable_t5_ti token_abstraction num_new_tokens_per_abstraction initializer_concept""",
+    "an embedding is for the trigger, and trains for the whole run; see embedding_vectors": """train_text_encoder_ti
+        train_text_encoder_ti_frac enable_t5_ti token_abstraction""",
     "the optimizer keeps its usual betas and epsilon": """adam_beta1=0.9 adam_beta2=0.999 adam_epsilon=1e-8
         prodigy_beta3 prodigy_decouple prodigy_use_bias_correction prodigy_safeguard_warmup""",
     "nbtrain has only the schedules of lr_schedule": """lr_scheduler_type lr_scheduler_args lr_decay_steps

@@ -21,6 +21,7 @@ OTHER_VALUES = {
     "class_prompt": "a ball",
     "targets": "all",
     "quantize": "nf4",
+    "adapter": "lokr",
     "lr_schedule": "cosine",
     "ema_decay": 0.5,
     "caption_tokens": 75,
@@ -54,7 +55,7 @@ def test_a_setting_without_a_policy_cannot_be_added():
 
 def test_each_rule_does_what_it_says_for_every_setting(job, inline):
     run = train(job, steps=1)
-    job, record = run.job, run.record
+    job, record = run.job.replace(quantize="none"), run.record
 
     def resume(name, steps):
         needed = {"degrade": 2} if name.startswith("degrade_") else {}

@@ -283,8 +283,8 @@ def test_held_out_pairs_go_by_content_and_the_command_shows_both_sides(capsys):
         ({"sources": None, "degrade": 0.25}, "degrade"),
         ({"method": "lora"}, "a LoRA cannot hold"),
         ({"quantize": "nf4"}, "trained whole"),
-        ({"model": "sdxl"}, "Use sd15 or flux2-klein"),
-        ({"model": "flux1"}, "Use sd15 or flux2-klein"),
+        ({"model": "sdxl"}, "Use sd15 or .*flux2-klein"),
+        ({"model": "flux1"}, "Use sd15 or .*flux2-klein"),
         ({"model": "flux2-klein", "source_dropout": 0.1}, "no guidance by the source"),
     ],
 )

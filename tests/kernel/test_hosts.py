@@ -79,7 +79,7 @@ def volumes(tmp_path, monkeypatch):
     return sizes
 
 
-@pytest.mark.parametrize("settings", [{"model": "flux1", "quantize": "nf4"}, {"model": "sd15", "method": "full"}])
+@pytest.mark.parametrize("settings", [{"model": "krea2"}, {"model": "sd15", "method": "full"}])
 def test_each_need_is_charged_to_its_own_file_system(fake_card, move_to, volumes, tmp_path, settings):
     fake_card(("Tesla T4", 14910, 7.5))
     move_to("kaggle")

@@ -69,7 +69,7 @@ def test_what_is_no_fitting_vae_is_refused_at_once(job, models, other):
         ("sd15", "lora.safetensors", "not_a_vae"),
         ("sd15", "anime.vae.pt", "pickled_file"),
         ("sd15", "gone.safetensors", "vae_not_found"),
-        ("flux1", other, "vae_is_fixed"),
+        ("flux1", other, "vae_does_not_fit"),
     ):
         with refused(code):
             described(job, model, vae=vae)

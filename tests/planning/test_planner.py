@@ -249,8 +249,10 @@ def test_a_job_that_cannot_fit_is_told_so_with_the_nearest_that_does(job, fake_c
     assert command(capsys, "plan", "job.toml", "--gpu", "T5")[0] == 2
 
 
-def test_nf4_is_proposed_and_never_chosen():
-    planned = plan(model="flux1")
+def test_nf4_is_chosen_only_to_fit_and_never_against_a_pin():
+    assert (plan(model="flux1").fits, plan(model="flux1").setup.quantize) == (True, "nf4")
+    assert plan(80, model="flux1").setup.quantize == "none"
+    planned = plan(model="flux1", quantize="none")
     assert (planned.fits, planned.nearest, planned.setup.quantize) == (False, {"quantize": "nf4"}, "none")
     assert "changes the result a little" in planned.advice
     assert "changes the result a little" in repr(plan(model="flux1", quantize="nf4"))
@@ -258,7 +260,7 @@ def test_nf4_is_proposed_and_never_chosen():
 
 
 def test_a_text_encoder_that_does_not_fit_the_card_stays_on_disk():
-    settings = {"model": "flux1", "quantize": "nf4"}
+    settings = {"model": "qwen-image-2.1", "quantize": "nf4"}
     assert (plan(9.5, **settings).fits, plan(9.5, **settings).setup.text_from_disk) == (True, True)
     assert not plan(**settings).setup.text_from_disk
 

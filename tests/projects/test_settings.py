@@ -92,7 +92,7 @@ def test_what_made_one_model_fit_goes_with_that_model(project):
     project.update(steps=5)
     assert project.settings.job.quantize == "nf4"
     project.update(model="sd15")
-    assert (project.settings.job.quantize, project.settings.job.resolution) == ("none", 768)
+    assert (project.settings.job.quantize, project.settings.job.resolution) == ("auto", 768)
 
 
 def test_a_problem_is_put_to_its_own_field_and_goes_when_it_is_mended(project):

@@ -94,7 +94,8 @@ def test_the_form_check_plan_and_train_agree(drawn):
         return
 
     shown = project.resolved
-    assert shown.job.model_dump() == plan.job.model_dump() == run.job.model_dump()
+    assert shown.job.model_dump() == plan.job.model_dump()
+    assert run.job.model_dump() == plan.job.model_dump() | {"quantize": plan.setup.quantize}
     assert shown.data.photos == report.photos
     assert changes.photo_fingerprints(report.photos, report.own_class_images) == run.record.photos
     assert shown.data.triggers == report.triggers == run.record.triggers

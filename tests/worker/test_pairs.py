@@ -199,7 +199,7 @@ def test_the_result_has_the_sources_shape(paired, job, source, capsys):
     for mistake, words in (
         (None, "--source"),
         ("none.png", "cannot be read"),
-        ([source], "one picture"),
+        ([source, source], "source"),
         (b"x", "source:"),
     ):
         with pytest.raises(UserError, match=words):

@@ -13,7 +13,7 @@ from nbtrain.worker.families import storage
 def test_the_layer_is_bitsandbytes_own_and_keeps_no_expanded_weight(dtype, monkeypatch):
     from bitsandbytes.nn import Linear4bit
 
-    monkeypatch.setattr(storage, "_CHUNK", 1024)
+    monkeypatch.setattr(storage, "CHUNK", 1024)
     torch.manual_seed(0)
     plain = torch.nn.Linear(128, 36).requires_grad_(False).to(dtype)
     ours = storage.Nf4Linear(plain, dtype)

@@ -21,7 +21,12 @@ MOST_STRENGTHS = 10
 
 def require_strengths(job: Job, strengths: Sequence[float]) -> None:
     """Raise `UserError` unless the job's run can be shown at these strengths."""
-    if job.dora or not job.training_method.has_frozen_base or job.objective.takes_source:
+    if (
+        job.dora
+        or not job.training_method.has_frozen_base
+        or not job.training_method.adapts_layers
+        or job.objective.takes_source
+    ):
         raise UserError(
             "A grid of strengths is for a plain LoRA of a subject or a style. Leave the strengths out.",
             code="takes_no_strengths",

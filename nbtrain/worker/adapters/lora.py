@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from nbtrain.core.families.spec import Layers
 from nbtrain.loras import layouts
 from nbtrain.loras.fitting import open_lora
 from nbtrain.loras.matrices import Adapters, Matrices, added_up
@@ -22,7 +21,7 @@ from nbtrain.models.base import Base, LoraShape
 from nbtrain.runs.record import diffusers_twin
 from nbtrain.settings.job import Job
 from nbtrain.worker import meter
-from nbtrain.worker.adapters.weights import stable_name
+from nbtrain.worker.adapters.weights import layers_of, stable_name
 from nbtrain.worker.fp16 import products
 from nbtrain.worker.seeds import generator_for
 from nbtrain.worker.tensorfiles import write_tensors
@@ -84,8 +83,11 @@ class Lora:
         _load_layers(parts, read)
 
     def read_files(self, files: Stack) -> Adapters:
-        """Return one LoRA that has the effect of all the files together."""
-        return added_up((fitted.adapters(), strength) for fitted, strength in open_stack(files, self.base))
+        """Return one LoRA that has the effect of all LoRA layers in the files together."""
+        loras = []
+        for fitted, strength in open_stack(files, self.base):
+            loras.append(({name: fitted.matrices(name) for name in fitted.names_of("lora")}, strength))
+        return added_up(loras)
 
     def read_checkpoint(self, weights: Mapping[str, Tensor]) -> Adapters:
         """Return each layer's matrices. A checkpoint stores no alpha, so that comes from the job."""
@@ -272,20 +274,6 @@ class LoraSwitch:
         # One expression, so that the scaled fp32 copy is freed as soon as it has been cast.
         pieces = (joined if factor == 1 else joined * factor).to(self.dtype).split(sizes)
         return [piece.view(weight.shape) for piece, weight in zip(pieces, weights, strict=True)]
-
-
-def layers_of(parts: nn.Module) -> Layers:
-    """Return the weight shape of every linear layer and convolution, by its stable name.
-
-    This reads no weight, because reading a quantised one would dequantise it.
-    """
-    layers: Layers = {}
-    for path, layer in parts.named_modules():
-        if isinstance(layer, nn.Linear):
-            layers[stable_name(path)] = (layer.out_features, layer.in_features)
-        elif isinstance(layer, nn.Conv2d):
-            layers[stable_name(path)] = (layer.out_channels, layer.in_channels, *layer.kernel_size)
-    return layers
 
 
 def attach(module: nn.Module, shapes: Mapping[str, LoraShape]) -> None:

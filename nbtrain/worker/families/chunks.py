@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,25 +13,29 @@ from torch import Tensor
 from nbtrain.core.prompt_weights import Phrase, WeightedPrompt
 from nbtrain.worker.families.values import Tensors
 
+Words = Mapping[str, list[int]]
+"""The ids of each word that has an embedding."""
 ORDER = "order"
 """The key, among a batch's tokens, of the chunk indices that make up each row's hidden states."""
 _MOST_CORRECTION = 2
 
 
-def tokenize(tokenizers: Mapping[str, Any], caption: str, length: int, most_chunks: int) -> Tensors:
+def tokenize(tokenizers: Mapping[str, Any], caption: str, length: int, most_chunks: int, words: Words) -> Tensors:
     """Return one row of tokens for each encoder, with as many chunks as the caption needs."""
     plain = WeightedPrompt(((Phrase(caption, 1.0),),))
-    tokens = tokenize_weighted(tokenizers, plain, length, most_chunks)
+    tokens = tokenize_weighted(tokenizers, plain, length, most_chunks, words)
     return {part: tokens[part] for part in tokenizers}
 
 
-def tokenize_weighted(tokenizers: Mapping[str, Any], prompt: WeightedPrompt, length: int, most_chunks: int) -> Tensors:
+def tokenize_weighted(
+    tokenizers: Mapping[str, Any], prompt: WeightedPrompt, length: int, most_chunks: int, words: Words
+) -> Tensors:
     """Return one row of tokens and one of their weights for each encoder. Each section may have `most_chunks`."""
     room = length - 2
     ids: dict[str, list[int]] = {part: [] for part in tokenizers}
     weights: dict[str, list[float]] = {part: [] for part in tokenizers}
     for phrases in prompt.sections:
-        read = {part: _read(tokenizer, phrases, room * most_chunks) for part, tokenizer in tokenizers.items()}
+        read = {part: _read(tokenizer, phrases, room * most_chunks, words) for part, tokenizer in tokenizers.items()}
         longest = max(1, *map(len, read.values()))
         for part, tokenizer in tokenizers.items():
             for start in range(0, longest, room):
@@ -55,13 +60,31 @@ def emphasised(states: Tensor, tokens: Tensors, part: str) -> Tensor:
     return (weighted * torch.where(is_sound, correction, 1.0)).to(states.dtype)
 
 
-def _read(tokenizer: Any, phrases: tuple[Phrase, ...], most: int) -> list[tuple[int, float]]:
+def _read(tokenizer: Any, phrases: tuple[Phrase, ...], most: int, words: Words) -> list[tuple[int, float]]:
     """Return up to `most` tokens of the phrases, each with its weight."""
     tokens = []
     for phrase in phrases:
-        ids = tokenizer(phrase.text, add_special_tokens=False, truncation=True, max_length=most).input_ids
-        tokens += [(token, phrase.weight) for token in ids]
+        for piece in _pieces(phrase.text, words):
+            ids = piece
+            if isinstance(piece, str):
+                ids = tokenizer(piece, add_special_tokens=False, truncation=True, max_length=most).input_ids
+            tokens += [(token, phrase.weight) for token in ids]
     return tokens[:most]
+
+
+def _pieces(text: str, words: Words) -> list[Any]:
+    """Cut a text at the words that have an embedding, and put their ids in their place."""
+    if not words:
+        return [text]
+    longest_first = sorted(words, key=len, reverse=True)
+    groups = "|".join(f"({re.escape(word)})" for word in longest_first)
+    pieces: list[Any] = []
+    start = 0
+    for found in re.finditer(rf"(?<!\w)(?:{groups})(?!\w)", text, re.IGNORECASE):  # whole words, in any case
+        assert found.lastindex
+        pieces += [text[start : found.start()], words[longest_first[found.lastindex - 1]]]
+        start = found.end()
+    return [*pieces, text[start:]]
 
 
 def _weights_key(part: str) -> str:

@@ -43,6 +43,8 @@ class Family(ABC):
     def __init__(self, base: Base) -> None:
         self.base = base
         self.text_rules = TextRules()
+        self.words: Mapping[str, list[int]] = {}
+        """The ids of each word that the loaded text encoders have an embedding for."""
         self.timestep_shift: float | None = None
         """The shift that a flow model trains with, or None for its scheduler's."""
 

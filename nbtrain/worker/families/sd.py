@@ -77,11 +77,15 @@ class StableDiffusion(Family):
     def tokenize(self, captions: list[str]) -> Tensors:
         """Return the token ids for each text encoder, in as many chunks as the longest caption needs."""
         most = self.text_rules.most_chunks
-        return self.join_texts([chunks.tokenize(self.tokenizers, one, self.chunk_length, most) for one in captions])
+        return self.join_texts(
+            [chunks.tokenize(self.tokenizers, one, self.chunk_length, most, self.words) for one in captions]
+        )
 
     def tokenize_weighted(self, prompt: WeightedPrompt) -> Tensors:
         """Return the token ids of one prompt for each text encoder, with their weights."""
-        return chunks.tokenize_weighted(self.tokenizers, prompt, self.chunk_length, self.text_rules.most_chunks)
+        return chunks.tokenize_weighted(
+            self.tokenizers, prompt, self.chunk_length, self.text_rules.most_chunks, self.words
+        )
 
     def join_texts(self, texts: list[Tensors]) -> Tensors:
         """Join captions of different lengths into one batch, as hidden states or as tokens."""

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -23,6 +23,9 @@ from nbtrain.planning.search import CUDA_CONTEXT_GIB
 from nbtrain.settings.job import POLICIES
 from nbtrain.tasks import Channel, Embed, Sample, SampleOrder
 from nbtrain.worker import meter, startup_check
+from nbtrain.worker.adapters.adapter import Adapter
+from nbtrain.worker.adapters.catalog import ADAPTERS
+from nbtrain.worker.adapters.embedding import words_in
 from nbtrain.worker.cache import TextCache
 from nbtrain.worker.context import Context
 from nbtrain.worker.devices import DTYPES, HOST, moved_to
@@ -45,8 +48,8 @@ class SamplingPipeline:
         context.apply_patches(self.denoiser)
         self.adapted = nn.ModuleDict()
         """The parts that have adapter layers."""
-        self.adapter = context.adapter
-        """The adapter that attached those layers."""
+        self.adapters = [kind(context.job, context.family.base) for kind in ADAPTERS.values()]
+        """One of each kind, since a stack can mix them."""
 
     @property
     def context(self) -> Context:
@@ -67,23 +70,26 @@ class SamplingPipeline:
 
     @torch.no_grad()
     def use(self, loras: Stack) -> None:
-        """Apply these LoRAs in place of any earlier ones."""
+        """Apply these files in place of any earlier ones."""
         context = self.context
-        denoiser = context.family.base.spec.denoiser
-        self.adapter.detach(self.adapted)
-        self.adapter = context.adapter
-        stored = self.adapter.read_files(loras)
+        for adapter in reversed(self.adapters):
+            adapter.detach(self.adapted)
         self.adapted = nn.ModuleDict()
+        for adapter in self.adapters:
+            self._attach(adapter, adapter.read_files(loras))
+            adapter.switch(self.denoiser, context.dtype).switch_on()
+        context.family.words = words_in(self.adapted)
+
+    def _attach(self, adapter: Adapter[Any], stored: Mapping[str, Any]) -> None:
         for part in sorted({part_of(name) for name in stored}):
             of_part = {name: weights for name, weights in stored.items() if part_of(name) == part}
-            if part == denoiser:
+            if part == self.context.family.base.spec.denoiser:
                 self.adapted[part] = self.denoiser
-                self.adapter.attach_stored(self.adapted, of_part)
+                adapter.attach_stored(self.adapted, of_part)
             else:
                 self.adapted[part] = self.encoders[part]
                 with meter.uncounted():  # the text encoders are on the host
-                    self.adapter.attach_stored(self.adapted, of_part)
-        self.adapter.switch(self.denoiser, context.dtype).switch_on()
+                    adapter.attach_stored(self.adapted, of_part)
 
     def generate(self, order: SampleOrder) -> list[Generated]:
         """Generate the order's images, with consecutive seeds."""
@@ -143,13 +149,13 @@ class SamplingPipeline:
 
     @contextmanager
     def _encoders_on_device(self) -> Iterator[dict[str, Any]]:
-        adapters = self.adapter.switch(self.encoders, DTYPES[self.context.setup.text_precision])
-        with moved_to(self.encoders, self.context.device):
-            try:
-                adapters.switch_on()
-                yield dict(self.encoders.items())
-            finally:
-                adapters.switch_off()
+        dtype = DTYPES[self.context.setup.text_precision]
+        with moved_to(self.encoders, self.context.device), ExitStack() as undo:
+            for adapter in self.adapters:
+                switch = adapter.switch(self.encoders, dtype)
+                undo.callback(switch.switch_off)
+                switch.switch_on()
+            yield dict(self.encoders.items())
 
 
 @contextmanager

@@ -32,7 +32,7 @@ def batch(context: Context, count: int, text_shapes: dict[str, torch.Size], chun
     def text_of(caption: EncoderInput) -> Tensors:
         if isinstance(caption, SourcedText):
             caption = caption.caption
-        if context.job.train_text_encoder:
+        if context.job.trains_through_text:
             return {part: ids.repeat(1, int(str(caption))) for part, ids in tokens(context, 1).items()}
         text = {name: torch.randn(1, *shape) for name, shape in text_shapes.items()}
         return text | {

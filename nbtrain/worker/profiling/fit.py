@@ -86,7 +86,7 @@ class Fitter:
             with self.fake.running(), torch.no_grad(), self._timeline(*self.parts.values()) as timeline:
                 run()
             found[name] = {"peaks": highest(timeline.history(), self.pixels), "flops": formula(timeline.flops)}
-            if name == "encode":  # its padded pictures have sizes that the primes do not explain
+            if name != "denoise":  # a VAE's padded pictures have sizes that the primes do not explain
                 found[name]["peaks"] = [{"mp": round(np.cumsum(timeline.changes).max() / count / self.latent_side**2)}]
         return found
 
@@ -132,10 +132,15 @@ class Fitter:
 
     def training(self, job: Job, mode: str) -> dict[str, Any]:
         """Return the memory that a pass needs beside the weights, for each number of checkpointed blocks."""
+        if job.training_method.has_frozen_base:
+            job = job.replace(method="lora")  # the planner works every adapter out from a LoRA's figures
         job = job.replace(
             rank=self.rank,
             targets=profile.targets(job),
             conv_rank=None,
+            adapter="lora",
+            embedding_vectors=0,
+            embedding_start=None,
             train_text_encoder=False,
             prior_teacher=False,
             num_class_images=1,

@@ -53,7 +53,7 @@ class Batches:
             columns = _joined([self._row(draw, has_mask) for draw in draws])
             inputs = [context.encoder_input(draw.caption, draw.photo, draw.flipped) for draw in draws]
             text = context.family.join_texts([self.text_of(one) for one in inputs])
-            if not context.job.train_text_encoder:
+            if not context.job.trains_through_text:
                 text = {name: value.to(context.dtype) for name, value in text.items()}
             if context.job.prior_teacher:
                 class_rows = [row for row, draw in enumerate(draws) if draw.is_class_image]

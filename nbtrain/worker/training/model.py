@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from nbtrain.worker.adapters.embedding import words_in
 from nbtrain.worker.adapters.weights import trainable
 from nbtrain.worker.context import Context
 from nbtrain.worker.families.values import Noised, Tensors
@@ -31,12 +32,13 @@ class TrainingModel(nn.Module):
         spec = context.family.base.spec
         self.context = context
         parts = [spec.denoiser]
-        if job.train_text_encoder:
+        if job.trains_through_text:
             parts += spec.text_encoders
         if job.training_method.has_frozen_base:
             self.weight_dtype = context.dtype
             self.parts = nn.ModuleDict({part: load(part, self.weight_dtype) for part in parts})
             context.adapter.attach(self.parts)
+            family.words = words_in(self.parts)
             context.apply_patches(self.denoiser)
             context.adapter.initialise(self.trainable)
         else:
@@ -103,7 +105,7 @@ class TrainingModel(nn.Module):
         context = self.context
         conditioning = batch.conditioning.rows(rows)
         with self.autocast():
-            if context.job.train_text_encoder:
+            if context.job.trains_through_text:
                 conditioning = conditioning.with_text(self.encode_text(conditioning.text), context.dtype)
             latents = noised.latents[rows].to(context.dtype)
             timesteps = noised.timesteps[rows]

@@ -103,7 +103,7 @@ class Previews:
         return str(pictures.save_new(image, self.folder / PREVIEWS / f"step-{step}-{index}.png", notes))
 
     def _text(self, photo: Photo, prompt: Text) -> Tensors:
-        if not self.context.job.train_text_encoder:
+        if not self.context.job.trains_through_text:
             return self.batches.text_of(self.context.encoder_input(prompt, photo))
         return self.trainer.model.encode_text(self.context.tokens(prompt))
 

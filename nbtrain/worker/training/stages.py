@@ -92,7 +92,7 @@ def _class_images(
 
 def _variants(context: Context, request: JobRequest) -> CaptionVariants:
     job = context.job
-    if job.train_text_encoder:
+    if job.trains_through_text:
         return CaptionVariants(job, None)
     return CaptionVariants(job, variants_each(job, context.family.base, len(request.photos)))
 
@@ -173,7 +173,7 @@ def _prepare_data(context: Context, request: Train) -> tuple[Batches, Draws, Tex
     latents = LatentCache(context)
     round_size = text_load(job, base, [photo.captions for photo in request.photos]).round_size(base)
     to_encode = []
-    if not job.train_text_encoder:
+    if not job.trains_through_text:
         to_encode += _preview_texts(context, request)
         if not round_size:
             to_encode += _captions(context, request)
@@ -191,7 +191,7 @@ def _prepare_data(context: Context, request: Train) -> tuple[Batches, Draws, Tex
         rounds = TextRounds(context, request, draws, round_size)
 
     def text_of(text: EncoderInput) -> Tensors:
-        if job.train_text_encoder:
+        if job.trains_through_text:
             assert isinstance(text, str)
             return context.family.tokenize([text])
         if rounds and text in rounds.texts:

@@ -55,7 +55,7 @@ class Trainer:
                 broadcast_buffers=False,
                 init_sync=False,
                 gradient_as_bucket_view=True,
-                find_unused_parameters=job.train_text_encoder,
+                find_unused_parameters=job.trains_through_text,
             )
 
     def accumulate(self, passes: Sequence[Pass], assemble: Callable[[Pass], Batch], trial: bool = False) -> Tensor:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from nbtrain import Run
 from nbtrain.core.files import scratch_beside
+from nbtrain.loras.embeddings import embedding_beside
 from nbtrain.models.header import copy_without
 from nbtrain.publishing.caveats import caveats
 from nbtrain.publishing.gallery import publishable_previews
@@ -27,10 +28,14 @@ class DownloadPanel(Panel):
     def _download(self) -> str:
         layout = self.run.job.training_method.file_layout
         file = self.run.export(self.step.value, layout, self.listen)
+        embedding = embedding_beside(file)
         if layout == "lora":
             file = self._without_captions(file)
+        offers = saving.offer(file)
+        if embedding.exists():
+            offers += saving.offer(embedding)
         where = parts.text(f"The file is {file} ({file.stat().st_size / 1e6:.1f} MB).", small=True)
-        return saving.offer(file) + where + parts.text("\n".join(caveats(self.run.record, layout)), parts.AMBER)
+        return offers + where + parts.text("\n".join(caveats(self.run.record, layout)), parts.AMBER)
 
     def _without_captions(self, lora: Path) -> Path:
         """Return the LoRA, or a clean copy if it holds tags that the job does not ask for, or a caption's preview."""
