@@ -49,6 +49,9 @@ JOBS: dict[str, tuple[str, str, dict[str, Any]]] = {
     "z-image-1024": ("T4", "z-image", NF4 | {"resolution": 1024}),
     "anima": ("T4", "anima", {}),
     "krea2": ("T4", "krea2", NF4),
+    "qwen-image-2.1": ("T4", "qwen-image-2.1", {}),
+    "flux3-klein": ("T4", "flux3-klein", {}),
+    "klein-9b": ("T4", "flux2-klein-9b", {}),
 }
 """Each job's card, model and settings, by its name."""
 

@@ -37,7 +37,7 @@ def main() -> None:
         seconds.append(time.perf_counter() - began)
         return planned
 
-    for card, model, settings in JOBS:
+    for card, model, settings in JOBS.values():
         planned = plan(card, model=model, **{"class_prompt": "a dog"} | settings)
         recomputed = planned.estimate.recomputed_share(planned.setup)
         print(f"{model} {settings}: {planned.summary}")

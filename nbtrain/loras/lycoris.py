@@ -109,7 +109,7 @@ def shape_of(stored: Tensors) -> LoraShape:
 def read_factors(stored: Tensors, rows: np.ndarray) -> Factors:
     """Read one layer's factors. `rows` are those of the stored layer that belong to it."""
     shape = shape_of(stored)
-    matrices = {}
+    matrices: dict[str, np.ndarray] = {}
     if shape.kind == "loha":
         for number in (1, 2):
             up, down = _two_matrices(stored, f"hada_w{number}", f"hada_t{number}")

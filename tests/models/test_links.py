@@ -170,3 +170,21 @@ def test_what_cannot_be_trained_is_named_from_its_first_bytes(site, job):
         described(job, f"{site.storage}/other")
     with pytest.raises(UserError, match="CIVITAI_TOKEN"):
         Job(model=f"https://civitai.com/api/download/models/1?token={TOKEN}", images="a", output="b")
+
+
+@pytest.mark.parametrize(
+    ("listed", "answered", "token", "code"),
+    [
+        ({"paidAccess": {"endsAt": "2099-01-01T00:00:00Z"}}, None, "", "early_access"),
+        ({}, {"error": "Early Access", "deadline": "2099-01-01T00:00:00Z"}, TOKEN, "early_access"),
+        ({"usageControl": "Generation"}, None, TOKEN, "downloads_disabled"),
+        ({}, {"message": "The creator of this asset has disabled downloads on this file"}, TOKEN, "downloads_disabled"),
+    ],
+)
+def test_a_file_that_civitai_withholds_is_no_token_problem(site, monkeypatch, listed, answered, token, code):
+    monkeypatch.setenv("CIVITAI_TOKEN", token)
+    site.publish(1, {"mix.safetensors": (LARGE, FP16)})
+    site.versions[1] |= listed
+    site.withheld = answered
+    with refused(code):
+        fetched("https://civitai.com/models/7")

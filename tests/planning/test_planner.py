@@ -52,6 +52,10 @@ MUST_FIT = {
         )
         for precision in ("fp16", "fp32")
     },
+    **{
+        f"{model}-default": ("T4", {"model": model, **PRIOR}, 1)
+        for model in ("qwen-image-2.1", "flux3-klein", "flux2-klein-9b")
+    },
     "sd15-full-6": (6, {"model": "sd15", "method": "full", "optimizer": "adafactor", **PRIOR}, 1),
     "sdxl-full-t4": ("T4", {"model": "sdxl", "method": "full", "optimizer": "adafactor", **PRIOR}, 1),
     "sd15-lora-ema-t4": ("T4", {"model": "sd15", "ema": True, "gradient_accumulation": 4, "precision": "fp16"}, 0),
@@ -78,6 +82,9 @@ TRACED = {
     "anima-1024-fp32": 12.88,
     "krea2-512-fp16": 13.13,
     "krea2-512-fp32": 12.83,
+    "qwen-image-2.1-default": 13.01,
+    "flux3-klein-default": 12.9,
+    "flux2-klein-9b-default": 13.1,
     "sd15-full-6": 5.19,
     "sdxl-full-t4": 12.68,
     "sd15-lora-ema-t4": 2.40,

@@ -17,6 +17,8 @@ class Site:
         self.url, self.storage = (f"http://127.0.0.1:{server.server_port}" for server in self.servers)
         self.versions, self.files, self.requests = {}, {}, []
         self.needs_token, self.takes_ranges, self.headers = False, True, {}
+        self.withheld = None
+        """What Civitai answers, with a 403, in place of any download."""
         self.cuts, self.refusals = [], []
         """For the next downloads: the bytes after which each breaks off, and the status that each gets."""
         for server in self.servers:
@@ -77,6 +79,8 @@ class _Handler(BaseHTTPRequestHandler):
             return self.answer(200, version)
         if not version and path[1:] not in site.files:
             return self.answer(404, {"error": "Not found"})
+        if site.withheld:
+            return self.answer(403, site.withheld)
         if site.needs_token and self.headers.get("Authorization") != f"Bearer {TOKEN}":
             return self.answer(401) if "Authorization" in self.headers else self.answer(307, Location="/login?from=x")
         wanted = {key: value for key, value in parse_qsl(urlsplit(self.path).query) if key != "type"}.items()

@@ -41,7 +41,7 @@ class Branch(nn.Module):
             innermost = innermost.base_layer
         self.kernel: tuple[int, ...] = getattr(innermost, "kernel_size", ())
         """Empty for a linear layer."""
-        self.geometry = {name: getattr(innermost, name, None) for name in ("stride", "padding")}
+        self.geometry: dict[str, Any] = {name: getattr(innermost, name, None) for name in ("stride", "padding")}
 
     @classmethod
     def sizes(cls, shape: LoraShape, weight: tuple[int, ...]) -> dict[str, tuple[int, int]]:
