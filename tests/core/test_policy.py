@@ -22,6 +22,8 @@ OTHER_VALUES = {
     "targets": "all",
     "quantize": "nf4",
     "adapter": "lokr",
+    "lokr_factor": 4,
+    "embedding_start": "ball",
     "lr_schedule": "cosine",
     "ema_decay": 0.5,
     "caption_tokens": 75,

@@ -138,7 +138,7 @@ def test_control_folders_become_sources(tmp_path):
         ),
         (
             "zimage_train_network.py --dit z_image_turbo.safetensors --base_weights turbo_training_adapter.safetensors",
-            {"model": "z-image-turbo", "training_adapter": None},
+            {"model": "z-image-turbo", "training_adapter": "auto"},
         ),
         ("zimage_train_network.py --dit z_image_turbo.safetensors", {"training_adapter": "off"}),
         ("flux_2_train_network.py --dit a --model_version klein-base-4b", {"model": "flux2-klein"}),

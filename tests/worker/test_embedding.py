@@ -97,4 +97,4 @@ def test_zero_terminal_snr_is_for_v_prediction(job, models):
     job = job.replace(zero_terminal_snr=True, steps=1)
     assert train(job, model=models["sd21"]).record.base.ends_in_pure_noise
     with refused("needs_v_prediction"):
-        train(job, output="other")
+        train(job, model=models["sd15"], output="other")

@@ -162,3 +162,9 @@ def test_the_plan_covers_its_trace(model, adapter):
     traced = trace_step(job, describe(job), plan.setup)
     assert plan.fits
     assert 0.98 * traced <= plan.peak_gib <= 1.2 * traced
+
+
+def test_a_full_lokr_has_the_kernel_sizes_that_lycoris_expects(job, models):
+    weights = tensors(train(job, model=models["sd15"], targets="kohya", steps=1, **KINDS["lokr"]).weights)
+    dimensions = {key.rpartition("_")[0].split("_")[-2]: one.ndim for key, one in weights.items() if "lokr_w2" in key}
+    assert (dimensions["proj"], dimensions["to"]) == (4, 2)

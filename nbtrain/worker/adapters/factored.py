@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from nbtrain.loras import layouts
 from nbtrain.loras.fitting import open_lora
 from nbtrain.loras.lycoris import ROLES, Factors
-from nbtrain.loras.shapes import is_spatial, shapes_for
+from nbtrain.loras.shapes import shapes_for
 from nbtrain.loras.stacks import Stack, open_stack
 from nbtrain.models.base import Base, LoraShape
 from nbtrain.settings.job import Job
@@ -194,7 +194,7 @@ class FactoredAdapter:
         tensors = {}
         for name, [factors] in stored.items():
             for role, matrix in factors.matrices.items():
-                if role == "lokr_w2" and is_spatial(layers[name]):
+                if role == "lokr_w2":  # LyCORIS expects a convolution's kernel sizes here, even if they are 1x1
                     matrix = matrix.reshape(len(matrix), -1, *layers[name][2:])
                 tensors[f"{stems[name]}.{role}"] = torch.from_numpy(matrix)
             tensors[f"{stems[name]}.alpha"] = torch.tensor(float(factors.shape.alpha))
