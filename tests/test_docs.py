@@ -83,3 +83,14 @@ def test_the_example_job_file_loads_and_its_optional_settings_show_the_defaults(
     spelled_out = nbtrain.Job.load(tmp_path / "spelled-out.toml")
     assert set(spelled_out.given()) > set(plain.given())
     assert spelled_out.model_dump() == plain.model_dump()
+
+
+@pytest.mark.parametrize("page", ["docs/transformers.md", "notebooks/flux_lora.ipynb"])
+def test_the_model_list_has_the_plans_downloads_and_minutes(page):
+    rows = re.findall(r"\| `(\S+)` \| [^|]+ \| (\d+) GiB \| (\d+) \|", (ROOT / page).read_text(encoding="utf-8"))
+    assert len(rows) == 10
+    for preset, gib, minutes in rows:
+        job = nbtrain.Job(model=preset, images="photos", prompt="sks dog", class_prompt="a dog", output="run")
+        plan = nbtrain.plan(job, gpu="T4")
+        assert plan.download_gib == pytest.approx(int(gib), abs=0.6), preset
+        assert plan.minutes == pytest.approx(int(minutes), abs=6), preset
