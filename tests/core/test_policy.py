@@ -23,6 +23,7 @@ OTHER_VALUES = {
     "quantize": "nf4",
     "adapter": "lokr",
     "lokr_factor": 4,
+    "training_adapter": "off",
     "embedding_start": "ball",
     "lr_schedule": "cosine",
     "ema_decay": 0.5,
@@ -61,6 +62,8 @@ def test_each_rule_does_what_it_says_for_every_setting(job, inline):
 
     def resume(name, steps):
         needed = {"degrade": 2} if name.startswith("degrade_") else {}
+        if name == "embedding_start":
+            needed = {"embedding_vectors": 1}
         changed = job.replace(**{"steps": steps, name: another_value(job, name)}, **needed)
         return changes.accept_changes(
             record, record.model_copy(update={"job": changed.model_dump(mode="json")}), changed, 1

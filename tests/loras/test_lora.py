@@ -201,8 +201,9 @@ PAIR = {f"{KEY}.lora_down.weight": (4, 96), f"{KEY}.lora_up.weight": (96, 4)}
 @pytest.mark.parametrize(
     ("shapes", "expected"),
     [
-        ({f"{KEY}.hada_w1_a": (96, 4)}, ["unsupported_adapter", "LoHa"]),
-        ({f"{KEY}.lokr_w1": (8, 8)}, ["unsupported_adapter", "LoKr"]),
+        ({f"{KEY}.hada_w1_a": (96, 4)}, ["damaged_lora"]),
+        ({f"{KEY}.lokr_w1": (8, 8)}, ["damaged_lora"]),
+        ({f"{KEY}.oft_blocks": (4, 24, 24)}, ["unsupported_adapter", "OFT"]),
         ({"model.diffusion_model.out.2.weight": (4, 4)}, ["not_a_lora"]),
         ({}, ["not_a_lora"]),
         (PAIR | {f"{KEY}.diff_b": (96,)}, ["more_than_a_lora"]),

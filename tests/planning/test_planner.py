@@ -260,7 +260,7 @@ def test_nf4_is_chosen_only_to_fit_and_never_against_a_pin():
     assert (plan(model="flux1").fits, plan(model="flux1").setup.quantize) == (True, "nf4")
     assert plan(80, model="flux1").setup.quantize == "none"
     planned = plan(model="flux1", quantize="none")
-    assert (planned.fits, planned.nearest, planned.setup.quantize) == (False, {"quantize": "nf4"}, "none")
+    assert (planned.fits, planned.nearest, planned.setup.quantize) == (False, {"quantize": "auto"}, "none")
     assert "changes the result a little" in planned.advice
     assert "changes the result a little" in repr(plan(model="flux1", quantize="nf4"))
     assert plan(model="sdxl", quantize="nf4").stages["saving"] < 0.5 * plan(model="sdxl").stages["saving"]

@@ -171,8 +171,10 @@ def stock_picture(pipe, prompt, seed, job, **options):
         pipe.update_components(guider=diffusers.ClassifierFreeGuidance(options.pop("guidance_scale")))
     if isinstance(pipe, diffusers.QwenImage21Pipeline):
         options |= {"true_cfg_scale": options.pop("guidance_scale"), "output_resolution": options["height"]}
-        picture = pipe(prompt=prompt, **{"negative_prompt": ""} | options).images[0]
-        return Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture).convert("RGB")
+        # It is laid on white before it is rounded, or the alpha's rounding would add to the colours'.
+        pixels = pipe(prompt=prompt, output_type="np", **{"negative_prompt": ""} | options).images[0]
+        on_white = 1 + (pixels[..., :3] - 1) * pixels[..., 3:]
+        return Image.fromarray((255 * on_white).round().astype("uint8"))
     return pipe(prompt=prompt, **options).images[0]
 
 

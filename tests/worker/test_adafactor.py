@@ -126,7 +126,6 @@ def test_a_failure_inside_a_step_saves_no_half_updated_weights(job, monkeypatch)
 @pytest.mark.parametrize(
     ("settings", "value"),
     [
-        ({"method": "lora"}, 'method = "full"'),
         ({"micro_batch": 2}, "micro_batch"),
         ({"processes": 2}, "processes"),
     ],

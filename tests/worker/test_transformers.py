@@ -82,7 +82,7 @@ def test_the_base_draws_what_the_stock_pipeline_draws(job, name, settings):
     if name == "flux1" and "negative_prompt" in settings:
         pytest.skip("it takes none")
     if name in ("qwen-image-2.1", "flux3-klein") and "prompt" in settings:
-        settings = {"prompt": "a b " * 100}  # their pipelines read more than nbtrain's 500 tokens
+        settings = {"prompt": "a b " * 100 + "c"}  # their pipelines read more than nbtrain's 500 tokens
     run = train(job, steps=1)
     settings = {"prompt": PROMPT, "guidance": 2.5} | settings
     [picture] = run.sample(count=1, seed=5, base=True, size=(96, 64), on_event=Log(), **settings)
@@ -288,7 +288,7 @@ def test_the_fast_recipe_with_masks_resumes_exactly(job):
 
 @pytest.mark.slow
 def test_a_lora_is_sampled_on_turbo(job, name, hub, models):
-    run = train(job, learning_rate=0.05)
+    run = train(job, learning_rate=0.05, quantize="none")  # a preset is planned for its full size
     turbo = FAMILIES[name].turbo
     if not turbo:
         with refused("no_turbo_model"):

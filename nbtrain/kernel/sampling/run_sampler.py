@@ -46,7 +46,7 @@ class RunSampler(Sampler):
             revision = None
         quantize = trained.quantize
         is_on_turbo = bool(model) and spec.names_turbo(base_model) and not spec.names_turbo(trained.model)
-        if is_on_turbo:
+        if is_on_turbo and "quantize" not in record.given:
             quantize = "auto"  # its files may be of another kind
         prediction_type = record.base.prediction_type
         if spec.fixed_prediction:
