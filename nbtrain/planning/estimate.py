@@ -169,7 +169,8 @@ class Estimate:
             on_device = forms[f"{width(setup.text_precision)} disk"]["bytes"]
             if not setup.text_from_disk:
                 matrices = forms[f"{width(setup.text_precision)} none"]["bytes"] - on_device
-                on_device += matrices * (1 - self._saved_share(part))
+                # A 4-bit encoder keeps some of its layers wide, so it is allowed as much as an 8-bit one.
+                on_device += matrices * max(0.5, 1 - self._saved_share(part))
             weights += on_device
         work = self.profile["text_work"]
         if self.base.spec.reads_in_chunks:  # other encoders are traced on a whole text
