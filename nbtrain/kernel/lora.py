@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 from pathlib import Path
 from typing import Any, Self, get_args
 
@@ -16,6 +17,7 @@ from nbtrain.events import Listener
 from nbtrain.kernel.progress import or_progress_bar
 from nbtrain.kernel.sampling.sampler import Sampler
 from nbtrain.loras import origins
+from nbtrain.loras.embeddings import NEEDS_EMBEDDING_KEY, embedding_beside, own_embedding
 from nbtrain.loras.fitting import open_lora
 from nbtrain.loras.layouts import LoraLayout, kohya_caveats
 from nbtrain.loras.lycoris import TITLES
@@ -105,6 +107,8 @@ class Lora:
             *origins.in_words(self.metadata),
             *fitted.notes,
         ]
+        if NEEDS_EMBEDDING_KEY in self.metadata:
+            lines.append(f"It needs its embedding beside it, as {embedding_beside(self.path).name}.")
         if self.kept:
             lines.append(str(self.kept))
         return Description("\n".join(lines))
@@ -228,6 +232,12 @@ class Lora:
         opened = open_stack(stack, self._fitted.base)
         if len(opened) < len(stack):
             raise UserError("An embedding cannot be merged into a LoRA. Leave it out.", code="embedding_cannot_merge")
+        for path, _ in stack[1:]:
+            if own_embedding(path):
+                raise UserError(
+                    f"{path.name} has an embedding, which a merge would lose. Merge the others into it, or stack them.",
+                    code="embedding_cannot_merge",
+                )
         for lora, _ in opened:
             for note in lora.notes:
                 say(note)
@@ -311,11 +321,18 @@ class Lora:
                 path = path / default_name
             path = path.with_name(f"{path.name}.safetensors")
 
+        embedding = own_embedding(self.path)
+        if embedding:
+            metadata = metadata | {NEEDS_EMBEDDING_KEY: "true"}
         try:
             written = write_lora(adapters, self._fitted.base, layout, path, metadata, self._fitted.stored.is_half)
+            if embedding and not embedding_beside(written).exists():
+                shutil.copyfile(embedding, embedding_beside(written))
         except OSError as error:
             raise UserError(f"{path} cannot be written: {error.strerror}. Give another place as output.") from None
         notes = list(self._fitted.notes)
+        if self._fitted.names_of("lokr") or self._fitted.names_of("loha"):
+            notes.append("The new file is a plain LoRA, and no longer a LoKr or a LoHa.")
         if layout == "kohya":
             notes += kohya_caveats(adapters)
         if written != path:

@@ -156,7 +156,7 @@ class Run:
         """
         if layout not in (None, *self.layouts):
             raise UserError(
-                f"This run cannot be exported as {layout!r}. Choose one of {', '.join(self.layouts)}.",
+                f"This run cannot be exported as {layout!r}. Leave layout out, or give {' or '.join(self.layouts)}.",
                 code="unknown_layout",
             )
         return self._exported(step, layout, or_progress_bar(on_event)).path

@@ -14,6 +14,8 @@ from nbtrain.models.header import Header, read_header
 
 SDXL_KEYS = {"text_encoder": "clip_l", "text_encoder_2": "clip_g"}
 WORD_KEY = "modelspec.trigger_phrase"
+NEEDS_EMBEDDING_KEY = "nbtrain_needs_embedding"
+"""In the metadata of a LoRA that was trained together with an embedding."""
 _MOST_VECTORS = 75
 
 
@@ -28,6 +30,20 @@ class Embedding:
 def embedding_beside(lora: Path) -> Path:
     """Return the path of the embedding that was trained together with a LoRA, whether or not there is one."""
     return lora.with_suffix(".embedding.safetensors")
+
+
+def own_embedding(lora: Path) -> Path | None:
+    """Return the embedding that belongs to a LoRA, or None. Raise `UserError` if it needs one that is not there."""
+    embedding = embedding_beside(lora)
+    if is_embedding(embedding):
+        return embedding
+    if lora.is_file() and NEEDS_EMBEDDING_KEY in read_header(lora).metadata:
+        raise UserError(
+            f"{lora.name} was trained together with an embedding, and would draw something else without it. Put that"
+            f" file beside it, as {embedding.name}.",
+            code="embedding_missing",
+        )
+    return None
 
 
 def is_embedding(path: Path) -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 from nbtrain.core.errors import UserError
 from nbtrain.core.secrets import refuse_tokens
 from nbtrain.core.text import clean_location, short_names
-from nbtrain.loras.embeddings import Embedding, embedding_beside, is_embedding, read_embedding
+from nbtrain.loras.embeddings import Embedding, is_embedding, own_embedding, read_embedding
 from nbtrain.loras.fitting import FittedLora, open_lora
 from nbtrain.loras.shapes import weight_count
 from nbtrain.models.base import Base, LoraShape
@@ -83,8 +83,8 @@ def open_embeddings(stack: Stack, base: Base) -> list[tuple[Embedding, float]]:
     for path, strength in stack:
         if is_embedding(path):
             embeddings.append((read_embedding(path, base), strength))
-        elif is_embedding(embedding_beside(path)):
-            embeddings.append((read_embedding(embedding_beside(path), base), 1.0))  # the strength is the LoRA's
+        elif own := own_embedding(path):
+            embeddings.append((read_embedding(own, base), 1.0))  # the strength is the LoRA's
     return embeddings
 
 

@@ -204,7 +204,9 @@ def _adapters_in(file: Path, header: Header) -> list[StoredAdapter]:
     has_matrices = any("down" in keys or lycoris.kind_of(keys) != "lora" for keys in keys_by_stem.values())
     if not keys_by_stem and len(header.shapes) <= 2 and all(len(shape) == 2 for shape in header.shapes.values()):
         raise UserError(
-            f"{file} is not a LoRA. If it is an embedding, give it to a sample as one of its loras.", code="not_a_lora"
+            f"{file} is not a LoRA. If it is an embedding, sample its run, or add it to the sample of any run or LoRA"
+            " with loras= or --lora.",
+            code="not_a_lora",
         )
     if not has_matrices or len(unknown) > len(header.shapes) / 2:
         raise UserError(f"{file} is not a LoRA. If it is a whole model, give it as model.", code="not_a_lora")

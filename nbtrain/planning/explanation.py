@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from nbtrain.core.files import GIB
 from nbtrain.core.text import as_html
+from nbtrain.loras.lycoris import TITLES
 from nbtrain.models.base import Base, HubLocation, Link
 from nbtrain.planning.disks import Need
 
@@ -174,6 +175,8 @@ def _rows(plan: Plan) -> list[tuple[str, str, str]]:
     rank = ""
     if job.training_method.has_frozen_base and job.training_method.adapts_layers:
         rank = f" at rank {job.rank}"
+        if job.adapter != "lora":
+            rank = f" of a {TITLES[job.adapter]}{rank}"
     rows = [
         ("recipe", "fast" if job.is_fast else "classic", f"{job.steps} steps{rank}"),
         *choices(plan),

@@ -11,13 +11,13 @@ from nbtrain.core.families.catalog import FAMILIES
 from nbtrain.core.families.spec import Terms
 from nbtrain.data.captions.subject_prompts import subject_prompts
 from nbtrain.data.captions.triggers import has_word
+from nbtrain.loras.lycoris import TITLES
 from nbtrain.publishing.caveats import caveats
 from nbtrain.publishing.snippet import usage_snippet
 from nbtrain.runs.record import Record
 from nbtrain.settings.job import POLICIES, Job
 from nbtrain.settings.private import is_private_place, without_private
 
-_ADAPTER_NAMES = {"lora": "LoRA", "lokr": "LoKr", "loha": "LoHa"}
 _MARKDOWN_ESCAPES = str.maketrans({character: f"\\{character}" for character in "\\`*_[]#|~$!"})
 
 
@@ -43,7 +43,7 @@ def model_card(
 
     is_lora = job.training_method.adapts_layers
     if is_lora:
-        kind = f"A {_ADAPTER_NAMES[job.adapter]} for"
+        kind = f"A {TITLES[job.adapter]} for"
     elif weight_name:
         kind = "An embedding for"
     else:

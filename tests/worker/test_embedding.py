@@ -98,3 +98,16 @@ def test_zero_terminal_snr_is_for_v_prediction(job, models):
     assert train(job, model=models["sd21"]).record.base.ends_in_pure_noise
     with refused("needs_v_prediction"):
         train(job, model=models["sd15"], output="other")
+
+
+def test_a_lora_never_loses_its_embedding_in_silence(job):
+    run = train(job, method="lora", steps=2)
+    lora = nbtrain.Lora(run.weights)
+    assert embedding_beside(run.weights).name in lora.describe()
+    copy = lora.convert("diffusers", "copy.safetensors")
+    assert pixel_gap(picture(copy, steps=2), picture(lora, steps=2)) <= 1
+    with refused("embedding_cannot_merge"):
+        nbtrain.Lora(train(job.without("embedding_vectors"), method="lora", output="plain", steps=1).weights).merge(run)
+    for alone in (shutil.copy(run.weights, "alone.safetensors"), shutil.copy(copy.path, "second.safetensors")):
+        with refused("embedding_missing"):
+            picture(nbtrain.Lora(alone))

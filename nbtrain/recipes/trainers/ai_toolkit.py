@@ -218,6 +218,7 @@ def _adapter(recipe: Translation, model: Model) -> None:
         if alpha_name in recipe.said:
             recipe.drop(alpha_name, "ai-toolkit ignores it for a transformer, whose alpha is the rank")
         alpha = rank
+        alpha_name = "network.linear"
     adapters.put_size(recipe, rank, alpha, ("network.linear", alpha_name))
     if conv_rank and model.spec.convolution_targets:
         adapters.put_size(recipe, conv_rank, conv_alpha, ("network.conv", "network.conv_alpha"), prefix="conv_")

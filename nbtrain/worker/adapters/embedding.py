@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from nbtrain.data.captions.triggers import trigger_words
-from nbtrain.loras.embeddings import SDXL_KEYS, WORD_KEY, Embedding, embedding_beside
+from nbtrain.loras.embeddings import NEEDS_EMBEDDING_KEY, SDXL_KEYS, WORD_KEY, Embedding, embedding_beside
 from nbtrain.loras.privacy import THUMBNAIL_KEY
 from nbtrain.loras.stacks import Stack, open_embeddings
 from nbtrain.models.base import Base
@@ -143,7 +143,7 @@ class WithEmbedding:
 
     def write_file(self, weights: Mapping[str, Tensor], metadata: dict[str, str], file: Path) -> None:
         """Write the adapter to `file`, and the embedding beside it."""
-        self.adapter.write_file(weights, metadata, file)
+        self.adapter.write_file(weights, metadata | {NEEDS_EMBEDDING_KEY: "true"}, file)
         # Only the adapter's file is cleared of private keys when it is published.
         public = {key: text for key, text in metadata.items() if key.startswith("modelspec.") and key != THUMBNAIL_KEY}
         self.embedding.write_file(weights, public, embedding_beside(file))
