@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from nbtrain.settings.other_names import Fate, Meaning
+from nbtrain.settings.other_names import Fate, Meaning, dropped_meanings
 
 Names = dict[str, Meaning]
 
@@ -26,9 +26,4 @@ def table(renamed: dict[str, str], planned: str, dropped: dict[str, str]) -> Nam
     names = dict.fromkeys(planned.split(), Meaning(Fate.PLANNED))
     for setting, listed in renamed.items():
         names |= dict.fromkeys(listed.split(), Meaning(Fate.RENAMED, setting))
-    for why, listed in dropped.items():
-        for entry in listed.split():
-            name, _, value = entry.partition("=")
-            idle = float(value) if value[:1].isdigit() else value
-            names[name] = Meaning(Fate.DROPPED, why=why, idle=(idle,))
-    return names
+    return names | dropped_meanings(dropped)

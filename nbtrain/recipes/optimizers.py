@@ -58,3 +58,11 @@ def put_text_rate(recipe: Translation, rate: float, name: str) -> None:
         recipe.drop(name, "prodigy finds one rate for everything")
     else:
         recipe.put("text_encoder_learning_rate", rate, name)
+
+
+def put_optimizer_with_options(recipe: Translation, typed: str, name: str, section: str) -> bool:
+    """Set an optimizer whose options are in a section of the recipe, and return whether the recipe's rate applies."""
+    has_a_rate = put_optimizer(recipe, typed, name, f"{section}.weight_decay")
+    is_relative = recipe.is_on(f"{section}.relative_step")
+    is_scaled = recipe.is_on(f"{section}.scale_parameter")
+    return has_a_rate and adafactor_has_a_rate(recipe, is_relative, is_scaled)

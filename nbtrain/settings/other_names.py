@@ -188,18 +188,24 @@ SECRET = re.compile(r"(?i)(?:^|_)(?:token|api_?key|secret|password)$")
 """Matches the name of a setting or variable that holds a secret, such as "hub_token" or "WANDB_API_KEY"."""
 
 
+def dropped_meanings(names_by_reason: dict[str, str]) -> dict[str, Meaning]:
+    """Return the meaning of each dropped name. "name=value" gives a value at which it changes nothing."""
+    table = {}
+    for why, names in names_by_reason.items():
+        for entry in names.split():
+            name, _, value = entry.partition("=")
+            idle = float(value) if value[:1].isdigit() else value
+            table[name] = Meaning(Fate.DROPPED, why=why, idle=(idle,))
+    return table
+
+
 def _table() -> dict[str, Meaning]:
     table: dict[str, Meaning] = {}
     for fate, groups in ((Fate.RENAMED, _RENAMED), (Fate.TRANSLATED, _TRANSLATED), (Fate.PLANNED, _PLANNED)):
         for setting, names in groups.items():
             for name in names.split():
                 table[name] = Meaning(fate, setting)
-    for why, names in _DROPPED.items():
-        for entry in names.split():
-            name, _, value = entry.partition("=")
-            idle = float(value) if value[:1].isdigit() else value
-            table[name] = Meaning(Fate.DROPPED, why=why, idle=(idle,))
-    return table
+    return table | dropped_meanings(_DROPPED)
 
 
 OTHER_NAMES = _table()

@@ -307,10 +307,7 @@ def _preservation(recipe: Translation, has_class_images: bool) -> None:
 def _rates(recipe: Translation, model: Model) -> None:
     """Set the optimizer, the learning rates, and whether the text encoder is trained."""
     typed = recipe.text("train.optimizer") or "adamw"
-    has_a_rate = optimizers.put_optimizer(recipe, typed, "train.optimizer", "train.optimizer_params.weight_decay")
-    is_relative = recipe.is_on("train.optimizer_params.relative_step")
-    is_scaled = recipe.is_on("train.optimizer_params.scale_parameter")
-    has_a_rate = has_a_rate and optimizers.adafactor_has_a_rate(recipe, is_relative, is_scaled)
+    has_a_rate = optimizers.put_optimizer_with_options(recipe, typed, "train.optimizer", "train.optimizer_params")
 
     rate = recipe.number("train.lr", 1e-6)
     text_rate = recipe.number("train.text_encoder_lr", rate)

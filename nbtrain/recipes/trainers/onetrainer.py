@@ -325,10 +325,7 @@ def _length(recipe: Translation) -> None:
 def _rates(recipe: Translation, model: Model) -> None:
     """Set the optimizer, the learning rates, and whether the text encoder is trained."""
     typed = recipe.text("optimizer.optimizer", "optimizer") or "ADAMW"
-    has_a_rate = optimizers.put_optimizer(recipe, typed, "optimizer.optimizer", "optimizer.weight_decay")
-    is_relative = recipe.is_on("optimizer.relative_step")
-    is_scaled = recipe.is_on("optimizer.scale_parameter")
-    has_a_rate = has_a_rate and optimizers.adafactor_has_a_rate(recipe, is_relative, is_scaled)
+    has_a_rate = optimizers.put_optimizer_with_options(recipe, typed, "optimizer.optimizer", "optimizer")
 
     rate = recipe.number("learning_rate", 3e-6)
     text_rate = recipe.number("text_encoder.learning_rate", rate)
