@@ -10,12 +10,12 @@ import nbtrain
 from nbtrain.models.describe import describe
 from nbtrain.settings.fast_recipe import USUAL_PHOTOS
 from nbtrain.settings.job import ModelJob
+from nbtrain.settings.preview_spacing import VALIDATION_DRAWS
 from nbtrain.worker.families.values import SamplingSettings
 from nbtrain.worker.profiling import dummy_inputs
 from nbtrain.worker.profiling.operators import OperatorCount
 from nbtrain.worker.profiling.plain_peft import PlainPeft, with_peft_adapters
 from nbtrain.worker.profiling.trace import FakeJob, trace_update
-from nbtrain.worker.training.validation import DRAWS as VALIDATION_DRAWS
 
 TERA = 1e12
 STEPS = 800

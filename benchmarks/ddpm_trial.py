@@ -17,6 +17,7 @@ import torch
 from diffusers import DDPMScheduler, DPMSolverMultistepScheduler, UNet2DModel
 from PIL import Image, ImageOps
 from torch import Tensor
+from torch.nn import functional
 from trials import Point
 
 import nbtrain
@@ -62,7 +63,7 @@ class Trial:
 class Training:
     """A LoRA in training, with the steps and the FLOPs that it has used."""
 
-    def __init__(self, job: nbtrain.Job, photos: list[Tensor]) -> None:
+    def __init__(self, job: nbtrain.Job, photos: list[Tensor], class_images: list[Tensor]) -> None:
         self.job = job
         self.model = _base()
         self.step = 0
@@ -74,27 +75,37 @@ class Training:
         self.average = None
         if job.ema:
             self.average = Ema(self.weights, job.ema_decay, offloaded=False)
-        self.pictures = list(photos)
-        if job.class_prompt:
-            self.pictures += _class_images()
+        self.pictures = [*photos, *class_images]
         size = (SIDE, SIDE)
         listed = [Photo("", str(index), "", "", size, size, class_prompt=job.class_prompt) for index in range(99)]
         self.draws = Draws(job, listed[: len(photos)], {CLASS: listed[len(photos) : len(self.pictures)]})
-        self._flops_by_size: dict[int, int] = {}
+        self._flops_by_shape: dict[tuple[int, int], int] = {}
+        self.side = SIDE
+        """The size to which the next step's pictures are scaled."""
 
     def advance(self) -> None:
-        """Make one step. FLOPs are counted only once for each batch size, since counting is slow."""
+        """Make one step. FLOPs are counted only once for each shape of batch, since counting is slow."""
         draws = self.draws.step(self.step)
-        if len(draws) in self._flops_by_size:
+        shape = (len(draws), self.side)
+        if shape in self._flops_by_shape:
             self._update(draws)
         else:
             with OperatorCount() as count:
                 self._update(draws)
-            self._flops_by_size[len(draws)] = count.flops
+            self._flops_by_shape[shape] = count.flops
         self.step += 1
-        self.flops += self._flops_by_size[len(draws)]
+        self.flops += self._flops_by_shape[shape]
         if self.average:
             self.average.update(self.step)
+
+    def judged(self, sets: dict[str, list[Tensor]], before: dict[str, float]) -> Point:
+        """Return the loss on each set of pictures, as a ratio to the base model's loss `before`."""
+        judge = _base()
+        _with_adapters(judge, self.job)
+        judge.load_state_dict(dict((self.average or self.weights).items()), strict=False)
+        lora.LoraSwitch(judge, torch.float32).switch_on()
+        ratios = {name: _loss(judge, pictures) / before[name] for name, pictures in sets.items()}
+        return {"steps": self.step, "TFLOP": self.flops / 1e12, **ratios}
 
     def _update(self, draws: list[Draw]) -> None:
         rows = [self._row(draw) for draw in draws]
@@ -109,11 +120,14 @@ class Training:
 
     def _row(self, draw: Draw) -> tuple[Tensor, Tensor, Tensor]:
         random = torch.Generator().manual_seed(draw.seed)
-        noise = torch.randn(1, 3, SIDE, SIDE, generator=random)
+        noise = torch.randn(1, 3, self.side, self.side, generator=random)
         level = torch.rand(1, generator=random)
         if draw.level is not None:
             level = torch.tensor([draw.level])
-        noisy, timesteps = _noised(self.pictures[int(draw.photo.file)], noise, level)
+        picture = self.pictures[int(draw.photo.file)]
+        if self.side != SIDE:
+            picture = functional.interpolate(picture, self.side, mode="bicubic", antialias=True)
+        noisy, timesteps = _noised(picture, noise, level)
         if draw.is_class_image and self.job.prior_teacher:
             return noisy, timesteps, self.model(noisy, timesteps).sample
         return noisy, timesteps, noise
@@ -125,13 +139,14 @@ def losses(trial: Trial) -> list[Point]:
     The FLOPs leave out the class images, which are the same for all recipes.
     """
     job = trial.job
-    (photos, sets, before) = _split(Path(trial.photos), trial.seed)
+    (photos, sets, before) = split(Path(trial.photos), trial.seed)
     defaults = choose_defaults(job.given(), Facts(photos=len(photos)))
     counted = job.with_values({name: defaults[name].value for name in ("steps", "rank") if name not in job.given()})
-    training = Training(counted, photos)
-    judge = _base()
+    class_images = []
+    if job.class_prompt:
+        class_images = generated(CLASS_IMAGES)
+    training = Training(counted, photos, class_images)
     points = []
-    _with_adapters(judge, job)
     for budget in trial.tflop or [None]:
         if budget:
             while training.flops < budget * 1e12:
@@ -139,15 +154,12 @@ def losses(trial: Trial) -> list[Point]:
         else:
             while training.step < training.job.steps:
                 training.advance()
-        judge.load_state_dict(dict((training.average or training.weights).items()), strict=False)
-        lora.LoraSwitch(judge, torch.float32).switch_on()
-        ratios = {name: _loss(judge, pictures) / before[name] for name, pictures in sets.items()}
-        points.append({"steps": training.step, "TFLOP": training.flops / 1e12, **ratios})
+        points.append(training.judged(sets, before))
     return points
 
 
 @functools.cache
-def _split(folder: Path, seed: int) -> tuple[list[Tensor], dict[str, list[Tensor]], dict[str, float]]:
+def split(folder: Path, seed: int) -> tuple[list[Tensor], dict[str, list[Tensor]], dict[str, float]]:
     """Return the photos to train on, the sets to judge by, and the base's loss on each set."""
     photos = _read(folder)
     base = _base()
@@ -194,10 +206,11 @@ def _noised(clean: Tensor, noise: Tensor, levels: Tensor) -> tuple[Tensor, Tenso
 
 @functools.cache
 @torch.no_grad()
-def _class_images() -> list[Tensor]:
+def generated(count: int) -> list[Tensor]:
+    """Return pictures that the base model has drawn."""
     model = _base()
     sampler = DPMSolverMultistepScheduler.from_config(_scheduler().config)
-    pictures = torch.randn(CLASS_IMAGES, 3, SIDE, SIDE, generator=generator_for("class images"))
+    pictures = torch.randn(count, 3, SIDE, SIDE, generator=generator_for("class images"))
     sampler.set_timesteps(20)
     for timestep in sampler.timesteps:
         pictures = sampler.step(model(pictures, timestep).sample, timestep, pictures).prev_sample

@@ -5,6 +5,7 @@ from __future__ import annotations
 import subprocess
 import time
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -14,9 +15,14 @@ from nbtrain.models.describe import describe
 from nbtrain.settings.job import ModelJob
 
 
-def random_model(preset: str, home: Path) -> Path:
-    """Return a diffusers folder with the preset's architecture and random 16-bit weights. It is built only once."""
+def random_model(preset: str, home: Path, blocks: int | None = None) -> Path:
+    """Return a diffusers folder with the preset's architecture and random 16-bit weights. It is built only once.
+
+    With `blocks`, Z-Image keeps its width but has only so many of its main blocks, and a text encoder of two layers.
+    """
     folder = home.absolute() / preset
+    if blocks:
+        folder = folder.with_name(f"{preset}-{blocks}")
     if folder.exists():
         return folder
     import torch
@@ -25,6 +31,10 @@ def random_model(preset: str, home: Path) -> Path:
     from nbtrain.worker.practice.architecture import build_tokenizer
 
     base = describe(ModelJob(model=preset))
+    if blocks:
+        transformer = base.configs["transformer"] | {"n_layers": blocks}
+        text_encoder = base.configs["text_encoder"] | {"num_hidden_layers": 2}
+        base = replace(base, configs=base.configs | {"transformer": transformer, "text_encoder": text_encoder})
     scheduler = base.configs["scheduler"]
     index = {"_class_name": base.spec.pipeline, **base.spec.pipeline_defaults}
     dtype = torch.bfloat16 if base.spec.streamed_parts else torch.float16

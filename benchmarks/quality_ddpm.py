@@ -24,7 +24,7 @@ RECIPES: dict[str, dict[str, Any]] = {
     "classic, stratified": {"stratified_timesteps": True},
     "fast, not averaged": {"recipe": "fast", "ema": False},
     "fast": {"recipe": "fast"},
-    "classic, with a prior": {"class_prompt": CLASS},
+    "classic, with a prior": {"class_prompt": CLASS, "prior_every": 1},
     "fast, with a prior": {"recipe": "fast", "class_prompt": CLASS},
     "fast, with a prior in every step": {"recipe": "fast", "class_prompt": CLASS, "prior_every": 1},
 }

@@ -32,6 +32,8 @@ from nbtrain.settings.job import ModelJob
 
 PROMPT = "a photo of sks dog"
 CLASS_PROMPT = "a photo of dog"
+OURS: dict[str, dict[str, Any]] = {"same": {"prior_every": 1}, "default": {}, "fast": {"recipe": "fast"}}
+"""nbtrain's contenders: with the same recipe as the peers, with its default one, and with the fast one."""
 
 
 @dataclass
@@ -40,7 +42,7 @@ class Contender:
 
     name: str
     command: str
-    recipe: str = "classic"
+    settings: dict[str, Any] = field(default_factory=dict)
     period: int = 1
     """After this many steps their kinds repeat. Times and counts are means over it."""
     seconds: list[float] = field(default_factory=list)
@@ -56,7 +58,7 @@ class Contender:
         home = Path(tempfile.mkdtemp(dir=scratch))
         untimed = 1 if self.counts else 1 + period
         values = values | {"output": home / "run", "steps": untimed + math.ceil(timed / period) * period}
-        _job(values).replace(recipe=self.recipe).save(home / "job.toml")
+        _job(values).replace(**self.settings).save(home / "job.toml")
         probe = {
             "PYTHONPATH": os.pathsep.join([str(Path(__file__).with_name("probe")), os.environ.get("PYTHONPATH", "")]),
             "PROBE_LOG": str(home / "steps.jsonl"),
@@ -143,7 +145,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("photos", type=Path)
     parser.add_argument("--peer", nargs=2, action="append", default=[], metavar=("NAME", "COMMAND"))
-    parser.add_argument("--model", default="sd15", choices=["sd15", "sd21", "sdxl"])
+    parser.add_argument("--model", default="sd15", choices=["sd15", "sd21", "sdxl", "z-image"])
+    parser.add_argument("--blocks", type=int, help="for Z-Image: how many of its 30 main blocks to keep")
+    parser.add_argument("--ours", nargs="+", choices=OURS, default=list(OURS), help="ratios are to the first")
     parser.add_argument("--models", type=Path, default=Path("runs/models"), help="where random models are kept")
     parser.add_argument("--resolution", type=int, default=512)
     parser.add_argument("--rank", type=int, default=4)
@@ -153,16 +157,16 @@ def main() -> None:
     options = parser.parse_args()
     machine = hardware.probe()
     precision = options.precision or usual_precision(machine)
-    ours = Contender("nbtrain", f"{shlex.quote(sys.executable)} -m nbtrain train {{job}}")
-    period = ModelJob(model="sd15", recipe="fast").prior_every
-    contenders = [
-        ours,
-        Contender("nbtrain, the fast recipe", ours.command, "fast", period),
-        *(Contender(*peer) for peer in options.peer),
-    ]
+    command = f"{shlex.quote(sys.executable)} -m nbtrain train {{job}}"
+    contenders = []
+    for name in options.ours:
+        period = ModelJob(model=options.model, **OURS[name]).prior_every
+        contenders.append(Contender(f"nbtrain, {name}", command, OURS[name], period))
+    contenders += [Contender(*peer) for peer in options.peer]
+    ours = contenders[0]
     with tempfile.TemporaryDirectory() as scratch:
         values = write_pictures(options.photos, options.resolution, Path(scratch)) | {
-            "model": random_model(options.model, options.models),
+            "model": random_model(options.model, options.models, options.blocks),
             "resolution": options.resolution,
             "rank": options.rank,
             "precision": precision.replace("fp32", "no"),

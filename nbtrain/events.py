@@ -27,6 +27,7 @@ class Stage(StrEnum):
     ENCODING_PHOTOS = "encoding photos"
     LOADING = "loading the model"
     CHECKING_PRECISION = "comparing fp16 with fp32"
+    TRYING_INT8 = "trying products in int8"
     TRAINING = "training"
     PREVIEWS = "previews"
     SAVING = "saving"
@@ -150,6 +151,14 @@ class Step(Event):
     learning_rate: float
     seconds: float
     peak_gib: float | None = None
+
+
+@dataclass(frozen=True)
+class LengthFixed(Event):
+    """Sent when a job that was given `minutes` has timed its first steps, with the `steps` that it will do in all."""
+
+    steps: int
+    minutes: float
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,7 @@ from nbtrain.settings.job import Concept, Job
 from nbtrain.settings.limits import MOST_CAPTION_CHARACTERS
 from nbtrain.settings.methods import Layout
 from nbtrain.settings.preview_prompts import PreviewPrompt
+from nbtrain.settings.preview_spacing import PREVIEWED_PAIRS
 from nbtrain.settings.samplers import SamplerName
 from nbtrain.settings.validation import explain
 
@@ -180,10 +181,19 @@ class JobRequest(ModelRequest):
         if self.job.preview_prompts:
             return [PreviewPrompt.parse(line) for line in self.job.preview_prompts]
         if self.job.objective.has_right_answers:
-            texts = [pair.caption for pair in self.validation_photos[:2]]
+            texts = [pair.caption for pair in self.validation_photos[:PREVIEWED_PAIRS]]
         else:
             texts = subject_prompts(self.job) or [self.photos[0].caption]
         return [PreviewPrompt(text, is_typed=False) for text in texts]
+
+
+@dataclass(frozen=True)
+class Deadline:
+    """When a job that was given these `minutes` should end."""
+
+    minutes: float
+    time: float
+    """In seconds since 1970."""
 
 
 @dataclass(frozen=True)
@@ -195,10 +205,16 @@ class Train(JobRequest):
     """Where the worker writes: the run's folder, or its working copy when the run is mirrored."""
     copies: list[Path]
     """Every folder that may hold a checkpoint."""
+    deadline: Deadline | None = None
+    """If this is set, the job's `steps` are only a guess, and the worker fixes them once it has timed some."""
 
     def history(self) -> History:
         """Return the run's history, read from all of its copies."""
         return History(self.copies, record=self.record)
+
+
+class Encode(JobRequest):
+    """Only fill the caches of text and latents. The model need not have its denoiser yet."""
 
 
 class MakeClassImages(JobRequest):
@@ -291,6 +307,7 @@ class TimeStep(ModelRequest):
 
 Request = (
     Train
+    | Encode
     | MakeClassImages
     | Export
     | Sample

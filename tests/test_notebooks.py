@@ -104,6 +104,38 @@ def test_the_tutorial_on_pairs_runs_through_and_beats_bicubic_by_a_decibel():
     assert sum(gains) / len(gains) > 1
 
 
+BENCHMARK = HOME.parent / "benchmarks/on_a_card.ipynb"
+ON_THE_PRACTICE_MODEL = """
+MODEL = "practice"
+SUBJECTS = ["one"]
+SETTINGS = {"steps": 4, "num_class_images": 2, "sample_steps": 2, "memory_limit": 4}
+JUDGE = %r
+"""
+READ_THE_DATA_SET = """
+MODEL = "sd15"
+(HOME / "dreambooth/dataset").mkdir(parents=True)
+templates = [f"'a {{0}} {{1}} {word} {n}'.format(x, y)," for word in ("thing", "animal") for n in range(25)]
+(HOME / "dreambooth/dataset/prompts_and_classes.txt").write_text("\\n".join(["dog2,dog", "bear,soft toy", *templates]))
+assert from_the_data_set("dog2").prompts == [f"a sks dog animal {n}" for n in range(25)]
+assert from_the_data_set("bear").prompts == [f"a sks soft toy thing {n}" for n in range(25)]
+assert from_the_data_set("bear").jobs["fast"].class_prompt == "a soft toy"
+"""
+
+
+@pytest.mark.slow
+def test_the_benchmark_for_a_card_writes_its_table(dino_folder):
+    notebook = nbformat.read(BENCHMARK, 4)
+    assert notebook.cells[1].source == first_cell.searching([])
+    notebook.cells[2].source += ON_THE_PRACTICE_MODEL % str(dino_folder)
+    run_all(notebook, READ_THE_DATA_SET)
+    rows = [line.split("|")[1:-1] for line in Path("nbtrain-benchmark/results.md").read_text().splitlines()[5:]]
+    assert [row[1].strip() for row in rows] == ["classic", "fast", "classic", "fast"]
+    for _, _, likeness, _, peak, _ in rows:
+        assert 0 < float(likeness.split()[0]) < 1
+        measured, planned = map(float, re.findall(r"[\d.]+", peak))
+        assert measured == pytest.approx(planned, abs=0.03)
+
+
 STOP_HALFWAY = """
 def listen(event, dashboard=Dashboard()):
     dashboard(event)

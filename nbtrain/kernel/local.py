@@ -15,7 +15,7 @@ from nbtrain.data.text_load import TextLoad, text_load
 from nbtrain.kernel import warm_worker
 from nbtrain.kernel.process import run_alone
 from nbtrain.models.base import Base
-from nbtrain.planning import disks, hardware, profile
+from nbtrain.planning import disks, hardware, profile, time_fitting
 from nbtrain.planning.hardware import Hardware
 from nbtrain.planning.plan import Plan, best_plan
 from nbtrain.planning.search import SetupSearch, emulates, starting_setup
@@ -61,6 +61,8 @@ def this_machine(job: Job, base: Base, failed_modes: Set[str] = frozenset()) -> 
         free_gib=found.free_gib + warm_worker.held_gib(),
         ram_gib=found.ram_gib + warm_worker.ram_gib(),
         disks=disks.probe(job, base),
+        is_this_machine=True,
+        downloaded_gib=disks.downloaded_gib(job, base),
         broken=found.broken | broken,
         count=hosts.launched_processes() or found.count,
     )
@@ -112,7 +114,11 @@ def plan_of(resolved: Resolved, machine: Hardware, listener: events.Listener, no
     """Return the plan for a resolved job, with the shapes and the captions of its photos."""
     captions = [photo.captions for photo in resolved.data.photos] or None
     texts = text_load(resolved.job, resolved.base, captions)
-    return make_plan(resolved.job, resolved.base, machine, listener, resolved.has_mixed_shapes, notes, texts)
+    photos = len(resolved.data.photos) or USUAL_PHOTOS
+    plan = make_plan(resolved.job, resolved.base, machine, listener, resolved.has_mixed_shapes, notes, texts, photos)
+    if resolved.open_budget:
+        return time_fitting.filling(plan, resolved.open_budget)
+    return plan
 
 
 def plan_for_card(resolved: Resolved, gpu: str | float | None, listener: events.Listener) -> Plan:
@@ -142,6 +148,7 @@ def make_plan(
     mixed_shapes: bool = False,
     notes: tuple[str, ...] = (),
     texts: TextLoad | None = None,
+    photos: int = USUAL_PHOTOS,
 ) -> Plan:
     """Search for a setup that fits the machine. A model without a memory profile is first traced in a worker."""
     mode = starting_setup(job, base, machine).mode
@@ -152,7 +159,7 @@ def make_plan(
     assert found
     if emulates(machine, mode):
         notes += ('This card only emulates bf16, which is slow. Use precision = "auto".',)
-    plan = best_plan(SetupSearch(job, base, machine, found, mixed_shapes, texts or TextLoad()), notes)
+    plan = best_plan(SetupSearch(job, base, machine, found, mixed_shapes, texts or TextLoad(), photos=photos), notes)
     plan.timed_seconds = _timed_seconds(plan)
     return plan
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -14,13 +15,14 @@ from nbtrain.data.priors import prior_file, prior_folder
 from nbtrain.data.report import Report
 from nbtrain.data.tokens import common_tags, prompt_warnings
 from nbtrain.kernel import local, masking, versions, warm_worker
+from nbtrain.kernel.downloading import fetch_while_encoding
 from nbtrain.kernel.progress import photo_counter
 from nbtrain.loras.fitting import open_lora
 from nbtrain.mirroring.working_copies import open_history
 from nbtrain.models.base import Base
 from nbtrain.models.fetch import fetch
 from nbtrain.models.other_parts import with_checked_small_files
-from nbtrain.planning import hardware
+from nbtrain.planning import hardware, time_fitting
 from nbtrain.planning.plan import Plan
 from nbtrain.planning.search import starting_setup
 from nbtrain.planning.setup import Setup
@@ -34,6 +36,9 @@ from nbtrain.runs.output_check import check_output
 from nbtrain.runs.record import Record, parse_record
 from nbtrain.settings.job import Job
 from nbtrain.settings.preview_prompts import OPTIONS, split_options
+from nbtrain.tasks import Deadline
+
+_LEAST_GUESS = 200  # only a share of the guessed steps is timed, and that must not be too few
 
 
 @dataclass
@@ -46,6 +51,8 @@ class Launch:
     machine: hardware.Hardware
     plan: Plan | None
     """None for a small model of unknown architecture on a CPU, which is not worth a trace."""
+    deadline: Deadline | None = None
+    """When the job should end, for as long as its steps have yet to be timed."""
 
     @property
     def job(self) -> Job:
@@ -86,6 +93,7 @@ class Preflight:
     """Resolves a job, and checks it against this machine and against the run that is already in its folder."""
 
     def __init__(self, job: Job, listener: events.Listener, from_step: int | None = None) -> None:
+        self.began = time.time()
         self.listener = listener
         self.from_step = from_step
         self.given_job = job.anchored()
@@ -125,7 +133,7 @@ class Preflight:
     def is_finished(self) -> bool:
         """Return whether this very job has already run to its end. That needs neither a GPU nor the Hub."""
         old = self.old
-        if not old or self.back_to is not None:
+        if not old or self.back_to is not None or self.resolved.open_budget:
             return False
         if self.job.steps != old.job["steps"] or not self.history.is_finished:
             return False
@@ -158,15 +166,16 @@ class Preflight:
         if plan:
             for note in plan.notes:
                 self.say(note)
+        deadline = self._open_the_length(plan)
         if self.resolved.base.is_remote:
             self.listener(events.Progress(events.Stage.DOWNLOADING))
-        base = fetch(self.resolved.base, self.resolved.pinned)
+        warm_worker.release()
+        base = fetch_while_encoding(self.resolved, setup)
         if base.training_adapter and base.training_adapter.path:
             open_lora(base.training_adapter.path, base)  # raises if it does not fit
-        launch = Launch(self.resolved, base, machine, plan)
+        launch = Launch(self.resolved, base, machine, plan, deadline)
         self._say_about_photos(base)
         self._say_about_setup(launch)
-        warm_worker.release()
         return launch
 
     def next_record(self, launch: Launch) -> Record:
@@ -191,6 +200,9 @@ class Preflight:
 
         new.segments = resuming.with_new_segment(self.history, self.start.step, applied, new.adjustable_settings)
         new.from_step = self.from_step
+        budget = self.resolved.time_budget
+        if budget and budget.is_fixed:
+            new.minutes = budget.minutes
         new.data_set = data_set.name_of(self.resolved.data)
         if old:
             new.id = old.id
@@ -217,6 +229,15 @@ class Preflight:
 
     def _resolve(self, step: int) -> Resolved:
         return self._resolver.resolve(self.given_job, EarlierRun(self.old, step))
+
+    def _open_the_length(self, plan: Plan | None) -> Deadline | None:
+        """If the job has minutes to fill, give it the plan's guess at its steps, and return when it should end."""
+        budget = self.resolved.open_budget
+        if not budget:
+            return None
+        if plan:
+            self.resolved = self.resolved.with_steps(max(plan.job.steps, budget.done + _LEAST_GUESS))
+        return Deadline(budget.minutes, self.began + 60 * budget.left)
 
     def _has_gone_back(self) -> bool:
         """Return whether this job has already gone back to `from_step`. After a disconnect, it must not do so again."""
@@ -296,4 +317,7 @@ class Preflight:
         plan = local.plan_of(self.resolved, machine, self.listener)
         if not plan.fits:
             raise UserError(plan.advice, code="does_not_fit")
+        budget = plan.time_budget
+        if budget and not time_fitting.steps_within(plan, budget.left):
+            raise UserError.about("minutes", time_fitting.describe_length(plan, budget), "too_few_minutes")
         return plan

@@ -95,6 +95,11 @@ class Worker:
             return events.Finished(stopped=True)
         return event
 
+    def start(self, request: Request) -> None:
+        """Send a request without waiting for it, for work whose outcome nothing depends on."""
+        # A large request fills the pipe, and the worker reads that only once it has started.
+        threading.Thread(target=self._send, args=(request,), daemon=True).start()
+
     def is_alive(self) -> bool:
         """Return whether the process is still running."""
         return self.process.poll() is None
@@ -118,7 +123,7 @@ class Worker:
 
     def _send(self, order: Request | str) -> None:
         assert self.process.stdin
-        with suppress(OSError):  # a dead worker is reported by `_next_event`
+        with suppress(OSError, ValueError):  # a dead worker is reported by `_next_event`
             self.process.stdin.write(pickle.dumps(order))
             self.process.stdin.flush()
 

@@ -44,6 +44,8 @@ class RunWriter:
         match event:
             case events.Exported():
                 self.update()  # run.json lists the exports
+            case events.LengthFixed(steps, minutes):
+                self.update(job=self.record.job | {"steps": steps}, minutes=minutes)
             case events.Diverged(sound_step):
                 self.update(sound_step=sound_step)
         if hosts.is_main_process() and not isinstance(event, events.Progress | events.ClassImages):
@@ -51,5 +53,6 @@ class RunWriter:
         if self.class_images:
             self.class_images.on_event(event)
         made_class_image = isinstance(event, events.Progress) and event.stage == events.Stage.CLASS_IMAGES
-        if self.mirror and (made_class_image or isinstance(event, events.Saved | events.Preview | events.Exported)):
+        changed_the_run = isinstance(event, events.Saved | events.Preview | events.Exported | events.LengthFixed)
+        if self.mirror and (made_class_image or changed_the_run):
             self.mirror.request_sync()

@@ -60,6 +60,10 @@ class Supervisor:
                 self.step_seconds.append(seconds)
                 if len(self.step_seconds) == TIMED_STEPS:
                     self._update(plan=self._plan_json())
+            case events.LengthFixed(steps, minutes):
+                self.launch.resolved = self.launch.resolved.with_steps(steps)
+                self.launch.deadline = None
+                self.handle(events.Notice(f"By the time of the first steps, {minutes:g} minutes are {steps} steps."))
             case events.ClassImages(generated, reused, paths):
                 # What an earlier attempt made still counts as generated.
                 generated += self.class_images.generated
@@ -90,7 +94,7 @@ class Supervisor:
         common = (setup, launch.job, launch.base, launch.report.photos, launch.report.own_class_images)
         request: Train | MakeClassImages = MakeClassImages(*common)
         if writer:
-            request = Train(*common, writer.record, writer.folder, writer.copies)
+            request = Train(*common, writer.record, writer.folder, writer.copies, launch.deadline)
         with using_cache(), process.Worker(setup.device, setup.processes) as worker:
             return worker.run(request, self.handle, self._forward_mirror_events)
 

@@ -124,7 +124,8 @@ def _report_finished_run(preflight: Preflight) -> Run:
     if hosts.is_main_process():
         run.export(steps, on_event=preflight.listener)  # makes it again, if it is damaged or gone
     preflight.listener(replay.progress_until([run.path], run.record, steps))
-    preflight.say(f"{preflight.output} has already done its {steps} steps. Raise steps to train on.")
+    length = "minutes" if preflight.resolved.time_budget else "steps"
+    preflight.say(f"{preflight.output} has already done its {steps} steps. Raise {length} to train on.")
     preflight.listener(events.Finished())
     run.resumed_from = steps
     run.class_images = {"generated": 0, "reused": sum(run.class_images.values())}

@@ -11,6 +11,7 @@ def upgraded(stored: dict[str, Any]) -> dict[str, Any]:
     """Return the record with what the run did for each setting that format 2 lacks."""
     what_it_did = {
         "caption_tokens": 75,  # a run that began in format 1 may have no value
+        "prior_every": 1,
         "kohya_folders": True,
         "timestep_shift": "scheduler",
         "sampler": "dpm++" if stored["base"]["family"] in _SAMPLED_WITH_DPM else "euler",

@@ -86,6 +86,8 @@ class Base:
     single_file: Path | None = None
     identity: str = ""
     """The Hub commit, or a fingerprint of the files."""
+    encoders_identity: str = ""
+    """An identity that is known before the denoiser's own file is, for the caches of text and latents."""
     notes: tuple[str, ...] = ()
     link: Link | None = None
     parts: dict[str, PartFile] = field(default_factory=dict)
@@ -151,6 +153,11 @@ class Base:
     def is_remote(self) -> bool:
         """Return whether the model or any part of it comes from the Hub or from a link."""
         return bool(self.hub or self.link or self.lender or any(file.source for file in self.parts.values()))
+
+    @property
+    def downloads_denoiser_apart(self) -> bool:
+        """Return whether the denoiser is a download of its own, so that the other parts can be used before it."""
+        return self.hub is not None and not self.is_in_single_file(self.spec.denoiser)
 
     @property
     def revision(self) -> str | None:

@@ -153,6 +153,15 @@ def has_all_weights(names: list[str]) -> bool:
     return len(files) == 1
 
 
+def has_cached_weights(hub: HubLocation, name: str) -> bool:
+    """Return whether the cache has the repo's weight file of this name, or all weights of the folder of this name."""
+    snapshot = _cached_snapshot(hub)
+    if snapshot is None:
+        return False
+    path = snapshot / name
+    return path.is_file() or (path.is_dir() and has_all_weights(os.listdir(path)))
+
+
 def _cached_snapshot(hub: HubLocation) -> Path | None:
     from huggingface_hub import constants
 

@@ -11,7 +11,7 @@ from nbtrain.core.errors import UserError
 from nbtrain.core.families.spec import Terms
 from nbtrain.core.files import digest
 from nbtrain.models import downloads, links
-from nbtrain.models.base import Base
+from nbtrain.models.base import Base, HubLocation, PartFile
 from nbtrain.models.configs import CARD, read_terms
 from nbtrain.models.describe import config_model_of, describe, describe_named
 from nbtrain.models.header import fingerprint
@@ -33,11 +33,7 @@ def fetch(base: Base, job: Job) -> Base:
         fetched = _fetch_single_file(base, job)
     else:
         fetched = _fetch_folder(base, job)
-    identity = fetched.identity
-    parts = {part: fetch_part(file) for part, file in sorted(base.parts.items())}
-    for file in parts.values():
-        assert file.path
-        identity = digest(identity, *fingerprints_at(file.path))
+    parts = {part: fetch_part(file) for part, file in base.parts.items()}
     training_adapter = None
     if base.training_adapter:
         training_adapter = fetch_part(base.training_adapter)
@@ -47,10 +43,32 @@ def fetch(base: Base, job: Job) -> Base:
         small_files={},
         training_adapter=training_adapter,
         is_distilled=base.is_distilled,
-        identity=identity,
+        identity=_with_parts(fetched.identity, parts),
+        encoders_identity=_with_parts(fetched.identity, _without_denoiser(base, parts)),
         terms=_licence_terms(fetched, job),
         adapters=base.adapters,
     )
+
+
+def lacks_denoiser(base: Base, job: Job) -> bool:
+    """Return whether the denoiser has yet to be downloaded, apart from the model's other parts."""
+    base = base.with_files_for(job.quantize)
+    if not (base.hub and base.downloads_denoiser_apart):
+        return False
+    file = base.parts.get(base.spec.denoiser)
+    if file and isinstance(file.source, HubLocation):
+        return not downloads.has_cached_weights(file.source, file.source.file or "")
+    return not downloads.has_cached_weights(base.hub, base.spec.denoiser)
+
+
+def fetch_encoders(base: Base, job: Job) -> Base:
+    """Download all of a Hub model but its denoiser, and return a model that can encode text and photos."""
+    base = base.with_files_for(job.quantize)
+    weighted = [part for part in base.parts_in_folder if part != base.spec.denoiser]
+    fetched = _download_folder(base, job, _all_folders(base), weighted)
+    assert fetched.folder
+    parts = {part: fetch_part(file) for part, file in _without_denoiser(base, base.parts).items()}
+    return replace(fetched, parts=parts, small_files={}, encoders_identity=_with_parts(fetched.folder.name, parts))
 
 
 def caption_tokenizer(base: Base) -> Path | None:
@@ -67,6 +85,24 @@ def caption_tokenizer(base: Base) -> Path | None:
     return None
 
 
+def _without_denoiser(base: Base, parts: dict[str, PartFile]) -> dict[str, PartFile]:
+    return {part: file for part, file in parts.items() if part != base.spec.denoiser}
+
+
+def _with_parts(identity: str, parts: dict[str, PartFile]) -> str:
+    """Return the identity of a model in which these fetched parts take the place of its own."""
+    for _, file in sorted(parts.items()):
+        assert file.path
+        identity = digest(identity, *fingerprints_at(file.path))
+    return identity
+
+
+def _download_folder(base: Base, job: Job, parts: list[str], with_weights: list[str]) -> Base:
+    assert base.hub
+    folder = downloads.download_parts(base.hub, parts, with_weights, base.spec.optional_folders)
+    return replace(describe(job, folder), hub=replace(base.hub, revision=folder.name))
+
+
 def _fetch_folder(base: Base, job: Job) -> Base:
     weighted = base.parts_in_folder
     # A full model's export carries the checker along, even if this job does not run it.
@@ -77,8 +113,7 @@ def _fetch_folder(base: Base, job: Job) -> Base:
         if needs_checker:
             parts += ["safety_checker", "feature_extractor"]
             with_weights.append("safety_checker")
-        folder = downloads.download_parts(base.hub, parts, with_weights, base.spec.optional_folders)
-        base = replace(describe(job, folder), hub=replace(base.hub, revision=folder.name))
+        base = _download_folder(base, job, parts, with_weights)
     assert base.folder
 
     # Taking the fingerprints also checks that the files are there and complete.

@@ -60,6 +60,11 @@ def probe(job: Job, base: Base) -> tuple[Disk, ...]:
     return tuple(map(_disk, systems.values()))
 
 
+def downloaded_gib(job: Job, base: Base) -> float:
+    """Return how much has been downloaded from the repos and the links that the model comes from."""
+    return _taken_bytes([place for place in _places(job, base) if place.need is Need.DOWNLOAD]) / GIB
+
+
 def _places(job: Job, base: Base) -> list[_Place]:
     output = Path(job.output)
     places = [_Place(need, cache_folder()) for need in _CACHED]
@@ -82,9 +87,13 @@ def _places(job: Job, base: Base) -> list[_Place]:
 
 def _disk(places: list[_Place]) -> Disk:
     folder = next((place.folder for place in places if place.need not in _CACHED), places[0].folder)
+    free = shutil.disk_usage(nearest_existing(folder)).free
+    return Disk(folder, (free + _taken_bytes(places)) / GIB, tuple(dict.fromkeys(place.need for place in places)))
+
+
+def _taken_bytes(places: list[_Place]) -> int:
     taken = 0
     for place in places:
         if place.taken:
             taken += sum(file.stat().st_size for file in files_under(place.taken))
-    free = shutil.disk_usage(nearest_existing(folder)).free
-    return Disk(folder, (free + taken) / GIB, tuple(dict.fromkeys(place.need for place in places)))
+    return taken

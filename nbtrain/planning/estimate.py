@@ -24,6 +24,7 @@ from nbtrain.planning.setup import ATTENTION_SLICE, OFFLOAD_CHUNK, Setup
 from nbtrain.runs import retention
 from nbtrain.settings.job import Job
 from nbtrain.settings.preview_prompts import PreviewPrompt
+from nbtrain.settings.preview_spacing import VALIDATION_DRAWS, preview_count
 
 _BYTES = {"fp32": 4, "fp16": 2, "bf16": 2, "mixed": 4}
 _STATE_BYTES = {
@@ -280,6 +281,12 @@ class Estimate:
             size += 2 * self.checker
         return size
 
+    def file_bytes(self, part: str) -> float:
+        """Return the size of a part's weights on disk."""
+        if part in self.base.parts:
+            return self.base.parts[part].size
+        return self._published_bytes(part)
+
     def _published_bytes(self, part: str) -> float:
         """Return the size of a part in its makers' repo: two bytes a weight, but four for the VAE of a transformer."""
         parameters: float = self.profile["parameters"][part]
@@ -392,11 +399,22 @@ class Estimate:
         return (predictions * denoise + decode) / self.flop_rate(setup, hardware) / _INFERENCE_SPEED
 
     def class_image_seconds(self, setup: Setup, hardware: Hardware) -> float:
-        """Return the time to generate all class images."""
+        """Return the time to generate and encode all class images."""
         if not self.job.preserves_prior:
             return 0.0
         each = self.picture_seconds(setup, hardware, self.job.class_guided_share)
-        return self.job.num_class_images * each / setup.processes
+        return self.job.num_class_images * (each / setup.processes + self.encode_seconds(setup, hardware))
+
+    def preview_seconds(self, setup: Setup, hardware: Hardware) -> float:
+        """Return the time of one preview: its pictures, and the validation loss."""
+        pictures = preview_count(vars(self.job)) * self.preview_area * self.picture_seconds(setup, hardware)
+        validation = VALIDATION_DRAWS * self._at(self.profile["denoise"]["flops"], 1)
+        return pictures + validation / self.flop_rate(setup, hardware)
+
+    def encode_seconds(self, setup: Setup, hardware: Hardware) -> float:
+        """Return the time that the VAE takes for one picture, shared out among the processes."""
+        flops = evaluate(self.profile["encode"]["flops"], 1, self.pixels)
+        return flops / self.flop_rate(setup, hardware) / _INFERENCE_SPEED / setup.processes
 
     def text_seconds(self, setup: Setup, hardware: Hardware) -> float:
         """Return the time to encode all captions, one at a time."""

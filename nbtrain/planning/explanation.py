@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import math
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from nbtrain.core import hosts
 from nbtrain.core.files import GIB
 from nbtrain.core.text import as_html
 from nbtrain.loras.lycoris import TITLES
 from nbtrain.models.base import Base, HubLocation, Link
 from nbtrain.planning.disks import Need
+from nbtrain.planning.hardware import T4
+from nbtrain.planning.times import VISIT_MINUTES, Wait
 
 if TYPE_CHECKING:
     from nbtrain.planning.plan import Plan
@@ -111,6 +114,18 @@ def duration(plan: Plan) -> tuple[str, str]:
     return time, "an estimate until the first steps are timed"
 
 
+def visit_warning(plan: Plan) -> str:
+    """Return a warning if the job is planned for free Colab's card and may outlast one visit, or else ""."""
+    is_free_card = T4.name in plan.hardware.name and (hosts.on_colab() or not plan.hardware.is_this_machine)
+    if not is_free_card or plan.minutes - plan.times[Wait.INSTALL] <= VISIT_MINUTES:
+        return ""
+    time, _ = duration(plan)
+    return (
+        f"At {time}, this job may not fit into one visit to free Colab, which can end at any time. Run All continues"
+        f" it on the next visit. To end sooner, give it {VISIT_MINUTES} minutes or fewer, or choose the fast recipe."
+    )
+
+
 def advice(plan: Plan) -> str:
     """Return a message that says whether the job fits and, if it does not, what to change."""
     if plan.fits:
@@ -118,13 +133,22 @@ def advice(plan: Plan) -> str:
     problem = f"This job does not fit on the {plan.hardware.name}: {plan.shortage}."
     if not plan.nearest:
         return f"{problem} Free some room, or take a smaller model."
-    changes = ", ".join(f"{name} = {_toml(value)}" for name, value in plan.nearest.items())
-    sentences = [problem, f"The nearest job that fits has {changes}."]
+    sentences = [problem, f"The nearest job that fits has {as_settings(plan.nearest)}."]
     if "quantize" in plan.nearest:
         sentences.append(f"NF4 {_QUANTISED}.")
     if plan.nearest.get("optimizer") == "adafactor":
         sentences.append(f"Adafactor {_WHY['adafactor']}.")
     return " ".join(sentences)
+
+
+def as_settings(changes: dict[str, Any]) -> str:
+    """Return settings as they are typed in a job file, with commas between them."""
+    return ", ".join(f"{name} = {_toml(value)}" for name, value in changes.items())
+
+
+def times(plan: Plan) -> str:
+    """Return the minutes of each part of the job that takes any, on one line."""
+    return ", ".join(f"{wait} {minutes:.1f}" for wait, minutes in plan.times.items() if round(minutes, 1))
 
 
 def summary(plan: Plan) -> str:
@@ -185,6 +209,7 @@ def _rows(plan: Plan) -> list[tuple[str, str, str]]:
         ("disk", f"{plan.disk_gib:.1f} GiB", download),
         *((part, "", place) for part, place in plan.files.items()),
         ("time", *duration(plan)),
+        ("its minutes", "", times(plan)),
         ("a disconnect loses", f"{plan.minutes_at_risk:g} min", "at most, if the output folder outlives the machine"),
     ]
     if plan.job.varies_tags and plan.text_cache_gib:

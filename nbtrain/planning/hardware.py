@@ -47,6 +47,10 @@ class Hardware:
     spills_to_ram: bool = False
     broken: frozenset[str] = frozenset()
     """Optional packages and features that are missing, or failed the start-up check."""
+    is_this_machine: bool = False
+    """Otherwise it stands for a fresh runtime, on which nbtrain has yet to be installed."""
+    downloaded_gib: float = 0.0
+    """How much of the job's model is there already."""
 
     @property
     def disk_gib(self) -> float:

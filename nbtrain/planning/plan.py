@@ -16,7 +16,9 @@ from nbtrain.models.base import Base
 from nbtrain.models.describe import describe
 from nbtrain.planning import explanation, profile
 from nbtrain.planning.search import SetupSearch, quantize_choices, starting_setup
+from nbtrain.planning.times import Wait, preparation_seconds, training_seconds
 from nbtrain.settings.job import POLICIES, Job
+from nbtrain.settings.time_budget import TimeBudget
 
 SWITCHES = POLICIES.where(lambda policy: policy.switch)
 # After a stage runs out of memory, the next plan may take this share of its predicted peak.
@@ -58,6 +60,10 @@ class Plan:
         """The disk space for the encoded captions."""
         self.timed_seconds: float | None = None
         """The measured time of a step, once the job has taken a few."""
+        self.time_budget: TimeBudget | None = None
+        """The `minutes` that the job's steps were chosen to fill, if they have yet to be timed."""
+        self.quicker: dict[str, Any] | None = None
+        """If those minutes are too few for a usable result: a change of settings for which they are enough."""
 
     @property
     def step_seconds(self) -> float:
@@ -65,14 +71,22 @@ class Plan:
         return self.timed_seconds or self.estimate.step_seconds(self.setup, self.hardware)
 
     @property
+    def times(self) -> dict[Wait, float]:
+        """Return the minutes of each part of the job, from the install to the export."""
+        return self.times_for(self.job.steps)
+
+    def times_for(self, steps: int) -> dict[Wait, float]:
+        """Return the minutes of each part of the job if it had this many steps."""
+        seconds = preparation_seconds(self.estimate, self.setup, self.hardware, self.planner.photos)
+        if self.timed_seconds:  # the job has run here, so these are in the cache
+            seconds |= {Wait.ENCODING: 0.0, Wait.CLASS_IMAGES: 0.0}
+        seconds |= training_seconds(self.estimate, self.setup, self.hardware, steps, self.step_seconds)
+        return {wait: amount / 60 for wait, amount in seconds.items()}
+
+    @property
     def minutes(self) -> float:
-        """Return the minutes for all steps. Until steps are timed, encoding captions and class images count too."""
-        seconds = self.job.steps * self.step_seconds
-        if not self.timed_seconds:
-            text = self.estimate.text_seconds(self.setup, self.hardware)
-            class_images = self.estimate.class_image_seconds(self.setup, self.hardware)
-            seconds += text + class_images
-        return seconds / 60
+        """Return the minutes from Run All to the file, which is the sum of `times`."""
+        return sum(self.times.values())
 
     @property
     def duration(self) -> str:
@@ -136,7 +150,8 @@ class Plan:
         if self.fits:
             return None
         for changes in _ways_to_shrink(self.job, self.setup.resolution, self.planner.base):
-            if self._fits_with(changes):
+            changed = self.with_changes(changes)
+            if changed and changed.fits:
                 return changes
         return None
 
@@ -218,13 +233,16 @@ class Plan:
             "files",
             "text_cache_gib",
             "minutes",
+            "times",
             "duration",
             "mirrored_gib",
             "minutes_at_risk",
             "nearest",
             "advice",
+            "quicker",
+            "notes",
         )
-        return {name: getattr(self, name) for name in names} | {"hardware": self.hardware.name}
+        return {name: getattr(self, name) for name in names} | {"hardware": self.hardware.name, "steps": self.job.steps}
 
     def __repr__(self) -> str:
         return explanation.as_text(self)
@@ -232,15 +250,16 @@ class Plan:
     def _repr_html_(self) -> str:
         return explanation.as_table(self)
 
-    def _fits_with(self, changes: dict[str, Any]) -> bool:
+    def with_changes(self, changes: dict[str, Any]) -> Plan | None:
+        """Return the plan for the job with these settings, or None if its model would first have to be traced."""
         job = self.job.replace(**changes)
         base = self.planner.base
         if "model" in changes:
             base = describe(job)
         found = profile.find(job, base, starting_setup(job, base, self.hardware).mode)
         if found is None:
-            return False
-        return best_plan(replace(self.planner, job=job, base=base, profile=found, ceilings={}, quantize=None)).fits
+            return None
+        return best_plan(replace(self.planner, job=job, base=base, profile=found, ceilings={}, quantize=None))
 
 
 def best_plan(planner: SetupSearch, notes: tuple[str, ...] = ()) -> Plan:
@@ -287,18 +306,27 @@ def _ways_to_shrink(job: Job, resolution: int, base: Base) -> Iterator[dict[str,
     together: dict[str, Any] = {}
     for saving in savings:
         together |= saving
-    sizes: list[dict[str, Any]] = [{}]
-    if resolution >= 32:
-        for eighths in (7, 6, 5, 4):
-            side = resolution * eighths // 8
-            sizes.append({"resolution": side - side % base.size_multiple})
-    for size in sizes:
+    for size in [{}, *smaller_sizes(resolution, base)]:
         yield together | size
         if can_quantise:
             yield together | size | {"quantize": "auto"}
+    for model in smaller_models(job, base):
+        yield together | model
+
+
+def smaller_sizes(resolution: int, base: Base) -> Iterator[dict[str, Any]]:
+    """Yield changes to a lower resolution, down to half of this one."""
+    if resolution >= 32:
+        for eighths in (7, 6, 5, 4):
+            side = resolution * eighths // 8
+            yield {"resolution": side - side % base.size_multiple}
+
+
+def smaller_models(job: Job, base: Base) -> Iterator[dict[str, Any]]:
+    """Yield a change to the smallest real model, unless the job has that one or is tied to its own."""
     is_tied_to_model = job.init_lora or job.text_encoder or job.objective.takes_source
     if base.is_full_size and job.model != "sd15" and not is_tied_to_model:
-        yield together | {"model": "sd15", "resolution": 512}
+        yield {"model": "sd15", "resolution": 512}
 
 
 def _with_adafactor(job: Job, savings: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:

@@ -20,6 +20,7 @@ from nbtrain.resolving.earlier_run import EarlierRun
 from nbtrain.resolving.resolved import Resolved
 from nbtrain.resolving.resolver import Resolver
 from nbtrain.runs.record import Record
+from nbtrain.settings.conflicts import LENGTHS
 from nbtrain.settings.job import Job
 
 _NUMBER = re.compile(r"(?<=.)-\d+$")  # the "-2" of "run-2"
@@ -165,7 +166,7 @@ def _label(fit: _Fit) -> str:
 def _about_continuing(fit: _Fit, job: Job) -> str:
     assert fit.resolved
     if fit.attempt.is_finished and fit.attempt.step == fit.resolved.job.steps:
-        length = "epochs" if job.epochs else "steps"
+        length = next((name for name in LENGTHS if name in job.given()), "steps")
         return f"{fit.name.capitalize()} has finished. Raise {length} to train on."
     text = f"Train continues {fit.name} from step {fit.attempt.step}"
     if fit.adjustments:

@@ -12,6 +12,7 @@ from typing import Any
 from nbtrain.data.captions.triggers import has_word, telling_words, trigger_of
 from nbtrain.projects.differences import changes_between
 from nbtrain.projects.renaming import Renaming, replace_first, with_new_class
+from nbtrain.settings.conflicts import LENGTHS
 from nbtrain.settings.job import NO_TRIGGER, POLICIES, Concept, Job, merged
 from nbtrain.settings.objectives.catalog import objective_for
 from nbtrain.settings.objectives.pairs import names_sources
@@ -39,7 +40,7 @@ UPLOADS = "./photos"
 REQUIRED = {"model": "sd15", "images": UPLOADS, "output": "./run"}
 """What a project starts with for the settings that no job can do without."""
 _STYLE_PROMPT = re.compile("a picture in .+ style")
-_ABOUT_LENGTH = {"output", "steps", "epochs"}
+_ABOUT_LENGTH = {"output", *LENGTHS}
 UNSET = "none"
 """As a setting's value: not what the answers imply, but the job's own default."""
 
@@ -309,7 +310,7 @@ class Draft:
 
         # Keep only what the answers do not imply, and unset what they imply and the job lacks.
         given = portable(job.given(), folder)
-        implied = merged(self.implied(), {"epochs": job.epochs}) | {"epochs": None}
+        implied = self.implied()
         different = {name: value for name, value in given.items() if value != implied.get(name)}
         unwanted = {name: UNSET for name, value in implied.items() if value and name not in given}
         self.settings = different | unwanted

@@ -148,3 +148,9 @@ def processes(recipe: Translation) -> int:
     if not count:
         recipe.to_check.append("batch_size: it is that of one GPU. Multiply it by as many as the recipe was made for.")
     return max(1, int(count))
+
+
+def put_prior(recipe: Translation, weight: str) -> None:
+    """Set the prior's weight from the option `weight`. The other trainers take the prior with every photo."""
+    recipe.put_number("prior_weight", weight, 1)
+    recipe.put("prior_every", 1)

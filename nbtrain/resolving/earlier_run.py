@@ -14,6 +14,7 @@ from nbtrain.models.base import Base
 from nbtrain.runs.record import Record
 from nbtrain.settings.job import POLICIES, Job
 from nbtrain.settings.policy import Resume
+from nbtrain.settings.time_budget import TimeBudget
 
 _KEPT_RULES = (Resume.FIXED, Resume.ADJUSTABLE, Resume.LISTED)
 _KEPT = (*POLICIES.where(lambda policy: policy.resume in _KEPT_RULES), "resolution", "kohya_folders")
@@ -48,6 +49,24 @@ class EarlierRun:
         began_with = self.begun.job | {"resolution": self.begun.resolution}
         ever_given = {*given, *self.begun.given, *_SETTLED}
         return {name: began_with[name] for name in _KEPT if name in began_with and name not in ever_given}
+
+    def time_budget(self, minutes: float, usual_steps: int) -> TimeBudget:
+        """Return what a job's `minutes` mean for the run. Raise `UserError` if it has used them up already."""
+        begun = self.begun
+        if not begun:
+            return TimeBudget(minutes, usual_steps)
+        if begun.minutes:
+            spent = begun.minutes * self.step / begun.job["steps"]
+        else:
+            spent = self.step * (begun.plan.get("step_seconds") or 0) / 60
+        is_fixed = begun.minutes == minutes
+        if spent >= minutes and not is_fixed:
+            message = (
+                f"minutes is {minutes:g}, and the run in this output has had about {spent:.3g}. Raise minutes to"
+                " continue it. For a new run, choose another output."
+            )
+            raise UserError.about("minutes", message, "past_last_step")
+        return TimeBudget(minutes, usual_steps, self.step, spent, is_fixed)
 
     def settled(self, job: Job) -> Job:
         """Return the job with the run's own choice for each setting about its base model that is left on `auto`."""

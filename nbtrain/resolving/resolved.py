@@ -13,6 +13,7 @@ from nbtrain.data.report import Report
 from nbtrain.data.training_set import TrainingSet
 from nbtrain.models.base import Base
 from nbtrain.settings.job import Job
+from nbtrain.settings.time_budget import TimeBudget
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Resolved:
     job: Job
     """It has every setting at the value that training uses, and its length in `steps`."""
     given: tuple[str, ...]
-    """The settings that the user gave. `epochs` counts as `steps`."""
+    """The settings that the user gave. `epochs` and `minutes` count as `steps`."""
     defaults: Mapping[str, Default]
     """For each setting that was left out and whose default depends on anything: its value, and the reason."""
     kept: Mapping[str, Any]
@@ -32,6 +33,8 @@ class Resolved:
     """The job with the versions of the model and the VAE that its run began with, for `fetch`."""
     data: TrainingSet
     about_settings: tuple[Finding, ...]
+    time_budget: TimeBudget | None = None
+    """The job's `minutes`, if it has them. Until that budget `is_fixed`, the job's `steps` are only a guess."""
 
     @property
     def resolution(self) -> int:
@@ -61,6 +64,17 @@ class Resolved:
         """Return a copy in which `quantize` has the value that the planner chose, which the run then keeps."""
         chosen = {"quantize": quantize}
         return replace(self, job=self.job.model_copy(update=chosen), pinned=self.pinned.model_copy(update=chosen))
+
+    @property
+    def open_budget(self) -> TimeBudget | None:
+        """The time budget, if the steps that fill it have yet to be timed."""
+        if self.time_budget and not self.time_budget.is_fixed:
+            return self.time_budget
+        return None
+
+    def with_steps(self, steps: int) -> Resolved:
+        """Return a copy whose job has this length."""
+        return replace(self, job=self.job.model_copy(update={"steps": steps}))
 
     def require_usable(self) -> None:
         """Raise `UserError` if the job cannot train as it is."""

@@ -26,10 +26,12 @@ from nbtrain.resolving.photo_checks import check_photos
 from nbtrain.resolving.resolved import Resolved
 from nbtrain.resolving.setting_checks import ask_about_triggers, check_settings
 from nbtrain.runs.output_check import check_output
+from nbtrain.settings.conflicts import LENGTHS
 from nbtrain.settings.defaults import Facts, choose_defaults
 from nbtrain.settings.job import POLICIES, Job
 from nbtrain.settings.limits import require_within_limits
 from nbtrain.settings.policy import Group
+from nbtrain.settings.time_budget import TimeBudget
 
 _EDITS = ("captions", "excluded")
 _ABOUT_THE_MODEL = {"model", *POLICIES.where(lambda policy: policy.group is Group.MODEL)}
@@ -75,7 +77,7 @@ class Resolver:
         edits = {name: getattr(job, name) for name in _EDITS if name in job.model_fields_set}
         given_job = job.without(*_EDITS).anchored()
         earlier = earlier or EarlierRun.at(Path(given_job.output))
-        given = sorted({*given_job.in_steps(1).given(), *edits})
+        given = sorted({*_given_names(given_job), *edits})
 
         located = self._locate(given_job, earlier, for_a_plan)
         base = located.base
@@ -89,7 +91,12 @@ class Resolver:
         data = training_set(reading_job, scan, earlier.known_photo_names())
         facts = replace(facts_of(base), photos=len(data.photos), photos_in_epoch=data.photos_in_epoch)
         complete_job, defaults, kept = _apply_defaults(located.job, facts, kept)
-        complete_job = _with_length(complete_job, data, findings)
+        complete_job = _with_epochs_as_steps(complete_job, data, findings)
+        time_budget = None
+        if complete_job.minutes:
+            usual_steps = choose_defaults(located.job.given(), facts)["steps"].value
+            time_budget = earlier.time_budget(complete_job.minutes, usual_steps)
+            complete_job = _with_minutes_as_steps(complete_job, time_budget, earlier, findings)
         if kept.get("resolution") == base.resolution:
             del kept["resolution"]
         if not any(item.scanned.entry.repeats > 1 or item.scanned.entry.name for item in data.items):
@@ -106,7 +113,7 @@ class Resolver:
         if not earlier.begun:
             doubts = check_photos(given_job, data)
         data = replace(data, job=complete_job, findings=(*located.about_places, *data.findings, *doubts))
-        return Resolved(complete_job, tuple(given), defaults, kept, base, pinned, data, tuple(findings))
+        return Resolved(complete_job, tuple(given), defaults, kept, base, pinned, data, tuple(findings), time_budget)
 
     def _locate(self, job: Job, earlier: EarlierRun, for_a_plan: bool) -> _Located:
         run = None
@@ -184,7 +191,7 @@ def _apply_defaults(job: Job, facts: Facts, kept: dict[str, Any]) -> tuple[Job, 
     """Return the job with its defaults, those defaults, and the `kept` values that differ from them."""
     given = job.given()
     defaults = {name: default for name, default in choose_defaults(given, facts).items() if name not in given}
-    if job.epochs:
+    if job.epochs or job.minutes:
         del defaults["steps"]
     values = {name: default.value for name, default in defaults.items()}
     with_defaults = job.with_values(values)
@@ -198,7 +205,22 @@ def _apply_defaults(job: Job, facts: Facts, kept: dict[str, Any]) -> tuple[Job, 
     return with_defaults, defaults, {}
 
 
-def _with_length(job: Job, data: TrainingSet, findings: Findings) -> Job:
+def _given_names(job: Job) -> list[str]:
+    """Return the settings that were given, with `steps` for any that says how long to train."""
+    return ["steps" if name in LENGTHS else name for name in job.given()]
+
+
+def _with_minutes_as_steps(job: Job, budget: TimeBudget, earlier: EarlierRun, findings: Findings) -> Job:
+    """Return the job with the steps that its run has fixed for its `minutes`, or else with a first guess."""
+    if not (budget.is_fixed and earlier.begun):
+        return job.replace(steps=budget.done + budget.usual_steps)
+    steps = earlier.begun.job["steps"]
+    message = f"minutes = {budget.minutes:g} is {steps} steps, as this run has timed them. To train on, raise minutes."
+    findings.note("minutes", "", message, "minutes")
+    return job.replace(steps=steps)
+
+
+def _with_epochs_as_steps(job: Job, data: TrainingSet, findings: Findings) -> Job:
     """Return the job with its `epochs` as `steps`."""
     if not job.epochs:
         return job

@@ -157,6 +157,8 @@ class Record(BaseModel):
     """Every setting, defaults included, so that a later release's defaults cannot change the run."""
     given: list[str]
     """The settings that the user gave."""
+    minutes: float | None = None
+    """The time budget for which the job's `steps` were fixed. None without one, or until the first steps are timed."""
     base: BaseRecord
     resolution: int
     photos: dict[str, str]

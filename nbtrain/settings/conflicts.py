@@ -12,6 +12,8 @@ from nbtrain.settings.objectives.pairs import degradations
 Conflict = tuple[str, str]
 """The setting to change, and a message."""
 
+LENGTHS = ("steps", "epochs", "minutes")
+"""The settings that say how long to train."""
 ONLY_FOR_A_LORA = ("recipe", "rank", "alpha", "targets", "conv_rank", "conv_alpha", "dora", "adapter", "lokr_factor")
 
 
@@ -29,8 +31,9 @@ def conflicts(job: Mapping[str, Any], given: set[str]) -> Iterator[Conflict]:
         yield "class_images", 'class_images needs a class_prompt that describes them, such as "a photo of dog"'
     if job["class_prompt"] and job["class_prompt"] == job["prompt"]:
         yield "class_prompt", 'class_prompt equals prompt. Put a trigger word in prompt only: "a photo of sks dog"'
-    if job["epochs"] and "steps" in given:
-        yield "steps", "steps and epochs both say how long to train. Give only one"
+    lengths = [name for name in LENGTHS if name in given and job[name]]
+    if len(lengths) > 1:
+        yield lengths[0], f"{lengths[0]} and {lengths[1]} both say how long to train. Give only one"
     if job["crop_to_subject"] and (job["masks"] or "").lower() == "off":
         yield (
             "crop_to_subject",

@@ -15,6 +15,7 @@ from nbtrain.core.practice import PRACTICE_MARK
 from nbtrain.settings import fast_recipe
 from nbtrain.settings.methods import METHODS
 from nbtrain.settings.objectives.catalog import objective_for
+from nbtrain.settings.preview_spacing import default_spacing
 
 Defaults = dict[str, Default]
 
@@ -38,6 +39,7 @@ SHARED: Defaults = {
     **from_source("the model's own scheduler", timestep_shift="scheduler"),
 }
 WITH_PRIOR = from_source(DIFFUSERS_DREAMBOOTH, steps=800)
+SPARSE_PRIOR = from_source("as good as in every step, on google/ddpm-cifar10-32", prior_every=4)
 FOR_ZERO_TERMINAL_SNR = from_source("NoobAI v-pred's model card", sampler="euler", sample_steps=28, guidance=4.5)
 # The practice model is a two-hundredth of the size, and learns at other rates.
 FOR_PRACTICE = from_source(PRACTICE, rank=8, steps=400, num_class_images=64, guidance=3.0, sample_steps=12)
@@ -75,6 +77,9 @@ def choose_defaults(settings: Mapping[str, Any], facts: Facts) -> Defaults:
     chosen = SHARED | method.defaults
     if _has_class_prompt(settings):
         chosen |= WITH_PRIOR
+    # A weight that is given is meant for a prior in every step, as in the published recipe.
+    if method.prior_may_be_sparse and not practice and "prior_weight" not in settings:
+        chosen |= SPARSE_PRIOR
     if practice:
         chosen |= FOR_PRACTICE | from_source(PRACTICE, learning_rate=method.practice_rate)
     if is_fast:
@@ -91,6 +96,8 @@ def choose_defaults(settings: Mapping[str, Any], facts: Facts) -> Defaults:
     chosen |= _following_from(values, is_fast)
     if facts.photos_in_epoch:
         chosen["steps"] = _length(chosen["steps"], values, facts.photos_in_epoch, is_fast)
+        values["steps"] = settings.get("steps", chosen["steps"].value)
+    chosen["preview_every"] = default_spacing(values, _has_class_prompt(settings))
     return chosen
 
 
@@ -138,6 +145,9 @@ def _following_from(values: Mapping[str, Any], is_fast: bool) -> Defaults:
         chosen |= from_source(fast_recipe.SOURCE, num_class_images=0, prior_weight=fast_recipe.TEACHER_WEIGHT * every)
     elif values["prior_teacher"]:
         chosen |= from_source(PRACTICE, num_class_images=16)
+    elif every > 1:
+        count = math.ceil(values["num_class_images"] / every)
+        chosen["num_class_images"] = Default(count, "so that each is seen as often as with the prior in every step")
     if values.get("optimizer") == "prodigy":
         chosen |= from_source("Prodigy's authors", learning_rate=1.0)
     return chosen

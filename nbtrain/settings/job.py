@@ -15,7 +15,7 @@ from nbtrain.core.errors import UserError
 from nbtrain.core.secrets import refuse_tokens
 from nbtrain.core.text import clean_location, with_trigger
 from nbtrain.settings import fast_recipe, jobfile
-from nbtrain.settings.conflicts import conflicts
+from nbtrain.settings.conflicts import LENGTHS, conflicts
 from nbtrain.settings.defaults import default, is_practice
 from nbtrain.settings.field_types import (
     AdapterName,
@@ -121,7 +121,7 @@ class Job(_Settings):
 
     Pairs on a plain SD1.x base are always trained whole."""
     recipe: Annotated[Literal["classic", "fast"], Choice, Policy(Group.TRAINING, Resume.FIXED, pace=True)] = "classic"
-    """Where a LoRA's other defaults come from. `classic` is the published recipe, and `fast` learns sooner."""
+    """Where a LoRA's other defaults come from. `classic` follows the published recipe; `fast` learns sooner."""
     class_prompt: Annotated[OptionalText, Policy(Group.PROMPTS, Resume.FIXED, photos=True, pace=True)] = None
     """The prompt without the trigger word: "a photo of dog". Turns prior preservation on."""
 
@@ -155,11 +155,13 @@ class Job(_Settings):
     prior_every: Annotated[Count, Policy(Group.PROMPTS, Resume.ADJUSTABLE, pace=True)] = Field(
         default_factory=default("prior_every")
     )
-    """The prior's loss is taken once for this many photos. Default: 1; 4 if fast."""
+    """The prior's loss is taken once for this many photos. Default: 4 for a LoRA, and else 1.
+
+    The classic recipe also has 1 on the practice model, and if `prior_weight` is given."""
     num_class_images: Annotated[Natural, Policy(Group.PROMPTS, Resume.FIXED)] = Field(
         default_factory=default("num_class_images")
     )
-    """Class images to train on. Default: 100 for LoRA, 200 for full, 24 for transformers.
+    """Class images to train on. Default: 100 for LoRA, 200 for full or 24 for transformers, over `prior_every`.
 
     With `prior_teacher`, 16, or 0 if fast.
     With 0 none are made: the teacher works on your own class images, or else on the photos."""
@@ -275,6 +277,8 @@ class Job(_Settings):
     """Optimizer updates. Default: 500 for LoRA, 400 for full, 800 with a class prompt, and more for many photos."""
     epochs: Annotated[Positive | None, Policy(Group.TRAINING, Resume.FREE)] = None
     """In place of `steps`: how often training goes through the photos, with their repeats."""
+    minutes: Annotated[Positive | None, Policy(Group.TRAINING, Resume.FREE)] = None
+    """In place of `steps`: how long the job may take, from its download to its file. The first steps are timed."""
     batch_size: Annotated[Count, Policy(Group.TRAINING, Resume.FIXED, pace=True)] = Field(
         default_factory=default("batch_size")
     )
@@ -344,8 +348,10 @@ class Job(_Settings):
     """Screen generated pictures with the base model's safety checker, if it has one."""
 
     # Previews and saves
-    preview_every: Annotated[Natural, Policy(Group.SAVING, Resume.FREE)] = 100
-    """Steps between previews. 0 turns them off."""
+    preview_every: Annotated[Natural, Policy(Group.SAVING, Resume.FREE)] = Field(
+        default_factory=default("preview_every")
+    )
+    """Steps between previews. 0 turns them off. Default: 100, or more so that they are at most a tenth of the work."""
     preview_prompts: Annotated[tuple[str, ...], OneOrMore, Policy(Group.SAVING, Resume.FREE)] = ()
     """Each may end in kohya's `--n`, `--w`, `--h`, `--s`, `--l` and `--d`. Default: the prompt."""
     preview_negative_prompt: Annotated[OptionalText, Policy(Group.SAVING, Resume.FREE)] = None
@@ -390,6 +396,8 @@ class Job(_Settings):
     """`auto` is bf16 from compute capability 8, fp16 on older cards, and fp32 elsewhere."""
     quantize: Annotated[Quantize, Choice, Policy(Group.HARDWARE, Resume.FIXED)] = "auto"
     """A LoRA's frozen base: `none` (16 bits), `stored` (as its file has it) or `nf4`. `auto` is `nf4` only to fit."""
+    int8_products: Annotated[Auto | bool, Choice, Policy(Group.HARDWARE, Resume.FREE, pace=True)] = "auto"
+    """Multiply in int8 where the base is stored so, if the gradient stays right. `auto` does if a card gains by it."""
     attention: Annotated[
         Literal["auto", "sdpa", "xformers"], Choice, Policy(Group.HARDWARE, Resume.FREE, per_machine=True)
     ] = "auto"
@@ -486,7 +494,8 @@ class Job(_Settings):
     def replace(self, **changes: Any) -> Self:
         """Return a copy of the job with the settings in `changes`.
 
-        Defaults that depend on them are chosen again. Setting `steps` clears `epochs`, and the other way round.
+        Defaults that depend on them are chosen again. Setting one of `steps`, `epochs` and `minutes` clears the
+        other two.
         """
         return type(self)(**merged(self.given(), changes))
 
@@ -686,13 +695,10 @@ def read_settings(file: Path) -> dict[str, Any]:
 
 
 def merged(settings: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    """Return `settings` updated with `changes`. A change of `steps` removes `epochs`, and the other way round."""
-    kept = dict(settings)
-    if changes.get("steps") is not None:
-        kept.pop("epochs", None)
-    if changes.get("epochs") is not None:
-        kept.pop("steps", None)
-    return kept | changes
+    """Return `settings` updated with `changes`. A change of `steps`, `epochs` or `minutes` removes the other two."""
+    if any(changes.get(name) is not None for name in LENGTHS):
+        settings = {name: value for name, value in settings.items() if name not in LENGTHS}
+    return settings | changes
 
 
 def _with_trigger_in_prompts(settings: dict[str, Any]) -> dict[str, Any]:

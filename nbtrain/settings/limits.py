@@ -13,6 +13,7 @@ MOST_PHOTOS_IN_AN_EPOCH = 5_000_000
 MOST_PHOTOS_IN_A_STEP = 65_536
 MOST_CLASS_IMAGES = 200_000
 MOST_STEPS = 10**9
+MOST_MINUTES = 100_000
 
 
 def require_within_limits(job: Job) -> None:
@@ -29,6 +30,7 @@ def require_within_limits(job: Job) -> None:
         _require("num_class_images", job.num_class_images, MOST_CLASS_IMAGES)
     _require("steps", job.steps, MOST_STEPS)
     _require("epochs", job.epochs or 0, MOST_STEPS)
+    _require("minutes", job.minutes or 0, MOST_MINUTES)
     _require("warmup_steps", job.warmup_steps or 0, MOST_STEPS)
     _require("prompt", max(map(len, texts)), MOST_CAPTION_CHARACTERS, label="prompt's length")
 

@@ -32,6 +32,8 @@ class Method:
     """Outside these, a learning rate is more likely a mistake than a choice."""
     adapts_layers: bool = True
     """False if the denoiser stays just as it is."""
+    prior_may_be_sparse: bool = False
+    """Whether the prior has been shown to work as well in only some of the steps."""
     lighter: str | None = None
     """The method to propose when this one does not fit."""
 
@@ -54,6 +56,7 @@ LORA = Method(
     },
     practice_rate=3e-3,
     sane_rates=(1e-5, 5e-3),
+    prior_may_be_sparse=True,
 )
 FULL = Method(
     name="full",

@@ -45,9 +45,8 @@ class _Store:
     def __init__(self, context: Context, kind: str, *settings: object, kept: int = _KEPT_IN_RAM) -> None:
         self.context = context
         self.damaged = 0
-        self.folder = (
-            cache_folder() / kind / digest(_VERSION, context.family.base.identity, context.setup.device, *settings)
-        )
+        identity = context.family.base.encoders_identity
+        self.folder = cache_folder() / kind / digest(_VERSION, identity, context.setup.device, *settings)
         self.read = functools.lru_cache(kept)(lambda key: dict(TensorFiles([self.file(key)])))
 
     def file(self, key: str) -> Path:

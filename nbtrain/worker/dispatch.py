@@ -14,7 +14,7 @@ from nbtrain.worker.preparing.captions import write_captions
 from nbtrain.worker.preparing.masks import find_masks
 from nbtrain.worker.preparing.measuring import measure_photos
 from nbtrain.worker.profiling.fit import fit_profile
-from nbtrain.worker.training.stages import make_class_images, train
+from nbtrain.worker.training.stages import encode, make_class_images, train
 
 
 def dispatch(request: tasks.Request, channel: tasks.Channel) -> None:
@@ -22,6 +22,8 @@ def dispatch(request: tasks.Request, channel: tasks.Channel) -> None:
     match request:
         case tasks.Train():
             train(request, channel)
+        case tasks.Encode():
+            encode(request, channel)
         case tasks.MakeClassImages():
             make_class_images(request, channel)
         case tasks.Export():

@@ -45,6 +45,9 @@ class InlineWorker:
 
         return execute(pickle.loads(pickle.dumps(request)), Channel(emit, lambda: bool(stops)))
 
+    def start(self, request):
+        self.run(request, lambda event: None)
+
     def is_alive(self):
         return True
 

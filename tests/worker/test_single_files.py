@@ -302,7 +302,8 @@ class TestPresets:
         return sorted({Path(name).name for name in hub.downloads if name.endswith(".safetensors")})
 
     def test_only_the_small_files_are_downloaded(self, job, hub):
-        run = train(job)
+        run = train(job, log := Log())
+        assert "encoding text" not in log.stages  # that was done while the transformer was on its way
         assert self.weights_downloaded(hub) == [
             "diffusion_pytorch_model.safetensors",  # the VAE
             "qwen_3_4b_fp8_mixed.safetensors",

@@ -224,10 +224,10 @@ def test_schedules_equal_diffusers(job, name):
     stock = get_scheduler(
         name, torch.optim.SGD([torch.zeros(1)], lr=1), num_warmup_steps=0, num_training_steps=20, num_cycles=3, power=2
     )
-    ours = [rate_factor(job.replace(lr_schedule=name, steps=20), done) for done in range(20)]
+    ours = [rate_factor(job.replace(lr_schedule=name, steps=20), done, 20) for done in range(20)]
     assert ours == pytest.approx([stock.lr_lambdas[0](done) for done in range(20)], abs=1e-6)
     warm = job.replace(lr_schedule=name, steps=20, warmup_steps=4)
-    assert [rate_factor(warm, done) for done in range(5)] == [0.25, 0.5, 0.75, 1, 1]
+    assert [rate_factor(warm, done, warm.steps) for done in range(5)] == [0.25, 0.5, 0.75, 1, 1]
 
 
 def test_the_export_is_the_moving_average(job, monkeypatch):

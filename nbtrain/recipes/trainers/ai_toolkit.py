@@ -258,7 +258,7 @@ def _photos(recipe: Translation, model: Model) -> tuple[list[Subset], bool]:
         first = Translation(of_class[0], recipe.folders)
         folder = first.text("datasets.folder_path")
         subsets.put_class(recipe, folder, first.text("datasets.default_caption"), "datasets.is_reg")
-        recipe.put("prior_weight", recipe.number("train.reg_weight", 1), "train.reg_weight")
+        common.put_prior(recipe, "train.reg_weight")
     if len(of_class) > 1:
         recipe.drop("the other data sets with is_reg", "the first one's class images serve for all; see concepts")
     return photos, bool(of_class)
@@ -301,7 +301,7 @@ def _preservation(recipe: Translation, has_class_images: bool) -> None:
     recipe.put("class_prompt", class_prompt, f"{name}_class")
     recipe.put("prior_teacher", True, name)
     recipe.put("num_class_images", 0, name)
-    recipe.put_number("prior_weight", f"{name}_multiplier", 1)
+    common.put_prior(recipe, f"{name}_multiplier")
 
 
 def _rates(recipe: Translation, model: Model) -> None:

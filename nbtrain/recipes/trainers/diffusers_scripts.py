@@ -240,7 +240,7 @@ def _prior(recipe: Translation, has_prior: bool) -> None:
     elif not any(concept.get("class_prompt") for concept in recipe.settings.get("concepts", [])):
         recipe.to_check.append("class_prompt: the recipe asks for prior preservation, which needs one. Set it.")
     recipe.put_number("num_class_images", "num_class_images", 100)
-    recipe.put_number("prior_weight", "prior_loss_weight", 1)
+    common.put_prior(recipe, "prior_loss_weight")
 
 
 def _read_photos(recipe: Translation, script: Script, photos: list[Subset]) -> None:

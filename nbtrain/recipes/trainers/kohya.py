@@ -115,7 +115,7 @@ def translate(recipe: Translation, script: str, family: str = "") -> None:
         put_adapter(recipe, model, "all" if family == "anima" else "kohya")
     _rates(recipe, model, task)
     if has_class_images:
-        recipe.put_number("prior_weight", "prior_loss_weight", 1)
+        common.put_prior(recipe, "prior_loss_weight")
     recipe.take("prior_loss_weight")
     # FLUX.1 has its distilled guidance as --g. Its --l is a second kind, which nbtrain lacks.
     put_sample_prompts(recipe, model, ("--g", "guidance_scale") if family == "flux1" else ("--l", "scale"))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from nbtrain.worker import meter
+from nbtrain.worker import int8, meter
 from nbtrain.worker.families.packed import CHUNK, EightBit, FourBit, Packed, Weight, plain
 from nbtrain.worker.fp16 import products
 from nbtrain.worker.fp16.products import Scaled
@@ -51,6 +51,10 @@ class StoredLinear(nn.Linear):
     def scaled(self) -> Scaled:
         """Return `factor` in fp16 with its scale, for the mixed mode."""
         raise NotImplementedError
+
+    def int8_factor(self, rows: int) -> tuple[Tensor, Tensor] | None:
+        """Return `factor` as int8 values and their scales, if a product with this many rows is to be in int8."""
+        return None
 
     def load_weight(self, read: Reader, device: torch.device) -> None:
         """Store the weight that `read` returns, in this layer's form."""
@@ -171,6 +175,8 @@ class PackedLinear(StoredLinear):
         super().__init__(like, dtype)
         self.in_fp16 = in_fp16
         self.scale = 1.0
+        self.in_int8 = False
+        """Set only where `fits_int8`, and only after a trial."""
         # As parameters, its tensors move with the model.
         for name, tensor in weight.tensors.items():
             self.register_parameter(name, _frozen(tensor))
@@ -187,6 +193,21 @@ class PackedLinear(StoredLinear):
     def packed(self) -> Packed:
         """Return the quantised weight."""
         return replace(self._form, **{name: getattr(self, name) for name in self._form.tensors})
+
+    @property
+    def fits_int8(self) -> bool:
+        """Return whether the weight is int8, and has a shape that `torch._int_mm` takes."""
+        packed = self.packed
+        if not isinstance(packed, EightBit) or packed.values.dtype != torch.int8:
+            return False
+        return all(side % int8.COLUMN_MULTIPLE == 0 for side in packed.shape)
+
+    def int8_factor(self, rows: int) -> tuple[Tensor, Tensor] | None:
+        """Return the file's values and scales, if `in_int8` is set and the rows are enough."""
+        if not self.in_int8 or rows < int8.ROW_MULTIPLE:
+            return None
+        tensors = self.packed.tensors
+        return tensors["values"], tensors["scales"]
 
     def choose_scale(self, device: torch.device) -> None:
         """Find the power of two that keeps the mixed mode's products in range, before and after any rotation."""
@@ -264,11 +285,23 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, layer: StoredLinear) -> Tensor:
         ctx.layer = layer
-        return functional.linear(layer.rotated(inputs), layer.factor(), layer.bias)
+        rows = layer.rotated(inputs)
+        factor = layer.int8_factor(rows.shape[:-1].numel())
+        if factor is None:
+            return functional.linear(rows, layer.factor(), layer.bias)
+        output = int8.product(rows.reshape(-1, layer.in_features), *factor)
+        if layer.bias is not None:
+            output += layer.bias
+        return output.unflatten(0, rows.shape[:-1]).to(rows.dtype, copy=True)  # a LoRA cannot add to a view
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
-        return ctx.layer.rotated(gradient @ ctx.layer.factor()), None
+        layer = ctx.layer
+        factor = layer.int8_factor(gradient.shape[:-1].numel())
+        if factor is None:
+            return layer.rotated(gradient @ layer.factor()), None
+        rows = int8.input_gradient(gradient.reshape(-1, layer.out_features), *factor)
+        return layer.rotated(rows.to(gradient.dtype)).unflatten(0, gradient.shape[:-1]), None
 
 
 def _weight_scale(weight: Tensor, device: torch.device) -> float:

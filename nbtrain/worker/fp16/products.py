@@ -14,6 +14,8 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
+from nbtrain.worker import int8
+
 # Together, half of fp16's range. The other half is for NF4's rounding.
 ROW_LIMIT = 2.0**8
 WEIGHT_LIMIT = 2.0**7
@@ -41,6 +43,9 @@ class Layer(Protocol):
     def scaled(self) -> Scaled:
         """Return the weight in fp16, with its scale."""
 
+    def int8_factor(self, rows: int) -> tuple[Tensor, Tensor] | None:
+        """Return the weight as int8 values and their scales, if a product with this many rows is to be in int8."""
+
     def rotated(self, rows: Tensor) -> Tensor:
         """Return inputs as that weight expects them, or turn their gradient back. It keeps each row's norm."""
 
@@ -67,7 +72,7 @@ class _Linear(torch.autograd.Function):
     def forward(ctx: Any, inputs: Tensor, layer: Layer, down: Tensor | None, up: Tensor | None) -> Tensor:
         ctx.layer = layer
         rows = _scaled_by_rows(inputs)
-        output = _product(Scaled(layer.rotated(rows.values), rows.scale), layer.scaled().transposed(), layer.bias)
+        output = _frozen_output(Scaled(layer.rotated(rows.values), rows.scale), layer)
         if down is not None and up is not None:
             hidden = _product(rows, _scaled_whole(down.T))
             output.addcmul_(*_factors(_scaled_by_rows(hidden), _scaled_whole(up.T)))
@@ -95,9 +100,23 @@ class _Linear(torch.autograd.Function):
         )
 
 
+def _frozen_output(rows: Scaled, layer: Layer) -> Tensor:
+    factor = layer.int8_factor(len(rows.values))
+    if factor is None:
+        return _product(rows, layer.scaled().transposed(), layer.bias)
+    output = int8.product(rows.values, *factor).mul_(rows.scale)
+    if layer.bias is not None:
+        output += layer.bias
+    return output
+
+
 def _input_gradient(grad_output: Scaled, layer: Layer) -> Tensor:
-    values, scale = _factors(grad_output, layer.scaled())
-    return layer.rotated(values) * scale
+    factor = layer.int8_factor(len(grad_output.values))
+    if factor is None:
+        values, scale = _factors(grad_output, layer.scaled())
+        return layer.rotated(values) * scale
+    rows = _scaled_by_rows(int8.input_gradient(grad_output.values, *factor))  # so that it is rotated in fp16
+    return layer.rotated(rows.values) * (rows.scale * grad_output.scale)
 
 
 def _scaled_by_rows(matrix: Tensor, limit: float = ROW_LIMIT) -> Scaled:

@@ -37,7 +37,7 @@ _NOISE_LEVEL = 0.75
 def require_agreement(model: TrainingModel, batches: Batches, photo: Photo) -> None:
     """Raise `Fp16OverflowError` if the fp16 gradient for `photo` is too far from the fp32 one."""
     context = model.context
-    draw = Draw(photo, photo.caption, flipped=False, weight=1.0, seed=seed_for("agreement"), level=_NOISE_LEVEL)
+    draw = draw_to_compare(photo)
     try:
         gap = gap_to_fp32(model, lambda: replace(batches, context=model.context)([draw]))
     except Exception as error:
@@ -57,15 +57,24 @@ def require_agreement(model: TrainingModel, batches: Batches, photo: Photo) -> N
     raise Fp16OverflowError
 
 
+def draw_to_compare(photo: Photo) -> Draw:
+    """Return the example on which two ways of computing are compared."""
+    return Draw(photo, photo.caption, flipped=False, weight=1.0, seed=seed_for("agreement"), level=_NOISE_LEVEL)
+
+
+def relative_error(found: Tensor, expected: Tensor) -> float:
+    """Return the norm of the difference between two gradients, over the norm of the `expected` one."""
+    with meter.uncounted():
+        return float(vector_norm(found - expected) / vector_norm(expected).clamp(min=torch.finfo().tiny))
+
+
 def gap_to_fp32(model: TrainingModel, batch: Callable[[], Batch]) -> float:
     """Return the relative error of the fp16 gradient, or infinity if fp16 gives no usable one."""
-    found = _usable_gradient(model, batch)
+    found = usable_gradient(model, batch)
     if found is None:
         return torch.inf
     with in_fp32(model):
-        expected = gradient(model, batch())
-    with meter.uncounted():
-        return float(vector_norm(found - expected) / vector_norm(expected).clamp(min=torch.finfo().tiny))
+        return relative_error(found, gradient(model, batch()))
 
 
 def gradient(model: TrainingModel, batch: Batch, loss_scale: float = 1.0) -> Tensor:
@@ -111,9 +120,9 @@ def in_fp32(model: TrainingModel) -> Iterator[None]:
         yield
 
 
-def _usable_gradient(model: TrainingModel, batch: Callable[[], Batch]) -> Tensor | None:
-    """Return the fp16 gradient at the highest loss scale that does not overflow, or None if there is none."""
-    if model.context.setup.mixed_fp16:
+def usable_gradient(model: TrainingModel, batch: Callable[[], Batch]) -> Tensor | None:
+    """Return the gradient, in plain fp16 at the highest loss scale that does not overflow. None if there is none."""
+    if model.context.setup.mode != "fp16":
         return gradient(model, batch())
     plain = [layer.weight for layer in model.denoiser.modules() if type(layer) is nn.Linear]
     if plain and torch.stack([vector_norm(weight, torch.inf) for weight in plain]).min() < _MIN_WEIGHT:

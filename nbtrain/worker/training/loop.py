@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import time
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -16,6 +17,8 @@ from nbtrain.worker import meter
 from nbtrain.worker.training.agreement import MIN_LOSS_SCALE, require_agreement
 from nbtrain.worker.training.batches import Batches
 from nbtrain.worker.training.draws import Draw, Draws, into_passes
+from nbtrain.worker.training.int8_trial import settle_int8
+from nbtrain.worker.training.length import Length
 from nbtrain.worker.training.previews import Previews
 from nbtrain.worker.training.saver import Saver
 from nbtrain.worker.training.schedule import rate_factor
@@ -30,8 +33,11 @@ UNSTABLE_LOSS = 5.0  # predicting nothing at all scores 1 to 2
 class Loop:
     """Train from the trainer's current step to the job's last."""
 
-    def __init__(self, trainer: Trainer, draws: Draws, batches: Batches, saver: Saver, previews: Previews) -> None:
+    def __init__(
+        self, trainer: Trainer, draws: Draws, batches: Batches, saver: Saver, previews: Previews, length: Length
+    ) -> None:
         self.trainer = trainer
+        self.length = length
         self.draws = draws
         self.batches = batches
         self.saver = saver
@@ -48,30 +54,59 @@ class Loop:
         Raises `Stopped` if the user stops them.
         """
         trainer = self.trainer
-        job = self.context.job
+        length = self.length
         if self.context.may_overflow:
             self._try_fp16()
+        trainer.in_int8 = settle_int8(trainer.model, self.batches, self.draws.pools[None][0], trainer.in_int8)
+        self.context.emit(events.Progress(Stage.TRAINING, trainer.step, length.steps))
         self._try_hardest_step()
         is_round_over = False
-        while trainer.step < job.steps and not self.stop and not is_round_over:
-            began = time.perf_counter()
-            rate = job.learning_rate * rate_factor(job, trainer.step)
-            loss = self._find_gradients()
-            trainer.update()
-            step = trainer.step
-            seconds = time.perf_counter() - began
-            self.context.emit(events.Step(step, job.steps, loss, rate, seconds, meter.peak_gib(self.context.device)))
-
-            is_last = step == job.steps
-            is_round_over = step + trainer.skipped_steps >= round_end
-            if is_last or is_round_over or self.stop:
-                self.saver.save_or_wait()
-            elif self.save_due or (job.checkpoint_every and step % job.checkpoint_every == 0):
-                self.saver.save()
-            if job.preview_every and (is_last or step % job.preview_every == 0) and not self.stop:
-                self.previews.show(step)
-        if self.stop and trainer.step < job.steps:
+        while trainer.step < length.steps and not self.stop and not is_round_over:
+            with length.timing("step"):
+                self._step()
+            is_round_over = trainer.step + trainer.skipped_steps >= round_end
+            ends_timing = not self.stop and length.has_timed_enough_steps()
+            self._save_if_due(is_round_over, ends_timing)
+            self._preview_if_due(ends_timing)
+            if ends_timing:
+                length.fix(trainer.step)
+        if self.stop and trainer.step < length.steps:
             raise Stopped
+
+    def _step(self) -> None:
+        trainer = self.trainer
+        context = self.context
+        steps = self.length.steps
+        began = time.perf_counter()
+        trainer.rate_factor = rate_factor(context.job, trainer.step, steps)
+        loss = self._find_gradients()
+        trainer.update()
+        seconds = time.perf_counter() - began
+        rate = context.job.learning_rate * trainer.rate_factor
+        context.emit(events.Step(trainer.step, steps, loss, rate, seconds, meter.peak_gib(context.device)))
+
+    def _save_if_due(self, is_round_over: bool, ends_timing: bool) -> None:
+        step = self.trainer.step
+        every = self.context.job.checkpoint_every
+        if step == self.length.steps or is_round_over or self.stop:
+            save: Callable[[], object] = self.saver.save_or_wait
+        # The timed steps are saved, since they could not be repeated under the length that they lead to.
+        elif ends_timing or self.save_due or (every and step % every == 0):
+            save = self.saver.save
+        else:
+            return
+        with self.length.timing("save"):
+            save()
+
+    def _preview_if_due(self, ends_timing: bool) -> None:
+        step = self.trainer.step
+        every = self.context.job.preview_every
+        if not every or self.stop:
+            return
+        has_to_be_timed = ends_timing and not self.length.has_timed("preview")
+        if step == self.length.steps or step % every == 0 or has_to_be_timed:
+            with self.length.timing("preview"):
+                self.previews.show(step)
 
     def _find_gradients(self) -> float:
         """Run passes until the gradients are finite, and return the loss. Failed tries do not count as steps."""
@@ -140,7 +175,6 @@ class Loop:
             raise Fp16OverflowError
         require_agreement(trainer.model, self.batches, photos[0])
         trainer.checked_mode = mode
-        self.context.emit(events.Progress(Stage.TRAINING, trainer.step, self.context.job.steps))
 
     def _warn_if_scale_is_low(self) -> None:
         """Warn once if the loss scale has fallen too low. This is for models that have no mixed mode to switch to."""

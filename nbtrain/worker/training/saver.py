@@ -86,4 +86,4 @@ class Saver:
             self.trainer.drop_gradients()
             with suppress(Exception):  # the device may be beyond use
                 self.save(None)
-            self.context.emit(events.Progress(Stage.TRAINING, self.trainer.step, self.context.job.steps))
+            self.context.emit(events.Progress(Stage.TRAINING, self.trainer.step, self.record.job["steps"]))

@@ -9,17 +9,17 @@ from nbtrain.settings.job import Job
 _RESTARTS = 3
 
 
-def rate_factor(job: Job, done: int) -> float:
-    """Return the share of the full learning rate for the update that follows `done` others."""
+def rate_factor(job: Job, done: int, steps: int) -> float:
+    """Return the share of the full learning rate for the update that follows `done` others, of `steps` in all."""
     if job.warmup_steps is not None:
         warmup = job.warmup_steps
     elif job.lr_schedule == "constant_with_warmup":
-        warmup = math.ceil(job.steps / 20)
+        warmup = math.ceil(steps / 20)
     else:
         warmup = 0
     if done < warmup:
         return (done + 1) / warmup
-    progress = (done - warmup) / max(1, job.steps - warmup)
+    progress = (done - warmup) / max(1, steps - warmup)
     match job.lr_schedule:
         case "linear":
             return 1 - progress

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -10,28 +10,21 @@ from pathlib import Path
 
 from nbtrain import events
 from nbtrain.core.errors import DivergedError, TrainingError, UserError
-from nbtrain.data.photos import Photo
-from nbtrain.data.text_load import text_load, variants_each
 from nbtrain.events import Stage
 from nbtrain.runs.checkpoints import Checkpoint
-from nbtrain.tasks import Channel, JobRequest, MakeClassImages, Stopped, Train
+from nbtrain.tasks import Channel, Encode, JobRequest, MakeClassImages, Stopped, Train
 from nbtrain.worker import meter, startup_check
-from nbtrain.worker.cache import LatentCache, TextCache
+from nbtrain.worker.cache import TextCache
 from nbtrain.worker.context import Context
 from nbtrain.worker.export import checkpoint as export
-from nbtrain.worker.families.values import Tensors
-from nbtrain.worker.objectives.catalog import objective_of
-from nbtrain.worker.sourced_text import EncoderInput
-from nbtrain.worker.training.batches import Batches
-from nbtrain.worker.training.captions import CaptionVariants
+from nbtrain.worker.training import inputs
 from nbtrain.worker.training.class_images import gather_class_images
 from nbtrain.worker.training.divergence import last_usable_step
-from nbtrain.worker.training.draws import Draws
+from nbtrain.worker.training.length import Length
 from nbtrain.worker.training.loop import Loop
 from nbtrain.worker.training.model import TrainingModel
-from nbtrain.worker.training.previews import Previews, texts_of
+from nbtrain.worker.training.previews import Previews
 from nbtrain.worker.training.saver import Saver
-from nbtrain.worker.training.text_rounds import TextRounds
 from nbtrain.worker.training.tracking import tracked
 from nbtrain.worker.training.trainer import Trainer
 
@@ -62,7 +55,17 @@ def train(request: Train, channel: Channel) -> None:
 def make_class_images(request: MakeClassImages, channel: Channel) -> None:
     """Answer a `MakeClassImages` request, which fills the cache of class images without training."""
     with _opened(request, channel) as context:
-        _class_images(context, request, TextCache(context), [])
+        texts = TextCache(context)
+        texts.fill(inputs.class_texts(context, request))
+        context.release_memory()
+        gather_class_images(context, request.own_class_images, texts)
+
+
+def encode(request: Encode, channel: Channel) -> None:
+    """Answer an `Encode` request, which does the part of the preparation that needs no denoiser."""
+    with _opened(request, channel) as context:
+        inputs.encode_texts(context, request)
+        inputs.encode_pictures(context, request, request.own_class_images)
 
 
 @contextmanager
@@ -76,61 +79,6 @@ def _opened(request: JobRequest, channel: Channel) -> Iterator[Context]:
     context = startup_check.with_working_patches(replace(context, setup=setup))
     with context.within_limits():
         yield context
-
-
-def _class_images(
-    context: Context, request: JobRequest, texts: TextCache, captions: list[EncoderInput]
-) -> dict[str, list[Photo]]:
-    """Return each class prompt's images. `captions` are encoded with the prompts, so that the encoders load once."""
-    negative = []
-    if request.class_prompts and context.family.base.takes_negative_prompt:
-        negative.append("")
-    texts.fill([*negative, *request.class_prompts, *captions])
-    context.release_memory()
-    return gather_class_images(context, request.own_class_images, texts)
-
-
-def _variants(context: Context, request: JobRequest) -> CaptionVariants:
-    job = context.job
-    if job.trains_through_text:
-        return CaptionVariants(job, None)
-    return CaptionVariants(job, variants_each(job, context.family.base, len(request.photos)))
-
-
-def _captions(context: Context, request: JobRequest) -> list[EncoderInput]:
-    """Return every caption that a photo or one of the user's class images can be trained with."""
-    variants = _variants(context, request)
-    drops_inputs = any(objective_of(photo).input_dropout(context.job) for photo in request.photos)
-    captions: list[EncoderInput] = []
-    for photo in request.photos:
-        own = list(variants.all_of(photo))
-        if context.job.caption_dropout or drops_inputs:
-            own.append("")
-        for flipped in _flips(context):
-            captions += [context.encoder_input(text, photo, flipped) for text in own]
-    for images in request.own_class_images.values():
-        for image in images:
-            captions += image.captions
-    return captions
-
-
-def _flips(context: Context) -> tuple[bool, ...]:
-    """Return whether a photo is flipped, for each way in which it is trained on."""
-    if context.job.flip:
-        return False, True
-    return (False,)
-
-
-def _preview_texts(context: Context, request: JobRequest) -> list[EncoderInput]:
-    texts = []
-    photos = request.validation_photos
-    for index, prompt in enumerate(request.preview_prompts):
-        photo = photos[index % len(photos)]
-        positive, negative = texts_of(prompt, context)
-        texts.append(context.encoder_input(positive, photo))
-        if context.family.base.takes_negative_prompt:
-            texts.append(context.encoder_input(negative, photo))
-    return texts
 
 
 def _train_and_export(context: Context, request: Train) -> None:
@@ -162,67 +110,36 @@ def _newest_checkpoint(context: Context, request: Train) -> Checkpoint | None:
     return context.processes.from_main(lambda: request.history().checkpoint())
 
 
-def _prepare_data(context: Context, request: Train) -> tuple[Batches, Draws, TextRounds | None]:
-    """Fill the caches of text, class images and latents, and return what reads from them.
-
-    Captions that are too many for the cache are left to the rounds.
-    """
-    job = context.job
-    base = context.family.base
-    texts = TextCache(context)
-    latents = LatentCache(context)
-    round_size = text_load(job, base, [photo.captions for photo in request.photos]).round_size(base)
-    to_encode = []
-    if not job.trains_through_text:
-        to_encode += _preview_texts(context, request)
-        if not round_size:
-            to_encode += _captions(context, request)
-    class_images = _class_images(context, request, texts, to_encode)
-    context.release_memory()
-    views = [(photo, flipped) for photo in request.photos for flipped in _flips(context)]
-    for images in class_images.values():
-        views += [(image, False) for image in images]
-    latents.fill(views)
-    context.release_memory()
-
-    draws = Draws(job, request.trained_photos, class_images, _variants(context, request))
-    rounds = None
-    if round_size:
-        rounds = TextRounds(context, request, draws, round_size)
-
-    def text_of(text: EncoderInput) -> Tensors:
-        if job.trains_through_text:
-            assert isinstance(text, str)
-            return context.family.tokenize([text])
-        if rounds and text in rounds.texts:
-            return rounds.cache.read(text)
-        return texts.read(text)
-
-    return Batches(context, text_of, latents.read), draws, rounds
-
-
 def _train(context: Context, request: Train, checkpoint: Checkpoint | None) -> None:
-    batches, draws, rounds = _prepare_data(context, request)
+    batches, draws, rounds = inputs.prepare(context, request)
+    length = Length(context, request)
+
+    def loaded_loop(start: Checkpoint | None) -> Loop:
+        trainer = _load_trainer(context, start)
+        return Loop(trainer, draws, batches, Saver(trainer, request), Previews(trainer, batches, request), length)
+
     if not rounds:
-        _train_round(context, request, checkpoint, batches, draws, math.inf)
+        loaded_loop(checkpoint).run()
         return
     # The text encoder and the model do not fit together, so each round loads the model from the last one's checkpoint.
-    step = skipped = 0
-    while step < context.job.steps:
+    while not checkpoint or checkpoint.step < length.steps:
+        step = skipped = 0
         if checkpoint:
-            skipped = checkpoint.state["passed_over"]
             step = checkpoint.step
-        round_end = rounds.encode_from(step + skipped, context.job.steps - step)
-        step = _train_round(context, request, checkpoint, batches, draws, round_end)
+            skipped = checkpoint.state["passed_over"]
+        began = time.perf_counter()
+        round_end = rounds.encode_from(step + skipped, length.steps - step)
+        loop = loaded_loop(checkpoint)
+        length.reloading_seconds = (time.perf_counter() - began) / (round_end - step - skipped)
+        loop.run(round_end)
+        del loop  # frees the model
         context.release_memory()
         checkpoint = _newest_checkpoint(context, request)
     rounds.discard()
 
 
-def _train_round(
-    context: Context, request: Train, checkpoint: Checkpoint | None, batches: Batches, draws: Draws, round_end: float
-) -> int:
-    """Load the model, train it until the job or the round ends, and return the step that it has reached."""
+def _load_trainer(context: Context, checkpoint: Checkpoint | None) -> Trainer:
+    """Load the model and any checkpoint, and report that training starts."""
     context.emit(events.Progress(Stage.LOADING))
     model = TrainingModel(context, context.load)
     if context.job.init_lora and not checkpoint:
@@ -231,10 +148,8 @@ def _train_round(
     if checkpoint:
         trainer.restore(checkpoint)
     context.emit(events.Started(trainer.step, context.processes.size, not checkpoint or checkpoint.is_exact))
-    context.emit(events.Progress(Stage.TRAINING, trainer.step, context.job.steps))
     meter.peak_gib(context.device)  # resets the peak, so that loading does not count toward the first step
-    Loop(trainer, draws, batches, Saver(trainer, request), Previews(trainer, batches, request)).run(round_end)
-    return trainer.step
+    return trainer
 
 
 def _export(context: Context, request: Train) -> None:
@@ -255,11 +170,11 @@ def _export(context: Context, request: Train) -> None:
 def _roll_back(context: Context, request: Train, unusable_step: int | None) -> int:
     """Find the last usable step after divergence, report it to the kernel, and return it."""
     context.release_memory()
-    batches, _, rounds = _prepare_data(context, request)
+    batches, _, rounds = inputs.prepare(context, request)
     if rounds:
         rounds.encode_from(0, 1)
     context.emit(events.Progress(Stage.TRAINING))
-    at_most = context.job.steps
+    at_most: int = request.record.job["steps"]
     if unusable_step is not None:
         at_most = max(0, unusable_step - 1)
     step = context.processes.from_main(

@@ -19,7 +19,6 @@ from nbtrain.worker.training.ema import Ema
 from nbtrain.worker.training.in_backward import UpdatesInBackward
 from nbtrain.worker.training.model import TrainingModel
 from nbtrain.worker.training.optimizer import Optimizer
-from nbtrain.worker.training.schedule import rate_factor
 
 Pass = TypeVar("Pass")
 
@@ -42,12 +41,16 @@ class Trainer:
         if setup.updates_in_backward:
             self.in_backward = UpdatesInBackward(self.optimizer.chunks[0].optimizer, job.max_grad_norm)
         self.step = 0
+        self.rate_factor = 1.0
+        """The share of the full learning rate for the next update."""
         self.skipped_steps = 0
         """How many steps' worth of data were skipped because their loss was not finite."""
         self.last_stable_step = 0
         """The last step whose weights gave an ordinary loss."""
         self.checked_mode: str | None = None
         """The precision mode whose gradient has been found to agree with fp32's."""
+        self.in_int8: bool | None = None
+        """Whether the frozen base multiplies in int8. None until that has been tried."""
         self.wrapped: nn.Module = model
         if self.context.processes.size > 1:
             self.wrapped = DistributedDataParallel(
@@ -68,7 +71,7 @@ class Trainer:
         rate = None
         if not trial:
             # Each pass makes a full-size update, and n unrelated updates add up to the square root of n.
-            rate = rate_factor(self.context.job, self.step) / math.sqrt(len(passes))
+            rate = self.rate_factor / math.sqrt(len(passes))
         with self.in_backward.updating(rate, self.scaler):
             return self._run(passes, assemble)
 
@@ -95,7 +98,7 @@ class Trainer:
 
     def update(self) -> None:
         """Apply the gradients, count the step and update the EMA."""
-        self.optimizer.step(rate_factor(self.context.job, self.step))
+        self.optimizer.step(self.rate_factor)
         self.drop_gradients()
         self.step += 1
         if self.in_backward:
@@ -123,6 +126,7 @@ class Trainer:
             "passed_over": self.skipped_steps,
             "calm_step": self.last_stable_step,
             "checked_mode": self.checked_mode,
+            "in_int8": self.in_int8,
             "optimizer": self.optimizer.scalar_state(),
             "scaler": self.scaler.state_dict(),
         }
@@ -144,3 +148,4 @@ class Trainer:
         self.skipped_steps = state["passed_over"]
         self.last_stable_step = state.get("calm_step", self.step)
         self.checked_mode = state.get("checked_mode")
+        self.in_int8 = state.get("in_int8", False)

@@ -34,6 +34,7 @@ from nbtrain_widgets.job_form.photos import READING_SECONDS, PhotoManager
 from nbtrain_widgets.job_form.queue_box import QueueBox
 from nbtrain_widgets.job_form.recipe_switch import RecipeSwitch
 from nbtrain_widgets.job_form.share import Share
+from nbtrain_widgets.job_form.time_limit import TimeLimit
 
 
 class NotReady(UserError):
@@ -145,6 +146,7 @@ class JobForm(widgets.VBox):
         self.answers = Answers(self._settle)
         self.grid = PhotoManager(self.project, self._refresh, self._redisplay)
         self.switch = RecipeSwitch(partial(self._answer, "recipe"), self.update)
+        self.time_limit = TimeLimit(partial(self._answer, "minutes"), lambda changes: self.update(**changes))
         self.memory = MemoryBar(self._redisplay, lambda changes: self._change(partial(self.project.fit, changes)))
         self.outlook = AttemptChoice(self._choose_attempt)
         *about_the_subject, model = self.questions.values()
@@ -157,6 +159,7 @@ class JobForm(widgets.VBox):
             self.answers,
             self.grid,
             self.switch,
+            self.time_limit,
             self.memory,
             self.outlook,
             ControlsScript(),
@@ -266,7 +269,7 @@ class JobForm(widgets.VBox):
         project = self.project
         resolved = None if project.pending else project.resolved
         question = (
-            resolved and (resolved.job.model_copy(update={"captions": {}}), resolved.data.reader),
+            resolved and (resolved.job.model_copy(update={"captions": {}}), resolved.time_budget, resolved.data.reader),
             self.memory.card.value,
             [attempt.step for attempt in project.attempts],
         )
@@ -276,6 +279,7 @@ class JobForm(widgets.VBox):
         self._plan_problem = ""
         self._durations = {}
         self.memory.display(None, 0)
+        self.time_limit.display_plan(None)
         if not resolved:
             return
         try:
@@ -284,6 +288,7 @@ class JobForm(widgets.VBox):
             self._plan_problem = str(error)
             return
         self.memory.display(plan, len(resolved.data.photos))
+        self.time_limit.display_plan(plan)
         self._durations[resolved.job.recipe] = short_duration(plan)
         other_recipe = "classic" if resolved.job.recipe == "fast" else "fast"
         if resolved.job.training_method.has_frozen_base and (other := project.resolved_with(recipe=other_recipe)):
@@ -316,6 +321,8 @@ class JobForm(widgets.VBox):
         # While one setting is wrong, the others still show their defaults.
         shown = self.project.shown
         settled = shown.job if shown else self.project.settings.validated.job
+        given = self.project.settings.validated.job
+        self.time_limit.display(given.minutes if given else None)
         for name, field in self.fields.items():
             field.display_setting(typed.get(name), getattr(settled, name, None))
             field.complain(problems.get(name, ""), unused.get(name, ""))

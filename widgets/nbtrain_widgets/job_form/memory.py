@@ -79,6 +79,6 @@ def _describe(plan: nbtrain.Plan, photos: int) -> str:
         + parts.text("; ".join(facts) + ".")
         + parts.text("\n".join(plan.notes), parts.AMBER)
         + f'<details style="color:{parts.GREY};font-size:12px"><summary>What the planner chose</summary>'
-        + parts.text("\n".join(choices))
+        + parts.text("\n".join([*choices, f"minutes: {explanation.times(plan)}"]))
         + "</details>"
     )
