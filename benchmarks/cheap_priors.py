@@ -11,7 +11,6 @@ from nbtrain.practice import judge, world
 
 KINDS = {
     "default": {},
-    "prior_every = 4": {"prior_every": 4},
     "class_guided_share = 0.5": {"class_guided_share": 0.5},
     "prior_teacher = true": {"prior_teacher": True},
 }
@@ -27,13 +26,11 @@ def main() -> None:
     """Train with each kind of prior, and print how often the subject shows for each prompt."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=4)
-    parser.add_argument("--kinds", nargs="+", choices=KINDS, default=list(KINDS))
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         demo = nbtrain.practice_job(scratch).replace(preview_every=0)
         prompts = {"subject": demo.prompt, "in the snow": f"{demo.prompt} in the snow", "class": demo.class_prompt}
-        for number, kind in enumerate(options.kinds):
-            settings = KINDS[kind]
+        for number, (kind, settings) in enumerate(KINDS.items()):
             shown: dict[str, list[int]] = {name: [] for name in prompts}
             for seed in range(options.seeds):
                 run = nbtrain.train(demo.replace(seed=seed, output=f"{scratch}/{number}-{seed}", **settings), silent)

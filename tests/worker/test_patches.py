@@ -8,7 +8,7 @@ from support.helpers import Log, identical, pixel_gap, train
 
 from nbtrain.worker.devices import DTYPES, HOST
 from nbtrain.worker.families.sd import StableDiffusion
-from nbtrain.worker.patches import attention
+from nbtrain.worker.patches import attention, swiglu
 from nbtrain.worker.patches.patch import Patch
 
 
@@ -70,3 +70,21 @@ def test_training_and_sampling_fall_back_to_stock(inline, job, monkeypatch, chan
     unpatched = train(job, output="unpatched")
     assert identical(run, unpatched)
     assert pixel_gap(sample, unpatched.sample("a ball", 1, on_event=Log())[0]) == 0
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
+def test_the_lean_gates_equal_stock(precision):
+    assert swiglu.LEAN_GATES.fault(HOST, DTYPES[precision]) is None
+
+
+def test_in_the_mixed_mode_they_keep_a_third_and_take_values_beyond_fp16():
+    torch.manual_seed(0)
+    inputs = [(size * torch.randn(8, 256)).requires_grad_() for size in (3, 1e7)]
+    kept = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor.nbytes) or tensor, lambda one: one):
+        lean = swiglu._Gate.apply(*inputs, True)
+    stock = torch.nn.functional.silu(inputs[0]) * inputs[1]
+    assert sum(kept) < 1.01 * stock.nbytes
+    gradients = [torch.autograd.grad(output.sum(), inputs) for output in (lean, stock)]
+    for found, expected in zip(*gradients, strict=True):
+        assert (found - expected).norm() < 1e-3 * expected.norm()

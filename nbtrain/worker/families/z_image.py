@@ -14,6 +14,7 @@ from transformers import Qwen3Model
 from nbtrain.worker.families import qwen
 from nbtrain.worker.families.flow import FlowTransformer, patch_places
 from nbtrain.worker.families.values import Conditioning, Tensors
+from nbtrain.worker.patches.swiglu import LEAN_GATES
 
 _MULTIPLE = 32  # image and text tokens are padded to a multiple of this with learned tokens, which are attended to
 _PATCH = "2-1"
@@ -68,6 +69,7 @@ class ZImage(FlowTransformer):
         "vae": AutoencoderKL,
         "text_encoder": Qwen3Model,
     }
+    patches = (LEAN_GATES,)
 
     @property
     def read_layer(self) -> int:

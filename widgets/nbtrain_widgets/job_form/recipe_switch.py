@@ -13,7 +13,7 @@ from nbtrain.settings import fast_recipe
 from nbtrain_widgets import parts
 
 _ABOUT = {
-    "classic": "the recipe that diffusers and the model's authors publish.",
+    "classic": "it follows the recipe that diffusers and the model's authors publish.",
     "fast": "it learned sooner on a small practice model, and is untried on real text-to-image weights.",
 }
 
