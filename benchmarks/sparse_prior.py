@@ -66,7 +66,7 @@ def main() -> None:
     results = {}
     for prior in dict.fromkeys([PUBLISHED, *options.priors]):
         results[prior] = list(journal.results(quality, [Trial(prior, *run) for run in runs]).values())
-        for name in ("subject", "drift"):
+        for name in ("subject", "drift", "quality"):
             changes = [new[name] - old[name] for [old], [new] in zip(results[PUBLISHED], results[prior], strict=True)]
             print("{}, {}: {:+.2f} ± {:.2f}".format(prior, name, *trials.mean_and_error(changes)), flush=True)
     trials.print_table({prior: trials.averaged(each) for prior, each in results.items()}, digits=2)

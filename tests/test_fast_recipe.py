@@ -41,7 +41,7 @@ def draws(job, steps, class_images=16):
 
 def test_classic_is_the_default_and_fast_changes_only_defaults():
     assert chosen(dog()) == {
-        **{"prior_teacher": False, "prior_every": 1, "prior_weight": 1, "num_class_images": 100},
+        **{"prior_teacher": False, "prior_every": 4, "prior_weight": 2, "num_class_images": 25},
         **{"stratified_timesteps": False, "learning_rate": 1e-4, "steps": 800, "optimizer": "adamw"},
         "ema": False,
     }
@@ -51,14 +51,14 @@ def test_classic_is_the_default_and_fast_changes_only_defaults():
         "ema": True,
     }
     assert chosen(dog(recipe="fast", **chosen(dog()))) == chosen(dog())
-    assert dog(recipe="fast", prior_teacher=False).num_class_images == 100
+    assert dog(recipe="fast", prior_teacher=False).num_class_images == 25
     assert dog(recipe="fast", prior_every=1).prior_weight == 2
     assert dog(recipe="fast", optimizer="prodigy").learning_rate == 1
 
 
 def test_the_recipe_names_all_that_it_decides():
     fast, classic = (dog(recipe=recipe).model_dump() for recipe in ("fast", "classic"))
-    assert {name for name in fast if fast[name] != classic[name]} <= {"recipe", *fast_recipe.SETTINGS}
+    assert {name for name in fast if fast[name] != classic[name]} <= {"recipe", "preview_every", *fast_recipe.SETTINGS}
 
 
 def test_only_the_teacher_can_do_without_class_images():
@@ -122,7 +122,8 @@ def test_it_is_planned_to_fit_a_t4_in_under_half_the_time(model):
     fast, classic = (nbtrain.plan(dog(model=model, recipe=recipe), gpu="T4") for recipe in ("fast", "classic"))
     assert (fast.fits, fast.settings["optimizer"]) == (True, "muon")
     assert fast.minutes < classic.minutes / 2
-    assert fast.step_seconds < classic.step_seconds / 1.25
+    published = nbtrain.plan(dog(model=model, prior_every=1), gpu="T4")
+    assert fast.step_seconds < published.step_seconds / 1.25
     assert "this plan is for 5" in repr(fast) and f"300 steps at rank {fast.job.rank}" in repr(fast)
     assert nbtrain.plan(fast.job.replace(**fast.settings), gpu="T4").settings == fast.settings
 

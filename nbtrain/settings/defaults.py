@@ -146,7 +146,7 @@ def _following_from(values: Mapping[str, Any], is_fast: bool) -> Defaults:
     elif values["prior_teacher"]:
         chosen |= from_source(PRACTICE, num_class_images=16)
     elif every > 1:
-        count = math.ceil(values["num_class_images"] / every)
+        count = max(1, values["num_class_images"] // every)
         chosen["num_class_images"] = Default(count, "so that each is seen as often as with the prior in every step")
     if values.get("optimizer") == "prodigy":
         chosen |= from_source("Prodigy's authors", learning_rate=1.0)

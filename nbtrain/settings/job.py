@@ -348,10 +348,6 @@ class Job(_Settings):
     """Screen generated pictures with the base model's safety checker, if it has one."""
 
     # Previews and saves
-    preview_every: Annotated[Natural, Policy(Group.SAVING, Resume.FREE)] = Field(
-        default_factory=default("preview_every")
-    )
-    """Steps between previews. 0 turns them off. Default: 100, or more so that they are at most a tenth of the work."""
     preview_prompts: Annotated[tuple[str, ...], OneOrMore, Policy(Group.SAVING, Resume.FREE)] = ()
     """Each may end in kohya's `--n`, `--w`, `--h`, `--s`, `--l` and `--d`. Default: the prompt."""
     preview_negative_prompt: Annotated[OptionalText, Policy(Group.SAVING, Resume.FREE)] = None
@@ -364,6 +360,10 @@ class Job(_Settings):
     """The sampler's steps. Default: 20; 28 for NoobAI v-pred and most transformers; 8 for a Turbo."""
     guidance: Annotated[Amount, Policy(Group.SAVING, Resume.LISTED)] = Field(default_factory=default("guidance"))
     """Its guidance scale, counted as in the model's own pipeline. Default: 7.5 for SD1.x and 2.x; else 1 to 5."""
+    preview_every: Annotated[Natural, Policy(Group.SAVING, Resume.FREE)] = Field(
+        default_factory=default("preview_every")
+    )
+    """Steps between previews. 0 turns them off. Default: 100, or more so that they are at most a tenth of the work."""
     checkpoint_every: Annotated[Natural, Policy(Group.SAVING, Resume.FREE)] = Field(
         default_factory=default("checkpoint_every")
     )

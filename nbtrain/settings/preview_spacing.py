@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from fractions import Fraction
 from typing import Any
 
 from nbtrain.core.default_sources import Default
@@ -12,14 +13,14 @@ from nbtrain.settings.objectives.catalog import objective_for
 VALIDATION_DRAWS = 8
 """The forward passes for the validation loss, which comes with every preview."""
 PREVIEWED_PAIRS = 2
-_MOST_SHARE = 0.1
+_MOST_SHARE = Fraction(1, 10)  # not a float, since a setting's size has not been checked yet
 _ROUND_NUMBER = 100
 _PASSES_IN_A_STEP = 2  # the backward pass through a frozen base costs about as much as the forward one
 
 
 def default_spacing(values: Mapping[str, Any], has_prior: bool) -> Default:
     """Return the default of `preview_every` for a job's other `values`. Work is counted in forward passes."""
-    pictures = values["batch_size"] * values.get("gradient_accumulation", 1)
+    pictures = Fraction(values["batch_size"] * values.get("gradient_accumulation", 1))
     if has_prior:
         pictures += pictures / values["prior_every"]
     training = values["steps"] * pictures * _PASSES_IN_A_STEP
@@ -29,7 +30,7 @@ def default_spacing(values: Mapping[str, Any], has_prior: bool) -> Default:
         sampling *= 2
     room = training * _MOST_SHARE / (1 - _MOST_SHARE)
     previews = max(1, room // (sampling + VALIDATION_DRAWS))  # the last step always has one
-    spacing = math.ceil(values["steps"] / previews / _ROUND_NUMBER) * _ROUND_NUMBER
+    spacing = math.ceil(Fraction(values["steps"], previews * _ROUND_NUMBER)) * _ROUND_NUMBER
     return Default(spacing, "so that previews are at most a tenth of the work")
 
 

@@ -23,9 +23,14 @@ def load(text, encoding="utf-8"):
 @pytest.mark.parametrize(
     ("changes", "expected"),
     [
-        ({}, {"learning_rate": 1e-4, "steps": 500, "rank": 4, "alpha": 4, "num_class_images": 100, "batch_size": 1}),
+        ({}, {"learning_rate": 1e-4, "steps": 500, "rank": 4, "alpha": 4, "num_class_images": 25, "batch_size": 1}),
         ({"method": "full"}, {"learning_rate": 5e-6, "steps": 400}),
         ({"method": "full", "class_prompt": "a dog"}, {"steps": 800, "num_class_images": 200, "prior_weight": 1}),
+        ({"class_prompt": "a dog"}, {"prior_every": 4, "prior_weight": 2, "preview_every": 200}),
+        ({"class_prompt": "a dog", "prior_every": 1}, {"num_class_images": 100, "prior_weight": 1}),
+        ({"model": "z-image", "class_prompt": "a dog"}, {"num_class_images": 6, "preview_every": 300}),
+        ({"model": "practice", "class_prompt": "a dog"}, {"prior_every": 1, "num_class_images": 64}),
+        ({"steps": 2000, "preview_prompts": ["a", "b", "c"]}, {"preview_every": 700}),
         ({"rank": 16}, {"alpha": 16}),
         ({"optimizer": "prodigy"}, {"learning_rate": 1}),
     ],

@@ -56,6 +56,7 @@ MUST_FIT = {
         f"{model}-default": ("T4", {"model": model, **PRIOR}, 1)
         for model in ("qwen-image-2.1", "flux3-klein", "flux2-klein-9b")
     },
+    "z-image-default": ("T4", {"model": "z-image", **PRIOR}, 0),
     "sd15-full-6": (6, {"model": "sd15", "method": "full", "optimizer": "adafactor", **PRIOR}, 1),
     "sdxl-full-t4": ("T4", {"model": "sdxl", "method": "full", "optimizer": "adafactor", **PRIOR}, 1),
     "sd15-lora-ema-t4": ("T4", {"model": "sd15", "ema": True, "gradient_accumulation": 4, "precision": "fp16"}, 0),
@@ -76,7 +77,7 @@ TRACED = {
     "flux2-klein-1024-fp32": 13.05,
     "flux1-512-fp16": 13.22,
     "flux1-512-fp32": 12.84,
-    "z-image-512-fp16": 13.09,
+    "z-image-512-fp16": 13.11,
     "z-image-512-fp32": 13.21,
     "anima-1024-fp16": 12.97,
     "anima-1024-fp32": 12.88,
@@ -85,6 +86,7 @@ TRACED = {
     "qwen-image-2.1-default": 13.01,
     "flux3-klein-default": 12.9,
     "flux2-klein-9b-default": 13.1,
+    "z-image-default": 12.6,
     "sd15-full-6": 5.19,
     "sdxl-full-t4": 12.68,
     "sd15-lora-ema-t4": 2.40,
@@ -108,7 +110,7 @@ def test_the_promised_jobs_are_planned_to_fit(case):
 
 
 # These run the same code as a job that is traced, on the same model or with the same kind of layers.
-TRACED_ELSEWHERE = {"sd15-lora-4", "flux2-klein-1024-fp32", "z-image-512-fp32", "anima-1024-fp32", "krea2-512-fp32"}
+TRACED_ELSEWHERE = {"sd15-lora-4", "z-image-default", "flux2-klein-1024-fp32", "z-image-512-fp32", "anima-1024-fp32", "krea2-512-fp32"}
 
 
 @pytest.mark.slow

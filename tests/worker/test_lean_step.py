@@ -119,9 +119,9 @@ def test_the_loop_waits_for_the_device_once_a_step(inline, job, models, monkeypa
     run = Loop.run
     count = OperatorCount()
 
-    def watched(self, round_end):
+    def watched(self):
         with count:
-            run(self, round_end)
+            run(self)
 
     monkeypatch.setattr(Loop, "run", watched)
     monkeypatch.setattr(Saver, "save_or_wait", lambda self: None)
