@@ -24,8 +24,9 @@ STOCK_SAMPLER_STEPS = 50
 
 
 def usual_job(model: str, **settings: object) -> nbtrain.Job:
-    """Return a job with the diffusers scripts' rank and layers."""
-    return ModelJob(model=model, class_prompt="a dog", steps=STEPS, rank=4, targets="attention", **settings)
+    """Return a job with the diffusers scripts' rank and layers, and their prior in every step."""
+    job = ModelJob(model=model, class_prompt="a dog", steps=STEPS, rank=4, targets="attention", prior_every=1)
+    return job.replace(**settings)
 
 
 def our_step(job: nbtrain.Job) -> OperatorCount:
@@ -116,8 +117,8 @@ def main() -> None:
         "prior_teacher = true": usual_job("sd15", prior_teacher=True),
     }.items():
         compare(f"Whole job, {label}", STEPS * our_step(variant).flops + class_image_flops(variant, each), stock_job)
-    for recipe in ("classic", "fast"):
-        job = ModelJob(model="sd15", class_prompt="a dog", recipe=recipe)
+    for recipe, settings in {"published": {"prior_every": 1}, "default": {}, "fast": {"recipe": "fast"}}.items():
+        job = ModelJob(model="sd15", class_prompt="a dog", **settings)
         step, whole = default_job_flops(job, each)
         compare(f"The {recipe} recipe's mean step", step, stock_step)
         compare(f"Its whole default job of {job.steps} steps, with previews", whole, stock_job)

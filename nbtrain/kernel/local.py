@@ -20,6 +20,7 @@ from nbtrain.planning.hardware import Hardware
 from nbtrain.planning.plan import Plan, best_plan
 from nbtrain.planning.search import SetupSearch, emulates, starting_setup
 from nbtrain.planning.setup import Setup
+from nbtrain.planning.times import PictureCounts
 from nbtrain.resolving.resolved import Resolved
 from nbtrain.runs.record import Record, read_record
 from nbtrain.settings.fast_recipe import USUAL_PHOTOS
@@ -114,8 +115,10 @@ def plan_of(resolved: Resolved, machine: Hardware, listener: events.Listener, no
     """Return the plan for a resolved job, with the shapes and the captions of its photos."""
     captions = [photo.captions for photo in resolved.data.photos] or None
     texts = text_load(resolved.job, resolved.base, captions)
-    photos = len(resolved.data.photos) or USUAL_PHOTOS
-    plan = make_plan(resolved.job, resolved.base, machine, listener, resolved.has_mixed_shapes, notes, texts, photos)
+    pictures = PictureCounts()
+    if resolved.data.photos:
+        pictures = PictureCounts(len(resolved.data.photos), tuple(map(len, resolved.data.class_images.values())))
+    plan = make_plan(resolved.job, resolved.base, machine, listener, resolved.has_mixed_shapes, notes, texts, pictures)
     if resolved.open_budget:
         return time_fitting.filling(plan, resolved.open_budget)
     return plan
@@ -148,7 +151,7 @@ def make_plan(
     mixed_shapes: bool = False,
     notes: tuple[str, ...] = (),
     texts: TextLoad | None = None,
-    photos: int = USUAL_PHOTOS,
+    pictures: PictureCounts | None = None,
 ) -> Plan:
     """Search for a setup that fits the machine. A model without a memory profile is first traced in a worker."""
     mode = starting_setup(job, base, machine).mode
@@ -159,7 +162,9 @@ def make_plan(
     assert found
     if emulates(machine, mode):
         notes += ('This card only emulates bf16, which is slow. Use precision = "auto".',)
-    plan = best_plan(SetupSearch(job, base, machine, found, mixed_shapes, texts or TextLoad(), photos=photos), notes)
+    search = SetupSearch(job, base, machine, found, mixed_shapes, texts or TextLoad())
+    search.pictures = pictures or PictureCounts()
+    plan = best_plan(search, notes)
     plan.timed_seconds = _timed_seconds(plan)
     return plan
 

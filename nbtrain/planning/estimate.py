@@ -399,11 +399,9 @@ class Estimate:
         return (predictions * denoise + decode) / self.flop_rate(setup, hardware) / _INFERENCE_SPEED
 
     def class_image_seconds(self, setup: Setup, hardware: Hardware) -> float:
-        """Return the time to generate and encode all class images."""
-        if not self.job.preserves_prior:
-            return 0.0
+        """Return the time to generate and encode one class image, shared out among the processes."""
         each = self.picture_seconds(setup, hardware, self.job.class_guided_share)
-        return self.job.num_class_images * (each / setup.processes + self.encode_seconds(setup, hardware))
+        return each / setup.processes + self.encode_seconds(setup, hardware)
 
     def preview_seconds(self, setup: Setup, hardware: Hardware) -> float:
         """Return the time of one preview: its pictures, and the validation loss."""

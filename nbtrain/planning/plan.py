@@ -77,7 +77,7 @@ class Plan:
 
     def times_for(self, steps: int) -> dict[Wait, float]:
         """Return the minutes of each part of the job if it had this many steps."""
-        seconds = preparation_seconds(self.estimate, self.setup, self.hardware, self.planner.photos)
+        seconds = preparation_seconds(self.estimate, self.setup, self.hardware, self.planner.pictures)
         if self.timed_seconds:  # the job has run here, so these are in the cache
             seconds |= {Wait.ENCODING: 0.0, Wait.CLASS_IMAGES: 0.0}
         seconds |= training_seconds(self.estimate, self.setup, self.hardware, steps, self.step_seconds)

@@ -17,7 +17,7 @@ from nbtrain.planning.estimate import Estimate
 from nbtrain.planning.hardware import PAGING, PLAIN_FP16, Hardware
 from nbtrain.planning.profile import Profile
 from nbtrain.planning.setup import Setup
-from nbtrain.settings.fast_recipe import USUAL_PHOTOS
+from nbtrain.planning.times import PictureCounts
 from nbtrain.settings.job import Job
 
 CUDA_CONTEXT_GIB = 0.5
@@ -179,7 +179,7 @@ class SetupSearch:
     """Lower budgets, in bytes, for stages that have already run out of memory."""
     quantize: str | None = None
     """Which of `quantize_choices` is searched. By default, the first."""
-    photos: int = USUAL_PHOTOS
+    pictures: PictureCounts = field(default_factory=PictureCounts)
 
     def __post_init__(self) -> None:
         self.first = starting_setup(self.job, self.base, self.hardware, self.quantize)

@@ -17,7 +17,7 @@ from nbtrain.settings.policy import Resume
 from nbtrain.settings.time_budget import TimeBudget
 
 _KEPT_RULES = (Resume.FIXED, Resume.ADJUSTABLE, Resume.LISTED)
-_KEPT = (*POLICIES.where(lambda policy: policy.resume in _KEPT_RULES), "resolution", "kohya_folders")
+_KEPT = (*POLICIES.where(lambda policy: policy.resume in _KEPT_RULES), "resolution", "kohya_folders", "preview_every")
 _SETTLED = ("quantize", "training_adapter")
 
 

@@ -212,6 +212,7 @@ def _given_names(job: Job) -> list[str]:
 
 def _with_minutes_as_steps(job: Job, budget: TimeBudget, earlier: EarlierRun, findings: Findings) -> Job:
     """Return the job with the steps that its run has fixed for its `minutes`, or else with a first guess."""
+    job = job.replace(preview_every=job.preview_every)  # the timed pace counts on it, so it must not follow the steps
     if not (budget.is_fixed and earlier.begun):
         return job.replace(steps=budget.done + budget.usual_steps)
     steps = earlier.begun.job["steps"]

@@ -100,6 +100,13 @@ def test_the_length_is_found_in_a_checkpoint_if_the_record_is_lost(job, timed):
     assert (run.step, log.of(events.LengthFixed)) == (steps, [])
 
 
+def test_a_run_keeps_its_spacing_of_previews_when_its_length_changes(job, inline):
+    job = job.without("preview_every", "minutes").replace(steps=300, sample_steps=50)
+    assert train(job, Log(at_step=1)).job.preview_every == 300
+    assert nbtrain.plan(job.replace(steps=5000)).job.preview_every == 300
+    assert nbtrain.plan(job.replace(steps=5000, output="new")).job.preview_every == 500
+
+
 def test_a_run_that_stopped_while_it_was_timed_is_timed_again(job, timed):
     stopped, log, _ = timed(job, stop_at=2)
     assert (stopped.step, stopped.record.minutes, log.of(events.LengthFixed)) == (3, None, [])

@@ -110,7 +110,14 @@ def test_the_promised_jobs_are_planned_to_fit(case):
 
 
 # These run the same code as a job that is traced, on the same model or with the same kind of layers.
-TRACED_ELSEWHERE = {"sd15-lora-4", "z-image-default", "flux2-klein-1024-fp32", "z-image-512-fp32", "anima-1024-fp32", "krea2-512-fp32"}
+TRACED_ELSEWHERE = {
+    "sd15-lora-4",
+    "z-image-default",
+    "flux2-klein-1024-fp32",
+    "z-image-512-fp32",
+    "anima-1024-fp32",
+    "krea2-512-fp32",
+}
 
 
 @pytest.mark.slow

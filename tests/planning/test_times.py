@@ -1,7 +1,7 @@
 """The minutes that a plan adds up, for a default job with a class prompt on a T4."""
 
 import pytest
-from support.helpers import train
+from support.helpers import noise_png, train, write_files
 
 import nbtrain
 
@@ -33,6 +33,14 @@ def test_a_weight_that_is_given_is_for_a_prior_in_every_step():
     job = planned("sd15", prior_weight=1).job
     assert (job.prior_every, job.num_class_images) == (1, 100)
     assert planned("sd15", prior_weight=1, prior_every=4).job.prior_every == 4
+
+
+def test_only_the_class_images_that_are_lacking_take_time():
+    write_files("photos", {f"{index}.png": noise_png(index) for index in range(5)})
+    write_files("own", {f"{index}.png": noise_png(100 + index) for index in range(20)})
+    usual = planned("sd15").times["class images"]
+    assert planned("sd15", class_images="own").times["class images"] == pytest.approx(usual / 5)
+    assert planned("sd15", class_images="own", generate_class_images=False).times["class images"] == 0
 
 
 def test_this_machine_waits_for_no_install_and_downloads_only_once(job, inline, hub, tmp_path):
