@@ -189,6 +189,8 @@ class Preflight:
         applied = []
         if old and self.step:
             applied = changes.accept_changes(old, new, self.job, self.step)
+        if self.resolved.open_budget:  # its steps are only a guess so far
+            applied = [line for line in applied if not line.startswith("steps: ")]
 
         for notice in self.start.notices:
             self.listener(notice)

@@ -61,9 +61,7 @@ class Supervisor:
                 if len(self.step_seconds) == TIMED_STEPS:
                     self._update(plan=self._plan_json())
             case events.LengthFixed(steps, minutes):
-                self.launch.resolved = self.launch.resolved.with_steps(steps)
-                self.launch.deadline = None
-                self.handle(events.Notice(f"By the time of the first steps, {minutes:g} minutes are {steps} steps."))
+                self._fix_length(steps, minutes)
             case events.ClassImages(generated, reused, paths):
                 # What an earlier attempt made still counts as generated.
                 generated += self.class_images.generated
@@ -81,6 +79,17 @@ class Supervisor:
         if self.writer:
             self.writer.on_event(event)
         self.listener(event)
+
+    def _fix_length(self, steps: int, minutes: float) -> None:
+        """Give any later worker the length that this one has fixed, and tell the user."""
+        launch = self.launch
+        launch.resolved = launch.resolved.with_steps(steps)
+        launch.deadline = None
+        self.handle(events.Notice(f"At the measured pace, minutes = {minutes:g} is {steps} steps.", "length_fixed"))
+        budget = launch.resolved.time_budget
+        if budget and steps < budget.usable_steps:
+            text = f"That is too few for a usable result: this job usually takes {budget.usual_steps}."
+            self.handle(events.Notice(f"{text} Raise minutes afterwards, and the run trains on.", "too_few_steps"))
 
     def _forward_mirror_events(self) -> None:
         if self.writer and self.writer.mirror:

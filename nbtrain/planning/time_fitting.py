@@ -7,6 +7,7 @@ import math
 from dataclasses import replace
 from typing import Any
 
+from nbtrain.core.text import counted
 from nbtrain.planning.explanation import as_settings
 from nbtrain.planning.plan import Plan, smaller_models, smaller_sizes
 from nbtrain.planning.times import Wait
@@ -37,12 +38,16 @@ def steps_within(plan: Plan, minutes: float) -> int:
 def describe_length(plan: Plan, budget: TimeBudget) -> str:
     """Return, in words, what a plan that fills the budget makes of it."""
     steps = plan.job.steps
-    if steps < budget.usable_steps:
-        needed = math.ceil(budget.spent + _minutes_for(plan, budget.usable_steps - budget.done))
+    has_room = steps_within(plan, budget.left) > 0
+    if steps < budget.usable_steps or not has_room:
+        room = f"it has room for about {counted(steps, 'step')}"
+        if not has_room:
+            room = "the preparation would take all of it, so train refuses it"
+        lacking = max(1, budget.usable_steps - budget.done)
+        needed = math.ceil(budget.spent + _minutes_for(plan, lacking))
         text = (
-            f"minutes = {budget.minutes:g} is too short for a usable result: it has room for about"
-            f" {budget.done + steps_within(plan, budget.left)} steps, and this job usually takes {budget.usual_steps}."
-            f" Give it at least {needed} minutes"
+            f"minutes = {budget.minutes:g} is too short for a usable result: {room}. This job usually takes"
+            f" {budget.usual_steps} steps. Give it at least {counted(needed, 'minute')}"
         )
         if plan.quicker:
             text += f", or keep the time and set {as_settings(plan.quicker)}"

@@ -121,13 +121,14 @@ def test_more_minutes_train_on_for_the_difference_and_fewer_are_refused(job, tim
     with refused("past_last_step", setting="minutes"):
         timed(job, minutes=3)
     longer, _, minutes = timed(job, minutes=7)
-    assert (longer.resumed_from, longer.record.minutes) == (steps, 7)
+    assert (longer.resumed_from, longer.record.minutes, longer.record.segment.changes) == (steps, 7, [])
     assert 2.7 <= minutes <= 3
 
 
 def test_a_machine_that_is_far_slower_than_planned_still_gets_a_file(job, timed):
-    run, _, _ = timed(job, pace=10)
+    run, log, _ = timed(job, pace=10)
     assert (run.step, run.weights.is_file()) == (2, True)
+    assert "too_few_steps" in log.codes
 
 
 def test_the_pace_counts_the_saves_that_go_by_time():

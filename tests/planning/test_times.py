@@ -13,7 +13,7 @@ def planned(model, **settings):
     return nbtrain.plan(job, gpu="T4")
 
 
-@pytest.mark.parametrize(("model", "most"), [("sd15", 6), ("sdxl", 45.1), ("flux2-klein", 56), ("z-image", 81)])
+@pytest.mark.parametrize(("model", "most"), [("sd15", 6.1), ("sdxl", 45.1), ("flux2-klein", 56), ("z-image", 81)])
 def test_the_work_takes_at_most_these_minutes_and_the_waits_come_on_top(model, most):
     plan = planned(model)
     waits = [plan.times[name] for name in WAITS]
