@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from nbtrain.core import hosts
 from nbtrain.core.files import GIB
-from nbtrain.core.text import as_html
+from nbtrain.core.text import as_html, counted
 from nbtrain.loras.lycoris import TITLES
 from nbtrain.models.base import Base, HubLocation, Link
 from nbtrain.planning.disks import Need
@@ -202,7 +202,7 @@ def _rows(plan: Plan) -> list[tuple[str, str, str]]:
         if job.adapter != "lora":
             rank = f" of a {TITLES[job.adapter]}{rank}"
     rows = [
-        ("recipe", "fast" if job.is_fast else "classic", f"{job.steps} steps{rank}"),
+        ("recipe", "fast" if job.is_fast else "classic", counted(job.steps, "step") + rank),
         *choices(plan),
         *((stage, f"{peak:.2f} GiB", f"of {plan.budget_gib:.2f}") for stage, peak in plan.stages.items()),
         ("host RAM", f"{plan.ram_gib:.1f} GiB", f"of {plan.hardware.ram_gib:.1f}"),

@@ -146,8 +146,8 @@ class JobForm(widgets.VBox):
         self.answers = Answers(self._settle)
         self.grid = PhotoManager(self.project, self._refresh, self._redisplay)
         self.switch = RecipeSwitch(partial(self._answer, "recipe"), self.update)
-        self.time_limit = TimeLimit(partial(self._answer, "minutes"), lambda changes: self.update(**changes))
-        self.memory = MemoryBar(self._redisplay, lambda changes: self._change(partial(self.project.fit, changes)))
+        self.time_limit = TimeLimit(partial(self._answer, "minutes"), self._fit)
+        self.memory = MemoryBar(self._redisplay, self._fit)
         self.outlook = AttemptChoice(self._choose_attempt)
         *about_the_subject, model = self.questions.values()
         return [
@@ -195,6 +195,9 @@ class JobForm(widgets.VBox):
             self._change(partial(self.project.answer, name, value))
         else:
             self.update(**{name: None if value == "" else value})
+
+    def _fit(self, changes: dict[str, Any]) -> None:
+        self._change(partial(self.project.fit, changes))
 
     def _choose_attempt(self, output: str) -> None:
         if not self._is_displaying:

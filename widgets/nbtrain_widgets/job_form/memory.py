@@ -62,7 +62,7 @@ def _describe(plan: nbtrain.Plan, photos: int) -> str:
     job = plan.job
     peak = max(plan.stages.values())
     each = job.batch_size * job.gradient_accumulation
-    seen = f"{job.steps} steps x {counted(each, 'photo')}"
+    seen = f"{counted(job.steps, 'step')} x {counted(each, 'photo')}"
     if photos:
         seen += f" = each of your {photos} about {job.steps * each / photos:.3g} times"
     facts = [seen, plan.duration]
