@@ -287,7 +287,7 @@ def test_the_duration_is_an_estimate_until_steps_are_timed(job, inline):
     train(job, log)
     assert "an estimate" in log.of(events.Planned)[0].duration
     timed, seconds = nbtrain.plan(job), sorted(step.seconds for step in log.of(events.Step)[:5])
-    assert ("measured" in repr(timed), timed.minutes) == (True, pytest.approx(50 * seconds[2] / 60, rel=0.5))
+    assert ("measured" in repr(timed), timed.times["training"]) == (True, pytest.approx(50 * seconds[2] / 60))
     assert "an estimate" in nbtrain.plan(job, "T4").duration
     assert "an estimate" in nbtrain.plan(job.replace(batch_size=9)).duration
 
