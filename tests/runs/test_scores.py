@@ -119,7 +119,8 @@ def test_scoring_is_planned_to_take_a_fifth_of_the_training_at_most(model, recip
     scored, orders = subject._what_to_score(sampler, steps, 12, False, log := Log())
     pictures = sum(order.count for order in orders) * (1 + len(scored))
     seconds = pictures * budget.Budget.of(sampler, job.steps, orders[0].steps).picture_seconds
-    assert seconds <= max(30, 60 * sampler.plan().minutes / 5)
+    times = sampler.plan().times
+    assert seconds <= max(30, 60 * (times["encoding"] + times["class images"] + times["training"]) / 5)
     assert (scored[-1], f"{pictures} pictures" in log.text_of("scoring_time")) == (job.steps, True)
     assert subject._what_to_score(sampler, steps, 12, True, Log())[0] == steps
 

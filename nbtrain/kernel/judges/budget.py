@@ -9,6 +9,7 @@ from typing import Self
 from nbtrain.core.remedies import Remedy
 from nbtrain.events import Notice
 from nbtrain.kernel.sampling.run_sampler import RunSampler
+from nbtrain.planning.times import Wait
 
 SHARE_OF_TRAINING = 1 / 5
 LEAST_SECONDS = 30
@@ -30,7 +31,8 @@ class Budget:
         scoring = sampler.plan(sample_steps=sample_steps)
         if not trained or not scoring:  # a small model on a CPU
             return cls(LEAST_SECONDS, _MEASURING_SECONDS)
-        seconds = max(LEAST_SECONDS, SHARE_OF_TRAINING * 60 * trained.minutes)
+        minutes = sum(trained.times[wait] for wait in (Wait.ENCODING, Wait.CLASS_IMAGES, Wait.TRAINING))
+        seconds = max(LEAST_SECONDS, SHARE_OF_TRAINING * 60 * minutes)
         return cls(seconds, scoring.estimate.picture_seconds(scoring.setup, scoring.hardware) + _MEASURING_SECONDS)
 
     def rows_of(self, pictures: int) -> int:
