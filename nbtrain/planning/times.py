@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -11,6 +10,7 @@ from nbtrain.planning.estimate import Estimate
 from nbtrain.planning.hardware import Hardware
 from nbtrain.planning.setup import Setup
 from nbtrain.settings.fast_recipe import USUAL_PHOTOS
+from nbtrain.settings.interludes import previews_after, saves_after
 from nbtrain.settings.job import Job
 
 # These are assumptions about free Colab. None has been measured there.
@@ -85,12 +85,8 @@ def training_seconds(
     """Return the time of this many steps, of their previews, and of their checkpoints and the export."""
     job = estimate.job
     training = steps * step_seconds
-    previews = 0
-    if job.preview_every:
-        previews = math.ceil(steps / job.preview_every)
-    saves = training // (60 * job.checkpoint_minutes) + 1
-    if job.checkpoint_every:
-        saves = max(saves, math.ceil(steps / job.checkpoint_every))
+    previews = previews_after(job, 0, steps)
+    saves = saves_after(job, 0, steps, training)
     return {
         Wait.TRAINING: training,
         Wait.PREVIEWS: previews * estimate.preview_seconds(setup, hardware),

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-import math
 import statistics
 import time
 from collections import defaultdict
@@ -13,6 +12,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from nbtrain import events
+from nbtrain.settings.interludes import previews_after, saves_after
 from nbtrain.settings.job import Job
 from nbtrain.settings.limits import MOST_STEPS
 from nbtrain.tasks import Train
@@ -35,12 +35,8 @@ class Pace:
     def seconds(self, job: Job, done: int, steps: int) -> float:
         """Return the time from step `done` to the exported file, for a job of this many `steps`."""
         training = (steps - done) * self.step
-        saves = training // (60 * job.checkpoint_minutes) + 1
-        if job.checkpoint_every:
-            saves = max(saves, _times_after(done, steps, job.checkpoint_every))
-        previews = 0
-        if job.preview_every:
-            previews = _times_after(done, steps, job.preview_every)
+        saves = saves_after(job, done, steps, training)
+        previews = previews_after(job, done, steps)
         return training + (saves + _SAVES_IN_AN_EXPORT) * self.save + previews * self.preview
 
     def steps_within(self, seconds: float, job: Job, done: int) -> int:
@@ -120,8 +116,3 @@ class Length:
             preview=statistics.mean(self._seconds["preview"] or [0]),
         )
         return pace.steps_within(self._seconds_left, self.context.job, done)
-
-
-def _times_after(done: int, steps: int, every: int) -> int:
-    """Return how often something happens after step `done`, if it does at each multiple of `every` and at the end."""
-    return math.ceil(steps / every) - done // every
